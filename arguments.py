@@ -1,13 +1,33 @@
 """The flags that scripts share. Each script's own dataclass inherits them, so on the command line all are flat."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import cli
-import metrics
 
 __all__ = ["ModelArguments", "RunArguments"]
+
+REFERENCE_METRICS = "exact_match f1 final_number rouge bleu accuracy binary_f1 matthews pearson spearman mauve".split()  # noqa: SIM905
+_METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
+_SCORES = {  # the metrics that give several scores
+    "rouge": ["rouge1", "rouge2", "rougeL", "rougeLsum"],
+    "dist": ["dist_1", "dist_2", "dist_3", "dist_4"],
+    "perplexity": ["judge_perplexity", "judge_perplexity_pooled"],  # eval_perplexity is the validation loss's
+}
+
+
+def check_metric_names(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in _METRICS:
+            hint = cli.nearest(name, _METRICS)
+            raise cli.UserError(f"--metrics takes {', '.join(_METRICS)}, not {name!r}.{hint}")
+
+
+def score_names(names: Sequence[str]) -> list[str]:
+    """The keys that metrics.score() returns for these metrics."""
+    return [key for name in names for key in _SCORES.get(name, [name])]
 
 
 @dataclass
@@ -36,7 +56,25 @@ class ModelArguments(cli.Arguments):
 
 
 @dataclass
-class RunArguments(metrics.MetricArguments, ModelArguments):
+class MetricArguments(cli.Arguments):
+    """Scores."""
+
+    metrics: list[str] = field(default_factory=list)  # such as exact_match,rouge; docs/evaluation.md lists them
+    autoregressive_eval_model: str = "EleutherAI/gpt-neo-1.3B"  # the judge for the metric perplexity
+    mauve_model: str = "openai-community/gpt2-large"  # gives the features for the metric mauve
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = (name.strip() for text in self.metrics for name in text.split(","))
+        self.metrics = list(dict.fromkeys(filter(None, names)))
+        check_metric_names(self.metrics)
+        for flag, name in (("autoregressive_eval_model", "perplexity"), ("mauve_model", "mauve")):
+            if self.changed(flag) and name not in self.metrics:
+                raise cli.UserError(f"--{flag} does nothing without --metrics {name}.")
+
+
+@dataclass
+class RunArguments(MetricArguments, ModelArguments):
     """The run: what is trained, where, and what is kept."""
 
     output_dir: str = ""  # the run folder; the same command again resumes from it
@@ -106,7 +144,7 @@ class RunArguments(metrics.MetricArguments, ModelArguments):
             (self.eval_only and self.overwrite_output_dir, "--eval_only writes no run; drop --overwrite_output_dir."),
             (best and self.eval_only, "--eval_only keeps no checkpoint; drop --metric_for_best_model."),
             (
-                best not in (None, "loss", *metrics.score_names(self.metrics)),
+                best not in (None, "loss", *score_names(self.metrics)),
                 f"--metrics gives no score called {best}.",
             ),
             (unscored and not self.metrics, f"{' and '.join(unscored)} would do nothing without --metrics."),

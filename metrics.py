@@ -6,21 +6,14 @@ import statistics
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 import cli
+from arguments import REFERENCE_METRICS, MetricArguments, check_metric_names, score_names
 
 __all__ = ["MetricArguments", "check_metrics", "greater_is_better", "needs_tokenizer", "score", "score_names"]
 
-_WITH_REFERENCES = "exact_match f1 final_number rouge bleu accuracy binary_f1 matthews pearson spearman mauve".split()  # noqa: SIM905
-_NAMES = [*_WITH_REFERENCES, "perplexity", "dist", "repetition", "zipf"]
-_SCORES = {  # the metrics that give several scores
-    "rouge": ["rouge1", "rouge2", "rougeL", "rougeLsum"],
-    "dist": ["dist_1", "dist_2", "dist_3", "dist_4"],
-    "perplexity": ["judge_perplexity", "judge_perplexity_pooled"],  # eval_perplexity is the validation loss's
-}
 _LIBRARIES = {
     "rouge": "rouge_score.rouge_scorer",
     "bleu": "sacrebleu",
@@ -34,37 +27,14 @@ _POSITIVE = ("1", "true", "yes", "positive", "acceptable", "equivalent", "duplic
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
-@dataclass
-class MetricArguments(cli.Arguments):
-    """Scores."""
-
-    metrics: list[str] = field(default_factory=list)  # such as exact_match,rouge; docs/evaluation.md lists them
-    autoregressive_eval_model: str = "EleutherAI/gpt-neo-1.3B"  # the judge for the metric perplexity
-    mauve_model: str = "openai-community/gpt2-large"  # gives the features for the metric mauve
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        names = (name.strip() for text in self.metrics for name in text.split(","))
-        self.metrics = list(dict.fromkeys(filter(None, names)))
-        _check_names(self.metrics)
-        for flag, name in (("autoregressive_eval_model", "perplexity"), ("mauve_model", "mauve")):
-            if self.changed(flag) and name not in self.metrics:
-                raise cli.UserError(f"--{flag} does nothing without --metrics {name}.")
-
-
 def check_metrics(names: Sequence[str], has_references: bool) -> None:
     """Refuse, before any time is spent, a metric that is unknown, not installed or without its references."""
-    _check_names(names)
+    check_metric_names(names)
     for name in names:
-        if name in _WITH_REFERENCES and not has_references:
+        if name in REFERENCE_METRICS and not has_references:
             raise cli.UserError(f"--metrics {name} needs a reference for every prompt. See --response_column.")
         if name in _LIBRARIES:
             cli.require(_LIBRARIES[name], "eval")
-
-
-def score_names(names: Sequence[str]) -> list[str]:
-    """The keys that score() returns for these metrics."""
-    return [key for name in names for key in _SCORES.get(name, [name])]
 
 
 def greater_is_better(name: str) -> bool:
@@ -112,12 +82,6 @@ def score(
     return dict(zip(score_names(names), values, strict=True))
 
 
-def _check_names(names: Sequence[str]) -> None:
-    for name in names:
-        if name not in _NAMES:
-            raise cli.UserError(f"--metrics takes {', '.join(_NAMES)}, not {name!r}.{cli.nearest(name, _NAMES)}")
-
-
 def _mean(values: Iterable[float]) -> float:
     return statistics.fmean(list(values) or [math.nan])
 
@@ -153,9 +117,10 @@ def _rouge(pairs: _Pairs) -> list[float]:
     def lines(text: str) -> str:  # ROUGE-Lsum reads one sentence a line
         return re.sub(r"(?<=[.!?]) +", "\n", text)
 
-    scorer = cli.require(_LIBRARIES["rouge"], "eval").RougeScorer(_SCORES["rouge"], use_stemmer=True)
+    keys = score_names(["rouge"])
+    scorer = cli.require(_LIBRARIES["rouge"], "eval").RougeScorer(keys, use_stemmer=True)
     best = [scorer.score_multi([lines(answer) for answer in answers], lines(text)) for text, answers in pairs]
-    return [_mean(scores[key].fmeasure for scores in best) for key in _SCORES["rouge"]]
+    return [_mean(scores[key].fmeasure for scores in best) for key in keys]
 
 
 def _bleu(completions: list[str], references: list[list[str]]) -> float:
