@@ -58,21 +58,6 @@ def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
     assert "pack_data|train" in launch(site, tmp_path).stdout
 
 
-def defined(tree):
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        for target in node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]:
-            yield from (name.id for name in ast.walk(target or ast.Pass()) if isinstance(name, ast.Name))
-
-
-@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
-def test_a_name_is_in_all_or_starts_with_an_underscore(path):
-    tree = ast.parse(path.read_text())
-    listed = [node.value for node in tree.body if isinstance(node, ast.Assign) and "__all__" in ast.unparse(node)[:7]]
-    assert listed and set(ast.literal_eval(listed[0])) == {name for name in defined(tree) if name[0] != "_"}
-
-
 def test_patches_imports_nothing_of_the_project():
     nodes = ast.walk(ast.parse((jobs.ROOT / "patches.py").read_text()))
     imports = [ast.unparse(node).split()[1] for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -1,0 +1,71 @@
+"""Turn a checkpoint or a LoRA adapter into safetensors that stock libraries open, on one machine.
+
+python export.py --model runs/chat/checkpoint-500 --output_dir models/chat
+python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir models/merged
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import cli
+from arguments import ModelArguments
+
+
+@dataclass
+class Args(ModelArguments):
+    """Export."""
+
+    output_dir: str = ""  # a new folder for the model and its tokenizer
+    merge_lora: bool = False  # merge an adapter into its base, giving a plain model
+    save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model or not self.output_dir:
+            raise cli.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
+        folder = Path(self.output_dir)
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise cli.UserError(f"--output_dir {folder} is not empty. Choose a new folder.")
+
+
+if __name__ == "__main__":
+    cli.parse(Args)  # --help and typos answer before torch loads
+
+import shutil
+
+import torch
+
+import denoiser
+import models
+import parallel
+import sampler
+import vocabulary
+
+__all__ = ["Args", "main"]
+
+
+def main(args: Args) -> None:
+    config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+    if args.merge_lora and not vocabulary.adapter_base(args):
+        raise cli.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
+    if args.added_tokens and vocabulary.adapter_base(args) and not args.merge_lora:
+        raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
+    opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
+    folder = Path(args.output_dir).resolve()
+    aside = folder.with_name(f".{folder.name}.partial")
+    torch.manual_seed(args.seed)  # for the rows of --added_tokens
+    try:
+        aside.mkdir(parents=True, exist_ok=True)
+        models.export(args, aside, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
+        tokenizer.save_pretrained(aside)
+        aside.replace(folder)
+    except OSError as error:
+        raise cli.UserError(f"Can't write {folder}: {error}") from error
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    cli.say(f"The model is in {args.output_dir}")
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

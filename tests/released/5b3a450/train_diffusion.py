@@ -1,0 +1,231 @@
+"""Train a simplex diffusion model (TESS, TESS 2) on packed rows, from an encoder or a causal decoder.
+
+Teach RoBERTa to reply, on a laptop or one GPU:
+    python train_diffusion.py --model FacebookAI/roberta-base --data pairs.jsonl --max_target_length 64 \\
+        --self_condition logits_mean --learning_rate 1e-4 --output_dir runs/tess
+
+Adapt a decoder on plain text, sharded over eight GPUs:
+    torchrun --nproc_per_node 8 train_diffusion.py --model M --data corpus.jsonl --conditional_generation ul2 \\
+        --self_condition logits_mean --global_batch_size 64 --output_dir runs/tess2
+
+The same command again resumes a run that was stopped. generate.py samples from the result.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import cli
+from arguments import RunArguments
+from data_arguments import DataArguments
+from diffusion_arguments import DenoiserArguments, ObjectiveArguments, read_settings, store_settings
+
+
+@dataclass
+class Args(DenoiserArguments, ObjectiveArguments, RunArguments, DataArguments):
+    """Training.
+
+    The flags of the method are in diffusion_arguments.py; those shared with train.py, in arguments.py and
+    data_arguments.py.
+    """
+
+    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
+    lr_scheduler_type: Literal[  # the shape of the schedule
+        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
+    ] = "cosine"
+    lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"num_cycles": 3}' or '{"power": 2}'
+    warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
+    optim: Literal["adamw", "adafactor", "sgd"] = "adamw"  # see build_optimizer
+    adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
+    adam_beta2: float = 0.999  # and of its mean square
+    adam_epsilon: float = 1e-8  # added to the root of the latter
+    weight_decay: float = 0.0  # never on norms, biases or the time embedding
+    max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 does not clip
+
+    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
+    exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
+    pad_to_max_target_length: bool = field(default=False, init=False)  # follows from the objective
+    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"  # the kernel
+
+    log_generated_texts: bool = True  # sample four examples at each evaluation, or else at each checkpoint
+    num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [10])  # for those; scores use the most
+    compute_eval_loss_with_simplex: bool = False  # also sample every evaluation example, and score its last simplex
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_optimizer()
+        self.at_least(0, "timestep_embed_lr")
+        if min(self.num_inference_diffusion_steps, default=0) < 1:
+            raise cli.UserError("--num_inference_diffusion_steps takes counts of at least 1.")
+        if self.disable_timestep_embed and self.timestep_embed_lr is not None:
+            raise cli.UserError("Give either --disable_timestep_embed or --timestep_embed_lr.")
+        if self.resize_position_embeddings not in (None, "none") and not self.max_seq_length:
+            raise cli.UserError("--resize_position_embeddings needs the --max_seq_length to grow to.")
+
+
+if __name__ == "__main__":
+    cli.parse(Args)  # --help and typos answer before torch loads
+
+import torch
+import transformers
+
+import batches
+import denoiser
+import diffusion_evaluation
+import evaluation
+import models
+import objectives
+import optimization
+import packed_folder
+import parallel
+import patches
+import runs
+import sources
+import speedups
+import vocabulary
+from diffusion import derive_seed
+
+__all__ = ["Args", "build_optimizer", "main", "train"]
+
+
+def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer:
+    rate = args.learning_rate or 0.0
+    rates = {"timestep_embed": rate if args.timestep_embed_lr is None else args.timestep_embed_lr, "time_warp": 1e-3}
+    if net.settings.deepmind_conditional:  # its mask is d inputs of size 1, which would drown the tokens in a step
+        rates["project_to_hidden_size"] = rate / net.model.config.hidden_size
+    groups = optimization.parameter_groups(net, rate, args.weight_decay, rates)
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups)
+    if args.optim == "adafactor":
+        return optimization.OnWholeTensors(transformers.Adafactor, groups, scale_parameter=False, relative_step=False)
+    return torch.optim.AdamW(groups, betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon, fused=True)
+
+
+def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> None:
+    net, world, rows = run.net, run.world, run.data.splits["train"]
+    optimizer = build_optimizer(net, args)
+    schedule = optimization.schedule(args, steps)
+
+    def prepare(number: int) -> Any:
+        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        return masker([rows[i] for i in chosen], derive_seed(args.seed, number), training=True)
+
+    for number, step in batches.ahead(prepare, run.resume(optimizer, steps)):
+        with run.timed_step(number):
+            # Each pass adds its summed loss over the whole step's count, so how the step is cut up changes nothing.
+            weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
+            # One coin for the whole step, as FSDP needs every rank to pass through the layers equally often.
+            self_conditioned = derive_seed(args.seed, number, "self-condition") % 2 == 0
+            loss = torch.zeros((), device=world.device)
+            optimization.clear_gradients(net, world)
+            for examples in step.batches:
+                run.stop_if_asked()
+                parallel.sync_gradients(net, last=examples is step.batches[-1])
+                with world.autocast():
+                    part = net(examples, self_conditioned) * weight
+                (part * scale).backward()
+                loss += part.detach()
+
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, scale)
+            optimization.set_learning_rate(optimizer, schedule(number))
+            if run.loss_scale.accepts(grad_norm):
+                optimizer.step()
+
+        run.log_step(loss, grad_norm, step.tokens)
+        if "validation" in run.data.splits and run.due(number, args.eval_steps):
+            run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+        if args.log_generated_texts and run.due(number, args.eval_steps or args.save_steps):
+            diffusion_evaluation.log_samples(args, run, masker)
+        run.save_if_due()
+
+
+def _settle(args: Args, config: Any, tokenizer: Any) -> int:
+    """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
+    stored, shifted = read_settings(config), denoiser.is_shifted(config)
+    grows = store_settings(config, args).resize_position_embeddings != "none"
+    if reason := patches.why_not_packable(config, args.max_seq_length or 2048):
+        raise cli.UserError(
+            f"Diffusion needs packed two-way attention, and {reason}. Use a RoBERTa, Llama or the like."
+        )
+    if getattr(config, "output_router_logits", False):
+        raise cli.UserError("Diffusion has no router loss. Pass --config_overrides output_router_logits=false")
+    if args.is_causal and not shifted:
+        raise cli.UserError("--is_causal is for decoders, and this model is an encoder.")
+    if args.extra_padding_ratio and tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        raise cli.UserError("--extra_padding_ratio needs a tokenizer whose pad token is not its end token.")
+    if not (shifted or grows) and (args.max_seq_length or 0) > (limit := denoiser.position_limit(config)):
+        raise cli.UserError(
+            f"The model has {limit} positions. Lower --max_seq_length, or give --resize_position_embeddings."
+        )
+    length = (grows and args.max_seq_length) or vocabulary.sequence_limit(config, args.max_seq_length)
+
+    if args.conditional_generation in (None, "seq2seq") and args.train_on != "all":
+        packed = packed_folder.read_manifest(args.data[0], tokenizer).get("options", {}) if args.data else {}
+        known = packed.get("max_target_length") or (stored and stored.max_target_length)
+        args.max_target_length = args.max_target_length or known or min(128, length // 2)
+        args.pad_to_max_target_length = True  # so that the canvas never gives away a reply's length
+        store_settings(config, args)
+    return objectives.room_for_text(args, length, shifted)
+
+
+def _check_data(args: Args, data: sources.Data, config: Any) -> None:
+    if args.conditional_generation == "seq2seq" and not data.has_prompts:
+        raise cli.UserError("--conditional_generation seq2seq needs prompts and replies. For plain text, use ul2.")
+    if args.metrics and not data.has_prompts:
+        raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
+    if data.has_prompts and not args.conditional_generation:
+        for flag in args.changed("extra_padding_ratio", "eval_context_size"):
+            cli.notice(f"{flag} applies only to the examples that have no prompt.")
+    longest = (data.has_prompts and args.pad_to_max_target_length and args.max_target_length) or data.max_seq_length
+    if args.truncation_length >= longest:
+        raise cli.UserError(f"--truncation_length would leave no target. Keep it below {longest}.")
+    room = objectives.room_for_text(args, denoiser.position_limit(config), denoiser.is_shifted(config))
+    if data.max_seq_length > room:
+        raise cli.UserError(f"Rows have up to {data.max_seq_length} tokens, and the model has room for {room}.")
+
+
+def main(args: Args) -> None:
+    with parallel.launch(args, float64=True) as world, runs.guarded(args, world) as stack:
+        # The data and the model. No weights are in memory yet.
+        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        length = _settle(args, config, tokenizer)
+        data = sources.open_data(args, tokenizer, length, models.vocabulary_size(args, config, tokenizer))
+        scored = evaluation.check_splits(args, data)
+        opening = denoiser.opening(config, args.max_seq_length or 0)
+        model = models.load_model(args, config, tokenizer, data.stop_token_ids, **opening)
+        _check_data(args, data, model.config)
+        specials = denoiser.special_tokens(tokenizer, data.stop_token_ids)
+        net = denoiser.Denoiser(model, specials)
+
+        # The plan.
+        attention = speedups.pack_attention(net, args, world, data.max_seq_length)
+        size = batches.rows_per_pass(args, world, data.max_seq_length)
+        masker = objectives.Masker(args, specials, denoiser.is_shifted(config), world.data_size, world.data_rank, size)
+        steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
+        objective = args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")
+        method = [f"{name} {value}" for name, value in vars(net.settings).items() if value not in (False, "none")]
+        runs.announce(
+            args, world, net, data, steps, size, attention=attention, diffusion=", ".join([objective, *method])
+        )
+        if args.dry_run:
+            return
+
+        # Each process takes its part of the model.
+        run = runs.Run(args, world, stack, net, data, **opening)
+        with parallel.place(net, world, args, models.initial_weights(model, args.seed)):
+            pass  # nothing to split but by FSDP
+        speedups.speed_up_layers(model, args, world)
+
+        if args.eval_only:
+            for split in scored:
+                run.report(split, diffusion_evaluation.scores(args, run, masker, split))
+            return
+        train(args, run, masker, steps)
+        best = run.load_best()
+        if "test" in scored:
+            run.report("test", diffusion_evaluation.scores(args, run, masker, "test"), best)
+        run.finish(best)
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)
