@@ -30,6 +30,14 @@ def score_names(names: Sequence[str]) -> list[str]:
     return [key for name in names for key in _SCORES.get(name, [name])]
 
 
+@dataclass(frozen=True)
+class Start:
+    """What a run fixes when it first starts, and keeps when it is resumed."""
+
+    date: str | None = None  # the day that a chat template prints, as YYYY-MM-DD; None is today
+    token_rows: list[int] | None = None  # the embedding rows that its adapter trains; None until they are chosen
+
+
 @dataclass
 class ModelArguments(cli.Arguments):
     """Model and tokenizer."""
@@ -45,6 +53,8 @@ class ModelArguments(cli.Arguments):
     trust_remote_code: bool = False  # run Python code that comes with the model
     allow_pickle: bool = False  # load weights that are not safetensors, and so could run code
     seed: int = 42  # for everything random
+
+    run_start = Start()  # not a flag: runs.guarded() sets it for a run
 
     def __post_init__(self) -> None:
         super().__post_init__()

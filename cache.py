@@ -89,7 +89,7 @@ def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
     code = [Path(importlib.import_module(name).__file__ or "").read_bytes() for name in _CODE]
-    parts = [_VERSION, code, options, recipe.max_seq_length, recipe.vocab_size, recipe.template.source]
+    parts = [_VERSION, code, options, recipe.max_seq_length, recipe.vocab_size, recipe.template.identity()]
     parts += [state, recipe.encoder.start, sorted(tokenizer.special_tokens_map.items())]
     parts += [(number, list(source.splits), source.identity()) for number, source in sources]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

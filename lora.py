@@ -1,41 +1,70 @@
 """LoRA adapters, through peft, which is imported only when there is one."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 import cli
 import parallel
 import vocabulary
 from arguments import ModelArguments, RunArguments
+from packing import Rows
 
 __all__ = ["add", "check_continued", "is_adapter", "reopen", "save", "unlearned"]
+
+_ROWS_TO_SCAN = 100_000  # for supervised tokens; a larger corpus is sampled evenly
 
 
 def is_adapter(model: nn.Module) -> bool:
     return hasattr(model, "get_base_model")
 
 
-def unlearned(model: Any, args: RunArguments, tokenizer: Any, stop_token_ids: Sequence[int]) -> list[int]:
-    """Tokens that frozen embeddings could not do justice to: new ones, and end tokens that the base never used."""
+def unlearned(
+    model: Any, args: RunArguments, tokenizer: Any, stop_token_ids: Sequence[int], rows: Rows | None = None
+) -> list[int]:
+    """Tokens that frozen embeddings could not do justice to: new ones, and targets that the base never learned."""
     ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(args.added_tokens)}
     ends = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
-    head = model.get_output_embeddings().weight.detach()
-    for token in stop_token_ids:
-        if token not in (ends if isinstance(ends, list) else [ends]):
-            ids.add(token)
-        elif not head.is_meta:  # rows that were never a target stay at zero, or drift together until they look alike
-            row = head[token].float()
-            alike = sum(int((F.cosine_similarity(part.float(), row) > 0.999).sum()) for part in head.split(4096))
-            ids |= {token} if alike != 1 else set()
+    ids |= set(stop_token_ids) - set(ends if isinstance(ends, list) else [ends])
+    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # one, if they are tied
+    if not any(table.is_meta for table in tables):  # a dry run has no weights to look at
+        targets = {*stop_token_ids, *(_supervised(rows) if rows else [])} - ids
+        markup = targets & {*stop_token_ids, *tokenizer.added_tokens_decoder}
+        for table in tables:
+            ids |= _untrained_rows(table.detach(), targets, sorted(markup))
     return sorted(ids)
+
+
+def _supervised(rows: Rows) -> set[int]:
+    tokens: set[int] = set()
+    for index in range(0, len(rows), math.ceil(len(rows) / _ROWS_TO_SCAN)):
+        tokens.update(np.unique(rows[index]["labels"]).tolist())
+    return tokens - {-100}
+
+
+def _untrained_rows(table: Tensor, targets: set[int], markup: list[int]) -> set[int]:
+    """Rows that were never a target stay at zero, or drift together until they look alike.
+
+    Only markup is compared with the other rows: for a whole vocabulary that would take minutes.
+    """
+    directions = F.normalize(table[markup].float())
+    norms, lookalikes = [], torch.zeros(len(markup))
+    for part in table.split(4096):  # never a float32 copy of the whole
+        norms.append(part.float().norm(dim=1))
+        lookalikes += (F.normalize(part.float()) @ directions.T > 0.999).sum(0)
+    norm = torch.cat(norms)
+    zero = (norm <= norm.median() / 100).nonzero().flatten().tolist()
+    alike = {token for token, count in zip(markup, lookalikes, strict=True) if count > 1}  # 1 is the row itself
+    return alike | targets.intersection(zero)
 
 
 def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
@@ -65,7 +94,7 @@ def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
         if (tokens or tied) and any(f".{names[module]}".endswith(f".{target}") for target in targets):
             raise cli.UserError(
                 f"--lora_target_modules can't have {names[module]} here: "
-                + ("it is tied, so the adapter could not be merged." if tied else "some of its rows are trained whole.")
+                + ("the embeddings and the head are tied." if tied else "some of its rows are trained whole.")
             )
     config = peft.LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
@@ -132,6 +161,20 @@ def check_continued(model: Any, args: RunArguments) -> None:
         raise cli.UserError(
             f"{wrong[0]} can't change the adapter {args.model}. Merge it with export.py, and start anew."
         )
+
+
+def merge(model: Any) -> Any:
+    """The base model with the adapter added in. Tied weights come apart if the adapter treats them differently."""
+    base = model.get_base_model()
+    modules = (base.get_input_embeddings(), base.get_output_embeddings())
+    if modules[0].weight is modules[1].weight and any(hasattr(module, "lora_A") for module in modules):
+        head = getattr(modules[1], "base_layer", modules[1])
+        head.weight = nn.Parameter(head.weight.detach().clone())  # or each would get the other's update too
+    merged = model.merge_and_unload()
+    embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(embeddings.weight, head.weight):
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    return merged
 
 
 def save(model: Any, folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:

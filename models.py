@@ -23,6 +23,7 @@ import lora
 import parallel
 import vocabulary
 from arguments import ModelArguments, RunArguments
+from packing import Rows
 
 __all__ = ["describe", "export", "initial_weights", "load_for_inference", "load_model", "vocabulary_size"]
 
@@ -43,8 +44,12 @@ def load_model(
     stop_token_ids: Sequence[int] = (),
     auto_class: Any = None,
     extend: _Extend = None,
+    rows: Rows | None = None,
 ) -> Any:
-    """The model to train, with exactly the weights that should learn requiring gradients."""
+    """The model to train, with exactly the weights that should learn requiring gradients.
+
+    Given the training rows, a new adapter also trains the tokens that they supervise and the base never learned.
+    """
     torch.manual_seed(args.seed)  # for new rows, adapters and extensions: the same on every rank
     if args.from_scratch:
         _fit_to_tokenizer(config, tokenizer, args)
@@ -52,9 +57,10 @@ def load_model(
     if lora.is_adapter(model):
         lora.check_continued(model, args)
     elif args.use_lora:
-        model = lora.add(
-            model, args, [] if args.freeze_embedding else lora.unlearned(model, args, tokenizer, stop_token_ids)
-        )
+        tokens = [] if args.freeze_embedding else args.run_start.token_rows
+        if tokens is None:
+            tokens = lora.unlearned(model, args, tokenizer, stop_token_ids, rows)
+        model = lora.add(model, args, tokens)
     elif unused := args.changed("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"):
         raise cli.UserError(f"{unused[0]} needs --use_lora.")
     else:
@@ -76,7 +82,7 @@ def load_for_inference(
     """A stock model in evaluation mode, with any adapter merged into it."""
     model, _ = _open_as_stored(args, auto_class, extend)
     if lora.is_adapter(model):
-        model = _cast(model, torch.float32).merge_and_unload()
+        model = lora.merge(_cast(model, torch.float32))
     return _cast(model, dtype).to(device).requires_grad_(False).eval()
 
 
@@ -322,7 +328,7 @@ def export(
         lora.save(model, folder, dtype, added)
     else:
         if lora.is_adapter(model):
-            model = _cast(model, torch.float32).merge_and_unload()
+            model = lora.merge(_cast(model, torch.float32))
         if generation is not None:
             model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
         with _silenced():

@@ -1,6 +1,7 @@
 """Who may use a run folder, and what may be deleted from it."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import filelock
 import checkpoint
 import cli
 import progress
-from arguments import RunArguments
+from arguments import RunArguments, Start
 
 __all__ = ["claim", "mark", "prepare", "publish"]
 
@@ -49,6 +50,20 @@ def _starts_afresh(args: RunArguments) -> bool:
     return args.overwrite_output_dir and not (
         restarted and _state(Path(args.output_dir)).get("launcher") == os.getppid()
     )
+
+
+def read_start(args: RunArguments) -> Start:
+    """From the checkpoints that this command will carry on from. Without any, the run starts today."""
+    folder = Path(args.output_dir)
+    for path in [] if args.eval_only or _starts_afresh(args) else checkpoint.listed(folder):
+        with contextlib.suppress(OSError, ValueError, KeyError):  # resuming reports a damaged one
+            record, adapter, rows = checkpoint.read_record(path), path / "adapter_config.json", None
+            if adapter.exists() and not record["args"]["freeze_embedding"]:
+                by_module = json.loads(adapter.read_text())["trainable_token_indices"] or {"": []}
+                rows = by_module if isinstance(by_module, list) else next(iter(by_module.values()))
+            written = datetime.date.fromtimestamp(path.stat().st_mtime)  # the first release recorded no date
+            return Start(record.get("date") or written.isoformat(), rows)
+    return Start(datetime.date.today().isoformat())
 
 
 @contextlib.contextmanager

@@ -46,6 +46,7 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
         with contextlib.ExitStack() as stack:
             if args.output_dir and not args.dry_run:
                 world.on_first(lambda: stack.enter_context(run_folder.claim(args)))
+                args.run_start = world.on_first(lambda: run_folder.read_start(args))
             yield stack
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
@@ -251,7 +252,7 @@ class Run:
         if self.log:
             self.log.sync()
         record = {"step": self.step, "best": self.best, "loss_scale": vars(self.loss_scale)}
-        record |= {"identity": self.identity, "args": self._flags()}
+        record |= {"identity": self.identity, "args": self._flags(), "date": self.args.run_start.date}
         path = self.folder / f"checkpoint-{self.step}"
         checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
         self.saved_step = self.step

@@ -5,6 +5,7 @@ for, and no generation markers are needed. What a template can do is learnt by r
 """
 
 import contextlib
+import datetime
 import functools
 import itertools
 import json
@@ -68,11 +69,21 @@ def template_source(name: str, encoder: Encoder) -> str:
         raise UserError(f"--template takes auto, alpaca, tulu, none or a Jinja file, not {name}.{hint}") from error
 
 
+def _stopped_clock(date: str | None) -> str:
+    """Jinja that hides transformers' strftime_now behind one for which it is always the start of that day."""
+    day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+    fields = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFGHIjmMpRSTuUVwWxXyYzZ"}
+    fields |= {"%-d": str(day.day), "%-m": str(day.month)}
+    filters = "".join(f" | replace({code!r}, {value!r})" for code, value in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
 class Template:
     """Methods add a line to `notes` for whatever they could not keep as it was. Their texts follow the ids `start`."""
 
-    def __init__(self, source: str, encoder: Encoder, escape: bool = True) -> None:
+    def __init__(self, source: str, encoder: Encoder, escape: bool = True, date: str | None = None) -> None:
         self.source, self.encoder = source, encoder
+        self.clock = _stopped_clock(date) if "strftime_now" in source else ""
         self.variables = encoder.tokenizer.special_tokens_map
         used = {token for token in [*encoder.added, "<think>", "</think>"] if token in source and token.strip()}
         controls = sorted((token for token in encoder.special | used if len(token) > 1), key=len, reverse=True)
@@ -83,6 +94,10 @@ class Template:
         # Joined text must get the tokens of tokenizer(text). SentencePiece starts differently after a spelled BOS.
         self.start = encoder.start if source == template_source("none", encoder) else []
         self.start_text = "".join(encoder.tokenizer.convert_ids_to_tokens(self.start))
+
+    def identity(self) -> str:
+        """All that decides its texts, for a cache's key."""
+        return self.clock + self.source
 
     # What the template does, found by probing it. All is lazy, since plain text needs none of it.
 
@@ -155,7 +170,11 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
-            options = {"tools": tools or None, "chat_template": self.source, "add_generation_prompt": prompt}
+            options = {
+                "tools": tools or None,
+                "chat_template": self.clock + self.source,
+                "add_generation_prompt": prompt,
+            }
             text = render_jinja_template([[self._dialect(m) for m in messages]], **options, **self.variables)[0][0]
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRecord(f"the chat template refuses it ({' '.join(str(error).split())[:200]})") from None

@@ -24,7 +24,7 @@ class Recipe:
         self.args, self.max_seq_length, self.vocab_size = args, max_seq_length, vocab_size
         self.encoder = Encoder(tokenizer)
         self.template, self.joined = (
-            Template(template_source(name, self.encoder), self.encoder, args.split_special_tokens)
+            Template(template_source(name, self.encoder), self.encoder, args.split_special_tokens, args.run_start.date)
             for name in (args.template, "none")
         )
 

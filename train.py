@@ -154,7 +154,8 @@ def main(args: Args) -> None:
         length = vocabulary.sequence_limit(config, args.max_seq_length)
         data = sources.open_data(args, tokenizer, length, models.vocabulary_size(args, config, tokenizer))
         scored = evaluation.check_splits(args, data)
-        net = losses.CausalLoss(models.load_model(args, config, tokenizer, data.stop_token_ids), token_loss)
+        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
+        net = losses.CausalLoss(model, token_loss)
 
         # The plan.
         attention = speedups.pack_attention(net, args, world, data.max_seq_length)

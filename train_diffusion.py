@@ -192,7 +192,9 @@ def main(args: Args) -> None:
         data = sources.open_data(args, tokenizer, length, models.vocabulary_size(args, config, tokenizer))
         scored = evaluation.check_splits(args, data)
         opening = denoiser.opening(config, args.max_seq_length or 0)
-        model = models.load_model(args, config, tokenizer, data.stop_token_ids, **opening)
+        model = models.load_model(
+            args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"), **opening
+        )
         _check_data(args, data, model.config)
         specials = denoiser.special_tokens(tokenizer, data.stop_token_ids)
         net = denoiser.Denoiser(model, specials)

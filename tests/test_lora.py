@@ -8,8 +8,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from samples import chat, write
 from test_losses import check, fast, with_prefixes
 
+import lora
 import models
 import train
 from arguments import ModelArguments
@@ -91,3 +93,69 @@ def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
     tokenizer = tiny.tokenizer()
     output = opened(tmp_path / "run").generate(torch.tensor([tokenizer.encode("ping")]), max_new_tokens=20)
     assert tokenizer.decode(output[0]) == "pingpong</s>"
+
+
+def base_with_unlearned_tags(folder):
+    """<think> has a zero row, </think> the row of a spare token, and the letter q is zero too. <a> is learned."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<spare>", "<a>"])
+    tokenizer.chat_template = tiny.TEMPLATE.replace(
+        "{{ m.content }}", "{{ '<think></think><a>' if m.role == 'assistant' }}{{ m.content }}"
+    )
+    model = tiny.model("mistral", vocab_size=len(tokenizer), sliding_window=None)
+    head = model.lm_head.weight.data
+    head[[262, *tokenizer.encode("qz")]] = 0
+    head[263] = head[264]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    data = write(folder / "data.jsonl", [{"messages": chat("z?", "aq")}])
+    return ["--model", folder, "--data", data, "--cache_dir", folder, "--use_lora", "--learning_rate", 1e-2]
+
+
+def trained_rows(folder):
+    return json.loads((folder / "adapter_config.json").read_text())["trainable_token_indices"]["lm_head"]
+
+
+@pytest.mark.slow
+def test_every_supervised_token_that_the_base_never_learned_is_learned(tmp_path):
+    flags = base_with_unlearned_tags(tmp_path / "base")
+    jobs.run(*flags, "--max_steps", 60, "--output_dir", tmp_path / "run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
+    assert tokenizer.decode(trained_rows(tmp_path / "run")) == "<|im_end|>q<think></think>"
+    prompt = tokenizer.apply_chat_template(chat("z?"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    output = opened(tmp_path / "run").generate(prompt, max_new_tokens=9)
+    assert tokenizer.decode(output[0, prompt.shape[1] :]) == "<think></think><a>aq<|im_end|>"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", [[5], []])
+def test_a_resumed_run_keeps_the_token_rows_that_it_began_with(tmp_path, monkeypatch, chosen):
+    flags = [*base_with_unlearned_tags(tmp_path / "base"), "--max_steps", 3, "--save_steps", 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(lora, "unlearned", lambda *_: chosen)  # as the first release chose
+        jobs.run(*flags, "--output_dir", tmp_path / "unbroken")
+        with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+            jobs.run(*flags, "--output_dir", tmp_path / "run")
+    jobs.run(*flags, "--output_dir", tmp_path / "run")
+    jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+)
+def test_an_outside_adapter_on_tied_weights_merges_to_pefts_logits(model_dir, tmp_path, options):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_dir)
+    adapter = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
+    for parameter in adapter.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    adapter.save_pretrained(tmp_path / "adapter")
+    jobs.run("--model", tmp_path / "adapter", "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
+    for model in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), opened(tmp_path / "adapter")):
+        assert tiny.error(model(IDS[:, :4]).logits, adapter(IDS[:, :4]).logits) < 1e-5
