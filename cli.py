@@ -98,9 +98,12 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
         flag = unknown[0].split("=")[0]
         raise UserError(f"Unknown argument {flag}.{nearest(flag.lstrip('-'), hints, '--') or ' See --help.'}")
     given = vars(parsed)
-    values = _read_config(given.pop("config"), hints) if "config" in given else {}
+    config = given.pop("config", None)
+    values = {} if config is None else _read_config(config, hints)
     values |= {name: _convert(value, hints[name], f"--{name}") for name, value in given.items()}
-    return cls(**values)
+    args = cls(**values)
+    vars(args)["config"] = config  # no field, but a file that is read, and so must not be overwritten
+    return args
 
 
 def run(main: Callable[[_Args], None], cls: type[_Args]) -> None:
