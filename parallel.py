@@ -7,6 +7,8 @@ import logging
 import os
 import signal
 import sys
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -120,9 +122,7 @@ def launch(args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool
 
     owned = not dist.is_initialized()
     if owned:
-        store = next(dist.rendezvous("env://"))[0] if size > 1 else dist.HashStore()
-        # torchrun keeps its store across restarts, and with it the addresses of the processes that died.
-        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = _join_attempt(rank, size) if size > 1 else dist.HashStore()
         backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
         backend = backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
@@ -134,6 +134,29 @@ def launch(args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool
     world.gather(None)
     if owned:
         dist.destroy_process_group()
+
+
+def _join_attempt(rank: int, size: int) -> dist.Store:
+    """A part of the job's store that no earlier attempt has used.
+
+    torchrun keeps its store across restarts, and with it the addresses of the processes that died. Its nodes count
+    restarts separately, so rank 0 names the attempt. The others ask by a new ticket, and can't get an old answer.
+    """
+    store = next(dist.rendezvous("env://"))[0]
+    if rank > 0:
+        attempt = store.get(f"answer/{store.add('tickets', 1)}").decode()
+        store.add(f"{attempt}/joined", 1)
+        return dist.PrefixStore(attempt, store)
+    attempt, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"{attempt}/joined", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise cli.UserError(f"Not all {size} processes joined within {store.timeout}. See the other nodes' logs.")
+        while answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"answer/{answered}", attempt)
+        time.sleep(0.01)
+    return dist.PrefixStore(attempt, store)
 
 
 def pick_device(float64: bool = False) -> torch.device:
