@@ -6,17 +6,18 @@ import dataclasses
 import functools
 import hashlib
 import importlib
+import inspect
 import itertools
 import json
 import multiprocessing
 import os
-import shutil
 import signal
 import struct
 import sys
 import threading
+import zlib
 from collections.abc import Generator, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +25,7 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from arguments import ModelArguments
+import disk
 from cli import UserError
 from data_arguments import SPLITS, DataArguments
 from inputs import Source
@@ -40,6 +41,15 @@ _CODE = ("records", "inputs", "shapes", "templates", "tokenizing", "tokenize_rec
 _FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest")
 _EXAMPLE = np.dtype(list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8"], strict=True)))
 _ENTRY = struct.Struct("<qiiiBqQQ")
+_ARRAYS = ("tokens", "examples", "rows")
+# Flags that change no token: those that these modules declare, and the scripts' own. Any other is in the key.
+_FLAG_MODULES = ("arguments", "diffusion_arguments")
+_SCRIPT_FLAGS = {
+    "output_dir", "overwrite_output_dir", "show", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs",
+    "warmup_steps", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
+    "block_diag_attn", "share_prefixes", "tensor_parallel", "pipeline_parallel", "timestep_embed_lr",
+    "log_generated_texts", "num_inference_diffusion_steps", "compute_eval_loss_with_simplex",
+}  # fmt: skip
 Part = tuple[str, int, Rows]  # a split, a source's number and its rows; without weights, sources share rows
 
 
@@ -47,22 +57,15 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
     """The rows of these numbered sources, and a report. One process packs; others wait on the lock, however long."""
     folder = root / _key(sources, recipe)
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{folder}.lock"):
+        with disk.writing(root), filelock.FileLock(f"{folder}.lock"):
             if not _is_whole(folder):
-                draft = folder.with_suffix(".draft")
-                for stale in (folder, draft):
-                    shutil.rmtree(stale, ignore_errors=True)
-                try:
+                disk.delete(folder, ["report.json", *_ARRAYS])  # room for the new ones
+                with disk.aside(folder) as draft:
                     draft.mkdir()
                     _build(sources, recipe, draft)
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise UserError(
-            f"Can't write packed data in {root}: {error.strerror}. Make room, or give --cache_dir."
-        ) from error
+                    disk.publish(draft, folder, last=["report.json"])
+    except disk.WriteError as error:
+        raise UserError(f"{error} --cache_dir says where.") from error
     report = json.loads((folder / "report.json").read_text())
     tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
     table = np.memmap(folder / "examples", _EXAMPLE, "r").view(np.ndarray)
@@ -71,20 +74,30 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
     def read(first: int, index: int) -> Row:
         examples = table[edges[first + index] : edges[first + index + 1]]
         spans = zip(examples["start"].tolist(), examples["length"].tolist(), strict=True)
-        ids, labels = unmark(np.concatenate([tokens[start : start + length] for start, length in spans]))
+        pieces = [tokens[start : start + length] for start, length in spans]
+        if not pieces or [digest(piece) for piece in pieces] != examples["digest"].tolist():
+            raise UserError(f"The cached tokens in {folder} are damaged. Delete that folder, and they are made again.")
+        ids, labels = unmark(np.concatenate(pieces))
         columns = {"seq_lengths": "length", "example_ids": "id", "source_ids": "source"}
         return {"input_ids": ids, "labels": labels} | {k: examples[v].astype(np.int64) for k, v in columns.items()}
 
-    parts = report["parts"]
-    return [
-        (split, source, Rows(read=functools.partial(read, at), **sizes)) for split, source, at, sizes in parts
-    ], report
+    parts = []
+    for split, source, first, sizes in report["parts"]:
+        parts.append((split, source, Rows(read=functools.partial(read, first), **sizes)))
+    return parts, report
+
+
+def _keyed_flags(args: DataArguments) -> list[str]:
+    """The data's flags, and those that a fork has added: nothing says that its reader doesn't use them."""
+    shared = [cls for cls in type(args).__mro__ if cls.__module__.rpartition(".")[2] in _FLAG_MODULES]
+    unrelated = _SCRIPT_FLAGS | {name for cls in shared for name in inspect.get_annotations(cls)}
+    unrelated |= {"preprocessing_num_workers"}
+    return sorted(field.name for field in dataclasses.fields(args) if field.name not in unrelated)
 
 
 def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     args, tokenizer = recipe.args, recipe.encoder.tokenizer
-    unrelated = {field.name for field in dataclasses.fields(ModelArguments)} | {"preprocessing_num_workers"}
-    options = {f.name: getattr(args, f.name) for f in dataclasses.fields(DataArguments) if f.name not in unrelated}
+    options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options |= {"data_weights": bool(args.data_weights), "seed": args.split and args.seed, "max_seq_length": None}
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
@@ -97,17 +110,27 @@ def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / "report.json").read_text())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        return json.loads((folder / "report.json").read_text())["checks"] == _checks(folder)
+    except (OSError, ValueError, KeyError):
         return False
+
+
+def _checks(folder: Path) -> dict[str, list[int]]:
+    """Each array's size, and a checksum of all of it or, past 16 MiB, of 64 samples. Rows are checked as read, too."""
+    checks, block = {}, 1 << 18
+    for name in _ARRAYS:
+        size, checksum = (folder / name).stat().st_size, 0
+        with (folder / name).open("rb") as file:
+            for start in range(0, size, max(block, size // 64)):
+                file.seek(start)
+                checksum = zlib.crc32(file.read(block), checksum)
+        checks[name] = [size, checksum]
+    return checks
 
 
 def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> None:
     with (folder / "tokens").open("wb") as tokens, (folder / "examples").open("wb") as entries:
         report = _tokenize(sources, recipe, tokens, entries)
-        tokens.flush()
-        os.fsync(tokens.fileno())
     table = _select(np.fromfile(folder / "examples", _EXAMPLE), recipe.args, report["notes"])
     for split, share in zip(SPLITS, recipe.args.shares(), strict=True):
         wanted = (split == "train" and any(split in source.splits for _, source in sources)) or not len(table)
@@ -117,9 +140,8 @@ def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> N
             raise UserError(f"{names}: no supervised token to train on. {why or 'There are no records'}.")
 
     # Validation and test rows, and without weights the training rows too, are packed across sources.
-    keys = table["split"].astype(np.int64) << 32 | table["source"] * (
-        (table["split"] == 0) & bool(recipe.args.data_weights)
-    )
+    kept_apart = (table["split"] == 0) & bool(recipe.args.data_weights)
+    keys = table["split"].astype(np.int64) << 32 | np.where(kept_apart, table["source"], 0)
     edges, report["parts"] = [np.zeros(1, dtype=np.int64)], []
     with (folder / "examples").open("wb") as entries:
         for key in np.unique(keys).tolist():
@@ -133,7 +155,7 @@ def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> N
             edges.append(ends + edges[-1][-1])
             part.tofile(entries)
     np.concatenate(edges).tofile(folder / "rows")
-    report["sizes"] = {name: (folder / name).stat().st_size for name in ("tokens", "examples", "rows")}
+    report["checks"] = _checks(folder)
     (folder / "report.json").write_text(json.dumps(report))
 
 
@@ -246,7 +268,7 @@ def _outcomes(records: Iterator[Located], recipe: Recipe) -> Generator[Outcome, 
     batches = _batches(records)
     for batch in itertools.islice(batches, 2 if workers > 1 else None):  # small data never starts a worker
         yield from tokenize_records(batch, recipe)
-    pending: collections.deque[Any] = collections.deque()
+    pending: collections.deque[Future[list[Outcome]]] = collections.deque()
     if (third := next(batches, None)) is None:
         return
     pool = ProcessPoolExecutor(

@@ -2,10 +2,9 @@
 
 import contextlib
 import json
-import os
 import pickle
 import re
-import shutil
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,6 +16,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 import cli
+import disk
+from disk import flush
 from parallel import World
 
 __all__ = ["archive", "damage", "flush", "is_checkpoint", "listed", "load", "read_record", "remove", "restore", "save"]
@@ -30,9 +31,16 @@ def is_checkpoint(folder: Path | str) -> bool:
 
 
 def listed(run: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    """A run's checkpoints, whole or damaged, oldest first. Another program's are not among them."""
+    named = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    found = [path for path in named if is_checkpoint(path) or (path / "state").is_dir()]
     return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def files(folder: Path) -> list[str]:
+    """What a checkpoint's record lists, and then the record. Nothing, if that can't be read."""
+    record = disk.read_record(folder / _RECORD, crc32=dict)
+    return [*record["crc32"], _RECORD] if record else []
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -54,35 +62,40 @@ def save(
     describe: Callable[[Path], None],
 ) -> None:
     """Write aside, flush, then rename. describe() adds what makes the folder a model: config and tokenizer."""
-    aside = folder.with_name(f".{folder.name}.partial")
     tensors = _weights(net) | (_optimizer_state(net, optimizer) if optimizer else {})
+    stack = contextlib.ExitStack()  # on rank 0, it holds the draft
 
-    def begin() -> None:
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.mkdir()
-        describe(aside)
+    def begin() -> Path:
+        draft = stack.enter_context(disk.aside(folder))
+        with disk.writing(folder):
+            draft.mkdir()
+            describe(draft)
+        return draft
 
-    def publish(checksums: dict[str, int]) -> None:
+    def publish(draft: Path, checksums: dict[str, int]) -> None:
         whole = {"format_version": _VERSION, **record, "crc32": checksums}
-        (aside / _RECORD).write_text(json.dumps(whole, indent=1))
-        flush(*aside.rglob("*"), aside)
-        aside.rename(folder)
-        flush(folder.parent)
+        (draft / _RECORD).write_text(json.dumps(whole, indent=1))
+        disk.publish(draft, folder, last=[_RECORD])
 
     try:
-        world.on_first(begin)
-        with _quiet():
-            dcp.save(tensors, checkpoint_id=aside / "state", process_group=world.host_group, no_dist=world.size == 1)
-        files = world.on_first(lambda: [p.relative_to(aside).as_posix() for p in aside.rglob("*") if p.is_file()])
-        checksums = _checksums(aside, files, world)
-        world.on_first(lambda: publish(checksums))
-    except (OSError, dcp.CheckpointException) as error:  # the latter is no Exception
-        shutil.rmtree(aside, ignore_errors=True)
+        with disk.writing(folder), stack:
+            draft = world.on_first(begin)
+            with _quiet(), _as_os_error():
+                alone = world.size == 1
+                dcp.save(tensors, checkpoint_id=draft / "state", process_group=world.host_group, no_dist=alone)
+            checksums = _checksums(draft, world.on_first(lambda: disk.files_in(draft)), world)
+            world.on_first(lambda: publish(draft, checksums))
+    except disk.WriteError as error:
         kept = listed(folder.parent)
-        raise cli.UserError(
-            f"Can't write {folder}: {_cause(error)}. Is the disk full? "
-            + (f"{kept[-1].name} is whole, and the same command resumes from it." if kept else "Nothing was saved.")
-        ) from error
+        raise disk.WriteError(f"{error} {kept[-1].name} is whole." if kept else str(error)) from error
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as error:  # this is no Exception
+        raise OSError(_cause(error)) from error
 
 
 def _weights(net: Any) -> dict[str, Tensor]:
@@ -112,20 +125,20 @@ def _cause(error: BaseException) -> str:
     return " ".join(str(error).split())[:200]
 
 
-def flush(*paths: Path) -> None:
-    for path in paths if os.name == "posix" else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def remove(folder: Path) -> None:
-    """Renamed first, so that a kill can't leave half a checkpoint under a whole one's name."""
-    aside = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    shutil.rmtree(folder.rename(aside))
+    """Delete the files that its record lists, and the record last, so that this can be done again after a kill."""
+    if folder.is_symlink() or not (names := files(folder)):
+        cli.notice(f"{folder} is a link or has no record of its files. It is kept as {set_aside(folder, 'kept')}.")
+        return
+    disk.delete(folder, names)
+    for emptied in (folder / "state", folder):
+        with contextlib.suppress(OSError):  # what someone else put there stays
+            emptied.rmdir()
+
+
+def set_aside(folder: Path, why: str) -> str:
+    """Give a checkpoint a name that no run resumes from or deletes."""
+    return folder.rename(folder.with_name(f"{folder.name}.{why}-{time.time():.0f}")).name
 
 
 def archive(folder: Path, url: str) -> bool:
@@ -139,9 +152,14 @@ def archive(folder: Path, url: str) -> bool:
             if store.cat_file(f"{target}/{_RECORD}") == record:
                 return True
             raise FileExistsError("another checkpoint of that name is there")
+        begun = f"{target}/{_RECORD}.partial"  # says that what is there is a copy of ours, cut short
+        if not store.exists(begun) and store.find(target):
+            raise FileExistsError("other files are there under that name")
         store.makedirs(f"{target}/state", exist_ok=True)
-        for name in [*json.loads(record)["crc32"], _RECORD]:  # the record last: it marks the copy as whole
+        store.pipe_file(begun, record)
+        for name in files(folder):  # the record last: it marks the copy as whole
             store.put_file(str(folder / name), f"{target}/{name}")
+        store.rm_file(begun)
     except Exception as error:  # each store has errors of its own
         cli.notice(f"{folder.name} could not be copied to --archive_url, and is kept until it can: {_cause(error)}")
         return False
@@ -151,10 +169,10 @@ def archive(folder: Path, url: str) -> bool:
 # ---------------------------------------------------------------- reading
 
 
-def _checksums(folder: Path, files: list[str], world: World) -> dict[str, int]:
+def _checksums(folder: Path, names: list[str], world: World) -> dict[str, int]:
     """The ranks share the files out. A missing one gives -1."""
     sums = {}
-    for name in files[world.rank :: world.size]:
+    for name in names[world.rank :: world.size]:
         try:
             with (folder / name).open("rb") as file:
                 sums[name] = 0
@@ -177,7 +195,7 @@ def damage(folder: Path, world: World) -> str | None:
 
 
 class _MetadataOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (
             (module == "torch.distributed.checkpoint.metadata" and isinstance(vars(dcp.metadata).get(name), type))
             or (module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)))
@@ -192,7 +210,7 @@ class _MetadataOnly(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """torch's reader unpickles whatever the metadata file holds; this one takes torch's own metadata classes only."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
             metadata = _MetadataOnly(file).load()
         if not all(isinstance(item, dcp.TensorStorageMetadata) for item in metadata.state_dict_metadata.values()):
@@ -223,10 +241,12 @@ def restore(folder: Path, net: Any, optimizer: torch.optim.Optimizer | None, wor
         optimizer.zero_grad()
         state = _optimizer_state(net, optimizer)
     load(folder, _weights(net) | state, world)
-    for key, value in state.items() if optimizer else ():
-        _, name, field = key.split("/")
-        if optimizer and not isinstance((own := optimizer.state[net.weights[name]])[field], Tensor):
-            own[field] = value.item()  # some optimizers count their steps in a plain number
+    if optimizer:
+        for key, value in state.items():
+            _, name, field = key.split("/")
+            own = optimizer.state[net.weights[name]]
+            if not isinstance(own[field], Tensor):
+                own[field] = value.item()  # some optimizers count their steps in a plain number
 
 
 @contextlib.contextmanager

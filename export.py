@@ -32,11 +32,10 @@ class Args(ModelArguments):
 if __name__ == "__main__":
     cli.parse(Args)  # --help and typos answer before torch loads
 
-import shutil
-
 import torch
 
 import denoiser
+import disk
 import models
 import parallel
 import sampler
@@ -52,18 +51,13 @@ def main(args: Args) -> None:
     if args.added_tokens and vocabulary.adapter_base(args) and not args.merge_lora:
         raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
     opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
-    folder = Path(args.output_dir).resolve()
-    aside = folder.with_name(f".{folder.name}.partial")
+    folder = Path(args.output_dir)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    try:
-        aside.mkdir(parents=True, exist_ok=True)
-        models.export(args, aside, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
-        tokenizer.save_pretrained(aside)
-        aside.replace(folder)
-    except OSError as error:
-        raise cli.UserError(f"Can't write {folder}: {error}") from error
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    with disk.aside(folder) as draft:
+        draft.mkdir()
+        models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
+        tokenizer.save_pretrained(draft)
+        disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
     cli.say(f"The model is in {args.output_dir}")
 
 

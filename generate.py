@@ -316,7 +316,7 @@ def main(args: Args) -> None:
         tokenizer = vocabulary.load_tokenizer(args) if needs_tokenizer(args.metrics) else None
     else:
         if path:
-            outputs.check_output(path, args.data, args.overwrite_output_file)
+            outputs.check_output(path, args, args.overwrite_output_file)
         tokenizer = vocabulary.load_tokenizer(args)
         if several:  # only text is exchanged, at the end, and one process may finish long before another
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))

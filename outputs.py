@@ -3,40 +3,60 @@
 import contextlib
 import json
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import cli
-import progress
+import disk
 from cli import UserError
 
 __all__ = ["Record", "Scores", "check_output", "read_records", "save_scores", "table", "write_records"]
 
 Record = dict[str, Any]  # a line of the output file
 Scores = dict[int | None, dict[str, float]]  # by the number of diffusion steps; None for a causal model
+_KEYS = {"prompt", "completion", "references", "diffusion_steps"}
 
 
-def check_output(path: Path, inputs: list[str], overwrite: bool) -> None:
-    """Find out now, and not after an hour of generating, that the file can't be written."""
-    if path.exists():
-        if not path.is_file() or any(Path(name).exists() and path.samefile(name) for name in inputs):
-            raise UserError(f"--output_file {path} is --data itself, or is not a plain file. Choose another name.")
-        if not overwrite:
-            raise UserError(f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again.")
+def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool) -> None:
+    """Find out now, and not after an hour of generating, that the file can't be written.
+
+    `inputs` is the command's flags, or only its --data.
+    """
+    flags = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
+    disk.check_unread([path, _scores_file(path)], flags)
+    if path.exists() and not _holds_completions(path):
+        raise UserError(f"--output_file {path} exists, and generate.py did not write it. Choose another name.")
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again.")
+    _read_scores(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"--output_file {path} can't be written ({error.strerror}). Choose another.") from error
+        with disk.aside(path):
+            pass
+    except disk.WriteError as error:
+        raise UserError(f"--output_file can't be written. {error}") from error
+
+
+def _holds_completions(path: Path) -> bool:
+    """The file is its own record: each line has the keys that generate.py writes, and no others."""
+    try:
+        return path.is_file() and (not path.stat().st_size or all(r.keys() == _KEYS for r in read_records(path)))
+    except UserError:
+        return False
 
 
 def write_records(path: Path, records: list[Record]) -> None:
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-    _scores_file(path).unlink(missing_ok=True)  # those were another file's scores
     # Text stays legible, except for what some readers would take for the end of a line.
-    progress.write_whole(path, re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text))
-    cli.say(f"Wrote {len(records):,} completion(s) to {path}")
+    text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
+    replaced = [path.name] if path.exists() else []
+    with disk.aside(path) as draft:
+        draft.write_bytes(text.encode())
+        if _read_scores(path) is not None:  # those were another file's scores
+            replaced.append(_scores_file(path).name)
+            _scores_file(path).unlink()
+        disk.publish(draft, path)
+    note = f", in place of the old {' and '.join(replaced)}" if replaced else ""
+    cli.say(f"Wrote {len(records):,} completion(s) to {path}{note}")
 
 
 def read_records(path: Path) -> list[Record]:
@@ -80,14 +100,23 @@ def save_scores(path: Path, scores: Scores) -> None:
     """One key per score, beside those already there. With several step counts, each holds a value per count."""
     first, file = next(iter(scores.values())), _scores_file(path)
     values = first if len(scores) == 1 else {key: {n: row[key] for n, row in scores.items()} for key in first}
-    kept = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        if file.stat().st_mtime >= path.stat().st_mtime:  # else the completions were edited after they were scored
-            kept = dict(json.loads(file.read_bytes()))
-    try:
-        progress.write_whole(file, progress.to_json(kept | values) + "\n")
-    except OSError as error:
-        raise UserError(f"{file} can't be written ({error.strerror}). Score a copy in another folder.") from error
+    kept = _read_scores(path) or {}
+    if kept and file.stat().st_mtime < path.stat().st_mtime:
+        cli.notice(f"{path} was edited after it was scored, so the earlier scores are dropped.")
+        kept = {}
+    disk.write(file, disk.to_json(kept | values) + "\n")
+
+
+def _read_scores(path: Path) -> dict[str, object] | None:
+    """The scores beside an output file, if there are any. A file of that name that holds anything else is refused."""
+    file = _scores_file(path)
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        scores = json.loads(file.read_bytes())
+        by_steps = [value if isinstance(value, dict) else {"": value} for value in scores.values()]
+        if all(isinstance(score, int | float | None) for row in by_steps for score in row.values()):
+            return scores
+    disk.check_free(file.parent, [file.name], [])
+    return None
 
 
 def _scores_file(path: Path) -> Path:

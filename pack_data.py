@@ -71,7 +71,8 @@ def main(args: Args) -> None:
     length = sequence_limit(config, args.max_seq_length) if config else args.max_seq_length or 2048
     vocab_size = max(len(tokenizer), config.get_text_config().vocab_size if config else 0)
     folder = Path(args.output_dir)
-    with drafting(folder, args.overwrite_output_dir) if args.output_dir else tempfile.TemporaryDirectory() as scratch:
+    room = drafting(folder, args.overwrite_output_dir, args) if args.output_dir else tempfile.TemporaryDirectory()
+    with room as scratch:
         data = open_data(args, tokenizer, length, vocab_size, cache=Path(scratch))
         if args.show:
             _show(data, args.show)

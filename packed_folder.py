@@ -6,20 +6,23 @@ import functools
 import hashlib
 import itertools
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import cli
+import disk
 from cli import UserError
 from inputs import find_files, read_json
 from packing import Row, Rows
 from token_files import check_ids, scan_ids
 from tokenizing import vocabulary_digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 __all__ = ["MANIFEST", "drafting", "holds_rows", "open_packed", "read_manifest", "write_packed"]
 
@@ -33,45 +36,44 @@ _COLUMNS = {
     "source_ids": "int32",
 }
 _SHARD = "data-00000-of-00001.arrow"
+_SPLIT_FILES = (_SHARD, "state.json", "dataset_info.json")
+_INDEX = "dataset_dict.json"
+_Columns = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A scratch folder beside `folder`, whose `packed` takes that name if all goes well."""
+def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -> Iterator[Path]:
+    """A scratch folder beside `folder`, whose `packed` takes that name if all goes well. What `args` read is safe."""
 
-    def check() -> None:
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            if not (folder / MANIFEST).is_file():
-                raise UserError(f"--output_dir {folder} exists and is not a packed folder. Choose another.")
-            if not overwrite:
-                raise UserError(f"{folder} already holds packed data. To replace it, give --overwrite_output_dir.")
+    def replaceable() -> list[str]:
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return []
+        if not (manifest := disk.read_record(folder / MANIFEST, tokenizer=dict, counts=dict)):
+            raise UserError(f"--output_dir {folder} exists and is not a packed folder. Choose another.")
+        if not overwrite:
+            raise UserError(f"{folder} already holds packed data. To replace it, give --overwrite_output_dir.")
+        # The manifest names the splits, and each is the same three files.
+        names = [f"{split}/{name}" for split in manifest["counts"] for name in _SPLIT_FILES] + [MANIFEST, _INDEX]
+        disk.check_unread([folder / name for name in names], vars(args) if args else {})
+        return names
 
-    check()
-    try:
-        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.resolve().name}.", dir=folder.resolve().parent))
-        try:
-            yield scratch
-            check()  # another run may have finished meanwhile
-            if folder.exists():
-                folder.resolve().rename(scratch / "replaced")
-            (scratch / "packed").rename(folder.resolve())
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise UserError(f"Can't write {folder}: {error.strerror or error}.") from error
+    replaceable()
+    with disk.aside(folder) as scratch:
+        scratch.mkdir()
+        yield scratch
+        old = replaceable()  # another run may have finished meanwhile
+        disk.publish(scratch / "packed", folder, replaces=old, last=[_INDEX])
+    if old:
+        cli.say(f"Replaced the old rows in {folder}: {', '.join(old)}")
 
 
-def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: Any, about: dict[str, Any]) -> None:
+def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", about: dict[str, Any]) -> None:
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
     size = max(tokenizer.get_vocab().values()) + 1
     known = {"name": tokenizer.name_or_path, "size": size, "fingerprint": vocabulary_digest(tokenizer, size)}
     manifest = {"format_version": _VERSION, "tokenizer": known, "counts": counts, **about}
-    (folder / "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
+    (folder / _INDEX).write_text(json.dumps({"splits": list(splits)}))
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-    for path in filter(Path.is_file, folder.rglob("*")):  # on the disk before the name says that it is whole
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
 
 
 def _write_split(folder: Path, rows: Rows) -> dict[str, Any]:
@@ -99,14 +101,15 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, Any]:
     return counts | {"fingerprint": rows.digest}
 
 
-def read_manifest(name: str, tokenizer: Any) -> dict[str, Any]:
+def read_manifest(name: str, tokenizer: "Tokenizer") -> dict[str, Any]:
     """packtrain.json of a packed folder or one of its splits, checked against the tokenizer; else nothing."""
     folder = Path(name).expanduser()
     path = (folder.parent if (folder / "state.json").is_file() else folder) / MANIFEST
-    if not path.is_file():
+    ours = disk.read_record(path, counts=dict)
+    if not (path.is_file() and (ours or path.with_name(_INDEX).is_file())):  # a user's config may have that name
         return {}
-    if (version := read_json(path, "format_version")["format_version"]) != _VERSION:
-        raise UserError(f"{path} has format version {version}, and this packtrain reads {_VERSION}. Upgrade packtrain.")
+    if not path.with_name(_INDEX).is_file() and path.parent == folder:
+        raise UserError(f"{folder} has no {_INDEX}, so it is incomplete. Copy or make it again.")
     manifest = read_json(path, "tokenizer", "counts", "options", "sources", "template", "prompts", "stop_token_ids")
     known = manifest["tokenizer"]
     if vocabulary_digest(tokenizer, known["size"]) != known["fingerprint"]:
@@ -119,18 +122,15 @@ def read_manifest(name: str, tokenizer: Any) -> dict[str, Any]:
 
 def holds_rows(name: str) -> bool:
     """Whether this is a save_to_disk folder of rows that are packed already, by packtrain or by anything else."""
-    if not any(Path(name, marker).expanduser().is_file() for marker in ("state.json", "dataset_dict.json", MANIFEST)):
+    if not any(Path(name, marker).expanduser().is_file() for marker in ("state.json", _INDEX)):
         return False
     paths = [path for paths in find_files(name).values() for path in paths if path.suffix == ".arrow"]
     columns = {column for batch in (_batches(paths[0], 1) if paths else []) for column in batch.schema.names}
-    return {"input_ids", "seq_lengths"} <= columns and not {
-        "attention_mask",
-        "completion_mask",
-        "assistant_masks",
-    } & columns
+    masks = {"attention_mask", "completion_mask", "assistant_masks"}
+    return {"input_ids", "seq_lengths"} <= columns and not masks & columns
 
 
-def _batches(path: Path, limit: int | None = None) -> list[Any]:
+def _batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
     import pyarrow as pa
 
     try:
@@ -159,12 +159,14 @@ def open_packed(name: str, manifest: dict[str, Any], source: int, vocab_size: in
     return splits, longest
 
 
-def _columns(batch: Any, where: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _columns(batch: "pa.RecordBatch", where: str) -> _Columns:
     """Each column's offsets and values, as views of the map."""
+    import pyarrow as pa
+
     try:
         names = [name for name in _COLUMNS if name in batch.schema.names]
         columns = {name: batch[name] for name in names}
-        columns |= {n: c.cast(_as_list(c.type)) for n, c in columns.items() if not hasattr(c, "offsets")}
+        columns |= {n: c.cast(pa.list_(c.type.value_type)) for n, c in columns.items() if not hasattr(c, "offsets")}
         return {name: (column.offsets.to_numpy(), column.values.to_numpy()) for name, column in columns.items()}
     except (AttributeError, ValueError, NotImplementedError) as error:
         raise UserError(
@@ -172,14 +174,8 @@ def _columns(batch: Any, where: str) -> dict[str, tuple[np.ndarray, np.ndarray]]
         ) from error
 
 
-def _as_list(kind: Any) -> Any:
-    import pyarrow as pa
-
-    return pa.list_(kind.value_type)
-
-
 def _read(
-    batches: list[Any], starts: list[int], source: int, ours: bool, vocab_size: int, where: str, index: int
+    batches: list[_Columns], starts: list[int], source: int, ours: bool, vocab_size: int, where: str, index: int
 ) -> Row:
     at = bisect.bisect_right(starts, index) - 1
     i, where = index - starts[at], f"{where}, row {index + 1}"
@@ -195,7 +191,7 @@ def _read(
     return row | {"source_ids": source + (row["source_ids"] if ours else np.zeros_like(lengths))}
 
 
-def _count(read: Any, rows: int) -> dict[str, Any]:
+def _count(read: Callable[[int], Row], rows: int) -> dict[str, Any]:
     """The counts of a folder that has no manifest to give them."""
     digest, totals = hashlib.sha256(), np.zeros(3, dtype=np.int64)
     for row in map(read, range(rows)):

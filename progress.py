@@ -1,5 +1,6 @@
 """What a run reports: metrics.jsonl, a progress bar, TensorBoard, Weights & Biases and loss.png."""
 
+import io
 import json
 import math
 import os
@@ -7,11 +8,18 @@ import sys
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 import cli
+import disk
+import run_folder
+from disk import to_json
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+    from wandb import Run
 
 __all__ = ["Progress", "check_reporters", "to_json", "write_whole"]
 
@@ -27,21 +35,10 @@ def check_reporters(report_to: list[str]) -> None:
         cli.require(_REPORTERS[name], "log")
 
 
-def to_json(record: _Record) -> str:
-    """One line of strict JSON, which has no NaN or Infinity: they become null."""
-    return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
-
-
 def write_whole(path: Path, text: str) -> None:
-    """Replace a file all at once, or not at all."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with aside.open("w", encoding="utf-8") as file:
-            print(text, end="", file=file, flush=True)
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    """Replace a file all at once, or not at all. In a run folder, it is recorded as the run's."""
+    run_folder.add_log(path)
+    disk.write(path, text)
 
 
 class Progress:
@@ -105,7 +102,10 @@ class Progress:
             self.tensorboard.close()
         if self.wandb:
             self.wandb.finish()
-        _plot(_read(self.path), self.path.with_name("loss.png"))
+        try:
+            _plot(_read(self.path), self.path.with_name("loss.png"))
+        except cli.UserError as error:  # it must not hide why the run ended
+            cli.notice(str(error))
 
 
 def _read(path: Path) -> list[_Record]:
@@ -121,12 +121,13 @@ def _read(path: Path) -> list[_Record]:
     return records
 
 
-def _is_score(key: str, value: Any) -> bool:
+def _is_score(key: str, value: object) -> bool:
     return key != "step" and isinstance(value, int | float)
 
 
 def _describe(record: _Record) -> str:
-    parts = [f"loss {record['loss']:.4f}" + " (skipped)" * bool(record.get("skipped"))]
+    parts = [f"loss {record['loss']:.4f}" + (" (skipped)" if record.get("skipped") else "")]
+    parts += [f"mean {record['mean_loss']:.4f}"] if "mean_loss" in record else []
     parts += [f"{record['tokens_per_second']:,.0f} tokens/s"]
     parts += [f"{record['shared_tokens'] / record['tokens']:.0%} shared"] if record.get("shared_tokens") else []
     parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []
@@ -134,12 +135,15 @@ def _describe(record: _Record) -> str:
     return ", ".join(parts)
 
 
-def _open_tensorboard(folder: Path, start_step: int) -> Any:
-    writer = cli.require(_REPORTERS["tensorboard"], "log").SummaryWriter
-    return writer(str(folder / "tensorboard"), purge_step=start_step + 1 if start_step else 0)
+def _open_tensorboard(folder: Path, start_step: int) -> "SummaryWriter":
+    board, events = cli.require(_REPORTERS["tensorboard"], "log"), folder / "tensorboard"
+    before = set(disk.files_in(events))
+    writer = board.SummaryWriter(str(events), purge_step=start_step + 1 if start_step else 0)
+    run_folder.adopt(folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before])
+    return writer
 
 
-def _open_wandb(folder: Path, start_step: int, config: _Record) -> Any:
+def _open_wandb(folder: Path, start_step: int, config: _Record) -> "Run":
     wandb, id_file = cli.require("wandb", "log"), folder / "wandb_run_id"
     if start_step == 0 or not id_file.exists():
         write_whole(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
@@ -186,4 +190,7 @@ def _plot(records: list[_Record], path: Path) -> None:
     panels[1].ticklabel_format(axis="y", scilimits=(0, 0))
     panels[2].set(xlabel="step", ylim=(0, panels[2].get_ylim()[1] * 1.1))
     panels[2].locator_params(axis="x", integer=True)
-    figure.savefig(path, dpi=120)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=120)
+    run_folder.add_log(path)
+    disk.write(path, image.getvalue())

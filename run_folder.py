@@ -1,61 +1,89 @@
-"""Who may use a run folder, and what may be deleted from it."""
+"""Who may use a run folder, and what may be deleted from it.
+
+run.json lists what the run wrote, but for checkpoints, which list their own files. A name is listed before it is
+written, so a kill leaves no file of ours unlisted.
+"""
 
 import contextlib
+import dataclasses
 import datetime
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 import checkpoint
 import cli
-import progress
+import disk
+import vocabulary
 from arguments import RunArguments, Start
 
 __all__ = ["claim", "mark", "prepare", "publish"]
 
-_VERSION = 1
-_STATE = "run.json"
-# What a run writes. Anything else in the folder is the user's, and is never deleted.
-_OURS = [
-    "checkpoint-[0-9]*", "args.json", "metrics.jsonl", "samples.jsonl", "loss.png", "trace.json", "tensorboard",
-    "wandb", "wandb_run_id", "config.json", "base_config.json", "generation_config.json", "adapter_config.json",
-    "model*.safetensors*", "adapter_model.safetensors", "extra.safetensors", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja",
+_RECORD = "run.json"
+_LOGS = ["args.json", "metrics.jsonl", "samples.jsonl", "loss.png", "trace.json", "wandb_run_id"]
+_CONFIGS = ["config.json", "adapter_config.json"]  # without one, a folder is no model
+_MODEL = [
+    *_CONFIGS, "base_config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json",
+    "adapter_model.safetensors", "extra.safetensors", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
 ]  # fmt: skip
+_PROCESS = uuid.uuid4().hex
 
 
-def _state(folder: Path) -> dict[str, Any]:
-    try:
-        state = json.loads((folder / _STATE).read_text()) if (folder / _STATE).exists() else {}
-    except ValueError as error:
-        raise cli.UserError(f"{folder / _STATE} is damaged ({error}). Delete it to resume.") from error
-    if state.get("format_version", 0) > _VERSION:
-        raise cli.UserError(f"{folder} has format version {state['format_version']}. Upgrade packtrain to open it.")
-    return state
+@dataclass
+class _Record:
+    finished: bool = False
+    files: list[str] = field(default_factory=list)  # the final model's
+    logs: list[str] = field(default_factory=list)  # all the others
+    launchers: dict[str, str] = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        disk.write(folder / _RECORD, json.dumps({"format_version": 1, **dataclasses.asdict(self)}, indent=1))
+
+    def is_restarted_by(self, launchers: dict[str, str]) -> bool:
+        """Whether a launcher that worked on this run is making another attempt. One node that knows is enough."""
+        return any(self.launchers.get(name, attempt) != attempt for name, attempt in launchers.items())
 
 
-def _contents(folder: Path) -> list[Path]:
-    names = [*_OURS, *(Path(name).name for name in _state(folder).get("files", []))]
-    return sorted({path for pattern in names if pattern not in ("", "..") for path in folder.glob(pattern)})
+def _read(folder: Path) -> _Record:
+    stored = disk.read_record(folder / _RECORD, finished=bool, files=list)
+    if stored and "logs" in stored:
+        return _Record(stored["finished"], stored["files"], stored["logs"], stored["launchers"])
+    logs = [name for name in _LOGS if (folder / name).is_file()]
+    if stored:  # the first release listed only the model, and only once it was whole
+        paths = [folder / name for name in stored["files"] or _MODEL]
+        files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+        return _Record(stored["finished"], [os.path.relpath(file, folder) for file in files], logs)
+    if os.path.lexists(folder / _RECORD):
+        raise cli.UserError(f"{folder / _RECORD} is damaged, or is not packtrain's. Move it, or write elsewhere.")
+    # Checkpoints alone are a run too: they were fetched from an archive, or a damaged run.json was moved.
+    return _Record(logs=logs if any(map(checkpoint.files, checkpoint.listed(folder))) else [])
 
 
-def _starts_afresh(args: RunArguments) -> bool:
-    """--overwrite_output_dir, except when torchrun is restarting the very job that it overwrote for."""
-    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    return args.overwrite_output_dir and not (
-        restarted and _state(Path(args.output_dir)).get("launcher") == os.getppid()
-    )
+def own_launchers() -> dict[str, str]:
+    """What started this process and may start it again, each with a name for this attempt."""
+    launchers = {}
+    if job := os.environ.get("SLURM_JOB_ID"):  # a job that is requeued keeps its id
+        launchers[f"slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0")
+    # A torchrun agent makes one log folder with a random name. Its count of restarts misses those of other nodes.
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        launchers[f"torchrun {Path(error_file).parents[2].name}"] = _PROCESS
+    return launchers
 
 
-def read_start(args: RunArguments) -> Start:
+def _starts_afresh(args: RunArguments, launchers: dict[str, str]) -> bool:
+    return args.overwrite_output_dir and not _read(Path(args.output_dir)).is_restarted_by(launchers)
+
+
+def read_start(args: RunArguments, launchers: dict[str, str]) -> Start:
     """From the checkpoints that this command will carry on from. Without any, the run starts today."""
     folder = Path(args.output_dir)
-    for path in [] if args.eval_only or _starts_afresh(args) else checkpoint.listed(folder):
+    for path in [] if args.eval_only or _starts_afresh(args, launchers) else checkpoint.listed(folder):
         with contextlib.suppress(OSError, ValueError, KeyError):  # resuming reports a damaged one
             record, adapter, rows = checkpoint.read_record(path), path / "adapter_config.json", None
             if adapter.exists() and not record["args"]["freeze_embedding"]:
@@ -67,72 +95,109 @@ def read_start(args: RunArguments) -> Start:
 
 
 @contextlib.contextmanager
-def claim(args: RunArguments) -> Iterator[None]:
-    """Hold the folder against other runs, or refuse it. Nothing in it changes yet."""
+def claim(args: RunArguments, launchers: dict[str, str] | None = None) -> Iterator[None]:
+    """Hold the folder against other runs, or refuse it. Nothing in it changes yet. `launchers` are all the ranks'."""
     folder = Path(args.output_dir)
     lock = filelock.FileLock(folder / ".lock")  # the kernel frees it when its process dies
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if (folder / ".lock").is_file() and (folder / ".lock").stat().st_size:  # ours is empty
+            disk.check_free(folder, [".lock"], [])
         lock.acquire(timeout=2)
     except filelock.Timeout:
         raise cli.UserError(f"Another run is using {folder}. Stop it, or choose another --output_dir.") from None
     except OSError as error:
         raise cli.UserError(f"--output_dir {folder} can't be written: {error.strerror}.") from error
     try:
-        _check(args, folder)
+        _check(args, folder, launchers or own_launchers())
         yield
     finally:
         lock.release()
 
 
-def _check(args: RunArguments, folder: Path) -> None:
-    state, contents = _state(folder), _contents(folder)
-    inside = bool(args.model) and Path(args.model).resolve() in (folder.resolve(), *map(Path.resolve, contents))
+def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
+    checkpoints = checkpoint.listed(folder)
+    inside = bool(args.model) and Path(args.model).resolve() in map(Path.resolve, [folder, *checkpoints])
     if args.eval_only:
-        if checkpoint.listed(folder) and not inside:
+        if checkpoints and not inside:
             raise cli.UserError(f"--eval_only scores --model, not the run in --output_dir. Give --model {folder}")
-    elif inside:
+        return
+    if inside:
         raise cli.UserError(f"--model {args.model} would be overwritten. Choose another --output_dir.")
-    elif not args.overwrite_output_dir:
-        if state.get("finished"):
-            raise cli.UserError(
-                f"{folder} holds a finished run. Choose another --output_dir, or --overwrite_output_dir."
-            )
-        if contents and not state and not checkpoint.listed(folder):
-            raise cli.UserError(f"{contents[0]} is in the way. Choose another --output_dir, or --overwrite_output_dir.")
+    record = _read(folder)
+    restarted = record.is_restarted_by(launchers)
+    if record.finished and not (args.overwrite_output_dir or restarted):
+        raise cli.UserError(f"{folder} holds a finished run. Choose another --output_dir, or --overwrite_output_dir.")
+
+    # Find out now, and not after training, that a file can't be written.
+    recorded = record.logs + record.files
+    models = [path for name in _CONFIGS for path in folder.glob(f"checkpoint-*/{name}")]
+    strangers = [path for path in models if path.parent.name[11:].isdigit() and path.parent not in checkpoints]
+    disk.check_free(folder, [*_LOGS, *_MODEL, *(os.path.relpath(path, folder) for path in strangers)], recorded)
+
+    doomed = [folder / name for name in recorded]
+    doomed += [path / name for path in checkpoints for name in checkpoint.files(path)]
+    if not args.overwrite_output_dir:  # --config RUN/args.json is a way to resume, and that file is then left alone
+        doomed = [path for path in doomed if path != folder / "args.json"]
+    flags = dict(vars(args))
+    if doomed and args.model and not Path(args.model).exists():  # an adapter on the Hub may name a local base
+        flags["model"] = vocabulary.adapter_base(args)
+    disk.check_unread(doomed, flags)
 
 
-def prepare(args: RunArguments) -> None:
+def prepare(args: RunArguments, launchers: dict[str, str] | None = None) -> None:
     """Clear away what a kill left half-written; with --overwrite_output_dir, the whole of the old run."""
-    folder = Path(args.output_dir)
-    if _starts_afresh(args):
-        for path in checkpoint.listed(folder):
+    folder, launchers = Path(args.output_dir), launchers or own_launchers()
+    record = _read(folder)
+    disk.sweep(folder)
+    if _starts_afresh(args, launchers):
+        names = sorted(name for name in record.logs + record.files if (folder / name).is_file())
+        checkpoints = checkpoint.listed(folder)
+        if deleted := [path.name for path in checkpoints if checkpoint.files(path)] + names:
+            cli.say(f"Deleting the old run from {folder}: {', '.join(deleted)}")
+        for path in checkpoints:
             checkpoint.remove(path)
-        for path in _contents(folder):
-            _delete(path)
-    for path in folder.glob(".*.partial"):
-        _delete(path)
+        disk.delete(folder, names)
+        record = _Record()
+    record.finished, record.launchers = False, launchers
+    record.save(folder)
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
+def add_log(path: Path) -> None:
+    """Record a file that is about to be written, if it is in a run folder. Someone else's is refused."""
+    if _is_run(path.parent):
+        disk.check_free(path.parent, [path.name], _read(path.parent).logs)
+    adopt(path.parent, [path.name])
+
+
+def adopt(folder: Path, names: list[str]) -> None:
+    """Record files that a library has just made for the run."""
+    if _is_run(folder) and not set(names) <= set((record := _read(folder)).logs):
+        record.logs = sorted({*record.logs, *names})
+        record.save(folder)
+
+
+def _is_run(folder: Path) -> bool:
+    return bool(disk.read_record(folder / _RECORD, finished=bool, files=list))
 
 
 def mark(folder: Path, finished: bool, files: list[str]) -> None:
-    state = {"format_version": _VERSION, "finished": finished, "files": files, "launcher": os.getppid()}
-    progress.write_whole(folder / _STATE, json.dumps(state, indent=1))
+    dataclasses.replace(_read(folder), finished=finished, files=files).save(folder)
+
+
+def append_scores(folder: Path, line: str) -> None:
+    """Add a line to metrics.jsonl for --eval_only, which counts as a finished run in a folder that held none."""
+    if not any(os.path.lexists(folder / name) for name in (_RECORD, "metrics.jsonl")):
+        _Record(finished=True, logs=["metrics.jsonl"]).save(folder)
+    with (folder / "metrics.jsonl").open("a") as file:
+        print(line, file=file)
 
 
 def publish(aside: Path, folder: Path) -> None:
     """Move the final model into the run folder, its config last: until then the folder is no model."""
-    files = sorted(aside.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json"))
-    checkpoint.flush(*files)
-    for path in files:
-        if (folder / path.name).is_dir():
-            _delete(folder / path.name)
-        path.replace(folder / path.name)
-    aside.rmdir()
-    mark(folder, True, [path.name for path in files])
+    earlier, names = _read(folder).files, disk.files_in(aside)
+    disk.check_free(folder, names, earlier)
+    mark(folder, False, sorted({*earlier, *names}))
+    disk.publish(aside, folder, replaces=earlier, last=_CONFIGS)
+    shutil.rmtree(aside)
+    mark(folder, True, names)

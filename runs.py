@@ -6,6 +6,7 @@ import json
 import math
 import re
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ import torch
 
 import checkpoint
 import cli
+import disk
 import measure
 import metrics
 import models
@@ -33,6 +35,7 @@ _OUT_OF_MEMORY = (
     "Out of memory. These help, and change no result: --micro_batch_size 1, --gradient_checkpointing, more "
     "processes, --cpu_offload. So do --use_lora, --precision bf16, --optim adafactor and a lower --max_seq_length."
 )
+_DATA = "--data, as packed"
 
 
 @contextlib.contextmanager
@@ -45,17 +48,30 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
     try:
         with contextlib.ExitStack() as stack:
             if args.output_dir and not args.dry_run:
-                world.on_first(lambda: stack.enter_context(run_folder.claim(args)))
-                args.run_start = world.on_first(lambda: run_folder.read_start(args))
+                launchers = _launchers(world)
+                world.on_first(lambda: stack.enter_context(run_folder.claim(args, launchers)))
+                args.run_start = world.on_first(lambda: run_folder.read_start(args, launchers))
             yield stack
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
             raise cli.UserError(_OUT_OF_MEMORY) from error
         raise
+    except disk.WriteError as error:
+        raise cli.UserError(f"{error}\n{_way_on(args)}") from error
     except OSError as error:
         if error.errno in (27, 28, 122):  # file too large, no space, over quota
-            raise cli.UserError(f"{error.strerror}. Make room; the same command then carries on.") from error
+            raise cli.UserError(f"{error.strerror}. Make room.\n{_way_on(args)}") from error
         raise
+
+
+def _launchers(world: World) -> dict[str, str]:
+    return {name: attempt for own in world.gather(run_folder.own_launchers()) for name, attempt in own.items()}
+
+
+def _way_on(args: RunArguments) -> str:
+    if args.overwrite_output_dir:
+        return "To carry on, run the command without --overwrite_output_dir: with it, the run starts afresh."
+    return "The same command carries on."
 
 
 def announce(args: RunArguments, world: World, net: Any, data: Any, steps: int, size: int, **more: str) -> None:
@@ -111,7 +127,7 @@ def _identity(args: Any, model: Any, data: Any) -> dict[str, Any]:
     flags = ["global_batch_size", "seed", "optim", "from_scratch", "use_lora", "lora_rank", "lora_alpha"]
     flags += ["block_diag_attn", "metric_for_best_model"]
     identity = {f"--{flag}": getattr(args, flag, None) for flag in flags} | {"--model's weights": weights} | config
-    identity |= {"the choice of weights to train": trained, "--data, as packed": data.fingerprint}
+    identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
 
@@ -129,13 +145,16 @@ class Run:
         self.step = self.saved_step = self.steps = self.signal = 0  # step counts those that are complete
         self.best: dict[str, Any] | None = None
         self.log: progress.Progress | None = None
+        self.window: list[float] = []  # the losses of the steps since the last line of the log
+        self.unsummed: list[torch.Tensor] = []  # this rank's parts of the latest, still on the device
 
     # ------------------------------------------------------------ starting
 
     def resume(self, optimizer: torch.optim.Optimizer, steps: int) -> range:
         """Restore the newest whole checkpoint, if there is one. Returns the steps that are left."""
         self.optimizer, self.steps = optimizer, steps
-        self.world.on_first(lambda: run_folder.prepare(self.args))
+        launchers = _launchers(self.world)
+        self.world.on_first(lambda: run_folder.prepare(self.args, launchers))
         found = self.world.on_first(lambda: checkpoint.listed(self.folder))
         damaged = {}
         while found and (problem := checkpoint.damage(found[-1], self.world)):
@@ -156,7 +175,10 @@ class Run:
     def _restore(self, path: Path) -> None:
         record = checkpoint.read_record(path)
         for name, now in self.identity.items():
-            if (then := record["identity"].get(name, now)) != now:
+            then = record["identity"].get(name, now)
+            if then != now and name == _DATA:
+                self._accept_other_data(path)
+            elif then != now:
                 change = f"was {then} and is now {now}" if len(f"{then}{now}") < 16 else "changed"
                 raise cli.UserError(
                     f"Can't resume from {path}: {name} {change}. Undo that, or start anew with another "
@@ -168,11 +190,23 @@ class Run:
             )
         checkpoint.restore(path, self.net, self.optimizer, self.world)
         self.step = self.saved_step = record["step"]
-        self.best = record["best"]
+        self.best, self.window = record["best"], record.get("window", [])
         if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
             vars(self.loss_scale).update(record["loss_scale"])
         changed = [f"--{name}" for name, now in self._flags().items() if record["args"].get(name, now) != now]
         cli.say(f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else "."))
+
+    def _accept_other_data(self, path: Path) -> None:
+        if not self.args.allow_data_change:
+            raise cli.UserError(
+                f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release of "
+                "packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the data "
+                "as it is read now."
+            )
+        cli.notice(
+            f"the data differs from that of {path.name}, so this resume is not exact: in this epoch, some examples "
+            "may come twice and others not at all."
+        )
 
     def _flags(self) -> dict[str, Any]:
         flags = {name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"}
@@ -180,9 +214,12 @@ class Run:
 
     def _open_log(self, damaged: list[Path]) -> None:
         for path in damaged:
-            path.rename(path.with_name(f"{path.name}.damaged-{time.time():.0f}"))
-        run_folder.mark(self.folder, False, [])
-        progress.write_whole(self.folder / "args.json", json.dumps(self._flags(), indent=1))
+            checkpoint.set_aside(path, "damaged")
+        flags_file, config = self.folder / "args.json", vars(self.args).get("config")
+        if not (config and Path(config).resolve() == flags_file.resolve()):  # what is read is never replaced
+            progress.write_whole(flags_file, json.dumps(self._flags(), indent=1))
+        if self.args.profile:
+            run_folder.add_log(self.folder / "trace.json")
         self.log = progress.Progress(self.folder, self.step, self.steps, self.args.report_to, self._flags())
         self.stack.callback(self.log.close)
         self._prune()  # a kill may have come between a save and its pruning
@@ -210,6 +247,8 @@ class Run:
         """loss, flops and counts are this rank's parts. They are summed over the ranks that have other rows."""
         if self.log:
             self.log.advance()
+        if self.args.logging_steps > 1 and math.isfinite(grad_norm):
+            self.unsummed.append(torch.as_tensor(loss).detach().clone())
         if not self.due(self.step, self.args.logging_steps):
             return
         world, rate = self.world, self.optimizer.param_groups[0]["lr"]
@@ -218,10 +257,19 @@ class Run:
         record = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate, "tokens": tokens}
         record |= {"tokens_per_second": tokens / self.seconds, "peak_memory_gb": measure.peak_memory_gb(world.device)}
         record |= {name: round(value) for name, value in zip(counts, sums, strict=True)}
+        if self._sum_window():
+            record["mean_loss"] = statistics.fmean(self.window)
+            self.window.clear()
         if flops and (peak := measure.peak_flops(world)):
             record["mfu"] = flops / self.seconds / (peak * world.size)
         if self.log:
             self.log.log(record | ({} if math.isfinite(grad_norm) else {"skipped": True}))
+
+    def _sum_window(self) -> list[float]:
+        if self.unsummed:
+            self.window += self.world.sum(torch.stack(self.unsummed)).flatten().tolist()
+            self.unsummed.clear()
+        return self.window
 
     def report(self, split: str, scores: dict[str, float], step: int | None = None) -> None:
         """Log an evaluation, and note whether it is the best so far."""
@@ -231,8 +279,7 @@ class Run:
         elif self.args.eval_only and self.world.rank == 0:
             cli.say(f"{split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
             if self.args.output_dir:
-                with (self.folder / "metrics.jsonl").open("a") as file:
-                    print(progress.to_json(record), file=file)
+                run_folder.append_scores(self.folder, progress.to_json(record))
         if split == "validation" and (name := self.args.metric_for_best_model):
             value, sign = scores[f"eval_{name}"], 1 if metrics.greater_is_better(name) else -1
             if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
@@ -253,6 +300,7 @@ class Run:
             self.log.sync()
         record = {"step": self.step, "best": self.best, "loss_scale": vars(self.loss_scale)}
         record |= {"identity": self.identity, "args": self._flags(), "date": self.args.run_start.date}
+        record["window"] = self._sum_window()
         path = self.folder / f"checkpoint-{self.step}"
         checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
         self.saved_step = self.step
@@ -264,6 +312,7 @@ class Run:
         safe = [path for path in found if not url or checkpoint.archive(path, url)]
         for path in found[: -(self.args.save_total_limit or len(found))]:
             if path in safe and not (self.best and path.name == f"checkpoint-{self.best['step']}"):
+                cli.say(f"Deleting {path}, for --save_total_limit.")
                 checkpoint.remove(path)
 
     # ------------------------------------------------------------ stopping
@@ -278,7 +327,7 @@ class Run:
         if self.world.sum(float(self.signal)):
             number = max(self.world.gather(self.signal))
             self._save()
-            cli.say(f"Stopped after step {self.step}. The same command carries on from there.")
+            cli.say(f"Stopped after step {self.step}. {_way_on(self.args)}")
             sys.exit(128 + number)
 
     # ------------------------------------------------------------ the model as a whole
@@ -294,11 +343,12 @@ class Run:
             return self.net.model
         if self.args.eval_only:
             return models.load_for_inference(self.args, self.world.device, self.world.dtype, **self.opening)
-        path = self.folder / ".weights.partial"
-        checkpoint.save(path, self.net, None, self.world, {}, self._describe)
-        model = models.load_for_inference(self._as_model(path), self.world.device, self.world.dtype, **self.opening)
-        self.world.gather(None)
-        self.world.on_first(lambda: checkpoint.remove(path))
+        with contextlib.ExitStack() as stack:
+            path = self.world.on_first(lambda: stack.enter_context(disk.aside(self.folder / "weights")))
+            checkpoint.save(path, self.net, None, self.world, {}, self._describe)
+            source = self._as_model(path)
+            model = models.load_for_inference(source, self.world.device, self.world.dtype, **self.opening)
+            self.world.gather(None)  # all have read it
         return model
 
     def load_best(self) -> int:
@@ -317,11 +367,12 @@ class Run:
         """Export that step's checkpoint as the run's model."""
 
         def export() -> None:
-            aside, source = self.folder / ".model.partial", self._as_model(self.folder / f"checkpoint-{step}")
-            aside.mkdir()
-            models.export(source, aside, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
-            self.data.save_tokenizer(aside)
-            run_folder.publish(aside, self.folder)
+            source = self._as_model(self.folder / f"checkpoint-{step}")
+            with disk.aside(self.folder / "model.safetensors") as draft:
+                draft.mkdir()
+                models.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
+                self.data.save_tokenizer(draft)
+                run_folder.publish(draft, self.folder)
 
         self.optimizer.zero_grad()  # room for the exported copy
         self.optimizer.state.clear()

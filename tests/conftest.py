@@ -9,6 +9,10 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "plot: draws loss.png, which other tests leave out")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Only tests marked gpu see an accelerator: the others compare runs bit for bit, or with CPU processes."""
@@ -17,6 +21,8 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
             patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+        if not item.get_closest_marker("plot"):  # drawing loss.png would be most of a tiny run
+            patch.setattr("progress._plot", lambda records, path: None)
         return (yield)
 
 

@@ -42,11 +42,14 @@ def weights(folder):
     return {name: x for path in sorted(Path(folder).glob("*.safetensors")) for name, x in load_file(path).items()}
 
 
-def torchrun(processes, *options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    meeting = ["--master_addr", "127.0.0.1", "--master_port", str(port)]
+        return probe.getsockname()[1]
+
+
+def torchrun(processes, *options):
+    meeting = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(processes), *meeting, *options]
 
 
@@ -93,7 +96,9 @@ if __name__ == "__main__":
     import torch.distributed as dist
 
     import cli
+    import progress
 
+    progress._plot = lambda records, path: None  # as conftest.py does
     dist.init_process_group("gloo")
     errors = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():

@@ -113,7 +113,7 @@ def test_an_output_file_is_replaced_only_on_request(model_dir, data, out):
     before = out.read_bytes()
     with pytest.raises(cli.UserError, match="--overwrite_output_file"):
         run(*command, "--top_k", 9)
-    with pytest.raises(cli.UserError, match="--data itself"):
+    with pytest.raises(cli.UserError, match=r"--data .* would be overwritten"):
         run(*command, "--output_file", data, "--overwrite_output_file")
     with pytest.raises(cli.UserError, match="can't be written"):
         run(*command, "--output_file", data / "inside.jsonl")

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import tiny
@@ -6,7 +7,6 @@ from samples import examples, load, pairs, shown, write
 
 import cli
 import pack_data
-import packed_folder
 from cli import UserError
 from data_arguments import DataArguments
 from sources import open_data
@@ -66,7 +66,7 @@ def test_output_is_whole_or_absent_and_never_replaced_silently(tmp_path, pack, m
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(packed_folder.os, "fsync", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(UserError, match="No space"):
         pack("--overwrite_output_dir")
     assert load(tmp_path, folder).examples == {"train": 2}

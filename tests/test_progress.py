@@ -37,12 +37,9 @@ def logged(folder):
     return [json.loads(line, parse_constant=refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-
-
-def test_lines_are_strict_json_and_readable_at_once(tmp_path, no_plot):
+@pytest.mark.plot
+def test_lines_are_strict_json_and_readable_at_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # the plot is an extra
     progress = Progress(tmp_path, 0, 4, [], {})
     progress.log(step(1, math.nan) | {"grad_norm": math.inf, "skipped": True, "samples": ["NaN"]})
     assert logged(tmp_path) == [step(1, None) | {"grad_norm": None, "skipped": True, "samples": ["NaN"]}]
@@ -50,7 +47,7 @@ def test_lines_are_strict_json_and_readable_at_once(tmp_path, no_plot):
     assert not (tmp_path / "loss.png").exists()
 
 
-def test_each_step_appears_once_after_a_resume(tmp_path, no_plot):
+def test_each_step_appears_once_after_a_resume(tmp_path):
     evaluation = {"step": 2, "split": "validation", "eval_loss": 1.5}
     run(tmp_path, 0, [step(1), step(2), evaluation, step(3), evaluation | {"split": "test"}])
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -59,20 +56,20 @@ def test_each_step_appears_once_after_a_resume(tmp_path, no_plot):
     assert logged(tmp_path) == [step(1), step(2), evaluation, step(3, 1.0), step(4, 1.0)]
 
 
-def test_a_fresh_start_keeps_nothing(tmp_path, no_plot):
+def test_a_fresh_start_keeps_nothing(tmp_path):
     run(tmp_path, 0, [{"step": 0, "split": "validation", "eval_loss": 1.5}, step(1)])
     run(tmp_path, 0, [step(1, 3.0)])
     assert logged(tmp_path) == [step(1, 3.0)]
 
 
-def test_a_damaged_line_is_named(tmp_path, no_plot, capsys):
+def test_a_damaged_line_is_named(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").write_text(f"{json.dumps(step(1))}\n\0\0\n{json.dumps(step(2))}\n")
     run(tmp_path, 2, [])
     assert logged(tmp_path) == [step(1), step(2)]
     assert "Line 2 of" in capsys.readouterr().err
 
 
-def test_plain_lines_without_a_terminal(tmp_path, no_plot, capsys):
+def test_plain_lines_without_a_terminal(tmp_path, capsys):
     extras = {"shared_tokens": 16, "mfu": 0.41, "peak_memory_gb": 2.53}
     run(tmp_path, 0, [step(1) | extras, {"step": 1, "split": "test", "eval_loss": 1.5, "eval_loss/web": 1.25}])
     out, err = capsys.readouterr()
@@ -83,7 +80,7 @@ def test_plain_lines_without_a_terminal(tmp_path, no_plot, capsys):
     assert err == ""
 
 
-def test_a_bar_on_a_terminal(tmp_path, no_plot, capsys, monkeypatch):
+def test_a_bar_on_a_terminal(tmp_path, capsys, monkeypatch):
     for stream in (sys.stdout, sys.stderr):
         monkeypatch.setattr(stream, "isatty", lambda: True)
     run(tmp_path, 2, [step(3)])
@@ -92,6 +89,7 @@ def test_a_bar_on_a_terminal(tmp_path, no_plot, capsys, monkeypatch):
     assert "3/4" in err and "loss 2.0000, 1,234 tokens/s" in err
 
 
+@pytest.mark.plot
 def test_the_plot_holds_the_whole_run(tmp_path, monkeypatch):
     figure = pytest.importorskip("matplotlib.figure").Figure
     drawn, save = [], figure.savefig
@@ -103,7 +101,7 @@ def test_the_plot_holds_the_whole_run(tmp_path, monkeypatch):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_tensorboard_continues_the_run(tmp_path, no_plot):
+def test_tensorboard_continues_the_run(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run(tmp_path, 0, [step(1), step(2), step(3)], ["tensorboard"])
     run(tmp_path, 2, [step(3, 1.0), {"step": 3, "split": "validation", "eval_loss": 1.5}], ["tensorboard"])
@@ -112,7 +110,7 @@ def test_tensorboard_continues_the_run(tmp_path, no_plot):
     assert [(event.step, event.value) for event in board.Scalars("validation/eval_loss")] == [(3, 1.5)]
 
 
-def test_wandb_continues_the_run_offline(tmp_path, no_plot, monkeypatch):
+def test_wandb_continues_the_run_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.delenv("WANDB_RUN_ID", raising=False)

@@ -19,12 +19,16 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_stored import RUNS
 
+import cache
 import checkpoint
 import cli
 import run_folder
 import train
 from cli import UserError
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +70,11 @@ def test_resuming_inside_the_second_epoch_with_dropout(base, stopped, tmp_path, 
 
 @pytest.mark.parametrize(
     ("where", "call"),
-    [("checkpoint.dcp.save", 2), ("checkpoint.flush", 3), ("checkpoint.flush", 4), ("checkpoint.shutil.rmtree", 4),
+    [("checkpoint.dcp.save", 2), ("disk.flush", 13), ("disk.flush", 14), ("disk.delete", 2),
      ("models.export", 1), ("run_folder.mark", 2)],
 )  # fmt: skip
 def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
+    """Those two flushes come just before and just after the second checkpoint takes its name."""
     flags, function, calls = [*base[0], "--output_dir", tmp_path, "--save_total_limit", 1], resolve_name(where), []
 
     def crash(*args, **kwargs):
@@ -139,6 +144,34 @@ def test_another_run_is_refused_by_name_and_nothing_is_lost(base, stopped, tmp_p
         with pytest.raises(UserError, match=message):
             jobs.run(*stopped, *change)
     assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, monkeypatch, capsys):
+    """The run is the first release's, and the reader has changed since: here it takes no notice of the last record."""
+    monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
+    flags = [*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache"]
+    outcomes = cache._outcomes
+    monkeypatch.setattr(cache, "_outcomes", lambda records, recipe: outcomes(iter([*records][:-1]), recipe))
+    with pytest.raises(UserError, match=r"(?s)reads them differently.*--allow_data_change"):
+        jobs.run(*flags)
+    with pytest.raises(UserError, match="--seed was 42"):
+        jobs.run(*flags, "--allow_data_change", "--seed", 1)
+    before = jobs.records("lora")
+    with jobs.stopping_after(3), pytest.raises(jobs.Stopped):
+        jobs.run(*flags, "--allow_data_change", "--save_steps", 1)
+    assert "this resume is not exact" in capsys.readouterr().err
+    jobs.run(*flags)  # the new checkpoint knows the new data
+    assert jobs.records("lora")[:2] == before and [line["step"] for line in jobs.records("lora")] == [1, 2, 3, 4]
+
+
+def test_the_mean_loss_is_that_of_the_whole_window_across_a_resume(base, tmp_path):
+    flags = [*base[0], "--output_dir", tmp_path, "--logging_steps", 3]
+    with jobs.stopping_after(4), pytest.raises(jobs.Stopped):
+        jobs.run(*flags)
+    jobs.run(*flags)
+    each, lines = [line["loss"] for line in jobs.records(base[1])], jobs.records(tmp_path)
+    assert [line["loss"] for line in lines] == [each[2], each[5], each[6]]
+    assert [line["mean_loss"] for line in lines] == pytest.approx([sum(each[:3]) / 3, sum(each[3:6]) / 3, each[6]])
 
 
 def test_a_finished_run_is_overwritten_only_on_request(base, tmp_path):
@@ -211,10 +244,12 @@ def test_checkpoints_are_archived_to_s3_before_they_are_pruned(base, tmp_path, m
         store = s3fs.S3FileSystem()
         store.mkdir("bucket")
         store.pipe("bucket/run/checkpoint-2/checkpoint.json", b"another run's")
+        store.pipe("bucket/run/checkpoint-6/config.json", b"another program's")
         jobs.run(
             *base[0], "--output_dir", tmp_path / "run", "--archive_url", "s3://bucket/run", "--save_total_limit", 1
         )
-        assert names(tmp_path / "run") == ["checkpoint-2", "checkpoint-7"]
+        assert names(tmp_path / "run") == ["checkpoint-2", "checkpoint-6", "checkpoint-7"]
+        assert store.cat("bucket/run/checkpoint-6/config.json") == b"another program's"
         assert "checkpoint-2 could not be copied" in capsys.readouterr().err
         store.get("bucket/run/checkpoint-4", str(tmp_path / "again/checkpoint-4"), recursive=True)
     finally:
@@ -321,7 +356,63 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
     assert (
         "Resuming from" in said and f"Stopped after step {last}" in said and names(folder)[-1] == f"checkpoint-{last}"
     )
+    assert "To carry on, run the command without --overwrite_output_dir" in said
     for name in ("run", "unbroken"):
         jobs.run(*flags, "--output_dir", tmp_path / name)
     jobs.assert_same_run(folder, tmp_path / "unbroken", tolerance=1e-4)
     assert transformers.AutoModelForCausalLM.from_pretrained(folder).config.attention_dropout == 0
+
+
+BLOCKING = """
+import os, pathlib, signal, sys, time
+import cli, progress, runs, train
+
+def save_and_block(run, save=runs.Run.save_if_due):
+    save(run)
+    note = pathlib.Path(__file__).with_name(f"blocked{run.world.rank}")
+    if run.step == 4 and not note.exists():  # so neither worker can notice the other's death
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        note.write_text(str(os.getpid()))
+        time.sleep(300)
+
+print(f"rank {os.environ['RANK']} counts {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts", flush=True)
+runs.Run.save_if_due, progress._plot = save_and_block, lambda *_: None
+cli.run(train.main, train.Args)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_two_nodes_carry_on_when_only_the_second_counts_the_restart(base, tmp_path):
+    (tmp_path / "blocking.py").write_text(BLOCKING)
+    flags = [*base[0], "--config_overrides", "attention_dropout=0", "--logging_steps", 3]
+    for name in ("unbroken", "run"):  # the job has an old run to overwrite
+        jobs.run(*flags, "--output_dir", tmp_path / name, *(["--max_steps", 1] if name == "run" else []))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--max-restarts", 1]
+    command += [
+        "--rdzv_backend",
+        "c10d",
+        "--rdzv_endpoint",
+        f"127.0.0.1:{jobs.free_port()}",
+        "--local_addr",
+        "127.0.0.1",
+    ]
+    command += [tmp_path / "blocking.py", *flags, "--output_dir", tmp_path / "run", "--overwrite_output_dir"]
+    env, log, notes = jobs.ENV | {"GLOO_SOCKET_IFNAME": "lo"}, tmp_path / "output", ["blocked0", "blocked1"]
+    with log.open("a") as output:
+        agents = [subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=output) for _ in range(2)]
+    try:
+        deadline = time.time() + 300
+        while not all((tmp_path / note).exists() and (tmp_path / note).read_text() for note in notes):
+            assert all(agent.poll() is None for agent in agents) and time.time() < deadline, log.read_text()
+            time.sleep(0.05)
+        os.kill(int((tmp_path / "blocked1").read_text()), signal.SIGKILL)
+        assert [agent.wait(300) for agent in agents] == [0, 0], log.read_text()
+    finally:
+        for agent in agents:
+            agent.kill()
+    said = log.read_text()
+    assert said.count("rank 0 counts 0 restarts") == 2 and "rank 1 counts 1 restarts" in said
+    assert said.count("Deleting the old run") == 1 and f"Resuming from {tmp_path / 'run/checkpoint-4'}" in said
+    jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken", tolerance=1e-4)
+    means = [[line["mean_loss"] for line in jobs.records(tmp_path / name)] for name in ("run", "unbroken")]
+    assert means[0] == pytest.approx(means[1], rel=1e-4)

@@ -1,0 +1,278 @@
+"""No command deletes or replaces what packtrain did not record writing, nor anything that the command reads."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import jobs
+import pytest
+import tiny
+from samples import pairs, write
+
+import checkpoint
+import disk
+from cli import UserError
+
+slow = pytest.mark.slow
+OVERWRITE = "--overwrite_output_dir"
+
+
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in disk.files_in(Path(folder)) if name != ".lock"}
+
+
+def put(folder, *names):
+    for name in names:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text("mine")
+    return dict.fromkeys(names, b"mine")
+
+
+@contextmanager
+def refused(folder, message):
+    before = contents(folder)
+    with pytest.raises(UserError, match=message):
+        yield
+    assert contents(folder) == before
+
+
+@pytest.fixture(scope="module")
+def flags(model_dir, chats):
+    return ["--model", model_dir, *chats, "--max_steps", 2, "--save_steps", 1, "--global_batch_size", 1]
+
+
+@pytest.fixture(scope="module")
+def finished(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    jobs.run(*flags, "--output_dir", folder, "--profile")
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(finished, "run"))
+
+
+# ---------------------------------------------------------------- the routine
+
+
+def test_a_killed_draft_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
+    code = "import disk, os, pathlib\nwith disk.aside(pathlib.Path('out')) as draft:\n"
+    code += "    draft.mkdir(); (draft / 'old').touch(); os._exit(9)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=jobs.ENV).returncode == 9
+    (killed,) = tmp_path.iterdir()
+    mine = put(tmp_path, ".out.partial/draft/notes", ".out.partial/record", ".out.1.partial")
+    with disk.aside(tmp_path / "out") as live:
+        live.write_text("live")
+        with disk.aside(tmp_path / "out") as draft:
+            put(draft, "new")
+            disk.publish(draft, tmp_path / "out")
+        assert live.read_text() == "live" and not killed.exists()
+    assert contents(tmp_path) == mine | {"out/new": b"mine"}
+
+
+def test_a_draft_is_synced_before_it_has_its_name_and_the_name_after(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, (tmp_path / "a").exists())))
+    disk.write(tmp_path / "a", "text")
+    assert synced == [((tmp_path / "a").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+def test_no_recorded_name_leads_out_of_the_folder(tmp_path):
+    mine = put(tmp_path, "outside/file", "folder/now a folder/file")
+    (tmp_path / "folder/link").symlink_to(tmp_path / "outside")
+    (tmp_path / "folder/log").symlink_to(tmp_path / "outside/file")
+    disk.write(tmp_path / "folder/log", "new")
+    names = ["../outside/file", str(tmp_path / "outside/file"), "link/file", "link", "now a folder", "", "log"]
+    disk.delete(tmp_path / "folder", names)
+    assert contents(tmp_path) == mine
+
+
+# ---------------------------------------------------------------- run folders
+
+
+@slow
+@pytest.mark.parametrize("first_release", [False, True])
+def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, first_release, capsys):
+    if first_release:  # killed as it moved its model in, and so listing nothing
+        shutil.copy(jobs.ROOT / "tests/stored/v1/full/run.json", run)
+    shutil.copytree(run / "checkpoint-2", run / "checkpoint-2-best")
+    mine = {name: content for name, content in contents(run).items() if "best" in name}
+    mine |= put(run, "checkpoint-2.tar.gz", "model_v1.safetensors", "wandb/notes", "tensorboard/notes", ".a.partial")
+    mine |= put(run, "checkpoint-1/notes", "checkpoint-2/state.txt", "checkpoint-9/notes")
+    jobs.run(*flags, "--output_dir", run, OVERWRITE, "--use_lora", "--max_steps", 1)
+    said = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Deleting"))
+    assert "checkpoint-1, checkpoint-2, args.json" in said and "model.safetensors" in said and "best" not in said
+    record, after = json.loads((run / "run.json").read_text()), contents(run)
+    ours = [*record["files"], *record["logs"], *(f"checkpoint-1/{n}" for n in checkpoint.files(run / "checkpoint-1"))]
+    assert {name: after[name] for name in after.keys() - {*ours, "run.json"}} == mine
+    assert not {"model.safetensors", "trace.json"} & after.keys() and len(jobs.records(run)) == 1
+
+
+@slow
+@pytest.mark.plot
+def test_every_file_of_a_run_is_recorded(flags, tmp_path):
+    pytest.importorskip("tensorboard")
+    more = ["--max_target_length", 8, "--report_to", "tensorboard", "--num_inference_diffusion_steps", 1]
+    jobs.run(*flags, *more, "--output_dir", tmp_path, script="train_diffusion")
+    old = contents(tmp_path)
+    assert {"samples.jsonl", "loss.png"} < old.keys() and any(name.startswith("tensorboard/") for name in old)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("runs.Run._open_log", lambda *_: 1 / 0)
+        jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
+    assert contents(tmp_path).keys() == {"run.json"}
+
+
+@slow
+def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, run):
+    shutil.move(run / "checkpoint-1", "elsewhere")
+    (run / "checkpoint-1").symlink_to(Path("elsewhere").resolve())
+    (run / "run.json").write_text((run / "run.json").read_text().replace("true", "false"))
+    linked, mine = contents("elsewhere"), put(run / "checkpoint-2", "answers.jsonl")
+    jobs.run(*flags, "--output_dir", run, "--max_steps", 3, "--save_total_limit", 1)
+    assert contents("elsewhere") == linked and contents(run / "checkpoint-2") == mine
+    assert checkpoint.listed(run) == [run / "checkpoint-3"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "run.json", "checkpoint-5/config.json", ".lock"])
+def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
+    put(tmp_path, name)
+    (tmp_path / name).write_text('{"format_version": 1, "files": ["notes"], "by": "another program"}')
+    put(tmp_path, "notes")
+    with refused(tmp_path, f"{name} is (in the way|damaged, or is not packtrain's)"):
+        jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
+    assert (tmp_path / name).stat().st_size
+
+
+@slow
+def test_what_a_run_reads_is_not_overwritten(flags, run):
+    jobs.run(*flags, "--model", run, "--use_lora", "--output_dir", run / "lora", "--max_steps", 1)
+    Path("linked").mkdir()
+    Path("linked/inner").symlink_to(run.resolve())
+    for reads in [
+        ["--model", run / "lora", "--merge_lora"],
+        ["--model", run / "lora/checkpoint-1"],
+        ["--tokenizer_name", "run"],
+        ["--tokenizer_name", run / "checkpoint-1"],
+        ["--template", run / "chat_template.jinja"],
+        ["--config", run / "args.json"],
+        ["--data", run / "metrics.jsonl"],
+        ["--data", "linked"],
+        ["--validation_file", "r*/*.jsonl"],
+    ]:
+        with refused(run, f"{reads[0]} .* would be overwritten"):
+            jobs.run(*flags, *reads, "--output_dir", run, OVERWRITE)
+    # Neither a model above the folder nor a flag that happens to spell its name is at risk.
+    jobs.run(*flags, "--model", run, "--output_dir", run / "lora", OVERWRITE, "--max_steps", 1)
+    jobs.run(*flags, "--output_dir", run.rename("tulu"), "--template", "tulu", OVERWRITE, "--max_steps", 1)
+
+
+@slow
+def test_a_run_resumes_from_its_own_flags_and_leaves_them(flags, tmp_path):
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        jobs.run(*flags, "--output_dir", tmp_path)
+    before = (tmp_path / "args.json").read_text()
+    jobs.run("--config", tmp_path / "args.json", "--max_steps", 3)
+    assert (tmp_path / "args.json").read_text() == before and len(jobs.records(tmp_path)) == 3
+
+
+@slow
+def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, monkeypatch, capsys):
+    for job, restarts, resumes in [(7, 0, False), (7, 1, True), (7, 1, False), (8, 2, False)]:
+        monkeypatch.setenv("SLURM_JOB_ID", str(job))
+        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+        with jobs.stopping_after(1 + resumes), pytest.raises(jobs.Stopped):
+            jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
+        assert ("Resuming from" in capsys.readouterr().out) == resumes
+
+
+# ---------------------------------------------------------------- the other scripts
+
+
+def test_packing_again_replaces_only_the_rows(model_dir, tmp_path, capsys):
+    project = tmp_path / "project"
+    raw, config = write(project / "raw.jsonl", pairs(20)), write(project / "packtrain.json", [{"model": model_dir}])
+
+    def pack(*more):
+        jobs.run("--model", model_dir, "--output_dir", project, OVERWRITE, *more, script="pack_data")
+
+    with refused(project, "not a packed folder"):
+        pack("--config", config, "--data", raw)
+    jobs.run("--config", config, "--data", project, "--show", 1, script="pack_data")  # nor is it read as a manifest
+
+    raw = project.rename(tmp_path / "old") / raw.name
+    pack("--data", raw, "--split", "1,1")
+    mine = put(project, "README.md", "train/notes")
+    for data in (project, project / "train", project / "*/*.arrow"):
+        with refused(project, "would be overwritten"):
+            pack("--data", data)
+    pack("--data", shutil.copy(raw, project))
+    after = contents(project)
+    assert mine.items() < after.items() and "raw.jsonl" in after and not (project / "validation").exists()
+    assert "Replaced the old rows" in capsys.readouterr().out
+
+
+def test_an_export_takes_nothing_from_an_earlier_draft(model_dir, tmp_path):
+    mine = put(tmp_path, ".out.partial/adapter_config.json")
+    jobs.run("--model", model_dir, "--output_dir", tmp_path / "out", script="export")
+    assert contents(tmp_path / "out").keys() == contents(model_dir).keys()
+    assert mine.items() < contents(tmp_path).items()
+
+
+def test_generate_replaces_only_its_own_output_and_never_its_input(tmp_path):
+    model = Path(tiny.save(tmp_path / "model"))
+    data = write(tmp_path / "data/a.jsonl", [{"prompt": "a", "completion": "b"}])
+
+    def generate(output, source=data):
+        flags = ["--model", model, "--data", source, "--max_new_tokens", 1, "--overwrite_output_file"]
+        jobs.run(*flags, "--output_file", output, script="generate")
+
+    put(tmp_path, "thesis.txt", "new.jsonl.metrics.json")
+    write(tmp_path / "labelled.jsonl", [{"prompt": "a", "completion": "b", "grade": 1}])
+    for output, source, message in [
+        (data, data.parent, "would be overwritten"),
+        (data, data.parent / "*.jsonl", "would be overwritten"),
+        (model / "config.json", data, "would be overwritten"),
+        (tmp_path / "thesis.txt", data, "did not write it"),
+        (tmp_path / "labelled.jsonl", data, "did not write it"),
+        (tmp_path / "new.jsonl", data, "in the way"),
+    ]:
+        with refused(tmp_path, message):
+            generate(output, source)
+    generate(write(model / "out.jsonl", [{"prompt": "old", "completion": "old"}]))
+    assert "old" not in (model / "out.jsonl").read_text()
+
+
+# ---------------------------------------------------------------- a full disk
+
+
+@contextmanager
+def room_for(size):
+    """Writes really fail, in Python and in Rust alike, once a file passes this size."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@slow
+def test_a_full_disk_is_one_line_and_costs_nothing(flags, run, model_dir, capsys):
+    out, full = write(Path("out.jsonl"), [{"prompt": "a", "completion": "b"}]), r"^Can't write .*: File too large"
+    with refused(".", full), room_for(20_000):
+        jobs.run("--model", model_dir, "--output_dir", "exported", script="export")
+    asking = ["--model", model_dir, "--prompt", "a" * 200, "--max_new_tokens", 1, "--overwrite_output_file"]
+    with refused(".", full), room_for(100):
+        jobs.run(*asking, "--output_file", out, script="generate")
+    (run / "run.json").write_text((run / "run.json").read_text().replace("true", "false"))
+    with pytest.raises(UserError, match=rf"{full}.*\nThe same command carries on"), room_for(20_000):
+        jobs.run(*flags, "--output_dir", run)  # only the final export is left to do
+    jobs.run(*flags, "--output_dir", run)
+    assert "Finished" in capsys.readouterr().out and not list(run.glob(".*.partial"))
