@@ -89,7 +89,7 @@ class RunArguments(MetricArguments, ModelArguments):
 
     output_dir: str = ""  # the run folder; the same command again resumes from it
     overwrite_output_dir: bool = False  # start afresh, deleting the run that is there
-    allow_data_change: bool = False  # resume although the data differs from the checkpoint's; this is not exact
+    allow_data_change: bool = field(default=False, kw_only=True)  # resume on data that has changed; not exact
     eval_only: bool = False  # score the validation and test splits, and train nothing
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 

@@ -9,10 +9,6 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "plot: draws loss.png, which other tests leave out")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Only tests marked gpu see an accelerator: the others compare runs bit for bit, or with CPU processes."""
