@@ -2,15 +2,51 @@
 
 import codecs
 import math
+import sys
 from dataclasses import dataclass, field
-from typing import Literal
+from os import PathLike
+from typing import TYPE_CHECKING, Literal, Self
 
 from arguments import ModelArguments
 from cli import UserError
 
+if TYPE_CHECKING:
+    import datasets
+
 __all__ = ["SPLITS", "DataArguments", "RecordArguments"]
 
 SPLITS = ("train", "validation", "test")
+
+
+class DatasetName(str):
+    """A datasets.Dataset or DatasetDict, standing among file names: it prints, compares and is saved as its name."""
+
+    parts: dict[str, "datasets.Dataset"]
+
+    @classmethod
+    def of(cls, dataset: "datasets.Dataset | datasets.DatasetDict") -> Self:
+        parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
+        fingerprints = "+".join(part._fingerprint[:8] for part in parts.values())
+        name = cls(f"<{type(dataset).__name__} {fingerprints}>")
+        name.parts = parts
+        return name
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # dataclasses.asdict would copy the data
+
+    def __str__(self) -> Self:
+        return self  # so that str(name) keeps the data
+
+
+def _name_datasets(value: object) -> object:
+    library = sys.modules.get("datasets")  # whoever has a Dataset has imported this
+    if library is None:
+        return value
+    if isinstance(value, library.IterableDataset | library.IterableDatasetDict):
+        raise UserError("An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it)).")
+    if isinstance(value, library.Dataset | library.DatasetDict):
+        return DatasetName.of(value)
+    return [_name_datasets(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 @dataclass
@@ -42,7 +78,10 @@ class RecordArguments(ModelArguments):
     streaming: bool = False  # read a Hub data set as it arrives, without downloading it
 
     def __post_init__(self) -> None:
+        self._accept_datasets("data")
         super().__post_init__()
+        if wrong := [type(name).__name__ for name in self.data if not isinstance(name, str | PathLike)]:
+            raise UserError(f"data takes names of files or a datasets.Dataset, not a {wrong[0]}.")
         self.at_least(1, "max_source_length")
         if len(shapes := self.changed("text_column", "prompt_column", "messages_column", "source_lang")) > 1:
             raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
@@ -58,6 +97,11 @@ class RecordArguments(ModelArguments):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030.") from None
+
+    def _accept_datasets(self, *flags: str) -> None:
+        for flag in flags:
+            value = _name_datasets(getattr(self, flag))
+            setattr(self, flag, [value] if isinstance(value, DatasetName) else value)
 
 
 @dataclass
@@ -83,6 +127,7 @@ class DataArguments(RecordArguments):
     preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
 
     def __post_init__(self) -> None:
+        self._accept_datasets("validation_file", "test_file")
         super().__post_init__()
         self.at_least(2, "max_seq_length")
         self.at_least(1, "max_target_length", "preprocessing_num_workers")
@@ -99,7 +144,7 @@ class DataArguments(RecordArguments):
         if self.split and self.split_glue:
             raise UserError("--split and --split_glue both make the splits. Give one of them.")
         for split, share in zip(SPLITS[1:], self.shares()[1:], strict=True):
-            if share and getattr(self, f"{split}_file"):
+            if share and self.names(split):
                 raise UserError(f"--split {self.split} and --{split}_file both make the {split} split. Give one.")
 
     def shares(self) -> list[float]:
@@ -113,7 +158,16 @@ class DataArguments(RecordArguments):
                 f"--split takes up to three proportions, such as 98,1,1, not {self.split!r}. "
                 "For a named split of a data set, use --dataset_split."
             )
+        if len(parts) == 1 and parts[0] not in (1, 100):
+            held = parts[0] if parts[0] < 1 else parts[0] / 100 if parts[0] < 100 else 0.1
+            raise UserError(
+                f"--split {self.split} would hold nothing out. Give the training share first, "
+                f"then the validation share: --split {1 - held:g},{held:g}"
+            )
         return [part / sum(parts) for part in (*parts, 0, 0)][:3]
+
+    def names(self, split: str) -> list[str]:
+        return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]
 
     def max_samples(self, split: str) -> int | None:
         return (self.max_train_samples, self.max_eval_samples, self.max_predict_samples)[SPLITS.index(split)]

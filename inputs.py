@@ -6,21 +6,23 @@ import glob
 import hashlib
 import itertools
 import json
+import os
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cli
 from cli import UserError
-from data_arguments import RecordArguments
-from records import Located, file_kind, read_aligned, read_file, without_nulls
-from shapes import known_columns
+from data_arguments import DatasetName, RecordArguments
+from records import Json, Located, file_kind, read_aligned, read_file, without_nulls
+from shapes import is_record, known_columns
 
 __all__ = ["Source", "choose_split", "find_files", "open_sources", "read_json"]
 
 _Reader = Callable[[], Iterator[Located]]
+_Split = TypeVar("_Split")
 _SPLIT_WORDS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test|testing"}
 _NOT_DATA = re.compile(r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json")
 _GLUE = ("cola", "wnli", "rte", "mrpc", "stsb", "qnli", "qqp", "sst2", "mnli")
@@ -30,7 +32,7 @@ _GLUE = ("cola", "wnli", "rte", "mrpc", "stsb", "qnli", "qqp", "sst2", "mnli")
 class Source:
     name: str
     splits: dict[str, _Reader]
-    identity: Callable[[], Any]  # changes when the data does; for the cache's key
+    identity: Callable[[], object]  # changes when the data does; for the cache's key
 
 
 def open_sources(names: list[str], args: RecordArguments) -> list[Source]:
@@ -50,6 +52,8 @@ def open_sources(names: list[str], args: RecordArguments) -> list[Source]:
 
 def find_files(name: str) -> dict[str, list[Path]]:
     """The files that a name stands for, by split; nothing if it is not on this machine."""
+    if isinstance(name, DatasetName):
+        return {}
     path = Path(name).expanduser()
     if path.is_file():
         return {"train": [path]}
@@ -65,15 +69,24 @@ def find_files(name: str) -> dict[str, list[Path]]:
     if Path(f"{path}.bin").is_file():  # Megatron's prefix
         return {"train": [Path(f"{path}.bin")]}
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-    matches = [match for match in matches if match.exists() and not _NOT_DATA.fullmatch(match.name)]
-    files = [match for match in matches if match.is_file()]
-    files = files or [file for match in matches for file in find_files(str(match)).get("train", [])]
+    wanted = [match for match in matches if match.exists() and not _NOT_DATA.fullmatch(match.name)]
+    files = [match for match in wanted if match.is_file()]
+    if not files:  # it matches folders
+        inside = [(split, paths) for match in wanted for split, paths in find_files(str(match)).items()]
+        files = [file for split, paths in inside if split == "train" for file in paths]
+        matches += [file for _, paths in inside for file in paths]
+    read = {*files, *(folder for file in files for folder in file.parents)}
+    _note_skipped(name, [match for match in matches if match not in read])
     return {"train": files} if files else {}
 
 
-def choose_split(splits: dict[str, Any], name: str, wanted: str) -> Any:
+def is_local(name: str) -> bool:
+    return isinstance(name, DatasetName) or bool(find_files(name))
+
+
+def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
     for spelling in (wanted, _split_name(wanted, whole=True)):
-        if spelling in splits:
+        if spelling and spelling in splits:
             return splits[spelling]
     raise UserError(f"{name} has no {wanted} split, only {', '.join(splits)}. Choose one with --dataset_split.")
 
@@ -103,20 +116,51 @@ def _split_name(name: str, whole: bool = False) -> str | None:
 
 def _folder(folder: Path) -> dict[str, list[Path]]:
     """Files named train, validation, test and the like become those splits, if there is a train among them."""
-    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    names = [n for n in names if not _NOT_DATA.fullmatch(n.name) and not any(p.startswith(".") for p in n.parts)]
+    present, skipped = _walk(folder)
+    names = [name for name in present if not _NOT_DATA.fullmatch(name.name)]
     data = [name for name in names if file_kind(name) or name.suffix == ".bin"]
     if any(name.suffix == ".bin" for name in data):  # nanoGPT leaves its input.txt beside the tokens
         data = [name for name in data if name.suffix == ".bin"]
     if not data:
         raise UserError(f"{folder} holds no data files: .json, .jsonl, .csv, .tsv, .txt, .parquet, .arrow or .bin.")
-    if left := sorted(name for name in set(names) - set(data) if name.suffix not in (".idx", ".pkl")):
-        _notice_once(f"{folder}: not reading {len(left)} of its files, such as {left[0]}.")
+    indexes = {name.with_suffix(".idx") for name in data if name.suffix == ".bin"}
+    _note_skipped(str(folder), [*sorted(set(present) - set(data) - indexes), *skipped])
     found = [_split_name(str(name).lower()) for name in data]
     splits: dict[str, list[Path]] = {}
     for name, split in zip(data, found, strict=True):
         splits.setdefault(split if split and "train" in found else "train", []).append(folder / name)
+    for split, files in splits.items():
+        if split != "train":
+            held = _listing([file.relative_to(folder) for file in files])
+            _notice_once(f"{folder}: held out by name as its {split} split: {held}. A glob takes all for training.")
     return splits
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files below a folder, through links too; and what is hidden, broken, unreadable or linked twice."""
+    files: list[Path] = []
+    skipped: list[Path] = []
+    seen = set()
+    for root, folders, names in os.walk(folder, onerror=lambda e: skipped.append(Path(e.filename)), followlinks=True):
+        here = Path(root).relative_to(folder)
+        if Path(root).resolve() in seen or here.name.startswith("."):
+            skipped.append(here)
+            folders.clear()
+            continue
+        seen.add(Path(root).resolve())
+        folders.sort()
+        for name in names:
+            (files if Path(root, name).is_file() and name[0] != "." else skipped).append(here / name)
+    return sorted(files), sorted(skipped)
+
+
+def _note_skipped(source: str, paths: list[Path]) -> None:
+    if paths:
+        _notice_once(f"{source}: not reading {_listing(paths)}.")
+
+
+def _listing(paths: list[Path]) -> str:
+    return ", ".join(map(str, paths[:8])) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
 
 
 _notice_once = functools.cache(cli.notice)
@@ -124,12 +168,14 @@ _notice_once = functools.cache(cli.notice)
 
 def _open(name: str, args: RecordArguments) -> Source:
     card = Path(name, "README.md")
-    if card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()):  # a clone of a Hub data set
+    if isinstance(name, DatasetName):
+        source = _from_dataset(name, args)
+    elif card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()):  # a clone of a Hub data set
         source = _from_hub(name, args)
     elif args.dataset_config_name and Path(name, args.dataset_config_name).is_dir():
         source = _from_files(name, find_files(str(Path(name, args.dataset_config_name))), args)
     elif files := find_files(name):
-        if args.dataset_config_name and not args.split_glue and all(map(find_files, args.data)):
+        if args.dataset_config_name and not args.split_glue and all(map(is_local, args.data)):
             raise UserError(f"--dataset_config_name {args.dataset_config_name}: {name} has no such config.")
         source = _from_files(name, files, args)
     elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (_is_file_name(name) or _in_local_folder(name)):
@@ -151,17 +197,34 @@ def _in_local_folder(name: str) -> bool:
 
 
 def _from_files(name: str, files: dict[str, list[Path]], args: RecordArguments) -> Source:
-    if args.dataset_revision and all(map(find_files, args.data)):
+    if args.dataset_revision and all(map(is_local, args.data)):
         raise UserError(f"--dataset_revision is for Hub data sets, and {name} is on this machine.")
 
     def read(paths: list[Path]) -> Iterator[Located]:
         for path in paths:
-            yield from read_file(path, args, known_columns(args))
+            yield from read_file(path, args, known_columns(args), lambda value: is_record(value, args))
 
-    def identity() -> Any:
+    def identity() -> object:
         return {split: [_identify(path) for path in paths] for split, paths in files.items()}
 
     return Source(name, {split: functools.partial(read, paths) for split, paths in files.items()}, identity)
+
+
+def _from_dataset(name: DatasetName, args: RecordArguments) -> Source:
+    flags = args.changed("dataset_revision", *([] if args.split_glue else ["dataset_config_name"]))
+    if flags and all(map(is_local, args.data)):
+        raise UserError(f"{flags[0]} is for Hub data sets, and {name} is loaded already.")
+    splits: dict[str, _Reader] = {}
+    for split, part in name.parts.items():
+        if part.format["type"] not in (None, "custom"):  # plain values, not tensors; a transform is kept
+            part = part.with_format(None)
+        splits[_split_name(split, True) or str(split)] = functools.partial(_rows, name, split, part)
+    return Source(name, splits, lambda: [part._fingerprint for part in name.parts.values()])
+
+
+def _rows(name: str, split: str, rows: Iterable[Json]) -> Iterator[Located]:
+    for number, row in enumerate(rows, 1):
+        yield f"{name}, {split} row {number}", without_nulls(row)
 
 
 def _aligned(pair: list[Path], args: RecordArguments) -> Source:
@@ -174,7 +237,7 @@ def _aligned(pair: list[Path], args: RecordArguments) -> Source:
     return Source(str(pair[0]), {"train": reader}, lambda: [_identify(path) for path in pair])
 
 
-def _identify(path: Path) -> list[Any]:
+def _identify(path: Path) -> list[object]:
     """By content. Past 256 MiB, by its start, size and time, so that starting a run doesn't read the corpus."""
     try:
         with path.open("rb") as file:
@@ -206,12 +269,11 @@ def _from_hub(name: str, args: RecordArguments) -> Source:
 
     def read(split: str) -> Iterator[Located]:
         try:
-            for number, row in enumerate(parts[split], 1):
-                yield f"{name}, {split} row {number}", without_nulls(row)
+            yield from _rows(name, split, parts[split])
         except Exception as error:
             raise failure(error) from error
 
-    def identity() -> Any:
+    def identity() -> object:
         if Path(name).is_dir():
             return [_identify(file) for files in _folder(Path(name)).values() for file in files]
         return [name, revision, [getattr(part, "_fingerprint", None) for part in parts.values()]]
@@ -238,9 +300,8 @@ def _glue_splits(source: Source, args: RecordArguments) -> dict[str, _Reader]:
         records = list(train() if large else held[0]())
         if large and len(records) <= 1000:
             raise UserError(f"--split_glue validates {task} on 1,000 training rows, and there are {len(records)}.")
-        picks = set(
-            random.Random(args.glue_split_seed).sample(range(len(records)), 1000 if large else len(records) // 2)
-        )
+        count = 1000 if large else len(records) // 2
+        picks = set(random.Random(args.glue_split_seed).sample(range(len(records)), count))
         return (record for i, record in enumerate(records) if (i in picks) == chosen)
 
     picked, rest = functools.partial(part, True), functools.partial(part, False)

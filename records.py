@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import collections
 import contextlib
 import csv
 import gzip
@@ -11,9 +12,9 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, TypeAlias, cast
 
 import cli
 from cli import UserError
@@ -29,7 +30,9 @@ _MAX_DEPTH = 64
 _BLOCK = 1 << 16  # characters read at a time from a file that is not read by lines
 _KINDS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
 _KINDS |= {".txt": "text", ".text": "text", ".md": "text", ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow"}
-_WRAPPERS = ("data", "records", "rows", "examples", "items")
+WRAPPERS = ("data", "records", "rows", "examples", "items")  # keys under which an object lists records
+
+Json: TypeAlias = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 
 
 class BadRecord(Exception):
@@ -42,7 +45,20 @@ class Block(dict[str, Any]):
     first = last = True
 
 
-Located = tuple[str, Any]  # "file, line 3", and a record or a BadRecord
+class Wrapped(dict[str, Json]):
+    """A record from {"version": 2, "data": [...]}. The wrapper's other keys come with it, to be read or named."""
+
+    wrapper: dict[str, Json]
+
+
+Located = tuple[str, Json | BadRecord]  # "file, line 3", and what is there
+
+
+def as_record(value: Json) -> Json:
+    """A bare list is a conversation, and a bare string a document, unless it is a record encoded twice."""
+    if isinstance(value, str):
+        return parse_json(value) if re.match(r'\{\s*"[^"]*"\s*:', value) else {"text": value}
+    return {"messages": value} if isinstance(value, list) else value
 
 
 def column_key(name: object) -> str:
@@ -55,8 +71,17 @@ def file_kind(path: Path) -> str | None:
     return _KINDS.get(Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", path.name.lower())).suffix)
 
 
-def read_file(path: Path, args: RecordArguments, columns: Collection[str] = ()) -> Iterator[Located]:
-    """The records of a file. `columns` are likely names, which tell a table's header from a title above it."""
+def read_file(
+    path: Path,
+    args: RecordArguments,
+    columns: Collection[str] = (),
+    is_record: Callable[[Json], bool] = lambda value: False,
+) -> Iterator[Located]:
+    """The records of a file.
+
+    `columns` are likely names, which tell a table's header from a title above it. `is_record` tells a file that is
+    one record from a file that is one object around its records.
+    """
     with _reading(path):
         with _open_bytes(path) as file:
             head = file.read(8)
@@ -76,9 +101,11 @@ def read_file(path: Path, args: RecordArguments, columns: Collection[str] = ()) 
             cli.notice(f"{path} looks like JSON but is read as plain text. For its records, name it .jsonl.")
         if kind == "csv":
             yield from _read_table(path, args.encoding, columns)
-            return
-        with _open_text(path, args.encoding) as text:
-            yield from _read_json(path, text, start) if kind == "json" else _read_text(path, text, args)
+        elif kind == "json":
+            yield from _read_json(path, args.encoding, start, columns, is_record)
+        else:
+            with _open_text(path, args.encoding) as text:
+                yield from _read_text(path, text, args)
 
 
 def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[Located]:
@@ -90,7 +117,7 @@ def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[
                 continue
             if None in pair:
                 raise UserError(f"{where}: one file ends before the other, so their lines are not aligned.")
-            record = {"translation": dict(zip([args.source_lang, args.target_lang], sides, strict=True))}
+            record: Json = {"translation": {str(args.source_lang): sides[0], str(args.target_lang): sides[1]}}
             blank = None if all(side.strip() for side in sides) else BadRecord("only one of the two lines has text")
             yield where, blank or _undecodable("".join(sides)) or record
 
@@ -106,16 +133,22 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} can't be read, and may be cut off or damaged: {cause}") from error
 
 
-def _open_bytes(path: Path) -> Any:
+def refuse_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        head = file.read(10)
+        head = file.read(32)
+    refuse_pointer(path, head)
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
         import pyarrow
 
         return io.BufferedReader(pyarrow.CompressedInputStream(str(path), "zstd"))
     if head.startswith(b"\x1f\x8b"):
-        return gzip.open(path)
-    if head.startswith(b"BZh") and head[4:] == b"1AY&SY":
+        return cast(IO[bytes], gzip.open(path))
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
         return bz2.open(path)
     return lzma.open(path) if head.startswith(b"\xfd7zXZ\0") else path.open("rb")
 
@@ -172,22 +205,30 @@ def _read_text(path: Path, text: IO[str], args: RecordArguments) -> Iterator[Loc
                 raise _too_long(path, number - len(held) + 1)
 
 
-def _read_blocks(path: Path, text: IO[str]) -> Iterator[Located]:
-    """The whole file as one document, cut where tokenizers cut anyway: before a space between two words."""
-    held, line, first, more = "", 1, True, text.read(_BLOCK)
+def text_blocks(chunks: Iterator[str]) -> Iterator[Block]:
+    """One document in parts, cut where tokenizers cut anyway: before a space between two words."""
+    held, first, more = "", True, next(chunks, "")
     while more:
-        held, more = held + more, text.read(_BLOCK)
+        held, more = held + more, next(chunks, "")
         gap = re.match(r"(?s).*\w(?= \w)", held) or re.match(r"(?s).*\w\n(?=\w)", held)
         if more and not gap and len(held) < 16 * _BLOCK:
             continue
         cut = gap.end() if more and gap else len(held)
         block = Block(text=held[:cut])
         block.first, block.last = first, not more
-        if bad := _undecodable(block["text"]):  # not skippable: it would leave a hole in the document
-            line += re.split("[\udc80-\udcff]", held, maxsplit=1)[0].count("\n")
+        yield block
+        held, first = held[cut:], False
+
+
+def _read_blocks(path: Path, text: IO[str]) -> Iterator[Located]:
+    line = 1
+    for block in text_blocks(iter(lambda: text.read(_BLOCK), "")):
+        part = block["text"]
+        if bad := _undecodable(part):  # not skippable: it would leave a hole in the document
+            line += re.split("[\udc80-\udcff]", part, maxsplit=1)[0].count("\n")
             raise UserError(f"{path}, line {line}: {bad}.")
         yield f"{path}, line {line}", block
-        held, line, first = held[cut:], line + held.count("\n", 0, cut), False
+        line += part.count("\n")
 
 
 class _Number(float):
@@ -200,10 +241,10 @@ class _Number(float):
         return self.spelling
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     if len(record := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise BadRecord(f"the key {next(key for key in record if keys.count(key) > 1)!r} appears twice")
+        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise BadRecord(f"the key {key!r} appears twice")
     return record
 
 
@@ -211,7 +252,7 @@ _DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique, stri
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> Json:
     try:
         return _shallow(_DECODER.decode(text), text)
     except RecursionError:
@@ -222,24 +263,28 @@ def parse_json(text: str) -> Any:
         raise BadRecord("a number has too many digits") from None
 
 
-def _shallow(value: Any, text: str) -> Any:
-    level = [value] if text.count("{") + text.count("[") > _MAX_DEPTH else []
-    for _ in range(_MAX_DEPTH if level else 0):
-        children = (node.values() if isinstance(node, dict) else node for node in level if not isinstance(node, str))
+def _shallow(value: Json, text: str) -> Json:
+    if text.count("{") + text.count("[") <= _MAX_DEPTH or not isinstance(value, dict | list):
+        return value
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for nodes in children for child in nodes if isinstance(child, dict | list)]
     if level:
         raise BadRecord(_TOO_DEEP)
     return value
 
 
-def _json_line(line: str) -> Any:
+def _json_line(line: str) -> Json | BadRecord:
     try:
         return _undecodable(line) or parse_json(line)
     except BadRecord as bad:
         return bad
 
 
-def _read_json(path: Path, text: IO[str], start: str) -> Iterator[Located]:
+def _read_json(
+    path: Path, encoding: str | None, start: str, columns: Collection[str], is_record: Callable[[Json], bool]
+) -> Iterator[Located]:
     """JSON lines, an array, or indented objects one after another: the content decides, not the name."""
     first, _, rest = start.partition("\n")
     second = rest.lstrip("\n").partition("\n")[0]
@@ -248,67 +293,179 @@ def _read_json(path: Path, text: IO[str], start: str) -> Iterator[Located]:
         by_lines = bool(chats) and first.rstrip().endswith("]")
     else:  # a damaged first line must not hide that the others are fine
         by_lines = first.rstrip().endswith("}") or (second.startswith("{") and not first.rstrip().endswith("["))
-    numbered = ((n, _json_line(line)) for n, line in enumerate(_lines(path, text), 1) if line.strip())
-    for line, value in numbered if by_lines else _json_values(path, text):
-        lists = [key for key in value if isinstance(value[key], list)] if isinstance(value, dict) else []
-        wrapped = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS else []
-        # {"version": 2, "data": [records]}, but not one record of many that happens to have such a list.
-        if wrapped and isinstance(wrapped[0], dict) and "role" not in wrapped[0] and not second.startswith("{"):
-            yield from ((f"{path}, record {n} of {lists[0]!r}", record) for n, record in enumerate(wrapped, 1))
-        else:
+    if first.startswith("{") and not (by_lines and second.strip()):
+        found = _read_object(path, encoding, columns, is_record)
+        if record := next(found, None):
+            yield from itertools.chain([record], found)
+            return
+    with _open_text(path, encoding) as text:
+        lines = ((n, _json_line(line)) for n, line in enumerate(_lines(path, text), 1) if line.strip())
+        for line, value in lines if by_lines else _JsonStream(path, text).values():
             yield f"{path}, line {line}", value
 
 
-def _json_values(path: Path, text: IO[str]) -> Iterator[tuple[int, Any]]:
-    """The items of a top-level array, or top-level values, without holding the file in memory."""
-    held, at, line, in_array, ended = "", 0, 1, False, False
-    gap = re.compile(r"[\s,\ufeff]*")
-    while True:
-        start = gap.match(held, at).end()  # type: ignore[union-attr]
-        line, at = line + held.count("\n", at, start), start
-        if held[at : at + 1] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
-            continue
-        if ended and at == len(held):
-            if in_array:
-                raise UserError(f"{path}, line {line}: the array is never closed, so the file is cut off.")
+def _read_object(
+    path: Path, encoding: str | None, columns: Collection[str], is_record: Callable[[Json], bool]
+) -> Iterator[Located]:
+    """The records inside a file that is one object. Nothing, if that is itself a record, or the first of several."""
+    wrappers = set(WRAPPERS) - {name.partition(".")[0] for name in columns}
+    outer: dict[str, Json] = {}
+    listed = None
+    with _open_text(path, encoding) as text:  # a first pass, since a key may come after the list
+        stream = _JsonStream(path, text)
+        for key in stream.members():
+            if key in outer or key == listed:
+                raise UserError(f"{path}, line {stream.line}: the key {key!r} appears twice.")
+            if listed is None and key in wrappers and stream.peek() == "[":
+                listed = key
+                collections.deque(stream.items(), maxlen=0)
+            elif isinstance(value := stream.value(), BadRecord):
+                return
+            else:
+                outer[key] = value
+            if listed is None and stream.consumed > MAX_RECORD:
+                raise _too_long(path, 1)
+        if stream.peek():
             return
-        try:
-            value, end = _DECODER.raw_decode(held, at)
-            value = _undecodable(held[at:end]) or _shallow(value, held[at:end])
-        except RecursionError:
-            raise UserError(f"{path}, line {line}: {_TOO_DEEP}.") from None
-        except BadRecord as bad:
+    if listed is None:
+        rows = [] if re.search(r"\.(jsonl|ndjson)", path.name.lower()) else _transpose(outer)
+        if rows and any(map(is_record, rows[:8])):
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    elif not is_record(outer):
+        with _open_text(path, encoding) as text:
+            stream = _JsonStream(path, text)
+            for key in stream.members():
+                if key == listed:
+                    break
+                stream.value()
+            for number, (_, item) in enumerate(stream.items(), 1):
+                yield f"{path}, record {number} of {listed!r}", _wrap(item, outer)
+
+
+def _wrap(item: Json | BadRecord, wrapper: dict[str, Json]) -> Json | BadRecord:
+    try:
+        record = item if isinstance(item, BadRecord) else as_record(item)
+    except BadRecord as bad:
+        return bad
+    if isinstance(record, dict):
+        record = Wrapped(record)
+        record.wrapper = wrapper
+    return record
+
+
+def _transpose(table: dict[str, Json]) -> list[Json]:
+    """The rows of an object of columns: lists, or as pandas writes them, objects keyed by row number."""
+    columns = []
+    for column in table.values():
+        if isinstance(column, dict) and all(map(str.isdigit, column)):
+            columns.append(column)
+        elif isinstance(column, list) and not any(isinstance(cell, dict) for cell in column):  # those are messages
+            columns.append({str(number): cell for number, cell in enumerate(column)})
+    if not columns or len(columns) < len(table) or any(column.keys() != columns[0].keys() for column in columns):
+        return []
+    return [dict(zip(table, (column[row] for column in columns), strict=True)) for row in columns[0]]
+
+
+class _JsonStream:
+    """One value at a time, so that a file is never held in memory."""
+
+    _GAP = re.compile(r"[^\s,\ufeff]|\Z")
+
+    def __init__(self, path: Path, text: IO[str]) -> None:
+        self.path, self.text = path, text
+        self.held, self.at, self.line, self.consumed = "", 0, 1, 0
+
+    def peek(self) -> str:
+        """The next character that is no space or comma; nothing at the end."""
+        while True:
+            self._advance(next(self._GAP.finditer(self.held, self.at)).start())
+            if self.at < len(self.held) or not self._read_more():
+                return self.held[self.at : self.at + 1]
+
+    def values(self) -> Iterator[tuple[int, Json | BadRecord]]:
+        """Top-level values, or the items of a top-level array, with their lines."""
+        while opening := self.peek():
+            yield from self.items() if opening == "[" else [(self.line, self.value())]
+
+    def items(self) -> Iterator[tuple[int, Json | BadRecord]]:
+        for _ in self._until("]", "array"):
+            yield self.line, self.value()
+
+    def members(self) -> Iterator[str]:
+        """An object's keys. After each, the caller takes its value."""
+        for _ in self._until("}", "object"):
+            key = self.value()
+            if not isinstance(key, str) or self.peek() != ":":
+                raise UserError(f"{self.path}, line {self.line}: not valid JSON (expecting a key and a colon).")
+            self._advance(self.at + 1)
+            yield key
+
+    def value(self) -> Json | BadRecord:
+        self.peek()
+        while True:
             try:
-                value, end = bad, json.JSONDecoder(strict=False).raw_decode(held, at)[1]
-            except (ValueError, RecursionError):
-                raise UserError(f"{path}, line {line}: {bad}.") from None
-        except json.JSONDecodeError as error:
-            if ended or (error.pos < len(held) - 16 and "Unterminated" not in error.msg):
-                line += held.count("\n", at, error.pos)
-                raise UserError(f"{path}, line {line}: not valid JSON ({error.msg.removesuffix(' at')}).") from None
-            if len(held) - at > MAX_RECORD:
-                raise _too_long(path, line) from None
-            more = text.read(min(max(_BLOCK, len(held) - at), MAX_RECORD + 1 - len(held) + at))  # doubles: linear time
-            held, at, ended = held[at:] + more, 0, not more
-            continue
-        yield line, value
-        line, at = line + held.count("\n", at, end), end
+                value, end = self._decode()
+                if end < len(self.held) - 2 or isinstance(value, dict | list | str) or not self._read_more():
+                    self._advance(end)  # a number at the end of what is held might have gone on
+                    return value
+            except json.JSONDecodeError as error:
+                cut_short = error.pos >= len(self.held) - 16 or "Unterminated" in error.msg
+                if not (cut_short and self._read_more()):
+                    line = self.line + self.held.count("\n", self.at, error.pos)
+                    cause = error.msg.removesuffix(" at")
+                    raise UserError(f"{self.path}, line {line}: not valid JSON ({cause}).") from None
+            except RecursionError:
+                raise UserError(f"{self.path}, line {self.line}: {_TOO_DEEP}.") from None
+
+    def _decode(self) -> tuple[Json | BadRecord, int]:
+        try:
+            value, end = _DECODER.raw_decode(self.held, self.at)
+            spelled = self.held[self.at : end]
+            return _undecodable(spelled) or _shallow(value, spelled), end
+        except BadRecord as bad:  # find its end, so that it can be skipped
+            return bad, json.JSONDecoder(strict=False).raw_decode(self.held, self.at)[1]
+
+    def _until(self, closing: str, what: str) -> Iterator[None]:
+        self.peek()
+        self._advance(self.at + 1)
+        while (following := self.peek()) != closing:
+            if not following:
+                raise UserError(f"{self.path}, line {self.line}: the {what} is never closed, so the file is cut off.")
+            yield
+        self._advance(self.at + 1)
+
+    def _advance(self, to: int) -> None:
+        self.line += self.held.count("\n", self.at, to)
+        self.consumed += to - self.at
+        self.at = to
+
+    def _read_more(self) -> bool:
+        size = len(self.held) - self.at
+        if size > MAX_RECORD:
+            raise _too_long(self.path, self.line)
+        if more := self.text.read(min(max(_BLOCK, size), MAX_RECORD + 1 - size)):  # it doubles, so time is linear
+            self.held, self.at = self.held[self.at :] + more, 0
+        return bool(more)
 
 
 def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tuple[int, str]:
-    """The header's line and the delimiter: the line with the most known names, or else with the most cells."""
-    found = []
-    for rank, delimiter in enumerate("\t,;|" if ".tsv" in path.name.lower() else ",;\t|"):
-        widest = 0
-        for number, line in enumerate(lines):
+    """The header's line and the delimiter: the first line with two known names, or one, or else the widest."""
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+    widest = dict.fromkeys(delimiters, 0)  # since the last blank line: what is above a header is narrower than it
+    best, header, known, width = (0, 0), (0, delimiters[0]), 0, 0
+    for number, line in enumerate(lines):
+        for delimiter in delimiters:
             cells = [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
-            known = len({column_key(cell.strip(' "')) for cell in cells} & {*columns})
-            if cells and (len(cells) > widest or known > 1):  # what is above a header is narrower than it
-                found.append((known, 0 if known else len(cells), -number, -rank, delimiter))
-            widest = max(widest, len(cells))
-    *_, number, _, delimiter = max(found, default=(0, 0, 0, 0, ","))
-    return -number, delimiter
+            count = len({column_key(cell.strip(' "')) for cell in cells} & {*columns})
+            fits = len(cells) > widest[delimiter] or count > 1 or count == len(cells) == widest[delimiter]
+            in_cell = known and width > 1 and header[0] < number and delimiter != header[1]
+            score = (count, 0 if count else len(cells))
+            if fits and not in_cell and score > best:
+                best, header, known, width = score, (number, delimiter), count, len(cells)
+            widest[delimiter] = max(widest[delimiter], len(cells)) if cells else 0
+        if known > 1 or (known and line.count('"') % 2):  # the lines to come are rows, or inside a quoted cell
+            break
+    return header
 
 
 def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> Iterator[Located]:
@@ -320,7 +477,7 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
         cli.notice(f"{path}: the header is on line {skip + 1}; what is above it is left out ({title[:40]!r}).")
     spaced = bool(head) and 0 < head[skip].count(delimiter) == head[skip].count(delimiter + " ")
 
-    def rows(quoting: Any) -> Iterator[tuple[int, Any]]:
+    def rows(quoting: Literal[0, 3]) -> Iterator[tuple[int, list[str] | BadRecord]]:
         with _open_text(path, encoding) as text:
             lines = itertools.islice(_lines(path, text), skip, None)
             reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
@@ -336,14 +493,25 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
                     yield line, BadRecord(f"a quote is not closed, or not doubled inside its cell ({error})")
 
     # Spreadsheets quote tab-separated cells. GLUE and most scripts don't, and there a quote is only a character.
-    bare = delimiter == "\t" and any(isinstance(row, BadRecord) for _, row in rows(csv.QUOTE_MINIMAL))
+    bare = merges = False
+    for _, row in rows(csv.QUOTE_MINIMAL) if delimiter == "\t" else ():
+        if bare := isinstance(row, BadRecord):
+            break
+        merges |= isinstance(row, list) and any("\n" in cell and "\t" in cell for cell in row)
+    if merges and not bare:  # stray quotes may happen to pair up, but then every line is a whole row by itself
+        bare = len({len(row) for _, row in rows(csv.QUOTE_NONE) if isinstance(row, list) and row}) == 1
+        reading = "plain characters, since each line is a whole row" if bare else "the edges of cells that span lines"
+        cli.notice(f"{path}: quotes are read as {reading}. If that is wrong, save it as JSON lines.")
+
     names: list[str] = []
     for line, row in rows(csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL):
         where = f"{path}, line {line}"
-        if bad := row if isinstance(row, BadRecord) else _undecodable("".join(row)):
+        if isinstance(row, list):
+            row = _undecodable("".join(row)) or row
+        if isinstance(row, BadRecord):
             if not names:
-                raise UserError(f"{where}: {bad}.")
-            yield where, bad
+                raise UserError(f"{where}: {row}.")
+            yield where, row
         elif not "".join(row).strip():
             continue
         elif not names:
@@ -356,7 +524,8 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
         elif column_key(row[width - 1]) == names[width - 1] and [column_key(cell) for cell in row] == names:
             yield where, BadRecord("the header appears again; remove it")
         else:
-            yield where, {name: cell for name, cell in zip(names, row, strict=False) if name}
+            cells = enumerate(zip(names, row, strict=False), 1)
+            yield where, {name or f"column_{i}": cell for i, (name, cell) in cells if name or cell.strip()}
 
 
 def _read_arrow(path: Path, head: bytes) -> Iterator[Located]:
@@ -374,7 +543,7 @@ def _read_arrow(path: Path, head: bytes) -> Iterator[Located]:
     yield from ((f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows, 1))
 
 
-def without_nulls(value: Any, inside: bool = False) -> Any:
+def without_nulls(value: Json, inside: bool = False) -> Json:
     """Arrow gives each object every key that any other has, as a null."""
     if isinstance(value, dict):
         return {key: without_nulls(item, True) for key, item in value.items() if item is not None or not inside}

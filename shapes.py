@@ -1,19 +1,31 @@
 """A record of any known shape to plain text, a conversation, or ready tokens."""
 
 import dataclasses
-import functools
-import json
-import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from chat_formats import (
+    CHATS,
+    MEDIA,
+    SYSTEM,
+    Message,
+    is_masked,
+    is_message,
+    read_messages,
+    read_system,
+    read_tools,
+    truth,
+)
 from data_arguments import RecordArguments
-from records import MAX_RECORD, BadRecord, Block, column_key, parse_json
+from record_fields import Fields, as_json, as_text, brief, is_null, plain_key
+from records import MAX_RECORD, WRAPPERS, BadRecord, Block, Json, Wrapped, as_record, parse_json
 
 __all__ = ["Chat", "Item", "Message", "Text", "Tokens", "known_columns", "parse_messages", "parse_record"]
 
-Message = dict[str, Any]  # role and content; perhaps weight, reasoning_content, tool_calls, tool_call_id, name
+# A conversation is tokenized whole, at some 200 bytes a character, and rendered again for each reply.
+_MAX_CHAT = 2 << 20  # characters
+_MAX_MESSAGES = 4096
 
 
 @dataclasses.dataclass
@@ -38,14 +50,16 @@ class Tokens:
 
 Item = Text | Chat | Tokens
 
-_CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content")
-_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_NESTED = (*WRAPPERS, "paragraphs", "qas")  # lists of records inside a record; the last two are SQuAD's
+_CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output")
+_REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output")
+_VERDICTS = ("label", "kto_tag")
+_DOCUMENTS = ("source", "document", "article", "content")  # prompts that often come as a list of sentences
 # The prompt's columns, and the names that its reply may have. The first that a record has decides.
 _PAIRS = {
     ("prompt",): ("completion", "response", "answer", "output", "target"),
     ("instruction",): ("output", "response", "answer", "completion", "instances"),
-    ("context", "question"): ("answer", "answers", "response"),
     ("question",): ("answer", "answers", "response"),
     ("query",): ("response", "answer"),
     ("problem",): ("solution", "answer"),
@@ -61,89 +75,87 @@ _PAIRS = {
     ("question", "sentence"): ("label",),
     ("sentence",): ("label",),
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt", "function_call"], "assistant")
-_ROLES |= dict.fromkeys(["tool", "observation", "function", "ipython", "function_response"], "tool")
-_key = functools.lru_cache(4096)(column_key)
 
 
 def known_columns(args: RecordArguments) -> set[str]:
+    paired = (name for prompts, replies in _PAIRS.items() for name in (*prompts, *replies))
+    return {*map(plain_key, _named(args))} or {*CHATS, *_TEXTS, "input_ids", "context", *paired}
+
+
+def _named(args: RecordArguments) -> list[str]:
     named = [args.text_column, *args.prompt_column, args.response_column, args.messages_column]
-    names = {_key(name) for name in [*named, args.source_lang, args.target_lang] if name}
-    return names or {*_CHATS, *_TEXTS, "input_ids", *(name for k, v in _PAIRS.items() for name in (*k, *v))}
+    return [name for name in [*named, args.source_lang, args.target_lang] if name]
 
 
-class _Fields:
-    """A record's columns under their plain names, and which of them have been read."""
-
-    def __init__(self, record: Any, what: str = "a record") -> None:
-        if not isinstance(record, dict):
-            raise BadRecord(f"{what} must be an object with named fields, not {_brief(record)}")
-        self.values = {_key(name): value for name, value in record.items()}
-        self.read: list[str] = []
-        if len(self.values) < len(record):
-            raise BadRecord(f"two of the names {', '.join(map(str, record))} differ only in case or spacing")
-
-    def first(self, *names: str) -> str | None:
-        return next((name for name in names if self.values.get(name) is not None), None)
-
-    def get(self, *names: str) -> Any:
-        if name := self.first(*names):
-            self.read.append(name)
-            return self.values[name]
-        return None
-
-    def need(self, path: str) -> Any:
-        """A column, or with dots something inside one: answers.text."""
-        name, *inside = [_key(path)] if _key(path) in self.values else _key(path).split(".")
-        value = self.get(name)
-        for step in inside:
-            items = value if isinstance(value, list) else [value]
-            items = [_Fields(item, path).values.get(step) for item in items if item is not None]
-            value = items if isinstance(value, list) else next(iter(items), None)
-        if value is None:
-            raise BadRecord(f"{path!r} is missing or null; its columns are {', '.join(self.values)}")
-        return value
+def is_record(value: Json, args: RecordArguments) -> bool:
+    try:
+        return bool(parse_record(value, args))
+    except BadRecord:
+        return False
 
 
-def parse_record(record: Any, args: RecordArguments, need_reply: bool = True) -> tuple[list[Item], str]:
-    """The record's items (one for each of several answers), and a description of the columns read."""
+def parse_messages(value: Json | list[Message]) -> list[Message]:
+    """Messages in any known spelling, in the form that Hugging Face templates read."""
+    return read_messages(Fields({}), "messages", cast(Json, value))
+
+
+def parse_record(
+    record: Json | BadRecord, args: RecordArguments, need_reply: bool = True, notes: set[str] | None = None
+) -> tuple[list[Item], str]:
+    """The record's items (one for each of several answers), and a description of the columns read.
+
+    `notes` gets a line for each key, at any depth, that was not read, and for whatever was rewritten.
+    """
     if isinstance(record, BadRecord):
         raise record
     if isinstance(record, Block) and not (args.prompt_column or args.messages_column or args.source_lang):
         return [Text(record["text"], record.first, record.last)], "plain text"
-    fields = _Fields({"messages": record} if isinstance(record, list) else record)
-    if media := [name for name in _MEDIA & fields.values.keys() if fields.values[name] not in (None, "", [])]:
-        raise BadRecord(f"{media[0]!r} holds images, audio or video, and only text can be trained on")
+    if isinstance(record, Wrapped):
+        root = Fields(record.wrapper)
+        fields = root.open("", record, "a record")
+    else:
+        root = fields = Fields(as_record(record))
     items = _items(fields, args, need_reply)
-    unread = [name for name in fields.values if name not in fields.read and fields.values[name] is not None]
-    return items, ", ".join(dict.fromkeys(fields.read)) + (f" (not {', '.join(unread)})" if unread else "")
+    _check_sizes(items, need_reply)
+    unread = list(dict.fromkeys(root.unread()))
+    if notes is not None:
+        notes |= root.notes | {f"unread key {path[:200]!r}" for path in unread}
+    return items, ", ".join(fields.read) + (f" (not {', '.join(unread)})" if unread else "")
 
 
-def _items(fields: _Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
-    if args.text_column:
-        return [Text(_text(fields.need(args.text_column), args.text_column))]
-    if args.source_lang and args.target_lang:
-        inside = "translation." if fields.first("translation") else ""
-        return _pair(fields, [inside + args.source_lang], inside + args.target_lang, args)
-    if args.prompt_column:
-        if need_reply and not args.response_column:
-            raise BadRecord("--prompt_column needs --response_column for training")
-        return _pair(fields, args.prompt_column, args.response_column, args)
-    if fields.first("input_ids") and not args.messages_column:
-        return [*_tokens(fields)]
-    if name := args.messages_column or fields.first(*_CHATS):
-        return [_chat(fields, parse_messages(fields.need(name)), args)]
-    shapes = [(list(names), replies) for names, replies in _PAIRS.items() if all(n in fields.values for n in names)]
-    for names, replies in shapes:
-        if (present := [name for name in replies if name in fields.values]) and fields.first(*names, *present):
-            return _pair(fields, names, fields.first(*present) or (present[0] if need_reply else None), args, True)
-    if shapes and not need_reply and not fields.first("text"):
-        return _pair(fields, max((names for names, _ in shapes), key=len), None, args, True)
-    if fields.values.keys() == {"role", "content"}:
-        raise BadRecord('it is one message. A record is a whole conversation: {"messages": [...]}')
-    if name := next((name for name in _TEXTS if name in fields.values), None):
-        return [Text(_text(fields.need(name), name))]
+def _check_sizes(items: list[Item], need_reply: bool) -> None:
+    total = 0
+    for item in items:
+        size = len(item.text) if isinstance(item, Text) and not need_reply else 0  # a prompt can't be split
+        if isinstance(item, Chat):
+            if len(item.messages) > _MAX_MESSAGES:
+                raise BadRecord(f"a conversation is over the limit of {_MAX_MESSAGES:,} messages. Split it up")
+            size = sum(len(str(value)) for message in item.messages for value in message.values())
+            size += len(str(item.tools))
+        if size > _MAX_CHAT:
+            raise BadRecord(f"a prompt or conversation is over the limit of {_MAX_CHAT:,} characters. Shorten it")
+        if (total := total + size) > MAX_RECORD:
+            raise BadRecord(f"its examples add up to over the limit of {MAX_RECORD:,} characters. Split it up")
+
+
+def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
+    nested = next((name for name in _NESTED if _lists_records(fields.values.get(name))), None)
+    if named := _named(args):
+        columns = [fields.column(path)[0] for path in named]
+        if not nested or fields.first("translation") or all(fields.holder(name).first(name) for name in columns):
+            return _named_items(fields, args, need_reply)
+    else:
+        if media := next((name for name in MEDIA if fields.get(name)), None):
+            raise BadRecord(
+                f"{media!r} holds images, audio or video, and only text can be trained on. To leave it out, "
+                "name the text with --text_column, --prompt_column and --response_column, or --messages_column"
+            )
+        if need_reply:
+            _refuse_pairs(fields)
+        if items := _guessed_items(fields, args, need_reply):
+            return _obey(fields, items) if need_reply else items
+    if nested:
+        return [item for inner in fields.each(nested) for item in _items(inner, args, need_reply)]
     if isinstance(languages := fields.values.get("translation"), dict):
         raise BadRecord(f"choose among {', '.join(languages)} with --source_lang and --target_lang")
     raise BadRecord(
@@ -152,131 +164,199 @@ def _items(fields: _Fields, args: RecordArguments, need_reply: bool) -> list[Ite
     )
 
 
-def _pair(
-    fields: _Fields, names: list[str], reply: str | None, args: RecordArguments, auto: bool = False
-) -> list[Item]:
+def _lists_records(value: Json) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_message(value[0])
+
+
+def _is_chat(value: Json) -> bool:
+    return is_message(value[0] if isinstance(value, list) and value else value)
+
+
+def _named_items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
+    """The user's columns win: whatever else the record has is only named as unread."""
+    if args.text_column:
+        return [Text(_cell(fields, args.text_column, fields.need(args.text_column)))]
+    if name := args.messages_column:
+        return [_chat(fields, read_messages(fields, name, fields.need(name)), args)]
+    if args.source_lang and args.target_lang:
+        inside = "translation." if fields.first("translation") else ""
+        return _pair(fields, [inside + args.source_lang], inside + args.target_lang, args)
+    if need_reply and not args.response_column:
+        raise BadRecord("--prompt_column needs --response_column for training")
+    empty = [name for name in args.prompt_column if is_null(fields.values.get(plain_key(name), ""))]
+    fields.first(*map(plain_key, empty))
+    names = [name for name in args.prompt_column if name not in empty]
+    return _pair(fields, names or args.prompt_column, args.response_column, args)
+
+
+def _guessed_items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
+    """Nothing, if the record has no known shape."""
+    if fields.first("input_ids"):
+        return [*_tokens(fields)]
+    name = fields.first(*CHATS)
+    if name and not (name == "contents" and isinstance(text := fields.values[name], str) and text[:1] != "["):
+        return [_chat(fields, read_messages(fields, name, fields.get(name)), args)]
+    names, reply = _guess_pair(fields)
+    if reply or (names and not need_reply and not fields.first("text")):
+        return _pair(fields, names, reply if need_reply or fields.first(reply or "") else None, args, auto=True)
+    if name := next((name for name in _TEXTS if name in fields.values), None):
+        if is_message(fields.raw) or fields.values.keys() == {"role", "content"}:
+            replies = f"--prompt_column {name} --response_column replies.{name}"  # Open Assistant's trees
+            raise BadRecord(
+                'it is one message. A record is a whole conversation: {"messages": [...]}. '
+                f"Or give {replies if fields.values.get('replies') else f'--text_column {name}'}"
+            )
+        return [Text(as_text(fields.need(name), name))]
+    return []
+
+
+def _guess_pair(fields: Fields) -> tuple[list[str], str | None]:
+    """The prompt's columns, and the reply's if it has one."""
+    shapes = [names for names in _PAIRS if all(name in fields.values for name in names)]
+    names, reply = max(shapes, key=len, default=()), None
+    for shape in shapes:
+        present = [name for name in _PAIRS[shape] if name in fields.values]
+        if present and fields.first(*shape, *present):
+            names, reply = shape, fields.first(*present) or present[0]
+            break
+    if names == ("question",) and fields.holder("context").first("context"):
+        names = ("context", "question")
+    return list(names), reply
+
+
+def _refuse_pairs(fields: Fields) -> None:
+    """Preference pairs. The flags that train on the better reply depend on where it and its prompt are."""
+    found = [name for name in (*_CHOSEN, *_REJECTED) if fields.values.get(name)]
+    found = [name for name in found if isinstance(fields.values[name], str | list | dict)]
+    if not found:
+        return
+    chat, (prompt, reply) = fields.first(*CHATS), _guess_pair(fields)
+    if prompt == ["instruction"] and "input" in fields.values:
+        prompt.append("input")
+    elif prompt == ["input"] and isinstance(inner := fields.values["input"], dict) and "messages" in inner:
+        prompt = ["input.messages"]  # OpenAI's
+    if found[0] in _CHOSEN:
+        reply, chosen = found[0], fields.values[found[0]]
+        if _is_chat(chosen) and parse_messages(chosen)[0]["role"] != "assistant":  # it has its prompt in it
+            chat = reply
+        elif chat:
+            prompt = [chat]
+            chat = None
+    if chat:
+        flags = f"--messages_column {chat}"
+    elif prompt:
+        flags = f"--prompt_column {' '.join(prompt)} --response_column {reply or 'COLUMN'}"
+    else:
+        flags = f"--text_column {reply or 'COLUMN'}"
+    raise BadRecord(f"it is preference data ({', '.join(found)}). To train on the chosen reply alone, give {flags}")
+
+
+def _obey(fields: Fields, items: list[Item]) -> list[Item]:
+    """The keys that say whether a whole record's replies are to be learned."""
+    chats = [item for item in items if isinstance(item, Chat)]
+    for name in _VERDICTS if chats else ():
+        value = fields.values.get(name)
+        is_verdict = name not in fields.read and str(value).lower() in ("true", "false")
+        if is_verdict and not truth(fields.get(name)):
+            raise BadRecord(
+                f"it is preference data, and {name!r} marks its reply as a bad one. "
+                "To train on the good ones alone, give --skip_bad_records"
+            )
+    if chats and is_masked(fields, reply=False):
+        for chat in chats:
+            chat.messages = [message | {"weight": 0} for message in chat.messages]
+    return items
+
+
+def _pair(fields: Fields, names: list[str], reply: str | None, args: RecordArguments, auto: bool = False) -> list[Item]:
     prompts = [fields.need(name) for name in names]
     answers = fields.need(reply) if reply else None
-    if _is_messages(prompts[0]):  # TRL's conversational form: only the completion is trained
-        ending = [{"role": "assistant", "content": answers}] if isinstance(answers, str) else answers
-        messages = [message | {"weight": 0} for message in parse_messages(prompts[0])]
-        return [_chat(fields, messages + (parse_messages(ending) if ending else []), args)]
-    parts = [_text(prompt, name) for name, prompt in zip(names, prompts, strict=True)]
-    if args.add_t5_tags:
-        parts = [" ".join(f"{name}: {part}" for name, part in zip(names, parts, strict=True))]
-    prompt = args.source_prefix + "\n".join(part for part in parts if part)
+    if len(names) == 1 and _is_chat(prompts[0]):  # TRL's conversational form: only the completion is trained
+        asked = [message | {"weight": 0} for message in read_messages(fields, names[0], prompts[0])]
+        return [_chat(fields, asked + _reply(fields, reply, answers or None), args)]
 
+    # Each case is a prompt's parts, Alpaca's input, and an answer.
+    cases: list[tuple[list[Json], Json, Json]]
     if reply == "instances" and auto:
-        instances = [_Fields(instance, "an instance") for instance in _listed(answers, "instances")]
-        cases = [(instance.get("input"), instance.need("output")) for instance in instances]
+        cases = [(prompts, instance.get("input"), instance.need("output")) for instance in fields.each(reply)]
     else:
         extra = fields.get("input", "context") if auto and names == ["instruction"] else None
-        if reply == "label" and auto:  # GLUE hides a test label as -1; STS-B's are float32
-            hidden = str(answers) in ("-1", "-1.0", "")
-            answers = None if hidden else round(answers, 4) if isinstance(answers, float) else answers
-        if reply == "answers" and isinstance(answers, dict):  # SQuAD
-            answers = answers.get("text", answers)
-        cases = [(extra, answer) for answer in (answers if isinstance(answers, list) else [answers])]
+        several = _answers(fields, reply, answers, auto)
+        columns = isinstance(prompts[-1], list) and len(prompts[-1]) == len(several) > 1
+        if columns and names[-1] not in _DOCUMENTS:  # as many questions as answers: they go together
+            cells = [*prompts, extra]
+            rows = zip(*(_spread(cell, len(several)) for cell in cells), several, strict=True)
+            cases = [(row[:-2], row[-2], row[-1]) for row in map(list, rows)]
+        else:
+            cases = [(prompts, extra, answer) for answer in several]
 
-    history = []
-    for turn in _listed(fields.get("history") or [], "history"):
-        if not isinstance(turn, list) or len(turn) != 2:
-            raise BadRecord(f"'history' must list [user, assistant] pairs, not {_brief(turn)}")
-        history += [_message("user", turn[0]), _message("assistant", turn[1])]
+    earlier = fields.get("history")
+    history = [] if earlier in (None, "", "[]", []) else read_messages(fields, "history", earlier)
     chats: list[Item] = []
-    for extra, answer in cases or [(None, None)]:
-        user = _message("user", prompt)
-        if extra := "" if extra is None else _text(extra, "input"):  # the Alpaca prompt shows the two parts apart
-            user = _message("user", f"{prompt}\n{extra}") | {"input_at": len(prompt) + 1}
-        ending = [] if answer is None else [{"role": "assistant", "content": _text(answer, reply or "")}]
-        chat = _chat(fields, [*history, user, *ending], args)
-        chat.raw = auto and names == ["prompt"] and reply in ("completion", None) and not history and not chat.tools
+    for cells, extra, answer in cases or [(prompts, None, None)]:
+        parts = [_cell(fields, name, cell) for name, cell in zip(names, cells, strict=True)]
+        if args.add_t5_tags:
+            parts = [" ".join(f"{name}: {part}" for name, part in zip(names, parts, strict=True))]
+        prompt = args.source_prefix + "\n".join(part for part in parts if part)
+        user: Message = {"role": "user", "content": prompt}
+        if more := "" if is_null(extra) else _cell(fields, "input", extra):  # the Alpaca prompt shows the two apart
+            user |= {"content": f"{prompt}\n{more}", "input_at": len(prompt) + 1}
+        chat = _chat(fields, [*history, user, *_reply(fields, reply, answer)], args)
+        chat.raw = auto and names == ["prompt"] and reply in ("completion", None)
+        chat.raw &= not (history or chat.tools or _is_chat(answer))
         chats.append(chat)
     return chats
 
 
-def _chat(fields: _Fields, messages: list[Message], args: RecordArguments) -> Chat:
-    system = fields.need(args.system_column) if args.system_column else fields.get("system", "system_prompt")
-    if system not in (None, ""):
+def _spread(cell: Json, count: int) -> list[Json]:
+    return cell if isinstance(cell, list) and len(cell) == count else [cell] * count
+
+
+def _answers(fields: Fields, name: str | None, value: Json, auto: bool) -> list[Json]:
+    """A list of texts is several answers. A list of objects is one."""
+    if name == "label" and auto:  # GLUE hides a test label as -1; STS-B's are float32
+        hidden = str(value) in ("-1", "-1.0", "")
+        return [None if hidden else round(value, 4) if isinstance(value, float) else value]
+    items = value if isinstance(value, list) else [value]
+    if name == "answers" and all(isinstance(item, dict) and "text" in item for item in items):  # SQuAD
+        texts = fields.need("answers.text")
+        return texts if isinstance(texts, list) else [texts]
+    return value if isinstance(value, list) and not any(isinstance(item, dict) for item in value) else [value]
+
+
+def _reply(fields: Fields, name: str | None, value: Json) -> list[Message]:
+    if name is None or value is None:
+        return []
+    if _is_chat(value):
+        return read_messages(fields, name, value)
+    return [{"role": "assistant", "content": _cell(fields, name, value)}]
+
+
+def _cell(fields: Fields, name: str, value: Json) -> str:
+    """A column's value as text. What was not text already gets a note."""
+    if _is_chat(value):
+        raise BadRecord(f"{name!r} holds messages where text is expected. Give it alone, as --messages_column")
+    if isinstance(value, dict) or _lists_records(value):
+        fields.notes.add("an object was written as JSON text")
+        return as_json(value, name)
+    if isinstance(value, list) and len(value) > 1:
+        fields.notes.add(f"the list in {name!r} was joined with spaces")
+    return as_text(value, name)
+
+
+def _chat(fields: Fields, messages: list[Message], args: RecordArguments) -> Chat:
+    owner = fields.holder(*SYSTEM)
+    name = args.system_column or owner.first(*SYSTEM)
+    value = fields.need(name) if name else None
+    if name and not is_null(value) and (system := read_system(owner, name, value)):
         if messages[0]["role"] != "system":
-            messages = [_message("system", system), *messages]
+            messages = [{"role": "system", "content": system}, *messages]
         elif messages[0]["content"] != system:
             raise BadRecord("it has two different system prompts, one in a column and one in a message")
-    tools = [_object(tool, "a tool") for tool in _listed(fields.get("tools", "functions") or [], "tools")]
-    return Chat(messages, [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools])
+    return Chat(messages, read_tools(fields))
 
 
-def parse_messages(value: Any) -> list[Message]:
-    """OpenAI, ShareGPT or LLaMA-Factory messages, in the form that Hugging Face templates read."""
-    messages: list[Message] = []
-    waiting: list[dict[str, Any]] = []  # calls that have had no result yet
-    for number, raw in enumerate(_listed(value, "the conversation"), 1):
-        try:
-            message, only_call = _parse_message(_Fields(_object(raw, "a message")))
-        except BadRecord as bad:
-            raise BadRecord(f"message {number}: {bad}") from None
-        for i, call in enumerate(calls := message.get("tool_calls", [])):
-            call["id"] = call["id"] or f"call{number:03}{i:02}"  # Mistral's templates want nine letters or digits
-        if message["role"] == "tool" and waiting:
-            call = next((call for call in waiting if call["id"] == message.get("tool_call_id")), waiting[0])
-            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
-            waiting = [other for other in waiting if other is not call]
-        if only_call and messages and messages[-1]["role"] == "assistant":  # ShareGPT spells one turn as two
-            waiting = messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + calls
-        else:
-            waiting = calls if message["role"] == "assistant" else waiting
-            messages.append(message)
-    if not messages:
-        raise BadRecord("the conversation has no messages")
-    return messages
-
-
-def _parse_message(fields: _Fields) -> tuple[Message, bool]:
-    speaker = _key(str(fields.get("role", "from")))
-    if speaker not in _ROLES:
-        raise BadRecord(f"its role is {speaker!r}, not one of system, user, assistant, tool or their ShareGPT names")
-    role, content = _ROLES[speaker], fields.get("content", "value", "text")
-    if type(content) is str and len(fields.values) == 2 and speaker != "function_call":
-        return _message(role, content), False  # nearly every message
-    calls = [*_listed(fields.get("tool_calls", "function_call") or [], "tool_calls")]
-    reasoning = _text(fields.get("reasoning_content", "thinking", "reasoning") or "", "reasoning")
-    if speaker == "function_call":
-        content, calls = "", calls + _listed(content, "a function call")
-    elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    elif isinstance(content, list):
-        parts, content = content, ""
-        for part in (_Fields({"text": p} if isinstance(p, str) else p, "a content part") for p in parts):
-            kind, value = part.get("type") or "text", part.get("text", "value", "thinking")
-            if kind in ("text", "input_text", "output_text"):
-                content += _text(value, "text")
-            elif kind in ("reasoning", "thinking"):
-                reasoning += _text(value, "reasoning")
-            elif kind == "tool_call":
-                calls += _listed(value, "a tool call")
-            else:
-                raise BadRecord(f"a part has the type {kind!r}; only text can be trained on, not images or audio")
-    if fields.get(*_MEDIA):
-        raise BadRecord("it holds images, audio or video, and only text can be trained on")
-    message = _message(role, "" if content is None and (calls or reasoning) else content)
-    if (weight := fields.get("weight", "loss_weight")) is not None:
-        if weight not in (0, 1, "0", "1"):
-            raise BadRecord(f"its weight is {_brief(weight)}; only 0 and 1 are supported")
-        message["weight"] = int(weight)
-    extras = {"reasoning_content": reasoning, "tool_calls": [_call(call) for call in calls]}
-    extras |= {name: _text(fields.get(name) or "", name) for name in ("tool_call_id", "name")}
-    return message | {name: value for name, value in extras.items() if value}, speaker == "function_call"
-
-
-def _call(raw: Any) -> dict[str, Any]:
-    call = _object(raw, "a tool call")
-    function = _object(call.get("function") or call, "a tool call")
-    arguments = _object(function.get("arguments") or function.get("parameters") or {}, "a tool call's arguments")
-    function = {"name": _text(function.get("name"), "name"), "arguments": arguments}
-    return {"id": _text(call.get("id") or "", "id"), "type": "function", "function": function}
-
-
-def _tokens(fields: _Fields) -> list[Tokens]:
+def _tokens(fields: Fields) -> list[Tokens]:
     ids = _integers(fields, "input_ids")
     supervised = None
     for name in filter(fields.first, ("labels", "completion_mask", "assistant_masks")):
@@ -284,10 +364,8 @@ def _tokens(fields: _Fields) -> list[Tokens]:
         mask = values != (-100 if name == "labels" else 0)
         supervised = mask if supervised is None else supervised & mask
     numbers = _integers(fields, "attention_mask", len(ids)) if fields.first("attention_mask") else np.ones_like(ids)
-    if (
-        fields.first("labels")
-        and ((labels := _integers(fields, "labels")) != ids)[(labels != -100) & (numbers != 0)].any()
-    ):
+    labels = _integers(fields, "labels") if fields.first("labels") else ids
+    if ((labels != ids) & (labels != -100) & (numbers != 0)).any():
         raise BadRecord("each label must be -100 or equal its input id. Don't shift labels: training does that")
     cuts = np.flatnonzero(np.diff(numbers)) + 1
     if fields.first("seq_lengths"):
@@ -300,64 +378,14 @@ def _tokens(fields: _Fields) -> list[Tokens]:
     return [Tokens(ids[a:b], None if supervised is None else supervised[a:b]) for a, b in spans or [(0, 0)]]
 
 
-def _integers(fields: _Fields, name: str, length: int | None = None) -> np.ndarray:
+def _integers(fields: Fields, name: str, length: int | None = None) -> np.ndarray:
     value = fields.get(name)
     try:
         array = np.asarray(parse_json(value) if isinstance(value, str) else value)
     except ValueError:
         array = np.asarray(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
-        raise BadRecord(f"{name!r} must be a list of whole numbers, not {_brief(value)}")
+        raise BadRecord(f"{name!r} must be a list of whole numbers, not {brief(value)}")
     if length is not None and len(array) != length:
         raise BadRecord(f"{name!r} has {len(array)} entries for {length} input_ids")
     return array.astype(np.int64)
-
-
-def _message(role: str, content: Any) -> Message:
-    return {"role": role, "content": _text(content, f"{role} content")}
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):  # a document in sentences
-        value = " ".join(value)
-    if isinstance(value, str):
-        if len(value) > MAX_RECORD:
-            raise BadRecord(f"{name!r} is over the limit of {MAX_RECORD:,} characters")
-        return value
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return json.dumps(value) if isinstance(value, bool) else str(value)
-    raise BadRecord(f"{name!r} must be text, not {_brief(value)}")
-
-
-def _listed(value: Any, what: str) -> list[Any]:
-    """A list, from a list, one object, or the JSON of either, as a CSV cell has to hold it."""
-    value = _from_json(value, what)
-    if not isinstance(value, list | dict):
-        raise BadRecord(f"{what} must be a list, not {_brief(value)}")
-    return value if isinstance(value, list) else [value]
-
-
-def _object(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value := _from_json(value, what), dict):
-        raise BadRecord(f"{what} must be an object, not {_brief(value)}")
-    return value
-
-
-def _from_json(value: Any, what: str) -> Any:
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except BadRecord as bad:
-        raise BadRecord(f"{what}: {bad}") from None
-
-
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _is_parts(value: Any) -> bool:
-    kinds = ("text", "input_text", "output_text", "image", "image_url", "input_image", "audio", "input_audio")
-    return _is_messages(value) and value[0].get("type") in kinds
-
-
-def _brief(value: Any) -> str:
-    return "null" if value is None else repr(value)[:60]

@@ -7,23 +7,28 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cli
-from arguments import ModelArguments
+from arguments import ModelArguments, RunArguments
 from cache import Part, open_cached
 from cli import UserError
 from data_arguments import SPLITS, DataArguments
-from inputs import Source, choose_split, find_files, open_sources
+from inputs import Source, choose_split, find_files, is_local, open_sources
 from packed_folder import holds_rows, open_packed, read_manifest
 from packing import Rows, mix
 from prompts import PromptFormat
+from records import read_file
 from token_files import is_token_file, open_token_files
 from tokenize_records import Recipe
 from vocabulary import load_config, sequence_limit
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 __all__ = ["Data", "open_data"]
 
+_Split = TypeVar("_Split")
 _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
 _FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length")
@@ -34,7 +39,7 @@ _FILL = ("max_target_length", "pad_to_max_target_length")
 
 @dataclasses.dataclass
 class Data:
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     max_seq_length: int  # as asked; or more, if nothing was asked and a packed folder's rows are longer
     splits: dict[str, Rows] = dataclasses.field(default_factory=dict)
     source_names: list[str] = dataclasses.field(default_factory=list)
@@ -76,17 +81,22 @@ class Data:
 
     def about(self, args: DataArguments) -> dict[str, Any]:
         """What a packed folder's manifest says, beside its counts."""
-        about: dict[str, Any] = {
+        return {
             "sources": self.source_names,
             "template": self.template,
             "stop_token_ids": self.stop_token_ids,
+            "prompts": self.prompts and dataclasses.asdict(self.prompts),
+            "max_seq_length": self.max_seq_length,
+            "options": {name: getattr(args, name) for name in ("seed", *_OPTIONS)},
         }
-        about |= {"prompts": self.prompts and dataclasses.asdict(self.prompts), "max_seq_length": self.max_seq_length}
-        return about | {"options": {name: getattr(args, name) for name in ("seed", *_OPTIONS)}}
 
 
 def open_data(
-    args: DataArguments, tokenizer: Any, max_seq_length: int, vocab_size: int, cache: Path | None = None
+    args: DataArguments,
+    tokenizer: "PreTrainedTokenizerBase",
+    max_seq_length: int,
+    vocab_size: int,
+    cache: Path | None = None,
 ) -> Data:
     """Every rank calls this. It prints what was read, cut and dropped."""
     args = _read_blend(args)
@@ -95,8 +105,8 @@ def open_data(
     raw: list[tuple[int, Source]] = []
     weighted: list[int] = []  # the first source number of each entry of --data
     usable = {*_FOR_ANY}  # the flags that apply to at least one source
-    for role, names in zip(SPLITS, [args.data, args.validation_file, args.test_file], strict=True):
-        for name, kind, source in _entries(names, role, args, tokenizer):
+    for role in SPLITS:
+        for name, kind, source in _entries(args.names(role), role, args, tokenizer):
             manifest = read_manifest(name, tokenizer)
             own_names = manifest["sources"] if manifest and kind == "packed" else [name]
             if role != "train" and len(weighted) == len(data.source_names) == len(own_names) == 1:
@@ -118,6 +128,7 @@ def open_data(
                 _adopt(data, None, PromptFormat(continuation=True), [])
             else:
                 splits, longest = open_packed(name, manifest, number, vocab_size)
+                _note_unread_columns(name, args)
                 usable |= _admit(splits, longest, manifest.get("options", {}), name, role, args, data)
                 splits = _choose(splits, name, role, _with(args, split=None, streaming=False))  # both are done with
             parts += [(split, number, rows) for split, rows in splits.items()]
@@ -143,18 +154,20 @@ def _read_blend(args: DataArguments) -> DataArguments:
     return _with(args, data=args.data[1::2], data_weights=[float(word) for word in words])
 
 
-def _with(args: DataArguments, **changes: Any) -> DataArguments:
+def _with(args: DataArguments, **changes: object) -> DataArguments:
     """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
     changed = copy.copy(args)
     vars(changed).update(changes)
     return changed
 
 
-def _entries(names: list[str], role: str, args: DataArguments, tokenizer: Any) -> list[tuple[str, str, Source | None]]:
+def _entries(
+    names: list[str], role: str, args: DataArguments, tokenizer: "PreTrainedTokenizerBase"
+) -> list[tuple[str, str, Source | None]]:
     """Each source's name and kind, and for raw data its records."""
     if role != "train":  # these describe --data
         args = _with(args, dataset_split=None, split_glue=False)
-        if all(map(find_files, names)):
+        if all(map(is_local, names)):
             args = _with(args, dataset_config_name=None, dataset_revision=None)
     if names and args.source_lang:
         return [(source.name, "raw", source) for source in open_sources(names, args)]
@@ -170,7 +183,7 @@ def _entries(names: list[str], role: str, args: DataArguments, tokenizer: Any) -
     return entries
 
 
-def _needs_repacking(name: str, args: DataArguments, tokenizer: Any) -> bool:
+def _needs_repacking(name: str, args: DataArguments, tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Diffusion's fill changes each example's length, so rows that were planned without it are planned again."""
     manifest = read_manifest(name, tokenizer)
     if not manifest:  # someone else's rows are kept as they are, unless a flag asks for more
@@ -180,23 +193,35 @@ def _needs_repacking(name: str, args: DataArguments, tokenizer: Any) -> bool:
     return any(count["supervised"] < count["tokens"] for count in manifest["counts"].values())
 
 
-def _choose(splits: dict[str, Any], name: str, role: str, args: DataArguments) -> dict[str, Any]:
+def _note_unread_columns(name: str, args: DataArguments) -> None:
+    """Rows that are mapped in place never become records, so the first one stands for all."""
+    files = [path for paths in find_files(name).values() for path in paths]
+    rows = [row for path in files[:1] for _, row in itertools.islice(read_file(path, args), 1)]
+    for column in (column for row in rows if isinstance(row, dict) for column in row):
+        if column not in ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids"):
+            cli.notice(f"{name}: unread key {column!r} in every row")
+
+
+def _choose(splits: dict[str, _Split], name: str, role: str, args: DataArguments) -> dict[str, _Split]:
     """Those of a source's own splits that are used, under the names that they are used by."""
     if role != "train":
         return {role: choose_split(splits, name, role if role in splits else "train")}
     if args.dataset_split:
         return {"train": choose_split(splits, name, args.dataset_split)}
-    if "train" not in splits and not getattr(args, "eval_only", False):
+    if "train" not in splits and not _only_evaluates(args):
         choose_split(splits, name, "train")
     unused = [split for split in splits if split not in SPLITS]
     for split, share in zip(SPLITS[1:], args.shares()[1:], strict=True):
-        if split in splits and (
-            share or getattr(args, f"{split}_file") or (args.streaming and not args.max_samples(split))
-        ):
+        endless = args.streaming and not args.max_samples(split)
+        if split in splits and (share or args.names(split) or endless):
             unused.append(split)
     if unused:
         cli.notice(f"{name}: not using its own {' or '.join(unused)} split.")
     return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
+
+
+def _only_evaluates(args: DataArguments) -> bool:
+    return isinstance(args, RunArguments) and args.eval_only
 
 
 def _refuse(args: DataArguments, flags: list[str], reason: str) -> None:
@@ -207,7 +232,7 @@ def _refuse(args: DataArguments, flags: list[str], reason: str) -> None:
 def _admit(
     splits: dict[str, Rows],
     longest: int,
-    options: dict[str, Any],
+    options: dict[str, object],
     name: str,
     role: str,
     args: DataArguments,
@@ -243,12 +268,12 @@ def _adopt(data: Data, template: str | None, prompts: PromptFormat | None, stops
 
 def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: Path | None) -> list[Part]:
     args = recipe.args
-    home = (
-        args.cache_dir or os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    )
+    default_home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    home = args.cache_dir or os.environ.get("HF_HOME") or default_home
     parts, report = open_cached(raw, recipe, cache or Path(home, "packtrain").expanduser())
     for name, shapes in report["columns"].items():
-        cli.say(f"{name}: read {'; '.join(shapes[:3]) or 'no records'}")
+        read = [shape.partition(" (not ")[0] for shape in shapes]  # what was not read is counted in the notes
+        cli.say(f"{name}: read {'; '.join(read) or 'no records'}")
     for note, (count, where) in report["notes"].items():
         cli.say(f"  {count:,} × {note} [first: {where}]")
 
@@ -275,9 +300,8 @@ def _combine(parts: list[Part], weighted: list[int], args: DataArguments, data: 
         if weights and (empty := sorted(set(weighted) - {number for _, number, _ in mine})):
             raise UserError(f"{data.source_names[empty[0]]} has a weight, but no training examples.")
         if not any(rows.supervised for _, _, rows in mine):
-            if (share and args.data and not (split == "train" and getattr(args, "eval_only", False))) or (
-                split != "train" and getattr(args, f"{split}_file")
-            ):
+            asked_for = (share and args.data) or (split != "train" and args.names(split))
+            if asked_for and not (split == "train" and _only_evaluates(args)):
                 hint = " It has too few distinct prompts or documents for --split." if args.split else ""
                 raise UserError(f"The {split} split has no supervised token.{hint}")
             continue

@@ -12,7 +12,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +20,10 @@ import cli
 from cli import UserError
 from data_arguments import SPLITS, DataArguments
 from packing import Row, Rows, mix
+from records import refuse_pointer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["check_ids", "is_token_file", "open_token_files", "scan_ids"]
 
@@ -46,7 +50,12 @@ def is_token_file(path: Path) -> bool:
 
 
 def open_token_files(
-    files: dict[str, list[Path]], source: int, args: DataArguments, tokenizer: Any, row_size: int, vocab_size: int
+    files: dict[str, list[Path]],
+    source: int,
+    args: DataArguments,
+    tokenizer: "PreTrainedTokenizerBase",
+    row_size: int,
+    vocab_size: int,
 ) -> dict[str, Rows]:
     """The rows of one source, by split."""
     bins = {split: dict.fromkeys(path.with_suffix(".bin") for path in paths) for split, paths in files.items()}
@@ -65,8 +74,9 @@ def open_token_files(
         shares = args.shares() if split == "train" else [float(name == split) for name in SPLITS]
         cuts = [round(share * sum(sizes)) for share in (0, *itertools.accumulate(shares))]
         for file, size, before in zip(members, sizes, itertools.accumulate([0, *sizes]), strict=False):
-            for name, (a, b) in zip(SPLITS, itertools.pairwise(np.clip(np.array(cuts) - before, 0, size)), strict=True):
-                ranges[name].append((file, int(a), int(b)))
+            own_cuts = [min(max(cut - before, 0), size) for cut in cuts]
+            for name, (a, b) in zip(SPLITS, itertools.pairwise(own_cuts), strict=True):
+                ranges[name].append((file, a, b))
     splits = {}
     for split, spans in ranges.items():
         parts, left = [], args.max_samples(split) or 2**62
@@ -114,11 +124,12 @@ def _map(file: _File) -> np.ndarray:
     return np.memmap(file.path, file.dtype, "r", file.header, (file.count,)).view(np.ndarray)
 
 
-def _open(path: Path, args: DataArguments, tokenizer: Any) -> _File:
+def _open(path: Path, args: DataArguments, tokenizer: "PreTrainedTokenizerBase") -> _File:
     try:
         size = path.stat().st_size
         with path.open("rb") as stream:
             head = stream.read(1024)
+        refuse_pointer(path, head)
         if path.with_suffix(".idx").exists():
             return _open_megatron(path, size)
     except OSError as error:
@@ -139,7 +150,8 @@ def _open(path: Path, args: DataArguments, tokenizer: Any) -> _File:
     if size % dtype.itemsize or size < 2 * dtype.itemsize:
         raise UserError(f"{path} is cut off or empty: {size:,} bytes are not two or more whole {dtype.name} ids.")
     halves = np.frombuffer(head, "<u2")
-    if not args.token_dtype and size % 4 == 0 and len(halves) > 32 and halves[1::2].max() < 4 <= np.median(halves[::2]):
+    wide = len(halves) > 32 and halves[1::2].max() < 4 <= np.median(halves[::2])  # every other half is nearly zero
+    if wide and size % 4 == 0 and not args.token_dtype:
         raise UserError(f"{path} looks like 32-bit ids. Say which with --token_dtype uint32 or uint16.")
     if path.with_name("meta.pkl").exists():
         cli.notice(f"{path} has a vocabulary of its own in meta.pkl, which is not read: its ids are used as they are.")
@@ -199,5 +211,5 @@ def _rows(file: _File, a: int, b: int, source: int, row_size: int, vocab_size: i
     step = max((end - begin) // 256, 1 << 16)
     for at in range(begin, end, step):
         digest.update(_read_block(file, at, min(end - at, step if file.count < 1 << 24 else 1 << 10)).tobytes())
-    count = -((begin - end) // row_size)
+    count = (end - begin + row_size - 1) // row_size
     return Rows(count, read, count if documents is None else b - a, end - begin, end - begin, digest.hexdigest())
