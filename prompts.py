@@ -115,7 +115,7 @@ def load_prompts(args: RecordArguments, tokenizer: Any) -> list[Prompt]:
     for where, record in _records(style.args, tokenizer):
         notes: set[str] = set()
         try:
-            items, _ = parse_record(record, style.args, need_reply=False)
+            items, _ = parse_record(record, style.args, need_reply=False, notes=notes)
             found = [_prompt(item, style, tokenizer, notes, where) for item in items]
         except BadRecord as bad:
             if not args.skip_bad_records:

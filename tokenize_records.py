@@ -3,18 +3,22 @@
 import dataclasses
 import hashlib
 import itertools
+import re
 from typing import Any
 
 import numpy as np
 
+from chat_formats import start_of
 from cli import UserError
 from data_arguments import DataArguments
-from records import BadRecord, Located
+from records import BadRecord, Located, text_blocks
 from shapes import Chat, Item, Text, Tokens, parse_record
 from templates import Template, template_source
 from tokenizing import Encoder, Span, mark
 
 __all__ = ["Example", "Outcome", "Recipe", "digest", "tokenize_records"]
+
+_AT_ONCE = 1 << 20  # characters
 
 
 class Recipe:
@@ -60,14 +64,27 @@ def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
     pieces: list[tuple[Outcome, Item, str, list[Span] | None]] = []
     for outcome, (_, record) in zip(outcomes, records, strict=True):
         try:
-            items, outcome.columns = parse_record(record, recipe.args)
+            items, outcome.columns = parse_record(record, recipe.args, notes=outcome.notes)
+            items = [part for item in items for part in _in_parts(item)]
             pieces += [(outcome, item, *piece) for item in items for piece in _render(item, recipe, outcome.notes)]
         except BadRecord as bad:
             outcome.error = str(bad)
-    encoded = recipe.encoder.encode([piece[2] for piece in pieces], [piece[3] for piece in pieces])
-    for (outcome, item, text, _), tokens in zip(pieces, encoded, strict=True):
-        outcome.examples.append(_example(item, text, tokens, recipe, outcome))
+    # The tokenizer holds some 200 bytes for each character that it is given, so it gets a bounded group at a time.
+    ends = itertools.accumulate(len(text) for _, _, text, _ in pieces)
+    for _, numbered in itertools.groupby(zip(ends, pieces, strict=True), lambda pair: pair[0] // _AT_ONCE):
+        group = [piece for _, piece in numbered]
+        encoded = recipe.encoder.encode([piece[2] for piece in group], [piece[3] for piece in group])
+        for (outcome, item, text, _), tokens in zip(group, encoded, strict=True):
+            outcome.examples.append(_example(item, text, tokens, recipe, outcome))
     return outcomes
+
+
+def _in_parts(item: Item) -> list[Item]:
+    """A very long document is cut as a text file is."""
+    if not isinstance(item, Text) or len(item.text) <= _AT_ONCE:
+        return [item]
+    blocks = text_blocks(item.text[at : at + (1 << 16)] for at in range(0, len(item.text), 1 << 16))
+    return [Text(block["text"], item.first and block.first, item.last and block.last) for block in blocks]
 
 
 def _render(item: Item, recipe: Recipe, notes: set[str]) -> list[tuple[str, list[Span] | None]]:
@@ -79,10 +96,38 @@ def _render(item: Item, recipe: Recipe, notes: set[str]) -> list[tuple[str, list
     template = recipe.template_for(item)
     chats = _exchanges(item, "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges)
     if args.train_on == "all":
-        if any(message.get("weight") == 0 for message in item.messages if message["role"] == "assistant"):
+        if any(m.get("weight") == 0 or "masked_spans" in m for m in item.messages if m["role"] == "assistant"):
             notes.add("--train_on all also trains on replies of weight 0")
         return [(template.whole(chat, args.max_source_length, notes), None) for chat in chats] or [("", [])]
-    return [turn for chat in chats for turn in template.turns(chat, args.max_source_length, notes)] or [("", [])]
+    return [turn for chat in chats for turn in _turns(template, chat, args.max_source_length, notes)] or [("", [])]
+
+
+def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[str]) -> list[tuple[str, list[Span]]]:
+    """The template's texts, with the masked parts of replies taken out of their spans."""
+
+    def place(i: int, length: int, reply: str) -> int:
+        """Where the first `length` units of message i end: where its reply parts from a reply of only those."""
+        start = start_of(chat.messages[i], length)
+        if length == 0 or start == start_of(chat.messages[i], length + 1):
+            return length and len(reply)  # the markup around a reply goes with its first part and its last
+        history = [message | {"weight": 0} for message in chat.messages[:i]]
+        [(text, [(a, b)])] = template.turns(Chat([*history, start], chat.tools), source_limit, set())
+        atoms = zip(template.atom.findall(reply), template.atom.findall(text[a:b]), strict=False)
+        shared = "".join(atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], atoms))
+        words = re.findall(r"\w+", f"{start.get('reasoning_content', '')} {start['content']}")
+        if words and words[-1] in text[a:b] and words[-1] not in shared:
+            raise BadRecord("the chat template rearranges a reply, so its part of weight 0 can't be placed")
+        return len(shared)
+
+    replies = (i for i, m in enumerate(chat.messages) if i and m["role"] == "assistant" and m.get("weight", 1))
+    turns = template.turns(chat, source_limit, notes)
+    for text, spans in turns:
+        edges = []
+        for (start, end), i in zip(spans, replies, strict=False):
+            masked = itertools.chain(*chat.messages[i].get("masked_spans", []))
+            edges += [start, *(start + place(i, length, text[start:end]) for length in masked), end]
+        spans[:] = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    return turns
 
 
 def _exchanges(chat: Chat, mode: str) -> list[Chat]:
