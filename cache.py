@@ -184,10 +184,8 @@ def _tokenize(
     ids = itertools.count()  # dropped examples keep their numbers, so that an id leads back to its record
     jobs = [(number, source, split) for number, source in sources for split in source.splits]
     for number, source, split in jobs:
-        left, shortest = (
-            _quota(args, split),
-            args.min_train_seq_length if split == "train" else args.min_eval_seq_length,
-        )
+        left = _quota(args, split)
+        _, shortest = _minimum(args, split)
         bar = tqdm(desc=f"tokenizing {source.name}", unit=" records", delay=2, leave=False, disable=None)
         with bar, contextlib.closing(_outcomes(source.splits[split](), recipe)) as outcomes:
             for outcome in _split_texts(outcomes, recipe.max_seq_length):
@@ -240,6 +238,12 @@ def _quota(args: DataArguments, split: str) -> float:
     if split == "train" and args.split:
         return limit / (args.shares()[0] or 1) if args.streaming else np.inf
     return limit
+
+
+def _minimum(args: DataArguments, split: str) -> tuple[str, int]:
+    if split == "train":
+        return "--min_train_seq_length", args.min_train_seq_length
+    return "--min_eval_seq_length", args.min_eval_seq_length
 
 
 _recipe: Recipe  # of a worker process
@@ -313,10 +317,10 @@ def _select(table: np.ndarray, args: DataArguments, notes: dict[str, Any]) -> np
             done = np.concatenate([done, table[pool]])
             done = done[np.argsort(done["group"], kind="stable")]
         for index, split in enumerate(SPLITS):
-            flag = "min_train_seq_length" if split == "train" else "min_eval_seq_length"
+            flag, shortest = _minimum(args, split)
             here = mine & (table["split"] == index)
-            short = here & (table["length"] < getattr(args, flag))
-            _count(notes, f"dropped: shorter than --{flag} {getattr(args, flag)}", split, int(short.sum()))
+            short = here & (table["length"] < shortest)
+            _count(notes, f"dropped: shorter than {flag} {shortest}", split, int(short.sum()))
             keep[short] = False
             keep[np.flatnonzero(here & ~short)[args.max_samples(split) or len(table) :]] = False
     return table[keep]

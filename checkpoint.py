@@ -7,7 +7,7 @@ import re
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ def save(
     net: Any,
     optimizer: torch.optim.Optimizer | None,
     world: World,
-    record: dict[str, Any],
+    record: Mapping[str, object],
     describe: Callable[[Path], None],
 ) -> None:
     """Write aside, flush, then rename. describe() adds what makes the folder a model: config and tokenizer."""
@@ -190,8 +190,10 @@ def damage(folder: Path, world: World) -> str | None:
     except (OSError, ValueError, KeyError, TypeError):
         return f"its {_RECORD} can't be read"
     found = _checksums(folder, list(expected), world)
-    wrong = next((name for name, crc in expected.items() if found[name] != crc), None)
-    return wrong and f"{wrong} {'is missing' if found[wrong] < 0 else 'has changed'}"
+    for name, crc in expected.items():
+        if found[name] != crc:
+            return f"{name} is missing" if found[name] < 0 else f"{name} has changed"
+    return None
 
 
 class _MetadataOnly(pickle.Unpickler):

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,7 @@ def write(path: Path, content: str | bytes) -> None:
         publish(draft, path)
 
 
-def to_json(record: dict[str, Any]) -> str:
+def to_json(record: Mapping[str, object]) -> str:
     """One line of strict JSON, which has no NaN or Infinity: they become null."""
     return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
@@ -163,7 +163,7 @@ def check_free(folder: Path, names: Iterable[str], recorded: Collection[str]) ->
             )
 
 
-def check_unread(paths: Iterable[Path], flags: dict[str, Any]) -> None:
+def check_unread(paths: Iterable[Path], flags: dict[str, object]) -> None:
     """Refuse to delete or replace these files if the flags make the command read one of them."""
     doomed = {path.resolve() for path in paths if path.exists()}
     for flag, name, path in _inputs(flags) if doomed else ():
@@ -171,7 +171,7 @@ def check_unread(paths: Iterable[Path], flags: dict[str, Any]) -> None:
             raise cli.UserError(f"--{flag} {name} reads {path}, which would be overwritten. Write elsewhere.")
 
 
-def _inputs(flags: dict[str, Any]) -> Iterator[tuple[str, str, Path]]:
+def _inputs(flags: dict[str, object]) -> Iterator[tuple[str, str, Path]]:
     """Each flag, value and file that is read. They are found from the values, so a fork's flags count too."""
     for flag, value in flags.items():
         for name in value if isinstance(value, list) else [value]:

@@ -22,7 +22,7 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
 
     `inputs` is the command's flags, or only its --data.
     """
-    flags = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
+    flags: dict[str, object] = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
     disk.check_unread([path, _scores_file(path)], flags)
     if path.exists() and not _holds_completions(path):
         raise UserError(f"--output_file {path} exists, and generate.py did not write it. Choose another name.")
@@ -98,8 +98,9 @@ def table(scores: Scores) -> str:
 
 def save_scores(path: Path, scores: Scores) -> None:
     """One key per score, beside those already there. With several step counts, each holds a value per count."""
-    first, file = next(iter(scores.values())), _scores_file(path)
-    values = first if len(scores) == 1 else {key: {n: row[key] for n, row in scores.items()} for key in first}
+    file, first = _scores_file(path), next(iter(scores.values()))
+    by_steps = {key: {steps: row[key] for steps, row in scores.items()} for key in first}
+    values = first if len(scores) == 1 else by_steps
     kept = _read_scores(path) or {}
     if kept and file.stat().st_mtime < path.stat().st_mtime:
         cli.notice(f"{path} was edited after it was scored, so the earlier scores are dropped.")

@@ -67,7 +67,7 @@ def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -
         cli.say(f"Replaced the old rows in {folder}: {', '.join(old)}")
 
 
-def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", about: dict[str, Any]) -> None:
+def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", about: dict[str, object]) -> None:
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
     size = max(tokenizer.get_vocab().values()) + 1
     known = {"name": tokenizer.name_or_path, "size": size, "fingerprint": vocabulary_digest(tokenizer, size)}
@@ -76,7 +76,7 @@ def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", 
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def _write_split(folder: Path, rows: Rows) -> dict[str, Any]:
+def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     """What Dataset.save_to_disk writes, but a few rows at a time and without a second copy."""
     import pyarrow as pa
 
@@ -85,7 +85,8 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, Any]:
     counts = {"rows": len(rows), "examples": 0, "tokens": 0, "supervised": 0}
     folder.mkdir(parents=True)
     with pa.OSFile(str(folder / _SHARD), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        stream, size = iter(rows), max(1, (1 << 19) * len(rows) // rows.tokens)
+        stream = iter(rows)
+        size = max(1, (1 << 19) * len(rows) // rows.tokens)  # rows in about half a million tokens
         while batch := list(itertools.islice(stream, size)):
             values = {name: np.concatenate([row[name] for row in batch]) for name in _COLUMNS}
             edges = {name: np.cumsum([0, *(len(row[name]) for row in batch)], dtype=np.int32) for name in columns}
@@ -94,7 +95,7 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, Any]:
             counts["examples"] += len(values["seq_lengths"])
             counts["tokens"] += len(values["input_ids"])
             counts["supervised"] += int((values["labels"] != -100).sum())
-    state: dict[str, Any] = {"_data_files": [{"filename": _SHARD}], "_fingerprint": rows.digest[:16], "_split": None}
+    state: dict[str, object] = {"_data_files": [{"filename": _SHARD}], "_fingerprint": rows.digest[:16], "_split": None}
     state |= {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
     (folder / "state.json").write_text(json.dumps(state))
     (folder / "dataset_info.json").write_text("{}")

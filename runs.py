@@ -13,7 +13,8 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,6 +29,9 @@ import run_folder
 from arguments import ModelArguments, RunArguments
 from optimization import LossScale
 from parallel import DTYPES, World
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 __all__ = ["Run", "announce", "guarded"]
 
@@ -114,7 +118,7 @@ def announce(args: RunArguments, world: World, net: Any, data: Any, steps: int, 
         )
 
 
-def _identity(args: Any, model: Any, data: Any) -> dict[str, Any]:
+def _identity(args: Any, model: "PreTrainedModel", data: Any) -> dict[str, Any]:
     """What a resumed run must share with its checkpoint, under the names that an error should use."""
     weights = trained = 0
     for name, parameter in model.named_parameters():
@@ -126,7 +130,8 @@ def _identity(args: Any, model: Any, data: Any) -> dict[str, Any]:
     config = {f"the model's {key}": value for key, value in model.config.to_dict().items() if key not in volatile}
     flags = ["global_batch_size", "seed", "optim", "from_scratch", "use_lora", "lora_rank", "lora_alpha"]
     flags += ["block_diag_attn", "metric_for_best_model"]
-    identity = {f"--{flag}": getattr(args, flag, None) for flag in flags} | {"--model's weights": weights} | config
+    identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
+    identity |= {"--model's weights": weights} | config
     identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
@@ -243,7 +248,9 @@ class Run:
     def due(self, number: int, every: int | None) -> bool:
         return number == self.steps or (every is not None and number % every == 0)
 
-    def log_step(self, loss: Any, grad_norm: float, tokens: int, flops: float = 0, **counts: int) -> None:
+    def log_step(
+        self, loss: torch.Tensor | float, grad_norm: float, tokens: int, flops: float = 0, **counts: int
+    ) -> None:
         """loss, flops and counts are this rank's parts. They are summed over the ranks that have other rows."""
         if self.log:
             self.log.advance()
@@ -281,7 +288,8 @@ class Run:
             if self.args.output_dir:
                 run_folder.append_scores(self.folder, progress.to_json(record))
         if split == "validation" and (name := self.args.metric_for_best_model):
-            value, sign = scores[f"eval_{name}"], 1 if metrics.greater_is_better(name) else -1
+            value = scores[f"eval_{name}"]
+            sign = 1 if metrics.greater_is_better(name) else -1
             if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
                 self.best = {"step": self.step, "value": value}
 
@@ -298,9 +306,15 @@ class Run:
             return
         if self.log:
             self.log.sync()
-        record = {"step": self.step, "best": self.best, "loss_scale": vars(self.loss_scale)}
-        record |= {"identity": self.identity, "args": self._flags(), "date": self.args.run_start.date}
-        record["window"] = self._sum_window()
+        record = {
+            "step": self.step,
+            "best": self.best,
+            "loss_scale": vars(self.loss_scale),
+            "identity": self.identity,
+            "args": self._flags(),
+            "date": self.args.run_start.date,
+            "window": self._sum_window(),
+        }
         path = self.folder / f"checkpoint-{self.step}"
         checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
         self.saved_step = self.step
@@ -310,14 +324,16 @@ class Run:
         """Archive, then delete the oldest; never the newest, the best, or one that is not archived yet."""
         found, url = checkpoint.listed(self.folder), self.args.archive_url
         safe = [path for path in found if not url or checkpoint.archive(path, url)]
-        for path in found[: -(self.args.save_total_limit or len(found))]:
-            if path in safe and not (self.best and path.name == f"checkpoint-{self.best['step']}"):
+        limit = self.args.save_total_limit
+        for path in found[:-limit] if limit else []:
+            is_best = self.best and path.name == f"checkpoint-{self.best['step']}"
+            if path in safe and not is_best:
                 cli.say(f"Deleting {path}, for --save_total_limit.")
                 checkpoint.remove(path)
 
     # ------------------------------------------------------------ stopping
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT and self.world.size == 1:
             raise KeyboardInterrupt  # a second Ctrl-C doesn't wait
         self.signal = number
@@ -332,12 +348,17 @@ class Run:
 
     # ------------------------------------------------------------ the model as a whole
 
-    def _as_model(self, folder: Path) -> Any:
+    def _as_model(self, folder: Path) -> ModelArguments:
         """The arguments that open one of this run's checkpoints."""
-        keep = ("cache_dir", "token", "trust_remote_code", "allow_pickle")
-        return ModelArguments(model=str(folder), **{name: getattr(self.args, name) for name in keep})
+        return ModelArguments(
+            model=str(folder),
+            cache_dir=self.args.cache_dir,
+            token=self.args.token,
+            trust_remote_code=self.args.trust_remote_code,
+            allow_pickle=self.args.allow_pickle,
+        )
 
-    def whole_model(self) -> Any:
+    def whole_model(self) -> "PreTrainedModel":
         """The current weights, unsplit, to generate with. With several processes that is a copy on each."""
         if self.world.mesh is None:
             return self.net.model

@@ -15,7 +15,10 @@ import tiny
 from samples import pairs, write
 
 import checkpoint
+import cli
 import disk
+import run_folder
+import train
 from cli import UserError
 
 slow = pytest.mark.slow
@@ -98,10 +101,11 @@ def test_no_recorded_name_leads_out_of_the_folder(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("first_release", [False, True])
-def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, first_release, capsys):
-    if first_release:  # killed as it moved its model in, and so listing nothing
-        shutil.copy(jobs.ROOT / "tests/stored/v1/full/run.json", run)
+@pytest.mark.parametrize("listed", ["everything", "the model", "nothing"])
+def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, capsys):
+    if listed != "everything":  # by the first release: finished, or killed as it moved its model in
+        files = json.loads((run / "run.json").read_text())["files"] if listed == "the model" else []
+        write(run / "run.json", [{"format_version": 1, "finished": bool(files), "files": files, "launcher": 1}])
     shutil.copytree(run / "checkpoint-2", run / "checkpoint-2-best")
     mine = {name: content for name, content in contents(run).items() if "best" in name}
     mine |= put(run, "checkpoint-2.tar.gz", "model_v1.safetensors", "wandb/notes", "tensorboard/notes", ".a.partial")
@@ -190,6 +194,18 @@ def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, m
         with jobs.stopping_after(1 + resumes), pytest.raises(jobs.Stopped):
             jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
         assert ("Resuming from" in capsys.readouterr().out) == resumes
+
+
+@slow
+def test_one_surviving_node_makes_it_a_restart(flags, run):
+    args = cli.parse(train.Args, [*flags, "--output_dir", run, OVERWRITE])
+    run_folder.prepare(args, {"first node": "1", "second node": "1"})
+    run_folder.add_log(run / "log")
+    put(run, "log")
+    run_folder.prepare(args, {"a spare node": "2", "second node": "2"})
+    assert (run / "log").exists()
+    run_folder.prepare(args, {"another job's node": "3"})
+    assert not (run / "log").exists()
 
 
 # ---------------------------------------------------------------- the other scripts

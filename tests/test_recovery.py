@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import zlib
+from pathlib import Path
 from pkgutil import resolve_name
 from unittest import mock
 
@@ -147,7 +148,7 @@ def test_another_run_is_refused_by_name_and_nothing_is_lost(base, stopped, tmp_p
 
 
 def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, monkeypatch, capsys):
-    """The run is the first release's, and the reader has changed since: here it takes no notice of the last record."""
+    """The run is the first release's, and the reader has changed since: here it leaves out the last record."""
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
     flags = [*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache"]
     outcomes = cache._outcomes
@@ -156,6 +157,11 @@ def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, mon
         jobs.run(*flags)
     with pytest.raises(UserError, match="--seed was 42"):
         jobs.run(*flags, "--allow_data_change", "--seed", 1)
+    # The exact way on: the rows as the first release packed them.
+    jobs.run(*RUNS["full"][1].split(), "--use_lora", "--lora_rank", 2, "--output_dir", shutil.copytree("lora", "exact"))
+    expected = json.loads(Path("expected.json").read_text())["lora"]
+    assert [line["loss"] for line in jobs.records("exact")] == pytest.approx(expected, rel=1e-4)
+
     before = jobs.records("lora")
     with jobs.stopping_after(3), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--allow_data_change", "--save_steps", 1)

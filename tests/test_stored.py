@@ -40,3 +40,15 @@ def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
         flags = ["--model", model, "--prompt", "1 + 1?", "--max_new_tokens", 4, "--output_file", f"{model[0:3]}.jsonl"]
         generate.main(cli.parse(generate.Args, flags))
     assert (stored / "exp.jsonl").read_text() == (stored / f"{name[:3]}.jsonl").read_text() != ""
+
+
+@pytest.mark.slow
+def test_a_run_that_lists_its_logs_resumes_and_is_overwritten(stored):
+    """The "full" run again, with --logging_steps 4 and the keys that later releases added to version 1."""
+    shutil.copytree(jobs.ROOT / "tests/stored/v1-listed", "listed")
+    flags = [*RUNS["full"][1].split(), "--logging_steps", 4, "--output_dir", "listed"]
+    jobs.run(*flags)
+    expected = json.loads((stored / "expected.json").read_text())["full"]
+    assert [line["mean_loss"] for line in jobs.records("listed")] == pytest.approx([sum(expected) / 4], rel=1e-4)
+    jobs.run(*flags, "--overwrite_output_dir", "--max_steps", 1)
+    assert [path.name for path in stored.glob("listed/checkpoint-*")] == ["checkpoint-1"]
