@@ -37,17 +37,10 @@ from tokenizing import unmark
 __all__ = ["Part", "open_cached"]
 
 _VERSION = 1
-_CODE: tuple[str, ...] = (
-    "records",
-    "inputs",
-    "shapes",
-    "templates",
-    "tokenizing",
-    "tokenize_records",
-    "packing",
-    "cache",
-)
-_CODE += ("record_fields", "chat_formats")
+_CODE = (
+    "records", "inputs", "shapes", "templates", "tokenizing", "tokenize_records", "packing", "cache",
+    "record_fields", "chat_formats",
+)  # fmt: skip
 _FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest")
 _EXAMPLE = np.dtype(list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8"], strict=True)))
 _ENTRY = struct.Struct("<qiiiBqQQ")

@@ -84,6 +84,8 @@ def read_start(args: RunArguments, launchers: dict[str, str]) -> Start:
     """From the checkpoints that this command will carry on from. Without any, the run starts today."""
     folder = Path(args.output_dir)
     for path in [] if args.eval_only or _starts_afresh(args, launchers) else checkpoint.listed(folder):
+        if not all((path / name).exists() for name in checkpoint.files(path)):
+            continue  # a kill came while it was being deleted
         with contextlib.suppress(OSError, ValueError, KeyError):  # resuming reports a damaged one
             record, adapter, rows = checkpoint.read_record(path), path / "adapter_config.json", None
             if adapter.exists() and not record["args"]["freeze_embedding"]:

@@ -43,6 +43,16 @@ def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
 
 
 @pytest.mark.slow
+def test_a_half_deleted_checkpoint_is_passed_over_and_pruned(stored):
+    old = shutil.copytree(stored / "lora/checkpoint-2", stored / "lora/checkpoint-1")
+    (old / "adapter_config.json").unlink()
+    jobs.run(*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache", "--save_total_limit", 1)
+    expected = json.loads((stored / "expected.json").read_text())["lora"]
+    assert [line["loss"] for line in jobs.records("lora")] == pytest.approx(expected, rel=1e-4)
+    assert not old.exists()
+
+
+@pytest.mark.slow
 def test_a_run_that_lists_its_logs_resumes_and_is_overwritten(stored):
     """The "full" run again, with --logging_steps 4 and the keys that later releases added to version 1."""
     shutil.copytree(jobs.ROOT / "tests/stored/v1-listed", "listed")
