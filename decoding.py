@@ -1,23 +1,25 @@
 """Text from a causal model: greedy, sampled or by beam search, the same in a batch as alone."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
 import patches
+import templates
 
 __all__ = ["attention_for", "before_stop", "check_causal", "complete", "context_length", "decode"]
 
 
 def complete(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     prompts: list[list[int]],
     max_new_tokens: int = 256,
     batch_size: int = 8,
@@ -31,21 +33,25 @@ def complete(
     stop_strings: Sequence[str] = (),
     on_text: Callable[[str], None] | None = None,
     on_batch: Callable[[int], object] | None = None,
+    probabilities: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> list[str]:
     """What the model writes after each prompt, up to its end token.
 
     A prompt's draws depend on the seed and its entry in indices (by default its place in the list) alone.
     on_text gets the text so far after each token (one prompt, no beams); on_batch, the size of each finished batch.
+    `probabilities` turns logits (rows, vocabulary) into what is sampled, in place of temperature, top_k and top_p.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # LoRA's layers are inside it
     indices = range(len(prompts)) if indices is None else indices
-    ends = model.generation_config.eos_token_id
-    ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, *stop_token_ids} - {None})
+    known = model.generation_config.eos_token_id
+    known = known if isinstance(known, list) else [known]
+    ends = sorted({*known, tokenizer.eos_token_id, *stop_token_ids} - {None})
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     prompts = [list(prompt) or [start] for prompt in prompts]
     budgets = _budgets(prompts, indices, max_new_tokens, context_length(model.config))
-    warpers: list[Any] = [transformers.TopKLogitsWarper(top_k)] if top_k else []
-    warpers += [transformers.TopPLogitsWarper(top_p)] if top_p else []
+    if temperature and not probabilities:
+        probabilities = functools.partial(_stock_probabilities, temperature=temperature, top_k=top_k, top_p=top_p)
+    to_text = _decoder(tokenizer)
     completions: dict[int, str] = {}
     unfinished: list[bool] = []
 
@@ -53,18 +59,17 @@ def complete(
         width = max(len(prompts[row]) for row in rows)
         input_ids = torch.tensor([[0] * (width - len(prompts[row])) + prompts[row] for row in rows])
         mask = torch.arange(width) >= width - torch.tensor([[len(prompts[row])] for row in rows])
-        generators = [np.random.default_rng([seed, indices[row]]) for row in rows] if temperature else []
+        generators = [np.random.default_rng([seed, indices[row]]) for row in rows]
 
         def texts(ids: torch.Tensor) -> list[str]:  # (rows, or rows x beams; width + new)
             owners = np.repeat(rows, len(ids) // len(rows))
-            return [
-                decode(tokenizer, prompts[o], new, ends) for o, new in zip(owners, ids[:, width:].tolist(), strict=True)
-            ]
+            written = zip(owners, ids[:, width:].tolist(), strict=True)
+            return [_decode(to_text, prompts[owner], new, ends) for owner, new in written]
 
         def draw(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            return _draw(logits, temperature, warpers, generators)
+            return _draw(probabilities(logits), generators) if probabilities else logits
 
-        def watch(ids: torch.Tensor, _: Any, **__: Any) -> torch.Tensor:
+        def watch(ids: torch.Tensor, _: torch.Tensor, **__: object) -> torch.Tensor:
             so_far = texts(ids)
             if on_text:
                 on_text(_settled(so_far[0], stop_strings))
@@ -78,7 +83,7 @@ def complete(
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else 0,
             use_cache=True,
-            logits_processor=[draw] if temperature else None,
+            logits_processor=[draw],
             stopping_criteria=[watch] if on_text or stop_strings else None,
             **({"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}),  # training's
         )
@@ -105,25 +110,25 @@ def before_stop(text: str, stop_strings: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stop_strings if stop in text), default=None)]
 
 
-def check_causal(config: Any, what: str) -> None:
+def check_causal(config: PreTrainedConfig, what: str) -> None:
     """transformers would run an encoder left to right too, with only a warning and nonsense for a result."""
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         raise cli.UserError(f"{what} is an encoder ({config.model_type}), not a causal model. Name another.")
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
-def attention_for(model: Any) -> str:
+def attention_for(model: PreTrainedModel) -> str:
     """A stock attention that is exact. SDPA has no softcap: it refuses one or, in transformers 5.17, ignores it."""
     softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not softcap else "eager"
 
 
 @contextlib.contextmanager
-def _for_decoding(model: Any) -> Iterator[None]:
+def _for_decoding(model: PreTrainedModel) -> Iterator[None]:
     """Set aside training mode, packed attention and generation_config.json, whose defaults would change decoding."""
     training, attention, defaults = model.training, model.config._attn_implementation, model.generation_config
     if switch := attention != attention_for(model):
@@ -159,26 +164,43 @@ def _batches(lengths: list[int], kinds: list[int], batch_size: int) -> Iterator[
             yield rows
 
 
-def _draw(logits: torch.Tensor, temperature: float, warpers: list[Any], generators: list[Any]) -> torch.Tensor:
-    """Sample each row of (rows, vocabulary) with its own generator, and leave greedy search only that token."""
+def _stock_probabilities(
+    logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float | None
+) -> torch.Tensor:
     logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
-    for warper in warpers:
-        logits = warper(None, logits)
-    cumulative = logits.softmax(-1).cpu().double().cumsum(-1)  # float32 sums would lose the rare tokens
+    if top_k:
+        logits = transformers.TopKLogitsWarper(top_k)(None, logits)
+    if top_p:
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)
+    return logits.softmax(-1)
+
+
+def _draw(probabilities: torch.Tensor, generators: list[np.random.Generator]) -> torch.Tensor:
+    """Sample each row of (rows, vocabulary) with its own generator. Returns logits that leave only that token."""
+    cumulative = probabilities.cpu().double().cumsum(-1)  # float32 sums would lose the rare tokens
     if cumulative[:, -1].isnan().any():
         raise cli.UserError("The model's logits are not finite. Try --precision fp32, or an earlier checkpoint.")
     points = torch.tensor([[generator.random()] for generator in generators], dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, points * cumulative[:, -1:], right=True).to(logits.device)
-    return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, 0.0)
+    tokens = torch.searchsorted(cumulative, points * cumulative[:, -1:], right=True).to(probabilities.device)
+    return torch.full_like(probabilities, -torch.inf).scatter_(-1, tokens, 0.0)
 
 
-def decode(tokenizer: Any, prompt: list[int], new: list[int], ends: list[int]) -> str:
-    """Decoded after the prompt's last tokens, since SentencePiece drops a space from the start of a text."""
+def decode(tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int], ends: list[int]) -> str:
+    """The new tokens' text up to an end token. Of special tokens, only the markup of reasoning and tool calls shows."""
+    return _decode(_decoder(tokenizer), prompt, new, ends)
+
+
+def _decoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[list[int]], str]:
+    if getattr(tokenizer, "chat_template", None):
+        return templates.own_template(tokenizer).decode
+    return lambda ids: tokenizer.batch_decode([ids], skip_special_tokens=True, clean_up_tokenization_spaces=False)[0]
+
+
+def _decode(to_text: Callable[[list[int]], str], prompt: list[int], new: list[int], ends: list[int]) -> str:
     new = list(itertools.takewhile(lambda token: token not in ends, new))
-    lead, whole, alone = tokenizer.batch_decode(
-        [prompt[-4:], prompt[-4:] + new, new], skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
-    return whole[len(lead) :] if whole.startswith(lead) else alone
+    # After the prompt's last tokens, since SentencePiece drops a space from the start of a text.
+    lead, whole = to_text(prompt[-4:]), to_text(prompt[-4:] + new)
+    return whole[len(lead) :] if whole.startswith(lead) else to_text(new)
 
 
 def _settled(text: str, stop_strings: Sequence[str]) -> str:

@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 import cli
 import metrics
 import model_parallel
 import parallel
 import prompts
+import templates
 from arguments import RunArguments
 from batches import Batcher
+from packing import Rows
 from parallel import World
 
 __all__ = ["causal_loss", "check_splits", "generation_scores", "loss_scores"]
@@ -61,12 +64,18 @@ def loss_scores(totals: Tensor, source_names: Sequence[str]) -> dict[str, float]
 
 
 def generation_scores(
-    args: RunArguments, world: World, rows: Any, tokenizer: Any, complete: Callable[[list[Any], list[int]], list[str]]
+    args: RunArguments,
+    world: World,
+    rows: Rows,
+    tokenizer: PreTrainedTokenizerBase,
+    complete: Callable[[list[prompts.Prompt], list[int]], list[str]],
 ) -> dict[str, float]:
     """--metrics on the split's first prompts. complete(prompts, their numbers) gets this rank's share."""
     asked = prompts.prompts_from_rows(rows, tokenizer, args.max_eval_generations)
     mine = np.array_split(np.arange(len(asked)), world.size)[world.rank].tolist()
     texts = [text for part in world.gather(complete([asked[i] for i in mine], mine)) for text in part]
+    reader = templates.own_template(tokenizer)
+    texts = [reader.split_reply(text)[1] for text in texts]  # reasoning is not scored
     inputs, references = [prompt.text for prompt in asked], [prompt.references for prompt in asked]
     scores = world.on_first(
         lambda: metrics.score(args.metrics, inputs, texts, references, tokenizer, args, world.device)

@@ -13,17 +13,23 @@ from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import cli
-from arguments import ModelArguments
+from arguments import MetricArguments, ModelArguments
 from cli import UserError
 from data_arguments import RecordArguments
 from diffusion_arguments import SamplerArguments
-from metrics import MetricArguments, needs_tokenizer
+from metrics import needs_tokenizer
 
 
 @dataclass
 class Args(RecordArguments, MetricArguments, SamplerArguments):
-    """Generating."""
+    """Generating.
 
+    The flags that name columns and templates are in data_arguments.py, and diffusion's in diffusion_arguments.py.
+    """
+
+    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # prompts, in any form that training reads; replies are references
+    metrics: list[str] = field(default_factory=list)  # such as exact_match,rouge; docs/evaluation.md lists them
     prompt: str | None = None  # one prompt, in place of --data; with neither, a chat
     system_prompt: str | None = None  # the system message for --prompt or the chat
     output_file: str | None = None  # JSON lines to write; with only --metrics beside it, the file to score again
@@ -37,12 +43,14 @@ class Args(RecordArguments, MetricArguments, SamplerArguments):
     stop_strings: list[str] = field(default_factory=list)  # end a completion before any of these
     batch_size: int = 8  # prompts of --data at a time, in each process
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: fp32 on CPU; on a GPU bf16, or else fp16
+    tools: str | None = None  # a JSON file of the tools that the model may call
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size")
         self.at_least(0, "temperature")
-        filtered, chat = self.changed("top_p", "top_k"), not (self.has_input or self.rescores)
+        filtered = self.changed("top_p", "top_k")
+        chat = not (self.has_input or self.rescores)
         if self.rescores:
             useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
             if needs_tokenizer(self.metrics):
@@ -89,23 +97,18 @@ def _own_flags(cls: type) -> list[str]:
 if __name__ == "__main__":
     cli.parse(Args)
 
-import contextlib
 import datetime
-import itertools
+import functools
 import os
-import re
-import shutil
 import sys
-import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 import decoding
 import metrics
@@ -113,55 +116,91 @@ import models
 import outputs
 import parallel
 import sampler
+import templates
+import terminal
 import vocabulary
 from outputs import Record, Scores
-from prompts import Prompt, load_prompts, render_prompt, stop_token_ids
+from prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
+from shapes import Message
 
-__all__ = ["Args", "main"]
+__all__ = ["Args", "main", "next_token_probabilities"]
 
-_Show = Callable[[str], None] | None
 # (prompts, their places in the whole input, diffusion steps, what shows the text so far) -> completions
-_Writer = Callable[[list[Prompt], list[int], Any, _Show], list[str]]
+_Writer = Callable[[list[Prompt], list[int], int | None, terminal.Show | None], list[str]]
 _SUGGESTIONS = ("temperature", "top_p", "top_k", "num_beams", "repetition_penalty", "no_repeat_ngram_size")
 
 
-def _load_causal(args: Args, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> _Writer:
+def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
+    """A causal model's logits (rows, vocabulary) to the distributions that its next tokens are drawn from."""
+    logits = logits - logits.amax(-1, keepdim=True)  # so that a tiny temperature can't overflow
+    logits = logits / max(args.temperature or 0, 1e-30)
+    if args.top_k:
+        kth_best = logits.topk(min(args.top_k, logits.shape[-1])).values[:, -1:]
+        logits = logits.masked_fill(logits < kth_best, -torch.inf)
+    if args.top_p and args.top_p < 1:
+        ranked, order = logits.softmax(-1).sort(descending=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # the likelier tokens hold enough without it
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits.softmax(-1)
+
+
+def _load_causal(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:
     if unused := args.changed(*_own_flags(SamplerArguments)):
         raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
     decoding.check_causal(vocabulary.load_config(args), f"--model {args.model}")
     model = models.load_for_inference(args, device, dtype)
-    ends, defaults = stop_token_ids(args, tokenizer), model.generation_config.to_diff_dict()
+    defaults = model.generation_config.to_diff_dict()
     ignored = [f"{key}={defaults[key]}" for key in _SUGGESTIONS if key in defaults]
     if ignored and not args.changed("temperature", "num_beams"):
         cli.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {', '.join(ignored)}.")
+    ends = stop_token_ids(args, tokenizer)
+    sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
 
-    def write(prompts: list[Prompt], places: list[int], _: None, show: _Show) -> list[str]:
-        with _bar(len(prompts)) as bar:
+    def write(prompts: list[Prompt], places: list[int], _: int | None, show: terminal.Show | None) -> list[str]:
+        with terminal.progress_bar(len(prompts)) as bar:
             return decoding.complete(
-                model, tokenizer, [prompt.input_ids for prompt in prompts], args.max_new_tokens or 256, args.batch_size,
-                args.temperature or 0.0, args.top_k, args.top_p, args.num_beams, args.seed, places, ends,
-                stop_strings=args.stop_strings, on_text=show if args.num_beams == 1 else None, on_batch=bar.update,
-            )  # fmt: skip
+                model,
+                tokenizer,
+                [prompt.input_ids for prompt in prompts],
+                max_new_tokens=args.max_new_tokens or 256,
+                batch_size=args.batch_size,
+                probabilities=sampling,  # without it, greedy or beam search
+                num_beams=args.num_beams,
+                seed=args.seed,
+                indices=places,
+                stop_token_ids=ends,
+                stop_strings=args.stop_strings,
+                on_text=show if args.num_beams == 1 else None,
+                on_batch=bar.update,
+            )
 
     return write
 
 
-def _load_diffusion(args: Args, tokenizer: Any, dtype: torch.dtype) -> _Writer:
+def _load_diffusion(args: Args, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> _Writer:
     if unused := args.changed("top_k", "num_beams"):
         raise UserError(f"{unused[0]} is for causal models, and {args.model} is a diffusion one.")
     loaded = sampler.load_sampler(args, tokenizer, parallel.pick_device(float64=True), dtype)
 
-    def write(prompts: list[Prompt], places: list[int], steps: int, show: _Show) -> list[str]:
+    def write(prompts: list[Prompt], places: list[int], steps: int | None, show: terminal.Show | None) -> list[str]:
+        assert steps is not None
         texts: dict[int, str] = {}
         # The longest first, so that a prompt that doesn't fit shows at once.
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row].input_ids))
-        with _bar(len(prompts)) as bar:
-            for rows in (order[start : start + args.batch_size] for start in range(0, len(order), args.batch_size)):
+        with terminal.progress_bar(len(prompts)) as bar:
+            for start in range(0, len(order), args.batch_size):
+                rows = order[start : start + args.batch_size]
                 batch = sampler.complete(
-                    loaded, [prompts[row] for row in rows], steps, seeds=[(args.seed << 32) + places[r] for r in rows],
-                    max_new_tokens=args.max_new_tokens, temperature=args.temperature or 0.0, top_p=args.top_p,
-                    batch_size=args.batch_size, watch=_draw_draft if show and sys.stdout.isatty() else None,
-                )  # fmt: skip
+                    loaded,
+                    [prompts[row] for row in rows],
+                    steps,
+                    seeds=[(args.seed << 32) + places[row] for row in rows],
+                    max_new_tokens=args.max_new_tokens,
+                    temperature=args.temperature or 0.0,
+                    top_p=args.top_p,
+                    batch_size=args.batch_size,
+                    watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
+                )
                 texts.update(zip(rows, batch, strict=True))
                 bar.update(len(rows))
         return [decoding.before_stop(texts[row], args.stop_strings) for row in range(len(prompts))]
@@ -169,129 +208,75 @@ def _load_diffusion(args: Args, tokenizer: Any, dtype: torch.dtype) -> _Writer:
     return write
 
 
-def _bar(total: int) -> Any:
-    return tqdm(total=total, unit="prompt", leave=False, disable=None if total > 1 and _rank() == 0 else True)
-
-
-def _draw_draft(step: int, steps: int, texts: list[str]) -> None:
-    """The live view: draw the text as it now stands, and go back up so that whatever comes next replaces it."""
-    columns, rows = shutil.get_terminal_size()
-    lines = [f"[step {step}/{steps}]", *textwrap.wrap(_printable(texts[0]), max(columns - 1, 1))][: max(rows - 1, 1)]
-    # Wrapping is off meanwhile: a line of wide characters would otherwise take more rows than were counted.
-    print("\033[J\033[?7l" + "\n".join(lines) + f"\n\033[?7h\033[{len(lines)}A", end="", flush=True)
-
-
-def _printable(text: str) -> str:
-    """On a terminal, a model's control characters are shown and not obeyed."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text) if sys.stdout.isatty() else text
+def _render(
+    args: Args, tokenizer: PreTrainedTokenizerBase, tools: templates.Tools, history: list[Message], text: str
+) -> Prompt:
+    system = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
+    messages = [*system, *history, {"role": "user", "content": text}]
+    # A lone text goes as a string, which a model that was trained on plain text continues.
+    return render_prompt(args, tokenizer, messages if len(messages) > 1 else text, tools)
 
 
 def _answer(write: _Writer, prompt: Prompt, place: int, steps: int | None) -> str:
     """Complete one prompt, printing the text as it comes."""
-    shown = ""
-
-    def show(text: str) -> None:
-        nonlocal shown
-        print(_printable(text[len(shown) :]), end="", flush=True)
-        shown = max(shown, text, key=len)
-
-    try:
-        [text] = write([prompt], [place], steps, show)
-    finally:
-        print("\033[J" if sys.stdout.isatty() else "", end="")  # the last draft
-    show(text + "\n")
-    return text
+    return terminal.stream(lambda show: write([prompt], [place], steps, show)[0])
 
 
-def _chat(args: Args, tokenizer: Any, write: _Writer, steps: int | None) -> None:
-    typing = sys.stdin.isatty()
-    if typing:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-        print("Type a message. /new forgets the conversation, Ctrl-C stops a reply, and /quit or Ctrl-D leaves.")
-    history: list[Record] = []
-    remembers = _render(args, tokenizer, [], "?") == render_prompt(args, tokenizer, _messages(args, [], "?"))
+def _chat(
+    args: Args, tokenizer: PreTrainedTokenizerBase, tools: templates.Tools, write: _Writer, steps: int | None
+) -> None:
+    render = functools.partial(_render, args, tokenizer, tools)
+    as_message = render_prompt(args, tokenizer, [{"role": "user", "content": "?"}])
+    remembers = tools or args.system_prompt is not None or render([], "?") == as_message
     if not remembers:
         cli.notice("This model continues plain text, so each line stands alone. --template makes it a conversation.")
-    for turn in itertools.count():
-        try:
-            text = input("> " if typing else "")
-        except EOFError:
-            return
-        if text.strip() == "/quit":
-            return
+    history: list[Message] = []
+    for turn, text in enumerate(terminal.chat_lines()):
         if text.strip() == "/new":
             history = []
         elif text.strip():
             try:
-                reply = _answer(write, _render(args, tokenizer, history, text), turn, steps)
+                reply = _answer(write, render(history, text), turn, steps)
+                thought, answer = templates.own_template(tokenizer).split_reply(reply)
                 if remembers:
-                    history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply.strip()}]
+                    history.append({"role": "user", "content": text})
+                    history.append({"role": "assistant", "content": answer.strip(), "reasoning_content": thought})
             except KeyboardInterrupt:
                 print("\n[stopped, and left out of the conversation]")
             except UserError as error:
-                if not (typing and history):
+                if not (history and sys.stdin.isatty()):
                     raise
                 cli.notice(f"{error} /new starts a new conversation.")
 
 
-def _messages(args: Args, history: list[Record], text: str) -> list[Record]:
-    system = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
-    return [*system, *history, {"role": "user", "content": text}]
-
-
-def _render(args: Args, tokenizer: Any, history: list[Record], text: str) -> Prompt:
-    """A lone text goes as a string, which a model that was trained on plain text continues."""
-    messages = _messages(args, history, text)
-    return render_prompt(args, tokenizer, messages if len(messages) > 1 else text)
-
-
 def _share(write: _Writer, prompts: list[Prompt], steps: int | None) -> list[str]:
     """Each process completes every nth prompt, and all get all the completions, in input order."""
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    places = list(range(_rank(), len(prompts), world))
-    parts = [write([prompts[place] for place in places], places, steps, None)] * world
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    places = list(range(rank, len(prompts), world))
+    mine = write([prompts[place] for place in places], places, steps, None)
+    parts = [mine] * world
     if world > 1:
-        dist.all_gather_object(parts, parts[0])
+        dist.all_gather_object(parts, mine)
     return [parts[place % world][place // world] for place in range(len(prompts))]
 
 
-def _rank() -> int:
-    return int(os.environ.get("RANK", "0"))
-
-
-def _to_record(prompt: Prompt, completion: str, steps: int | None) -> Record:
-    record: Record = {"prompt": prompt.text, "completion": completion}
-    record |= {"references": prompt.references} if prompt.references else {}
-    return record | ({"diffusion_steps": steps} if steps else {})
-
-
-def _score_records(args: Args, records: list[Record], tokenizer: Any, device: torch.device) -> Scores:
-    scores = {}
-    for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
-        chosen = [record for record in records if record.get("diffusion_steps") == steps]
-        prompts, texts, references = (
-            [r.get(key, []) for r in chosen] for key in ("prompt", "completion", "references")
-        )
-        scores[steps] = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
-    return scores
-
-
-def _generate(args: Args, tokenizer: Any, device: torch.device) -> tuple[list[Record], Scores]:
+def _generate(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device) -> tuple[list[Record], Scores]:
     """The output file's records, and the seconds that each number of diffusion steps took. A chat leaves none."""
     diffusion = sampler.is_diffusion(vocabulary.load_config(args))
-    counts: list[Any] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if diffusion else [None]
-    prompts = [] if args.prompt is None else [_render(args, tokenizer, [], args.prompt)]
+    counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if diffusion else [None]
+    tools = [] if args.tools is None else read_tools(args.tools)
+    prompts = [] if args.prompt is None else [_render(args, tokenizer, tools, [], args.prompt)]
     if args.data:
-        prompts = load_prompts(args, tokenizer)[: args.max_predict_samples]
+        prompts = load_prompts(args, tokenizer, tools)[: args.max_predict_samples]
     elif not prompts and len(counts) > 1:
         raise UserError("A chat takes one value of --num_inference_diffusion_steps.")
     metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
     dtype = parallel.pick_dtype(args.precision, device)
     write = _load_diffusion(args, tokenizer, dtype) if diffusion else _load_causal(args, tokenizer, device, dtype)
     if not args.has_input:
-        _chat(args, tokenizer, write, counts[0])
+        _chat(args, tokenizer, tools, write, counts[0])
         return [], {}
+
     texts, times = {}, {}
     for steps in counts:
         started = time.perf_counter()
@@ -299,10 +284,38 @@ def _generate(args: Args, tokenizer: Any, device: torch.device) -> tuple[list[Re
             print(f"[{steps} step(s)]")
         texts[steps] = _share(write, prompts, steps) if args.data else [_answer(write, prompts[0], 0, steps)]
         times[steps] = {"seconds": time.perf_counter() - started}
-    return [_to_record(prompt, texts[n][place], n) for place, prompt in enumerate(prompts) for n in counts], times
+
+    records, reader = [], templates.own_template(tokenizer)
+    for place, prompt in enumerate(prompts):
+        for steps in counts:
+            thought, answer = reader.split_reply(texts[steps][place])  # only the answer is scored
+            optional = {"reasoning": thought, "references": prompt.references, "diffusion_steps": steps}
+            records.append({"prompt": prompt.text, "completion": answer} | {k: v for k, v in optional.items() if v})
+    return records, times
 
 
-def main(args: Args) -> None:
+def _print_records(records: list[Record], with_steps: bool) -> None:
+    for record in records:
+        steps = f"[{record['diffusion_steps']} step(s)] " if with_steps else ""
+        thought = f"[reasoning: {record['reasoning']}]\n" if "reasoning" in record else ""
+        print(terminal.printable(f"> {record['prompt']}\n{steps}{thought}{record['completion']}\n"))
+
+
+def _score(
+    args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase | None, device: torch.device
+) -> Scores:
+    scores = {}
+    for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
+        chosen = [record for record in records if record.get("diffusion_steps") == steps]
+        prompts = [record["prompt"] for record in chosen]
+        texts = [record["completion"] for record in chosen]
+        references = [record.get("references", []) for record in chosen]
+        scores[steps] = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
+    return scores
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the scores, with `seconds`. With several counts of diffusion steps, a key is such as rouge1/10."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     path = Path(args.output_file) if args.output_file else None
@@ -317,25 +330,27 @@ def main(args: Args) -> None:
     else:
         if path:
             outputs.check_output(path, args, args.overwrite_output_file)
-        tokenizer = vocabulary.load_tokenizer(args)
+        tokenizer = prompt_tokenizer(args, vocabulary.load_tokenizer(args))
         if several:  # only text is exchanged, at the end, and one process may finish long before another
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
         records, times = _generate(args, tokenizer, device)
         if several:
             dist.destroy_process_group()
-        if _rank() > 0:
-            return
+        if os.environ.get("RANK", "0") != "0":  # the first process writes and scores
+            return {}
         if path:
             outputs.write_records(path, records)  # before scoring, which may fail
         elif args.data:
-            for record in records:
-                steps = f"[{record['diffusion_steps']} step(s)] " if len(times) > 1 else ""
-                print(_printable(f"> {record['prompt']}\n{steps}{record['completion']}\n"))
-    if args.metrics or len(times) > 1:
-        scores = {n: times.get(n, {}) | row for n, row in _score_records(args, records, tokenizer, device).items()}
+            _print_records(records, with_steps=len(times) > 1)
+
+    scores = {steps: times.get(steps, {}) | row for steps, row in _score(args, records, tokenizer, device).items()}
+    if args.metrics or len(scores) > 1:
         print(outputs.table(scores))
         if path:
             outputs.save_scores(path, scores)
+    if len(scores) == 1:
+        return next(iter(scores.values()))
+    return {f"{name}/{steps}": value for steps, row in scores.items() for name, value in row.items()}
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.torch
@@ -12,12 +12,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
 import parallel
 import vocabulary
 from arguments import ModelArguments, RunArguments
 from packing import Rows
+
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
 
 __all__ = ["add", "check_continued", "is_adapter", "reopen", "save", "unlearned"]
 
@@ -29,7 +33,11 @@ def is_adapter(model: nn.Module) -> bool:
 
 
 def unlearned(
-    model: Any, args: RunArguments, tokenizer: Any, stop_token_ids: Sequence[int], rows: Rows | None = None
+    model: PreTrainedModel,
+    args: RunArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_token_ids: Sequence[int],
+    rows: Rows | None = None,
 ) -> list[int]:
     """Tokens that frozen embeddings could not do justice to: new ones, and targets that the base never learned."""
     ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(args.added_tokens)}
@@ -67,7 +75,7 @@ def _untrained_rows(table: Tensor, targets: set[int], markup: list[int]) -> set[
     return alike | targets.intersection(zero)
 
 
-def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
+def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftModel":
     """Wrap the model in a new adapter, which also trains the embeddings of `tokens`."""
     import peft
 
@@ -89,7 +97,8 @@ def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
             )
 
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head.weight is embeddings.weight  # peft then trains both through the embeddings' rows
+    tied = head.weight is embeddings.weight
+    tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
     for module in (embeddings, head):
         if (tokens or tied) and any(f".{names[module]}".endswith(f".{target}") for target in targets):
             raise cli.UserError(
@@ -103,7 +112,7 @@ def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
         lora_dropout=args.lora_dropout,
         target_modules=targets or sorted(set(inside.values()) if clash else leaves),
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in inside),
-        trainable_token_indices={names[m]: tokens for m in (embeddings, head)[: 2 - tied]} if tokens else None,
+        trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
         revision=args.model_revision,
     )
     if tokens:
@@ -111,7 +120,7 @@ def add(model: Any, args: RunArguments, tokens: list[int]) -> Any:
     return _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
 
 
-def _wrap(model: Any, config: Any, base: str) -> Any:
+def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel":
     import peft
 
     config.base_model_name_or_path, config.inference_mode = None, False
@@ -124,7 +133,7 @@ def _wrap(model: Any, config: Any, base: str) -> Any:
     return model
 
 
-def reopen(model: Any, args: ModelArguments, weights: bool) -> Any:
+def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "PeftModel":
     """Wrap the base model in the adapter that --model names."""
     import peft
 
@@ -146,7 +155,7 @@ def reopen(model: Any, args: ModelArguments, weights: bool) -> Any:
     return model
 
 
-def check_continued(model: Any, args: RunArguments) -> None:
+def check_continued(model: "PeftModel", args: RunArguments) -> None:
     """An adapter keeps the shape that it has; refuse the flags that would change it."""
     config = model.peft_config["default"]
     has = {"lora_rank": config.r, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
@@ -163,7 +172,7 @@ def check_continued(model: Any, args: RunArguments) -> None:
         )
 
 
-def merge(model: Any) -> Any:
+def merge(model: "PeftModel") -> PreTrainedModel:
     """The base model with the adapter added in. Tied weights come apart if the adapter treats them differently."""
     base = model.get_base_model()
     modules = (base.get_input_embeddings(), base.get_output_embeddings())
@@ -177,7 +186,7 @@ def merge(model: Any) -> Any:
     return merged
 
 
-def save(model: Any, folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:
+def save(model: "PeftModel", folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:
     """The adapter as peft stores it, and beside it any other weights that were trained with it."""
     import peft
 

@@ -1,16 +1,22 @@
 """Scores for generated text. Libraries are imported on use, so that --help stays quick."""
 
+import functools
 import math
 import re
 import statistics
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cli
-from arguments import REFERENCE_METRICS, MetricArguments, check_metric_names, score_names
+from arguments import REFERENCE_METRICS, MetricArguments, ModelArguments, check_metric_names, score_names
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 __all__ = ["MetricArguments", "check_metrics", "greater_is_better", "needs_tokenizer", "score", "score_names"]
 
@@ -50,16 +56,21 @@ def score(
     prompts: list[str],
     completions: list[str],
     references: list[list[str]],
-    tokenizer: Any = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
     judges: MetricArguments | None = None,
-    device: Any = "cpu",
+    device: "torch.device | str" = "cpu",
 ) -> dict[str, float]:
     """The named metrics of the completions. A score that these texts leave undefined is NaN."""
     check_metrics(names, all(references))
     judges = judges or MetricArguments()
     pairs = list(zip(completions, references, strict=True))
-    tokens = tokenizer(completions, add_special_tokens=False)["input_ids"] if needs_tokenizer(names) else []
-    compute: dict[str, Any] = {
+    tokens = []
+    if needs_tokenizer(names):
+        if tokenizer is None:
+            raise ValueError("repetition and zipf count tokens, so they need a tokenizer")
+        tokens = tokenizer(completions, add_special_tokens=False)["input_ids"]
+    judge = functools.partial(_judge, judges=judges, device=device)
+    compute: dict[str, Callable[[], list[float]]] = {
         "exact_match": lambda: [_mean(_words(text) in map(_words, answers) for text, answers in pairs)],
         "f1": lambda: [_mean(max(_overlap(text, answer) for answer in answers) for text, answers in pairs)],
         "final_number": lambda: [_mean(_final_number(text) in _numbers(answers) for text, answers in pairs)],
@@ -70,8 +81,10 @@ def score(
         "matthews": lambda: [_matthews(*_labels(pairs))],
         "pearson": lambda: [_correlation("pearsonr", pairs)],
         "spearman": lambda: [_correlation("spearmanr", pairs)],
-        "mauve": lambda: [_mauve(prompts, pairs, *_judge("mauve_model", judges, device))],
-        "perplexity": lambda: _perplexity(prompts, completions, *_judge("autoregressive_eval_model", judges, device)),
+        "mauve": lambda: [_mauve(prompts, pairs, *judge("mauve_model", judges.mauve_model))],
+        "perplexity": lambda: _perplexity(
+            prompts, completions, *judge("autoregressive_eval_model", judges.autoregressive_eval_model)
+        ),
         "dist": lambda: [
             _mean(_distinct(text.split(), n) for text in completions if text.split()) for n in range(1, 5)
         ],
@@ -148,7 +161,8 @@ def _binary_f1(predicted: list[str], true: list[str]) -> float:
 
 
 def _matthews(predicted: list[str], true: list[str]) -> float:
-    predicted = [label if label in true else "\n" for label in predicted]  # one class for all that is no label
+    classes = set(true)
+    predicted = [label if label in classes else "\n" for label in predicted]  # one class for all that is no label
     return cli.require("sklearn.metrics", "eval").matthews_corrcoef(true, predicted)
 
 
@@ -186,17 +200,19 @@ def _zipf(tokens: list[list[int]]) -> float:
     return -statistics.linear_regression(ranks, counts).slope if len(counts) > 1 else math.nan
 
 
-def _judge(flag: str, judges: MetricArguments, device: Any) -> tuple[Any, Any, int]:
+def _judge(
+    flag: str, name: str, judges: MetricArguments, device: "torch.device | str"
+) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase", int]:
     """The frozen model that a flag names, its tokenizer and its context length."""
     import transformers
 
     import decoding
 
-    name = getattr(judges, flag)
-    options = {key: getattr(judges, key, None) for key in ("cache_dir", "token")} | {"trust_remote_code": False}
+    hub = judges if isinstance(judges, ModelArguments) else ModelArguments()
+    options = {"cache_dir": hub.cache_dir, "token": hub.token, "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-        options["use_safetensors"] = None if getattr(judges, "allow_pickle", False) else True
+        options["use_safetensors"] = None if hub.allow_pickle else True
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False, **options)
     except (OSError, ValueError) as error:
         raise cli.UserError(f"--{flag} {name} can't be loaded: {str(error).splitlines()[0]}") from error
@@ -205,7 +221,13 @@ def _judge(flag: str, judges: MetricArguments, device: Any) -> tuple[Any, Any, i
     return model.requires_grad_(False).to(device), tokenizer, decoding.context_length(model.config) or 2048
 
 
-def _perplexity(prompts: list[str], completions: list[str], model: Any, tokenizer: Any, limit: int) -> list[float]:
+def _perplexity(
+    prompts: list[str],
+    completions: list[str],
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    limit: int,
+) -> list[float]:
     """exp((NLL(prompt + completion) - NLL(prompt)) / added tokens): averaged over texts, and pooled."""
     import torch
 
@@ -228,11 +250,13 @@ def _perplexity(prompts: list[str], completions: list[str], model: Any, tokenize
     return [(nll / count).exp().mean().item(), (nll.sum() / count.sum()).exp().item()]
 
 
-def _mauve(prompts: list[str], pairs: _Pairs, model: Any, tokenizer: Any, limit: int) -> float:
+def _mauve(
+    prompts: list[str], pairs: _Pairs, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", limit: int
+) -> float:
     """Each text, with its prompt, is the last hidden state of its first 1,024 tokens, as in the mauve package."""
     import torch
 
-    def features(texts: Iterable[str]) -> Any:
+    def features(texts: Iterable[str]) -> "np.ndarray":
         rows = tokenizer(list(texts), truncation=True, max_length=min(limit, 1024))["input_ids"]
         batches = (torch.tensor([row or [tokenizer.eos_token_id]], device=model.device) for row in rows)
         return torch.stack([model.base_model(ids).last_hidden_state[0, -1].clone() for ids in batches]).cpu().numpy()

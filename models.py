@@ -10,12 +10,14 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import checkpoint
 import cli
@@ -25,12 +27,18 @@ import vocabulary
 from arguments import ModelArguments, RunArguments
 from packing import Rows
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 __all__ = ["describe", "export", "initial_weights", "load_for_inference", "load_model", "vocabulary_size"]
 
-_Extend = Callable[[Any], None] | None  # adds or replaces submodules; the new weights are trained and saved
+Model: TypeAlias = "PreTrainedModel | PeftModel"
+_AutoClass: TypeAlias = "type[transformers.AutoModelForCausalLM | transformers.AutoModelForMaskedLM]"
+# Adds or replaces submodules. The new weights are trained and saved.
+_Extend = Callable[[PreTrainedModel], None] | None
 
 
-def vocabulary_size(args: RunArguments, config: Any, tokenizer: Any) -> int:
+def vocabulary_size(args: RunArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """How many token ids the model will take."""
     if args.from_scratch:
         _fit_to_tokenizer(config := copy.deepcopy(config), tokenizer, args)
@@ -39,13 +47,13 @@ def vocabulary_size(args: RunArguments, config: Any, tokenizer: Any) -> int:
 
 def load_model(
     args: RunArguments,
-    config: Any,
-    tokenizer: Any,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
     stop_token_ids: Sequence[int] = (),
-    auto_class: Any = None,
+    auto_class: "_AutoClass | None" = None,
     extend: _Extend = None,
     rows: Rows | None = None,
-) -> Any:
+) -> Model:
     """The model to train, with exactly the weights that should learn requiring gradients.
 
     Given the training rows, a new adapter also trains the tokens that they supervise and the base never learned.
@@ -53,7 +61,8 @@ def load_model(
     torch.manual_seed(args.seed)  # for new rows, adapters and extensions: the same on every rank
     if args.from_scratch:
         _fit_to_tokenizer(config, tokenizer, args)
-    model, added = _open(args, config, len(tokenizer), auto_class, extend, not (args.from_scratch or args.dry_run))
+    weights = not (args.from_scratch or args.dry_run)
+    model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
     if lora.is_adapter(model):
         lora.check_continued(model, args)
     elif args.use_lora:
@@ -72,13 +81,18 @@ def load_model(
 
     if (generation := getattr(model, "generation_config", None)) is not None:
         known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        generation.eos_token_id = [i for i in dict.fromkeys([*stop_token_ids, *known]) if i is not None] or None
+        ends = dict.fromkeys([*stop_token_ids, *known])
+        generation.eos_token_id = [token for token in ends if token is not None] or None
     return model.train()
 
 
 def load_for_inference(
-    args: ModelArguments, device: torch.device | str, dtype: torch.dtype, auto_class: Any = None, extend: _Extend = None
-) -> Any:
+    args: ModelArguments,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    auto_class: "_AutoClass | None" = None,
+    extend: _Extend = None,
+) -> Model:
     """A stock model in evaluation mode, with any adapter merged into it."""
     model, _ = _open_as_stored(args, auto_class, extend)
     if lora.is_adapter(model):
@@ -86,7 +100,7 @@ def load_for_inference(
     return _cast(model, dtype).to(device).requires_grad_(False).eval()
 
 
-def _cast(model: Any, dtype: torch.dtype) -> Any:
+def _cast(model: Model, dtype: torch.dtype) -> Model:
     for parameter in model.parameters():  # not model.to(dtype), which would round the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
     return model
@@ -95,18 +109,29 @@ def _cast(model: Any, dtype: torch.dtype) -> Any:
 # ---------------------------------------------------------------- opening
 
 
-def _open_as_stored(args: ModelArguments, auto_class: Any, extend: _Extend) -> tuple[Any, list[nn.Parameter]]:
+def _from_scratch(args: ModelArguments) -> bool:
+    return isinstance(args, RunArguments) and args.from_scratch
+
+
+def _open_as_stored(
+    args: ModelArguments, auto_class: "_AutoClass | None", extend: _Extend
+) -> tuple[Model, list[nn.Parameter]]:
     tokens = len(vocabulary.load_tokenizer(args)) if args.added_tokens else 0
     return _open(args, vocabulary.load_config(args), tokens, auto_class, extend)
 
 
 def _open(
-    args: ModelArguments, config: Any, tokens: int, auto_class: Any, extend: _Extend, weights: bool = True
-) -> tuple[Any, list[nn.Parameter]]:
+    args: ModelArguments,
+    config: PreTrainedConfig,
+    tokens: int,
+    auto_class: "_AutoClass | None",
+    extend: _Extend,
+    weights: bool = True,
+) -> tuple[Model, list[nn.Parameter]]:
     """The model with room for `tokens` ids and with its adapter, and the parameters that extend() gave it."""
     if getattr(config, "quantization_config", None):
         raise cli.UserError(f"--model {args.model} is quantized. Use the model that it was made from.")
-    base = None if getattr(args, "from_scratch", False) else vocabulary.adapter_base(args)
+    base = None if _from_scratch(args) else vocabulary.adapter_base(args)
     source, config = base or args.model, copy.deepcopy(config)
     tokens = max(tokens, config.get_text_config().vocab_size)
     if base:  # the adapter may have grown the embeddings
@@ -143,8 +168,8 @@ def _open(
 
 
 def _with_weights(
-    model: Any, args: ModelArguments, source: str, extend: _Extend
-) -> tuple[Any, dict[str, nn.Parameter], set[str]]:
+    model: Model, args: ModelArguments, source: str, extend: _Extend
+) -> tuple[Model, dict[str, nn.Parameter], set[str]]:
     """A skeleton, extended and filled from a model or a checkpoint; what extend() added; and what is lacking."""
     if not checkpoint.is_checkpoint(source):
         model, misfits = _pretrained(model, args, source)
@@ -161,30 +186,30 @@ def _with_weights(
     return model, added, set()
 
 
-def _extended(model: Any, extend: _Extend) -> dict[str, nn.Parameter]:
+def _extended(model: Model, extend: _Extend) -> dict[str, nn.Parameter]:
     before = set(model.parameters())
     if extend:
         extend(model)
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in before}
 
 
-def _skeleton(auto_class: Any, config: Any, args: ModelArguments) -> Any:
+def _skeleton(auto_class: _AutoClass, config: PreTrainedConfig, args: ModelArguments) -> Model:
     """The architecture: float32 buffers, and parameters on the meta device."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     options = {"dtype": torch.float32, "trust_remote_code": args.trust_remote_code}
     if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # stock SDPA has no softcap
     # Remote code may set its initial weights anywhere, so only its constructor can be trusted to.
-    real = getattr(args, "from_scratch", False) and not type(config).__module__.startswith("transformers.")
-    hook = nn.modules.module.register_module_parameter_registration_hook
+    real = _from_scratch(args) and not type(config).__module__.startswith("transformers.")
+    hook: Callable[..., RemovableHandle] = nn.modules.module.register_module_parameter_registration_hook
     with vocabulary.loading(f"a {config.model_type} model"), contextlib.nullcontext() if real else hook(to_meta):
         return auto_class.from_config(config, **options)
 
 
-def _pretrained(skeleton: Any, args: ModelArguments, name: str) -> tuple[Any, set[str]]:
+def _pretrained(skeleton: PreTrainedModel, args: ModelArguments, name: str) -> tuple[Model, set[str]]:
     """The model in its files' own dtype, which transformers maps without copying; and the weights that it lacks."""
     config = copy.deepcopy(skeleton.config)
     config.dtype = None
@@ -244,7 +269,7 @@ def _load_safetensors(args: ModelArguments, name: str, file: str, parameters: di
     return found
 
 
-def _freeze(model: Any, args: RunArguments) -> None:
+def _freeze(model: Model, args: RunArguments) -> None:
     if args.freeze_model or args.trainable_modules:
         model.requires_grad_(False)
     for wanted in args.trainable_modules:
@@ -260,7 +285,7 @@ def _freeze(model: Any, args: RunArguments) -> None:
 # ---------------------------------------------------------------- from scratch
 
 
-def _fit_to_tokenizer(config: Any, tokenizer: Any, args: RunArguments) -> None:
+def _fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, args: RunArguments) -> None:
     config = config.get_text_config()
     own = args.model_type or args.tokenizer_name or args.vocab_file
     if "vocab_size" in (args.config_overrides or "") and config.vocab_size < len(tokenizer):
@@ -274,12 +299,12 @@ def _fit_to_tokenizer(config: Any, tokenizer: Any, args: RunArguments) -> None:
             config.pad_token_id = None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
 
 
-def initial_weights(model: Any, seed: int) -> Callable[[str], Tensor]:
+def initial_weights(model: Model, seed: int) -> Callable[[str], Tensor]:
     """Name -> the random value of a weight that is still on the meta device.
 
     transformers' own initialisation, one layer at a time and seeded by the layer's name, so alike in any layout.
     """
-    twin: Any = copy.deepcopy(model) if any(parameter.is_meta for parameter in model.parameters()) else nn.Module()
+    twin: Model = copy.deepcopy(model) if any(parameter.is_meta for parameter in model.parameters()) else nn.Module()
     stack = set(parallel.layers(twin))
     layer_names = [name for name, module in twin.named_modules() if module in stack]
 
@@ -304,7 +329,7 @@ def initial_weights(model: Any, seed: int) -> Callable[[str], Tensor]:
 # ---------------------------------------------------------------- saving
 
 
-def describe(model: Any, folder: Path) -> None:
+def describe(model: Model, folder: Path) -> None:
     """Write the configs that let the weights beside them be opened."""
     if lora.is_adapter(model):
         model.peft_config["default"].save_pretrained(folder)
@@ -319,7 +344,12 @@ def describe(model: Any, folder: Path) -> None:
 
 
 def export(
-    args: ModelArguments, folder: Path, dtype: torch.dtype, merge: bool, auto_class: Any = None, extend: _Extend = None
+    args: ModelArguments,
+    folder: Path,
+    dtype: torch.dtype,
+    merge: bool,
+    auto_class: "_AutoClass | None" = None,
+    extend: _Extend = None,
 ) -> None:
     """Write --model as safetensors that stock transformers opens; an adapter for stock peft, unless merged."""
     model, added = _open_as_stored(args, auto_class, extend)

@@ -14,7 +14,7 @@ __all__ = ["Record", "Scores", "check_output", "read_records", "save_scores", "t
 
 Record = dict[str, Any]  # a line of the output file
 Scores = dict[int | None, dict[str, float]]  # by the number of diffusion steps; None for a causal model
-_KEYS = {"prompt", "completion", "references", "diffusion_steps"}
+_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
 
 
 def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool) -> None:
@@ -39,7 +39,7 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
 def _holds_completions(path: Path) -> bool:
     """The file is its own record: each line has the keys that generate.py writes, and no others."""
     try:
-        return path.is_file() and (not path.stat().st_size or all(r.keys() == _KEYS for r in read_records(path)))
+        return path.is_file() and (not path.stat().st_size or all(r.keys() <= _KEYS for r in read_records(path)))
     except UserError:
         return False
 

@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import functools
-import json
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from data_arguments import RecordArguments
 from inputs import choose_split, find_files, open_sources
 from packed_folder import read_manifest
 from packing import Rows
-from records import BadRecord, Block, Located
-from shapes import Chat, Item, Text, Tokens, parse_messages, parse_record
-from templates import Template, template_source
+from records import BadRecord, Block, Located, read_file
+from shapes import Chat, Item, Message, Text, Tokens, parse_messages, parse_record
+from templates import Template, Tools, own_template, template_source, with_template
 from token_files import check_ids, is_token_file
-from tokenizing import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["Prompt", "PromptFormat", "load_prompts", "prompts_from_rows", "render_prompt", "stop_token_ids"]
 
@@ -60,7 +63,7 @@ class PromptFormat:
 class _Style:
     """The flags, over what was saved with the model."""
 
-    def __init__(self, args: RecordArguments, tokenizer: Any) -> None:
+    def __init__(self, args: RecordArguments, tokenizer: "PreTrainedTokenizerBase") -> None:
         saved = PromptFormat.saved(tokenizer.init_kwargs.get("packtrain"))
         saved = saved or PromptFormat(continuation=not tokenizer.chat_template)
         options = saved.options | PromptFormat.of(args, False).options
@@ -68,32 +71,74 @@ class _Style:
         self.args = RecordArguments(**own | options)
         self.continuation = saved.continuation and args.template == "auto"
         self.template_pairs = saved.template_pairs or args.template != "auto"
-        encoder, escape = _encoder(tokenizer, len(tokenizer)), self.args.split_special_tokens
+        self.reader, self.vocab_size = own_template(tokenizer), len(tokenizer)
+        encoder, escape = self.reader.encoder, self.args.split_special_tokens
         self.template, self.joined = (
-            _template(template_source(n, encoder), encoder, escape) for n in (args.template, "none")
+            _template(template_source(name, encoder), encoder, escape) for name in (args.template, "none")
         )
 
+    def _template_for(self, chat: Chat, joined: bool) -> Template:
+        return self.joined if joined else self.template.for_chat(chat)
+
     def render(self, chat: Chat, joined: bool, notes: set[str]) -> list[int]:
-        template = self.joined if joined else self.template
+        template = self._template_for(chat, joined)
         ids = template.encoder.encode([template.prompt(chat, self.args.max_source_length, notes)], [None])[0]
-        return [*template.start, *ids.tolist()] or [template.encoder.end]  # after an end, a new document starts
+        start = template.start if template.encoder.lacks_start(ids) else []
+        return [*start, *ids.tolist()] or [template.encoder.end]  # after an end, a new document starts
+
+    def reference(self, chat: Chat, joined: bool) -> str:
+        """The last reply's answer. Where it has markup, as it would be read from a model that wrote that reply."""
+        template, text = self._template_for(chat, joined), chat.messages[-1]["content"]
+        called = any("tool_calls" in message for message in chat.messages)
+        if not (called or template.spelled.search(text) or "</think>" in text):
+            return text
+        [ids] = template.encoder.encode([template.reply(chat, set())], [None])
+        return _answer(self.reader, ids.tolist())
 
 
 _template = functools.lru_cache(8)(Template)
 
 
-@functools.lru_cache(2)
-def _encoder(tokenizer: Any, size: int) -> Encoder:
-    """Building one copies the vocabulary. `size` makes added tokens count as a change."""
-    return Encoder(tokenizer)
+def _answer(reader: Template, reply: list[int]) -> str:
+    stops = reader.stop_token_ids()
+    return reader.split_reply(reader.decode(itertools.takewhile(lambda token: token not in stops, reply)))[1]
 
 
-def stop_token_ids(args: RecordArguments, tokenizer: Any) -> list[int]:
+def prompt_tokenizer(args: RecordArguments, tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """With --template as its own, so that replies are read by the template that asked for them."""
+    if args.template == "auto":
+        return tokenizer
+    return with_template(tokenizer, template_source(args.template, own_template(tokenizer).encoder))
+
+
+def stop_token_ids(args: RecordArguments, tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """EOS, and the tokens with which the template ends a reply."""
     return _Style(args, tokenizer).template.stop_token_ids()
 
 
-def render_prompt(args: RecordArguments, tokenizer: Any, prompt: str | list[dict[str, Any]]) -> Prompt:
+def read_tools(name: str) -> Tools:
+    """The tools of a JSON file: a list, one a line, or an object with "tools". Any spelling that a record may use."""
+    if not Path(name).is_file():
+        raise UserError(f"--tools {name} is not a file. Give a JSON file that lists the tools.")
+    args, listed = RecordArguments(), list[Any]()
+    try:
+        for _, value in read_file(Path(name), args):
+            if isinstance(value, BadRecord):
+                raise value
+            value = value.get("tools", value) if isinstance(value, dict) else value
+            listed += value if isinstance(value, list) else [value]
+        [chat], _ = parse_record({"messages": [{"role": "user", "content": ""}], "tools": listed}, args)
+        tools = chat.tools if isinstance(chat, Chat) else []
+        if not tools or not all(isinstance(t["function"], dict) and t["function"].get("name") for t in tools):
+            raise BadRecord("it must list tools, each with a name")
+    except BadRecord as bad:
+        raise UserError(f'--tools {name}: {bad}. Write [{{"name": ..., "parameters": ...}}, ...].') from None
+    return tools
+
+
+def render_prompt(
+    args: RecordArguments, tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], tools: Tools = ()
+) -> Prompt:
     """From a user's text, or from a conversation so far."""
     style, notes = _Style(args, tokenizer), set[str]()
     try:
@@ -101,7 +146,8 @@ def render_prompt(args: RecordArguments, tokenizer: Any, prompt: str | list[dict
         text = _last_words(messages)
         for message in messages:
             message["content"] = style.args.source_prefix * (message["role"] == "user") + message["content"]
-        ids = style.render(Chat(messages), isinstance(prompt, str) and style.continuation, notes)
+        joined = isinstance(prompt, str) and style.continuation and not tools
+        ids = style.render(Chat(messages, list(tools)), joined, notes)
     except BadRecord as bad:
         raise UserError(f"The prompt can't be used: {bad}.") from None
     for note in sorted(notes):
@@ -109,29 +155,35 @@ def render_prompt(args: RecordArguments, tokenizer: Any, prompt: str | list[dict
     return Prompt(text, ids)
 
 
-def load_prompts(args: RecordArguments, tokenizer: Any) -> list[Prompt]:
-    """One for each record of --data, in order. Records with the same prompt each get all of its references."""
+def load_prompts(args: RecordArguments, tokenizer: "PreTrainedTokenizerBase", tools: Tools = ()) -> list[Prompt]:
+    """One for each record of --data, in order. `tools` are for the conversations that list none of their own.
+
+    Records with the same prompt share one list of all its references.
+    """
     style, prompts, counts = _Style(args, tokenizer), [], collections.Counter[str]()
     for where, record in _records(style.args, tokenizer):
         notes: set[str] = set()
         try:
             items, _ = parse_record(record, style.args, need_reply=False, notes=notes)
-            found = [_prompt(item, style, tokenizer, notes, where) for item in items]
+            items = [_with_tools(item, tools, notes) for item in items]
+            found = [_prompt(item, style, notes, where) for item in items]
         except BadRecord as bad:
             if not args.skip_bad_records:
                 raise UserError(f"{where}: {bad}. (--skip_bad_records skips such records.)") from None
             items, found, notes = [], [], {"skipped as bad"}
         prompts += found if items and isinstance(items[0], Tokens) else _merge(found)  # a packed row is many records
+        if isinstance(record, Block) and "\n" in record["text"].strip():
+            notes.add("a text file of many lines is one prompt; --line_by_line or --by_paragraph divides it")
         counts.update(notes)
     for note, count in counts.items():
         cli.notice(f"{count:,} × {note}")
     if not prompts:
         raise UserError(f"{', '.join(args.data)} holds no prompts.")
     shared = {tuple(prompt.input_ids): prompt.references for prompt in _merge(prompts)}
-    return [Prompt(prompt.text, prompt.input_ids, list(shared[tuple(prompt.input_ids)])) for prompt in prompts]
+    return [Prompt(prompt.text, prompt.input_ids, shared[tuple(prompt.input_ids)]) for prompt in prompts]
 
 
-def prompts_from_rows(rows: Rows, tokenizer: Any, limit: int) -> list[Prompt]:
+def prompts_from_rows(rows: Rows, tokenizer: "PreTrainedTokenizerBase", limit: int) -> list[Prompt]:
     """The first `limit` distinct prompts in the order of the data, each with all its replies. Plain text has none."""
     found = []
     for row in rows if rows.supervised < rows.tokens else ():
@@ -141,15 +193,16 @@ def prompts_from_rows(rows: Rows, tokenizer: Any, limit: int) -> list[Prompt]:
             (number, ids, labels != -100) for number, ids, labels in examples if 0 < (labels != -100).sum() < len(ids)
         ]
     found.sort(key=lambda example: example[0])
+    reader = own_template(tokenizer)
     chosen: dict[bytes, list[Prompt]] = {}
     for _, ids, supervised in found:
         key = ids[: _last_reply(supervised)[0]].tobytes()
         if key and (key in chosen or len(chosen) < limit):
-            chosen.setdefault(key, []).append(_from_tokens(Tokens(ids, supervised), tokenizer))
+            chosen.setdefault(key, []).append(_from_tokens(Tokens(ids, supervised), reader))
     return _merge([prompt for prompts in chosen.values() for prompt in prompts])
 
 
-def _records(args: RecordArguments, tokenizer: Any) -> Iterator[Located]:
+def _records(args: RecordArguments, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Located]:
     for name in args.data:
         read_manifest(name, tokenizer)
         if any(is_token_file(path) for paths in find_files(name).values() for path in paths):
@@ -162,30 +215,35 @@ def _records(args: RecordArguments, tokenizer: Any) -> Iterator[Located]:
         for where, record in choose_split(source.splits, source.name, split)():
             if isinstance(record, Block):
                 text = record["text"] if record.first else text + record["text"]
-                record = {"text": text} if record.last else None
-                if record is None:
+                if not record.last:
                     continue
+                record = Block(text=text)
             yield where, record
 
 
-def _prompt(item: Item, style: _Style, tokenizer: Any, notes: set[str], where: str) -> Prompt:
+def _with_tools(item: Item, tools: Tools, notes: set[str]) -> Item:
+    if tools and isinstance(item, Chat) and not item.tools:
+        return Chat(item.messages, list(tools))
+    if tools:
+        notes.add("--tools is not used: the record lists its own, or is plain text or ready tokens")
+    return item
+
+
+def _prompt(item: Item, style: _Style, notes: set[str], where: str) -> Prompt:
     if isinstance(item, Tokens):
-        check_ids(item.ids, len(tokenizer), where)
-        return _from_tokens(item, tokenizer)
+        check_ids(item.ids, style.vocab_size, where)
+        return _from_tokens(item, style.reader)
     if isinstance(item, Text):
         return Prompt(item.text, style.render(Chat([{"role": "user", "content": item.text}]), True, notes))
-    *asked, last = item.messages
-    if last["role"] == "assistant" and asked:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in last.get("tool_calls", [])]
-        references = [last["content"] or "\n".join(calls)]
-    else:
-        asked, references = item.messages, []
-    joined = item.raw and (not style.template_pairs if references else style.continuation)
+    answered = len(item.messages) > 1 and item.messages[-1]["role"] == "assistant"
+    asked = item.messages[:-1] if answered else item.messages
+    joined = item.raw and (not style.template_pairs if answered else style.continuation)
     text = _last_words(asked).removeprefix(style.args.source_prefix)
-    return Prompt(text, style.render(Chat(asked, item.tools), joined, notes), references)
+    ids = style.render(Chat(asked, item.tools), joined, notes)
+    return Prompt(text, ids, [style.reference(item, joined)] if answered else [])
 
 
-def _last_words(messages: list[dict[str, Any]]) -> str:
+def _last_words(messages: list[Message]) -> str:
     return next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
 
 
@@ -194,16 +252,19 @@ def _last_reply(supervised: np.ndarray) -> tuple[int, int]:
     return (int(edges[-2]), int(edges[-1])) if len(edges) else (0, 0)
 
 
-def _from_tokens(item: Tokens, tokenizer: Any) -> Prompt:
+def _from_tokens(item: Tokens, reader: Template) -> Prompt:
     start, end = (0, 0) if item.supervised is None else _last_reply(item.supervised)
-    decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
     ids = item.ids[: start or None].tolist()
-    return Prompt(decode(ids), ids, [decode(item.ids[start:end].tolist())] if start else [])
+    text = reader.encoder.tokenizer.decode(ids, skip_special_tokens=True)
+    return Prompt(text, ids, [_answer(reader, item.ids[start:end].tolist())] if start else [])
 
 
 def _merge(prompts: list[Prompt]) -> list[Prompt]:
+    """One for each distinct prompt, with all its distinct references."""
     merged: dict[tuple[int, ...], Prompt] = {}
     for prompt in prompts:
         first = merged.setdefault(tuple(prompt.input_ids), Prompt(prompt.text, prompt.input_ids))
-        first.references += [reference for reference in prompt.references if reference not in first.references]
+        first.references += prompt.references
+    for prompt in merged.values():
+        prompt.references = list(dict.fromkeys(prompt.references))
     return list(merged.values())

@@ -9,7 +9,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 import cli
+import templates
 from arguments import ModelArguments, RunArguments
 from cache import Part, open_cached
 from cli import UserError
@@ -63,18 +66,28 @@ class Data:
     def has_prompts(self) -> bool:
         return any(rows.supervised < rows.tokens for rows in self.splits.values())
 
-    def format_example(self, ids: Any, labels: Any) -> str:
-        """Its text, with the supervised parts between ⟦ and ⟧."""
-        runs = itertools.groupby(zip(ids.tolist(), (labels != -100).tolist(), strict=True), key=lambda pair: pair[1])
-        texts = [(supervised, self.tokenizer.decode([token for token, _ in run])) for supervised, run in runs]
-        return "".join(f"⟦{text}⟧" if supervised else text for supervised, text in texts)
+    def format_example(self, ids: np.ndarray, labels: np.ndarray) -> str:
+        """Its text, with the supervised parts between ⟦ and ⟧, and text that only spells a token between « and »."""
+        added = self.tokenizer.added_tokens_decoder
+        spelling = templates.any_of(token.content for token in added.values() if token.content.strip())
+        parts, before = [], list[int]()
+        kinds = zip((labels != -100).tolist(), np.isin(ids, list(added)).tolist(), ids.tolist(), strict=True)
+        for (supervised, is_added), group in itertools.groupby(kinds, key=lambda kind: kind[:2]):
+            run = [token for _, _, token in group]
+            # After the tokens before it, since SentencePiece drops a space from the start of a text.
+            lead, text = self.tokenizer.batch_decode([before, before + run])
+            text = text.removeprefix(lead) if text.startswith(lead) else self.tokenizer.decode(run)
+            parts.append((supervised, text if is_added else spelling.sub(r"«\g<0>»", text)))
+            before = run[-4:]
+        shown = ""
+        for supervised, same in itertools.groupby(parts, key=lambda part: part[0]):
+            text = "".join(text for _, text in same)
+            shown += f"⟦{text}⟧" if supervised else text
+        return shown
 
     def save_tokenizer(self, folder: str | Path) -> None:
         """With the training template, and in its config whatever else it takes to render a prompt as in training."""
-        tokenizer = copy.deepcopy(self.tokenizer)
-        own = tokenizer.chat_template
-        if self.template and not (isinstance(own, dict) and self.template in own.values()):
-            tokenizer.chat_template = self.template
+        tokenizer = copy.deepcopy(templates.with_template(self.tokenizer, self.template))
         if self.prompts:
             tokenizer.init_kwargs["packtrain"] = dataclasses.asdict(self.prompts)
         tokenizer.save_pretrained(folder)
@@ -139,6 +152,7 @@ def open_data(
         parts += _open_raw(raw, Recipe(args, tokenizer, max_seq_length, vocab_size), data, cache)
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
+    data.tokenizer = templates.with_template(tokenizer, data.template)  # replies are read back by it
     _combine(parts, weighted, args, data)
     return data
 
@@ -259,7 +273,9 @@ def _admit(
 
 def _adopt(data: Data, template: str | None, prompts: PromptFormat | None, stops: list[int]) -> None:
     """The first source with conversations decides how the trained model is prompted."""
-    if template and data.template and template != data.template:
+    if template and data.template and data.template.endswith(template):  # the same, or with a prelude for tools
+        template = data.template
+    if template and data.template and not template.endswith(data.template):
         cli.notice("The sources were rendered with different templates. The first is saved with the model.")
     elif template or not (data.template or data.prompts):
         data.template, data.prompts = template, prompts
@@ -285,7 +301,7 @@ def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: 
         cli.notice(f"{' and '.join(flags)} did nothing: the data is plain text or ready tokens.")
     prompts = PromptFormat.of(args, continuation=not kinds & {"chat", "pair"} and args.template == "auto")
     if "chat" in kinds or args.template != "auto":
-        _adopt(data, recipe.template.source, prompts, recipe.template.stop_token_ids())
+        _adopt(data, recipe.template.source_to_save(report["notes"]), prompts, recipe.template.stop_token_ids())
     elif "tokens" not in kinds:
         _adopt(data, recipe.joined.source if "pair" in kinds else None, prompts, [recipe.encoder.end])
     return parts

@@ -5,20 +5,27 @@ for, and no generation markers are needed. What a template can do is learnt by r
 """
 
 import contextlib
+import copy
 import datetime
 import functools
 import itertools
 import json
 import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cli import UserError, nearest
 from records import BadRecord
 from shapes import Chat, Message
 from tokenizing import ESCAPE, Encoder, Span
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 __all__ = ["Template", "template_source"]
+
+Tools = Sequence[dict[str, Any]]
 
 # START and END become the tokens that the tokenizer puts around a text.
 _BUILT_IN = {
@@ -42,11 +49,69 @@ _BUILT_IN = {
     "none": r"""START{% for m in messages %}{{ m.content }}
 {%- if m.role == 'assistant' %}END{% elif m.role == 'system' %}{{ '\n\n' }}{% endif %}{% endfor %}""",
 }
+
+# A prelude rewrites the messages for a template that can't take them as they are. It is Jinja rather than Python so
+# that it can be saved with the template, and apply_chat_template then gives the trained tokens.
+_CONTENT_AS_PARTS = """{% set adapted = namespace(messages=[]) %}
+{% for m in messages %}
+  {% set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}
+  {% set adapted.messages = adapted.messages + [dict(m, content=parts)] %}
+{% endfor %}
+{% set messages = adapted.messages %}
+"""
+_ARGUMENTS_AS_STRINGS = """{% set adapted = namespace(messages=[], calls=[]) %}
+{% for m in messages %}
+  {% set adapted.calls = [] %}
+  {% for call in m.tool_calls or [] %}
+    {% set given = call.function.arguments %}
+    {% set function = dict(call.function, arguments=given if given is string else given | tojson) %}
+    {% set adapted.calls = adapted.calls + [dict(call, function=function)] %}
+  {% endfor %}
+  {% set adapted.messages = adapted.messages + [dict(m, tool_calls=adapted.calls) if adapted.calls else m] %}
+{% endfor %}
+{% set messages = adapted.messages %}
+"""
+# In the form that Hermes and Qwen use.
+_TOOLS_AS_TEXT = r"""{% set adapted = namespace(messages=[], tools=tools, text='') %}
+{% for m in messages %}
+  {% set adapted.text = m.content or '' %}
+  {% if m.role == 'user' and adapted.tools %}
+    {% set listing = adapted.tools | map('tojson') | join('\n') %}
+    {% set adapted.text = 'Tools that you may call:\n<tools>\n' + listing + '\n</tools>\n\n' + adapted.text %}
+    {% set adapted.tools = none %}
+    {% set m = {'role': 'user', 'content': adapted.text} %}
+  {% elif m.role == 'tool' %}
+    {% set adapted.text = '<tool_response>\n' + adapted.text + '\n</tool_response>' %}
+    {% if not loop.first and loop.previtem.role == 'tool' %}
+      {% set adapted.text = adapted.messages[-1].content + '\n' + adapted.text %}
+      {% set adapted.messages = adapted.messages[:-1] %}
+    {% endif %}
+    {% set m = {'role': 'user', 'content': adapted.text} %}
+  {% elif m.tool_calls %}
+    {% for f in m.tool_calls | map(attribute='function') %}
+      {% set arguments = f.arguments if f.arguments is string else f.arguments | tojson %}
+      {% set call = '<tool_call>\n{"name": ' + f.name | tojson + ', "arguments": ' + arguments + '}\n</tool_call>' %}
+      {% set adapted.text = adapted.text + ('\n' if adapted.text else '') + call %}
+    {% endfor %}
+    {% set m = dict(m.items() | rejectattr('0', 'eq', 'tool_calls') | list, content=adapted.text) %}
+  {% endif %}
+  {% set adapted.messages = adapted.messages + [m] %}
+{% endfor %}
+{% set messages = adapted.messages %}
+{% set tools = none %}
+"""
+_TOOL_TAGS = " ".join(re.findall(r"</?tool\w+>", _TOOLS_AS_TEXT))
+_NO_PLACE_FOR_TOOLS = "the template has no place for tools, so they, their calls and results are written as text"
+
 _THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+# What a model writes whose prompt opened the block. Prose that only mentions the tag has a space on both sides.
+_OPENED_THINKING = re.compile(r"(.*?)(?:(?<=\n)</think>|</think>(?=[\n\w]))(.*)", re.DOTALL)
 _THINKING_OFF = "the template's generation prompt switches reasoning off, but replies are trained with theirs"
 _ASK, _REPLY, _AGAIN = ({"role": r, "content": c} for r, c in [("user", "QQ1"), ("assistant", "QQ2"), ("user", "QQ3")])
+_SYSTEM = {"role": "system", "content": "QQ0"}
+_REASONED = _REPLY | {"reasoning_content": "QQ7"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "QQ4", "arguments": {"key": "QQ5"}}}
-_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_CALLS: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "QQ6", "tool_call_id": "call00001", "name": "QQ4"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "QQ4", "description": "QQ9", "parameters": _PARAMETERS}}]
@@ -56,7 +121,7 @@ def template_source(name: str, encoder: Encoder) -> str:
     """The Jinja text that --template stands for."""
     own = encoder.tokenizer.chat_template
     if name == "auto" and own:
-        return own if isinstance(own, str) else own.get("default") or next(iter(own.values()))
+        return own if isinstance(own, str) else _default(own)
     if name in ("auto", *_BUILT_IN):
         tokens = encoder.tokenizer.convert_ids_to_tokens
         edges = {"START": "".join(tokens(encoder.start)), "END": tokens(encoder.end)}
@@ -67,6 +132,37 @@ def template_source(name: str, encoder: Encoder) -> str:
     except (OSError, UnicodeError) as error:
         hint = nearest(name, ["auto", *_BUILT_IN])
         raise UserError(f"--template takes auto, alpaca, tulu, none or a Jinja file, not {name}.{hint}") from error
+
+
+def _default(named: dict[str, str]) -> str:
+    return named.get("default") or next(iter(named.values()))
+
+
+def with_template(tokenizer: "PreTrainedTokenizerBase", source: str | None) -> "PreTrainedTokenizerBase":
+    """The tokenizer with that chat template. The one that was passed is left as it is."""
+    own = tokenizer.chat_template
+    if not source or source == own:
+        return tokenizer
+    tokenizer = copy.copy(tokenizer)
+    is_own = isinstance(own, dict) and source.endswith(_default(own))  # then its other named templates stay
+    tokenizer.chat_template = own | {"default": source} if is_own else source
+    return tokenizer
+
+
+def own_template(tokenizer: "PreTrainedTokenizerBase") -> "Template":
+    """The tokenizer's template, to read a model's replies with. Probing is slow, so it is made once."""
+    return _own_template(tokenizer, len(tokenizer.added_tokens_decoder), str(tokenizer.chat_template))
+
+
+@functools.lru_cache(4)
+def _own_template(tokenizer: "PreTrainedTokenizerBase", *state: object) -> "Template":
+    encoder = Encoder(tokenizer)
+    template = Template(template_source("auto", encoder), encoder)
+    try:
+        template.stop_token_ids()
+    except UserError:  # it renders nothing, so the model's text can't be in its form
+        return Template(template_source("none", encoder), encoder)
+    return template
 
 
 def _stopped_clock(date: str | None) -> str:
@@ -85,19 +181,37 @@ class Template:
         self.source, self.encoder = source, encoder
         self.clock = _stopped_clock(date) if "strftime_now" in source else ""
         self.variables = encoder.tokenizer.special_tokens_map
-        used = {token for token in [*encoder.added, "<think>", "</think>"] if token in source and token.strip()}
-        controls = sorted((token for token in encoder.special | used if len(token) > 1), key=len, reverse=True)
-        spelled = "|".join(map(re.escape, controls)) or "(?!)"
-        self.controls = re.compile(spelled if escape else "(?!)")
-        self.atom = re.compile(spelled + r"|<[^<>\s]+>|.", re.DOTALL)  # markup is compared whole
-        self.as_parts = self.as_strings = False
         # Joined text must get the tokens of tokenizer(text). SentencePiece starts differently after a spelled BOS.
-        self.start = encoder.start if source == template_source("none", encoder) else []
+        joins = source.endswith(template_source("none", encoder))
+        self.start = encoder.start if joins else []
         self.start_text = "".join(encoder.tokenizer.convert_ids_to_tokens(self.start))
+
+        markup = source if joins else source + _TOOL_TAGS
+        self.used = {token for token in [*encoder.added, "<think>", "</think>"] if token in markup and token.strip()}
+        self.escaped = encoder.special | self.used if escape else set()
+        self.controls, self.spelled = any_of(self.escaped), any_of(encoder.special | self.used)
+        self.atom = re.compile(self.spelled.pattern + r"|<[^<>\s]+>|.", re.DOTALL)  # markup is compared whole
+        self.as_parts = self.as_strings = self.as_text = False  # the preludes that it needs
+
+        # Of several named templates, transformers picks tool_use whenever there are tools.
+        named = encoder.tokenizer.chat_template
+        named = named if isinstance(named, dict) and named.get("tool_use") != named.get("default") else {}
+        self.needs_tools = source == named.get("tool_use")
+        self.tool_use = None
+        if "tool_use" in named and not self.needs_tools and source.endswith(_default(named)):
+            self.tool_use = Template(named["tool_use"], encoder, escape, date)
+
+    def for_chat(self, chat: Chat) -> "Template":
+        return self.tool_use if chat.tools and self.tool_use else self
 
     def identity(self) -> str:
         """All that decides its texts, for a cache's key."""
-        return self.clock + self.source
+        return self.clock + self.source + (self.tool_use.identity() if self.tool_use else "")
+
+    def source_to_save(self, notes: Collection[str]) -> str:
+        """With the preludes that it takes to render the data that left these notes."""
+        self.stop_token_ids()  # runs the probes
+        return self._prelude(tools_as_text=_NO_PLACE_FOR_TOOLS in notes) + self.source
 
     # What the template does, found by probing it. All is lazy, since plain text needs none of it.
 
@@ -108,7 +222,7 @@ class Template:
         if "QQ2" not in self._probe([_ASK, _REPLY]) or "QQ1" not in self._probe([_ASK], prompt=True):
             self.as_parts, cause = False, "it leaves out the text of messages"
             try:
-                self._render([_ASK, _REPLY], [])
+                self._render([_ASK, _REPLY], _TOOLS if self.needs_tools else [])
             except BadRecord as bad:
                 cause = str(bad)
             raise UserError(f"The chat template can't render a question and its answer: {cause}. Give --template.")
@@ -139,25 +253,59 @@ class Template:
                 if added:
                     return self._opener(answered.rpartition("QQ5")[2].removeprefix(after))
                 return "".join(self.atom.findall(after)[-1:])
+        self.as_strings, self.as_text = False, not self.needs_tools
         return None
 
     @functools.cached_property
     def _reads_reasoning(self) -> bool:
-        return "QQ7" in self._probe([_ASK, _REPLY | {"reasoning_content": "QQ7"}])
+        return "QQ7" in self._probe([_ASK, _REASONED])
+
+    @functools.cached_property
+    def _thought_marks(self) -> tuple[tuple[str, ...], str]:
+        """What a prompt ends with if it opens the reasoning, and the text that closes it."""
+        before, found, after = self._probe([_ASK, _REASONED]).partition("QQ7")
+        opener = before.removeprefix(self._shared(before, self._probe([_ASK, _REPLY]))).strip() if found else ""
+        openers = tuple(filter(None, [opener, "<think>" if "<think>" in self.source else ""]))
+        return openers, after.partition("QQ2")[0] if found else "\n</think>\n\n"
 
     @functools.cached_property
     def _lists_tools(self) -> bool:
         return "QQ9" in self._probe([_ASK], _TOOLS, prompt=True)
 
-    def stop_token_ids(self) -> list[int]:
+    @functools.cached_property
+    def _stops(self) -> list[str]:
+        """The spellings of EOS, of a reply's last token and of a call's."""
         ending, _, added = self._ending
-        spellings = [added or self.atom.findall(ending)[-1], self._call_ending or ""]
-        stops = [self.encoder.added[token] for token in spellings if token in self.encoder.added]
+        eos = self.encoder.tokenizer.convert_ids_to_tokens(self.encoder.end)
+        return [eos, added or self.atom.findall(ending)[-1], *filter(None, [self._call_ending])]
+
+    @functools.cached_property
+    def _working_tool_use(self) -> "Template | None":
+        """A broken one matters only to a chat that has tools."""
+        with contextlib.suppress(UserError):
+            return self.tool_use if self.tool_use and self.tool_use.stop_token_ids() else None
+        return None
+
+    def stop_token_ids(self) -> list[int]:
+        stops = [self.encoder.added[token] for token in self._stops if token in self.encoder.added]
+        stops += self._working_tool_use.stop_token_ids() if self._working_tool_use else []
         return list(dict.fromkeys([self.encoder.end, *stops]))
 
-    def _probe(self, messages: list[Message], tools: Any = (), prompt: bool = False) -> str:
+    @functools.cached_property
+    def _own_tokens(self) -> set[str]:
+        """Those that a reply's text may hold, such as <tool_call>: not those that start, divide or end a turn."""
+        frames = [self._probe([_ASK, _REASONED]), self._probe([_ASK, _REPLY, _AGAIN], prompt=True)]
+        frames += [self._probe([_SYSTEM, _ASK], prompt=True)]
+        named = [self.variables.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")]
+        return self.used - {*self.spelled.findall(" ".join(frames)), *self._stops, *named, "<think>", "</think>"}
+
+    @functools.cached_property
+    def _controls_in_replies(self) -> re.Pattern[str]:
+        return any_of(self.escaped - self._own_tokens)
+
+    def _probe(self, messages: list[Message], tools: Tools = (), prompt: bool = False) -> str:
         with contextlib.suppress(BadRecord):
-            return self._render(messages, tools, prompt)
+            return self._render(messages, _TOOLS if self.needs_tools else tools, prompt)
         return ""
 
     def _shared(self, left: str, right: str) -> str:
@@ -166,59 +314,68 @@ class Template:
 
     # Rendering.
 
-    def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+    def _prelude(self, tools_as_text: bool) -> str:
+        needed = {_TOOLS_AS_TEXT: tools_as_text, _ARGUMENTS_AS_STRINGS: self.as_strings}
+        needed |= {_CONTENT_AS_PARTS: self.as_parts}
+        return "".join(prelude for prelude in needed if needed[prelude])
+
+    def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        source = self.clock + self._prelude(self.as_text and _has_tools(messages, tools)) + self.source
+        options = {"tools": tools or None, "chat_template": source, "add_generation_prompt": prompt}
         try:
-            options = {
-                "tools": tools or None,
-                "chat_template": self.clock + self.source,
-                "add_generation_prompt": prompt,
-            }
-            text = render_jinja_template([[self._dialect(m) for m in messages]], **options, **self.variables)[0][0]
+            text = render_jinja_template([list(map(_with_aliases, messages))], **options, **self.variables)[0][0]
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRecord(f"the chat template refuses it ({' '.join(str(error).split())[:200]})") from None
         return text.removeprefix(self.start_text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as tojson may have spelled it
 
-    def _dialect(self, message: Message) -> Message:
-        if "reasoning_content" in message:
-            message = message | dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"])
-        if self.as_strings and "tool_calls" in message:
-            calls = [(call, call["function"]) for call in message["tool_calls"]]
-            calls = [c | {"function": f | {"arguments": _json(f["arguments"])}} for c, f in calls]
-            message = message | {"tool_calls": calls}
-        return message | {"content": [{"type": "text", "text": message["content"]}]} if self.as_parts else message
-
-    def escape(self, value: Any, notes: set[str]) -> Any:
+    def escape(self, value: Any, notes: set[str], controls: re.Pattern[str] | None = None) -> Any:
         """Break each control token's spelling, wherever in the value it is."""
+        controls = controls or self.controls
         if isinstance(value, str):
             if not value.isascii() and re.search("[\ud800-\udfff]", value):
                 raise BadRecord("it holds half of a surrogate pair, which is not text")
-            if self.controls.search(value):
+            if controls.search(value):
                 notes.add("a control token's spelling was kept as text (--split_special_tokens false makes it one)")
-                return self.controls.sub(lambda m: m[0][0] + ESCAPE + m[0][1:], value)
+                return controls.sub(lambda m: m[0][0] + ESCAPE + m[0][1:], value)
         elif isinstance(value, list):
-            return [self.escape(item, notes) for item in value]
+            return [self.escape(item, notes, controls) for item in value]
         elif isinstance(value, dict):
-            return {self.escape(key, notes): self.escape(item, notes) for key, item in value.items()}
+            return {self.escape(k, notes, controls): self.escape(item, notes, controls) for k, item in value.items()}
         return value
 
-    def _prepare(self, chat: Chat, source_limit: int | None, notes: set[str]) -> tuple[list[Message], Any]:
-        ending, _, added = self._ending
-        if (end := added or self.atom.findall(ending)[-1]) not in self.encoder.added:
+    def _inline_thought(self, text: str) -> re.Match[str] | None:
+        opened = "think>" in self.source and "</think>" in text
+        return _THINKING.fullmatch(text) or (_OPENED_THINKING.fullmatch(text) if opened else None)
+
+    def _prepare_reply(self, original: Message, notes: set[str]) -> Message:
+        """A reply's own control tokens stay tokens, and so do the tags around its reasoning."""
+        own = functools.partial(self.escape, notes=notes, controls=self._controls_in_replies)
+        written = ("content", "reasoning_content")
+        message = {key: self.escape(value, notes) for key, value in original.items() if key not in written}
+        if "reasoning_content" in original:
+            message["reasoning_content"] = own(original["reasoning_content"])
+        inline = self._inline_thought(original["content"])
+        thought, answer = own([inline[1], inline[2]] if inline else ["", original["content"]])
+        end = self._stops[1]
+        if end in self.encoder.added and answer.rstrip().endswith(end):  # the template will add it again
+            answer = answer.rstrip().removesuffix(end)
+        if inline and self._reads_reasoning and "reasoning_content" not in message:
+            return message | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
+        return message | {"content": f"<think>{thought}</think>{answer}" if inline else answer}
+
+    def _prepare(self, chat: Chat, source_limit: int | None, notes: set[str]) -> tuple[list[Message], Tools]:
+        if (end := self._stops[1]) not in self.encoder.added:
             notes.add(
                 f"replies end in {end}, which is not one token, so generation can't stop there; see --added_tokens"
             )
         messages = []
         for original in chat.messages:
-            inline = _THINKING.fullmatch(original["content"]) if original["role"] == "assistant" else None
-            message = original | {"content": ""} if inline else original
-            message = {key: self.escape(value, notes) for key, value in message.items()}
-            if inline:
-                thought, answer = self.escape([inline[1], inline[2]], notes)  # the tags themselves are meant
-                message["content"] = f"<think>{thought}</think>{answer}"
-                if self._reads_reasoning and "reasoning_content" not in message:
-                    message |= {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
+            if original["role"] == "assistant":
+                messages.append(self._prepare_reply(original, notes))
+                continue
+            message = {key: self.escape(value, notes) for key, value in original.items()}
             if "input_at" in message:
                 message["input_at"] = len(self.escape(original["content"][: original["input_at"]], notes))
             if source_limit and message["role"] == "user":
@@ -228,10 +385,9 @@ class Template:
                     notes.add("a prompt was cut to --max_source_length")
             messages.append(message)
         tools = self.escape(chat.tools, notes)
-        if (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)) and self._call_ending is None:
-            notes.add("the template has no place for tools, so they, their calls and results are written as text")
-            return _tools_as_text(messages, tools), []
-        if tools and not self._lists_tools:
+        if self.as_text and _has_tools(messages, tools):
+            notes.add(_NO_PLACE_FOR_TOOLS)
+        elif tools and not self._lists_tools:
             notes.add("the template leaves out the list of tools")
         return messages, tools
 
@@ -273,7 +429,7 @@ class Template:
         _note_losses(messages, text, notes)
         return text
 
-    def _turn(self, messages: list[Message], tools: Any, notes: set[str]) -> tuple[str, str, str]:
+    def _turn(self, messages: list[Message], tools: Tools, notes: set[str]) -> tuple[str, str, str]:
         """The last message's prompt, its text through its end token, and what the template puts after that."""
         *history, message = messages
         prompt, whole = self._render(history, tools, prompt=True), self._render(messages, tools)
@@ -282,6 +438,9 @@ class Template:
             reply = whole[len(prompt) :]
         else:
             prompt, reply = self._realign(prompt, messages, tools, thought, notes)
+        openers, closer = self._thought_marks
+        if prompt.rstrip().endswith(openers) and closer.strip() not in reply:  # DeepSeek-R1 opens, and never closes
+            reply = thought + (closer.rstrip() if reply[:1].isspace() else closer) + reply
         if thought and reply.lstrip().startswith("<think>") and prompt.rstrip().endswith("</think>"):
             prompt = re.sub(r"(<think>\s*)?</think>\s*$", "", prompt)
             notes.add(_THINKING_OFF)
@@ -307,7 +466,7 @@ class Template:
         return prompt, reply, trailer
 
     def _realign(
-        self, prompt: str, messages: list[Message], tools: Any, thought: str, notes: set[str]
+        self, prompt: str, messages: list[Message], tools: Tools, thought: str, notes: set[str]
     ) -> tuple[str, str]:
         """The template shows the history, or opens the reply, differently once the reply is there."""
         pin = "QQ8" + ESCAPE
@@ -318,12 +477,76 @@ class Template:
             raise BadRecord("the chat template leaves out the message before a reply, so the reply can't be placed")
         shared = len(self._shared(asked, answered))
         opening, reply = asked[shared:], answered[shared:]  # opening: what only inference has, such as <think>
-        if thought and opening.strip() == "<think>" and "</think>" not in reply:  # DeepSeek-R1 drops all reasoning
-            return prompt, f"{thought}\n</think>{reply if reply[:1].isspace() else chr(10) * 2 + reply}"
-        if thought and opening.strip() and _shows(reply, thought):
+        opens_reasoning = opening.strip() in self._thought_marks[0]
+        if thought and opening.strip() and not opens_reasoning and _shows(reply, thought):
             notes.add(_THINKING_OFF)
             return prompt.removesuffix(opening), reply
         return prompt, reply
+
+    # Reading what a model wrote.
+
+    def reply(self, chat: Chat, notes: set[str]) -> str:
+        """The last message as a model would write it, without the token that stops it."""
+        messages, tools = self._prepare(chat, None, notes)
+        text = self._turn(messages, tools, notes)[1]
+        return next((text.removesuffix(stop) for stop in self._stops if text.endswith(stop)), text)
+
+    def _probe_reply(self, message: Message) -> str:
+        tools = _TOOLS if self.needs_tools or "tool_calls" in message else []
+        with contextlib.suppress(BadRecord):
+            return self.reply(Chat([_ASK, message], tools), set())
+        return ""
+
+    @functools.cached_property
+    def _hidden_ids(self) -> set[int]:
+        """The special tokens that are no part of a reply's markup."""
+        replies = " ".join(map(self._probe_reply, [_REPLY, _REASONED, _CALLS]))
+        markup = {*self.spelled.findall(replies), *self._own_tokens, "<think>", "</think>"}
+        shown = markup if self.encoder.tokenizer.chat_template else set()  # as decoding.decode has it
+        hidden = {self.encoder.added[token] for token in self.encoder.special - shown}
+        return hidden & self._working_tool_use._hidden_ids if self._working_tool_use else hidden
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With the tokens that mark reasoning and tool calls, and without other special tokens."""
+        shown = [token for token in ids if token not in self._hidden_ids]
+        return self.encoder.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    @functools.cached_property
+    def _reply_form(self) -> tuple[re.Pattern[str], str, str]:
+        """A pattern for the reasoning and the rest; and the markup before and after a plain answer."""
+        lead, _, tail = self._probe_reply(_REPLY).partition("QQ2")
+        opener, found, rest = self._probe_reply(_REASONED).partition("QQ7")
+        closer = rest.partition("QQ2")[0]
+        closer = closer.removesuffix(lead).strip() or closer.strip()  # a tool call has another lead
+        pattern = rf"\s*{re.escape(opener.strip())}(.*?){re.escape(closer)}(.*)"
+        return re.compile(pattern if found and self.spelled.search(closer) else "(?!)", re.DOTALL), lead.strip(), tail
+
+    def split_reply(self, text: str) -> tuple[str, str]:
+        """A decoded reply's reasoning, and its answer or tool calls."""
+        pattern, lead, tail = self._reply_form
+        thought = ""
+        if match := pattern.fullmatch(text) or self._inline_thought(text):
+            thought, text = match[1].strip(), match[2].lstrip()
+        if lead and text.lstrip().startswith(lead):
+            text = text.lstrip().removeprefix(lead).lstrip()
+        return thought, text.removesuffix(tail)
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Finds these tokens in a text, the longest first. One of a single character is no markup."""
+    tokens = sorted((token for token in spellings if len(token) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+def _has_tools(messages: list[Message], tools: Tools) -> bool:
+    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
+def _with_aliases(message: Message) -> Message:
+    """Templates differ in what they call the reasoning."""
+    if "reasoning_content" not in message:
+        return message
+    return message | dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"])
 
 
 def _thought_and_answer(message: Message) -> tuple[str, str]:
@@ -343,23 +566,6 @@ def _note_losses(messages: list[Message], text: str, notes: set[str]) -> None:
             notes.add(f"the template leaves out or rewrites {message['role']} messages")
         if not _shows(text, thought):
             notes.add("the template leaves out earlier reasoning")
-
-
-def _tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """In the form that Hermes and Qwen use."""
-    listing = "Tools that you may call:\n<tools>\n" + "\n".join(map(_json, tools)) + "\n</tools>\n\n" if tools else ""
-    plain: list[Message] = []
-    for before, message in itertools.pairwise([{"role": ""}, *messages]):
-        role, content = message["role"], message["content"]
-        calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            content = f"{plain.pop()['content']}\n{content}" if before["role"] == "tool" else content
-        elif role == "user":
-            content, listing = listing + content, ""
-        kept: Message = {key: message[key] for key in ("weight", "reasoning_content") if key in message}
-        plain.append({"role": role, "content": "\n".join(filter(None, [content, *calls])), **kept})
-    return plain
 
 
 def _json(value: Any) -> str:

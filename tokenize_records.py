@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from shapes import Chat, Item, Text, Tokens, parse_record
 from templates import Template, template_source
 from tokenizing import Encoder, Span, mark
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 __all__ = ["Example", "Outcome", "Recipe", "digest", "tokenize_records"]
 
 _AT_ONCE = 1 << 20  # characters
@@ -24,7 +27,9 @@ _AT_ONCE = 1 << 20  # characters
 class Recipe:
     """All that decides a record's tokens."""
 
-    def __init__(self, args: DataArguments, tokenizer: Any, max_seq_length: int, vocab_size: int) -> None:
+    def __init__(
+        self, args: DataArguments, tokenizer: "PreTrainedTokenizerBase", max_seq_length: int, vocab_size: int
+    ) -> None:
         self.args, self.max_seq_length, self.vocab_size = args, max_seq_length, vocab_size
         self.encoder = Encoder(tokenizer)
         self.template, self.joined = (
@@ -33,7 +38,7 @@ class Recipe:
         )
 
     def template_for(self, chat: Chat) -> Template:
-        return self.joined if chat.raw and self.args.template == "auto" else self.template
+        return self.joined if chat.raw and self.args.template == "auto" else self.template.for_chat(chat)
 
 
 @dataclasses.dataclass
@@ -55,8 +60,8 @@ class Outcome:
     error: str = ""
 
 
-def digest(data: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+def digest(data: bytes | np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(cast(bytes, data), digest_size=8).digest(), "little")
 
 
 def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
@@ -171,10 +176,14 @@ def _example(item: Item, text: str, tokens: np.ndarray, recipe: Recipe, outcome:
     if isinstance(item, Text):
         if item.first and item.last and not text.strip():
             return Example(tokens[:0], "text")
-        parts: list[Any] = [encoder.start if item.first else [], tokens, [encoder.end] if item.last else []]
-        return Example(np.concatenate(parts, dtype=np.int32, casting="unsafe"), "text", continues=not item.last)
+        # With --split_special_tokens false, a text may bring its own start and end.
+        has_end = text.rstrip().endswith(encoder.tokenizer.convert_ids_to_tokens(encoder.end))
+        start = encoder.start if item.first and encoder.lacks_start(tokens) else []
+        end = [encoder.end] if item.last and not has_end else []
+        tokens = np.concatenate([start, tokens, end], dtype=np.int32, casting="unsafe")
+        return Example(tokens, "text", continues=not item.last)
     template = recipe.template_for(item)
-    if template.start:
+    if template.start and encoder.lacks_start(tokens):
         tokens = np.concatenate([mark(template.start, recipe.args.train_on == "all"), tokens])
     asked = itertools.takewhile(lambda m: m["role"] != "assistant" or not m.get("weight", 1), item.messages)
     group = digest("\0".join(message["content"] for message in asked).encode(errors="replace"))
@@ -192,7 +201,10 @@ def _fit(tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> np.ndarray:
     if not (tokens[1:] >= 0).any():
         notes.add("dropped: no reply to train on")
         return tokens[:0]
-    if (target := args.max_target_length) and tokens.min() < 0:
+    target = args.max_target_length
+    if target and tokens.min() >= 0:
+        notes.add("--max_target_length cut nothing: with every token supervised, as by --train_on all, none is a reply")
+    elif target:
         for start, end in reversed(_replies(tokens)):
             if end - start > target:
                 tokens = np.delete(tokens, slice(start + target - 1, end - 1))  # the end token stays

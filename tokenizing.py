@@ -8,11 +8,17 @@ import functools
 import hashlib
 import itertools
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cli import UserError
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["ESCAPE", "Encoder", "Span", "mark", "unmark", "vocabulary_digest"]
 
@@ -22,7 +28,7 @@ ESCAPE = "\ufdd0\ufdee"  # put inside a control token's spelling, so that neithe
 _CUT = "\ufdd1\ufdef"  # no token may cross it
 
 
-def mark(ids: Any, supervised: Any) -> np.ndarray:
+def mark(ids: ArrayLike, supervised: ArrayLike) -> np.ndarray:
     ids = np.asarray(ids, dtype=np.int32)
     return np.where(supervised, ids, ~ids)
 
@@ -33,7 +39,7 @@ def unmark(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(tokens < 0, ~tokens, tokens), np.where(tokens < 0, -100, tokens)
 
 
-def vocabulary_digest(tokenizer: Any, size: int) -> str:
+def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase", size: int) -> str:
     """What the first `size` ids mean. Tokens that are added later don't change it."""
     entries = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
@@ -42,7 +48,7 @@ def vocabulary_digest(tokenizer: Any, size: int) -> str:
 class Encoder:
     """A tokenizer that adds nothing by itself, and honours the two marks above."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
         self.added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         self.special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -50,13 +56,19 @@ class Encoder:
         if self.end is None:
             raise UserError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
         bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        self.start: list[int] = (
-            whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
-        )  # BOS, if it adds one
+        # BOS, if it adds one.
+        self.start: list[int] = whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
         self.unknown = None if tokenizer.unk_token_id in (self.end, tokenizer.bos_token_id) else tokenizer.unk_token_id
-        self.plain = self._backend(marks=False) if hasattr(tokenizer, "backend_tokenizer") else None
 
-    def _backend(self, marks: bool) -> Any:
+    @functools.cached_property
+    def plain(self) -> "Tokenizer | None":
+        return self._backend(marks=False) if hasattr(self.tokenizer, "backend_tokenizer") else None
+
+    def lacks_start(self, ids: np.ndarray) -> bool:
+        """Whether a text's tokens still need BOS. With --split_special_tokens false, it may spell its own."""
+        return unmark(ids[: len(self.start)])[0].tolist() != self.start
+
+    def _backend(self, marks: bool) -> "Tokenizer":
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
         backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
@@ -78,7 +90,7 @@ class Encoder:
         return backend
 
     @functools.cached_property
-    def _marked(self) -> Any:
+    def _marked(self) -> "Tokenizer":
         return self._backend(marks=True)
 
     def encode(self, texts: list[str], spans: list[list[Span] | None]) -> list[np.ndarray]:
@@ -119,15 +131,16 @@ class Encoder:
             ids = self.tokenizer.encode(text, add_special_tokens=False)
             return text if len(ids) <= limit else self.tokenizer.decode(ids[:limit])
         encoding = (self._marked if ESCAPE in text else self.plain).encode(text, add_special_tokens=False)
-        return text if len(encoding) <= limit else text[: encoding.token_to_chars(limit)[0]]
+        return text if len(encoding) <= limit else text[: encoding.offsets[limit][0]]
 
 
-def _supervise(encoding: Any, spans: list[Span] | None) -> tuple[np.ndarray, list[int]]:
+def _supervise(encoding: "Encoding", spans: list[Span] | None) -> tuple[np.ndarray, list[int]]:
     """The tokens, and those edges of spans that fall inside a token."""
     tokens, crossed = np.array(encoding.ids, dtype=np.int32), []
     if spans is None:
         return tokens, []
-    supervised, every, chars = np.zeros(len(tokens), dtype=bool), range(len(tokens)), encoding.token_to_chars
+    supervised, every = np.zeros(len(tokens), dtype=bool), range(len(tokens))
+    chars = cast(Callable[[int], Span], encoding.token_to_chars)  # None only past the end
     for start, end in spans:  # a search, since turning every offset into a Python tuple costs as much as tokenizing
         first = bisect.bisect_right(every, start, key=lambda i: chars(i)[1])
         after = bisect.bisect_left(every, end, first, key=lambda i: chars(i)[0])

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import cli
-from arguments import ModelArguments
+from arguments import ModelArguments, RunArguments
 
 __all__ = [
     "BASE_CONFIG", "adapter_base", "find_file", "hub_options", "load_config", "load_tokenizer", "loading",
@@ -74,16 +75,18 @@ def adapter_base(args: ModelArguments) -> str | None:
     return _adapter_config(args).get("base_model_name_or_path")
 
 
-def stored_config(args: ModelArguments, name: str, **options: Any) -> Any:
+def stored_config(args: ModelArguments, name: str, **options: object) -> PreTrainedConfig:
     options |= hub_options(args, name)
     with loading(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code, **options)
 
 
-def load_config(args: ModelArguments) -> Any:
+def load_config(args: ModelArguments) -> PreTrainedConfig:
     """The config of --model or --model_type, with --config_overrides where the script has that flag."""
-    overrides = _parse_overrides(getattr(args, "config_overrides", None) or "")
-    if family := getattr(args, "model_type", None):
+    family, overrides = None, {}
+    if isinstance(args, RunArguments):
+        family, overrides = args.model_type, _parse_overrides(args.config_overrides or "")
+    if family:
         if family not in transformers.CONFIG_MAPPING:
             hint = cli.nearest(family, transformers.CONFIG_MAPPING.keys())
             raise cli.UserError(f"--model_type {family} is not an architecture that transformers knows.{hint}")
@@ -130,9 +133,8 @@ def _parse_overrides(text: str) -> dict[str, Any]:
     return overrides
 
 
-def load_tokenizer(args: ModelArguments) -> Any:
+def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
     """The tokenizer of --model, --tokenizer_name or --vocab_file, with --added_tokens."""
-    tokenizer: Any
     if args.vocab_file and args.merge_file:
         with loading(f"--vocab_file {args.vocab_file} with --merge_file {args.merge_file}"):
             from tokenizers.models import BPE
@@ -156,7 +158,7 @@ def load_tokenizer(args: ModelArguments) -> Any:
     return tokenizer
 
 
-def sequence_limit(config: Any, asked: int | None) -> int:
+def sequence_limit(config: PreTrainedConfig, asked: int | None) -> int:
     """--max_seq_length, checked against the model; by default 2,048, or the model's limit if that is lower."""
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)

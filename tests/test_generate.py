@@ -10,10 +10,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from samples import chat
+from test_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, tokenizer_for
 
 import cli
+import decoding
 import generate
 import metrics
+import terminal
 
 QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
 LIVELY = {"tie_word_embeddings": False, "initializer_range": 0.3}  # else a random model repeats one token
@@ -21,7 +25,7 @@ SHORT = ["--max_new_tokens", "6"]
 
 
 def run(*words):
-    generate.main(cli.parse(generate.Args, [str(word) for word in words]))
+    return generate.main(cli.parse(generate.Args, [str(word) for word in words]))
 
 
 def lines(path):
@@ -78,13 +82,13 @@ def test_one_prompt_prints_the_reply_alone(model_dir, capsys):
 
 
 def test_a_reply_is_printed_as_it_comes(capsys):
-    def write(prompts, places, steps, show):
+    def write(show):
         for text, printed in (("A", "A"), ("A", ""), ("A b", " b")):
             show(text)
             assert capsys.readouterr().out == printed
-        return ["A bc"]
+        return "A bc"
 
-    assert generate._answer(write, None, 0, None) == "A bc"
+    assert terminal.stream(write) == "A bc"
     assert capsys.readouterr().out == "c\n"
 
 
@@ -199,6 +203,67 @@ def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
     assert len({greedy, *(texts(*flags) for flags in choices)}) == 1 + len(choices)
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.6), (999, 1.0), (20, 0.3)])
+def test_the_scripts_sampling_is_that_of_transformers(top_k, top_p):
+    logits = 3 * torch.randn(4, 50, generator=torch.Generator().manual_seed(0))
+    args = generate.Args(model="m", temperature=0.7, top_k=top_k, top_p=top_p)
+    expected = transformers.TopKLogitsWarper(top_k or 50)(None, logits / 0.7)
+    expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, expected).softmax(-1)
+    torch.testing.assert_close(generate.next_token_probabilities(logits, args), expected)
+
+
+def test_main_returns_the_scores(model_dir, diffusion_dir, data):
+    jsonl(data, [{"question": "Hi", "answer": stock_reply("Hi")}, {"question": "Why?", "answer": "no"}])
+    scores = run("--model", model_dir, "--data", data, "--metrics", "accuracy", *SHORT)
+    assert scores.pop("seconds") > 0 and scores == {"accuracy": 0.5}
+    scores = run("--model", diffusion_dir, "--prompt", "x", *SHORT, "--num_inference_diffusion_steps", 1, 2)
+    assert list(scores) == ["seconds/1", "seconds/2"]
+
+
+@pytest.mark.parametrize("mode", ["prompt", "data", "chat"])
+def test_tools_reach_the_prompt(tmp_path, data, monkeypatch, mode):
+    folder, seen = tiny.save(tmp_path / "model"), []
+    (tmp_path / "model/chat_template.jinja").write_text("{{ tools | tojson if tools }}" + TOOL_TEMPLATE)
+    (tmp_path / "tools.json").write_text(json.dumps([TOOLS[0]["function"]], indent=1))
+    monkeypatch.setattr(decoding, "complete", lambda model, tokenizer, ids, **_: seen.extend(ids) or [""])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n"))
+    flags = {"prompt": ["--prompt", "Why?"], "data": ["--data", data, "--max_predict_samples", 1], "chat": []}
+    run("--model", folder, "--tools", tmp_path / "tools.json", *flags[mode])
+    stock = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
+    assert seen == [stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]]
+
+
+@pytest.mark.parametrize("text", [None, "", "{", "[1]", '[{"description": "no name"}]', '{"tools": []}'])
+def test_a_bad_file_of_tools_is_named(model_dir, tmp_path, text):
+    if text is not None:
+        (tmp_path / "tools.json").write_text(text)
+    with pytest.raises(cli.UserError, match=r"tools\.json"):
+        run("--model", model_dir, "--prompt", "x", "--tools", tmp_path / "tools.json")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
+def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, out):
+    tokenizer = tokenizer_for(TEMPLATES["qwen3"].read_text())
+    tiny.model(vocab_size=len(tokenizer), **LIVELY).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
+    conversations = [chat("sky?", "blue"), chat("coal", "<think>hm</think>black"), [*chat("tide now"), call]]
+    data = jsonl(tmp_path / "data.jsonl", [{"messages": messages} for messages in conversations])
+    flags = ["--data", data, "--metrics", "accuracy", "--cache_dir", tmp_path]
+    jobs.run(
+        "--model", tmp_path / "base", *flags, "--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2,
+        "--logging_steps", 120, "--output_dir", tmp_path / "run",
+    )  # fmt: skip
+    assert jobs.records(tmp_path / "run", "validation")[-1]["eval_accuracy"] == 1
+    assert run("--model", tmp_path / "run", *flags, "--output_file", out)["accuracy"] == 1
+    called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    written = [(record.get("reasoning"), record["completion"]) for record in lines(out)]
+    assert written == [(None, "blue"), ("hm", "black"), (None, called)]
+    assert run("--output_file", out, "--metrics", "f1") == {"f1": 1}
+    run("--model", tmp_path / "run", "--prompt", "sky?", "--output_file", out, "--overwrite_output_file")
+
+
 def test_precision_reaches_the_model(model_dir, monkeypatch):
     seen = []
     monkeypatch.setattr(generate.decoding, "complete", lambda model, *_, **__: seen.append(model.dtype) or [""])
@@ -246,7 +311,7 @@ def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
     run(*command)
     *drafts, final = capsys.readouterr().out.split("\033[J")[1:]
     assert ["[step 1/2]" in drafts[0], "[step 2/2]" in drafts[1]] == [True, True]
-    assert final == generate._printable(plain)
+    assert final == terminal.printable(plain)
 
 
 def test_an_encoder_is_neither_a_writer_nor_a_judge(tmp_path):

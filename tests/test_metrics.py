@@ -6,8 +6,7 @@ import tiny
 import torch
 
 import cli
-import metrics
-from metrics import MetricArguments, check_metrics, greater_is_better, score
+from metrics import MetricArguments, check_metrics, greater_is_better, score, score_names
 
 TOKENIZER = tiny.tokenizer()
 
@@ -15,7 +14,6 @@ TOKENIZER = tiny.tokenizer()
 def one(name, completions, references=None, **options):
     references = [[row] if isinstance(row, str) else row for row in references or [[]] * len(completions)]
     scores = score([name], [""] * len(completions), completions, references, TOKENIZER, **options)
-    assert list(scores) == metrics.score_names([name])
     return scores if len(scores) > 1 else scores[name]
 
 
@@ -146,6 +144,12 @@ def test_early_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     with pytest.raises(cli.UserError, match=r"\[eval\]"):
         check_metrics(["bleu"], has_references=True)
+
+
+def test_the_keys_that_a_best_checkpoint_can_be_chosen_by():
+    dist = ["dist_1", "dist_2", "dist_3", "dist_4"]
+    assert score_names(["perplexity", "f1", "dist"]) == ["judge_perplexity", "judge_perplexity_pooled", "f1", *dist]
+    assert list(score(["f1", "dist"], [""], ["a"], [["a"]])) == ["f1", *dist]
 
 
 def test_directions():

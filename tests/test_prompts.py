@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 import tiny
 import transformers
@@ -58,3 +60,33 @@ def test_prompts_come_back_out_of_rows(tmp_path):
     data = load(tmp_path, path, "--template", "none", "--max_target_length", 9, "--pad_to_max_target_length")
     found = prompts_from_rows(data.splits["train"], tokenizer(), 2)
     assert [(prompt.text, prompt.references) for prompt in found] == [("q0", ["a", "z"]), ("q1", ["aa"])]
+
+
+def test_a_text_file_of_many_lines_is_one_prompt_with_a_note(tmp_path, capsys):
+    for text, flags, count, noted in [
+        ("a\n", {}, 1, 0),
+        ("a\nb\n", {}, 1, 1),
+        ("a\nb\n", {"line_by_line": True}, 2, 0),
+    ]:
+        (tmp_path / "a.txt").write_text(text)
+        assert len(load_prompts(RecordArguments(data=[str(tmp_path / "a.txt")], **flags), tokenizer())) == count
+        assert capsys.readouterr().err.count("--line_by_line") == noted
+
+
+def test_many_records_with_one_prompt_take_linear_memory(tmp_path):
+    args = RecordArguments(data=[str(write(tmp_path / "a.jsonl", [{"mr": "a", "ref": str(i)} for i in range(1500)]))])
+    render_prompt(args, tokenizer(), "warm up")
+    tracemalloc.start()
+    found = load_prompts(args, tokenizer())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found[-1].references == list(map(str, range(1500)))
+    assert peak < 8e6  # a list for each record would be 1500 x 1500 x 8 bytes
+
+
+def test_a_reference_stops_at_an_end_token_that_is_not_special(tmp_path):
+    using = tiny.tokenizer()
+    using.add_tokens(["<end>"])
+    (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("<|im_end|>", "<end>"))
+    data = load(tmp_path, write(tmp_path / "a.jsonl", pairs(1)), "--template", tmp_path / "t.jinja", using=using)
+    assert prompts_from_rows(data.splits["train"], data.tokenizer, 1)[0].references == ["a"]

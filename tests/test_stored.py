@@ -16,6 +16,12 @@ RUNS = {
     "lora": ("train", f"--model model --data chats.jsonl --use_lora --lora_rank 2 {RUN}"),
     "diffusion": ("train_diffusion", f"--model model --data chats.jsonl --max_target_length 8 --use_model cdcd {RUN}"),
 }
+# What generate.py of commit 5b3a450 wrote from each checkpoint-2, with the flags of the test below.
+SAMPLES = {
+    "full": "\x19y\x19\x0bA\ufffd\x17\x1f",
+    "lora": "\x19\xc1\x0bI\ufffd\ufffd\ufffd",
+    "diffusion": "\n\ufffd\x1e\x1c\ufffd\ufffd\ufffdh",
+}
 
 
 @pytest.fixture
@@ -37,9 +43,10 @@ def test_a_version_1_run_resumes(stored, name, capsys):
 def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
     jobs.run("--model", f"{name}/checkpoint-2", "--output_dir", "exported", script="export")
     for model in ("exported", f"{name}/checkpoint-2"):
-        flags = ["--model", model, "--prompt", "1 + 1?", "--max_new_tokens", 4, "--output_file", f"{model[0:3]}.jsonl"]
-        generate.main(cli.parse(generate.Args, flags))
-    assert (stored / "exp.jsonl").read_text() == (stored / f"{name[:3]}.jsonl").read_text() != ""
+        flags = ["--model", model, "--prompt", "1 + 1?", "--max_new_tokens", 8, "--precision", "fp32", "--top_p", 0.9]
+        flags += [] if name == "diffusion" else ["--temperature", 0.7, "--top_k", 20]
+        generate.main(cli.parse(generate.Args, [*flags, "--output_file", "out.jsonl", "--overwrite_output_file"]))
+        assert json.loads((stored / "out.jsonl").read_text())["completion"] == SAMPLES[name]
 
 
 @pytest.mark.slow

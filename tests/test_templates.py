@@ -1,7 +1,10 @@
+import functools
 import importlib.util
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import transformers
@@ -10,14 +13,18 @@ from hypothesis import strategies as st
 from samples import chat, examples, load, render, shown, tokenizer, write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+import decoding
 from cli import UserError
 from data_arguments import DataArguments
+from prompts import load_prompts
+from templates import own_template, with_template
 from tokenize_records import Recipe, tokenize_records
 from tokenizing import unmark
 
 TRL = importlib.util.find_spec("trl")
 TEMPLATES = {p.stem: p for p in sorted(Path(TRL.origin).with_name("chat_templates").glob("*.jinja"))} if TRL else {}
 MARKUP = r"<\|[^<>\s|]+\|?>|<[a-z_]+\|>|<｜[^<>\s]+｜>|</?(?:think|assistant)>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+MARKUP += r"|</?tool_(?:call|response)>"
 # Read from the templates' sources: what ends a reply, by the start of the template's name. The first match counts.
 ENDINGS = {
     "cohere2": "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
@@ -51,6 +58,9 @@ TOOL_CHAT = [
     {"role": "tool", "tool_call_id": "abcdefghi", "content": "drizzle"},
     {"role": "assistant", "content": "A little."},
 ]
+TOOL_TEMPLATE = tiny.TEMPLATE.replace(
+    "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}"
+)
 
 
 def tokenizer_for(source):
@@ -130,6 +140,137 @@ def test_every_template_of_trl(name):
             turn = before.rpartition("?")[2] + text
             assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1
         assert ("hmm" in runs[1][0]) != ("the template leaves out earlier reasoning" in outcome.notes)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
+    using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
+    recipe = Recipe(DataArguments(), using, 10_000, len(using))
+    call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    asked = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    records = [
+        {"messages": chat("Hi", "Hello.")},
+        {"messages": [*chat("Hm?"), {"role": "assistant", "content": "So.", "reasoning_content": "hmm"}]},
+        {"messages": asked, "tools": TOOLS},
+        {"messages": [*asked, TOOL_CHAT[2] | {"name": "weather"}, TOOL_CHAT[3]], "tools": TOOLS},
+    ]
+    trained = [replies(recipe, **record) for record in records]
+    saved = with_template(using, recipe.template.source_to_save(set().union(*(o.notes for _, o in trained))))
+    prompts = load_prompts(DataArguments(data=[str(write(tmp_path / "data.jsonl", records))]), saved)
+    stops = recipe.template.stop_token_ids()
+    assert own_template(saved).stop_token_ids() == stops
+
+    for record, (runs, outcome), prompt in zip(records, trained, prompts, strict=True):
+        stock = functools.partial(saved.apply_chat_template, tools=record.get("tools"), return_dict=False)
+        given, whole = stock(record["messages"][:-1], add_generation_prompt=True), stock(record["messages"])
+        ids, reply = unmark(outcome.examples[-1].tokens)[0].tolist(), runs[-1][2]
+        assert prompt.input_ids == given
+        if whole[: len(given)] == given:
+            assert ids in (whole, [*whole, reply[-1]])  # GLM's reply ends at the next speaker's token
+        elif not any("switches reasoning off" in note for note in outcome.notes):
+            assert ids[: len(given) + len(reply)] == given + reply  # the template disagrees with its own prompt
+        assert using.decode(ids).count("<think>") <= using.decode(ids).count("</think>")
+        written = decoding.decode(saved, given, reply, stops)
+        assert own_template(saved).split_reply(written)[1].strip() == prompt.references[0].strip()
+    assert [prompt.references for prompt in prompts[:2]] == [["Hello."], ["So."]]
+    assert "weather" in prompts[2].references[0] and "Oslo" in prompts[2].references[0]
+
+
+def test_the_saved_tokenizer_writes_tools_as_they_were_trained(tmp_path):
+    twice = [
+        *TOOL_CHAT[:1],
+        TOOL_CHAT[1] | {"content": "Wait.", "tool_calls": [CALL, CALL]},
+        TOOL_CHAT[2],
+        *TOOL_CHAT[2:],
+    ]
+    path = write(tmp_path / "data.jsonl", [{"messages": twice, "tools": TOOLS}, {"messages": chat("a", "b")}])
+    data = load(tmp_path, path, "--max_seq_length", 1000)
+    call = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    result = "<tool_response>\ndrizzle\n</tool_response>"
+    assert shown(data)[0] == (
+        f"<|im_start|>user\nTools that you may call:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools>\n\nRain?<|im_end|>\n"
+        f"<|im_start|>assistant\n⟦Wait.{call}{call}<|im_end|>⟧\n<|im_start|>user\n{result}\n{result}<|im_end|>\n"
+        "<|im_start|>assistant\n⟦A little.<|im_end|>⟧\n"
+    )
+    data.save_tokenizer(tmp_path / "run")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
+    stock = [saved.apply_chat_template(twice, tools=TOOLS), saved.apply_chat_template(chat("a", "b"))]
+    assert [ids for ids, _ in examples(data.splits["train"])] == [encoded["input_ids"] for encoded in stock]
+
+    again = load(tmp_path, path, "--max_seq_length", 1000, using=saved)  # training that model further
+    assert (shown(again), again.template) == (shown(data), data.template)
+    plain = write(tmp_path / "plain.jsonl", [{"messages": chat("a", "b")}])
+    assert load(tmp_path, plain).template == tiny.TEMPLATE
+
+
+def test_a_named_tool_use_template_is_picked_as_transformers_picks_it(tmp_path):
+    using = tiny.tokenizer()
+    using.add_tokens(["<tool_call>"], special_tokens=True)
+    records = [{"messages": TOOL_CHAT[:2], "tools": TOOLS}, {"messages": chat("a", "b")}]
+    call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    called = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    for heading in ("Tools: ", "Use: "):  # the cache must notice the change
+        tool_use = heading + "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + TOOL_TEMPLATE
+        using.chat_template = {"default": tiny.TEMPLATE, "tool_use": tool_use}
+        data = load(tmp_path, write(tmp_path / "data.jsonl", records), "--max_seq_length", 1000, using=using)
+        data.save_tokenizer(tmp_path / "run")
+        saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
+        stock = [saved.apply_chat_template(called, tools=TOOLS), saved.apply_chat_template(chat("a", "b"))]
+        assert [ids for ids, _ in examples(data.splits["train"])] == [encoded["input_ids"] for encoded in stock]
+        assert shown(data)[0].startswith(heading)
+    [prompt, _] = load_prompts(DataArguments(data=[str(tmp_path / "data.jsonl")]), saved)
+    assert prompt.references == ['<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}']
+
+
+@pytest.mark.parametrize("source", [TOOL_TEMPLATE, tiny.TEMPLATE])
+@pytest.mark.parametrize("special", [True, False])
+def test_a_replys_own_control_token_is_a_token_and_a_users_is_text(tmp_path, source, special):
+    using = tiny.tokenizer()
+    using.add_tokens(["<tool_call>"], special_tokens=special)
+    using.chat_template = source
+    path = write(tmp_path / "data.jsonl", [{"messages": chat("<tool_call>?", "<tool_call>f <|im_start|>")}])
+    data = load(tmp_path, path, using=using)
+    [(ids, labels)] = examples(data.splits["train"])
+    assert ids.count(tiny.VOCAB) == labels.count(tiny.VOCAB) == 1
+    assert data.format_example(np.array(ids), np.array(labels)) == (
+        "<|im_start|>user\n«<tool_call>»?<|im_end|>\n<|im_start|>assistant\n⟦<tool_call>f «<|im_start|>»<|im_end|>⟧\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("reply", "trained"),
+    [
+        ("b", "\n</think>\n\nb"),
+        ("<think>\nhm\n</think>\n\nb", "hm\n</think>\n\nb"),
+        ("hm\n</think>\n\nb", "hm\n</think>\n\nb"),  # as such a model writes it
+    ],
+)
+def test_reasoning_that_the_prompt_opens_is_closed_once(tmp_path, reply, trained):
+    source = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    using = tokenizer_for(source.replace("assistant\n", "assistant\n<think>\n"))
+    [text] = render(tmp_path, [{"messages": chat("a", reply)}], using=using)
+    assert text.endswith(f"assistant\n<think>\n⟦{trained}<|im_end|>⟧\n")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "<s>a b</s>"},
+        {"text": "a b</s>\n"},
+        {"prompt": "<s>a", "completion": " b</s>"},
+        {"messages": chat("a", "b</s>\n")},
+    ],
+)
+def test_data_that_spells_its_own_start_and_end_gets_one_of_each(tmp_path, record):
+    path = write(tmp_path / "data.jsonl", [record])
+    data = load(tmp_path, path, "--split_special_tokens", "false", using=sentencepiece_like())
+    [(ids, _)] = examples(data.splits["train"])
+    assert (ids[0], ids.count(1), ids.count(2)) == (1, 1, 1)
+
+
+def test_a_target_length_that_cannot_apply_is_noted(tmp_path, capsys):
+    render(tmp_path, [{"messages": chat("a", "a long reply")}], "--train_on", "all", "--max_target_length", 4)
+    assert "1 × --max_target_length cut nothing" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
