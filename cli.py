@@ -106,7 +106,7 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     return args
 
 
-def run(main: Callable[[_Args], None], cls: type[_Args]) -> None:
+def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
     """Run a script. A user's mistake ends in its message and status 2; a bug keeps its traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
