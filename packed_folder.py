@@ -127,7 +127,7 @@ def holds_rows(name: str) -> bool:
         return False
     paths = [path for paths in find_files(name).values() for path in paths if path.suffix == ".arrow"]
     columns = {column for batch in (_batches(paths[0], 1) if paths else []) for column in batch.schema.names}
-    masks = {"attention_mask", "completion_mask", "assistant_masks"}
+    masks = {"attention_mask", "completion_mask", "assistant_masks", "loss_mask"}
     return {"input_ids", "seq_lengths"} <= columns and not masks & columns
 
 

@@ -205,11 +205,11 @@ def _read_text(path: Path, text: IO[str], args: RecordArguments) -> Iterator[Loc
                 raise _too_long(path, number - len(held) + 1)
 
 
-def text_blocks(chunks: Iterator[str]) -> Iterator[Block]:
+def text_blocks(text: IO[str]) -> Iterator[Block]:
     """One document in parts, cut where tokenizers cut anyway: before a space between two words."""
-    held, first, more = "", True, next(chunks, "")
+    held, first, more = "", True, text.read(_BLOCK)
     while more:
-        held, more = held + more, next(chunks, "")
+        held, more = held + more, text.read(_BLOCK)
         gap = re.match(r"(?s).*\w(?= \w)", held) or re.match(r"(?s).*\w\n(?=\w)", held)
         if more and not gap and len(held) < 16 * _BLOCK:
             continue
@@ -222,7 +222,7 @@ def text_blocks(chunks: Iterator[str]) -> Iterator[Block]:
 
 def _read_blocks(path: Path, text: IO[str]) -> Iterator[Located]:
     line = 1
-    for block in text_blocks(iter(lambda: text.read(_BLOCK), "")):
+    for block in text_blocks(text):
         part = block["text"]
         if bad := _undecodable(part):  # not skippable: it would leave a hole in the document
             line += re.split("[\udc80-\udcff]", part, maxsplit=1)[0].count("\n")

@@ -269,6 +269,13 @@ class Template:
         return openers, after.partition("QQ2")[0] if found else "\n</think>\n\n"
 
     @functools.cached_property
+    def _named_roles(self) -> set[str]:
+        """The roles whose messages' names it shows."""
+        chats = [[_SYSTEM, _ASK], [_ASK, _REPLY], [_ASK, _CALLS, _RESULT]]
+        text = "".join(self._probe([m | {"name": f"QQ{m['role']}"} for m in chat]) for chat in chats)
+        return set(re.findall("QQ(system|user|assistant|tool)", text))
+
+    @functools.cached_property
     def _lists_tools(self) -> bool:
         return "QQ9" in self._probe([_ASK], _TOOLS, prompt=True)
 
@@ -389,6 +396,10 @@ class Template:
             notes.add(_NO_PLACE_FOR_TOOLS)
         elif tools and not self._lists_tools:
             notes.add("the template leaves out the list of tools")
+        if named := [message for message in messages if "name" in message]:
+            called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", [])}
+            if any(m["name"] not in called and m["role"] not in self._named_roles for m in named):
+                notes.add("unread key 'name' of a message: the template has no place for it")
         return messages, tools
 
     def prompt(self, chat: Chat, source_limit: int | None, notes: set[str]) -> str:

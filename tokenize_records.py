@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import io
 import itertools
 import re
 from typing import TYPE_CHECKING, cast
@@ -88,7 +89,7 @@ def _in_parts(item: Item) -> list[Item]:
     """A very long document is cut as a text file is."""
     if not isinstance(item, Text) or len(item.text) <= _AT_ONCE:
         return [item]
-    blocks = text_blocks(item.text[at : at + (1 << 16)] for at in range(0, len(item.text), 1 << 16))
+    blocks = text_blocks(io.StringIO(item.text, newline=""))
     return [Text(block["text"], item.first and block.first, item.last and block.last) for block in blocks]
 
 
@@ -110,7 +111,7 @@ def _render(item: Item, recipe: Recipe, notes: set[str]) -> list[tuple[str, list
 def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[str]) -> list[tuple[str, list[Span]]]:
     """The template's texts, with the masked parts of replies taken out of their spans."""
 
-    def place(i: int, length: int, reply: str) -> int:
+    def place(i: int, length: int, reply: str) -> int | None:
         """Where the first `length` units of message i end: where its reply parts from a reply of only those."""
         start = start_of(chat.messages[i], length)
         if length == 0 or start == start_of(chat.messages[i], length + 1):
@@ -120,9 +121,8 @@ def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[
         atoms = zip(template.atom.findall(reply), template.atom.findall(text[a:b]), strict=False)
         shared = "".join(atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], atoms))
         words = re.findall(r"\w+", f"{start.get('reasoning_content', '')} {start['content']}")
-        if words and words[-1] in text[a:b] and words[-1] not in shared:
-            raise BadRecord("the chat template rearranges a reply, so its part of weight 0 can't be placed")
-        return len(shared)
+        rearranged = words and words[-1] in text[a:b] and words[-1] not in shared  # as when calls go before the text
+        return None if rearranged else len(shared)
 
     replies = (i for i, m in enumerate(chat.messages) if i and m["role"] == "assistant" and m.get("weight", 1))
     turns = template.turns(chat, source_limit, notes)
@@ -130,7 +130,11 @@ def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[
         edges = []
         for (start, end), i in zip(spans, replies, strict=False):
             masked = itertools.chain(*chat.messages[i].get("masked_spans", []))
-            edges += [start, *(start + place(i, length, text[start:end]) for length in masked), end]
+            places = [place(i, length, text[start:end]) for length in masked]
+            if None in places:
+                notes.add("the template rearranges a reply that is partly masked, so none of that reply is supervised")
+            else:
+                edges += [start, *(start + at for at in places if at is not None), end]
         spans[:] = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
     return turns
 
