@@ -8,7 +8,7 @@ import itertools
 import re
 from typing import Any
 
-from record_fields import Fields, as_json, as_list, as_object, as_text, brief, is_null, plain_key
+from record_fields import Fields, as_json, as_list, as_object, as_text, brief, plain_key
 from records import BadRecord, Json
 
 # role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name
@@ -135,7 +135,9 @@ def is_message(value: Json) -> bool:
 
 def truth(value: Json) -> bool | None:
     """Yes or no, as JSON or a CSV cell spells it; None for anything else."""
-    return bool(value) if value in (0, 1) else _TRUTH.get(value.lower()) if isinstance(value, str) else None
+    if isinstance(value, str):
+        return _TRUTH.get(value.lower())
+    return bool(value) if value in (0, 1) else None
 
 
 def is_masked(fields: Fields, reply: bool = True) -> bool:
@@ -201,7 +203,7 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
         if is_result:
             turns += [_Turn("tool", [_Piece("text", piece.text)], piece.details) for piece in group]
         else:
-            turns.append(_Turn(speaker, list(group), _names(fields, role == "tool")))
+            turns.append(_Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, role == "tool")))
     if role != "assistant" and any(piece.kind == "call" for piece in pieces):
         raise BadRecord(f"only the assistant can call a tool, and its role is {speaker!r}")
     if is_masked(fields, role == "assistant"):
@@ -251,7 +253,7 @@ def _part(part: Fields) -> list[_Piece]:
     kind = _KINDS.get(plain_key(spelling))
     if kind == "text":
         text = as_text(part.get("text", "value"), "text")
-        thought = part.first("thought") and truth(part.values["thought"]) is not None and truth(part.get("thought"))
+        thought = isinstance(part.values.get("thought"), bool) and part.get("thought")  # Gemini
         return [_Piece("reasoning" if thought else "text", text)]
     if kind == "reasoning":
         body = part.inside("reasoningcontent").inside("reasoningtext")
@@ -299,7 +301,7 @@ def _result(result: Fields) -> _Piece:
     if name == "content" and isinstance(value, list):
         text = _only_text(_content(result, name, value), "a tool's result")
     else:
-        text = "" if is_null(value) else value if isinstance(value, str) else as_json(value, name)
+        text = as_json(value, name) if isinstance(value, dict | list) else result.text(name)
     names = _names(result, True)
     if "tool_call_id" not in names and result.first("id"):
         names["tool_call_id"] = result.text("id")
@@ -329,8 +331,10 @@ def _message(turn: _Turn) -> Message:
         message[key] = [p.details for p in pieces] if kind == "call" else "".join(p.text for p in pieces)
         for piece in pieces:
             start, at = at, at + (len(piece.text) or 1)
-            if piece.masked:
-                spans.append([spans.pop()[0] if spans and spans[-1][1] == start else start, at])
+            if piece.masked and spans and spans[-1][1] == start:
+                spans[-1][1] = at
+            elif piece.masked:
+                spans.append([start, at])
     if spans == [[0, at]] or all(piece.masked for piece in turn.pieces):
         message["weight"] = 0
     elif spans and message["role"] == "assistant":

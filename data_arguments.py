@@ -34,9 +34,6 @@ class DatasetName(str):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # dataclasses.asdict would copy the data
 
-    def __str__(self) -> Self:
-        return self  # so that str(name) keeps the data
-
 
 def _name_datasets(value: object) -> object:
     library = sys.modules.get("datasets")  # whoever has a Dataset has imported this

@@ -23,9 +23,8 @@ from records import MAX_RECORD, WRAPPERS, BadRecord, Block, Json, Wrapped, as_re
 
 __all__ = ["Chat", "Item", "Message", "Text", "Tokens", "known_columns", "parse_messages", "parse_record"]
 
-# A conversation is tokenized whole, at some 200 bytes a character, and rendered again for each reply.
-_MAX_CHAT = 2 << 20  # characters
-_MAX_MESSAGES = 4096
+_MAX_CHAT = 2 << 20  # bytes: a conversation is tokenized whole, which takes up to 300 times its size
+_MAX_MESSAGES = 4096  # it is rendered again for each reply
 
 
 @dataclasses.dataclass
@@ -126,16 +125,16 @@ def parse_record(
 def _check_sizes(items: list[Item], need_reply: bool) -> None:
     total = 0
     for item in items:
-        size = len(item.text) if isinstance(item, Text) and not need_reply else 0  # a prompt can't be split
+        values: list[object] = [item.text] if isinstance(item, Text) and not need_reply else []  # a prompt is not split
         if isinstance(item, Chat):
             if len(item.messages) > _MAX_MESSAGES:
                 raise BadRecord(f"a conversation is over the limit of {_MAX_MESSAGES:,} messages. Split it up")
-            size = sum(len(str(value)) for message in item.messages for value in message.values())
-            size += len(str(item.tools))
+            values = [*item.tools, *(value for message in item.messages for value in message.values())]
+        size = len("".join(map(str, values)).encode(errors="replace"))
         if size > _MAX_CHAT:
-            raise BadRecord(f"a prompt or conversation is over the limit of {_MAX_CHAT:,} characters. Shorten it")
+            raise BadRecord(f"a prompt or conversation is over the limit of {_MAX_CHAT:,} bytes. Shorten it")
         if (total := total + size) > MAX_RECORD:
-            raise BadRecord(f"its examples add up to over the limit of {MAX_RECORD:,} characters. Split it up")
+            raise BadRecord(f"its examples add up to over the limit of {MAX_RECORD:,} bytes. Split it up")
 
 
 def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
@@ -305,6 +304,8 @@ def _pair(fields: Fields, names: list[str], reply: str | None, args: RecordArgum
         chat.raw = auto and names == ["prompt"] and reply in ("completion", None)
         chat.raw &= not (history or chat.tools or _is_chat(answer))
         chats.append(chat)
+        if user["content"] == args.source_prefix and not chat.raw:
+            fields.notes.add("a prompt is empty")
     return chats
 
 
@@ -359,7 +360,7 @@ def _chat(fields: Fields, messages: list[Message], args: RecordArguments) -> Cha
 def _tokens(fields: Fields) -> list[Tokens]:
     ids = _integers(fields, "input_ids")
     supervised = None
-    for name in filter(fields.first, ("labels", "completion_mask", "assistant_masks")):
+    for name in filter(fields.first, ("labels", "completion_mask", "assistant_masks", "loss_mask")):
         values = _integers(fields, name, len(ids))
         mask = values != (-100 if name == "labels" else 0)
         supervised = mask if supervised is None else supervised & mask

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import records
 from cli import UserError
 from data_arguments import RecordArguments
+from inputs import open_sources
 from records import BadRecord, read_aligned, read_file
-from shapes import known_columns
+from shapes import known_columns, parse_record
 
 CLEAN = [{"question": "Café, or\ntea?", "answer": "007"}, {"question": "NA", "answer": ""}]
 TABLE = 'question,answer\n"Café, or\ntea?",007\nNA,\n'
@@ -160,3 +161,57 @@ def test_aligned_files_must_be_aligned(tmp_path):
     assert isinstance(next(lines)[1], BadRecord)
     with pytest.raises(UserError, match="line 3: one file ends"):
         next(lines)
+
+
+def by_source(folder, name, content):
+    (folder / name).write_text(content)
+    [source] = open_sources([str(folder / name)], RecordArguments())
+    return [record for _, record in source.splits["train"]()]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_list_inside_a_record_is_not_a_wrapper(tmp_path, indent):
+    record = CLEAN[0] | {"examples": [{"input": "a", "output": "b"}]}
+    assert by_source(tmp_path, "a.json", json.dumps([record, record], indent=indent)) == [record, record]
+    assert by_source(tmp_path, "a.json", json.dumps(record, indent=indent)) == [record]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_a_wrapper_may_be_any_size_and_keeps_its_other_keys(tmp_path, monkeypatch, indent, block):
+    monkeypatch.setattr(records, "MAX_RECORD", 200)
+    monkeypatch.setattr(records, "_BLOCK", block)
+    content = {"version": 12345.5, "source": "web", "data": CLEAN * 20, "tags": ["a"], "system": "S"}
+    found = by_source(tmp_path, "a.json", json.dumps(content, indent=indent))
+    assert found == content.pop("data") and found[-1].wrapper == content
+    [chat], read = parse_record(found[0], RecordArguments())
+    assert chat.messages[0] == {"role": "system", "content": "S"} and read.endswith("(not version, source, tags)")
+    with pytest.raises(UserError, match=r"cut off|not valid JSON"):
+        by_source(tmp_path, "a.json", json.dumps({"data": CLEAN * 20}, indent=indent)[:-3])
+
+
+def test_an_object_of_columns(tmp_path):
+    lists = {name: [row[name] for row in CLEAN] for name in CLEAN[0]}
+    assert by_source(tmp_path, "a.json", json.dumps(lists)) == CLEAN
+    numbered = {name: dict(enumerate(cells)) for name, cells in lists.items()}
+    assert by_source(tmp_path, "a.json", json.dumps(numbered)) == CLEAN
+    for record in [{"input_ids": [1, 2], "labels": [1, 2]}, {"messages": [{"role": "user", "content": "a"}] * 2}]:
+        assert by_source(tmp_path, "a.json", json.dumps(record)) == [record]
+
+
+def test_a_header_is_found_below_a_title_and_never_inside_a_cell(tmp_path):
+    assert read(tmp_path, "a.csv", "Notes, May\n\ntext\nebb\n") == [{"text": "ebb"}]
+    assert read(tmp_path, "a.csv", "Notes\ntext\nebb\n") == [{"text": "ebb"}]
+    assert read(tmp_path, "a.csv", "Source,web\n\n" + TABLE) == CLEAN
+    for cell in ["See:\n| Input | Output | Label |\nor\nquestion,answer\n", "| Input | Output | Label |"]:
+        assert read(tmp_path, "a.csv", f'id,text\n1,"{cell}"\n') == [{"id": "1", "text": cell}]
+        assert read(tmp_path, "a.csv", f'query,response\n1,"{cell}"\n') == [{"query": "1", "response": cell}]
+    assert read(tmp_path, "a.csv", ",text\n0,ebb\n") == [{"column_1": "0", "text": "ebb"}]
+
+
+def test_stray_quotes_that_pair_up_do_not_merge_rows(tmp_path, capsys):
+    found = read(tmp_path, "a.tsv", 'source\ttarget\n"Go\t1\nStay\t2\n9"\t3\n')
+    assert [row["source"] for row in found] == ['"Go', "Stay", '9"']
+    assert "plain characters" in capsys.readouterr().err
+    found = read(tmp_path, "a.tsv", 'source\ttarget\n"if a:\n\tb"\t1\n')
+    assert found == [{"source": "if a:\n\tb", "target": "1"}] and "span lines" in capsys.readouterr().err

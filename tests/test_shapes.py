@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 from samples import chat, examples, load, render, write
 
 from cli import UserError
 from data_arguments import RecordArguments
-from records import parse_json
+from records import BadRecord, parse_json
 from shapes import parse_record
 
 PLAIN = ("--template", "none")
@@ -95,6 +96,7 @@ def test_every_spelling_of_a_tool_call_is_the_same():
     [
         ({}, [([6, 7, 8, 9], [6, 7, 8, 9])]),
         ({"labels": [-100, 7, 8, 0], "attention_mask": [1, 1, 1, 0]}, [([6, 7, 8], [-100, 7, 8])]),
+        ({"loss_mask": [0, 0, 1, 1]}, [([6, 7, 8, 9], [-100, -100, 8, 9])]),
         ({"attention_mask": [1, 1, 2, 2]}, [([6, 7], [6, 7]), ([8, 9], [8, 9])]),
         ({"completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2]}, [([6, 7], [-100, 7]), ([8, 9], [-100, 9])]),
         ({"assistant_masks": [0, 0, 1, 1], "attention_mask": [0, 1, 1, 1]}, [([7, 8, 9], [-100, 8, 9])]),
@@ -129,3 +131,93 @@ def test_ready_tokens(tmp_path, record, expected):
 def test_a_bad_record_is_named(tmp_path, record, message):
     with pytest.raises(UserError, match=f"data.jsonl, line 2: .*{message}"):
         render(tmp_path, [{"text": "fine"}, record])
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "expected"),
+    [
+        ({"question": "a", "context": None, "answer": "b"}, "", ["a⟦b</s>⟧"]),
+        ({"instruction": "a", "input": float("nan"), "system": float("nan"), "output": "b"}, "", ["a⟦b</s>⟧"]),
+        ({"x": "a", "y": None, "z": "b"}, "--prompt_column x y --response_column z", ["a⟦b</s>⟧"]),
+        ({"input": "a", "output": {"é": [1]}}, "", ['a⟦{"é": [1]}</s>⟧']),
+        ({"input": {"a": 1}, "output": [{"b": 2}, {"c": 3}]}, "", ['{"a": 1}⟦[{"b": 2}, {"c": 3}]</s>⟧']),
+        ({"messages": chat("a", {"b": 2})}, "", ['a⟦{"b": 2}</s>⟧']),
+        ({"question": ["a", "c"], "answer": ["b", "d"]}, "", ["a⟦b</s>⟧", "c⟦d</s>⟧"]),
+        ({"conversation": [{"system": "S", "input": "a", "output": "b"}]}, "", ["S\n\na⟦b</s>⟧"]),
+        ({"query": "c", "response": "d", "history": chat("a", "b")}, "", ["a⟦b</s>⟧c⟦d</s>⟧"]),
+        ({"x": "a", "z": "b", "image": "a.png", "label": False}, "--prompt_column x --response_column z", ["a⟦b</s>⟧"]),
+        ({"sentence": "a", "label": False}, "", ["a⟦false</s>⟧"]),
+        ("a", "", ["⟦a</s>⟧"]),
+        (json.dumps({"question": "a", "answer": "b"}), "", ["a⟦b</s>⟧"]),
+    ],
+)
+def test_ordinary_records(tmp_path, record, flags, expected):
+    assert render(tmp_path, [record], *PLAIN, *flags.split()) == expected
+
+
+@pytest.mark.parametrize("flags", ["", "--prompt_column context question --response_column answers.text"])
+def test_squad_as_published(tmp_path, capsys, flags):
+    def paragraph(context, *pairs):
+        return {"context": context, "qas": [{"question": q, "answers": [{"text": a, "at": 0}]} for q, a in pairs]}
+
+    article = {"title": "T", "paragraphs": [paragraph("A", "bc", "de"), paragraph("F", "gh")]}
+    found = render(tmp_path, [{"version": "1.1", "data": [article]}], *PLAIN, *flags.split())
+    assert found == ["A\nb⟦c</s>⟧", "A\nd⟦e</s>⟧", "F\ng⟦h</s>⟧"]
+    assert re.findall("unread key '(.*?)'", capsys.readouterr().out) == [
+        "paragraphs.qas.answers.at",
+        "title",
+        "version",
+    ]
+
+
+GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "q", "chosen": "good", "rejected": "bad"},
+        {"instruction": "q", "input": None, "chosen": [GOOD], "rejected": [BAD]},
+        {"conversations": chat("q"), "chosen": GOOD, "rejected": BAD},
+        {"prompt": "q", "chosen": chat("q", "good"), "rejected": chat("q", "bad")},
+        {"messages": chat("q", "good"), "rejected_response": "bad"},
+        {"query": "q", "response": "good", "rejected_response": "bad"},
+        {"input": {"messages": chat("q")}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"chosen": "q good", "rejected": "q bad"},
+        {"prompt": "q", "completion": "bad", "label": False},
+        {"messages": chat("q", "bad"), "kto_tag": "False"},
+        {"role": "prompter", "text": "q", "replies": [{"role": "assistant", "text": "good"}]},
+    ],
+)
+def test_a_record_that_means_something_else_is_refused_with_flags_that_work(tmp_path, record):
+    with pytest.raises(UserError, match=r"line 1: it is (preference data|one message)") as refusal:
+        render(tmp_path, [record])
+    flags = re.search(r"give (--.*?)\. ", str(refusal.value))[1].split()
+    good = [{"prompt": "q", "completion": "good", "label": True}] if flags == ["--skip_bad_records"] else []
+    assert render(tmp_path, [record, *good], *PLAIN, *flags) in (["q⟦good</s>⟧"], ["⟦q good</s>⟧"])
+
+
+def test_each_unread_key_is_counted_over_all_records_and_shapes(tmp_path, capsys):
+    alpaca = {"instruction": "a", "input": "", "output": "b"}
+    records = [alpaca | {"context": "c", "ID": 1}, alpaca, {"text": "a", "ID": 2}, {"question": "a", "answer": "b"}]
+    records += [{"question": "", "answer": "b"}]
+    records += [{"messages": [*chat("a"), GOOD | {"score": 3, "tool_calls": None}], "ID": 3}]
+    render(tmp_path, records)
+    said = capsys.readouterr().out
+    counts = re.findall(r"(\d) × unread key '(.*?)' \[first: .*line (\d)", said)
+    assert counts == [("3", "ID", "1"), ("1", "context", "1"), ("1", "messages.score", "6")]
+    assert "; text; question, answer; messages\n" in said and "1 × a prompt is empty" in said
+
+
+@pytest.mark.parametrize(
+    ("record", "limit"),
+    [
+        ({"question": "a", "answer": "é" * 1_100_000}, "2,097,152 bytes"),
+        ({"messages": chat(*"ab" * 2049)}, "4,096 messages"),
+        ({"question": "a" * 2_000_000, "answers": ["b"] * 9}, "16,777,216 bytes"),
+    ],
+    ids=["long", "many turns", "many answers"],
+)
+def test_a_huge_conversation_is_refused_at_once(record, limit):
+    with pytest.raises(BadRecord, match=f"over the limit of {limit}"):
+        parse_record(record, RecordArguments())

@@ -1,18 +1,25 @@
 import collections
+import dataclasses
 import itertools
+import json
 import os
+import re
 import threading
 import types
 
+import datasets
+import jobs
 import pytest
 import tiny
 from samples import chat, examples, load, pairs, render, shown, tokenizer, write
 
 import cache
 import records
+import tokenize_records
 from cli import UserError
 from data_arguments import DataArguments
 from sources import open_data
+from tokenizing import Encoder
 
 PLAIN = ("--template", "none")
 
@@ -208,3 +215,97 @@ def test_one_packs_while_the_others_wait_and_a_damaged_cache_is_made_again(tmp_p
     assert len(builds) == 1 and results[0] == results[1] == results[2]
     next(tmp_path.glob(".cache/*/tokens")).write_bytes(b"")
     assert shown(load(tmp_path, path)) == results[0] and len(builds) == 2
+
+
+def test_linked_skipped_and_held_out_files(tmp_path, capsys):
+    folder = tmp_path / "books"
+    write(tmp_path / "elsewhere" / "linked.jsonl", pairs(1, "linked"))
+    for name in ("night-train", "the-acid-test", ".draft"):
+        write(folder / f"{name}.jsonl", pairs(1, name))
+    (folder / "license.txt").write_text("A novel")
+    (folder / "more").symlink_to(tmp_path / "elsewhere")
+    (folder / "loop").symlink_to(folder)
+    (folder / "gone.jsonl").symlink_to(tmp_path / "nowhere")
+    assert prompts(load(tmp_path, folder, *PLAIN), "train") == ["linked0", "night-train0"]
+    said = capsys.readouterr().err
+    assert "not reading license.txt, .draft.jsonl, gone.jsonl, loop." in said
+    assert "held out by name as its test split: the-acid-test.jsonl" in said
+    assert load(tmp_path, folder / "*").examples == {"train": 2}
+    assert re.findall(r"books/(\w+)", capsys.readouterr().err) == ["gone", "license", "loop", "more"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.txt", "a.bin"])
+def test_a_git_lfs_pointer_is_called_one(tmp_path, name):
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 120\n")
+    with pytest.raises(UserError, match=r"Git LFS pointer.*git lfs pull"):
+        load(tmp_path, tmp_path / name)
+
+
+@pytest.mark.parametrize("share", ["0.1", "10"])
+def test_one_share_is_no_split(share):
+    with pytest.raises(UserError, match=r"hold nothing out.*--split 0.9,0.1$"):
+        DataArguments(split=share)
+
+
+@pytest.mark.parametrize("words", ["one two three, ", "潮"])
+def test_a_long_record_is_tokenized_a_part_at_a_time(tmp_path, monkeypatch, words):
+    sizes, encode = [], Encoder.encode
+
+    def measured(self, texts, spans):
+        sizes.append(sum(map(len, texts)))
+        return encode(self, texts, spans)
+
+    monkeypatch.setattr(Encoder, "encode", measured)
+    monkeypatch.setattr(tokenize_records, "_AT_ONCE", 1600)
+    monkeypatch.setattr(records, "_BLOCK", 100)
+    text = words * (20_000 // len(words))
+    rows = load(tmp_path, write(tmp_path / "a.jsonl", [{"text": text}])).splits["train"]
+    assert [token for ids, _ in examples(rows) for token in ids] == [*tokenizer().encode(text), 2]
+    assert max(sizes) <= 3200
+
+
+def test_columns_beside_ready_rows_are_named(tmp_path, capsys):
+    rows = datasets.Dataset.from_list([{"input_ids": [7, 8, 9], "seq_lengths": [3], "position_ids": [0, 1, 2]}])
+    rows.save_to_disk(tmp_path / "rows")
+    assert load(tmp_path, tmp_path / "rows").examples == {"train": 1}
+    assert "unread key 'position_ids'" in capsys.readouterr().err
+
+
+def test_datasets_as_data(tmp_path, builds):
+    def opened(**flags):
+        return open_data(DataArguments(template="none", **flags), tokenizer(), 256, tiny.VOCAB, tmp_path / ".cache")
+
+    a, b = (datasets.Dataset.from_list(pairs(2, name)) for name in "ab")
+    assert prompts(opened(data=a), "train") == prompts(opened(data=[a]), "train") == ["a0", "a1"] and len(builds) == 1
+    assert prompts(opened(data=a.map(lambda row: {"question": "z"})), "train") == ["z", "z"]
+    assert prompts(opened(data=datasets.DatasetDict(train=a, dev=b)), "validation") == ["b0", "b1"]
+    mixed = opened(data=[a, str(write(tmp_path / "c.jsonl", pairs(1)))], validation_file=b, test_file=[b])
+    assert mixed.examples == {"train": 3, "validation": 2, "test": 2} and mixed.source_names[0].startswith("<Dataset ")
+    tensors = datasets.Dataset.from_dict({"input_ids": [[7, 8]]}).with_format("torch")
+    assert examples(opened(data=tensors).splits["train"]) == [([7, 8], [7, 8])]
+    args = DataArguments(data=a)
+    assert dataclasses.asdict(args)["data"][0].parts["train"] is dataclasses.replace(args).data[0].parts["train"] is a
+    for flags, message in [
+        ({"data": a.to_iterable_dataset()}, "no fingerprint"),
+        ({"data": pairs(2)}, "not a dict"),
+        ({"data": a, "dataset_revision": "v1"}, "loaded already"),
+        ({"data": a.remove_columns("answer")}, r"<Dataset \w+>, train row 1: no known shape"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            opened(**flags)
+
+
+@pytest.mark.slow
+def test_the_scripts_take_a_dataset(tmp_path, model_dir):
+    import pack_data
+    import train
+
+    dataset = datasets.Dataset.from_list(pairs(6))
+    flags = {"model": model_dir, "cache_dir": str(tmp_path / "cache"), "max_seq_length": 64}
+    pack_data.main(pack_data.Args(data=dataset, output_dir=str(tmp_path / "packed"), **flags))
+    for name, data in [("direct", dataset), ("ahead", [str(tmp_path / "packed")])]:
+        train.main(train.Args(data=data, output_dir=str(tmp_path / name), max_steps=1, **flags))
+    jobs.assert_same_run(tmp_path / "direct", tmp_path / "ahead")
+    manifest = json.loads((tmp_path / "packed" / "packtrain.json").read_text())
+    saved = json.loads((tmp_path / "direct" / "args.json").read_text())
+    assert saved["data"] == manifest["sources"] == [f"<Dataset {dataset._fingerprint[:8]}>"]
