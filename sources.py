@@ -21,7 +21,6 @@ from inputs import Source, choose_split, find_files, is_local, open_sources
 from packed_folder import holds_rows, open_packed, read_manifest
 from packing import Rows, mix
 from prompts import PromptFormat
-from records import read_file
 from token_files import is_token_file, open_token_files
 from tokenize_records import Recipe
 from vocabulary import load_config, sequence_limit
@@ -141,7 +140,7 @@ def open_data(
                 _adopt(data, None, PromptFormat(continuation=True), [])
             else:
                 splits, longest = open_packed(name, manifest, number, vocab_size)
-                _note_unread_columns(name, args)
+                _note_unread_columns(name)
                 usable |= _admit(splits, longest, manifest.get("options", {}), name, role, args, data)
                 splits = _choose(splits, name, role, _with(args, split=None, streaming=False))  # both are done with
             parts += [(split, number, rows) for split, rows in splits.items()]
@@ -207,11 +206,12 @@ def _needs_repacking(name: str, args: DataArguments, tokenizer: "PreTrainedToken
     return any(count["supervised"] < count["tokens"] for count in manifest["counts"].values())
 
 
-def _note_unread_columns(name: str, args: DataArguments) -> None:
-    """Rows that are mapped in place never become records, so the first one stands for all."""
+def _note_unread_columns(name: str) -> None:
+    """Rows that are mapped in place never become records, so their schema has to tell."""
+    import pyarrow as pa
+
     files = [path for paths in find_files(name).values() for path in paths]
-    rows = [row for path in files[:1] for _, row in itertools.islice(read_file(path, args), 1)]
-    for column in (column for row in rows if isinstance(row, dict) for column in row):
+    for column in pa.ipc.open_stream(pa.memory_map(str(files[0]))).schema.names:
         if column not in ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids"):
             cli.notice(f"{name}: unread key {column!r} in every row")
 
