@@ -6,7 +6,6 @@ python bench.py data        reading and packing, beside TRL
 python bench.py diffusion   simplex diffusion, beside a dense implementation
 """
 
-import importlib
 import sys
 
 import cli
@@ -20,8 +19,11 @@ def main() -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(__doc__)
         return
+    if sys.argv[1:] == ["--version"]:
+        print(f"packtrain {cli.VERSION}")
+        return
     name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in _BENCHMARKS else "train"
-    benchmark = importlib.import_module(f"bench_{name}")
+    benchmark = cli.sibling(f"bench_{name}")
     cli.run(benchmark.main, benchmark.Args)
 
 

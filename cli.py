@@ -1,6 +1,7 @@
 """The command line: a dataclass becomes flags, and a user's mistake becomes a short message."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import importlib
@@ -8,22 +9,26 @@ import inspect
 import io
 import json
 import math
+import numbers
 import os
 import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import yaml
 from tqdm import tqdm
 
 __all__ = ["Arguments", "UserError", "nearest", "notice", "parse", "require", "run", "say"]
 
+VERSION = "0.1.0"  # the build reads it from here
+
 _ALIASES = {"model": ["model_name_or_path"], "data": ["data_path"]}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_Hint: TypeAlias = Any  # an annotation, such as `list[str] | None`: Python has no type for these
 
 
 class UserError(Exception):
@@ -35,7 +40,18 @@ class Arguments:
     """The root of every dataclass of flags. A field's trailing comment is its help."""
 
     def __post_init__(self) -> None:
-        """Subclasses check their values here, and call super() so that all of them get to."""
+        """Checks types and choices. Subclasses call super() first, then check their own values."""
+        hints = _hints(type(self))
+        for field in dataclasses.fields(self):
+            hint = hints[field.name]
+            if not field.init or not _is_checked(hint):
+                continue
+            value, default = getattr(self, field.name), _default(field)
+            if value is default or (type(value) is list and value == default):
+                continue  # a default need not fit its type, as in `limit: int = None`
+            if value is None and not default and _without_none(hint) is hint:
+                value = default  # None for "", [] or False
+            setattr(self, field.name, _from_python(value, hint, f"--{field.name}"))
 
     def at_least(self, minimum: float, *names: str) -> None:
         for name in names:
@@ -65,12 +81,26 @@ def notice(message: str) -> None:
         tqdm.write(f"note: {message}", file=sys.stderr)
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> types.ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f'This needs {module} ({error}). In a clone, run: pip install ".[{extra}]"') from error
+        raise UserError(f'This needs {module} ({error}). In a clone, run: pip install -e ".[{extra}]"') from error
+
+
+def sibling(name: str) -> types.ModuleType:
+    """Import one of the project's files by its plain name, from a clone or from the package."""
+    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+
+
+def listed(value: object) -> list[object]:
+    """What Python gave for a list of values. Anything but a plain collection is one value."""
+    if hasattr(value, "tolist"):  # numpy's arrays and scalars
+        value = value.tolist()
+    if isinstance(value, Sequence | Set | Iterator | ValuesView) and not isinstance(value, str | bytes):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
@@ -89,14 +119,14 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             return parse(cls, sys.argv[1:])
         except UserError as error:
             _fail(error)
-    # --a-b equals --a_b; a value after "=" is the user's and stays as it is.
-    words = [re.sub(r"^--([\w-]+)(?==|$)", lambda m: "--" + m[1].replace("-", "_"), str(word)) for word in argv]
+    words = [_with_underscores(str(word)) for word in argv]
     hints = typing.get_type_hints(cls)
     hints = {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
     parsed, unknown = _parser(cls, hints).parse_known_args(words)
     if unknown:
         flag = unknown[0].split("=")[0]
-        raise UserError(f"Unknown argument {flag}.{nearest(flag.lstrip('-'), hints, '--') or ' See --help.'}")
+        advice = nearest(flag.lstrip("-"), hints, "--") or " See --help."
+        raise UserError(f"Unknown argument {flag}.{advice}")
     given = vars(parsed)
     config = given.pop("config", None)
     values = {} if config is None else _read_config(config, hints)
@@ -124,62 +154,128 @@ def _fail(error: UserError) -> NoReturn:
     sys.exit(2)
 
 
+def _with_underscores(word: str) -> str:
+    """--a-b equals --a_b. A value, after "=" or on its own, is the user's and stays as it is."""
+    flag, equals, value = word.partition("=")
+    if re.fullmatch(r"--[\w-]+", flag):
+        flag = "--" + flag[2:].replace("-", "_")
+    return flag + equals + value
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
 
-def _parser(cls: type[Arguments], hints: dict[str, Any]) -> argparse.ArgumentParser:
+def _parser(cls: type[Arguments], hints: dict[str, _Hint]) -> argparse.ArgumentParser:
+    script = sys.modules.get(cls.__module__)
     parser = _Parser(
         usage="%(prog)s [--config FILE] [--flag VALUE ...]",
-        description=getattr(sys.modules.get(cls.__module__), "__doc__", None),
+        description=script.__doc__ if script else None,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=38),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
+        add_help=False,  # it would come before the script's own flags
     )
-    parser.add_argument("--config", metavar="FILE", help="YAML or JSON defaults, which flags override")
+    remarks = _remarks(cls)
     left = {field.name: field for field in dataclasses.fields(cls) if field.init}
-    for owner in cls.__mro__:
-        names = [name for name in inspect.get_annotations(owner) if name in left]
-        group = parser.add_argument_group((owner.__doc__ or "").split("\n")[0].rstrip("."))
-        remarks = _remarks(owner) if names else {}
-        for name in names:
-            kind, default = _without_none(hints[name]), _default(left.pop(name))
-            remark = remarks.get(name, "")
-            options: dict[str, Any] = {}
-            if typing.get_origin(kind) is list:
-                kind, options = typing.get_args(kind)[0], {"nargs": "+", "action": "extend"}
-            elif kind is bool:
-                options = {"nargs": "?", "const": "true"}
-            if typing.get_origin(kind) is Literal:
-                remark += f" [{' | '.join(map(str, typing.get_args(kind)))}]"
-            if default is not None and default is not False and default not in ("", []):
-                remark += f" (default: {default})"
-            flags = [f"--{spelling}" for spelling in (name, *_ALIASES.get(name, []))]
-            metavar = {int: "N", float: "X", bool: "false"}.get(kind, "TEXT")
-            group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
+    for owner in cls.__mro__:  # the script's own class is first, and takes the flags that it declares again
+        title = (owner.__doc__ or "").split("\n")[0].rstrip(".")
+        if title.startswith(f"{owner.__name__}("):  # dataclass fills a missing docstring with the signature
+            title = "Flags"
+        group = parser.add_argument_group(title)
+        for name in inspect.get_annotations(owner):
+            if name in left:
+                _add_flag(group, name, hints[name], _default(left.pop(name)), remarks.get(name, ""))
+    group = parser.add_argument_group("Every script")
+    group.add_argument("--config", metavar="FILE", help="YAML or JSON defaults, which flags override")
+    group.add_argument("-h", "--help", action="help", help="print this page")
+    if "version" not in hints:
+        group.add_argument("--version", action="version", version=f"packtrain {VERSION}", help="print the version")
     return parser
 
 
-def _remarks(cls: type) -> dict[str, str]:
-    try:
-        source = inspect.getsource(cls)
-    except (OSError, TypeError):  # a class typed at a prompt has no source
-        return {}
-    return dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, flags=re.MULTILINE))
+def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: object, remark: str) -> None:
+    kind = _without_none(hint)
+    options: dict[str, Any] = {}
+    if typing.get_origin(kind) is list:
+        kind, options = typing.get_args(kind)[0], {"nargs": "+", "action": "extend"}
+    elif kind is bool:
+        options = {"nargs": "?", "const": "true"}
+    if typing.get_origin(kind) is Literal:
+        remark += f" [{' | '.join(map(str, typing.get_args(kind)))}]"
+    if default is not None and default is not False and default not in ("", []):
+        shown = "true" if default is True else " ".join(map(str, listed(default)))
+        remark += f" (default: {shown})"
+    switch = "true|false" if default is None else "false"  # left out, a `bool | None` is neither
+    metavar = {int: "N", float: "X", bool: switch}.get(kind, "TEXT")
+    flags = [f"--{spelling}" for spelling in (name, *_ALIASES.get(name, []))]
+    group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
-def _default(field: dataclasses.Field[Any]) -> Any:
+def _remarks(cls: type[Arguments]) -> dict[str, str]:
+    """Each field's trailing comment. One that is declared again without a comment keeps its base's."""
+    remarks: dict[str, str] = {}
+    for owner in reversed(cls.__mro__):
+        with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
+            source = inspect.getsource(owner)
+            remarks.update(re.findall(r"^    (\w+): .*?  # (.*)$", source, flags=re.MULTILINE))
+    return remarks
+
+
+def _default(field: dataclasses.Field[object]) -> object:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _without_none(hint: Any) -> Any:
+def _without_none(hint: _Hint) -> _Hint:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return next(kind for kind in typing.get_args(hint) if kind is not type(None))
     return hint
 
 
-def _convert(value: Any, hint: Any, where: str) -> Any:
+def _hints(cls: type[Arguments]) -> dict[str, _Hint]:
+    try:
+        return typing.get_type_hints(cls)
+    except NameError:  # a fork names a type that only the type checker imports
+        return {field.name: field.type for field in dataclasses.fields(cls)}
+
+
+def _is_checked(hint: _Hint) -> bool:
+    """Whether the command line knows this type. A fork's field of any other is left as it is given."""
+    kind = _without_none(hint)
+    if kind is not hint and len(set(typing.get_args(hint)) - {type(None)}) > 1:
+        return False
+    if typing.get_origin(kind) is list:
+        return any(map(_is_checked, typing.get_args(kind)))
+    return kind in (str, int, float, bool) or typing.get_origin(kind) is Literal
+
+
+def _from_python(value: object, hint: _Hint, where: str) -> object:
+    """A value given to Args(...), as the plain type that a flag would have given."""
+    kind = _without_none(hint)
+    if value is None and kind is not hint:
+        return None
+    if typing.get_origin(kind) is list:
+        return [_from_python(item, typing.get_args(kind)[0], where) for item in listed(value)]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if kind is str:
+        if not isinstance(value, str):
+            raise UserError(f"{where} takes a string or a Path, not {type(value).__name__}.")
+        return value
+    if typing.get_origin(kind) is Literal and value in typing.get_args(kind):
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if kind is float and not math.isnan(value):  # infinity can mean no limit
+            return float(value)
+        if kind is int and value % 1 == 0:  # such as 1e4
+            return math.floor(value)
+    return _convert(value, kind, where)
+
+
+def _convert(value: object, hint: _Hint, where: str) -> object:
     """A flag's text, or a config file's value, as the field's type."""
     kind = _without_none(hint)
     if value is None and kind is not hint:
@@ -214,7 +310,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def _read_config(path: str, hints: dict[str, Any]) -> dict[str, Any]:
+def _read_config(path: str, hints: dict[str, _Hint]) -> dict[str, object]:
     try:
         content = Path(path).read_bytes()
         config = json.loads(content) if path.endswith(".json") else yaml.load(content, _TextLoader)

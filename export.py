@@ -16,6 +16,7 @@ from arguments import ModelArguments
 class Args(ModelArguments):
     """Export."""
 
+    model: str = ""  # a checkpoint-N, a run or a LoRA adapter
     output_dir: str = ""  # a new folder for the model and its tokenizer
     merge_lora: bool = False  # merge an adapter into its base, giving a plain model
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights

@@ -1,30 +1,34 @@
-"""The command of an installed packtrain. The wheel holds this file as packtrain/__main__.py.
-
-packtrain pack_data|train|train_diffusion|generate|export|bench [--help]
-torchrun --nproc_per_node 8 -m packtrain train ...
-"""
+"""The command of an installed packtrain: `packtrain train ...`, or `torchrun -m packtrain train ...`."""
 
 import runpy
 import sys
 from pathlib import Path
 
+import cli
+
 __all__ = ["main"]
 
-_SCRIPTS = ("pack_data", "train", "train_diffusion", "generate", "export", "bench")
+
+def _scripts() -> list[str]:
+    """The files that can be run. The benchmarks go through bench."""
+    files = sorted(Path(__file__).resolve().parent.glob("*.py"))
+    names = [file.stem for file in files if b'\nif __name__ == "__main__":' in file.read_bytes()]
+    return [name for name in names if name not in ("launcher", "packtrain") and not name.startswith("bench_")]
 
 
 def main() -> None:
-    # The scripts import their siblings by plain names, as in a clone. First, so that no file of the user's wins.
-    sys.path.insert(0, str(Path(__file__).resolve().parent))
-    import cli
-
-    name = sys.argv.pop(1).replace("-", "_").removesuffix(".py") if sys.argv[1:] else "__help"
-    if name in ("__help", "_h"):
-        print(__doc__.partition("\n\n")[2], end="")
-    elif name in _SCRIPTS:
-        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    scripts = _scripts()
+    word = sys.argv.pop(1) if sys.argv[1:] else "--help"
+    name = word.replace("-", "_").removesuffix(".py")
+    if word in ("--help", "-h"):
+        print(f"packtrain {'|'.join(scripts)} [--help]\npacktrain --version")
+        print("torchrun --nproc_per_node 8 -m packtrain train ...")
+    elif word == "--version":
+        print(f"packtrain {cli.VERSION}")
+    elif name in scripts:
+        runpy.run_module(f"packtrain.{name}", run_name="__main__", alter_sys=True)
     else:
-        print(f"error: The first word is one of {', '.join(_SCRIPTS)}.{cli.nearest(name, _SCRIPTS)}", file=sys.stderr)
+        print(f"error: The first word is one of {', '.join(scripts)}.{cli.nearest(name, scripts)}", file=sys.stderr)
         sys.exit(2)
 
 

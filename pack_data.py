@@ -11,8 +11,9 @@ The training scripts take the same flags and pack raw data themselves; this is f
 import itertools
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import cli
 from data_arguments import DataArguments
@@ -20,11 +21,24 @@ from data_arguments import DataArguments
 
 @dataclass
 class Args(DataArguments):
-    """Output."""
+    """Packing.
 
+    The other flags about records are in data_arguments.py, and the tokenizer's in arguments.py.
+    """
+
+    model: str = ""  # a Hub name or a folder; only its tokenizer and config are read
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
     output_dir: str = ""  # the packed folder; it appears whole or not at all
     overwrite_output_dir: bool = False  # replace the packed folder that is there
     show: int = 0  # print the first N training examples, with the supervised parts between ⟦ and ⟧
+
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    template: str = "auto"  # auto (the tokenizer's, else alpaca), alpaca, tulu, none, or a .jinja file
+    train_on: Literal["replies", "last", "all"] = "replies"  # what is supervised: replies, the last one, or all tokens
+    text_column: str | None = None  # the column of plain text
+    prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
+    response_column: str | None = None  # the reply's column
 
     def __post_init__(self) -> None:
         super().__post_init__()

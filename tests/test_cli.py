@@ -1,11 +1,25 @@
 """Flags and config files."""
 
+import dataclasses
+import importlib
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 
+import cache
 import cli
+import launcher
+from data_arguments import DataArguments
+
+SCRIPTS = [name for name in launcher._scripts() if name != "bench"]
 
 
 @dataclass
@@ -74,3 +88,111 @@ def test_help_shows_comments_choices_and_defaults(capsys):
         cli.parse(Args, ["--help"])
     shown = " ".join(capsys.readouterr().out.split())
     assert "what to load" in shown and "[adamw | sgd] (default: adamw)" in shown
+
+
+def test_help_shows_a_redeclared_flag_once_and_first_and_a_switch_with_three_states(capsys):
+    @dataclass
+    class Fork(Args):
+        compile: bool | None = None
+        model: str = ""
+
+    with pytest.raises(SystemExit):
+        cli.parse(Fork, ["--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Flags: --compile [true|false] --model TEXT" in shown and shown.count("what to load") == 1
+    assert [cli.parse(Fork, words).compile for words in ([], ["--compile"], ["--compile=no"])] == [None, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("model", Path("a"), "a"),
+        ("model", None, ""),
+        ("data", "ab", ["ab"]),
+        ("data", Path("a"), ["a"]),
+        ("data", ("a", Path("b")), ["a", "b"]),
+        ("data", np.array(["a", "b"]), ["a", "b"]),
+        ("data", None, []),
+        ("learning_rate", 1, 1.0),
+        ("learning_rate", np.float32(0.5), 0.5),
+        ("learning_rate", math.inf, math.inf),
+        ("max_steps", np.int64(5), 5),
+        ("max_steps", 1e3, 1000),
+        ("packed", np.False_, False),
+        ("packed", 0, False),
+        ("packed", "false", False),
+    ],
+)
+def test_python_values_become_what_a_flag_would_give(name, given, expected):
+    assert repr(getattr(Args(**{name: given}), name)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"optim": "adam"}, "--optim takes one of adamw, sgd, not 'adam'. Did you mean adamw?"),
+        ({"max_steps": 1.5}, "--max_steps takes a whole number"),
+        ({"max_steps": True}, "--max_steps takes a whole number"),
+        ({"max_steps": None}, "--max_steps takes one value"),
+        ({"learning_rate": math.nan}, "--learning_rate takes a finite number"),
+        ({"packed": "maybe"}, "--packed takes true or false"),
+        ({"model": ["a"]}, "--model takes a string or a Path, not list"),
+        ({"data": ["a", 1]}, "--data takes a string or a Path, not int"),
+    ],
+)
+def test_a_mistake_in_python_is_named(given, message):
+    with pytest.raises(cli.UserError, match=re.escape(message)):
+        Args(**given)
+
+
+def test_a_forks_fields_are_checked_where_the_command_line_knows_their_type():
+    @dataclass
+    class Fork(Args):
+        layers: list[int] = field(default_factory=list)
+        limit: int = None
+        reward: Callable | None = None
+        size: int | str = 1
+        betas: list[tuple[float, float]] = field(default_factory=list)
+        teacher: "Unimported" = None  # noqa: F821
+
+    odd = {"reward": len, "size": "auto", "betas": ((0.9, 0.99),), "teacher": 3}
+    assert vars(Fork(layers=2, **odd)) == vars(Args()) | {"layers": [2], "limit": None} | odd
+    with pytest.raises(cli.UserError, match="--layers takes a whole number"):
+        Fork(layers=["last"])
+
+
+def test_data_takes_a_path_and_a_token_may_be_a_switch_as_on_the_hub():
+    args = DataArguments(data=Path("a"), validation_file="b", token=True)
+    assert (args.data, args.validation_file, args.token) == (["a"], ["b"], True)
+    with pytest.raises(cli.UserError, match=r"test_file takes names of files or a datasets\.Dataset, not a dict"):
+        DataArguments(test_file=[{"text": "a"}])
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_opens_with_the_scripts_own_flags(script, capsys):
+    cls = importlib.import_module(script).Args
+    with pytest.raises(SystemExit):
+        cli.parse(cls, ["--help"])
+    shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
+    own = [name for name in inspect.get_annotations(cls) if cls.__dataclass_fields__[name].init]
+    assert shown[: len(own)] == own and len(set(shown)) == len(shown)
+    assert "model" in shown[:3]
+
+
+MEANT_TO_DIFFER = {"train_diffusion": {"exchanges", "attention", "pad_to_max_target_length"}}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
+    def declared(owner, name):
+        item = owner.__dataclass_fields__[name]
+        return typing.get_type_hints(owner)[name], cli._default(item), item.init
+
+    cls = importlib.import_module(script).Args
+    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
+    differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}
+    assert differing == MEANT_TO_DIFFER.get(script, set())
+    if issubclass(cls, DataArguments):
+        plain = dataclasses.make_dataclass("Plain", [], bases=cls.__bases__)
+        inherited = {name for _, name in pairs}
+        assert set(cache._keyed_flags(cls.__new__(cls))) & inherited == set(cache._keyed_flags(plain.__new__(plain)))
