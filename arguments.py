@@ -49,7 +49,7 @@ class ModelArguments(cli.Arguments):
     added_tokens: list[str] = field(default_factory=list)  # new tokens; the embeddings grow to hold them
     model_revision: str | None = None  # a branch, tag or commit on the Hub
     cache_dir: str | None = None  # where downloads and packed data are kept
-    token: str | None = None  # a Hub token; never written to a run folder
+    token: str | bool | None = None  # a Hub token; never written to a run folder
     trust_remote_code: bool = False  # run Python code that comes with the model
     allow_pickle: bool = False  # load weights that are not safetensors, and so could run code
     seed: int = 42  # for everything random

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib
 import inspect
 import itertools
 import json
@@ -26,7 +25,7 @@ import numpy as np
 from tqdm import tqdm
 
 import disk
-from cli import UserError
+from cli import UserError, sibling
 from data_arguments import SPLITS, DataArguments
 from inputs import Source
 from packing import Row, Rows, assign_splits, plan_rows
@@ -104,7 +103,7 @@ def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     options |= {"data_weights": bool(args.data_weights), "seed": args.split and args.seed, "max_seq_length": None}
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
-    code = [Path(importlib.import_module(name).__file__ or "").read_bytes() for name in _CODE]
+    code = [Path(sibling(name).__file__ or "").read_bytes() for name in _CODE]
     parts = [_VERSION, code, options, recipe.max_seq_length, recipe.vocab_size, recipe.template.identity()]
     parts += [state, recipe.encoder.start, sorted(tokenizer.special_tokens_map.items())]
     parts += [(number, list(source.splits), source.identity()) for number, source in sources]

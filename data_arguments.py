@@ -8,7 +8,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Literal, Self
 
 from arguments import ModelArguments
-from cli import UserError
+from cli import UserError, listed
 
 if TYPE_CHECKING:
     import datasets
@@ -35,7 +35,7 @@ class DatasetName(str):
         return self  # dataclasses.asdict would copy the data
 
 
-def _name_datasets(value: object) -> object:
+def _name_dataset(value: object) -> object:
     library = sys.modules.get("datasets")  # whoever has a Dataset has imported this
     if library is None:
         return value
@@ -43,7 +43,7 @@ def _name_datasets(value: object) -> object:
         raise UserError("An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it)).")
     if isinstance(value, library.Dataset | library.DatasetDict):
         return DatasetName.of(value)
-    return [_name_datasets(item) for item in value] if isinstance(value, list | tuple) else value
+    return value
 
 
 @dataclass
@@ -77,8 +77,6 @@ class RecordArguments(ModelArguments):
     def __post_init__(self) -> None:
         self._accept_datasets("data")
         super().__post_init__()
-        if wrong := [type(name).__name__ for name in self.data if not isinstance(name, str | PathLike)]:
-            raise UserError(f"data takes names of files or a datasets.Dataset, not a {wrong[0]}.")
         self.at_least(1, "max_source_length")
         if len(shapes := self.changed("text_column", "prompt_column", "messages_column", "source_lang")) > 1:
             raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
@@ -97,8 +95,10 @@ class RecordArguments(ModelArguments):
 
     def _accept_datasets(self, *flags: str) -> None:
         for flag in flags:
-            value = _name_datasets(getattr(self, flag))
-            setattr(self, flag, [value] if isinstance(value, DatasetName) else value)
+            names = [_name_dataset(value) for value in listed(getattr(self, flag))]
+            if wrong := [type(name).__name__ for name in names if not isinstance(name, str | PathLike)]:
+                raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {wrong[0]}.")
+            setattr(self, flag, names)
 
 
 @dataclass
