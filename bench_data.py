@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing import active_children, get_context
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import cli
 from arguments import ModelArguments
@@ -44,6 +44,7 @@ if __name__ == "__main__":
     cli.parse(Args)
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from packed_folder import write_packed
 from packing import plan_rows
@@ -55,14 +56,15 @@ __all__ = ["Args", "main"]
 _ROW = 2048
 
 
-def _write_chats(path: Path, count: int, tokenizer: Any, seed: int) -> None:
+def _write_chats(path: Path, count: int, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
     """Words of the vocabulary at Zipf's frequencies; uneven lengths; a quarter of the chats have two exchanges."""
     random = np.random.default_rng(seed)
     words = [text for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]) if text[1:].isalpha()]
     shares = np.cumsum(1 / np.arange(10, len(words) + 10))
 
     def message(role: str, typical: int) -> dict[str, str]:
-        picks = np.searchsorted(shares, random.random(int(random.lognormal(np.log(typical), 0.6)) + 1) * shares[-1])
+        length = int(random.lognormal(np.log(typical), 0.6)) + 1
+        picks = np.searchsorted(shares, random.random(length) * shares[-1])
         return {"role": role, "content": "".join(words[pick] for pick in picks).strip() + "."}
 
     with path.open("w") as file:
@@ -79,7 +81,7 @@ def _timed(work: Callable[[Path], int]) -> tuple[float, int]:
         return time.perf_counter() - start, tokens
 
 
-def _with_packtrain(path: Path, tokenizer: Any, scratch: Path) -> int:
+def _with_packtrain(path: Path, tokenizer: PreTrainedTokenizerBase, scratch: Path) -> int:
     """All that pack_data.py does once it has its tokenizer."""
     args = DataArguments(data=[str(path)])
     data = open_data(args, tokenizer, _ROW, len(tokenizer), cache=scratch)
@@ -87,7 +89,7 @@ def _with_packtrain(path: Path, tokenizer: Any, scratch: Path) -> int:
     return data.tokens["train"]
 
 
-def _with_trl(path: Path, tokenizer: Any, workers: int | None, scratch: Path) -> int:
+def _with_trl(path: Path, tokenizer: PreTrainedTokenizerBase, workers: int | None, scratch: Path) -> int:
     """Loading the file, and building an SFTTrainer, which tokenizes and packs it. The model is of no size."""
     import datasets
     import pyarrow.compute
@@ -103,8 +105,9 @@ def _with_trl(path: Path, tokenizer: Any, workers: int | None, scratch: Path) ->
     return pyarrow.compute.list_value_length(packed.data["input_ids"]).to_numpy().sum()
 
 
-def _speed(args: Args, tokenizer: Any, folder: Path) -> None:
-    _write_chats(path := folder / "chats.jsonl", args.chats, tokenizer, args.seed)
+def _speed(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    path = folder / "chats.jsonl"
+    _write_chats(path, args.chats, tokenizer, args.seed)
     chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
     assert cli.require("trl", "bench").SFTTrainer  # imported before the clock starts
@@ -144,24 +147,25 @@ def _measure(args: Args, path: Path) -> tuple[float, float, float]:
     return seconds, samples[0], max(samples)
 
 
-def _scale(args: Args, tokenizer: Any, folder: Path) -> None:
-    results = []
+def _scale(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    path, results = folder / "chats.jsonl", []
     for count in (args.chats, 10 * args.chats):
-        _write_chats(path := folder / "chats.jsonl", count, tokenizer, args.seed)
+        _write_chats(path, count, tokenizer, args.seed)
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             seconds, before, peak = pool.submit(_measure, args, path).result()
         cli.say(f"{count:,} chats: {seconds:.1f} s; peak {peak:.0f} MB, from {before:.0f} MB after the imports")
         results.append(np.array([seconds, peak]))
-    cli.say("ten times the data: {:.1f}× the time, {:.2f}× the memory".format(*results[1] / results[0]))
+    slower, larger = results[1] / results[0]
+    cli.say(f"ten times the data: {slower:.1f}× the time, {larger:.2f}× the memory")
 
 
-def _plan(args: Args, tokenizer: Any, folder: Path) -> None:
+def _plan(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     lengths = np.random.default_rng(args.seed).lognormal(5.1, 0.7, 1_000_000).clip(16, _ROW).astype(np.int32)
     seconds, rows = _timed(lambda _: plan_rows(lengths, _ROW).max() + 1)
     cli.say(f"planning {len(lengths):,} examples: {seconds:.1f} s, {lengths.sum() / rows / _ROW:.2%} full")
 
 
-def _start(args: Args, tokenizer: Any, folder: Path) -> None:
+def _start(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """The wall time of a whole train.py run of one step, on a tiny model."""
     tokenizer.save_pretrained(folder / "tokenizer")
     sizes = "hidden_size=16,intermediate_size=16,num_hidden_layers=1,num_attention_heads=1,num_key_value_heads=1"
@@ -179,8 +183,8 @@ def _start(args: Args, tokenizer: Any, folder: Path) -> None:
 
 def main(args: Args) -> None:
     tokenizer = load_tokenizer(args)
-    for part in (_speed, _scale, _plan, _start):
-        if part.__name__[1:] in args.parts or not args.parts:
+    for name, part in {"speed": _speed, "scale": _scale, "plan": _plan, "start": _start}.items():
+        if name in args.parts or not args.parts:
             with tempfile.TemporaryDirectory() as folder:
                 part(args, tokenizer, Path(folder))
 

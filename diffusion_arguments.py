@@ -1,10 +1,13 @@
 """The flags of simplex diffusion, and the settings that a diffusion model carries in its config."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import cli
 from cli import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 __all__ = ["DenoiserArguments", "ObjectiveArguments", "SamplerArguments", "Settings", "read_settings", "store_settings"]
 
@@ -52,7 +55,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         mixes = self.self_condition_mix != "embeddings"
-        if (mixes and self.concatenates) or (mixes and self.self_condition == "none"):
+        if mixes and (self.concatenates or self.self_condition == "none"):
             raise UserError("--self_condition_mix needs a --self_condition that mixes, such as logits_mean.")
         if self.deepmind_conditional and not self.concatenates:
             raise UserError(
@@ -78,12 +81,12 @@ class DenoiserArguments(cli.Arguments):
     num_diffusion_steps: int | None = None  # noise levels in training (default: 2500)
     beta_schedule: _Schedule | None = None  # (default: squaredcos_improved_ddpm)
     multiply_factor: float | None = None  # scales the signal's share at every level, up to all of it (default: 1)
-    clip_sample: bool | None = None  # clamp the noisy simplex to [-k, k]
-    is_causal: bool | None = None  # keep a decoder's one-way attention
-    disable_timestep_embed: bool | None = None  # don't tell the model the noise level
+    clip_sample: bool | None = None  # clamp the noisy simplex to [-k, k] (default: false)
+    is_causal: bool | None = None  # keep a decoder's one-way attention (default: false)
+    disable_timestep_embed: bool | None = None  # don't tell the model the noise level (default: false)
     self_condition: _SelfCondition | None = None  # how the previous prediction joins the input (default: none)
     self_condition_mix: _Mix | None = None  # what a mixing mode mixes (default: embeddings)
-    self_condition_mlp_projection: bool | None = None  # project a concatenation through two layers
+    self_condition_mlp_projection: bool | None = None  # project a concatenation through two layers (default: false)
     self_condition_zeros_after_softmax: bool | None = None  # no previous prediction means zeros, not uniform
     deepmind_conditional: bool | None = None  # project noisy input, context, previous prediction and mask together
     classifier_free_uncond_input: _EmptyInput | None = None  # replaces a tenth of the contexts, for --guidance_scale
@@ -93,7 +96,7 @@ class DenoiserArguments(cli.Arguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(2, "num_diffusion_steps")
-        _positive(self, "simplex_value", "multiply_factor")
+        _above_zero(simplex_value=self.simplex_value, multiply_factor=self.multiply_factor)
 
 
 @dataclass
@@ -113,9 +116,9 @@ class ObjectiveArguments(cli.Arguments):
         super().__post_init__()
         self.at_least(0, "extra_padding_ratio", "truncation_length", "eval_context_size")
         self.at_least(1, "mean_mask_span_length")
-        for name in ("mask_ratio", "ul2_max_mask_ratio"):
-            if not 0 < getattr(self, name) <= 1:
-                raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
+        for name, ratio in (("mask_ratio", self.mask_ratio), ("ul2_max_mask_ratio", self.ul2_max_mask_ratio)):
+            if not 0 < ratio <= 1:
+                raise UserError(f"--{name} must be above 0 and at most 1, not {ratio}.")
         mode = self.conditional_generation
         unused = self.changed("mask_ratio", "mean_mask_span_length") if mode != "span_infilling" else []
         unused += self.changed("ul2_max_mask_ratio") if mode != "ul2_variable" else []
@@ -143,7 +146,7 @@ class SamplerArguments(cli.Arguments):
         super().__post_init__()
         self.at_least(0, "guidance_scale")
         self.at_least(1, "num_guidance_steps")
-        _positive(self, "softmax_temperature")
+        _above_zero(softmax_temperature=self.softmax_temperature)
         if min(self.num_inference_diffusion_steps, default=0) < 1:
             raise UserError("--num_inference_diffusion_steps takes counts of at least 1.")
         rewarded = self.classifier_model_name_or_path is not None
@@ -154,7 +157,7 @@ class SamplerArguments(cli.Arguments):
             raise UserError("--guidance_softmax_combination needs --guidance_scale, without a classifier.")
 
 
-def read_settings(config: Any) -> Settings | None:
+def read_settings(config: "PreTrainedConfig") -> Settings | None:
     """A diffusion model's settings, from a config of ours or of TESS 2. None for any other model."""
     if stored := dict(getattr(config, "diffusion", None) or {}):
         if (version := stored.pop("version", None)) != _VERSION:
@@ -164,10 +167,14 @@ def read_settings(config: Any) -> Settings | None:
         return Settings(**stored)
     if not any(name.endswith("ForDiffusionLM") for name in config.architectures or []):
         return None
+    return _tess2_settings(config)
+
+
+def _tess2_settings(config: "PreTrainedConfig") -> Settings:
     given = {name: value for name, value in config.to_dict().items() if value is not None}
     # TESS 2 stores every switch, also those that its model ignores. Keep the ones that it acts on.
-    names = [name for name in given if name.startswith(("self_condition_", "deepmind"))]
-    switches = {name.removeprefix("self_condition_") for name in names if given.pop(name)}
+    stored = {name: given.pop(name) for name in list(given) if name.startswith(("self_condition_", "deepmind"))}
+    switches = {name.removeprefix("self_condition_") for name, is_on in stored.items() if is_on}
     mode = given.pop("self_condition", None)
     if config.model_type != "roberta":
         switches &= {"mix_before_weights"}
@@ -188,15 +195,15 @@ def read_settings(config: Any) -> Settings | None:
     return Settings(**{item.name: given[item.name] for item in fields(Settings) if item.name in given})
 
 
-def store_settings(config: Any, args: DenoiserArguments) -> Settings:
+def store_settings(config: "PreTrainedConfig", args: DenoiserArguments) -> Settings:
     """Write the flags into the config, over any settings it has."""
-    given = {item.name: getattr(args, item.name, None) for item in fields(Settings)}
-    values = asdict(read_settings(config) or Settings()) | {k: v for k, v in given.items() if v is not None}
+    values = asdict(read_settings(config) or Settings())
+    values |= {name: value for name, value in vars(args).items() if name in values and value is not None}
     config.diffusion = {"version": _VERSION, **values}
     return Settings(**values)
 
 
-def _positive(args: cli.Arguments, *names: str) -> None:
-    for name in names:
-        if (value := getattr(args, name)) is not None and value <= 0:
+def _above_zero(**flags: float | None) -> None:
+    for name, value in flags.items():
+        if value is not None and value <= 0:
             raise UserError(f"--{name} must be above 0, not {value}.")

@@ -5,18 +5,19 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
 import decoding
 import models
 import vocabulary
+from data_arguments import RecordArguments
 from denoiser import Denoiser, embedding_table, is_shifted, opening, position_limit, special_tokens
 from diffusion import Chunk, draw, noisy_simplex, pick_tokens, sampling_times, split_targets, warp
 from diffusion_arguments import SamplerArguments, read_settings
@@ -27,29 +28,35 @@ from prompts import Prompt, stop_token_ids
 __all__ = ["Sampler", "complete", "decode", "denoise", "is_diffusion", "load_sampler"]
 
 _GAP_LENGTH = 8
+_TARGET = -1  # among a prompt's ids, a token to generate
 _CONFIDENT = 0.99  # --use_model confidence: above this top probability, a token gets next to no noise
 
 
 @dataclass
 class Sampler:
     denoiser: Denoiser
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     args: SamplerArguments = field(default_factory=SamplerArguments)
-    classifier: Any = None  # for reward guidance
+    classifier: PreTrainedModel | None = None  # for reward guidance
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return self.denoiser.bare
 
 
-def is_diffusion(config: Any) -> bool:
+def is_diffusion(config: PreTrainedConfig) -> bool:
     return read_settings(config) is not None
 
 
-def load_sampler(args: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Sampler:
-    """The diffusion model of --model, and any classifier. `args` are RecordArguments and SamplerArguments."""
+def load_sampler(
+    args: RecordArguments, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype
+) -> Sampler:
+    """The diffusion model of --model, and any classifier. `args` are SamplerArguments too."""
+    assert isinstance(args, SamplerArguments)
     config = vocabulary.load_config(args)
-    classifier = _load_classifier(args, tokenizer).to(device) if args.classifier_model_name_or_path else None
+    classifier = None
+    if name := args.classifier_model_name_or_path:
+        classifier = _load_classifier(args, name, args.classifier_label, tokenizer).to(device)
     model = models.load_for_inference(args, device, dtype, **opening(config))
     enable_packing(model)
     denoiser = Denoiser(model, special_tokens(tokenizer, stop_token_ids(args, tokenizer))).eval()
@@ -80,7 +87,8 @@ def complete(
     length = max_new_tokens or sampler.denoiser.settings.max_target_length
     examples = [_example(sampler, prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
     infills = [len(_split_at_gaps(sampler, prompt.text)) > 1 for prompt in prompts]
-    if short := sum(not infill and e.is_target.sum() < length for e, infill in zip(examples, infills, strict=True)):
+    replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
+    if short := sum(example.is_target.sum() < length for example in replies):
         cli.notice(f"{short} prompt(s) leave room for fewer than {length} new tokens.")
 
     def run(batch: slice) -> list[str]:
@@ -88,9 +96,13 @@ def complete(
             return decode(sampler, examples[batch], tokens, infills[batch])
 
         report = (lambda step, tokens: watch(step, steps, texts(tokens))) if watch else None
-        return texts(denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, report)[0])
+        generated, _ = denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, report)
+        return texts(generated)
 
-    return [text for start in range(0, len(examples), batch_size) for text in run(slice(start, start + batch_size))]
+    completions = []
+    for start in range(0, len(examples), batch_size):
+        completions += run(slice(start, start + batch_size))
+    return completions
 
 
 @torch.no_grad()
@@ -114,15 +126,14 @@ def denoise(
         chunks = split_targets([e.seed for e in examples], [int(e.is_target.sum()) for e in examples], None)
     elif args.guidance_scale != 1:
         contexts.append(denoiser.empty_context(canvas))
-    truth, curve, schedule = (
-        canvas.input_ids[canvas.targets],
-        denoiser.loss_curve(canvas),
-        sampling_times(levels, steps),
-    )
+    truth = canvas.input_ids[canvas.targets]
+    curve = denoiser.loss_curve(canvas)
+    schedule = sampling_times(levels, steps)
     best, simplex_loss = torch.empty_like(truth), torch.empty(len(truth), device=truth.device)
 
     def embed(step: int, chunk: Chunk, tokens: Tensor | None, previous: Tensor | None, picked: Tensor | None) -> Tensor:
-        x = noisy_simplex(settings, tokens, times[chunk.rows], draw(chunk, len(table), f"noise {step}", table.device))
+        noise = draw(chunk, len(table), f"noise {step}", table.device)
+        x = noisy_simplex(settings, tokens, times[chunk.rows], noise)  # (targets, vocabulary)
         if step == steps - 1:
             simplex_loss[chunk.rows] = F.cross_entropy(x, truth[chunk.rows], reduction="none")
         products = (w.to(table.dtype) @ table for w in denoiser.distributions(x, previous, picked))
@@ -182,6 +193,7 @@ def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor)
 def _raise_reward(sampler: Sampler, example: Example, logits: Tensor, chunk: Chunk, step: int) -> Tensor:
     """Reward guidance: z + w ∇R, where the classifier reads the context and the softmax of one example's z."""
     args, classifier, device = sampler.args, sampler.classifier, logits.device
+    assert classifier is not None
     table = embedding_table(classifier)[: logits.shape[1]]  # either model may have spare rows
     context, is_target = table[torch.from_numpy(example.tokens)], torch.from_numpy(example.is_target).to(device)
     label = classifier.config.label2id[args.classifier_label] if args.classifier_label else -1
@@ -189,10 +201,11 @@ def _raise_reward(sampler: Sampler, example: Example, logits: Tensor, chunk: Chu
         z = logits.detach().requires_grad_()
         gumbel: Tensor | float = 0.0
         if args.gumbel_softmax:
-            gumbel = -(-draw(chunk, z.shape[1], f"gumbel {step} {repeat}", device, uniform=True).log()).log()
+            uniform = draw(chunk, z.shape[1], f"gumbel {step} {repeat}", device, uniform=True)
+            gumbel = -torch.log(-torch.log(uniform))
         soft = ((z + gumbel) / args.softmax_temperature).softmax(-1)
         if args.gumbel_softmax == "hard":
-            soft = F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()
+            soft = F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()  # straight-through
         inputs = context.index_put((is_target,), soft[:, : len(table)] @ table)
         with torch.autocast(device.type, enabled=False):
             scores = classifier(inputs_embeds=inputs[None]).logits[0]
@@ -201,8 +214,10 @@ def _raise_reward(sampler: Sampler, example: Example, logits: Tensor, chunk: Chu
     return logits
 
 
-def _load_classifier(args: Any, tokenizer: Any) -> Any:
-    name, flag = args.classifier_model_name_or_path, "--classifier_model_name_or_path"
+def _load_classifier(
+    args: RecordArguments, name: str, label: str | None, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedModel:
+    flag = "--classifier_model_name_or_path"
     own = dataclasses.replace(args, model=name, model_revision=None, tokenizer_name=None, added_tokens=[])
     own.vocab_file = own.merge_file = None
     if vocabulary.load_tokenizer(own).get_vocab() != tokenizer.get_vocab():
@@ -214,7 +229,7 @@ def _load_classifier(args: Any, tokenizer: Any) -> Any:
         )  # fmt: skip
     if report["missing_keys"]:
         raise cli.UserError(f"{flag} {name} is not a trained classifier: it lacks {min(report['missing_keys'])}.")
-    if args.classifier_label not in (None, *classifier.config.label2id):
+    if label not in (None, *classifier.config.label2id):
         raise cli.UserError(f"--classifier_label takes one of {', '.join(classifier.config.label2id)}.")
     return classifier.eval().requires_grad_(False)
 
@@ -231,15 +246,17 @@ def _example(sampler: Sampler, prompt: Prompt, length: int, seed: int) -> Exampl
     limit = min(position_limit(model.config) for model in readers)
     if len(pieces) == 1:
         tokens = list(prompt.input_ids) or [specials.start]
-        tokens += [-1] * max(min(length, limit - len(tokens)), 1)
+        room = max(limit - len(tokens), 1)  # with none, the check below refuses the prompt
+        tokens += [_TARGET] * min(length, room)
     else:
-        tokens = [specials.start] * (specials.start in sampler.tokenizer("")["input_ids"][:1])
+        adds_start = sampler.tokenizer("")["input_ids"][:1] == [specials.start]
+        tokens = [specials.start] if adds_start else []
         for text, gap in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
             tokens += sampler.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-            tokens += [-1] * int(gap or _GAP_LENGTH)
-        if tokens[0] == -1 and is_shifted(sampler.model.config):
+            tokens += [_TARGET] * int(gap or _GAP_LENGTH)
+        if tokens[0] == _TARGET and is_shifted(sampler.model.config):
             tokens.insert(0, specials.start)
     if len(tokens) > limit:
         raise cli.UserError(f"The prompt {prompt.text[:40]!r} needs more than the {limit:,} positions there are.")
-    is_target = np.array(tokens) < 0
+    is_target = np.array(tokens) == _TARGET
     return Example.of(np.where(is_target, specials.pad, tokens), is_target, seed)
