@@ -92,6 +92,23 @@ def stopping_after(step):
     return mock.patch.object(runs.Run, "save_if_due", save_and_stop)
 
 
+def keeping_texts():
+    """A patch that writes the texts which --metrics scores to OUTPUT_DIR.texts, a line for each evaluation."""
+    from unittest import mock
+
+    import metrics
+
+    score = metrics.score
+
+    def keep_and_score(names, prompts, completions, references, tokenizer, args, device):
+        if vars(args).get("output_dir"):  # generate.py and --eval_only may have none
+            with open(f"{args.output_dir}.texts", "a") as file:
+                print(json.dumps(completions), file=file)
+        return score(names, prompts, completions, references, tokenizer, args, device)
+
+    return mock.patch.object(metrics, "score", keep_and_score)
+
+
 if __name__ == "__main__":
     import torch.distributed as dist
 
@@ -104,7 +121,7 @@ if __name__ == "__main__":
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         job = job if isinstance(job, dict) else {"flags": job}
         try:
-            with stopping_after(job.get("stop")):
+            with stopping_after(job.get("stop")), keeping_texts():
                 errors[name] = run(*job["flags"], script=job.get("script", "train"))
         except (cli.UserError, Stopped) as error:
             errors[name] = str(error)

@@ -1,5 +1,6 @@
 """Every layout trains the model that one process trains. One torchrun job for each number of processes."""
 
+import json
 import shutil
 
 import jobs
@@ -11,7 +12,7 @@ import patches
 
 TENSOR, PIPELINE = ["--tensor_parallel", 2], ["--pipeline_parallel", 2]
 LORA = ["--use_lora", "--lora_rank", 4, "--added_tokens", "yes"]
-SCORED = ["--metrics", "f1", "--generation_max_length", 4]
+SCORED = ["--metrics", "f1", "--generation_max_length", 12]
 
 # name -> (processes, the model, flags for both runs, flags for the layout)
 CASES = {
@@ -49,6 +50,9 @@ REFUSED = {
 def done(tmp_path_factory, chats):
     folder = tmp_path_factory.mktemp("layouts")
     tiny.save(folder / "deep", num_hidden_layers=5, tie_word_embeddings=True)
+    # These generate. With small weights, or a window short of the question, all prompts would get one reply.
+    for family in ("mixtral", "mistral"):
+        tiny.save(folder / family, family, initializer_range=0.2, sliding_window=32)
 
     def flags(model, name, *more):
         if not (folder / model).exists():
@@ -59,7 +63,8 @@ def done(tmp_path_factory, chats):
 
     plans = {2: {}, 4: {name: flags(model, name, *layout) for name, (model, layout) in REFUSED.items()}}
     for name, (processes, model, both, layout) in CASES.items():
-        jobs.run(*flags(model, f"{name} alone", *both))
+        with jobs.keeping_texts():
+            jobs.run(*flags(model, f"{name} alone", *both))
         plans[processes][name] = flags(model, name, *both, *layout)
     # One run that changes its layout at every step.
     jobs.run(*flags("llama", "relay alone"))
@@ -83,11 +88,15 @@ def test_a_layout_equals_one_process(done, name):
     assert got.keys() == expected.keys()
     # Loosely: where a gradient is zero but for rounding, Adam still takes a whole step.
     assert tiny.error(*(torch.cat([x[key].flatten() for key in got]) for x in (got, expected))) < 2e-3
-    scores = [
-        [record.get("eval_f1") for record in jobs.records(folder / run, "validation")]
-        for run in (name, f"{name} alone")
-    ]
-    assert scores[0] == scores[1] and (None not in scores[0]) == ("--metrics" in CASES[name][2])
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "--metrics" in case[2]])
+def test_a_layout_generates_the_texts_of_one_process(done, name):
+    folder, _ = done
+    got, expected = ((folder / f"{run}.texts").read_text().splitlines() for run in (name, f"{name} alone"))
+    assert got == expected
+    # The texts follow the prompts and the weights, so a wrong order or a stale copy of the model would show.
+    assert len(set(expected)) > 1 and any(len(set(json.loads(line))) > 1 for line in expected)
 
 
 @pytest.mark.parametrize("message", REFUSED)

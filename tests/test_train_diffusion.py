@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import string
 import subprocess
 import sys
@@ -178,7 +179,7 @@ def test_processes_and_accumulation_change_nothing(home, tmp_path):
         assert read(tmp_path / f"{name}-2" / "samples.jsonl") == read(tmp_path / name / "samples.jsonl")
 
 
-def test_a_killed_run_ends_with_the_same_bits(home, tmp_path):
+def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
     flags = f"{MEAN} --use_model cdcd --max_steps 30 --save_steps 2 --save_total_limit 2 --split 9,1 --eval_steps 10"
     train(home, tmp_path / "whole", flags, "dropout", "text")
     given = words(home, tmp_path / "killed", flags, "dropout", "text")
@@ -187,7 +188,9 @@ def test_a_killed_run_ends_with_the_same_bits(home, tmp_path):
         while process.poll() is None and not list(tmp_path.glob("killed/checkpoint-1[0-9]")):
             time.sleep(0.01)
         process.kill()
+    assert process.returncode == -signal.SIGKILL and not (tmp_path / "killed/checkpoint-30").exists()
     log = train(home, tmp_path / "killed", flags, "dropout", "text")
+    assert f"Resuming from {tmp_path / 'killed'}" in capsys.readouterr().out
     assert [record["step"] for record in log if "loss" in record] == list(range(1, 31))
     torch.testing.assert_close(jobs.weights(tmp_path / "killed"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
     assert read(tmp_path / "killed/samples.jsonl") == read(tmp_path / "whole/samples.jsonl")
