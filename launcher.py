@@ -13,7 +13,7 @@ def _scripts() -> list[str]:
     """The files that can be run. The benchmarks go through bench."""
     files = sorted(Path(__file__).resolve().parent.glob("*.py"))
     names = [file.stem for file in files if b'\nif __name__ == "__main__":' in file.read_bytes()]
-    return [name for name in names if name not in ("launcher", "packtrain") and not name.startswith("bench_")]
+    return [name for name in names if not name.startswith(("launcher", "packtrain", "__init__", "bench_"))]
 
 
 def main() -> None:
