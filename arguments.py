@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, cast
 
 import cli
 
-__all__ = ["ModelArguments", "RunArguments"]
+__all__ = ["ModelArguments", "RunArguments", "TrainingArguments"]
 
 REFERENCE_METRICS = "exact_match f1 final_number rouge bleu accuracy binary_f1 matthews pearson spearman mauve".split()  # noqa: SIM905
 _METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
@@ -96,7 +96,7 @@ class RunArguments(MetricArguments, ModelArguments):
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     global_batch_size: int = 8  # rows per step, over all processes
-    micro_batch_size: int | None = None  # rows per forward pass (default: 2,048 tokens' worth on CPU, 8,192 on a GPU)
+    micro_batch_size: int | None = None  # rows per forward pass (default: as many as pay and fit the memory)
 
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     model_type: str | None = None  # from scratch with no --model: an architecture, such as llama
@@ -112,9 +112,9 @@ class RunArguments(MetricArguments, ModelArguments):
     merge_lora: bool = False  # end with a plain model in place of the adapter
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # of the arithmetic; trained weights stay float32
-    attention: Literal["auto", "flash", "varlen", "sdpa", "stock"] = "auto"  # stock runs one example at a time
-    gradient_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
-    compile: bool = False  # torch.compile each layer
+    attention: Literal["auto", "flash", "varlen", "flex", "sdpa", "stock"] = "auto"  # stock: one example at a time
+    gradient_checkpointing: bool | None = None  # recompute layers in the backward pass (default: if a row needs it)
+    compile: bool | None = None  # torch.compile the layers and the loss (default: on CUDA, unless the run is short)
     use_liger_kernel: bool = False  # Liger's Triton norms and MLPs, on CUDA
     sharding: Literal["full", "node", "none"] = "full"  # shard over all processes, within each node, or not at all
     cpu_offload: bool = False  # keep weights, gradients and optimizer state in host memory
@@ -163,11 +163,36 @@ class RunArguments(MetricArguments, ModelArguments):
             if wrong:
                 raise cli.UserError(message)
 
-    def check_optimizer(self: Any) -> None:
-        """Check the optimizer's flags, which each training script lists for itself, and settle the learning rate."""
+    def check_optimizer(self) -> None:
+        """For a class that declares the optimizer's flags itself."""
+        TrainingArguments._check(cast(TrainingArguments, self))
+
+
+@dataclass
+class TrainingArguments(RunArguments):
+    """The optimizer."""
+
+    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    lr_scheduler_type: Literal[  # the shape of the schedule
+        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
+    ] = "cosine"
+    lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"num_cycles": 3}' or '{"power": 2}'
+    warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
+    optim: Literal["adamw", "adafactor", "sgd"] = "adamw"  # see the script's build_optimizer
+    adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
+    adam_beta2: float = 0.999  # and of its mean square
+    adam_epsilon: float = 1e-8  # added to the root of the latter
+    weight_decay: float = 0.0  # never on norms, biases or diffusion's time embedding
+    max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 does not clip
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check()
+
+    def _check(self) -> None:
         adapter = self.use_lora or Path(self.model, "adapter_config.json").is_file()
         if self.learning_rate is None:
-            vars(self)["learning_rate"] = 6e-4 if self.from_scratch else 2e-4 if adapter else 2e-5
+            self.learning_rate = 6e-4 if self.from_scratch else 2e-4 if adapter else 2e-5
         self.at_least(0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "adam_epsilon")
         if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
             raise cli.UserError("--adam_beta1 and --adam_beta2 must be at least 0 and below 1.")

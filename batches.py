@@ -1,24 +1,26 @@
 """From packed rows to the micro-batches of step n on rank r. There is no loader, and so no loader state."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 import torch
 
 from arguments import RunArguments
+from nets import Batch
+from packing import Row
 from parallel import World
-from patches import PackingCollator
+from patches import PackingCollator, sort_by_prefix
 
 __all__ = ["Batcher", "Step", "ahead", "count_steps", "deal", "rows_per_pass", "split_row", "step_rows", "to_device"]
 
-_Row = dict[str, np.ndarray]
-_Batch = dict[str, Any]
 _T = TypeVar("_T")
+_PER_TOKEN = ("input_ids", "labels")  # a row's other keys have a value for each example
 
 # FSDP makes every pass a collective, so a rank that is short of rows runs this one, which supervises nothing.
 _FILLER = {"input_ids": [0, 0], "labels": [-100, -100], "seq_lengths": [2], "example_ids": [0], "source_ids": [0]}
@@ -40,41 +42,53 @@ def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed % 2**32, epoch]).permutation(rows)
 
 
+def rows_per_pass(args: RunArguments, world: World, row_length: int, tokens: int | None = None) -> int:
+    """--micro_batch_size, or as many rows as fill `tokens` while leaving a pipeline two passes a stage."""
+    each = math.ceil(args.global_batch_size / world.data_size)
+    most = each if world.pipeline == 1 else each // (2 * world.pipeline)
+    return min(each, args.micro_batch_size or max(1, min(most, (tokens or _pass_tokens(world)) // row_length)))
+
+
 def _pass_tokens(world: World) -> int:
+    """Where nothing is known of the device's memory."""
     return 2048 if world.device.type == "cpu" else 8192
 
 
-def rows_per_pass(args: RunArguments, world: World, row_length: int) -> int:
-    """--micro_batch_size, or as many rows as fill a pass while leaving a pipeline two passes a stage."""
-    each = math.ceil(args.global_batch_size / world.data_size)
-    most = each if world.pipeline == 1 else each // (2 * world.pipeline)
-    return min(each, args.micro_batch_size or max(1, min(most, _pass_tokens(world) // row_length)))
-
-
-def deal(rows: list[_Row], ranks: int, size: int) -> list[list[list[_Row]]]:
+def deal(rows: list[Row], ranks: int, size: int) -> list[list[list[Row]]]:
     """For each rank, as many micro-batches of up to `size` rows as the others get, and about as many tokens."""
-    rows = sorted(rows, key=lambda row: -len(row["input_ids"]))
-    hands: list[list[_Row]] = [[] for _ in range(ranks)]
-    for index, row in enumerate(rows):
-        lap, seat = divmod(index, ranks)
-        hands[ranks - 1 - seat if lap % 2 else seat].append(row)  # there and back, so that no rank always leads
-    passes = math.ceil(max(map(len, hands)) / size)
-    filler = {name: np.array(values) for name, values in _FILLER.items()}
-    return [[hand[start : start + size] or [filler] for start in range(0, passes * size, size)] for hand in hands]
+    shares = _rank_shares(rows, ranks)
+    return _equalized([[share[i : i + size] for i in range(0, len(share), size)] for share in shares], rows)
+
+
+def _rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
+    shares: list[list[Row]] = [[] for _ in range(ranks)]
+    for index, row in enumerate(sorted(rows, key=lambda row: -len(row["input_ids"]))):
+        turn, rank = divmod(index, ranks)
+        shares[ranks - 1 - rank if turn % 2 else rank].append(row)  # there and back, so that no rank always leads
+    return shares
+
+
+def _equalized(passes: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
+    """Each rank's passes, filled up to the same count."""
+    columns = {name: [0] for name in rows[0]} if rows else {}
+    filler = {name: np.array(values) for name, values in (columns | _FILLER).items()}
+    count = max(map(len, passes))
+    return [own + [[filler]] * (count - len(own)) for own in passes]
 
 
 @dataclass
-class Step:
-    batches: list[Any]  # this rank's
+class Step(Generic[_T]):
+    batches: list[_T]  # this rank's
     targets: int  # supervised tokens, on all ranks
     tokens: int  # on all ranks, with shared prefixes counted in full
+    size: int = 0  # the rows a pass that it was cut to
+    recut: Callable[[], "Step[_T]"] | None = None  # the same step at the size that holds now
 
     @property
     def shared(self) -> int:
         """The tokens that this rank did not have to compute."""
-        return sum(
-            len(batch["key_index"]) - batch["input_ids"].numel() for batch in self.batches if "key_index" in batch
-        )
+        inputs = (batch for batch in self.batches if isinstance(batch, Mapping) and "key_index" in batch)
+        return sum(len(batch["key_index"]) - batch["input_ids"].numel() for batch in inputs)
 
 
 @dataclass
@@ -86,82 +100,117 @@ class Batcher:
     size: int  # rows per pass
     grow: bool = False  # take more rows than that, when shared prefixes leave room for them
     one_by_one: bool = False  # one example a pass, for stock attention
+    row_length: int | None = None  # a pass then has the room of `size` full rows
+    shared_cost: float = 1 / 16  # the room that a shared token takes: it keeps only a key and a value
 
-    def __call__(self, rows: list[_Row]) -> Step:
-        separate = self.collator.block_diag_attn
-        if self.one_by_one and separate:
-            rows = [example for row in rows for example in split_row(row)]
-        size = 1 if self.one_by_one else self.size
-        while self.grow and size * self.world.data_size < len(rows) and self._fits(rows, size + 1):
-            size += 1
-        groups = deal(rows, self.world.data_size, size)[self.world.data_rank]
+    def __call__(self, rows: list[Row]) -> Step[Batch]:
+        size, separate = self.size, self.collator.block_diag_attn
+        groups = self._passes(rows, size)[self.world.data_rank]
         return Step(
             [to_device(self.collate(group), self.world.device) for group in groups],
             targets=sum(int(_supervised(row, separate).sum()) for row in rows),
             tokens=sum(len(row["input_ids"]) for row in rows),
+            size=size,
+            recut=functools.partial(self, rows),
         )
 
-    def _fits(self, rows: list[_Row], size: int) -> bool:
-        """Asked of every rank's batches, so that all ranks reach the same answer without talking."""
-        for group in (group for hand in deal(rows, self.world.data_size, size) for group in hand):
-            batch = self.collator(group)
-            computed, total = batch["input_ids"].numel(), batch["labels"].numel()
-            if computed + (total - computed) / 16 > _pass_tokens(self.world):  # a shared token keeps a key and value
-                return False
-        return True
+    def _passes(self, rows: list[Row], size: int) -> list[list[list[Row]]]:
+        """Every rank's, from lengths alone. So all ranks reach the same count without talking."""
+        ranks = self.world.data_size
+        if self.one_by_one:
+            return deal(self._sequences(rows), ranks, 1)
+        by_rows = deal(rows, ranks, size)
+        if not self.grow or len(by_rows[0]) == 1:
+            return by_rows
+        room = size * self.row_length if self.row_length else _pass_tokens(self.world)
+        by_prefix = _equalized([self._by_prefix(share, room) for share in _rank_shares(rows, ranks)], rows)
+        return min(by_prefix, by_rows, key=lambda passes: len(passes[0]))
 
-    def collate(self, rows: list[_Row]) -> _Batch:
-        """The model's inputs; and that the hidden states `at` these places predict `targets`, `counts` times each."""
-        batch = self.collator([row | {"labels": _with_sources(row)} for row in rows])
-        labels = batch.pop("labels")[0].numpy()
-        (supervised,) = np.nonzero(labels != -100)
-        pairs = np.stack([supervised - 1, labels[supervised]])
-        counts: np.ndarray = np.ones(len(supervised))
-        if "key_index" in batch:  # a target inside a shared prefix is computed once too
-            pairs[0] = batch["key_index"].numpy()[pairs[0]]
-            pairs, counts = np.unique(pairs, axis=1, return_counts=True)
-        return batch | {
-            "at": torch.tensor(pairs[0]),
-            "targets": torch.tensor(pairs[1] % 2**32),
-            "sources": torch.tensor(pairs[1] // 2**32),
-            "counts": torch.tensor(counts, dtype=torch.float32),
-            "per_example": np.diff(np.searchsorted(supervised, batch["cu_seq_lens_k"].numpy())).tolist(),
+    def _by_prefix(self, rows: list[Row], room: int) -> list[list[Row]]:
+        """Sequences that start alike go together, as many to a pass as there is room for."""
+        sequences = self._sequences(rows)
+        order, prefixes = sort_by_prefix([sequence["input_ids"] for sequence in sequences])
+        passes: list[list[Row]] = []
+        used = math.inf
+        for index, shared in zip(order, prefixes, strict=False):
+            length = len(sequences[index]["input_ids"])
+            used += length - shared + shared * self.shared_cost
+            if used > room:  # the first of a pass shares nothing
+                passes.append([])
+                used = length
+            passes[-1].append(sequences[index])
+        return passes
+
+    def _sequences(self, rows: list[Row]) -> list[Row]:
+        """What attention keeps apart."""
+        return [example for row in rows for example in split_row(row)] if self.collator.block_diag_attn else rows
+
+    def collate(self, rows: list[Row]) -> Batch:
+        sequences = self._sequences([row | _numbered(row) for row in rows])
+        if self.collator.share_prefixes:  # the collator's order, so that each example can be followed
+            sequences = [sequences[i] for i in sort_by_prefix([row["input_ids"] for row in sequences])[0]]
+        inputs = self.collator(sequences)
+        names = sequences[0].keys() - _PER_TOKEN
+        columns = {name: np.concatenate([row[name] for row in sequences]) for name in names}
+
+        # Places are counted over the examples' tokens, with any shared prefix written out.
+        labels, lengths = inputs.pop("labels")[0].numpy(), columns.pop("seq_lengths")
+        places, ends = np.flatnonzero(labels != -100), np.cumsum(lengths)
+        examples, at = np.searchsorted(ends, places, side="right"), places - 1
+        arrays = {
+            "targets": labels[places],
+            "weights": np.ones(len(places), np.float32),
+            "examples": examples,
+            "positions": places - (ends - lengths)[examples],
+            "sequences": np.searchsorted(inputs["cu_seq_lens_k"].numpy(), places, side="right") - 1,
+            "example_ids": columns.pop("example_ids"),
+            "source_ids": columns.pop("source_ids"),
         }
+        if "key_index" in inputs:
+            at = inputs["key_index"].numpy()[at]
+            pairs = at * 2**32 + labels[places]
+            _, arrays["distinct"], arrays["copies"] = np.unique(pairs, return_index=True, return_inverse=True)
+        tensors = {name: torch.tensor(values) for name, values in (arrays | {"at": at}).items()}
+        extra = {name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()}
+        return Batch(inputs, columns=extra, **tensors)
 
 
-def _with_sources(row: _Row) -> np.ndarray:
-    """The labels with their source in the upper 32 bits, so that it follows them when examples are reordered."""
-    sources = np.repeat(row["source_ids"], row["seq_lengths"])
-    return np.where(row["labels"] == -100, -100, row["labels"] + sources * 2**32)
+def _numbered(row: Row) -> Row:
+    """A row that was made by hand may have no numbers for its examples."""
+    count = len(row["seq_lengths"])
+    return {name: np.zeros(count, np.int64) for name in ("example_ids", "source_ids") if name not in row}
 
 
-def split_row(row: _Row) -> list[_Row]:
+def split_row(row: Row) -> list[Row]:
     """A row for each example."""
-    ends = np.cumsum(row["seq_lengths"])
-    return [
-        {name: values[end - length : end] if name in ("input_ids", "labels") else values[i : i + 1]
-         for name, values in row.items()}
-        for i, (length, end) in enumerate(zip(row["seq_lengths"], ends, strict=True))
-    ]  # fmt: skip
+    examples, start = [], 0
+    for number, length in enumerate(row["seq_lengths"]):
+        tokens, own = slice(start, start + length), slice(number, number + 1)
+        examples.append({name: values[tokens if name in _PER_TOKEN else own] for name, values in row.items()})
+        start += length
+    return examples
 
 
-def _supervised(row: _Row, separate: bool) -> np.ndarray:
+def _supervised(row: Row, separate: bool) -> np.ndarray:
     mask = row["labels"] != -100
     starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"] if separate else 0
     mask[starts] = False  # nothing comes before these to predict them
     return mask
 
 
-def to_device(batch: _Batch, device: torch.device) -> _Batch:
-    """From pinned memory, so that the copy does not hold up the host."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type != "cuda":
-            return tensor.to(device)
+def to_device(batch: _T, device: torch.device) -> _T:
+    """A Batch, a dict or a tensor. From pinned memory, so that the copy does not hold up the host."""
+    moved: object = batch
+    if isinstance(batch, Batch):
+        moved = Batch(**{field.name: to_device(vars(batch)[field.name], device) for field in dataclasses.fields(batch)})
+    elif isinstance(batch, Mapping):
+        moved = {name: to_device(value, device) for name, value in batch.items()}
+    elif isinstance(batch, torch.Tensor) and batch.is_cpu and device.type == "cuda":
         with torch.cuda.device(device):  # a new thread starts on device 0
-            return tensor.pin_memory().to(device, non_blocking=True)
-
-    return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+            moved = batch.pin_memory().to(device, non_blocking=True)
+    elif isinstance(batch, torch.Tensor):
+        moved = batch.to(device)
+    return cast(_T, moved)
 
 
 def ahead(prepare: Callable[[int], _T], numbers: Iterable[int]) -> Iterator[tuple[int, _T]]:

@@ -18,6 +18,7 @@ from torch import Tensor
 import cli
 import disk
 from disk import flush
+from nets import OWN, Net
 from parallel import World
 
 __all__ = ["archive", "damage", "flush", "is_checkpoint", "listed", "load", "read_record", "remove", "restore", "save"]
@@ -55,7 +56,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def save(
     folder: Path,
-    net: Any,
+    net: Net,
     optimizer: torch.optim.Optimizer | None,
     world: World,
     record: Mapping[str, object],
@@ -98,16 +99,18 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(_cause(error)) from error
 
 
-def _weights(net: Any) -> dict[str, Tensor]:
+def _weights(net: Net) -> dict[str, Tensor]:
     """Under LoRA, the frozen base is left where it came from."""
+    tensors: dict[str, Tensor] = {name: p for name, p in net.weights.items() if not name.startswith(OWN)}
     if hasattr(net.model, "peft_config"):
-        return {f"model/{name}": p.detach() for name, p in net.weights.items() if p.requires_grad}
-    stored = net.model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in net.model.named_buffers() if name in stored}
-    return {f"model/{name}": tensor.detach() for name, tensor in (net.weights | buffers).items()}
+        tensors = {name: p for name, p in tensors.items() if p.requires_grad}
+    else:
+        stored = net.model.state_dict().keys()
+        tensors |= {name: buffer for name, buffer in net.model.named_buffers() if name in stored}
+    return {f"model/{name}": tensor.detach() for name, tensor in (tensors | net.own_state()).items()}
 
 
-def _optimizer_state(net: Any, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def _optimizer_state(net: Net, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """Keyed by parameter name, since groups and their numbering differ between layouts."""
     state = {
         f"optimizer/{name}/{key}": value
@@ -230,7 +233,7 @@ def load(folder: Path, tensors: dict[str, Tensor], world: World) -> None:
         raise cli.UserError(f"Can't read {folder}: {_cause(error)}") from error
 
 
-def restore(folder: Path, net: Any, optimizer: torch.optim.Optimizer | None, world: World) -> None:
+def restore(folder: Path, net: Net, optimizer: torch.optim.Optimizer | None, world: World) -> None:
     """Load the weights and, if there is an optimizer, its state."""
     stored = _Reader(folder / "state").read_metadata().state_dict_metadata
     stepped = {key.split("/")[1] for key in stored if key.startswith("optimizer/")}
@@ -242,7 +245,11 @@ def restore(folder: Path, net: Any, optimizer: torch.optim.Optimizer | None, wor
         optimizer.step()
         optimizer.zero_grad()
         state = _optimizer_state(net, optimizer)
-    load(folder, _weights(net) | state, world)
+    weights = _weights(net)
+    for key in [key for key in weights if key.startswith(f"model/{OWN}") and key not in stored]:
+        cli.notice(f"{folder.name} does not have {key.removeprefix('model/')}, which keeps its initial value.")
+        del weights[key]
+    load(folder, weights | state, world)
     if optimizer:
         for key, value in state.items():
             _, name, field = key.split("/")

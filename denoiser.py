@@ -8,48 +8,53 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import batches
 import diffusion
 import losses
 from cli import UserError
-from diffusion import Chunk, Curve, derive_seed, draw, noisy_simplex, simplex, split_targets, warp
+from compiling import mark_dynamic
+from diffusion import Chunk, Curve, derive_seed, draw, simplex, split_targets, warp
 from diffusion_arguments import Settings, read_settings
+from nets import Net
 from objectives import Example, Specials
-from patches import PackingCollator
+from packing import Row
+from patches import Inputs, PackingCollator
 
 __all__ = ["Denoiser", "embedding_table", "extend", "is_shifted", "opening", "position_limit", "special_tokens"]
 
+_T = TypeVar("_T")
 _BINS = 100  # of a time warp
 _CONTEXT_DROPOUT = 0.1  # the share of examples that classifier-free training shows no context
 
 
-def is_shifted(config: Any) -> bool:
+def is_shifted(config: PreTrainedConfig) -> bool:
     """A decoder's output i - 1 predicts token i, as in its pretraining. An encoder's output i does."""
     return "roberta" not in config.model_type
 
 
-def opening(config: Any, length: int = 0) -> dict[str, Any]:
+def opening(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
     """What models.py needs to open a diffusion model. A position table that may grow is grown to hold `length`."""
     auto_class = transformers.AutoModelForCausalLM if is_shifted(config) else transformers.AutoModelForMaskedLM
     return {"auto_class": auto_class, "extend": functools.partial(extend, length=length)}
 
 
-def position_limit(config: Any) -> int:
+def position_limit(config: PreTrainedConfig) -> int:
     return config.max_position_embeddings - _first_position(config)
 
 
-def _first_position(config: Any) -> int:
+def _first_position(config: PreTrainedConfig) -> int:
     return 0 if is_shifted(config) else config.pad_token_id + 1
 
 
-def special_tokens(tokenizer: Any, stops: Sequence[int] = ()) -> Specials:
+def special_tokens(tokenizer: PreTrainedTokenizerBase, stops: Sequence[int] = ()) -> Specials:
     end = tokenizer.eos_token_id
     if end is None:
         raise UserError("Diffusion needs a tokenizer with an end token. Name one with --tokenizer_name.")
@@ -57,7 +62,7 @@ def special_tokens(tokenizer: Any, stops: Sequence[int] = ()) -> Specials:
     return Specials(start, end, pad, pad if tokenizer.mask_token_id is None else tokenizer.mask_token_id, [end, *stops])
 
 
-def extend(model: Any, length: int = 0) -> None:
+def extend(model: PreTrainedModel, length: int = 0) -> None:
     """Attach the modules that the model's settings call for, under TESS 2's names.
 
     They start as near to doing nothing as they can, so that a pretrained model first sees inputs that it knows.
@@ -83,7 +88,7 @@ def extend(model: Any, length: int = 0) -> None:
             _grow_positions(model, size, settings.resize_position_embeddings)
 
 
-def embedding_table(model: Any) -> Tensor:
+def embedding_table(model: PreTrainedModel) -> Tensor:
     """E, (V, d), with the scale that a lookup has in the Gemma family."""
     embeddings = model.get_input_embeddings()
     scale = next((module.embed_scale for module in embeddings.modules() if hasattr(module, "embed_scale")), None)
@@ -97,24 +102,25 @@ class _Canvas:
     examples: Sequence[Example]
     chunks: list[Chunk]  # over n
     input_ids: Tensor  # (T,)
-    attention: dict[str, Any]  # positions and boundaries, as the model takes them
+    attention: Inputs  # positions and boundaries, as the model takes them
     owners: Tensor  # (T,) the example that each token belongs to
     targets: Tensor  # (n,) indices into T
-    is_scored: Tensor  # (n,)
+    context: Tensor  # (T - n,) the other indices
+    scored: Tensor  # indices into n; unlike a mask, they pick without the host waiting for a count
     is_padding: Tensor  # (n,)
 
     def per_token(self, values: Sequence[int]) -> Tensor:
         """One value for each example, spread over its tokens, (T,)."""
-        return torch.tensor(values, device=self.owners.device)[self.owners]
+        return batches.to_device(torch.tensor(values), self.owners.device)[self.owners]
 
 
-class Denoiser(nn.Module):
+class Denoiser(Net):
     """An extended model with packed attention. Calling it gives the summed loss; in evaluation, each target's."""
 
-    def __init__(self, model: Any, specials: Specials, chunk_size: int | None = None) -> None:
-        super().__init__()
+    def __init__(self, model: PreTrainedModel, specials: Specials, chunk_size: int | None = None) -> None:
+        super().__init__(model)
         numbers = 2**27 if torch.cuda.is_available() else 2**24  # in a chunk: enough for products at full speed
-        self.model, self.specials = model, specials
+        self.specials = specials
         self.chunk_size = chunk_size or max(128, numbers // model.config.vocab_size)
         self.settings: Settings = read_settings(model.config) or Settings()
         for module in model.modules():
@@ -123,11 +129,6 @@ class Denoiser(nn.Module):
         embeddings = self.bare.get_input_embeddings()
         if not is_shifted(model.config) and type(embeddings) is nn.Embedding and not torch.cuda.is_available():
             embeddings.sparse = True  # the lookup's gradient joins _Embed's dense one, and needs no V × d of its own
-
-    @property
-    def bare(self) -> Any:
-        """The Hugging Face model. LoRA's layers are inside it."""
-        return getattr(self.model, "get_base_model", lambda: self.model)()
 
     def forward(self, examples: Sequence[Example], self_conditioned: bool = False) -> Tensor:
         settings, canvas, steps = self.settings, self.lay_out(examples), self.settings.num_diffusion_steps
@@ -144,27 +145,39 @@ class Denoiser(nn.Module):
         times = warp(t, curve, steps)
         hidden = self._noise_and_predict(canvas, context, times, previous)
 
-        scored, labels = canvas.is_scored, canvas.input_ids[canvas.targets]
-        loss, seen = losses.chunked_loss(self.bare, hidden[scored], labels[scored], chunk_size=self.chunk_size)
+        scored = canvas.scored
+        hidden, labels = hidden.index_select(0, scored), canvas.input_ids[canvas.targets[scored]]
+        loss, seen = losses.chunked_loss(self.bare, hidden, labels, chunk_size=self.chunk_size, compiler=self.compiler)
         if curve is None or not self.training:
             return loss if self.training else seen
         if settings.use_model == "cdcd":  # each target is fitted to its example's mean
             owners = canvas.owners[canvas.targets][scored]
             seen = seen.new_zeros(len(examples)).scatter_reduce(0, owners, seen, "mean", include_self=False)[owners]
         fit = diffusion.fit_loss((curve[0][scored], curve[1][scored]), times[scored] / steps, seen)
-        return loss + (fit if settings.use_model == "cdcd" else fit[~canvas.is_padding[scored]]).sum()
+        return loss + (fit if settings.use_model == "cdcd" else fit.masked_fill(canvas.is_padding[scored], 0)).sum()
 
-    def call(self, function: Callable[[], Any]) -> Any:
+    def call(self, function: Callable[[], _T]) -> _T:
         """Run function as a forward pass, since FSDP has the embeddings and the head whole only during one."""
         return function()
+
+    def plain_examples(self, rows: list[Row]) -> list[Example]:
+        """For speedups.check_packing: each row with two tokens of context, and short of any sliding window."""
+        window = getattr(self.bare.config, "sliding_window", None) or None
+        sequences = [row["input_ids"][:window] for row in rows]
+        return [Example.of(ids, np.arange(len(ids)) >= 2, seed=int(ids.sum())) for ids in sequences]
 
     def lay_out(self, examples: Sequence[Example]) -> _Canvas:
         collate = PackingCollator(first_position=_first_position(self.bare.config))
         batch = collate([{"input_ids": example.tokens} for example in examples])
         tokens, is_target, is_scored, is_padding, seeds, _ = zip(*examples, strict=True)
         targets = np.flatnonzero(np.concatenate(is_target))
-        arrays = {"is_scored": np.concatenate(is_scored)[targets], "is_padding": np.concatenate(is_padding)[targets]}
-        arrays |= {"targets": targets, "owners": np.repeat(np.arange(len(examples)), list(map(len, tokens)))}
+        arrays = {
+            "owners": np.repeat(np.arange(len(examples)), list(map(len, tokens))),
+            "targets": targets,
+            "context": np.flatnonzero(~np.concatenate(is_target)),
+            "scored": np.flatnonzero(np.concatenate(is_scored)[targets]),
+            "is_padding": np.concatenate(is_padding)[targets],
+        }
         device = next(self.bare.get_input_embeddings().parameters()).device
         tensors = batches.to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, device)
         attention = batches.to_device({name: x for name, x in batch.items() if name != "labels"}, device)
@@ -220,13 +233,14 @@ class Denoiser(nn.Module):
         """What classifier-free guidance shows in place of the context, (T, d)."""
         kind, k, table = self.settings.classifier_free_uncond_input, self.settings.simplex_value, self.table()
         if kind == "noisy_simplex":
-            given = torch.ones_like(canvas.owners, dtype=torch.bool).index_fill(0, canvas.targets, False)
             counts = [int((~example.is_target).sum()) for example in canvas.examples]
             chunks = split_targets([example.seed for example in canvas.examples], counts, self.chunk_size)
-            noise = _Embed.apply(
-                table, lambda c: [(k * draw(c, len(table), "empty", table.device)).softmax(-1)], chunks
-            )
-            return table.new_zeros(len(given), table.shape[1]).index_put((given,), noise[0].to(table.dtype))
+
+            def weights(chunk: Chunk) -> list[Tensor]:
+                return _for_products([(k * draw(chunk, len(table), "empty", table.device)).softmax(-1)], table)
+
+            noise = _Embed.apply(table, weights, chunks)[0].to(table.dtype)
+            return table.new_zeros(len(canvas.owners), table.shape[1]).index_put((canvas.context,), noise)
         tokens = torch.full_like(canvas.input_ids, self.specials.mask if "mask" in kind else self.specials.pad)
         bounds = canvas.attention["cu_seq_lens_q"]
         tokens[bounds[1:] - 1], tokens[bounds[:-1]] = self.specials.end, self.specials.start
@@ -250,20 +264,40 @@ class Denoiser(nn.Module):
     def _noise_and_predict(self, canvas: _Canvas, context: Tensor, times: Tensor, previous: Tensor | None) -> Tensor:
         """Noise the true targets and predict them. The previous prediction is kept as hidden states, (n, d)."""
         tokens, table = canvas.input_ids[canvas.targets], self.table()
+        shares = diffusion.signal_shares(self.settings, times)
 
         def weights(chunk: Chunk) -> list[Tensor]:
+            # The draws stay outside the compiled kernel, so that a seed gives the same noise with it and without.
             noise = draw(chunk, len(table), "noise", table.device)
-            x = noisy_simplex(self.settings, tokens[chunk.rows], times[chunk.rows], noise)
-            return self.distributions(x, None if previous is None else self.logits(previous[chunk.rows]))
+            rows = [None if x is None else x[chunk.rows].clone() for x in (tokens, shares, previous)]
+            mark_dynamic(0, noise, *rows)
+            return self.compiler.run("the noise", self._noisy_distributions, noise, *rows, table)
 
         return self.predict(canvas, context, _Embed.apply(table, weights, canvas.chunks), times)
 
+    def _noisy_distributions(
+        self, noise: Tensor, tokens: Tensor, shares: Tensor, previous: Tensor | None, table: Tensor
+    ) -> list[Tensor]:
+        """Noising, softmax and mixing. Compiled, they write one half-precision (n, V) tensor for each result."""
+        x = diffusion.add_noise(self.settings, tokens, shares, noise)
+        return _for_products(self.distributions(x, None if previous is None else self.logits(previous)), table)
+
     def _encode(self, canvas: _Canvas, inputs: Tensor) -> Tensor:
-        if not is_shifted(self.bare.config):  # nothing reads what the last feed-forward block makes of the context
+        shifted, attention = is_shifted(self.bare.config), canvas.attention
+        if not shifted:  # nothing reads what the last feed-forward block makes of the context
             last = self.bare.base_model.encoder.layer[-1]
-            last.feed_forward_chunk = functools.partial(_feed_forward, last, canvas.targets)
-        output = self.bare.base_model(inputs_embeds=inputs[None], **canvas.attention)
-        return output.last_hidden_state[0, canvas.targets - int(is_shifted(self.bare.config))]
+            vars(last).pop("feed_forward_chunk", None)
+            if not self.compiler.enabled:  # it would be one more graph to compile
+                last.feed_forward_chunk = functools.partial(_feed_forward, last, canvas.targets)
+        if self.unpackable:  # one example on stock attention, to check the packed one against
+            mask = inputs.new_full((1, 1, len(inputs), len(inputs)), -1e4).triu(1) * self.settings.is_causal
+            attention = {"attention_mask": mask, "position_ids": attention["position_ids"], "use_cache": False}
+        output = self.bare.base_model(inputs_embeds=inputs[None], **attention)
+        return output.last_hidden_state[0].index_select(0, canvas.targets - int(shifted))
+
+
+def _for_products(distributions: list[Tensor], table: Tensor) -> list[Tensor]:
+    return [losses.pad_vocabulary(p.to(losses.product_dtype(table)), 1) for p in distributions]
 
 
 class _Embed(torch.autograd.Function):
@@ -271,32 +305,26 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Callable[[Chunk], list[Tensor]], chunks: list[Chunk]) -> Tensor:
-        kind = table.device.type
-        ctx.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        ctx.weights, ctx.chunks, ctx.shape, products = weights, chunks, table.shape, []
-        table = table.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else table.dtype)
+        ctx.weights, ctx.chunks, ctx.autocast = weights, chunks, losses.current_autocast(table.device)
+        padded, products = losses.pad_vocabulary(table.to(losses.product_dtype(table)), 0), []
+        ctx.shape, ctx.vocabulary = padded.shape, len(table)
         for chunk in chunks:
             ctx.last = None  # so that two chunks never exist at once
-            ctx.last = [w.to(table.dtype) for w in weights(chunk)]
-            products.append(torch.stack(torch.broadcast_tensors(*(w @ table for w in ctx.last))))
+            ctx.last = weights(chunk)
+            products.append(torch.stack(torch.broadcast_tensors(*(w @ padded for w in ctx.last))))
         if not ctx.needs_input_grad[0]:
             ctx.last = None
         return torch.cat(products, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        total, beta = grad.new_empty(ctx.shape, dtype=torch.float32), 0  # the first product overwrites it
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
         for chunk in reversed(ctx.chunks):
             with ctx.autocast:
                 weights, ctx.last = ctx.last or ctx.weights(chunk), None
             for w, g in zip(weights, grad[:, chunk.rows], strict=True):
-                w, g = w.T.to(g.dtype), g.sum_to_size(len(w), g.shape[1])
-                if g.dtype == total.dtype:
-                    total.addmm_(w, g, beta=beta)
-                else:
-                    (total.add_ if beta else total.copy_)(w @ g)
-                beta = 1
-        return total, None, None
+                losses.add_product(total, w.T, g.sum_to_size(len(w), g.shape[1]))
+        return total[: ctx.vocabulary], None, None
 
 
 class _Bins(nn.Module):
@@ -312,11 +340,11 @@ class _Bins(nn.Module):
         return offsets.float() - math.log(_BINS)
 
 
-def _feed_forward(layer: Any, rows: Tensor, states: Tensor) -> Tensor:
+def _feed_forward(layer: PreTrainedModel, rows: Tensor, states: Tensor) -> Tensor:
     return states.index_copy(1, rows, type(layer).feed_forward_chunk(layer, states[:, rows]).to(states.dtype))
 
 
-def _grow_positions(model: Any, size: int, how: str) -> None:
+def _grow_positions(model: PreTrainedModel, size: int, how: str) -> None:
     """A table that is large enough is replaced too: being new is what has it trained and saved beside an adapter."""
     owner = model.base_model if is_shifted(model.config) else model.base_model.embeddings
     table = getattr(owner, "wpe" if is_shifted(model.config) else "position_embeddings", None)

@@ -92,13 +92,29 @@ def simplex(tokens: Tensor, vocab_size: int, k: float) -> Tensor:
 
 def noisy_simplex(settings: Settings, tokens: Tensor | None, times: Tensor, noise: Tensor) -> Tensor:
     """x = sqrt(ᾱ) S(y) + sqrt(1 - ᾱ) kε, or just kε without tokens. It is written over the noise, (n, V)."""
+    return add_noise(settings, tokens, signal_shares(settings, times), noise)
+
+
+def signal_shares(settings: Settings, times: Tensor) -> Tensor:
+    """ᾱ at each of these times, (n,)."""
+    return _alpha_bars_on(times.device, settings)[times.long()]
+
+
+@cache  # a copy to the device would make the host wait, at every chunk
+def _alpha_bars_on(device: torch.device, settings: Settings) -> Tensor:
+    return alpha_bars(settings.beta_schedule, settings.num_diffusion_steps, settings.multiply_factor).to(device)
+
+
+def add_noise(settings: Settings, tokens: Tensor | None, shares: Tensor, noise: Tensor) -> Tensor:
+    """noisy_simplex(), given ᾱ."""
     k = settings.simplex_value
+    signal, spread = (k * shares[:, None].sqrt()).float(), (k * (1 - shares[:, None]).sqrt()).float()
     if tokens is None:
         x = noise.mul_(k)
+    elif torch.compiler.is_compiling():  # with no scatter and no write, it joins the softmax's kernel
+        is_token = torch.arange(noise.shape[1], device=noise.device) == tokens[:, None]
+        x = torch.where(is_token, signal, -signal) + spread * noise
     else:
-        shares = alpha_bars(settings.beta_schedule, settings.num_diffusion_steps, settings.multiply_factor)
-        share = shares.to(times.device)[times.long(), None]
-        signal, spread = (k * share.sqrt()).float(), (k * (1 - share).sqrt()).float()
         x = torch.addcmul(-signal, noise, spread, out=noise).scatter_add_(1, tokens[:, None], 2 * signal)
     return x.clamp_(-k, k) if settings.clip_sample else x
 

@@ -14,7 +14,7 @@ __all__ = ["DenoiserArguments", "ObjectiveArguments", "SamplerArguments", "Setti
 _VERSION = 1
 
 _Schedule = Literal["linear", "scaled_linear", "squaredcos_cap_v2", "squaredcos_improved_ddpm"]
-_SelfCondition = Literal[
+SelfCondition = Literal[
     "none", "logits", "logits_with_projection", "logits_addition", "logits_with_projection_addition",
     "logits_mean", "logits_max", "logits_multiply",
 ]  # fmt: skip
@@ -22,7 +22,7 @@ _Mix = Literal["embeddings", "probabilities", "logits"]
 _EmptyInput = Literal["none", "empty_token", "mask_token", "empty_simplex", "mask_simplex", "noisy_simplex"]
 _Growth = Literal["none", "random", "repeat"]
 _Variant = Literal["base", "cdcd", "tokenwise_cdcd", "confidence"]
-_Objective = Literal[
+Objective = Literal[
     "unconditional", "span_infilling", "prefix_lm", "ul2", "ul2_with_unconditional", "prefix_with_unconditional",
     "ul2_variable", "seq2seq",
 ]  # fmt: skip
@@ -39,7 +39,7 @@ class Settings:
     clip_sample: bool = False
     is_causal: bool = False
     disable_timestep_embed: bool = False
-    self_condition: _SelfCondition = "none"
+    self_condition: SelfCondition = "none"
     self_condition_mix: _Mix = "embeddings"
     self_condition_mlp_projection: bool = False
     self_condition_zeros_after_softmax: bool = False
@@ -84,7 +84,7 @@ class DenoiserArguments(cli.Arguments):
     clip_sample: bool | None = None  # clamp the noisy simplex to [-k, k] (default: false)
     is_causal: bool | None = None  # keep a decoder's one-way attention (default: false)
     disable_timestep_embed: bool | None = None  # don't tell the model the noise level (default: false)
-    self_condition: _SelfCondition | None = None  # how the previous prediction joins the input (default: none)
+    self_condition: SelfCondition | None = None  # how the previous prediction joins the input (default: none)
     self_condition_mix: _Mix | None = None  # what a mixing mode mixes (default: embeddings)
     self_condition_mlp_projection: bool | None = None  # project a concatenation through two layers (default: false)
     self_condition_zeros_after_softmax: bool | None = None  # no previous prediction means zeros, not uniform
@@ -103,7 +103,7 @@ class DenoiserArguments(cli.Arguments):
 class ObjectiveArguments(cli.Arguments):
     """Which tokens are generated."""
 
-    conditional_generation: _Objective | None = None  # (default: seq2seq for an example with a prompt, else ul2)
+    conditional_generation: Objective | None = None  # (default: seq2seq for an example with a prompt, else ul2)
     mask_ratio: float = 0.15  # span_infilling: the share of targets
     mean_mask_span_length: int = 3  # span_infilling: their mean run
     ul2_max_mask_ratio: float = 0.5  # ul2_variable: the largest share of targets

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -16,19 +16,23 @@ import evaluation
 import parallel
 import progress
 import sampler
+from denoiser import Denoiser
 from diffusion_arguments import SamplerArguments
 from objectives import Masker
 from prompts import Prompt
 from runs import Run
+
+if TYPE_CHECKING:
+    from train_diffusion import Args
 
 __all__ = ["log_samples", "scores"]
 
 _SAMPLES = 4
 
 
-def scores(args: Any, run: Run, masker: Masker, split: str) -> dict[str, float]:
+def scores(args: "Args", run: Run, masker: Masker, split: str) -> dict[str, float]:
     """Each example has the same mask, timestep and noise at every evaluation, so that they compare."""
-    net, data, rows = run.net, run.data, run.data.splits[split]
+    net, data, rows = cast(Denoiser, run.net), run.data, run.data.splits[split]
     steps = max(args.num_inference_diffusion_steps)
     totals = torch.zeros(3, len(data.source_names), dtype=torch.float64)  # losses, counts and simplex losses
 
@@ -64,13 +68,13 @@ def scores(args: Any, run: Run, masker: Masker, split: str) -> dict[str, float]:
     return result
 
 
-def log_samples(args: Any, run: Run, masker: Masker) -> None:
+def log_samples(args: "Args", run: Run, masker: Masker) -> None:
     """Denoise the first examples of the validation split, or else of the training split, into samples.jsonl."""
     rows, records = run.data.splits["validation" if "validation" in run.data.splits else "train"], []
     examples = masker.mask([rows[i] for i in range(min(_SAMPLES, len(rows)))], args.seed, training=False)[:_SAMPLES]
     with _evaluating(run) as drawer:  # every rank draws the same
         for steps in args.num_inference_diffusion_steps:
-            tokens, _ = run.net.call(functools.partial(sampler.denoise, drawer, examples, steps))
+            tokens, _ = drawer.denoiser.call(functools.partial(sampler.denoise, drawer, examples, steps))
             texts = sampler.decode(
                 drawer, examples, tokens, [args.conditional_generation == "span_infilling"] * len(examples)
             )
@@ -96,5 +100,5 @@ def _evaluating(run: Run) -> Iterator[sampler.Sampler]:
     if "call" not in vars(run.net):
         register_fsdp_forward_method(run.net, "call")
     with torch.no_grad(), run.world.autocast():
-        yield sampler.Sampler(run.net.eval(), run.data.tokenizer, SamplerArguments(gap_marker=""))
+        yield sampler.Sampler(cast(Denoiser, run.net).eval(), run.data.tokenizer, SamplerArguments(gap_marker=""))
     parallel.reshard(run.net.train())

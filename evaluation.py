@@ -1,7 +1,7 @@
 """Scores for a split during training: its loss, for each source too, and metrics of what the model writes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 import cli
+import decoding
 import metrics
 import model_parallel
 import parallel
@@ -16,15 +17,20 @@ import prompts
 import templates
 from arguments import RunArguments
 from batches import Batcher
+from nets import Net
 from packing import Rows
 from parallel import World
+from sources import Data
 
-__all__ = ["causal_loss", "check_splits", "generation_scores", "loss_scores"]
+if TYPE_CHECKING:
+    from runs import Run
+
+__all__ = ["causal_loss", "causal_scores", "check_splits", "generation_scores", "loss_scores"]
 
 
-def check_splits(args: RunArguments, data: Any) -> list[str]:
+def check_splits(args: RunArguments, data: Data) -> list[str]:
     """Refuse the flags that need a split which is not there. Returns the splits that --eval_only scores."""
-    held_out = [split for split in ("validation", "test") if split in data.splits]
+    held_out: list[str] = [split for split in ("validation", "test") if split in data.splits]
     if args.eval_only:
         return held_out or ["train"]  # data that is not split is all there to be scored
     if "train" not in data.splits:
@@ -35,20 +41,38 @@ def check_splits(args: RunArguments, data: Any) -> list[str]:
     return held_out
 
 
+def causal_scores(run: "Run", batcher: Batcher, split: str) -> dict[str, float]:
+    """A causal model's loss on a split, and any --metrics of what it writes."""
+    args, data, rows = run.args, run.data, run.data.splits[split]
+    scores = causal_loss(run.net, rows, batcher, args.global_batch_size, data.source_names)
+
+    def complete(asked: list[prompts.Prompt], numbers: list[int]) -> list[str]:
+        model, ids = run.whole_model(), [prompt.input_ids for prompt in asked]
+        with run.world.autocast():
+            return decoding.complete(
+                model, data.tokenizer, ids, args.generation_max_length, stop_token_ids=data.stop_token_ids
+            )
+
+    if args.metrics:
+        scores |= generation_scores(args, run.world, rows, data.tokenizer, complete)
+    return scores
+
+
 @torch.no_grad()
 def causal_loss(
-    net: Any, rows: Any, batcher: Batcher, batch_size: int, source_names: Sequence[str]
+    net: Net, rows: Rows, batcher: Batcher, batch_size: int, source_names: Sequence[str]
 ) -> dict[str, float]:
     """Cross-entropy per supervised token over all the rows, whatever the layout."""
     world = batcher.world
     totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
     net.eval()
     for start in range(0, len(rows), batch_size):
-        for batch in batcher([rows[i] for i in range(start, min(start + batch_size, len(rows)))]).batches:
-            if (losses := model_parallel.forward(net, batch, world)) is not None:
-                counts = batch["counts"].cpu().double()
-                parts = torch.stack([losses.cpu() * counts, counts])
-                totals.index_add_(1, batch["sources"].cpu(), parts)
+        step = batcher([rows[i] for i in range(start, min(start + batch_size, len(rows)))])
+        results = [(batch, model_parallel.forward(net, batch, world)) for batch in step.batches]
+        for batch, losses in results:  # only now does the host wait for the device
+            if losses is not None:
+                parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
+                totals.index_add_(1, batch.source_ids[batch.examples].cpu(), parts)
     parallel.reshard(net.train())
     scores = loss_scores(world.sum(totals), source_names)
     return scores | {"eval_perplexity": float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())}

@@ -1,30 +1,119 @@
 """A model's loss on a packed batch, without ever holding tokens × vocabulary logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from compiling import Compiler, mark_dynamic
+from nets import Batch, Net
 
 __all__ = ["CausalLoss", "chunked_loss", "cross_entropy", "logits"]
 
 _TokenLoss = Callable[[Tensor, Tensor], Tensor]  # float32 logits (n, vocabulary), targets (n,) -> losses (n,)
-_FOR_THE_LOSS = ("at", "targets", "counts", "sources", "per_example")
+_Gradients = list[Tensor | None]  # of the hidden states, the head's weight and its bias
+_PART = "the loss"
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
-def _before_head(model: Any, hidden: Tensor) -> Tensor:
+class CausalLoss(Net):
+    """A causal model with its loss. For another loss, give another token_loss or override loss()."""
+
+    def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss) -> None:
+        super().__init__(model)
+        self.token_loss = token_loss
+
+    def forward(self, batch: Batch | Mapping[str, object]) -> Tensor:
+        """In evaluation mode: each target's plain cross-entropy (N,), whatever the training loss is."""
+        batch = Batch.of(batch)
+        if self.bare.get_output_embeddings() is None:  # an earlier stage of a pipeline
+            return self.bare.base_model(**self._inputs(batch)).last_hidden_state
+        if self.training:
+            return self.loss(batch)
+        return self._token_losses(batch, self._run_model(batch), cross_entropy)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The sum of token_loss times batch.weights, with any router loss."""
+        output, config = self._run_model(batch), self.bare.config.get_text_config()
+        if self.unpackable:
+            total = (self._token_losses(batch, output, self.token_loss) * batch.weights).sum()
+            if output.get("aux_loss") is not None:
+                total = total + getattr(config, "router_aux_loss_coef", 0.0) * output.aux_loss * batch.weights.sum()
+            return total
+
+        hidden, targets = _distinct(batch, output)
+        weights = batch.weights.float()
+        if batch.copies is not None:  # a target that is computed once counts for all its copies
+            weights = weights.new_zeros(len(targets)).index_add(0, batch.copies, weights)
+        total, _ = chunked_loss(self.bare, hidden, targets, self.token_loss, weights, compiler=self.compiler)
+        if output.get("router_logits"):
+            total = total + _router_loss(config, output.router_logits, batch)
+        return total
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """The last hidden state that predicts each target, (N, d)."""
+        return self.bare.base_model(**self._inputs(batch)).last_hidden_state[0].index_select(0, batch.at)
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """Each example's summed log-probability of its targets, (E,). Any function of them can be a loss."""
+        return -batch.sum_by_example(self._token_losses(batch, self._run_model(batch), cross_entropy))
+
+    def _inputs(self, batch: Batch) -> dict[str, object]:
+        return {"input_ids": batch.inputs["input_ids"], "use_cache": False} if self.unpackable else batch.inputs
+
+    def _run_model(self, batch: Batch) -> ModelOutput:
+        """Up to the head; or on stock code, through it."""
+        model = self.bare if self.unpackable else self.bare.base_model
+        return model(**self._inputs(batch))
+
+    def _token_losses(self, batch: Batch, output: ModelOutput, token_loss: _TokenLoss) -> Tensor:
+        if self.unpackable:
+            return token_loss(output.logits[0, batch.at].float(), batch.targets)
+        losses = _each_loss(self.bare, *_distinct(batch, output), token_loss, None, self.compiler)
+        return losses if batch.copies is None else losses[batch.copies]
+
+
+def _distinct(batch: Batch, output: ModelOutput) -> tuple[Tensor, Tensor]:
+    """The hidden states (n, d) and their targets (n,), with each that a shared prefix repeats taken once."""
+    once = slice(None) if batch.distinct is None else batch.distinct
+    return output.last_hidden_state[0].index_select(0, batch.at[once]), batch.targets[once]
+
+
+def _router_loss(config: PreTrainedConfig, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
+    """Mixtral's balancing loss is not a sum over tokens. Take it per example, weighted by its supervised tokens."""
+    probabilities = torch.stack(tuple(router_logits)).softmax(-1).float()  # (layers, T, experts)
+    chosen = probabilities.topk(config.num_experts_per_tok).indices
+    picks = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
+    both = torch.stack([probabilities.mean(0), picks.mean(0)], 1)  # (T, 2, experts)
+    if "key_index" in batch.inputs:
+        both = both.index_select(0, batch.inputs["key_index"])
+
+    lengths = batch.inputs["cu_seq_lens_k"].diff().long()
+    owners = torch.repeat_interleave(lengths, output_size=len(both))  # given the size, it waits for no device
+    means = both.new_zeros(len(lengths), *both.shape[1:]).index_add(0, owners, both) / lengths[:, None, None]
+    each = both.shape[2] * (means[:, 0] * means[:, 1]).sum(-1)
+    return config.router_aux_loss_coef * (each[batch.sequences] * batch.weights).sum()
+
+
+# ---------------------------------------------------------------- the head
+
+
+def _before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     if "roberta" in model.config.model_type:
         return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
     return hidden
 
 
-def _after_head(config: Any, logits: Tensor) -> Tensor:
+def _after_head(config: PreTrainedConfig, logits: Tensor) -> Tensor:
     if config.model_type == "cohere":
         return logits * config.logit_scale
     if config.model_type in ("gemma2", "gemma3_text") and (cap := config.final_logit_softcapping):
@@ -32,148 +121,225 @@ def _after_head(config: Any, logits: Tensor) -> Tensor:
     return logits
 
 
-def logits(model: Any, hidden: Tensor) -> Tensor:
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """What a matrix product with this weight runs in."""
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def pad_vocabulary(x: Tensor, dim: int) -> Tensor:
+    """With zeros up to a size that tensor cores take. At 50,257, half-precision products get slow kernels."""
+    size = x.shape[dim]
+    if x.dtype == torch.float32 or size % 8 == 0:
+        return x
+    return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, -size % 64))
+
+
+def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """What the stock model makes of its last hidden states, in float32."""
-    return _after_head(model.config, model.get_output_embeddings()(_before_head(model, hidden)).float())
+    head, hidden = model.get_output_embeddings(), _before_head(model, hidden)
+    if type(head) is not nn.Linear:
+        return _after_head(model.config, head(hidden).float())
+    raw = F.linear(hidden, pad_vocabulary(head.weight.to(product_dtype(head.weight)), 0))
+    return _finish(model.config, raw, len(head.weight), head.bias)
+
+
+def _finish(config: PreTrainedConfig, raw: Tensor, vocabulary: int, bias: Tensor | None) -> Tensor:
+    """From the head's product to float32 logits. The padding ends here, so no loss ever sees it."""
+    logits = (raw if raw.shape[-1] == vocabulary else raw[..., :vocabulary]).float()
+    return _after_head(config, logits if bias is None else logits + bias)
 
 
 def chunked_loss(
-    model: Any,
+    model: PreTrainedModel,
     hidden: Tensor,
     targets: Tensor,
     token_loss: _TokenLoss = cross_entropy,
     weights: Tensor | None = None,
     chunk_size: int | None = None,
+    *,
+    compiler: Compiler | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of token_loss over hidden states (n, d), and each token's loss (n,), detached."""
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
-    # Enough rows for the matrix product to run at full speed: 128 MB of logits on a CPU, 512 MB on a GPU.
-    chunk_size = chunk_size or max(128, 2 ** (25 if hidden.is_cpu else 27) // model.config.vocab_size)
-    head = model.get_output_embeddings()
-    if type(head) is nn.Linear:
-        weight, bias = head.weight, head.bias
-    elif tokens := getattr(head, "token_adapter", None):  # peft trains a few of its rows
-        weight, bias = tokens.get_merged_weights(tokens.active_adapters), tokens.base_layer.bias
-    else:  # some other adapter: call it as it is, and again in the backward pass
-        parts = [
-            checkpoint(lambda h, t: token_loss(logits(model, h), t), *chunk, use_reentrant=False)
-            for chunk in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
-        ]
-        return (torch.cat(parts) * weights).sum(), torch.cat(parts).detach()
-
-    def loss_of(raw: Tensor, targets: Tensor) -> Tensor:
-        return token_loss(_after_head(model.config, raw.float()), targets)
-
-    hidden = _before_head(model, hidden)
-    return _HeadLoss.apply(hidden, weight, bias, targets, weights, loss_of, chunk_size, torch.is_grad_enabled())
+    head = _Head.of(model, targets, token_loss, chunk_size, compiler)
+    if head and torch.is_grad_enabled() and not weights.requires_grad:
+        return _SummedLoss.apply(_before_head(model, hidden), head.weight, head.bias, targets, weights, head)
+    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler)
+    return (losses * weights).sum(), losses.detach()
 
 
-class _HeadLoss(torch.autograd.Function):
+def _each_loss(
+    model: PreTrainedModel,
+    hidden: Tensor,
+    targets: Tensor,
+    token_loss: _TokenLoss,
+    chunk_size: int | None,
+    compiler: Compiler | None,
+) -> Tensor:
+    """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
+    if head := _Head.of(model, targets, token_loss, chunk_size, compiler):
+        return _EachLoss.apply(_before_head(model, hidden), head.weight, head.bias, targets, head)
+
+    def one_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+        return token_loss(logits(model, hidden), targets)
+
+    size = chunk_size or chunk_rows(model.config.vocab_size, hidden.device, compiled=False)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def chunk_rows(vocabulary: int, device: torch.device, compiled: bool) -> int:
+    """Enough rows for the matrix product to run at full speed. Compiled, a chunk never exists in float32."""
+    if compiled and device.type != "cpu":
+        return min(4096, max(1, 2**29 // vocabulary // 128) * 128)
+    return max(128, 2 ** (25 if device.type == "cpu" else 27) // vocabulary)
+
+
+@dataclass
+class _Head:
+    """A linear head and a token loss, differentiated by hand so that one chunk of logits exists at a time."""
+
+    config: PreTrainedConfig
+    weight: Tensor  # (vocabulary, d)
+    bias: Tensor | None
+    dtype: torch.dtype  # of the products
+    token_loss: _TokenLoss
+    chunk_size: int
+    compiler: Compiler
+
+    @classmethod
+    def of(
+        cls,
+        model: PreTrainedModel,
+        targets: Tensor,
+        token_loss: _TokenLoss,
+        chunk_size: int | None,
+        compiler: Compiler | None,
+    ) -> "_Head | None":
+        """None if autograd must do it: the head has an adapter, or the token loss has parameters of its own."""
+        head, compiler = model.get_output_embeddings(), compiler or Compiler()
+        if type(head) is nn.Linear:
+            weight, bias = head.weight, head.bias
+        elif tokens := getattr(head, "token_adapter", None):  # peft trains a few of its rows
+            weight, bias = tokens.get_merged_weights(tokens.active_adapters), tokens.base_layer.bias
+        else:
+            return None
+        sample = torch.zeros(len(targets[:1]), len(weight), device=weight.device)
+        if torch.is_grad_enabled() and token_loss(sample, targets[:1]).requires_grad:
+            return None
+        chunk_size = chunk_size or chunk_rows(len(weight), weight.device, compiler.compiles(_PART))
+        return cls(model.config, weight, bias, product_dtype(weight), token_loss, chunk_size, compiler)
+
+    def run(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
+    ) -> tuple[Tensor, _Gradients]:
+        """Each token's loss (n,); and with `weights`, the needed gradients of the weighted sum."""
+        vocabulary, losses = len(self.weight), torch.empty(len(hidden), device=hidden.device)
+        weight = pad_vocabulary(self.weight.to(self.dtype), 0)
+        d_hidden, d_weight, d_bias = (
+            torch.zeros_like(x, dtype=torch.float32) if x is not None and need else None
+            for x, need in zip((hidden, weight, self.bias), needed, strict=False)
+        )
+        hidden, compiled = hidden.to(self.dtype), self.compiler.compiles(_PART)
+        buffer = None if compiled else hidden.new_empty(min(self.chunk_size, len(hidden)), len(weight))
+        for start in range(0, len(hidden), self.chunk_size):
+            rows = slice(start, start + self.chunk_size)
+            # First the chunk's logits, (rows, vocabulary), and then their gradient.
+            chunk = torch.mm(hidden[rows], weight.T, out=None if buffer is None else buffer[: len(hidden[rows])])
+            differentiate = self._in_one_kernel if compiled else self._in_pieces
+            losses[rows], chunk = differentiate(chunk, targets[rows], None if weights is None else weights[rows])
+            if d_hidden is not None:
+                d_hidden[rows] = chunk @ weight
+            if d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
+                add_product(d_weight, chunk.T, hidden[rows], headroom=64)
+            if d_bias is not None:
+                d_bias += chunk.sum(0, dtype=torch.float32)[:vocabulary]
+        return losses, [d_hidden, None if d_weight is None else d_weight[:vocabulary], d_bias]
+
+    def _in_one_kernel(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        operands = raw, targets.clone(), None if weights is None else weights.clone()  # a view would compile anew
+        mark_dynamic(0, *operands)
+        return self.compiler.run(_PART, _loss_and_gradient, self._loss_of(), *operands)
+
+    def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        # On a CPU the loss makes several passes over its input, so it gets pieces that stay in the cache.
+        size, losses, loss_of = max(1, 2**19 // raw.shape[1]) if raw.is_cpu else len(raw), [], self._loss_of()
+        for start in range(0, len(raw), size):
+            rows = slice(start, start + size)
+            its_weights = None if weights is None else weights[rows]
+            loss, raw[rows] = _loss_and_gradient(loss_of, raw[rows], targets[rows], its_weights)
+            losses.append(loss)
+        return torch.cat(losses), raw
+
+    def _loss_of(self) -> _TokenLoss:
+        config, vocabulary, token_loss = self.config, len(self.weight), self.token_loss
+        bias = None if self.bias is None else self.bias.detach()
+        return lambda raw, targets: token_loss(_finish(config, raw, vocabulary, bias), targets)
+
+
+def _loss_and_gradient(
+    loss_of: _TokenLoss, raw: Tensor, targets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the gradient of their weighted sum; with no weights, `raw` as it is."""
+    if weights is None:
+        return loss_of(raw, targets), raw
+    if torch.compiler.is_compiling():  # vjp puts both in one graph, but takes fewer functions than autograd does
+        losses, pull_back = torch.func.vjp(lambda x: loss_of(x, targets), raw)[:2]
+        return losses, pull_back(weights)[0]
+    with torch.enable_grad():
+        leaf = raw.detach().requires_grad_()
+        losses = loss_of(leaf, targets)
+    return losses.detach(), torch.autograd.grad(losses, leaf, weights)[0]
+
+
+def _widens_products(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, headroom: int = 1) -> None:
+    """total += a @ b, where total is float32 and the others may be in half precision."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif _widens_products(total.device):
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total.add_(a @ (b / headroom), alpha=headroom)
+
+
+class _SummedLoss(torch.autograd.Function):
     """The loss is a sum, so each chunk's gradients can be taken while its logits exist. None is computed twice."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,  # (n, d)
-        weight: Tensor,  # (vocabulary, d)
-        bias: Tensor | None,
-        targets: Tensor,
-        weights: Tensor,
-        loss_of: _TokenLoss,
-        chunk_size: int,
-        training: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor, head: _Head
     ) -> tuple[Tensor, Tensor]:
-        kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        d_hidden, d_weight, d_bias = ctx.gradients = [
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and training and needed else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        losses = torch.empty_like(weights)
-        buffer = hidden.new_empty(min(chunk_size, len(hidden)), len(weight))  # a chunk's logits, then their gradient
-        # On a CPU the loss makes several passes over its input, so it gets pieces that stay in the cache.
-        piece_size = max(1, 2**19 // len(weight)) if hidden.is_cpu else chunk_size
-        for start in range(0, len(hidden), chunk_size):
-            rows = slice(start, start + chunk_size)
-            chunk = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-            if bias is not None:
-                chunk += bias
-            pieces = (x.split(piece_size) for x in (chunk, targets[rows], weights[rows], losses[rows]))
-            for piece, its_targets, its_weights, its_losses in zip(*pieces, strict=True):
-                with torch.set_grad_enabled(training):
-                    leaf = piece.detach().requires_grad_(training)
-                    loss = loss_of(leaf, its_targets)
-                its_losses.copy_(loss)
-                if training:
-                    piece.copy_(torch.autograd.grad(loss, leaf, its_weights)[0])
-            if d_hidden is not None:
-                d_hidden[rows] = chunk @ weight
-            if d_weight is not None and dtype == torch.float32:
-                d_weight.addmm_(chunk.T, hidden[rows])
-            elif d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
-                d_weight.add_(chunk.T @ (hidden[rows] / 64), alpha=64)
-            if d_bias is not None:
-                d_bias += chunk.sum(0, dtype=torch.float32)
+        losses, ctx.gradients = head.run(hidden, targets, weights, ctx.needs_input_grad)
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # scaled in place, so good for one backward pass only
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
 
 
-class CausalLoss(nn.Module):
-    """A batch from batches.collate in, its summed loss out.
+class _EachLoss(torch.autograd.Function):
+    """Here each token's weight is known only in the backward pass."""
 
-    A module, because FSDP has the head's weight whole only during the forward pass of the module that owns it.
-    """
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: _Head) -> Tensor:
+        ctx.save_for_backward(hidden, targets)
+        ctx.head, ctx.autocast = head, current_autocast(hidden.device)
+        return head.run(hidden, targets)[0]
 
-    def __init__(self, model: nn.Module, token_loss: _TokenLoss) -> None:
-        super().__init__()
-        self.model: Any = model
-        self.token_loss = token_loss
-        self.unpackable: str | None = None  # why the model runs one example at a time on its stock code, if it does
-
-    @property
-    def bare(self) -> Any:
-        """The transformers model, from inside peft's wrapper if it has one."""
-        return getattr(self.model, "get_base_model", lambda: self.model)()
-
-    def forward(self, batch: dict[str, Any]) -> Tensor:
-        """In evaluation mode: each target's plain cross-entropy (n,), whatever the training loss is."""
-        model, at, targets = self.bare, batch["at"], batch["targets"]
-        inputs = {name: value for name, value in batch.items() if name not in _FOR_THE_LOSS}
-        if self.unpackable:
-            inputs = {"input_ids": batch["input_ids"], "use_cache": False}
-        if model.get_output_embeddings() is None:  # an earlier stage of a pipeline
-            return model.base_model(**inputs).last_hidden_state
-        token_loss = self.token_loss if self.training else cross_entropy
-        router = 0.0
-        if self.unpackable:
-            output = model(**inputs)
-            losses = token_loss(output.logits[0, at].float(), targets)
-            total = losses.sum()
-            if getattr(output, "aux_loss", None) is not None:
-                router = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * output.aux_loss
-                router = router * len(targets)
-        else:
-            output = model.base_model(**inputs)
-            hidden = output.last_hidden_state[0].index_select(0, at)
-            total, losses = chunked_loss(model, hidden, targets, token_loss, batch["counts"])
-            if self.training and getattr(output, "router_logits", None):
-                router = _router_loss(model.config, output.router_logits, inputs, batch["per_example"])
-        return total + router if self.training else losses
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        with ctx.autocast:
+            return *ctx.head.run(*ctx.saved_tensors, weights, ctx.needs_input_grad)[1], None, None
 
 
-def _router_loss(config: Any, router_logits: tuple[Tensor, ...], inputs: dict[str, Any], counts: list[int]) -> Any:
-    """Mixtral's balancing loss is not a sum over tokens. Take it per example, weighted by its supervised tokens."""
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    gates = torch.stack(router_logits)  # (layers, T, experts)
-    gates = gates.index_select(1, inputs["key_index"]) if "key_index" in inputs else gates
-    return config.router_aux_loss_coef * sum(
-        count * load_balancing_loss_func(example.unbind(), config.num_local_experts, config.num_experts_per_tok)
-        for example, count in zip(gates.split(inputs["host_lengths"].keys, dim=1), counts, strict=True)
-    )
+def current_autocast(device: torch.device) -> torch.autocast:
+    """For a backward pass that computes again what the forward pass did."""
+    kind = device.type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))

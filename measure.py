@@ -1,16 +1,21 @@
 """What training costs: arithmetic, memory, and where the time goes."""
 
+import collections
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 import cli
+import losses
 import parallel
+from arguments import RunArguments
+from nets import Batch, Net
 from parallel import World
 
 __all__ = ["Flops", "estimate_memory", "peak_flops", "peak_memory_gb", "profiled"]
@@ -28,7 +33,7 @@ class Flops:
     per_key: list[tuple[int, int | None]]  # for each layer: per query-key pair, and its window
 
     @classmethod
-    def of(cls, model: Any) -> "Flops":
+    def of(cls, model: PreTrainedModel) -> "Flops":
         """Call before the model is split."""
         config, stack = model.config.get_text_config(), parallel.layers(model)
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
@@ -46,17 +51,19 @@ class Flops:
             [(12 * width, getattr(config, "sliding_window", None) if "sliding" in kind else None) for kind in kinds],
         )
 
-    def __call__(self, batch: dict[str, Any]) -> int:
+    def __call__(self, batch: Batch | Mapping[str, object]) -> int:
         def pairs(length: int, window: int | None) -> int:
             ramp = min(length, window or length)
             return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
 
-        lengths = list(zip(batch["host_lengths"].queries, batch["host_lengths"].keys, strict=True))
-        attention = sum(
-            self.per_key.count((cost, window)) * cost * sum(pairs(k, window) - pairs(k - q, window) for q, k in lengths)
-            for cost, window in set(self.per_key)
-        )
-        return self.per_token * batch["input_ids"].numel() + self.per_target * len(batch["targets"]) + attention
+        batch = Batch.of(batch)
+        lengths = batch.inputs["host_lengths"]
+        total = self.per_token * sum(lengths.queries)
+        total += self.per_target * len(batch.targets if batch.distinct is None else batch.distinct)
+        for (cost, window), layers in collections.Counter(self.per_key).items():
+            for queries, keys in zip(lengths.queries, lengths.keys, strict=True):
+                total += layers * cost * (pairs(keys, window) - pairs(keys - queries, window))
+        return total
 
 
 def peak_flops(world: World) -> float | None:
@@ -82,27 +89,115 @@ def peak_memory_gb(device: torch.device) -> float | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
-def estimate_memory(model: Any, args: Any, world: World, tokens: int) -> str:
-    """A line on the memory of one process that runs `tokens` a pass."""
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    frozen = sum(p.numel() for p in model.parameters()) - trained
-    state = trained * (16 if args.optim.startswith("adamw") else 8) + frozen * (
-        2 if world.dtype == torch.bfloat16 else 4
-    )
-    state /= world.pipeline * world.tensor * (world.mesh["shard"].size() if world.mesh else 1)
-    config, depth = model.config.get_text_config(), len(parallel.layers(model))
-    width = config.hidden_size
-    inner = (getattr(config, "intermediate_size", None) or 4 * width) * getattr(config, "num_experts_per_tok", 1)
-    layer = 8 * width + 3 * inner / world.tensor  # numbers that a token leaves for the backward pass
-    kept = depth * width + layer if args.gradient_checkpointing else depth * layer
-    activations = tokens * kept * world.dtype.itemsize
-    head = config.vocab_size * width * 8 + (2**27 if world.device.type == "cpu" else 2**31)
-    total = (0 if args.cpu_offload else state) + activations + head
-    return (
-        f"about {total / 1e9:.1f} GB a process: {state / 1e9:.1f} for weights, gradients and optimizer"
-        f"{' (on the host)' if args.cpu_offload else ''}, {activations / 1e9:.1f} for activations, "
-        f"{head / 1e9:.1f} for the loss"
-    )
+def free_memory(device: torch.device) -> float | None:
+    """The bytes that this process may hold on its card, with what it holds already. None off CUDA."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def memory_during(device: torch.device, work: Callable[[], object]) -> tuple[int, int]:
+    """The bytes on the card after work(), and the most while it ran."""
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+
+
+@dataclass
+class Size:
+    """Counts of weights, taken before a model is split."""
+
+    weights: int
+    trained: int
+    outside_layers: int
+    trains_head: bool
+
+    @classmethod
+    def of(cls, net: nn.Module) -> "Size":
+        model: PreTrainedModel = net.model if isinstance(net, Net) else net
+        head = model.get_output_embeddings()
+        in_layers = sum(p.numel() for p in parallel.layers(model).parameters())
+        return cls(
+            weights=sum(p.numel() for p in net.parameters()),
+            trained=sum(p.numel() for p in net.parameters() if p.requires_grad),
+            outside_layers=sum(p.numel() for p in model.parameters()) - in_layers,
+            trains_head=head is not None and any(p.requires_grad for p in head.parameters()),
+        )
+
+
+@dataclass
+class Memory:
+    """An estimate of the bytes that one process holds on its device. docs/scaling.md has the formulas."""
+
+    weights: float  # with their gradients
+    optimizer: float
+    working: float  # whatever the size of a pass: copies of weights, and a chunk of logits
+    layer: float  # what a token leaves in a layer for the backward pass
+    layer_input: float  # and what it leaves with checkpointing
+    depth: int
+    logits: float  # of a token, on stock code
+    shared_cost: float  # a shared token's part of `layer`
+
+    @classmethod
+    def of(cls, net: Net, size: Size, world: World, optim: str, offload: bool) -> "Memory":
+        config, depth = net.model.config.get_text_config(), max(1, len(parallel.layers(net.model)))
+        item, frozen = world.dtype.itemsize, size.weights - size.trained
+        frozen_item = 2 if world.dtype == torch.bfloat16 else 4
+        shards = world.mesh["shard"].size() if world.mesh else 1
+        share = 0 if offload else 1 / (world.pipeline * world.tensor * shards)
+
+        if world.mesh:  # FSDP gathers all but the layers, and two of those, each with its gradient
+            gathered = size.outside_layers + 2 * (size.weights - size.outside_layers) / depth / world.tensor
+            working = gathered * (item + (item + 4) * size.trained / size.weights)
+        else:  # autocast keeps a half-precision copy of each float32 weight
+            working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
+        width, vocabulary, compiled = config.hidden_size, config.vocab_size, net.compiler.enabled
+        chunk = losses.chunk_rows(vocabulary, world.device, compiled) * vocabulary
+        working += chunk * (2 * item if compiled else 4 if world.device.type == "cpu" else 16)
+        working += 4 * vocabulary * width * size.trains_head
+
+        heads = getattr(config, "num_attention_heads", 1)
+        head_dim = getattr(config, "head_dim", None) or width // heads
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+        # Compiled, or fused by hand on a CPU, a layer keeps fewer tensors. These factors fit an H100's peaks.
+        wide, deep = (8, 3) if compiled or world.device.type == "cpu" else (14, 4)
+        layer = item * (wide * (width + heads * head_dim) / 2 + deep * inner / world.tensor)
+        key_and_value = 2 * item * head_dim * (getattr(config, "num_key_value_heads", None) or heads)
+        return cls(
+            weights=share * (8 * size.trained + frozen_item * frozen),
+            optimizer=share * 8 * size.trained * optim.startswith("adamw"),
+            working=working,
+            layer=layer,
+            layer_input=width * (4 if size.trains_head and not world.mesh else item),
+            depth=depth,
+            logits=16 * vocabulary if net.unpackable else 0,
+            shared_cost=max(1 / 16, key_and_value / layer),
+        )
+
+    def activations(self, tokens: int, checkpointing: bool) -> float:
+        kept = self.depth * self.layer_input + 2 * self.layer if checkpointing else self.depth * self.layer
+        return tokens * (kept + self.logits)
+
+    def total(self, tokens: int, checkpointing: bool) -> float:
+        return self.weights + self.optimizer + self.working + self.activations(tokens, checkpointing)
+
+    def describe(self, tokens: int, checkpointing: bool) -> str:
+        return (
+            f"about {self.total(tokens, checkpointing) / 1e9:.1f} GB a process: "
+            f"{(self.weights + self.optimizer) / 1e9:.1f} for weights, gradients and optimizer, "
+            f"{self.activations(tokens, checkpointing) / 1e9:.1f} for activations, "
+            f"{self.working / 1e9:.1f} for copies and the loss"
+        )
+
+
+def estimate_memory(model: PreTrainedModel, args: RunArguments, world: World, tokens: int) -> str:
+    """A line on the memory of one process that runs `tokens` a pass, by the flags alone."""
+    net = Net(model)
+    net.compiler.enabled = bool(args.compile)
+    memory = Memory.of(net, Size.of(model), world, vars(args)["optim"], args.cpu_offload)
+    return memory.describe(tokens, bool(args.gradient_checkpointing))
 
 
 @contextlib.contextmanager

@@ -2,22 +2,34 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import cli
 import parallel
+from nets import Batch, Net
 from parallel import World
 
-__all__ = ["forward", "pipeline_step", "split_layers", "split_tensors"]
+__all__ = ["forward", "pipeline_step", "split", "split_layers", "split_tensors"]
 
-_Batch = dict[str, Any]
+
+def split(net: Net, world: World) -> None:
+    """Divide the model as --tensor_parallel and --pipeline_parallel say, if they do."""
+    split_tensors(net, world)
+    split_layers(net, world)
+
 
 # ---------------------------------------------------------------- tensor parallel
 
@@ -26,21 +38,21 @@ _INTO = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "d
 _OUT_OF = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
 
 
-def split_tensors(net: Any, world: World) -> None:
+def split_tensors(net: Net, world: World) -> None:
     """Share out each layer's linear maps between the ranks of a tensor-parallel group."""
     if world.mesh is None or world.tensor == 1:
         return
     _require_known_family(net, "--tensor_parallel")
     config, plans, sizes = net.model.config, [], []
-    for block in (block for layer in parallel.layers(net) for block in layer.children()):
+    for block in (block for layer in parallel.layers(net.model) for block in layer.children()):
         maps = {name: child for name, child in block.named_children() if isinstance(_plain(child), nn.Linear)}
         norms = {name: child for name, child in block.named_children() if "norm" in name}
         # Fused maps interleave their parts, and Cohere's norms have weights for each head. There, gather the outputs.
         paired = maps.keys() <= _INTO | _OUT_OF and all(p.dim() == 1 for n in norms.values() for p in n.parameters())
-        plan: dict[str, Any] = {}
+        plan: dict[str, ParallelStyle] = {}
         for name, child in maps.items():
             by_input = paired and name in _OUT_OF
-            sizes.append(_plain(child).in_features if by_input else _plain(child).out_features)
+            sizes.append(_plain(child).get_parameter("weight").shape[by_input])  # (outputs, inputs)
             for part in _parts(name, child, by_input):
                 colwise = ColwiseParallel(output_layouts=None if paired else Replicate())
                 plan[part] = RowwiseParallel() if by_input else colwise
@@ -60,7 +72,7 @@ def split_tensors(net: Any, world: World) -> None:
             parallelize_module(block, world.mesh["tensor"], plan)
 
 
-def _plain(module: nn.Module) -> Any:
+def _plain(module: nn.Module) -> nn.Module:
     return getattr(module, "base_layer", module)
 
 
@@ -73,7 +85,7 @@ def _parts(name: str, module: nn.Module, by_input: bool) -> list[str]:
     return [f"{name}.base_layer", f"{name}.{'lora_A' if by_input else 'lora_B'}.default"]
 
 
-def _require_known_family(net: Any, flag: str) -> None:
+def _require_known_family(net: Net, flag: str) -> None:
     if net.unpackable:
         raise cli.UserError(f"{flag} can't be trusted with this model: {net.unpackable}. Sharding alone works.")
 
@@ -84,20 +96,20 @@ def _require_known_family(net: Any, flag: str) -> None:
 class _Elsewhere(nn.Module):
     """Stands in for a module that another stage has, so that layers keep their names and numbers."""
 
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+    def __init__(self, function: Callable[[Tensor], object]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
         return self.function(x)
 
 
-def split_layers(net: Any, world: World) -> None:
+def split_layers(net: Net, world: World) -> None:
     """Keep only this stage's layers; the first stage also has the embeddings, and the last the head."""
     if world.pipeline == 1:
         return
     _require_known_family(net, "--pipeline_parallel")
-    model, stack = net.bare, parallel.layers(net)
+    model, stack = net.bare, parallel.layers(net.model)
     if world.pipeline > len(stack):
         raise cli.UserError(f"--pipeline_parallel can be 1 to {len(stack)} for this model: one layer a stage or more.")
     if getattr(model.config, "output_router_logits", False):
@@ -132,7 +144,7 @@ def split_layers(net: Any, world: World) -> None:
         model.set_output_embeddings(None)  # so the net returns its hidden states
 
 
-def _exchange(world: World, direction: int, send: Tensor | None = None, like: Tensor | None = None) -> Any:
+def _exchange(world: World, direction: int, send: Tensor | None = None, like: Tensor | None = None) -> Tensor | None:
     """Send to and receive from the next (1) or previous (-1) stage, as one operation so that neither blocks."""
     if not 0 <= world.stage + direction < world.pipeline:
         return None
@@ -145,33 +157,34 @@ def _exchange(world: World, direction: int, send: Tensor | None = None, like: Te
     return received
 
 
-def _hidden_like(net: Any, batch: _Batch) -> Tensor:
+def _hidden_like(net: Net, batch: Batch) -> Tensor:
     # Every stage collates the same rows, so each knows the shape that is coming.
     return torch.empty(*batch["input_ids"].shape, net.model.config.hidden_size, device="meta")
 
 
-def _run_stage(net: Any, batch: _Batch, world: World, received: Tensor | None) -> Tensor:
+def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -> Tensor:
     if received is not None:
         net.received = received.requires_grad_(torch.is_grad_enabled()).to(world.dtype)
     with world.autocast():
         return net(batch)
 
 
-def forward(net: Any, batch: _Batch, world: World) -> Tensor | None:
+def forward(net: Net, batch: object, world: World) -> Tensor | None:
     """net(batch) without a backward pass. Only the last stage has a result."""
-    output = _run_stage(net, batch, world, _exchange(world, -1, like=_hidden_like(net, batch)) if world.stage else None)
+    received = _exchange(world, -1, like=_hidden_like(net, cast(Batch, batch))) if world.stage else None
+    output = _run_stage(net, batch, world, received)
     _exchange(world, 1, send=output)
     return output if world.stage == world.pipeline - 1 else None
 
 
-def pipeline_step(net: Any, batches: list[_Batch], world: World, factor: float) -> Tensor:
+def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: float) -> Tensor:
     """Accumulate the gradient of factor × the summed loss, on the one-forward-one-backward schedule.
 
     torch.distributed.pipelining fixes its buffers' shapes at the first batch, and packed batches all differ.
     """
     last_stage = world.stage == world.pipeline - 1
     ahead = min(world.pipeline - 1 - world.stage, len(batches))  # forward passes before the first backward
-    in_flight: deque[tuple[Any, Tensor]] = deque()
+    in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
     total, input_gradient = torch.zeros((), device=world.device), None
     for turn in range(len(batches) + ahead):
         batch = batches[turn] if turn < len(batches) else None
@@ -186,10 +199,11 @@ def pipeline_step(net: Any, batches: list[_Batch], world: World, factor: float) 
             if last_stage:
                 total += output.detach()
                 (output * factor).backward()
-            elif output.requires_grad:  # all of the first stage may be frozen
+            elif output.requires_grad and output_gradient is not None:  # all of the first stage may be frozen
                 output.backward(output_gradient.to(output.dtype))
             input_gradient = None if received is None else received.grad
     _exchange(world, -1, send=input_gradient)
     for name in net.tied:  # the two ends each hold a copy, with a part of its gradient
-        dist.all_reduce(parallel.local(net.weights[name].grad), group=net.ends_group)
+        if (gradient := net.weights[name].grad) is not None:
+            dist.all_reduce(parallel.local(gradient), group=net.ends_group)
     return total

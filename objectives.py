@@ -1,19 +1,20 @@
 """Objectives: which tokens of an example are targets to generate, and which are given as context."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import batches
 from diffusion import derive_seed
 from diffusion_arguments import ObjectiveArguments
+from packing import Row
 
 __all__ = ["Example", "Masker", "Specials", "room_for_text", "span_mask"]
 
-_Row = dict[str, np.ndarray]
 _MIXTURES = {
     "ul2": ["prefix_lm", "short_spans", "long_spans"],
     "ul2_with_unconditional": ["prefix_lm", "short_spans", "long_spans", "unconditional"],
@@ -58,17 +59,20 @@ class Masker:
     rank: int = 0
     size: int = 1  # rows per pass
 
-    def __call__(self, rows: list[_Row], seed: int, training: bool) -> batches.Step:
+    def __call__(self, rows: list[Row], seed: int = 0, training: bool = True) -> batches.Step[list[Example]]:
         """Every rank masks every row, and so knows the step's count of targets without asking."""
-        hands: list[list[Any]] = [
-            [self.mask(group, seed, training) for group in hand] for hand in batches.deal(rows, self.ranks, self.size)
-        ]
-        real = [example for hand in hands for group in hand for example in group if example.source >= 0]
+        size = self.size
+        passes = [[self.mask(group, seed, training) for group in own] for own in batches.deal(rows, self.ranks, size)]
+        real = [example for own in passes for group in own for example in group if example.source >= 0]
         return batches.Step(
-            hands[self.rank], sum(int(e.is_scored.sum()) for e in real), sum(len(e.tokens) for e in real)
+            passes[self.rank],
+            targets=sum(int(example.is_scored.sum()) for example in real),
+            tokens=sum(len(example.tokens) for example in real),
+            size=size,
+            recut=functools.partial(self, rows, seed, training),
         )
 
-    def mask(self, rows: list[_Row], seed: int, training: bool) -> list[Example]:
+    def mask(self, rows: list[Row], seed: int, training: bool) -> list[Example]:
         """The rows' examples, each with an objective drawn from `seed` and the example alone."""
         examples = []
         for row in rows:

@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import cli
 import parallel
+from arguments import TrainingArguments
+from nets import OWN, Net
 from parallel import World
 
 __all__ = [
@@ -28,9 +30,12 @@ __all__ = [
 
 
 def parameter_groups(
-    net: Any, learning_rate: float | None, weight_decay: float, rates: Mapping[str, float] | None = None
+    net: Net, learning_rate: float | None, weight_decay: float, rates: Mapping[str, float] | None = None
 ) -> list[dict[str, Any]]:
     """No decay on norms and biases. Modules named in `rates` get that peak rate, and no decay either."""
+    placed = set(net.weights.values())
+    if late := [name for name, p in net.named_parameters() if p.requires_grad and p not in placed]:
+        raise cli.UserError(f"{late[0]} was added after parallel.shard(), so it would not be trained. Add it before.")
     groups = defaultdict(list)
     for name, parameter in net.weights.items():
         if parameter.requires_grad:
@@ -43,14 +48,14 @@ def parameter_groups(
     return listed or [{"params": [], "lr": learning_rate}]  # a pipeline stage may be all frozen
 
 
-def schedule(args: Any, steps: int) -> Callable[[int], float]:
+def schedule(args: TrainingArguments, steps: int) -> Callable[[int], float]:
     """The share of the peak rate for each step, counted from 1, by transformers' own schedules."""
     warmup = int(args.warmup_steps * steps if args.warmup_steps < 1 else args.warmup_steps)
     try:
         options = json.loads(args.lr_scheduler_kwargs or "{}")
         if options and args.lr_scheduler_type.startswith("constant"):
             raise TypeError("a constant schedule has no options")
-        stand_in = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate)
+        stand_in = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate or 0.0)
         scheduler = transformers.get_scheduler(args.lr_scheduler_type, stand_in, warmup, steps, options)
     except (TypeError, ValueError) as error:
         raise cli.UserError(f"--lr_scheduler_kwargs doesn't fit a {args.lr_scheduler_type} schedule: {error}") from None
@@ -69,13 +74,13 @@ class OnWholeTensors(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, kind: Callable[..., torch.optim.Optimizer], groups: list[dict[str, Any]], **options: Any
+        self, kind: Callable[..., torch.optim.Optimizer], groups: list[dict[str, Any]], **options: object
     ) -> None:
         super().__init__(groups, {})
         self.kind, self.options = kind, options
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for part in (parameter for parameter in group["params"] if parameter.grad is not None):
                 sharded = isinstance(part, DTensor)
@@ -126,19 +131,19 @@ class LossScale:
         return False
 
 
-def clear_gradients(net: Any, world: World) -> None:
+def clear_gradients(net: Net, world: World) -> None:
     """Call before a step. On a CPU the buffers are kept: made during a backward pass, they would end up scattered
-    among the activations and fragment the heap. Models off the known list may leave some weights without a gradient.
+    among the activations and fragment the heap. Only a packed model is known to give every weight a gradient.
     """
-    keep = world.device.type == "cpu" and world.mesh is None and not getattr(net, "unpackable", True)
-    for parameter in net.weights.values():
-        if keep and parameter.requires_grad:
+    keep = world.device.type == "cpu" and world.mesh is None and net.model.config._attn_implementation == "packed"
+    for name, parameter in net.weights.items():
+        if keep and parameter.requires_grad and not name.startswith(OWN):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
         else:
             parameter.grad = None
 
 
-def clip_gradients(net: Any, world: World, max_norm: float, loss_scale: float = 1.0) -> float:
+def clip_gradients(net: Net, world: World, max_norm: float, loss_scale: float = 1.0) -> float:
     """Unscale the gradients and clip them; a max_norm of 0 doesn't clip. Returns the whole model's norm before.
 
     torch's clip_grad_norm_ fails on a mix of meshes and knows nothing of pipeline stages.
@@ -146,7 +151,7 @@ def clip_gradients(net: Any, world: World, max_norm: float, loss_scale: float = 
     by_copies = defaultdict(list)  # a part that several ranks hold must count once
     for name, parameter in net.weights.items():
         if parameter.grad is not None:
-            holders = world.size // world.pipeline * (2 if name in getattr(net, "tied", ()) else 1)
+            holders = world.size // world.pipeline * (2 if name in net.tied else 1)
             by_copies[holders // _pieces(parameter)].append(parallel.local(parameter.grad))
     square = sum(_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items())
     norm = math.sqrt(world.sum(square) * world.tensor) / loss_scale  # the step's one wait for the device

@@ -19,9 +19,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 
 import cli
 from arguments import RunArguments
+from nets import OWN, Net, as_net
 
 __all__ = [
     "DTYPES",
@@ -33,6 +35,7 @@ __all__ = [
     "pick_dtype",
     "place",
     "reshard",
+    "shard",
     "sync_gradients",
 ]
 
@@ -51,7 +54,7 @@ class World:
     pipeline: int = 1
     tensor: int = 1
     mesh: DeviceMesh | None = None  # (pipeline, replica, shard, tensor)
-    host_group: Any = None  # gloo: decisions don't wait for the GPU, and may wait long for a disk
+    host_group: dist.ProcessGroup | None = None  # gloo: decisions don't wait for the GPU, and may wait long for a disk
 
     @property
     def data_size(self) -> int:
@@ -66,7 +69,7 @@ class World:
     def stage(self) -> int:
         return self.rank // (self.size // self.pipeline)
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype)
@@ -232,42 +235,85 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-@contextlib.contextmanager
-def place(net: Any, world: World, args: RunArguments, initial: Callable[[str], Tensor]) -> Iterator[None]:
-    """Shard `net` and put this rank's part of the weights on its device.
+def shard(
+    net: Net,
+    world: World,
+    args: RunArguments,
+    initial: Callable[[str], Tensor],
+    split: Callable[[Net, World], None] = lambda net, world: None,
+) -> None:
+    """Shard `net` with FSDP if there are several processes, and put this one's part of the weights on its device.
 
-    Inside the block the parameters are on the meta device, for tensor and pipeline parallelism to split.
-    Their values are read afterwards, a shard at a time: from the tensors they had, which map the model's
-    files, or else from initial(name). net.weights then maps names in net.model to parameters, alike in any layout.
+    Their values are read a shard at a time: from the tensors they had, which map the model's files, or else from
+    initial(name). split() may first divide the model in other ways, while its parameters are on the meta device.
     """
-    values = dict(net.model.named_parameters())
-    first_names = {id(parameter): name for name, parameter in values.items()}  # tied weights have several
-    names = {name: first_names[id(p)] for name, p in net.model.named_parameters(remove_duplicate=False)}
-    # Trained weights stay float32, or small updates would round away.
-    frozen = torch.bfloat16 if world.dtype == torch.bfloat16 else torch.float32
-    _replace(net, lambda p: torch.empty_like(p, device="meta", dtype=torch.float32 if p.requires_grad else frozen))
+    load = _empty_out(net, world)
+    split(net, world)
+    load(args.cpu_offload, initial)
+
+
+@contextlib.contextmanager
+def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[str], Tensor]) -> Iterator[None]:
+    """shard(), with the block in place of split()."""
+    load = _empty_out(as_net(net), world)
     yield
-    for name, parameter in net.model.named_parameters():  # some of torch's tensor-parallel styles unfreeze weights
-        parameter.requires_grad_(values[names[name]].requires_grad)
+    load(args.cpu_offload, initial)
 
-    buffers = dict(net.named_buffers(remove_duplicate=False))
-    if world.mesh is None:
-        _replace(net, lambda p: torch.empty_like(p, device=world.device))
-    else:
-        _fully_shard(net, world, world.mesh, args.cpu_offload)
-        net.to_empty(device="cpu" if args.cpu_offload else world.device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(net.get_submodule(owner), attribute, buffer.to(world.device, copy=True))
 
-    net.weights = {names[name]: parameter for name, parameter in net.model.named_parameters()}
-    with torch.no_grad():
+def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor]], None]:
+    """Move the parameters to the meta device. Returns the function that shards and fills them."""
+    values = net.named_weights()
+    _check_own_weights(values, world)
+    first_names = {parameter: name for name, parameter in values.items()}  # tied weights have several
+    names = {name: first_names[p] for name, p in net.named_weights(remove_duplicate=False).items()}
+
+    def on_meta(parameter: Tensor) -> Tensor:
+        # Trained weights stay float32, or small updates would round away.
+        half = world.dtype == torch.bfloat16 and not parameter.requires_grad
+        dtype = (torch.bfloat16 if half else torch.float32) if parameter.is_floating_point() else None
+        return torch.empty_like(parameter, device="meta", dtype=dtype)
+
+    _replace(net, on_meta)
+
+    @torch.no_grad()
+    def load(offload: bool, initial: Callable[[str], Tensor]) -> None:
+        for name, parameter in net.named_weights().items():  # some of torch's tensor-parallel styles unfreeze weights
+            parameter.requires_grad_(values[names[name]].requires_grad)
+        _allocate(net, world, offload)
+        net.weights = {names[name]: parameter for name, parameter in net.named_weights().items()}
         for name, parameter in net.weights.items():
             value = initial(name) if values[name].is_meta else values[name].detach()
             if isinstance(parameter, DTensor):  # src_data_rank=None: each rank cuts its own part, and nothing is sent
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
             local(parameter).copy_(local(value))
-    world.gather(None)  # loading may take longer than a GPU collective will wait
+        world.gather(None)  # loading may take longer than a GPU collective will wait
+
+    return load
+
+
+def _check_own_weights(weights: dict[str, nn.Parameter], world: World) -> None:
+    for name, parameter in weights.items():
+        if not name.startswith(OWN):
+            continue
+        if parameter.is_meta:
+            raise cli.UserError(f"{name} is on the meta device, so it has no values. Make it on the CPU.")
+        if parameter.dim() == 0 and world.mesh is not None:
+            raise cli.UserError(f"{name} has no dimension for FSDP to shard. Give it the shape (1,).")
+        if world.pipeline > 1:
+            raise cli.UserError(f"--pipeline_parallel has no stage for {name}, which is outside the model.")
+
+
+def _allocate(net: Net, world: World, offload: bool) -> None:
+    """Room for this process's part of the parameters. The buffers move with their values."""
+    buffers = dict(net.named_buffers(remove_duplicate=False))
+    if world.mesh is None:
+        _replace(net, lambda p: torch.empty_like(p, device=world.device))
+    else:
+        _fully_shard(net, world, world.mesh, offload)
+        net.to_empty(device="cpu" if offload else world.device)
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(net.get_submodule(owner), attribute, buffer.to(world.device, copy=True))
 
 
 def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
@@ -278,15 +324,17 @@ def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
             setattr(module, name, new[parameter])
 
 
-def _fully_shard(net: nn.Module, world: World, mesh: DeviceMesh, offload: bool) -> None:
+def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> None:
     half = None if world.dtype == torch.float32 else world.dtype
     options: dict[str, Any] = {
         "mesh": mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
         "mp_policy": MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy(),
     }
+    models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]  # a teacher too
+    stack = dict.fromkeys(layer for model in models for layer in layers(model) if list(layer.parameters()))
     # The root keeps the embeddings and the head together: they may be tied.
-    for module in [*(layer for layer in layers(net) if list(layer.parameters())), net]:
+    for module in [*stack, net]:
         sharded = fully_shard(module, **options)
         # The loss is already divided by the whole step's count, so gradients add up.
         sharded.set_force_sum_reduction_for_comms(True)

@@ -13,22 +13,28 @@ A patched model also takes a padded batch whose attention_mask numbers the examp
 import functools
 import importlib
 import inspect
+import itertools
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from torch.nn.attention import flex_attention, varlen
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 __all__ = ["PackingCollator", "enable_packing", "get_seqlens_in_batch", "get_unpad_data", "why_not_packable"]
 
 _IGNORE = -100
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 _log = logging.getLogger("packtrain")
+Inputs = dict[str, Any]  # a model's keyword arguments
 
 # Checked against stock eager attention with long windows and softcaps that bite. A probe at start-up
 # can't replace this list: it is too short to reach a real window, and would pass a model that ignores one.
@@ -65,19 +71,21 @@ class PackingCollator:
     share_prefixes: bool = False
     first_position: int = 0  # RoBERTa counts from pad_token_id + 1
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Mapping[str, ArrayLike]]) -> Inputs:
         examples = [example for row in rows for example in _examples(row, self.block_diag_attn)]
-        if self.share_prefixes:  # once sorted, the longest prefix on offer is the previous example's
-            examples.sort(key=lambda example: example[0].astype(">u4").tobytes())
+        prefixes = [0] * len(examples)
+        if self.share_prefixes:
+            order, prefixes = sort_by_prefix([ids for ids, _ in examples])
+            examples = [examples[i] for i in order]
+
         tokens, positions, key_index = [], [], []
-        previous, index, computed = np.empty(0, np.int64), np.empty(0, np.int64), 0
-        for ids, _ in examples:
-            shared = _shared_length(previous, ids) if self.share_prefixes else 0
+        index, computed = np.empty(0, np.int64), 0
+        for (ids, _), shared in zip(examples, prefixes, strict=True):
             index = np.concatenate([index[:shared], computed + np.arange(len(ids) - shared)])
             tokens.append(ids[shared:])
             positions.append(self.first_position + np.arange(shared, len(ids)))
             key_index.append(index)
-            previous, computed = ids, computed + len(ids) - shared
+            computed += len(ids) - shared
 
         lengths = _Lengths([len(part) for part in tokens], [len(part) for part in key_index])
         batch = {
@@ -96,7 +104,7 @@ class PackingCollator:
         return batch
 
 
-def _examples(row: Mapping[str, Any], separate: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+def _examples(row: Mapping[str, ArrayLike], separate: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     ids = np.asarray(row["input_ids"], dtype=np.int64)
     labels = np.asarray(ids if row.get("labels") is None else row["labels"]).astype(np.int64)  # a copy
     lengths = np.asarray(row["seq_lengths"] if separate and row.get("seq_lengths") is not None else [len(ids)])
@@ -105,6 +113,13 @@ def _examples(row: Mapping[str, Any], separate: bool) -> list[tuple[np.ndarray, 
     starts = np.cumsum(lengths) - lengths
     labels[starts] = _IGNORE  # or the example before would be taught to predict it
     return list(zip(np.split(ids, starts[1:]), np.split(labels, starts[1:]), strict=True))
+
+
+def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """The sorted order, in which the longest prefix on offer is the previous sequence's; and how much each shares."""
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    pairs = itertools.pairwise(sequences[i] for i in order)
+    return order, [0, *itertools.starmap(_shared_length, pairs)]
 
 
 def _shared_length(previous: np.ndarray, ids: np.ndarray) -> int:
@@ -138,11 +153,11 @@ def get_unpad_data(mask: Tensor) -> tuple[Tensor, Tensor, int]:
     return mask.flatten().nonzero().flatten(), _cumulative(lengths), int(lengths.max()) if len(lengths) else 0
 
 
-def _is_padded(module: Any, kwargs: dict[str, Any]) -> bool:
+def _is_padded(module: PreTrainedModel, kwargs: Inputs) -> bool:
     return module.config._attn_implementation == "packed" and kwargs.get("attention_mask") is not None
 
 
-def _unpad_inputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _unpad_inputs(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs] | None:
     """Before the layers: a padded batch (B, L) becomes one sequence (1, T)."""
     if args:
         kwargs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
@@ -159,7 +174,7 @@ def _unpad_inputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if kwargs.get("position_ids") is not None:  # a position that restarts ends an example, whatever the mask says
         mask = mask.long() + (mask != 0) * (mask.max() + 1) * _restarts(kwargs["position_ids"], mask).cumsum(1)
     indices, cu_seqlens, longest = get_unpad_data(mask)
-    flat: dict[str, Any] = {"attention_mask": None, "use_cache": False, "unpadded": (indices, mask.shape)}
+    flat: Inputs = {"attention_mask": None, "use_cache": False, "unpadded": (indices, mask.shape)}
     flat |= {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens, "max_length_q": longest, "max_length_k": longest}
     first = module.config.pad_token_id + 1 if module.config.model_type == "roberta" else 0
     starts = cu_seqlens[:-1].repeat_interleave(cu_seqlens.diff())
@@ -172,7 +187,7 @@ def _restarts(positions: Tensor, mask: Tensor) -> Tensor:
     return F.pad((positions.diff() < 1) & real[:, 1:] & real[:, :-1], (1, 0))
 
 
-def _repad_outputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+def _repad_outputs(module: PreTrainedModel, args: tuple, kwargs: Inputs, output: ModelOutput) -> ModelOutput | None:
     """After the layers: (1, T, d) back to (B, L, d), with zeros on the padding."""
     if "unpadded" not in kwargs:
         return None
@@ -187,7 +202,7 @@ def _repad_outputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
     return output
 
 
-def _separate_labels(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _separate_labels(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs] | None:
     """A padded batch's labels, without those that padding or another example would have to predict."""
     if not _is_padded(module, kwargs) or kwargs.get("labels") is None or module.config.model_type == "roberta":
         return None
@@ -218,6 +233,11 @@ class _Call:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    """Example by example. It runs anywhere, and the other kernels are tried against it."""
+    if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
+        seed = torch.randint(2**62, (), device=q.device) if call.dropout else None
+        options = (call.causal, call.scale, call.window, call.softcap, call.dropout)
+        return _sdpa_op(q, k, v, call.cu_q, call.cu_k, seed, *options)
     lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     by_hand = call.softcap or (call.dropout and q.is_mps)  # SDPA has no softcap, nor always dropout on MPS
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
@@ -246,54 +266,122 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
+# The loop as one operator, which a compiled layer calls and does not look into. Its backward pass recomputes it.
+
+
+def _seeded_sdpa(*operands: Any) -> Tensor:
+    q, k, v, cu_q, cu_k, seed, *options = operands
+    with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=seed is not None):
+        if seed is not None:  # so that the backward pass draws the same dropout
+            torch.manual_seed(int(seed))
+        return _sdpa(q, k, v, _Call(cu_q, cu_k, 0, 0, None, *options)).contiguous()
+
+
+def _sdpa_gradients(grad: Tensor, *operands: object) -> tuple[Tensor, ...]:
+    pull_back = torch.func.vjp(lambda *qkv: _seeded_sdpa(*qkv, *operands[3:]), *operands[:3])[1]
+    return tuple(x.contiguous() for x in pull_back(grad))
+
+
+def _keep_operands(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:6])
+    ctx.options = inputs[6:]
+
+
+def _operator(function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
+    operands = "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? seed, "
+    operands += "bool causal, float scale, SymInt? window, float? softcap, float dropout"
+    name = f"{__name__.replace('.', '_')}::{function.__name__}"  # a copy of this file keeps its own
+    return torch.library.custom_op(name, function, mutates_args=(), schema=schema.format(operands))
+
+
+_sdpa_op = _operator(_seeded_sdpa, "({}) -> Tensor")
+_sdpa_op.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
+_sdpa_gradients_op = _operator(_sdpa_gradients, "(Tensor grad, {}) -> (Tensor, Tensor, Tensor)")
+_sdpa_gradients_op.register_fake(lambda grad, *operands: tuple(x.new_empty(x.shape) for x in operands[:3]))
+_sdpa_op.register_autograd(
+    lambda ctx, grad: (*_sdpa_gradients_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 8),
+    setup_context=_keep_operands,
+)
+
+
 def _varlen(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
-    function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    options: dict[str, Any] = {}
-    if "enable_gqa" in _parameters(function):
-        options["enable_gqa"] = q.shape[1] != k.shape[1]
-    else:  # torch 2.11
-        k, v = _repeat_heads(k, q), _repeat_heads(v, q)
-    reach = call.window - 1 if call.window else -1
-    window = (reach, 0 if call.causal else reach)
-    return function(
-        q, k, v, call.cu_q, call.cu_k, call.max_q, call.max_k, scale=call.scale, window_size=window, **options
-    )
+    """The flash attention that is built into torch."""
+    operands = (q.contiguous(), k.contiguous(), v.contiguous(), call.cu_q, call.cu_k, call.max_q, call.max_k)
+    left = call.window - 1 if call.window else -1
+    right = 0 if call.causal else left
+    if call.dropout:  # varlen_attn calls this operator, but leaves out its dropout
+        options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+        return torch.ops.aten._flash_attention_forward(*operands, call.dropout, call.causal, False, **options)[0]
+    return cast(Tensor, varlen.varlen_attn(*operands, scale=call.scale, window_size=(left, right), **_GROUPED))
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
-    function = _flash_function()
-    options: dict[str, Any] = {"softmax_scale": call.scale, "causal": call.causal}
+# torch 2.11 takes grouped heads without being told.
+_GROUPED: Inputs = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+
+
+def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    options: Inputs = {"softmax_scale": call.scale, "causal": call.causal}
     if call.window:  # the versions spell "no window" differently, so leave that to their defaults
         options["window_size"] = (call.window - 1, 0 if call.causal else call.window - 1)
     if call.softcap:
         options["softcap"] = call.softcap
-    if call.dropout:  # flash-attn 4 has none, fails its trial here, and is passed over
+    if call.dropout:
         options["dropout_p"] = call.dropout
-    output = function(
+    output = sys.modules[package].flash_attn_varlen_func(
         q, k, v, cu_seqlens_q=call.cu_q, cu_seqlens_k=call.cu_k, max_seqlen_q=call.max_q, max_seqlen_k=call.max_k,
         **options,
     )  # fmt: skip
     return output[0] if isinstance(output, tuple) else output
 
 
-@functools.cache
-def _flash_function() -> Callable[..., Any]:
-    package = importlib.import_module("flash_attn")
-    if not hasattr(package, "flash_attn_varlen_func"):
-        package = importlib.import_module("flash_attn.cute")  # flash-attn 4
-    return package.flash_attn_varlen_func
+def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    """flex_attention, which has a softcap. Uncompiled, it would hold all T × K scores."""
+    if not torch.compiler.is_compiling():
+        for x in (q, k, v, call.cu_q, call.cu_k):
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # only those sizes vary
+            return torch.compile(_flex, fullgraph=True, dynamic=False)(q, k, v, call)
+    cap, mask = call.softcap, _block_mask(len(q), len(k), call)
+    softcap = (lambda score, *_: torch.tanh(score / cap) * cap) if cap else None
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    output = flex_attention.flex_attention(q, k, v, softcap, mask, scale=call.scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
+def _block_mask(queries: int, keys: int, call: _Call, size: int = 128) -> flex_attention.BlockMask:
+    """Each query sees one run of keys, so the blocks to visit follow from the boundaries, with no T × K mask."""
+    arange = functools.partial(torch.arange, device=call.cu_q.device)
+    query = arange((queries + size - 1) // size * size).clamp(max=queries - 1)  # whole blocks
+    example = torch.searchsorted(call.cu_q, query, right=True)  # counted from 1
+    first, last = call.cu_k[example - 1], call.cu_k[example] - 1
+    own = last - (call.cu_q[example] - 1 - query)
+    if call.window:
+        first, last = first.maximum(own - call.window + 1), last.minimum(own + call.window - 1)
+    first, last = first.int(), (own if call.causal else last).int()
+
+    start, stop = first.view(-1, size)[:, 0] // size, last.view(-1, size)[:, -1] // size + 1
+    key_blocks = (keys + size - 1) // size
+    visited = (start[:, None] + arange(key_blocks)) % key_blocks  # only each row's first stop - start are read
+    return flex_attention.BlockMask.from_kv_blocks(
+        (stop - start).int()[None, None], visited.int()[None, None], BLOCK_SIZE=size, seq_lengths=(queries, keys),
+        mask_mod=lambda batch, head, i, j: (first[i] <= j) & (j <= last[i]),
+    )  # fmt: skip
 
 
 def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-_KERNELS = {"flash": _flash, "varlen": _varlen, "sdpa": _sdpa}  # best first
+_KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, _Call], Tensor]] = {  # best first
+    "flash_attn_interface": functools.partial(_flash, "flash_attn_interface"),  # flash-attn 3
+    "flash_attn": functools.partial(_flash, "flash_attn"),
+    "flash_attn.cute": torch.compiler.disable(functools.partial(_flash, "flash_attn.cute")),  # 4 can't be traced
+    "varlen": _varlen,
+    "flex": _flex,
+    "sdpa": _sdpa,
+}
+_LACKING = {"flash_attn_interface": "dropout", "flash_attn.cute": "dropout", "varlen": "softcap", "flex": "dropout"}
+_NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isolation)"
 
 
 def _fused_kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
@@ -302,48 +390,66 @@ def _fused_kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _choose_kernel(
-    asked: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None, dropout: float
+    asked: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool
 ) -> str:
-    for name in ("flash", "varlen") if asked == "auto" else (asked,):
-        if name == "sdpa":
-            break
-        if not _fused_kernels_run_on(device, dtype):
-            problem = "it needs a CUDA device and bf16 or fp16"
-        elif name == "varlen" and (softcap or dropout):
-            problem = "it has no softcap or dropout"
+    """The best kernel that has what the model needs, and passes its trial."""
+    if asked == "sdpa" or (asked == "auto" and not _fused_kernels_run_on(device, dtype)):
+        return "sdpa"
+    if not _fused_kernels_run_on(device, dtype):
+        raise ValueError(f"The {asked} attention kernel can't be used: it needs a CUDA device and bf16 or fp16.")
+    needs, problems = {"softcap": softcap, "dropout": dropout}, []
+    for name in _KERNELS:
+        if name == "sdpa" or not (asked == "auto" or name.startswith(asked)):
+            continue
+        if needs.get(_LACKING.get(name, "")):
+            problems += [] if name.startswith("flash") and asked == "auto" else [f"{name} has no {_LACKING[name]}"]
         elif not (problem := _trial(name, device, dtype, head_dim, softcap, dropout)):
             return name
-        if asked != "auto":
-            raise ValueError(f"The {name} attention kernel can't be used: {problem}.")
-        if _fused_kernels_run_on(device, dtype):
+        elif problem == _NO_FLASH or asked != "auto":
+            problems.append(problem)
+        else:
             _log.warning(f"note: not using the {name} attention kernel: {problem}.")
+    reasons = "; ".join(dict.fromkeys(problems))
+    if asked != "auto":
+        raise ValueError(f"The {asked} attention kernel can't be used: {reasons}.")
+    _log.warning(f"note: attention runs example by example, which is slow. No fused kernel fits: {reasons}.")
     return "sdpa"
 
 
-def _trial(
-    name: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None, dropout: float
+@torch.compiler.assume_constant_result  # chosen while a layer is traced, and no part of its graph
+def _kernel_for(
+    asked: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool
 ) -> str:
+    return _choose_kernel(asked, device, dtype, head_dim, softcap, dropout)
+
+
+def _trial(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool) -> str:
     """What goes wrong when the kernel runs beside SDPA on a small case, or nothing."""
     random = torch.Generator().manual_seed(0)
-    cu_q, cu_k = (torch.tensor(bounds, dtype=torch.int32, device=device) for bounds in ([0, 9, 12], [0, 9, 20]))
+    cu_q, cu_k = torch.tensor([0, 150, 180]), torch.tensor([0, 150, 290])  # the second example shares a prefix
+    call = _Call(cu_q.int().to(device), cu_k.int().to(device), 150, 150, None, True, head_dim**-0.5, None, None, 0.0)
+    call.softcap = 2.0 if softcap else None
     try:
+        if name.startswith("flash") and not hasattr(importlib.import_module(name), "flash_attn_varlen_func"):
+            return _NO_FLASH  # version 4 alone leaves flash_attn empty
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),  # unseen by activation checkpointing
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
-            shapes = [(12, 4, head_dim), (20, 2, head_dim), (20, 2, head_dim)]
+            shapes = [(180, 4, head_dim), (290, 2, head_dim), (290, 2, head_dim)]
             q, k, v = (torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes)
-            call = _Call(cu_q, cu_k, 9, 11, None, True, head_dim**-0.5, None, softcap, 0.0)
-            fast, plain = _KERNELS[name](q, k, v, call), _sdpa(q, k, v, call)
-            if not (fast - plain).norm() < 0.05 * plain.norm():
-                return "its result differs from SDPA's"
-            call.dropout = dropout
-            _KERNELS[name](q, k, v, call).sum().backward()
-    except ModuleNotFoundError as error:
-        return f'{error.name} is not installed (pip install ".[flash]" in a clone)'
+            outputs = _KERNELS[name](q, k, v, call), _sdpa(q, k, v, call)
+            gradients = [torch.autograd.grad(output.sin().sum(), (q, k, v)) for output in outputs]
+            for fast, plain in [outputs, *zip(*gradients, strict=True)]:
+                if not (fast - plain).norm() < 0.05 * plain.norm():
+                    return "its result differs from SDPA's"
+            if dropout:
+                _KERNELS[name](q, k, v, replace(call, dropout=0.1)).sum().backward()
     except Exception as error:  # a compiled extension can fail in any way
+        if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or "?"):
+            return _NO_FLASH
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return ""
 
@@ -353,9 +459,8 @@ def _trial(
 _NO_CACHE = 'Packed attention has no KV cache. Before generating, call model.set_attn_implementation("sdpa").'
 
 
-@torch.compiler.disable  # traced, it would recompile for every new number of examples
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention function: (B, heads, L, dim) in, (B, L, heads, dim) out."""
     if attention_mask is not None:
@@ -371,21 +476,32 @@ def _attention(
         k, v = k.index_select(0, key_index), v.index_select(0, key_index)
 
     if kwargs.get("cu_seq_lens_q") is not None:
-        cu_q, cu_k, max_q, max_k = (kwargs[f"{name}_{x}"] for name in ("cu_seq_lens", "max_length") for x in "qk")
-    else:  # an example starts with each row, and wherever the positions restart
-        starts = (torch.arange(length, device=device) == 0).repeat(size, 1)
-        if kwargs.get("position_ids") is not None:
-            starts[:, 1:] = kwargs["position_ids"].diff() < 1
-        _, cu_q, max_q = get_unpad_data(starts.cumsum(1))
+        cu_q, cu_k = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"]
+        max_q, max_k = kwargs["max_length_q"], kwargs["max_length_k"]
+    else:
+        cu_q, max_q = _boundaries(size, length, device, kwargs.get("position_ids"))
         cu_k, max_k = cu_q, max_q
 
-    causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
     call = _Call(
-        cu_q, cu_k, int(max_q), int(max_k), kwargs.get("host_lengths"), causal, kwargs.get("scaling") or head_dim**-0.5,
-        kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("dropout", 0.0),
+        cu_q, cu_k, int(max_q), int(max_k),
+        lengths=kwargs.get("host_lengths"),
+        causal=bool(module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]),
+        scale=kwargs.get("scaling") or head_dim**-0.5,
+        window=kwargs.get("sliding_window"),
+        softcap=kwargs.get("softcap"),
+        dropout=kwargs.get("dropout", 0.0),
     )  # fmt: skip
-    kernel = _choose_kernel(module.packed_kernel, device, dtype, head_dim, call.softcap, call.dropout)
+    kernel = _kernel_for(str(module.packed_kernel), device, dtype, head_dim, bool(call.softcap), bool(call.dropout))
     return _KERNELS[kernel](q, k, v, call).unflatten(0, (size, length)), None
+
+
+@torch.compiler.disable  # the shapes depend on the data
+def _boundaries(size: int, length: int, device: torch.device, positions: Tensor | None) -> tuple[Tensor, int]:
+    """An example starts with each row, and wherever the positions restart."""
+    starts = (torch.arange(length, device=device) == 0).repeat(size, 1)
+    if positions is not None:
+        starts[:, 1:] = positions.diff() < 1
+    return get_unpad_data(starts.cumsum(1))[1:]
 
 
 def why_not_packable(config: PreTrainedConfig, max_length: int | None = None) -> str | None:
@@ -422,19 +538,19 @@ def enable_packing(
 ) -> str:
     """Give the model packed attention, or raise ValueError if that would not be exact.
 
-    kernel is "auto", "flash", "varlen" or "sdpa". Returns the one that training will use on the
+    kernel is "auto", "flash", "varlen", "flex" or "sdpa". Returns the one that training will use on the
     given device and dtype, which default to the model's own.
     """
-    inner: Any = getattr(model, "get_base_model", lambda: model)()  # peft
+    inner: PreTrainedModel = getattr(model, "get_base_model", lambda: model)()  # peft
     config = inner.config
-    if kernel not in ("auto", *_KERNELS):
-        raise ValueError(f"There is no attention kernel {kernel!r}; choose from auto, {', '.join(_KERNELS)}.")
+    if kernel not in (choices := ("auto", "flash", "varlen", "flex", "sdpa")):
+        raise ValueError(f"There is no attention kernel {kernel!r}; choose from {', '.join(choices)}.")
     if reason := why_not_packable(config, max_length):
         raise ValueError(f"This model can't be packed exactly: {reason}.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    softcap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
+    softcap = config.model_type == "gemma2" and bool(config.attn_logit_softcapping)
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
-    dropout = max(getattr(config, name, 0.0) for name in names)
+    dropout = any(getattr(config, name, 0.0) for name in names)
     chosen = _choose_kernel(kernel, device or inner.device, dtype or inner.dtype, head_dim, softcap, dropout)
 
     if not hasattr(inner, "packed_kernel"):
@@ -448,4 +564,4 @@ def enable_packing(
     inner.set_attn_implementation("packed")
     if config._attn_implementation != "packed":
         raise ValueError("This model can't be packed exactly: transformers would not replace its attention.")
-    return chosen
+    return chosen.partition("_")[0]

@@ -11,29 +11,38 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import safetensors.torch
 import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+import batches
 import checkpoint
 import cli
 import disk
+import evaluation
 import measure
 import metrics
 import models
 import progress
 import run_folder
+import sources
+import vocabulary
 from arguments import ModelArguments, RunArguments
+from compiling import is_out_of_memory
+from data_arguments import DataArguments
+from nets import OWN, as_net
 from optimization import LossScale
 from parallel import DTYPES, World
+from planning import announce
+from sources import Data
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-__all__ = ["Run", "announce", "guarded"]
+__all__ = ["Run", "announce", "guarded", "load_data"]
 
 _OUT_OF_MEMORY = (
     "Out of memory. These help, and change no result: --micro_batch_size 1, --gradient_checkpointing, more "
@@ -57,7 +66,7 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
                 args.run_start = world.on_first(lambda: run_folder.read_start(args, launchers))
             yield stack
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        if is_out_of_memory(error):
             raise cli.UserError(_OUT_OF_MEMORY) from error
         raise
     except disk.WriteError as error:
@@ -78,47 +87,18 @@ def _way_on(args: RunArguments) -> str:
     return "The same command carries on."
 
 
-def announce(args: RunArguments, world: World, net: Any, data: Any, steps: int, size: int, **more: str) -> None:
-    """The first screen: everything that was derived. `size` is the rows in a pass."""
-    model = net.model
-    total = sum(p.numel() for p in model.parameters())
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    ways = {"pipeline stages": world.pipeline, "tensor-parallel": world.tensor}
-    ways |= {f"{name}s": world.mesh[name].size() for name in ("replica", "shard")} if world.mesh else {}
-    layout = " × ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
-    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else world.device.type
-    lines = {
-        "model": f"{args.model or args.model_type}: {total / 1e6:,.1f}M weights, {trained / 1e6:,.1f}M trained",
-        "device": f"{device}, {layout}",
-        "precision": {dtype: name for name, dtype in DTYPES.items()}[world.dtype],
-        **more,
-    }
-    if not args.eval_only:
-        rows = len(data.splits["train"])
-        per_epoch = math.ceil(rows / args.global_batch_size)
-        share = min(1, args.global_batch_size / rows)
-        lines["a step"] = (
-            f"{min(rows, args.global_batch_size)} rows, about {data.examples['train'] * share:,.0f} examples "
-            f"and {data.tokens['train'] * share:,.0f} tokens"
-        )
-        passes = math.ceil(min(rows, args.global_batch_size) / (size * world.data_size))
-        if not getattr(net, "unpackable", None):
-            lines["a pass"] = f"{size} row(s), so up to {passes} accumulation step(s)"
-        lines["steps"] = f"{steps:,} ({steps / per_epoch:.2f} epochs of {per_epoch:,})"
-    if args.dry_run:
-        row = next(iter(data.splits.values()))[0]
-        lines["memory"] = measure.estimate_memory(model, args, world, size * data.max_seq_length)
-        ids, labels = (row[name][: row["seq_lengths"][0]] for name in ("input_ids", "labels"))
-        lines["example"] = f"the supervised part is between ⟦ and ⟧\n{data.format_example(ids, labels)}"
-    cli.say("\n".join(f"{name:<11}{value}" for name, value in lines.items()))
-    if steps < 20 and not (args.eval_only or args.max_steps):
-        cli.notice(
-            f"packing leaves only {steps} step(s), which may be too few to learn from. "
-            "Lower --global_batch_size or --max_seq_length, or raise --num_train_epochs."
-        )
+def load_data(
+    args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, row_length: int | None = None
+) -> Data:
+    """--data as packed rows that this model can take, with the splits that the run's flags need."""
+    assert isinstance(args, RunArguments)
+    row_length = row_length or vocabulary.sequence_limit(config, args.max_seq_length)
+    data = sources.open_data(args, tokenizer, row_length, models.vocabulary_size(args, config, tokenizer))
+    evaluation.check_splits(args, data)
+    return data
 
 
-def _identity(args: Any, model: "PreTrainedModel", data: Any) -> dict[str, Any]:
+def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[str, object]:
     """What a resumed run must share with its checkpoint, under the names that an error should use."""
     weights = trained = 0
     for name, parameter in model.named_parameters():
@@ -140,14 +120,18 @@ class Run:
     """Remembers where a run is. The loop that calls it stays in the script."""
 
     def __init__(
-        self, args: Any, world: World, stack: contextlib.ExitStack, net: Any, data: Any, **opening: Any
+        self, args: RunArguments, world: World, stack: contextlib.ExitStack, net: nn.Module, data: Data, **opening: Any
     ) -> None:
-        """Call before parallel.place(). `opening` is the auto_class and extend that the model was loaded with."""
-        self.args, self.world, self.stack, self.net, self.data, self.opening = args, world, stack, net, data, opening
+        """Call before parallel.shard(). `opening` is the auto_class and extend that the model was loaded with."""
+        self.args, self.world, self.stack, self.data, self.opening = args, world, stack, data, opening
+        self.net, self.size = as_net(net), measure.Size.of(net)
+        self.notes: dict[str, str] = {}  # lines for the plan
+        self.metrics: dict[str, float] = {}  # the latest of each that was logged
         self.folder = Path(args.output_dir)
-        self.identity = _identity(args, net.model, data)
+        self.identity = _identity(args, self.net.model, data)
         self.loss_scale = LossScale(dynamic=world.dtype == torch.float16)
-        self.step = self.saved_step = self.steps = self.signal = 0  # step counts those that are complete
+        self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
+        self.step = self.saved_step = self.signal = 0  # step counts those that are complete
         self.best: dict[str, Any] | None = None
         self.log: progress.Progress | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
@@ -198,7 +182,8 @@ class Run:
         self.best, self.window = record["best"], record.get("window", [])
         if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
             vars(self.loss_scale).update(record["loss_scale"])
-        changed = [f"--{name}" for name, now in self._flags().items() if record["args"].get(name, now) != now]
+        flags = self._flags().items()  # None and False both leave a flag off
+        changed = [f"--{name}" for name, now in flags if (record["args"].get(name, now) or None) != (now or None)]
         cli.say(f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else "."))
 
     def _accept_other_data(self, path: Path) -> None:
@@ -225,16 +210,24 @@ class Run:
             progress.write_whole(flags_file, json.dumps(self._flags(), indent=1))
         if self.args.profile:
             run_folder.add_log(self.folder / "trace.json")
-        self.log = progress.Progress(self.folder, self.step, self.steps, self.args.report_to, self._flags())
+        self.log = progress.Progress(self.folder, self.step, self.steps, list(self.args.report_to), self._flags())
         self.stack.callback(self.log.close)
         self._prune()  # a kill may have come between a save and its pruning
 
     # ------------------------------------------------------------ each step
 
-    @contextlib.contextmanager
-    def timed_step(self, number: int) -> Iterator[None]:
-        """Seeds the step's dropout, so that a checkpoint needs no random state; and times or profiles it."""
+    def seed_dropout(self, number: int) -> None:
+        """By the step and this process's place, so that a checkpoint needs no random state."""
         torch.manual_seed(zlib.crc32(f"{self.args.seed} {number} {self.world.data_rank} {self.world.stage}".encode()))
+
+    def timed_step(self, number: int) -> contextlib.AbstractContextManager[None]:
+        """seed_dropout(), then timing()."""
+        self.seed_dropout(number)
+        return self.timing(number)
+
+    @contextlib.contextmanager
+    def timing(self, number: int) -> Iterator[None]:
+        """Time the block as step `number`, which is complete when it ends. With --profile, trace one step."""
         watch = self.args.profile and self.world.rank == 0 and number == min(self.saved_step + 2, self.steps)
         self.args.profile &= not watch
         with measure.profiled(self.folder / "trace.json", self.world.device) if watch else contextlib.nullcontext():
@@ -269,6 +262,7 @@ class Run:
             self.window.clear()
         if flops and (peak := measure.peak_flops(world)):
             record["mfu"] = flops / self.seconds / (peak * world.size)
+        self.metrics |= {name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")}
         if self.log:
             self.log.log(record | ({} if math.isfinite(grad_norm) else {"skipped": True}))
 
@@ -281,6 +275,8 @@ class Run:
     def report(self, split: str, scores: dict[str, float], step: int | None = None) -> None:
         """Log an evaluation, and note whether it is the best so far."""
         record = {"step": step or self.step, "split": split, **scores}
+        prefix = "test_" if split == "test" else "eval_"  # as in transformers' Trainer
+        self.metrics |= {prefix + name.removeprefix("eval_"): value for name, value in scores.items()}
         if self.log:
             self.log.log(record)
         elif self.args.eval_only and self.world.rank == 0:
@@ -358,7 +354,7 @@ class Run:
             allow_pickle=self.args.allow_pickle,
         )
 
-    def whole_model(self) -> "PreTrainedModel":
+    def whole_model(self) -> PreTrainedModel:
         """The current weights, unsplit, to generate with. With several processes that is a copy on each."""
         if self.world.mesh is None:
             return self.net.model
@@ -371,6 +367,20 @@ class Run:
             model = models.load_for_inference(source, self.world.device, self.world.dtype, **self.opening)
             self.world.gather(None)  # all have read it
         return model
+
+    def score_only(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
+        """--eval_only: report score(split) for each held-out split, or else for all the data. Returns the metrics."""
+        for split in evaluation.check_splits(self.args, self.data):
+            self.report(split, score(split))
+        return self.metrics
+
+    def test_and_export(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
+        """With the last weights, or the best: report score("test") if there is such a split, and write the model."""
+        best = self.load_best()
+        if "test" in self.data.splits:
+            self.report("test", score("test"), best)
+        self.finish(best)
+        return self.metrics
 
     def load_best(self) -> int:
         """Go back to the best checkpoint's weights, if one was asked for. Returns the step of those now loaded."""
@@ -393,8 +403,13 @@ class Run:
                 draft.mkdir()
                 models.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
                 self.data.save_tokenizer(draft)
+                if own:
+                    checkpoint.load(Path(source.model), {f"model/{name}": x for name, x in own.items()}, World())
+                    tensors = {name.removeprefix(OWN): x for name, x in own.items()}
+                    safetensors.torch.save_file(tensors, draft / "net.safetensors")
                 run_folder.publish(draft, self.folder)
 
+        own = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()}
         self.optimizer.zero_grad()  # room for the exported copy
         self.optimizer.state.clear()
         self.world.on_first(export)

@@ -2,56 +2,77 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
-from torch.fx.experimental import _config as shape_config
-from torch.utils.checkpoint import checkpoint
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
+from transformers.utils.output_capturing import _active_collector
 
 import cli
 import fused
+import losses
 import model_parallel
 import parallel
 import patches
 from arguments import RunArguments
 from batches import Batcher, to_device
+from compiling import mark_dynamic
+from nets import Net, as_net
+from packing import Row
 from parallel import World
 
-__all__ = ["compare_with_stock", "pack_attention", "speed_up_layers", "why_not_shared"]
+__all__ = [
+    "causal_batcher", "check_packing", "compare_with_stock", "pack_attention", "speed_up_layers", "why_not_shared",
+]  # fmt: skip
 
-_KERNELS = {"flash": "flash-attn varlen", "varlen": "torch varlen_attn", "sdpa": "SDPA, example by example"}
+_KERNELS = {
+    "flash": "flash-attn varlen",
+    "varlen": "torch varlen_attn",
+    "flex": "torch flex_attention",
+    "sdpa": "SDPA, example by example",
+}
+_DIFFERENT = "packed and separate examples gave different losses"
+
+# ---------------------------------------------------------------- packing
 
 
-def pack_attention(net: Any, args: RunArguments, world: World, max_length: int) -> str:
+def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length: int) -> str:
     """Give the model packed attention, or set net.unpackable to the reason not to. Returns what it will run."""
-    config = net.model.config
-    net.stock_attention = config._attn_implementation
-    net.unpackable = (
-        "--attention is stock" if args.attention == "stock" else patches.why_not_packable(config, max_length)
-    )
-    if net.unpackable and args.attention not in ("auto", "stock"):
-        raise cli.UserError(f"--attention {args.attention} would not be exact: {net.unpackable}. Leave the flag out.")
-    if net.unpackable:
-        return _one_at_a_time(net, args)
-    try:
-        kernel = patches.enable_packing(
-            net.model, args.attention, max_length=max_length, device=world.device, dtype=world.dtype
-        )
-    except ValueError as error:
-        raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
-    return _KERNELS[kernel]
+    net = as_net(net)
+    net.stock_attention = net.model.config._attn_implementation
+    reason = patches.why_not_packable(net.model.config, max_length)
+    if args.attention == "stock":
+        _run_on_stock_code(net, args, "--attention is stock")
+    elif reason and args.attention != "auto":
+        raise cli.UserError(f"--attention {args.attention} would not be exact: {reason}. Leave the flag out.")
+    elif reason:
+        _run_on_stock_code(net, args, reason)
+    else:
+        try:
+            kernel = patches.enable_packing(
+                net.model, args.attention, max_length=max_length, device=world.device, dtype=world.dtype
+            )
+        except ValueError as error:
+            raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
+        net.unpackable, net.attention = None, _KERNELS[kernel]
+    return net.attention
 
 
-def _one_at_a_time(net: Any, args: RunArguments) -> str:
+def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
+    net.unpackable, net.attention = reason, f"stock {net.stock_attention}, one example at a time"
     whatever = ", whatever --micro_batch_size says" if args.micro_batch_size else ""
-    cli.notice(f"{net.unpackable}, so the model runs one example at a time on its stock code{whatever}.")
-    return f"stock {net.stock_attention}, one example at a time"
+    cli.notice(f"{reason}, so the model runs one example at a time on its stock code{whatever}.")
 
 
-def why_not_shared(net: Any) -> str | None:
+def why_not_shared(net: nn.Module) -> str | None:
     """Why a prefix can't be computed once for several examples; None if it can."""
+    net = as_net(net)
     if net.unpackable or net.model.config.model_type == "falcon":
         return "this model's attention can't be told of them"
     rates = ("attention_dropout", "attn_dropout", "residual_dropout", "embedding_dropout", "dropout", "jitter_noise")
@@ -63,63 +84,177 @@ def why_not_shared(net: Any) -> str | None:
 
 
 @torch.no_grad()
-def compare_with_stock(net: Any, batcher: Batcher, args: RunArguments) -> None:
-    """Run a few examples packed and apart. If the losses differ, fall back to one example at a time."""
+def check_packing(
+    net: Net, world: World, args: RunArguments, collate: Callable[[list[Row]], object] | None = None
+) -> None:
+    """Run a few examples packed, and apart on stock attention. If their losses differ, stay on stock attention.
+
+    A net that takes no Batch gives `collate`, from rows to what it does take. It has no stock path, so it is refused.
+    """
     if net.unpackable:
         return
-    world, tokens = batcher.world, np.random.RandomState(0).randint(net.model.config.vocab_size, size=(3, 12))
+    tokens = np.random.RandomState(0).randint(net.model.config.vocab_size, size=(3, 12))
     tokens[:, :4] = tokens[0, :4]  # a prefix to share
     rows = [
-        {"input_ids": ids, "labels": np.r_[[-100] * 5, ids[5:]], "seq_lengths": [12], "source_ids": [0]}
+        {"input_ids": ids, "labels": np.r_[[-100] * 5, ids[5:]], "seq_lengths": np.array([12])}
         for ids in np.array(sorted(tokens.tolist()))  # the order in which the collator lays them
     ]
+    causal = Batcher(world, patches.PackingCollator(share_prefixes=not why_not_shared(net)), size=len(rows))
 
-    def losses(group: list[Any]) -> Any:
-        return model_parallel.forward(net, to_device(batcher.collate(group), world.device), world)
+    def token_losses(group: list[Row]) -> Tensor:
+        batch = to_device((collate or causal.collate)(group), world.device)
+        result = model_parallel.forward(net, batch, world)
+        return torch.zeros(1) if result is None else result  # only a pipeline's last stage has any
 
     net.eval()
-    packed = losses(rows)
-    net.unpackable = "packed and separate examples gave different losses"
+    packed = token_losses(rows)
+    net.unpackable = _DIFFERENT
     net.bare.set_attn_implementation(net.stock_attention)
-    apart = [losses([row]) for row in rows]
+    plain = torch.cat([token_losses([row]) for row in rows])
     parallel.reshard(net.train())
-    differ = False
-    if packed is not None:
-        plain = torch.cat(apart)
-        tolerance = 1e-3 if world.dtype == torch.float32 else 0.25  # a leak moves them by about their whole spread
-        differ = bool((packed - plain).norm() > tolerance * (plain - plain.mean()).norm() + 1e-5 * plain.norm())
-    if not any(world.gather(differ)):
+
+    tolerance = 1e-3 if world.dtype == torch.float32 else 0.25  # a leak moves them by about their whole spread
+    differ = (packed - plain).norm() > tolerance * (plain - plain.mean()).norm() + 1e-5 * plain.norm()
+    if not any(world.gather(bool(differ))):
         net.unpackable = None
         net.bare.set_attn_implementation("packed")
+    elif collate:
+        raise cli.UserError(f"On this model, {_DIFFERENT}, and this script can only train packed. Use another model.")
     elif args.attention != "auto" or world.tensor * world.pipeline > 1:
-        raise cli.UserError(f"On this model, {net.unpackable}. Use --attention stock, with sharding alone.")
+        raise cli.UserError(f"On this model, {_DIFFERENT}. Use --attention stock, with sharding alone.")
     else:
-        _one_at_a_time(net, args)
+        _run_on_stock_code(net, args, _DIFFERENT)
+
+
+def causal_batcher(net: Net, world: World, args: RunArguments, block_diag_attn: bool, share_prefixes: bool) -> Batcher:
+    """A batcher that packs and shares as far as is exact for this net. planning.py sets its size."""
+    share = share_prefixes and not why_not_shared(net)
+    grow = share and not args.micro_batch_size and world.pipeline == 1
+    return Batcher(world, patches.PackingCollator(block_diag_attn, share), 1, grow, one_by_one=bool(net.unpackable))
+
+
+def compare_with_stock(net: nn.Module, batcher: Batcher, args: RunArguments) -> None:
+    """check_packing(), for a batcher that was made before it."""
+    check_packing(as_net(net), batcher.world, args)
+    if net.unpackable:
         batcher.one_by_one, batcher.grow = True, False
         batcher.collator = dataclasses.replace(batcher.collator, share_prefixes=False)
 
 
-def speed_up_layers(model: Any, args: RunArguments, world: World) -> None:
-    """Fuse the layers' small operations: by Liger, by torch.compile, or else by hand on a CPU. Then checkpoint them."""
-    model = getattr(model, "get_base_model", lambda: model)()
+# ---------------------------------------------------------------- layers
+
+
+def speed_up_layers(model: PreTrainedModel, args: RunArguments, world: World) -> None:
+    """wrap_layers() for a model alone, by the flags alone."""
+    net = Net(model)
+    if args.compile:
+        net.compiler.enable()
+    wrap_layers(net, args, world)
+
+
+def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
+    """Fuse the layers' small operations: by torch.compile, by Liger, or else by hand on a CPU.
+
+    From here on each layer follows net.compiler and net.checkpointing, also when they change.
+    """
+    model, net.checkpointing = net.bare, bool(args.gradient_checkpointing)
     if args.use_liger_kernel:
-        if world.device.type != "cuda" or world.tensor > 1 or world.pipeline > 1:
-            raise cli.UserError("--use_liger_kernel needs CUDA, and no tensor or pipeline parallelism.")
-        liger = cli.require("liger_kernel.transformers.monkey_patch", "liger")
-        if model.config.model_type not in liger.MODEL_TYPE_TO_APPLY_LIGER_FN:
-            raise cli.UserError(f"Liger has no kernels for {model.config.model_type}. Drop --use_liger_kernel.")
-        # The loss stays ours. Liger's rotary kernel would replace a function that all models of the family share.
-        liger._apply_liger_kernel_to_instance(model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False)
-    if world.device.type == "cpu" and world.dtype == torch.float32 and not args.compile and args.attention != "stock":
+        _apply_liger(model, world)
+    by_hand = world.device.type == "cpu" and world.dtype == torch.float32 and args.attention != "stock"
+    if by_hand and not net.compiler.enabled:
         fused.fuse(model)
-    if world.dtype != torch.float32 and world.mesh is None and getattr(model.config, "num_local_experts", None):
-        model.set_experts_implementation("eager")  # the grouped product ignores autocast, and these weights are float32
+    if world.dtype != torch.float32:
+        _group_experts(model, world)
     stack = [layer for layer in parallel.layers(model) if list(layer.parameters())]  # not another stage's
-    if not stack and (asked := args.changed("compile", "gradient_checkpointing")):
-        raise cli.UserError(f"{asked[0]} works layer by layer, and this model has no list of layers.")
-    for layer in stack:  # replacing forward keeps both inside FSDP's hooks, and the weights' names as they are
-        if args.compile:
-            shape_config.use_duck_shape = False  # or sizes that happen to match at first would be taken to always
-            layer.forward = torch.compile(layer.forward, dynamic=True)
-        if args.gradient_checkpointing:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    if not stack and (args.compile or args.gradient_checkpointing):
+        flag = "--compile" if args.compile else "--gradient_checkpointing"
+        raise cli.UserError(f"{flag} works layer by layer, and this model has no list of layers.")
+    for layer in stack:  # replacing forward keeps it inside FSDP's hooks, and the weights' names as they are
+        layer.forward = functools.partial(_run_layer, net, layer.forward)
+
+
+def _apply_liger(model: PreTrainedModel, world: World) -> None:
+    if world.device.type != "cuda" or world.tensor > 1 or world.pipeline > 1:
+        raise cli.UserError("--use_liger_kernel needs CUDA, and no tensor or pipeline parallelism.")
+    liger = cli.require("liger_kernel.transformers.monkey_patch", "liger")
+    if model.config.model_type not in liger.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise cli.UserError(f"Liger has no kernels for {model.config.model_type}. Drop --use_liger_kernel.")
+    # The loss stays ours. Liger's rotary kernel would replace a function that all models of the family share.
+    liger._apply_liger_kernel_to_instance(model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False)
+
+
+def _run_layer(net: Net, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    if not (net.compiler.enabled or net.checkpointing):
+        return forward(*args, **kwargs)
+    leaves = tree_leaves((args, kwargs))
+    if any(isinstance(leaf, Cache) for leaf in leaves):  # generating
+        return forward(*args, **kwargs)
+    if net.compiler.enabled:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]  # the first is the hidden states, (1, T, d)
+        mark_dynamic(0, *(x for x in tensors if x.dim() == 1))
+        mark_dynamic(1, *(x for x in tensors if x.shape[1:2] == tensors[0].shape[1:2]))
+        for name in ("max_length_q", "max_length_k"):
+            if isinstance(longest := kwargs.get(name), int):
+                kwargs[name] = DynamicInt(longest)
+
+    collector = _active_collector.get() or {}
+    wanted = tuple(name for name, outputs in collector.items() if isinstance(outputs, list))
+    recompute = net.checkpointing and torch.is_grad_enabled()
+    output, collected = net.compiler.run("the layers", _layer, forward, wanted, args, kwargs, recompute=recompute)
+    for name in wanted:
+        collector[name] += collected[name]
+    return output
+
+
+def _layer(
+    forward: Callable[..., object], wanted: tuple[str, ...], args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[object, dict[str, list[Tensor]]]:
+    """One graph. transformers collects outputs such as router logits by a side effect; here they are results."""
+    collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
+    token = _active_collector.set(collected)
+    try:
+        return forward(*args, **kwargs), collected
+    finally:
+        _active_collector.reset(token)
+
+
+# ---------------------------------------------------------------- experts
+
+
+def _group_experts(model: PreTrainedModel, world: World) -> None:
+    """All of a layer's experts in one grouped product, in half precision."""
+    blocks = [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "down_proj")]
+    if not blocks:
+        return
+    if problem := _why_not_grouped(blocks[0].down_proj.shape, world):
+        cli.notice(f"the experts run one by one, which is slow: {problem}")
+    ALL_EXPERTS_FUNCTIONS.register("grouped_autocast", _grouped_experts)
+    for block in blocks:
+        block.config._experts_implementation = "eager" if problem else "grouped_autocast"
+
+
+def _grouped_experts(block: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    return grouped_mm_experts_forward(_Autocast(block), *args, **kwargs)
+
+
+def _why_not_grouped(shape: torch.Size, world: World) -> str | None:
+    """Try the grouped product and its gradient, on two experts of this shape."""
+    ones = functools.partial(torch.ones, device=world.device, dtype=world.dtype, requires_grad=True)
+    try:
+        x, weight = ones(5, shape[1]), ones(2, *shape[1:])
+        output = F.grouped_mm(x, weight, offs=torch.tensor([2, 5], dtype=torch.int32, device=world.device))
+        torch.autograd.grad(output, (x, weight), torch.ones_like(output))
+    except (RuntimeError, NotImplementedError) as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+class _Autocast:
+    """A module's attributes, with its weights in autocast's dtype. The grouped product ignores autocast."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> object:
+        value = getattr(self.module, name)
+        return value.to(losses.product_dtype(value)) if isinstance(value, Tensor) else value

@@ -12,48 +12,54 @@ The same command again resumes a run that was stopped. generate.py samples from 
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import cli
-from arguments import RunArguments
+from arguments import TrainingArguments
 from data_arguments import DataArguments
-from diffusion_arguments import DenoiserArguments, ObjectiveArguments, read_settings, store_settings
+from diffusion_arguments import (
+    DenoiserArguments,
+    Objective,
+    ObjectiveArguments,
+    SelfCondition,
+    read_settings,
+    store_settings,
+)
 
 
 @dataclass
-class Args(DenoiserArguments, ObjectiveArguments, RunArguments, DataArguments):
-    """Training.
+class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArguments):
+    """What most runs set.
 
-    The flags of the method are in diffusion_arguments.py; those shared with train.py, in arguments.py and
-    data_arguments.py.
+    The method's other flags are in diffusion_arguments.py; the rest, in arguments.py and data_arguments.py.
     """
 
+    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
+    output_dir: str = ""  # the run folder; the same command again resumes from it
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
+    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
+    conditional_generation: Objective | None = None  # (default: seq2seq for an example with a prompt, else ul2)
+    self_condition: SelfCondition | None = None  # how the previous prediction joins the input (default: none)
+    global_batch_size: int = 8  # rows per step, over all processes
+    num_train_epochs: float | None = None  # passes over the data (default: 1)
+    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
-    lr_scheduler_type: Literal[  # the shape of the schedule
-        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
-    ] = "cosine"
-    lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"num_cycles": 3}' or '{"power": 2}'
-    warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
-    optim: Literal["adamw", "adafactor", "sgd"] = "adamw"  # see build_optimizer
-    adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
-    adam_beta2: float = 0.999  # and of its mean square
-    adam_epsilon: float = 1e-8  # added to the root of the latter
-    weight_decay: float = 0.0  # never on norms, biases or the time embedding
-    max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 does not clip
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    eval_steps: int | None = None  # steps between validations (default: only at the end)
+    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
-    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
     exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
     pad_to_max_target_length: bool = field(default=False, init=False)  # follows from the objective
-    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"  # the kernel
-
+    attention: Literal["auto", "flash", "varlen", "flex", "sdpa"] = "auto"  # the kernel
     log_generated_texts: bool = True  # sample four examples at each evaluation, or else at each checkpoint
     num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [10])  # for those; scores use the most
     compute_eval_loss_with_simplex: bool = False  # also sample every evaluation example, and score its last simplex
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_optimizer()
         self.at_least(0, "timestep_embed_lr")
         if min(self.num_inference_diffusion_steps, default=0) < 1:
             raise cli.UserError("--num_inference_diffusion_steps takes counts of at least 1.")
@@ -68,22 +74,24 @@ if __name__ == "__main__":
 
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import batches
 import denoiser
 import diffusion_evaluation
-import evaluation
 import models
 import objectives
 import optimization
 import packed_folder
 import parallel
 import patches
+import planning
 import runs
 import sources
 import speedups
 import vocabulary
 from diffusion import derive_seed
+from objectives import Example
 
 __all__ = ["Args", "build_optimizer", "main", "train"]
 
@@ -101,34 +109,45 @@ def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer
     return torch.optim.AdamW(groups, betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon, fused=True)
 
 
+def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: int) -> torch.Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    net, world = run.net, run.world
+    run.seed_dropout(number)
+    optimization.clear_gradients(net, world)
+    # Each pass adds its summed loss over the whole step's count, so how the step is cut up
+    # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
+    weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
+    # One coin for the whole step: under FSDP, all processes must run the layers equally often.
+    self_conditioned = derive_seed(run.args.seed, number, "self-condition") % 2 == 0
+
+    loss = torch.zeros((), device=world.device)
+    for examples in step.batches:  # gradient accumulation
+        run.stop_if_asked()
+        parallel.sync_gradients(net, last=examples is step.batches[-1])
+        with world.autocast():
+            part = net(examples, self_conditioned) * weight
+        (part * scale).backward()
+        loss += part.detach()
+    return loss
+
+
 def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
+    assert isinstance(net, denoiser.Denoiser)
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, steps)
 
-    def prepare(number: int) -> Any:
+    def prepare(number: int) -> batches.Step[list[Example]]:  # in a thread, one step ahead
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return masker([rows[i] for i in chosen], derive_seed(args.seed, number), training=True)
 
     for number, step in batches.ahead(prepare, run.resume(optimizer, steps)):
-        with run.timed_step(number):
-            # Each pass adds its summed loss over the whole step's count, so how the step is cut up changes nothing.
-            weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
-            # One coin for the whole step, as FSDP needs every rank to pass through the layers equally often.
-            self_conditioned = derive_seed(args.seed, number, "self-condition") % 2 == 0
-            loss = torch.zeros((), device=world.device)
-            optimization.clear_gradients(net, world)
-            for examples in step.batches:
-                run.stop_if_asked()
-                parallel.sync_gradients(net, last=examples is step.batches[-1])
-                with world.autocast():
-                    part = net(examples, self_conditioned) * weight
-                (part * scale).backward()
-                loss += part.detach()
-
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, scale)
+        with run.timing(number):
+            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
+            # The norm is the step's one wait for the device.
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
             optimization.set_learning_rate(optimizer, schedule(number))
-            if run.loss_scale.accepts(grad_norm):
+            if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
         run.log_step(loss, grad_norm, step.tokens)
@@ -139,7 +158,7 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
         run.save_if_due()
 
 
-def _settle(args: Args, config: Any, tokenizer: Any) -> int:
+def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
     stored, shifted = read_settings(config), denoiser.is_shifted(config)
     grows = store_settings(config, args).resize_position_embeddings != "none"
@@ -168,7 +187,7 @@ def _settle(args: Args, config: Any, tokenizer: Any) -> int:
     return objectives.room_for_text(args, length, shifted)
 
 
-def _check_data(args: Args, data: sources.Data, config: Any) -> None:
+def _check_data(args: Args, data: sources.Data, config: PreTrainedConfig) -> None:
     if args.conditional_generation == "seq2seq" and not data.has_prompts:
         raise cli.UserError("--conditional_generation seq2seq needs prompts and replies. For plain text, use ul2.")
     if args.metrics and not data.has_prompts:
@@ -184,49 +203,45 @@ def _check_data(args: Args, data: sources.Data, config: Any) -> None:
         raise cli.UserError(f"Rows have up to {data.max_seq_length} tokens, and the model has room for {room}.")
 
 
-def main(args: Args) -> None:
+def _describe(args: Args, data: sources.Data, net: denoiser.Denoiser) -> str:
+    objective = args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")
+    settings = [f"{name} {value}" for name, value in vars(net.settings).items() if value not in (False, "none")]
+    return ", ".join([objective, *settings])
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the final metrics."""
     with parallel.launch(args, float64=True) as world, runs.guarded(args, world) as stack:
-        # The data and the model. No weights are in memory yet.
+        # The data, and the model with diffusion's own modules. The weights are still in their files.
         config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-        length = _settle(args, config, tokenizer)
-        data = sources.open_data(args, tokenizer, length, models.vocabulary_size(args, config, tokenizer))
-        scored = evaluation.check_splits(args, data)
-        opening = denoiser.opening(config, args.max_seq_length or 0)
-        model = models.load_model(
-            args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"), **opening
-        )
+        data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
+        opening, stops = denoiser.opening(config, args.max_seq_length or 0), data.stop_token_ids
+        model = models.load_model(args, config, tokenizer, stops, rows=data.splits.get("train"), **opening)
         _check_data(args, data, model.config)
-        specials = denoiser.special_tokens(tokenizer, data.stop_token_ids)
-        net = denoiser.Denoiser(model, specials)
-
-        # The plan.
-        attention = speedups.pack_attention(net, args, world, data.max_seq_length)
-        size = batches.rows_per_pass(args, world, data.max_seq_length)
-        masker = objectives.Masker(args, specials, denoiser.is_shifted(config), world.data_size, world.data_rank, size)
-        steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
-        objective = args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")
-        method = [f"{name} {value}" for name, value in vars(net.settings).items() if value not in (False, "none")]
-        runs.announce(
-            args, world, net, data, steps, size, attention=attention, diffusion=", ".join([objective, *method])
-        )
-        if args.dry_run:
-            return
-
-        # Each process takes its part of the model.
+        net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, stops))
+        speedups.pack_attention(net, args, world, data.max_seq_length)
         run = runs.Run(args, world, stack, net, data, **opening)
-        with parallel.place(net, world, args, models.initial_weights(model, args.seed)):
-            pass  # nothing to split but by FSDP
-        speedups.speed_up_layers(model, args, world)
+
+        # FSDP: each process loads its own part of the weights.
+        if not args.dry_run:
+            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
+            speedups.check_packing(net, world, args, collate=net.plain_examples)
+
+        # How a step is computed. None of this changes a result.
+        masker = objectives.Masker(args, net.specials, denoiser.is_shifted(config), world.data_size, world.data_rank)
+        planning.compile_if_it_pays(run)
+        planning.fit_pass_to_memory(run, masker, forward_backward)
+        planning.print_plan(run, masker, diffusion=_describe(args, data, net))
+        if args.dry_run:
+            return {}
+
+        def score(split: str) -> dict[str, float]:
+            return diffusion_evaluation.scores(args, run, masker, split)
 
         if args.eval_only:
-            for split in scored:
-                run.report(split, diffusion_evaluation.scores(args, run, masker, split))
-            return
-        train(args, run, masker, steps)
-        best = run.load_best()
-        if "test" in scored:
-            run.report("test", diffusion_evaluation.scores(args, run, masker, "test"), best)
-        run.finish(best)
+            return run.score_only(score)
+        train(args, run, masker, run.steps)
+        return run.test_and_export(score)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def run(*flags, script="train"):
     import cli
 
     module = importlib.import_module(script)
-    module.main(cli.parse(module.Args, list(map(str, flags))))
+    return module.main(cli.parse(module.Args, list(map(str, flags))))
 
 
 def records(folder, split=None):
@@ -54,7 +54,7 @@ def torchrun(processes, *options):
 
 
 def launch(folder, jobs, processes, nodes=1):
-    """Run each list of flags in turn. Returns each one's error message, or None."""
+    """Run each list of flags in turn. Returns each one's error message or None; with a card, each rank's report."""
     plan = Path(folder, f"jobs-{processes}x{nodes}.json")
     plan.write_text(json.dumps(jobs, default=str))
     command = torchrun(processes, "--nnodes", str(nodes))
@@ -110,6 +110,7 @@ def keeping_texts():
 
 
 if __name__ == "__main__":
+    import card
     import torch.distributed as dist
 
     import cli
@@ -117,12 +118,20 @@ if __name__ == "__main__":
 
     progress._plot = lambda records, path: None  # as conftest.py does
     dist.init_process_group("gloo")
+
+    def dist_gather(value):
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
     errors = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         job = job if isinstance(job, dict) else {"flags": job}
         try:
-            with stopping_after(job.get("stop")), keeping_texts():
-                errors[name] = run(*job["flags"], script=job.get("script", "train"))
+            pretending = card.pretending(**job.get("card", {"on": False}))
+            with stopping_after(job.get("stop")), keeping_texts(), pretending as pretended:
+                run(*job["flags"], script=job.get("script", "train"))
+            errors[name] = dist_gather(pretended.report()) if "card" in job else None
         except (cli.UserError, Stopped) as error:
             errors[name] = str(error)
     if dist.get_rank() == 0:

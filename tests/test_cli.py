@@ -176,7 +176,7 @@ def test_help_opens_with_the_scripts_own_flags(script, capsys):
     shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
     own = [name for name in inspect.get_annotations(cls) if cls.__dataclass_fields__[name].init]
     assert shown[: len(own)] == own and len(set(shown)) == len(shown)
-    assert "model" not in own[3:]
+    assert "model" in shown[:3]
 
 
 MEANT_TO_DIFFER = {"train_diffusion": {"exchanges", "attention", "pad_to_max_target_length"}}

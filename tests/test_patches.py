@@ -1,11 +1,11 @@
 """patches.py alone: the collator, numbered masks, and each kernel."""
 
-import importlib
 import itertools
 import logging
 import sys
 import types
 
+import card
 import numpy as np
 import pytest
 import tiny
@@ -164,42 +164,32 @@ def flash_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dro
     return torch.nn.functional.dropout(contract(q, k, v, *sizes, softmax_scale, *window, softcap), dropout_p)
 
 
+def flash_3(q, k, v, seqused_q=None, window_size=(-1, -1), **options):
+    assert seqused_q is None and "dropout_p" not in options
+    return flash_2(q, k, v, window_size=window_size, **options)
+
+
 def flash_4(q, k, v, qv=None, window_size=(None, None), **options):
     assert qv is None and "dropout_p" not in options and -1 not in window_size
     return flash_2(q, k, v, window_size=[-1 if side is None else side for side in window_size], **options), None
 
 
-def varlen_2_11(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-    assert query.shape[1] == key.shape[1]
-    return contract(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, *window_size)
-
-
-def varlen_2_13(query, key, value, *sizes, scale=None, window_size=(-1, -1), enable_gqa=False):
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    return contract(query, key, value, *sizes, scale, *window_size)
+STAND_INS = {"flash_attn_interface": flash_3, "flash_attn": flash_2, "flash_attn.cute": flash_4}
 
 
 @pytest.fixture
 def install(monkeypatch):
-    """Pretend that the CPU is a GPU which has these stand-ins."""
+    """Pretend that the CPU is a GPU which has these packages, each with a stand-in for its function."""
 
-    def install(*functions):
-        monkeypatch.setattr(patches, "_fused_kernels_run_on", lambda *_: True)
-        monkeypatch.setitem(sys.modules, "flash_attn", None)
-        for function in functions:
-            if function.__name__.startswith("varlen"):
-                monkeypatch.setattr(importlib.import_module("torch.nn.attention.varlen"), "varlen_attn", function)
-            else:
-                monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())
-                name = "flash_attn.cute" if function is flash_4 else "flash_attn"
-                monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(flash_attn_varlen_func=function))
+    def install(functions):
+        for name in STAND_INS:
+            package = types.SimpleNamespace(flash_attn_varlen_func=functions[name]) if name in functions else None
+            monkeypatch.setitem(sys.modules, name, package)
+        if "flash_attn.cute" in functions and "flash_attn" not in functions:
+            monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())
 
-    caches = (patches._choose_kernel, patches._flash_function)
-    for cache in caches:
-        cache.cache_clear()
-    yield install
-    for cache in caches:
-        cache.cache_clear()
+    with card.pretending():
+        yield install
 
 
 def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=torch.float32):
@@ -216,21 +206,45 @@ def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=to
     return max(tiny.error(got, expected), tiny.error(*gradients))
 
 
-@pytest.mark.parametrize("function", [None, flash_2, flash_4, varlen_2_11, varlen_2_13])
+@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", pytest.param("flex", marks=pytest.mark.slow), "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
-def test_each_kernel_is_called_as_it_documents(install, function, causal, window):
-    kernel = function.__name__.partition("_")[0] if function else "sdpa"
-    install(*filter(None, [function]))
-    for softcap in (None,) if kernel == "varlen" else (None, 0.8):
+def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
+    install(STAND_INS)
+    for softcap in {"varlen": [None], "flex": [0.8]}.get(kernel, [None, 0.8]):
         assert against_the_contract(kernel, causal, window, softcap) < 1e-5
 
 
-@pytest.mark.parametrize(("function", "softcap"), [(None, None), (None, 0.8), (flash_2, None)])
-def test_dropout_reaches_the_kernel(install, function, softcap):
-    install(*filter(None, [function]))
+@pytest.mark.parametrize(("kernel", "softcap"), [("sdpa", None), ("sdpa", 0.8), ("flash_attn", None), ("varlen", None)])
+def test_dropout_reaches_the_kernel(install, kernel, softcap):
+    install(STAND_INS)
     x, bounds = torch.ones(200, 2, 8), torch.arange(201, dtype=torch.int32)  # each token sees itself alone
     call = patches._Call(bounds, bounds, 1, 1, None, True, 1.0, None, softcap, 0.5)
-    assert set(patches._KERNELS["flash" if function else "sdpa"](x, x, x, call).unique().tolist()) == {0.0, 2.0}
+    assert set(patches._KERNELS[kernel](x, x, x, call).unique().tolist()) == {0.0, 2.0}
+
+
+def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
+    x, bounds = torch.ones(200, 2, 8, requires_grad=True), torch.arange(201, dtype=torch.int32)
+    output = patches._sdpa_op(x.detach(), x.detach(), x, bounds, bounds, torch.tensor(7), True, 1.0, None, None, 0.5)
+    output.sum().backward()
+    assert set(output.unique().tolist()) == {0.0, 2.0} and torch.equal(x.grad, output)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9)), min_size=1, max_size=6),
+    st.booleans(),
+    st.none() | st.integers(1, 7),
+)
+def test_flex_visits_the_blocks_that_its_mask_reaches_and_none_beyond(sizes, causal, window):
+    queries, keys = np.array([(own, own + shared * causal) for own, shared in sizes]).T
+    cu_q, cu_k = (torch.tensor([0, *np.cumsum(x)], dtype=torch.int32) for x in (queries, keys))
+    call, reach = patches._Call(cu_q, cu_k, 0, 0, None, causal, 1.0, window, None, 0.0), (window or 0) - 1
+    expected = card.visible(cu_q, cu_k, reach, 0 if causal else reach)
+    mask = patches._block_mask(*expected.shape, call, size=4)
+    rows, columns = (torch.arange(n) for n in expected.shape)
+    assert torch.equal(mask.mask_mod(0, 0, rows[:, None], columns), expected)
+    blocks = torch.nn.functional.max_pool2d(expected[None].float(), 4, ceil_mode=True)[0]
+    between = (blocks.cumsum(1) > 0) & (blocks.flip(1).cumsum(1).flip(1) > 0)  # a window can skip part of a prefix
+    assert torch.equal(mask.to_dense()[0, 0].bool(), between)
 
 
 def broken(*args, **kwargs):
@@ -241,19 +255,31 @@ def top_left(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
     return flash_2(q, k, v, cu_seqlens_q, cu_seqlens_q, **options)
 
 
+def no_key_gradient(q, k, v, **options):
+    return flash_2(q, k.detach() + 0 * k, v, **options)
+
+
+DROPOUT = {"attention_dropout": 0.1}
+
+
 @pytest.mark.parametrize(
-    ("flash", "family", "changes", "kernel", "notice"),
+    ("packages", "family", "changes", "kernel", "notice"),
     [
-        (flash_2, "gemma2", {}, "flash", None),
-        (None, "mistral", {}, "varlen", "not installed"),
-        (broken, "llama", {}, "varlen", "undefined symbol"),
-        (top_left, "llama", {}, "varlen", "differs"),
-        (None, "gemma2", {}, "sdpa", "softcap"),
-        (flash_4, "llama", {"attention_dropout": 0.1}, "sdpa", "dropout"),
+        ({"flash_attn": flash_2}, "gemma2", {}, "flash", None),
+        ({"flash_attn_interface": flash_3}, "gemma2", {}, "flash", None),
+        ({"flash_attn.cute": flash_4}, "mistral", {}, "flash", None),
+        ({"flash_attn_interface": broken, "flash_attn": flash_2}, "llama", {}, "flash", "undefined symbol"),
+        ({}, "mistral", {}, "varlen", None),
+        ({"flash_attn": broken}, "llama", {}, "varlen", "undefined symbol"),
+        ({"flash_attn": top_left}, "llama", {}, "varlen", "differs"),
+        ({"flash_attn": no_key_gradient}, "llama", {}, "varlen", "differs"),
+        ({"flash_attn_interface": flash_3}, "llama", DROPOUT, "varlen", None),
+        pytest.param({}, "gemma2", {}, "flex", None, marks=pytest.mark.slow),
+        pytest.param({}, "gemma2", DROPOUT, "sdpa", "pip install flash-attn --no-build", marks=pytest.mark.slow),
     ],
 )
-def test_the_best_exact_kernel_is_chosen(install, caplog, flash, family, changes, kernel, notice):
-    install(varlen_2_13, *filter(None, [flash]))
+def test_the_best_exact_kernel_is_chosen(install, caplog, packages, family, changes, kernel, notice):
+    install(packages)
     stock, model = tiny.model(family, **changes).eval(), tiny.model(family, **changes).eval()
     logging.getLogger("packtrain").disabled = False
     assert patches.enable_packing(model) == kernel
@@ -272,10 +298,10 @@ def test_a_forced_kernel_that_cannot_run_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["flash", "varlen", "sdpa"])
+@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", "flex", "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
 def test_the_real_kernels(kernel, causal, window):
-    if kernel == "flash":
-        pytest.importorskip("flash_attn")
+    if kernel in STAND_INS:
+        pytest.importorskip(kernel)
     for softcap in (None,) if kernel == "varlen" else (None, 0.8):
         assert against_the_contract(kernel, causal, window, softcap, "cuda", torch.bfloat16) < 2e-2

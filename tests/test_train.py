@@ -138,21 +138,6 @@ def test_how_a_step_is_computed_changes_nothing(flags, tmp_path, change):
     assert (tmp_path / "other/trace.json").exists() == (change == ["--profile"])
 
 
-def test_compiled_layers_are_exact_and_compile_once(flags, tmp_path, monkeypatch):
-    graphs, compile = [], torch.compile
-
-    def backend(graph, _):  # traces as the real one does, without the minute in a C++ compiler
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    flags += ["--max_steps", 6, "--learning_rate", 1e-3, "--micro_batch_size", 3]
-    jobs.run(*flags)
-    jobs.run(*flags, "--compile", "--gradient_checkpointing", "--output_dir", tmp_path / "other")
-    jobs.assert_same_run(tmp_path / "other", tmp_path / "run")
-    assert 0 < len(graphs) <= 4  # the parts of a layer, around its attention
-
-
 def test_without_block_diagonal_attention_rows_are_sequences(flags, tmp_path):
     jobs.run(*flags, "--max_steps", 1, "--block_diag_attn", "false")
     rows = packed(flags).splits["train"]

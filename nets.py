@@ -1,0 +1,164 @@
+"""What a training script's loss module is, and what it is given."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
+
+from compiling import Compiler
+from patches import Inputs
+
+__all__ = ["Batch", "Net"]
+
+OWN = "net."  # starts the name of a weight that is on the net and not in its model
+
+
+class Net(nn.Module):
+    """A model with its loss. net(batch) is the summed loss; in evaluation mode, each target's.
+
+    A module, because FSDP has a weight whole only during the forward pass of a module that owns it.
+    A subclass may add parameters and modules in __init__. They are placed, trained and saved with the model.
+    """
+
+    # Set by speedups.pack_attention.
+    attention: str = ""  # the kernel, for the plan
+    stock_attention: str = "sdpa"  # what the model had before
+    unpackable: str | None = None  # why it runs one example at a time on its stock code, if it does
+
+    # Set by planning. Each layer reads them at each call.
+    compiler: Compiler
+    checkpointing: bool = False
+
+    # Set by parallel.shard: this process's parameters, under names that are alike in any layout.
+    weights: dict[str, nn.Parameter]
+
+    # Set by model_parallel, in a pipeline.
+    tied: Sequence[str] = ()  # weights that the first and last stage both hold
+    ends_group: ProcessGroup | None = None  # those two stages
+    received: Tensor  # the previous stage's hidden states
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.compiler, self.weights = Compiler(), {}
+
+    @property
+    def bare(self) -> PreTrainedModel:
+        """The transformers model, from inside peft's wrapper if it has one."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    def named_weights(self, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
+        """The model's parameters under the model's names for them, and then the net's own."""
+        named = dict(self.model.named_parameters(remove_duplicate=remove_duplicate))
+        in_model = set(named.values())
+        for name, parameter in self.named_parameters(remove_duplicate=remove_duplicate):
+            if parameter not in in_model:
+                named[OWN + name] = parameter
+        return named
+
+    def own_state(self) -> dict[str, Tensor]:
+        """The parameters and buffers that the net adds to its model, which are saved with it.
+
+        A frozen transformers model, such as a teacher, is left out: like an adapter's base, it is read again.
+        """
+        elsewhere = {*self.model.parameters(), *self.model.buffers()}
+        for module in self.modules():
+            if isinstance(module, PreTrainedModel) and not any(p.requires_grad for p in module.parameters()):
+                elsewhere |= {*module.parameters(), *module.buffers()}
+        state = self.state_dict(keep_vars=True)
+        return {OWN + name: tensor for name, tensor in state.items() if tensor not in elsewhere}
+
+
+def as_net(module: nn.Module) -> Net:
+    """Any module with a .model serves as a net. It becomes one in place, keeping what it has."""
+    if not isinstance(module, Net):
+        own = {name: value for name, value in module._modules.items() if hasattr(Net, name)}
+        module.__class__ = type(type(module).__name__, (type(module), Net), own)
+        vars(module).update({"compiler": Compiler(), "weights": {}} | vars(module))
+    assert isinstance(module, Net)
+    return module
+
+
+@dataclass(eq=False)
+class Batch(MutableMapping[str, Any]):
+    """One pass of a causal model: T tokens to compute, which predict N targets in E examples."""
+
+    inputs: Inputs  # the model's: model(**batch.inputs)
+
+    # For each target, (N,).
+    targets: Tensor  # its token
+    at: Tensor  # which of the T hidden states predicts it
+    weights: Tensor  # how much its loss counts: 1, unless a script changes it
+    examples: Tensor  # its example, from 0 to E - 1
+    positions: Tensor  # its place in that example
+    sequences: Tensor  # its sequence in attention: its example, or without --block_diag_attn its row
+
+    # For each example, (E,).
+    example_ids: Tensor  # its number in the data
+    source_ids: Tensor  # the entry of --data that it came from
+    columns: dict[str, Tensor] = field(default_factory=dict)  # its --extra_columns
+
+    # Targets inside a shared prefix repeat, and are computed once: targets[distinct][copies] equals targets.
+    distinct: Tensor | None = None
+    copies: Tensor | None = None
+
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """From one value for each target (N,) to one sum for each example (E,)."""
+        return values.new_zeros(len(self.example_ids)).index_add(0, self.examples, values)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("targets", "at"):  # new ones need not repeat where the old ones did
+            vars(self).update(distinct=None, copies=None)
+        super().__setattr__(name, value)
+
+    # A batch is also one flat dict, in which the weights are called counts.
+
+    _popped = frozenset[str]()
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Any]) -> "Batch":
+        if isinstance(batch, Batch):
+            return batch
+        inputs = {name: value for name, value in batch.items() if name not in _FLAT}
+        at, sizes = batch["at"], torch.tensor(batch["per_example"], device=batch["at"].device)
+        numbers = torch.arange(len(sizes), device=at.device)
+        examples, positions = numbers.repeat_interleave(sizes), inputs["position_ids"][0, at] + 1
+        return cls(inputs, batch["targets"], at, batch["counts"], examples, positions, examples, numbers, 0 * numbers)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "sources":
+            return self.source_ids[self.examples]
+        if name == "per_example":
+            return self.sequences.bincount(minlength=len(self.inputs["host_lengths"].keys)).tolist()
+        return getattr(self, _FLAT[name]) if name in _FLAT else self.inputs[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name in _FLAT:
+            setattr(self, _FLAT[name], value)
+        else:
+            self.inputs[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if name in _FLAT:
+            self._popped |= {name}
+        else:
+            del self.inputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.inputs, *(name for name in _FLAT if name not in self._popped)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __or__(self, changes: Mapping[str, object]) -> "Batch":
+        changed = dataclasses.replace(self, inputs=dict(self.inputs))
+        changed.update(changes)
+        return changed
+
+
+_FLAT = {"at": "at", "targets": "targets", "counts": "weights", "sources": "sources", "per_example": "per_example"}

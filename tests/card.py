@@ -1,0 +1,129 @@
+"""A CPU that passes for a GPU: plain kernels under torch's CUDA-only operators, so that the same graphs are traced."""
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.utils import counters
+from torch.nn.attention import flex_attention
+
+import losses
+import measure
+import patches
+import planning
+
+
+def visible(cu_q, cu_k, left, right):
+    """(T, K): an example's queries are its last tokens, and see `left` keys back and `right` ahead; -1 is all."""
+    blocks = []
+    for queries, keys in zip(cu_q.diff().tolist(), cu_k.diff().tolist(), strict=True):
+        ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+        blocks.append(((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right)))
+    return torch.block_diag(*blocks)
+
+
+def _weights(q, k, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options):
+    """The scores (heads, T, K), and dropout's factors for their softmax."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32 and max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
+    mask = visible(cu_q, cu_k, options["window_size_left"], 0 if causal else options["window_size_right"])
+    scores = (q @ k.mT * options["scale"]).masked_fill(~mask, -torch.inf)
+    return scores, (torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed)) >= dropout) / (1 - dropout)
+
+
+def _by_head(*tensors):
+    assert len({x.dtype for x in tensors}) == 1
+    return [x.float().repeat_interleave(tensors[0].shape[1] // x.shape[1], 1).transpose(0, 1) for x in tensors]
+
+
+@torch.autocast("cpu", enabled=False)
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
+    seed, (query, key, value) = int(torch.randint(2**31, ())) if dropout else 0, _by_head(q, k, v)
+    scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options)
+    output = ((scores.softmax(-1) * kept) @ value).transpose(0, 1).to(q.dtype).contiguous()
+    state, unused = torch.tensor([seed, 0], dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
+    return output, scores.logsumexp(-1), state, unused, q.new_empty(0)
+
+
+@torch.autocast("cpu", enabled=False)
+def _flash_backward(grad, q, k, v, output, log_sum, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, **options):
+    """As the real one does: from the output and the log-sum-exp that it is given."""
+    query, key, value, grad, output = _by_head(q, k, v, grad, output)
+    scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, int(state[0]), options)
+    p = (scores - log_sum[..., None]).exp()
+    d_scores = p * (grad @ value.mT * kept - (grad * output).sum(-1, keepdim=True)) * options["scale"]
+    gradients = d_scores @ key, d_scores.mT @ query, (p * kept).mT @ grad
+    return tuple(
+        g.unflatten(0, (x.shape[1], -1)).sum(1).transpose(0, 1).to(x.dtype).contiguous()
+        for g, x in zip(gradients, (q, k, v), strict=True)
+    )
+
+
+def _addmm_in_float32(total, a, b, out_dtype, *, beta=1, alpha=1, out):
+    assert total.dtype == out_dtype == torch.float32 and a.dtype == b.dtype != torch.float32
+    assert len(total) % 8 == 0, "the vocabulary is padded for the products"
+    return torch.addmm(total, a.float(), b.float(), out=out)
+
+
+@dataclass
+class Card:
+    graphs: list = field(default_factory=list)  # as Dynamo captured them
+    trials: list = field(default_factory=list)  # (tokens in a pass, checkpointing) for each that was measured
+
+    @property
+    def layers(self):
+        """The graphs that have attention in them."""
+        names = ("varlen_attn", "_flash_attention_forward", "flex_attention", "seeded_sdpa")
+        return [graph for graph in self.graphs if any(name in graph.code for name in names)]
+
+    def report(self):
+        breaks = [reason.partition("\n")[0] for reason in counters["graph_break"]]
+        return {"graphs": len(self.graphs), "layers": len(self.layers), "breaks": breaks, "trials": self.trials}
+
+
+@contextlib.contextmanager
+def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=None):
+    """`backend` traces as Inductor does, without the minutes in a C++ compiler.
+
+    `free` has each rank's bytes of memory. A measured pass takes token_bytes for each token, or a tenth checkpointed.
+    """
+    card, compile = Card(), torch.compile
+    if not on:
+        yield card
+        return
+
+    def counting(graph, inputs):
+        card.graphs.append(graph)
+        return backend(graph, inputs)
+
+    def memory_during(device, work):
+        run, step, _ = work.args
+        work()
+        card.trials.append([max(batch["input_ids"].numel() for batch in step.batches), run.net.checkpointing])
+        return 0, card.trials[-1][0] * token_bytes / (10 if run.net.checkpointing else 1)
+
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner, name, value):
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        torch._dynamo.reset()
+        counters.clear()
+        patches._choose_kernel.cache_clear()
+        stack.callback(patches._choose_kernel.cache_clear)
+        patch(torch, "compile", lambda function, **options: compile(function, backend=counting, **options))
+        if kernels:
+            aten = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            aten.impl("_flash_attention_forward", _flash_forward, "CPU")
+            aten.impl("_flash_attention_backward", _flash_backward, "CPU")
+            aten.impl("addmm.dtype_out", _addmm_in_float32, "CPU")
+            patch(flex_attention, "_validate_device", lambda *_: None)
+            patch(patches, "_fused_kernels_run_on", lambda *_: True)
+            patch(losses, "_widens_products", lambda _: True)
+            patch(planning, "_compiles_by_default", lambda _: True)
+        if free:
+            patch(measure, "free_memory", lambda _: free[int(os.environ.get("RANK", 0))])
+            patch(measure, "memory_during", memory_during)
+        yield card
