@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 import batches
 import diffusion
+import families
 import losses
 from cli import UserError
 from compiling import mark_dynamic
@@ -37,7 +38,7 @@ _CONTEXT_DROPOUT = 0.1  # the share of examples that classifier-free training sh
 
 def is_shifted(config: PreTrainedConfig) -> bool:
     """A decoder's output i - 1 predicts token i, as in its pretraining. An encoder's output i does."""
-    return "roberta" not in config.model_type
+    return not families.is_encoder(config)
 
 
 def opening(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
