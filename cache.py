@@ -41,8 +41,7 @@ _CODE = (
     "record_fields", "chat_formats",
 )  # fmt: skip
 _FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest")
-_EXAMPLE = np.dtype(list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8"], strict=True)))
-_ENTRY = struct.Struct("<qiiiBqQQ")
+_EXAMPLE = list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8"], strict=True))
 _ARRAYS = ("tokens", "examples", "rows")
 # Flags that change no token: those that these modules declare, and the scripts' own. Any other is in the key.
 _FLAG_MODULES = ("arguments", "diffusion_arguments")
@@ -70,7 +69,7 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
         raise UserError(f"{error} --cache_dir says where.") from error
     report = json.loads((folder / "report.json").read_text())
     tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
-    table = np.memmap(folder / "examples", _EXAMPLE, "r").view(np.ndarray)
+    table = np.memmap(folder / "examples", _entry_type(recipe), "r").view(np.ndarray)
     edges = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
 
     def read(first: int, index: int) -> Row:
@@ -81,12 +80,17 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
             raise UserError(f"The cached tokens in {folder} are damaged. Delete that folder, and they are made again.")
         ids, labels = unmark(np.concatenate(pieces))
         columns = {"seq_lengths": "length", "example_ids": "id", "source_ids": "source"}
-        return {"input_ids": ids, "labels": labels} | {k: examples[v].astype(np.int64) for k, v in columns.items()}
+        row = {"input_ids": ids, "labels": labels} | {k: examples[v].astype(np.int64) for k, v in columns.items()}
+        return row | dict(zip(recipe.args.extra_columns, examples["numbers"].T.copy(), strict=True))
 
     parts = []
     for split, source, first, sizes in report["parts"]:
         parts.append((split, source, Rows(read=functools.partial(read, first), **sizes)))
     return parts, report
+
+
+def _entry_type(recipe: Recipe) -> np.dtype:
+    return np.dtype([*_EXAMPLE, ("numbers", "<f8", (len(recipe.args.extra_columns),))])
 
 
 def _keyed_flags(args: DataArguments) -> list[str]:
@@ -133,7 +137,7 @@ def _checks(folder: Path) -> dict[str, list[int]]:
 def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> None:
     with (folder / "tokens").open("wb") as tokens, (folder / "examples").open("wb") as entries:
         report = _tokenize(sources, recipe, tokens, entries)
-    table = _select(np.fromfile(folder / "examples", _EXAMPLE), recipe.args, report["notes"])
+    table = _select(np.fromfile(folder / "examples", _entry_type(recipe)), recipe.args, report["notes"])
     for split, share in zip(SPLITS, recipe.args.shares(), strict=True):
         wanted = (split == "train" and any(split in source.splits for _, source in sources)) or not len(table)
         if (wanted and share) and not ((table["split"] == SPLITS.index(split)) & (table["supervised"] > 0)).any():
@@ -151,6 +155,7 @@ def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> N
             rows = plan_rows(part["length"], recipe.max_seq_length)
             part, ends = part[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows))
             content = b"".join(column.tobytes() for column in (ends, part["digest"], part["id"], part["source"]))
+            content += " ".join(recipe.args.extra_columns).encode() + part["numbers"].tobytes()
             sizes = {"count": len(ends), "examples": len(part), "digest": hashlib.sha256(content).hexdigest()}
             sizes |= {"tokens": int(part["length"].sum()), "supervised": int(part["supervised"].sum())}
             report["parts"].append((SPLITS[key >> 32], key & 0xFFFFFFFF, sum(map(len, edges)) - 1, sizes))
@@ -171,6 +176,7 @@ def _tokenize(
 ) -> dict[str, Any]:
     """Write every example's tokens and entry, in the order of the input."""
     args, written, kinds = recipe.args, 0, set()
+    entry = struct.Struct(f"<qiiiBqQQ{len(args.extra_columns)}d")  # _entry_type, but faster to fill
     notes: dict[str, Any] = {}
     columns: dict[str, dict[str, str]] = {source.name: {} for _, source in sources}
     ids = itertools.count()  # dropped examples keep their numbers, so that an id leads back to its record
@@ -195,7 +201,8 @@ def _tokenize(
                     if length := len(example.tokens):
                         content, supervised = example.tokens.tobytes(), np.count_nonzero(example.tokens >= 0)
                         place = written, length, supervised, number, SPLITS.index(split), example_id
-                        entries.write(_ENTRY.pack(*place, example.group or digest(content), digest(content)))
+                        digests = example.group or digest(content), digest(content)
+                        entries.write(entry.pack(*place, *digests, *outcome.numbers.values()))
                         tokens.write(content)
                         kinds.add(example.kind)
                         written, left = written + length, left - (length >= shortest)

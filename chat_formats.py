@@ -143,7 +143,7 @@ def truth(value: Json) -> bool | None:
 def is_masked(fields: Fields, reply: bool = True) -> bool:
     """Whether a key says not to train on this. Only on a reply is the opposite obeyed too, and so read."""
     masked = False
-    for name in fields.values.keys() & _MASKS.keys():
+    for name in fields.values.keys() & _MASKS.keys() - fields.carried:
         if not fields.first(name):
             continue
         said = truth(value := fields.values[name])

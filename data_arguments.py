@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["SPLITS", "DataArguments", "RecordArguments"]
 
 SPLITS = ("train", "validation", "test")
+ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
 
 
 class DatasetName(str):
@@ -122,6 +123,7 @@ class DataArguments(RecordArguments):
     max_predict_samples: int | None = None  # likewise for the test split
     token_dtype: Literal["uint16", "uint32"] | None = None  # of a .bin file with no header or index (default: uint16)
     preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
+    extra_columns: list[str] = field(default_factory=list, kw_only=True)  # numeric columns, for a script's own loss
 
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")
@@ -130,6 +132,9 @@ class DataArguments(RecordArguments):
         self.at_least(1, "max_target_length", "preprocessing_num_workers")
         self.at_least(1, "max_train_samples", "max_eval_samples", "max_predict_samples")
         self.at_least(0, "min_train_seq_length", "min_eval_seq_length")
+        self.extra_columns = list(dict.fromkeys(self.extra_columns))
+        if taken := [name for name in self.extra_columns if name in ROW_KEYS]:
+            raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
         if self.pad_to_max_target_length and self.max_target_length is None:
             raise UserError("--pad_to_max_target_length needs --max_target_length.")
         if self.train_on == "all" and self.pad_to_max_target_length:

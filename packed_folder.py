@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +81,7 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     import pyarrow as pa
 
     columns = {name: kind for name, kind in _COLUMNS.items() if name != "labels" or rows.supervised < rows.tokens}
+    columns |= {name: "float64" for name in rows[0] if name not in _COLUMNS}
     schema = pa.schema({name: pa.list_(pa.type_for_alias(kind)) for name, kind in columns.items()})
     counts = {"rows": len(rows), "examples": 0, "tokens": 0, "supervised": 0}
     folder.mkdir(parents=True)
@@ -88,7 +89,7 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
         stream = iter(rows)
         size = max(1, (1 << 19) * len(rows) // rows.tokens)  # rows in about half a million tokens
         while batch := list(itertools.islice(stream, size)):
-            values = {name: np.concatenate([row[name] for row in batch]) for name in _COLUMNS}
+            values = {name: np.concatenate([row[name] for row in batch]) for name in batch[0]}
             edges = {name: np.cumsum([0, *(len(row[name]) for row in batch)], dtype=np.int32) for name in columns}
             arrays = [pa.ListArray.from_arrays(edges[name], values[name].astype(columns[name])) for name in columns]
             writer.write_batch(pa.record_batch(arrays, schema=schema))
@@ -140,12 +141,17 @@ def _batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
         raise UserError(f"{path} is cut off or damaged ({error}). Copy or make it again.") from error
 
 
-def open_packed(name: str, manifest: dict[str, Any], source: int, vocab_size: int) -> tuple[dict[str, Rows], int]:
-    """Its rows by split, with source_ids that count from `source`, and the length of the longest."""
+def open_packed(
+    name: str, manifest: dict[str, Any], source: int, vocab_size: int, extra: Sequence[str] = ()
+) -> tuple[dict[str, Rows], int]:
+    """Its rows by split, with source_ids that count from `source`, and the length of the longest.
+
+    `extra` names the numeric columns to read as well.
+    """
     splits, longest, blocks = {}, 0, []
     for split, paths in find_files(name).items():
         where = str(paths[0].parent) if paths else name
-        batches = [_columns(batch, where) for path in paths for batch in _batches(path) if len(batch)]
+        batches = [_columns(batch, where, extra) for path in paths for batch in _batches(path) if len(batch)]
         starts = [0, *itertools.accumulate(len(batch["input_ids"][0]) - 1 for batch in batches)]
         read = functools.partial(_read, batches, starts, source, bool(manifest), vocab_size, where)
         counts = manifest["counts"].get(Path(where).name, {"rows": 0}) if manifest else _count(read, starts[-1])
@@ -154,25 +160,27 @@ def open_packed(name: str, manifest: dict[str, Any], source: int, vocab_size: in
         longest = max([longest, *(int(np.diff(batch["input_ids"][0]).max()) for batch in batches)])
         blocks += [(where, batch["input_ids"][1].view) for batch in batches]
         if batches:
+            if manifest and [*extra] != manifest["options"].get("extra_columns", []):  # not the data that was stored
+                counts = counts | {"fingerprint": hashlib.sha256(f"{counts}{extra}".encode()).hexdigest()}
             sizes = (counts[key] for key in ("examples", "tokens", "supervised", "fingerprint"))
             splits[split] = Rows(starts[-1], read, *sizes)
     scan_ids(blocks, vocab_size)
     return splits, longest
 
 
-def _columns(batch: "pa.RecordBatch", where: str) -> _Columns:
+def _columns(batch: "pa.RecordBatch", where: str, extra: Sequence[str]) -> _Columns:
     """Each column's offsets and values, as views of the map."""
     import pyarrow as pa
 
+    if missing := [name for name in extra if name not in batch.schema.names]:
+        raise UserError(f"{where} has no column {missing[0]!r}. Pack it again with --extra_columns {' '.join(extra)}.")
     try:
-        names = [name for name in _COLUMNS if name in batch.schema.names]
+        names = [name for name in (*_COLUMNS, *extra) if name in batch.schema.names]
         columns = {name: batch[name] for name in names}
         columns |= {n: c.cast(pa.list_(c.type.value_type)) for n, c in columns.items() if not hasattr(c, "offsets")}
         return {name: (column.offsets.to_numpy(), column.values.to_numpy()) for name, column in columns.items()}
     except (AttributeError, ValueError, NotImplementedError) as error:
-        raise UserError(
-            f"{where}: each of {', '.join(names)} must hold lists of whole numbers, with no nulls."
-        ) from error
+        raise UserError(f"{where}: each of {', '.join(names)} must hold lists of numbers, with no nulls.") from error
 
 
 def _read(
@@ -180,7 +188,10 @@ def _read(
 ) -> Row:
     at = bisect.bisect_right(starts, index) - 1
     i, where = index - starts[at], f"{where}, row {index + 1}"
-    row = {name: values[edges[i] : edges[i + 1]].astype(np.int64) for name, (edges, values) in batches[at].items()}
+    row = {
+        name: values[edges[i] : edges[i + 1]].astype(np.int64 if name in _COLUMNS else np.float64)
+        for name, (edges, values) in batches[at].items()
+    }
     ids, lengths = row["input_ids"], row["seq_lengths"]
     labels = row.setdefault("labels", ids.copy())
     check_ids(ids, vocab_size, where)
@@ -188,6 +199,9 @@ def _read(
         raise UserError(f"{where}: seq_lengths must be positive and sum to the row's {len(ids)} tokens.")
     if len(labels) != len(ids) or ((labels != ids) & (labels != -100)).any():
         raise UserError(f"{where}: each label must be -100 or equal its input id. Don't shift labels: training does.")
+    for name in row.keys() - _COLUMNS:
+        if len(row[name]) != len(lengths) or not np.isfinite(row[name]).all():
+            raise UserError(f"{where}: {name!r} must hold a finite number for each of its {len(lengths)} examples.")
     row.setdefault("example_ids", (index << 24) + np.arange(len(lengths)))
     return row | {"source_ids": source + (row["source_ids"] if ours else np.zeros_like(lengths))}
 
@@ -196,7 +210,7 @@ def _count(read: Callable[[int], Row], rows: int) -> dict[str, Any]:
     """The counts of a folder that has no manifest to give them."""
     digest, totals = hashlib.sha256(), np.zeros(3, dtype=np.int64)
     for row in map(read, range(rows)):
-        digest.update(b"".join(row[name].tobytes() for name in _COLUMNS))
+        digest.update(b"".join(row[name].tobytes() for name in _COLUMNS | row))
         totals += len(row["seq_lengths"]), len(row["input_ids"]), (row["labels"] != -100).sum()
     counts = dict(zip(["examples", "tokens", "supervised"], totals.tolist(), strict=True))
     return counts | {"rows": rows, "fingerprint": digest.hexdigest()}

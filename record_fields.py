@@ -1,9 +1,11 @@
 """The keys of a record, at any depth. Every read goes through Fields, so what was never read can be named."""
 
+import contextlib
 import functools
 import json
 import math
 from collections.abc import Iterator
+from typing import cast
 
 from records import MAX_RECORD, BadRecord, Json, column_key, parse_json
 
@@ -22,6 +24,7 @@ class Fields:
             raise BadRecord(f"two of the names {', '.join(map(str, value))} differ only in case or spacing")
         self.read: dict[str, None] = {}  # a set that keeps its order
         self.asked: set[str] = set()
+        self.carried: set[str] = set()  # columns that go to the script as they are, and mean nothing to a reader
         self.opened: dict[int, Fields] = {}
         self.notes: set[str] = outer.notes if outer else set()
 
@@ -112,6 +115,14 @@ def as_text(value: Json, name: str) -> str:
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     raise BadRecord(f"{name!r} must be text, not {brief(value)}")
+
+
+def as_number(value: Json, name: str) -> float:
+    """From a number, true or false, or a CSV cell. It must be finite in float32, as a batch holds it."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(cast(str, value))) < 3e38:
+            return number
+    raise BadRecord(f"{name!r} must be a finite number, not {brief(value)}")
 
 
 def as_json(value: Json, name: str) -> str:

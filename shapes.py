@@ -18,7 +18,7 @@ from chat_formats import (
     truth,
 )
 from data_arguments import RecordArguments
-from record_fields import Fields, as_json, as_text, brief, is_null, plain_key
+from record_fields import Fields, as_json, as_number, as_text, brief, is_null, plain_key
 from records import MAX_RECORD, WRAPPERS, BadRecord, Block, Json, Wrapped, as_record, parse_json
 
 __all__ = ["Chat", "Item", "Message", "Text", "Tokens", "known_columns", "parse_messages", "parse_record"]
@@ -99,21 +99,30 @@ def parse_messages(value: Json | list[Message]) -> list[Message]:
 
 
 def parse_record(
-    record: Json | BadRecord, args: RecordArguments, need_reply: bool = True, notes: set[str] | None = None
+    record: Json | BadRecord,
+    args: RecordArguments,
+    need_reply: bool = True,
+    notes: set[str] | None = None,
+    *,
+    numbers: dict[str, float] | None = None,
 ) -> tuple[list[Item], str]:
     """The record's items (one for each of several answers), and a description of the columns read.
 
     `notes` gets a line for each key, at any depth, that was not read, and for whatever was rewritten.
+    `numbers` has the names of numeric columns to read as well, and gets their values.
     """
     if isinstance(record, BadRecord):
         raise record
-    if isinstance(record, Block) and not (args.prompt_column or args.messages_column or args.source_lang):
+    if isinstance(record, Block) and not (args.prompt_column or args.messages_column or args.source_lang or numbers):
         return [Text(record["text"], record.first, record.last)], "plain text"
     if isinstance(record, Wrapped):
         root = Fields(record.wrapper)
         fields = root.open("", record, "a record")
     else:
         root = fields = Fields(as_record(record))
+    if numbers:
+        numbers |= {name: as_number(fields.need(name), name) for name in numbers}
+        fields.carried = {*map(plain_key, numbers)}
     items = _items(fields, args, need_reply)
     _check_sizes(items, need_reply)
     unread = list(dict.fromkeys(root.unread()))

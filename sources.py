@@ -16,7 +16,7 @@ import templates
 from arguments import ModelArguments, RunArguments
 from cache import Part, open_cached
 from cli import UserError
-from data_arguments import SPLITS, DataArguments
+from data_arguments import ROW_KEYS, SPLITS, DataArguments
 from inputs import Source, choose_split, find_files, is_local, open_sources
 from packed_folder import holds_rows, open_packed, read_manifest
 from packing import Rows, mix
@@ -33,7 +33,7 @@ __all__ = ["Data", "open_data"]
 _Split = TypeVar("_Split")
 _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
-_FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length")
+_FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length", "extra_columns")
 _LIMITS = ("max_train_samples", "max_eval_samples", "max_predict_samples")
 _SELECTION = ("split", *_LIMITS, "min_train_seq_length", "min_eval_seq_length")
 _FILL = ("max_target_length", "pad_to_max_target_length")
@@ -93,13 +93,14 @@ class Data:
 
     def about(self, args: DataArguments) -> dict[str, Any]:
         """What a packed folder's manifest says, beside its counts."""
+        options = [name for name in _OPTIONS if name != "extra_columns" or args.extra_columns]
         return {
             "sources": self.source_names,
             "template": self.template,
             "stop_token_ids": self.stop_token_ids,
             "prompts": self.prompts and dataclasses.asdict(self.prompts),
             "max_seq_length": self.max_seq_length,
-            "options": {name: getattr(args, name) for name in ("seed", *_OPTIONS)},
+            "options": {name: getattr(args, name) for name in ("seed", *options)},
         }
 
 
@@ -133,14 +134,16 @@ def open_data(
                 raw.append((number, dataclasses.replace(source, splits=_choose(source.splits, name, role, args))))
                 splits, usable = {}, usable | set(_OPTIONS) - {"token_dtype"}
             elif kind == "tokens":
-                _refuse(args, ["min_train_seq_length", "min_eval_seq_length"], f"{name} is a token file")
+                _refuse(
+                    args, ["min_train_seq_length", "min_eval_seq_length", "extra_columns"], f"{name} is a token file"
+                )
                 files = _choose(find_files(name), name, role, args)
                 splits = open_token_files(files, number, args, tokenizer, max_seq_length, vocab_size)
                 usable |= {"split", "token_dtype", "dataset_split", *_LIMITS, *_FILL}  # no fill goes on plain text
                 _adopt(data, None, PromptFormat(continuation=True), [])
             else:
-                splits, longest = open_packed(name, manifest, number, vocab_size)
-                _note_unread_columns(name)
+                splits, longest = open_packed(name, manifest, number, vocab_size, args.extra_columns)
+                _note_unread_columns(name, args.extra_columns)
                 usable |= _admit(splits, longest, manifest.get("options", {}), name, role, args, data)
                 splits = _choose(splits, name, role, _with(args, split=None, streaming=False))  # both are done with
             parts += [(split, number, rows) for split, rows in splits.items()]
@@ -206,13 +209,13 @@ def _needs_repacking(name: str, args: DataArguments, tokenizer: "PreTrainedToken
     return any(count["supervised"] < count["tokens"] for count in manifest["counts"].values())
 
 
-def _note_unread_columns(name: str) -> None:
+def _note_unread_columns(name: str, extra: list[str]) -> None:
     """Rows that are mapped in place never become records, so their schema has to tell."""
     import pyarrow as pa
 
     files = [path for paths in find_files(name).values() for path in paths]
     for column in pa.ipc.open_stream(pa.memory_map(str(files[0]))).schema.names:
-        if column not in ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids"):
+        if column not in (*ROW_KEYS, *extra):
             cli.notice(f"{name}: unread key {column!r} in every row")
 
 

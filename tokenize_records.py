@@ -59,6 +59,7 @@ class Outcome:
     notes: set[str] = dataclasses.field(default_factory=set)
     columns: str = ""
     error: str = ""
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)  # its --extra_columns
 
 
 def digest(data: bytes | np.ndarray) -> int:
@@ -66,11 +67,11 @@ def digest(data: bytes | np.ndarray) -> int:
 
 
 def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
-    outcomes = [Outcome(where) for where, _ in records]
+    outcomes = [Outcome(where, numbers=dict.fromkeys(recipe.args.extra_columns, 0.0)) for where, _ in records]
     pieces: list[tuple[Outcome, Item, str, list[Span] | None]] = []
     for outcome, (_, record) in zip(outcomes, records, strict=True):
         try:
-            items, outcome.columns = parse_record(record, recipe.args, notes=outcome.notes)
+            items, outcome.columns = parse_record(record, recipe.args, notes=outcome.notes, numbers=outcome.numbers)
             items = [part for item in items for part in _in_parts(item)]
             pieces += [(outcome, item, *piece) for item in items for piece in _render(item, recipe, outcome.notes)]
         except BadRecord as bad:

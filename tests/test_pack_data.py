@@ -119,3 +119,43 @@ def test_any_saved_data_set_of_ids(tmp_path):
     assert examples(load(tmp_path, tmp_path / "rows", "--max_train_samples", 1).splits["train"]) == [
         ([6, 7], [-100, 7])
     ]
+
+
+def weighed(data, name="weight"):
+    """Each example's value, by its source and number."""
+    rows = [row for rows in data.splits.values() for row in rows]
+    return {(s, i): x for row in rows for s, i, x in zip(row["source_ids"], row["example_ids"], row[name], strict=True)}
+
+
+def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_folders(tmp_path, pack, capsys):
+    records = [record | {"weight": i / 4, "Score": str(-i)} for i, record in enumerate(pairs(30))]
+    flags = ["--split", "8,1,1", "--extra_columns", "weight", "score"]
+    folder = pack(*flags, records=records)
+    assert "unread" not in capsys.readouterr().out
+    raw, packed = load(tmp_path, tmp_path / "a.jsonl", *flags), load(tmp_path, folder, *flags)
+    assert weighed(raw) == weighed(packed) == {(0, i): i / 4 for i in range(30)}  # a weight of 0 masks nothing
+    assert weighed(packed, "score") == {(0, i): -i for i in range(30)}
+    mixed = load(tmp_path, folder, tmp_path / "a.jsonl", *flags, "--data_weights", 1, 2)
+    assert weighed(mixed) == {(source, i): i / 4 for source in (0, 1) for i in range(30)}
+
+    other = write(tmp_path / "b.jsonl", [record | {"score": 1} for record in pairs(30)])
+    fingerprints = [
+        load(tmp_path, other, *flags[:3], "score"),
+        load(tmp_path, tmp_path / "a.jsonl", *flags[:3], "score"),
+    ]
+    fingerprints += [raw, load(tmp_path, folder)]
+    assert len({data.fingerprint for data in fingerprints}) == 4 and packed.fingerprint == raw.fingerprint
+    assert "unread key 'weight' in every row" in capsys.readouterr().err
+
+
+def test_extra_columns_that_are_not_there_are_refused(tmp_path, pack):
+    for value in ({}, {"w": None}, {"w": "heavy"}, {"w": [1]}, {"w": 1e39}):
+        with pytest.raises(UserError, match=r"line 2: 'w' (is missing|must be a finite number)"):
+            pack("--extra_columns", "w", records=[{"text": "a", "w": 1}, {"text": "b"} | value])
+    (tmp_path / "a.bin").write_bytes(bytes(8))
+    (tmp_path / "a.txt").write_text("plain")
+    for data, message in [(pack(), "no column 'w'"), ("a.bin", "is a token file"), ("a.txt", "'w' is missing")]:
+        with pytest.raises(UserError, match=message):
+            load(tmp_path, tmp_path / data, "--extra_columns", "w")
+    with pytest.raises(UserError, match="key of its own"):
+        DataArguments(extra_columns=["labels"])
