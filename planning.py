@@ -133,17 +133,19 @@ def _size_by_trial(
     """The largest size at which every process ran the worst pass within the budget.
 
     A process that ran out of memory would leave the others waiting in a collective. So this starts at one row,
-    and only ever tries a size that the last measurement shows to be safe.
+    and at most doubles it, as far as the last measurement shows to be safe.
     """
     world, net, length = run.world, run.net, run.data.max_seq_length
-    proven, batcher.size = 1, 1
+    proven, proven_peak, batcher.size = 1, 0, 1
     while True:
         # Enough passes to meet the gradients of an earlier one, and to fill a pipeline.
         step = batcher(_worst_rows(run, batcher.size * world.data_size * (world.pipeline + 1)))
         resting, peak = measure.memory_during(world.device, functools.partial(forward_backward, run, step, 0))
         net.zero_grad()
-        # One more row takes no more than the mean of these did, nor twice its estimate.
-        row = min((peak - resting) / batcher.size, 2 * _memory(run).activations(length, net.checkpointing))
+        # One more row takes no more than the mean of these did; nor than twice its estimate, or what the last took.
+        last = (peak - proven_peak) / (batcher.size - proven) if batcher.size > proven else 0
+        estimate = _memory(run).activations(length, net.checkpointing)
+        row = min((peak - resting) / batcher.size, max(2 * estimate, last))
         spare = min(world.gather(math.floor((budget - peak) / max(row, 1))))
         if spare < 0 and batcher.size == 1 and _may_checkpoint(run):
             net.checkpointing = True
@@ -152,7 +154,8 @@ def _size_by_trial(
         elif spare == 0 or batcher.size == most:
             return batcher.size
         else:
-            proven, batcher.size = batcher.size, min(most, batcher.size + spare)
+            proven, proven_peak = batcher.size, peak
+            batcher.size = min(most, proven + spare, 2 * proven)
 
 
 def _worst_rows(run: "Run", count: int) -> list[Row]:

@@ -1,0 +1,174 @@
+"""The compiled path, on a CPU that passes for a GPU. The graphs are the ones that a card would get."""
+
+import card
+import jobs
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._inductor.compile_fx import compile_fx
+
+import losses
+import parallel
+import planning
+import speedups
+from arguments import RunArguments
+
+pytestmark = pytest.mark.slow
+ARGS = RunArguments(model="unused", dry_run=True)
+
+
+@pytest.fixture
+def flags(model_dir, chats):
+    """Steps of three rows in passes of two, so that lengths change and some passes have no prefix to share."""
+    more = ["--split", "8,2", "--max_steps", 6, "--eval_steps", 3, "--global_batch_size", 3, "--micro_batch_size", 2]
+    return ["--model", model_dir, *chats, *more, "--learning_rate", 1e-3, "--adam_epsilon", 1e-5]
+
+
+def same_weights(got, expected):
+    torch.testing.assert_close(jobs.weights(got), jobs.weights(expected), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("more", "kernels", "most"),
+    [
+        ([], True, 4),
+        (["--use_lora", "--freeze_embedding", "--gradient_checkpointing"], True, 6),
+        (["--compile"], False, 4),
+    ],
+    ids=["full", "lora checkpointed", "sdpa"],
+)
+def test_a_whole_run_compiles_a_few_whole_layers(flags, tmp_path, monkeypatch, capsys, more, kernels, most):
+    jobs.run(*flags, *more, "--compile", "false", "--output_dir", tmp_path / "eager")
+    monkeypatch.setattr(planning, "_SECONDS_TO_REPAY", 0)
+    with card.pretending(kernels=kernels) as gpu:
+        jobs.run(*flags, *more, "--output_dir", tmp_path / "compiled")
+    out, err = capsys.readouterr()
+    assert "layers     compiled" in out and "failed" not in err
+    jobs.assert_same_run(tmp_path / "compiled", tmp_path / "eager")
+    same_weights(tmp_path / "compiled", tmp_path / "eager")
+    # A layer, shared and not, in training and in evaluation; LoRA's first has no input gradient. And the loss twice.
+    assert not gpu.report()["breaks"] and 3 <= len(gpu.layers) <= most and len(gpu.graphs) == len(gpu.layers) + 2
+    assert {"index_select" in graph.code for graph in gpu.layers} == {True, False}
+    assert all(("varlen_attn" in graph.code) == kernels for graph in gpu.layers)
+
+
+def compiled_net(model, dtype=torch.float32, token_loss=losses.cross_entropy):
+    world, net = parallel.World(dtype=dtype), losses.CausalLoss(model, token_loss)
+    speedups.pack_attention(net, ARGS, world, 256)
+    net.compiler.enable()
+    speedups.wrap_layers(net, ARGS, world)
+    return net, speedups.causal_batcher(net, world, ARGS, block_diag_attn=True, share_prefixes=True)
+
+
+def loss_of(net, batcher, pairs):
+    step = batcher([tiny.row(pairs)])
+    with batcher.world.autocast():
+        loss = sum(net(batch) for batch in step.batches) / step.targets
+    loss.backward()
+    assert not net.compiler.failed
+    return loss
+
+
+def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
+    def z_loss(logits, targets):
+        return F.cross_entropy(logits, targets, reduction="none") + 0.1 * logits.logsumexp(-1) ** 2
+
+    with card.pretending(backend=compile_fx) as gpu:
+        net, batcher = compiled_net(tiny.model("mistral"), token_loss=z_loss)
+        for pairs in (tiny.examples(prefix=7), tiny.examples((30, 4, 11), prefix=9, seed=1)):
+            net.zero_grad()
+            stock = tiny.model("mistral")
+            logits = [stock(torch.tensor(ids)[None]).logits[0, :-1][labels[1:] != -100] for ids, labels in pairs]
+            targets = [torch.tensor(labels[1:][labels[1:] != -100]) for _, labels in pairs]
+            expected = z_loss(torch.cat(logits), torch.cat(targets)).mean()
+            expected.backward()
+            assert tiny.error(loss_of(net, batcher, pairs), expected) < 1e-5
+            assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+    assert len(gpu.graphs) == 2 and not gpu.report()["breaks"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "dtype", "operator", "tolerance"),
+    [
+        ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "flex_attention", 1e-5),
+        ("mixtral", {}, torch.bfloat16, "grouped_mm", 0.15),  # near ties flip experts
+    ],
+)
+def test_softcaps_and_experts_are_inside_the_layers_one_graph(family, changes, dtype, operator, tolerance):
+    stock, pairs = tiny.model(family, **changes), tiny.examples(prefix=7)
+    expected = tiny.stock_loss(stock, pairs)
+    expected.backward()
+    with card.pretending() as gpu:
+        net, batcher = compiled_net(tiny.model(family, **changes), dtype)
+        gpu.graphs.clear()  # flex's trial
+        assert tiny.error(loss_of(net, batcher, pairs), expected) < tolerance
+    assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < tolerance
+    assert not gpu.report()["breaks"] and len(gpu.graphs) == 2
+    assert operator in gpu.layers[0].code and "fallback" not in gpu.layers[0].code
+
+
+def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again():
+    gradients = []
+    with card.pretending() as gpu:
+        net, batcher = compiled_net(tiny.model("gpt2", attn_pdrop=0.5, scale_attn_by_inverse_layer_idx=False))
+        for seed, net.checkpointing in [(0, False), (0, True), (1, False)]:
+            torch.manual_seed(seed)
+            net.zero_grad()
+            loss_of(net, batcher, tiny.examples())
+            gradients.append(tiny.gradient(net))
+    assert tiny.error(gradients[1], gradients[0]) < 1e-6 and tiny.error(gradients[2], gradients[0]) > 0.1
+    assert not gpu.report()["breaks"] and len(gpu.graphs) == 2 and "_flash_attention_forward" in gpu.layers[0].code
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
+def test_diffusion_compiles_its_layers_loss_and_noise(chats, tmp_path, precision, tolerance):
+    flags = ["--model", tiny.save(tmp_path / "model", "roberta"), *chats, "--max_target_length", 16, "--max_steps", 4]
+    flags += ["--self_condition", "logits_mean", "--log_generated_texts", "false", "--global_batch_size", 3]
+    flags += ["--learning_rate", 1e-3]
+    jobs.run(*flags, "--output_dir", tmp_path / "eager", script="train_diffusion")
+    with card.pretending() as gpu:
+        jobs.run(
+            *flags, "--compile", "--precision", precision, "--output_dir", tmp_path / "fast", script="train_diffusion"
+        )
+    jobs.assert_same_run(tmp_path / "fast", tmp_path / "eager", tolerance)
+    noising = [graph for graph in gpu.graphs if "l_noise_" in graph.code]
+    assert len(noising) == 2 and all("softmax" in graph.code for graph in noising)  # with a prediction, and without
+    assert not gpu.report()["breaks"] and len(gpu.layers) <= 3 and len(gpu.graphs) == len(gpu.layers) + 3
+
+
+def failing_from(number):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        if len(graphs) >= number:
+            raise RuntimeError("no compiler\nhere")
+        return aot_eager(graph, inputs)
+
+    return backend
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [failing_from(1), failing_from(3), aot_autograd(fw_compiler=boxed_nop, bw_compiler=failing_from(1))],
+    ids=["at once", "later", "in the backward graph"],
+)
+def test_a_compiler_failure_is_reported_and_leaves_the_same_weights(flags, tmp_path, capsys, backend):
+    flags += ["--gradient_checkpointing"]
+    jobs.run(*flags, "--output_dir", tmp_path / "eager")
+    with card.pretending(backend=backend):
+        jobs.run(*flags, "--compile", "--output_dir", tmp_path / "failed")
+    (note,) = (line for line in capsys.readouterr().err.splitlines() if "compiling the layers failed" in line)
+    assert "no compiler here" in note
+    same_weights(tmp_path / "failed", tmp_path / "eager")
+
+
+def test_an_error_that_is_not_the_compilers_is_raised(capsys):
+    with card.pretending():
+        net, _ = compiled_net(tiny.model())
+        with pytest.raises(RuntimeError, match="size"):
+            net.compiler.run("a sum", lambda a, b: a + b, torch.ones(2), torch.ones(3))
+    assert not net.compiler.failed and "compiling" not in capsys.readouterr().err
