@@ -67,8 +67,12 @@ def _why_not_compiled(run: "Run") -> str | None:
         return None if args.compile else "--compile is false"
     if not _compiles_by_default(run.world.device):
         return "--compile is the default on CUDA only"
-    if run.net.unpackable or args.use_liger_kernel:
-        return "on stock code" if run.net.unpackable else "with Liger's kernels"
+    if run.net.unpackable:  # a loop over tokens, as in some recurrent layers, would be unrolled for each length
+        return "on stock code"
+    if args.use_liger_kernel:
+        return "with Liger's kernels"
+    if run.world.tensor > 1:  # torch fails to trace the backward pass of its tensor-parallel maps
+        return "with --tensor_parallel"
     if _eager_seconds(run) < _SECONDS_TO_REPAY:
         return "the run is too short to repay --compile"
     return None

@@ -201,6 +201,7 @@ def _run_layer(net: Net, forward: Callable[..., object], *args: object, **kwargs
     wanted = tuple(name for name, outputs in collector.items() if isinstance(outputs, list))
     recompute = net.checkpointing and torch.is_grad_enabled()
     output, collected = net.compiler.run("the layers", _layer, forward, wanted, args, kwargs, recompute=recompute)
+    _active_collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
     for name in wanted:
         collector[name] += collected[name]
     return output

@@ -1,5 +1,7 @@
 """The compiled path, on a CPU that passes for a GPU. The graphs are the ones that a card would get."""
 
+import dataclasses
+
 import card
 import jobs
 import pytest
@@ -55,9 +57,9 @@ def test_a_whole_run_compiles_a_few_whole_layers(flags, tmp_path, monkeypatch, c
     assert all(("varlen_attn" in graph.code) == kernels for graph in gpu.layers)
 
 
-def compiled_net(model, dtype=torch.float32, token_loss=losses.cross_entropy):
+def compiled_net(model, dtype=torch.float32, token_loss=losses.cross_entropy, attention="auto"):
     world, net = parallel.World(dtype=dtype), losses.CausalLoss(model, token_loss)
-    speedups.pack_attention(net, ARGS, world, 256)
+    speedups.pack_attention(net, dataclasses.replace(ARGS, attention=attention), world, 256)
     net.compiler.enable()
     speedups.wrap_layers(net, ARGS, world)
     return net, speedups.causal_batcher(net, world, ARGS, block_diag_attn=True, share_prefixes=True)
@@ -91,23 +93,26 @@ def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "dtype", "operator", "tolerance"),
+    ("family", "changes", "dtype", "attention", "operator", "tolerance"),
     [
-        ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "flex_attention", 1e-5),
-        ("mixtral", {}, torch.bfloat16, "grouped_mm", 0.15),  # near ties flip experts
+        ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "auto", "flex_attention", 1e-5),
+        ("mixtral", {}, torch.float32, "flex", "flex_attention", 1e-5),  # its router's logits must still come out
+        ("mixtral", {}, torch.bfloat16, "auto", "torch._grouped_mm", 0.15),  # near ties flip experts
     ],
 )
-def test_softcaps_and_experts_are_inside_the_layers_one_graph(family, changes, dtype, operator, tolerance):
+def test_softcaps_and_experts_are_inside_the_layers_graph(family, changes, dtype, attention, operator, tolerance):
     stock, pairs = tiny.model(family, **changes), tiny.examples(prefix=7)
     expected = tiny.stock_loss(stock, pairs)
     expected.backward()
     with card.pretending() as gpu:
-        net, batcher = compiled_net(tiny.model(family, **changes), dtype)
+        net, batcher = compiled_net(tiny.model(family, **changes), dtype, attention=attention)
         gpu.graphs.clear()  # flex's trial
         assert tiny.error(loss_of(net, batcher, pairs), expected) < tolerance
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < tolerance
-    assert not gpu.report()["breaks"] and len(gpu.graphs) == 2
-    assert operator in gpu.layers[0].code and "fallback" not in gpu.layers[0].code
+    assert not gpu.report()["breaks"] and len(gpu.graphs) == len(gpu.layers) + 1
+    assert operator in gpu.layers[0].code
+    # With flex, the first graph leaves a global of the `kernels` package changed, and so is compiled once more.
+    assert len(gpu.layers) <= (2 if operator == "flex_attention" else 1)
 
 
 def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again():

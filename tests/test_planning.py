@@ -185,8 +185,10 @@ LAYOUTS = {
     "fit": ([], {"free": [40 * ROW, 3 * ROW], "token_bytes": 10**7}),
     "checkpoint": ([], {"free": [40 * ROW, ROW / 2], "token_bytes": 10**7}),
     "compiled": (["--compile", "--gradient_checkpointing", "--share_prefixes", "false"], {}),
-    "tensor": (["--compile", "--tensor_parallel", 2, "--share_prefixes", "false"], {}),
-    "pipeline": (["--pipeline_parallel", 2], {"free": [40 * ROW] * 2, "token_bytes": 10**7}),
+    "pipeline": (
+        ["--compile", "--pipeline_parallel", 2, "--share_prefixes", "false"],
+        {"free": [40 * ROW] * 2, "token_bytes": 10**7},
+    ),
 }
 
 
@@ -210,8 +212,8 @@ def test_several_processes_plan_alike_and_train_as_one(two_processes, name):
     first, second = reports[name]
     assert first["trials"] == second["trials"] and not first["breaks"]
     jobs.assert_same_run(folder / name, folder / "alone")
-    if "--compile" in LAYOUTS[name][0]:
-        assert first["graphs"] == first["layers"] + 1 == 3
+    assert second["layers"] == {"compiled": 2, "pipeline": 1}.get(name, 0)
+    assert second["graphs"] == second["layers"] + ("--compile" in LAYOUTS[name][0])
 
 
 @pytest.mark.slow
