@@ -24,7 +24,7 @@ def fuse(model: Any) -> None:
             continue
         if kind.__name__.removesuffix("RMSNorm") in _FAMILIES and not name.endswith(("q_norm", "k_norm")):
             module.forward = functools.partial(_norm, module)
-        elif kind.__name__.removesuffix("MLP") in _FAMILIES and model.config.hidden_act == "silu":
+        elif kind.__name__.removesuffix("MLP") in _FAMILIES and module.config.hidden_act == "silu":
             module.forward = functools.partial(_mlp, module)
         elif kind.__name__.removesuffix("Attention") in _FAMILIES:
             module.forward = functools.partial(_attention, module)

@@ -43,7 +43,7 @@ class Flops:
             return int((6 if weight.requires_grad else 4) * weight.numel() * (active if weight.dim() == 3 else 1))
 
         heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        width = heads and heads * (vars(config).get("head_dim") or config.hidden_size // heads)
         kinds = getattr(config, "layer_types", None) or ["sliding"] * len(stack)
         return cls(
             sum(cost(weight) for weight in stack.parameters() if weight.dim() > 1),
@@ -158,7 +158,7 @@ class Memory:
         working += 4 * vocabulary * width * size.trains_head
 
         heads = getattr(config, "num_attention_heads", 1)
-        head_dim = getattr(config, "head_dim", None) or width // heads
+        head_dim = vars(config).get("head_dim") or width // heads
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
         # Compiled, or fused by hand on a CPU, a layer keeps fewer tensors. These factors fit an H100's peaks.
