@@ -109,6 +109,7 @@ class RunArguments(MetricArguments, ModelArguments):
     lora_alpha: float = 32.0  # its update is scaled by alpha / rank
     lora_dropout: float = 0.0  # dropout on its input
     lora_target_modules: list[str] = field(default_factory=list)  # such as q_proj (default: the layers' linear maps)
+    lora_target_parameters: list[str] = field(default_factory=list, kw_only=True)  # such as experts.down_proj
     merge_lora: bool = False  # end with a plain model in place of the adapter
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # of the arithmetic; trained weights stay float32

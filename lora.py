@@ -1,8 +1,9 @@
 """LoRA adapters, through peft, which is imported only when there is one."""
 
 import math
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -79,45 +80,84 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     """Wrap the model in a new adapter, which also trains the embeddings of `tokens`."""
     import peft
 
-    names = {module: name for name, module in model.named_modules()}
-    maps = (nn.Linear, transformers.Conv1D)
-    inside = {
-        module: name
-        for layer in parallel.layers(model)
-        for name, module in layer.named_modules()
-        if isinstance(module, maps)
-    }
-    leaves = {name.rpartition(".")[2] for name in inside.values()}
-    clash = any(name.rpartition(".")[2] in leaves for module, name in names.items() if module not in inside)
-    targets = [name for text in args.lora_target_modules for name in text.split(",") if name != "all-linear"]
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
-            raise cli.UserError(
-                f"--lora_target_modules: there is no {target}. Choose from {', '.join(sorted(leaves))}."
-            )
+    towers = parallel.towers(model)
+    unused = {module for tower in towers.values() for module in tower.modules()}
+    names = {module: name for name, module in model.named_modules() if module not in unused}
+    maps, experts = _linear_maps(model), _experts(model)
+    leaves = {name.rpartition(".")[2] for name in maps.values()}
+    # peft matches by suffix, and takes a name such as down_proj to mean the experts too.
+    others = [*(name for module, name in names.items() if module not in maps), *experts.values()]
+    clash = any(_matches(others, leaf) for leaf in leaves)
+    targets, parameters = _split(args.lora_target_modules), _split(args.lora_target_parameters)
+    matrices = [name for name, p in parallel.layers(model).named_parameters() if p.dim() > 1]
+    for flag, asked, known, choices in (
+        ("--lora_target_modules", targets, names.values(), leaves),
+        ("--lora_target_parameters", parameters, matrices, experts.values()),
+    ):
+        if missing := [name for name in asked if not _matches(known, name)]:
+            hint = f"Choose from {', '.join(sorted(set(choices)))}." if choices else "It is for a mixture's experts."
+            raise cli.UserError(f"{flag}: there is no {missing[0]}. {hint}")
+    if parameters and args.lora_dropout:
+        raise cli.UserError("peft has no dropout for --lora_target_parameters. Leave out --lora_dropout.")
 
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embeddings.weight
     tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
     for module in (embeddings, head):
-        if (tokens or tied) and any(f".{names[module]}".endswith(f".{target}") for target in targets):
+        if (tokens or tied) and any(_matches([names[module]], target) for target in targets):
             raise cli.UserError(
                 f"--lora_target_modules can't have {names[module]} here: "
                 + ("the embeddings and the head are tied." if tied else "some of its rows are trained whole.")
             )
+    own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if model.can_generate() else None,
+        # Without a task, peft opens the class that auto_mapping names: the wrapper, not its text model.
+        task_type="CAUSAL_LM" if model.can_generate() and not towers else None,
+        auto_mapping=own_class if towers else None,
         r=args.lora_rank,
         lora_alpha=int(args.lora_alpha) if args.lora_alpha % 1 == 0 else args.lora_alpha,
         lora_dropout=args.lora_dropout,
-        target_modules=targets or sorted(set(inside.values()) if clash else leaves),
-        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in inside),
+        target_modules=targets or sorted(set(maps.values()) if clash else leaves),
+        target_parameters=parameters or None,
+        exclude_modules=rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None,
+        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in maps),
         trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
         revision=args.model_revision,
     )
     if tokens:
         cli.say(f"LoRA also trains the embeddings of {len(tokens)} token(s) that the base model has not learned.")
-    return _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
+    model = _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
+    adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
+    if left := sorted({name for weight, name in experts.items() if weight not in adapted}):
+        cli.notice(f"the adapter leaves out the experts. For them, add --lora_target_parameters {' '.join(left)}")
+    return model
+
+
+def _split(texts: list[str]) -> list[str]:
+    return [name for text in texts for name in text.split(",") if name != "all-linear"]
+
+
+def _matches(names: Iterable[str], suffix: str) -> bool:
+    return any(f".{name}".endswith(f".{suffix}") for name in names)
+
+
+def _linear_maps(model: PreTrainedModel) -> dict[nn.Module, str]:
+    """What an adapter covers by default, each with its name inside its layer."""
+    maps = {}
+    for layer in parallel.layers(model):
+        for name, module in layer.named_modules():
+            owner, _, leaf = name.rpartition(".")
+            # Mamba reads these maps' weights without calling them, so an adapter would be passed over.
+            bypassed = leaf in ("out_proj", "dt_proj") and hasattr(layer.get_submodule(owner), "D")
+            if isinstance(module, nn.Linear | transformers.Conv1D) and leaf != "router" and not bypassed:
+                maps[module] = name
+    return maps
+
+
+def _experts(model: PreTrainedModel) -> dict[nn.Parameter, str]:
+    """A mixture's experts are no modules, but weights (experts, ...), such as experts.down_proj."""
+    named = parallel.layers(model).named_parameters()
+    return {p: ".".join(name.split(".")[-2:]) for name, p in named if p.dim() == 3 and "conv" not in name}
 
 
 def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel":
@@ -160,11 +200,13 @@ def check_continued(model: "PeftModel", args: RunArguments) -> None:
     config = model.peft_config["default"]
     has = {"lora_rank": config.r, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
     wrong = [f"--{name}" for name, value in has.items() if args.changed(name) and getattr(args, name) != value]
-    if {name for text in args.lora_target_modules for name in text.split(",")} not in (set(), config.target_modules):
-        wrong.append("--lora_target_modules")
+    for name in ("target_modules", "target_parameters"):
+        if set(_split(getattr(args, f"lora_{name}"))) not in (set(), set(getattr(config, name) or ())):
+            wrong.append(f"--lora_{name}")
     trained = config.trainable_token_indices or []
     trained = {token for ids in trained.values() for token in ids} if isinstance(trained, dict) else set(trained)
-    if args.added_tokens and not trained >= set(range(model.rows_as_stored, model.config.vocab_size)):
+    new = range(model.rows_as_stored, model.config.get_text_config().vocab_size)
+    if args.added_tokens and not trained >= set(new):
         wrong.append("--added_tokens")
     if wrong := wrong + args.changed("trainable_modules", "freeze_model"):
         raise cli.UserError(

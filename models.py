@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 __all__ = ["describe", "export", "initial_weights", "load_for_inference", "load_model", "vocabulary_size"]
 
 Model: TypeAlias = "PreTrainedModel | PeftModel"
-_AutoClass: TypeAlias = "type[transformers.AutoModelForCausalLM | transformers.AutoModelForMaskedLM]"
+_AutoClass: TypeAlias = "type[transformers.models.auto.auto_factory._BaseAutoModelClass]"
+_LORA_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_parameters")
 # Adds or replaces submodules. The new weights are trained and saved.
 _Extend = Callable[[PreTrainedModel], None] | None
 
@@ -70,7 +71,7 @@ def load_model(
         if tokens is None:
             tokens = lora.unlearned(model, args, tokenizer, stop_token_ids, rows)
         model = lora.add(model, args, tokens)
-    elif unused := args.changed("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"):
+    elif unused := args.changed(*_LORA_FLAGS, "merge_lora"):
         raise cli.UserError(f"{unused[0]} needs --use_lora.")
     else:
         _freeze(model, args)
@@ -136,12 +137,16 @@ def _open(
     tokens = max(tokens, config.get_text_config().vocab_size)
     if base:  # the adapter may have grown the embeddings
         config.get_text_config().vocab_size = vocabulary.stored_config(args, base).get_text_config().vocab_size
-    model, misfits = _skeleton(auto_class or transformers.AutoModelForCausalLM, config, args), set[str]()
+    model, misfits = _skeleton(auto_class or _auto_class(config), config, args), set[str]()
     if weights:
         model, added, misfits = _with_weights(model, args, source, extend)
     else:
         added = _extended(model, extend)
 
+    model.processor_files = {}  # the result goes wherever its base did, so describe() writes them again
+    for name in [source, args.model] if args.model and parallel.towers(model) else []:
+        paths = (vocabulary.find_file(args, name, file) for file in vocabulary.PROCESSOR_FILES)
+        model.processor_files |= {path.name: path.read_bytes() for path in paths if path}
     model.rows_as_stored = model.get_input_embeddings().weight.shape[0]
     if tokens > model.rows_as_stored:  # never fewer: spare rows are padding for speed, and adapters count on them
         with _silenced():
@@ -165,6 +170,16 @@ def _open(
             "To change the architecture, use --from_scratch."
         )
     return model, list(added.values())
+
+
+def _auto_class(config: PreTrainedConfig) -> _AutoClass:
+    """A multimodal model stays in its wrapper. For some, the causal class would drop all but the text model."""
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if wrapper and not config.is_encoder_decoder:
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not causal or wrapper.__name__ in (config.architectures or []):
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _with_weights(
@@ -200,7 +215,7 @@ def _skeleton(auto_class: _AutoClass, config: PreTrainedConfig, args: ModelArgum
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     options = {"dtype": torch.float32, "trust_remote_code": args.trust_remote_code}
-    if getattr(config, "attn_logit_softcapping", None):
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # stock SDPA has no softcap
     # Remote code may set its initial weights anywhere, so only its constructor can be trusted to.
     real = _from_scratch(args) and not type(config).__module__.startswith("transformers.")
@@ -280,6 +295,9 @@ def _freeze(model: Model, args: RunArguments) -> None:
         nn.ModuleList(modules).requires_grad_(True)
     if args.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
+    if towers := parallel.towers(model):
+        nn.ModuleList(towers.values()).requires_grad_(False)  # or weight decay alone would change them
+        cli.say(f"Text does not reach {', '.join(towers)}, so that is kept as it is.")
 
 
 # ---------------------------------------------------------------- from scratch
@@ -337,6 +355,8 @@ def describe(model: Model, folder: Path) -> None:
         transformers.dynamic_module_utils.custom_object_save(model, folder, model.config)  # remote code goes along
     # Beside an adapter, a config.json would make from_pretrained look for whole weights.
     model.config.to_json_file(folder / (vocabulary.BASE_CONFIG if lora.is_adapter(model) else "config.json"))
+    for name, content in getattr(model, "processor_files", {}).items():
+        (folder / name).write_bytes(content)
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
         generation._from_model_config = False  # or its stop tokens would give way to the config's

@@ -135,7 +135,8 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
     recorded = record.logs + record.files
     models = [path for name in _CONFIGS for path in folder.glob(f"checkpoint-*/{name}")]
     strangers = [path for path in models if path.parent.name[11:].isdigit() and path.parent not in checkpoints]
-    disk.check_free(folder, [*_LOGS, *_MODEL, *(os.path.relpath(path, folder) for path in strangers)], recorded)
+    written = [*_LOGS, *_MODEL, *vocabulary.PROCESSOR_FILES]
+    disk.check_free(folder, [*written, *(os.path.relpath(path, folder) for path in strangers)], recorded)
 
     doomed = [folder / name for name in recorded]
     doomed += [path / name for path in checkpoints for name in checkpoint.files(path)]

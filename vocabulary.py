@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -19,6 +20,8 @@ __all__ = [
 ]  # fmt: skip
 
 BASE_CONFIG = "base_config.json"  # beside an adapter: the base model's config as it was trained
+# How a multimodal model prepares images, video and audio. Servers refuse such a model without them.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def hub_options(args: ModelArguments, name: str) -> dict[str, Any]:
@@ -96,28 +99,46 @@ def load_config(args: ModelArguments) -> PreTrainedConfig:
     else:
         base = adapter_base(args)
         config = stored_config(args, base or args.model)
-        if base and (trained := find_file(args, args.model, BASE_CONFIG)):
-            config = type(config).from_json_file(trained)
+        if base:
+            config = _as_adapted(args, config)
         values = config.to_dict()
         if not overrides:
             return config
-        if "num_hidden_layers" in overrides:
-            values.pop("layer_types", None)  # derived from the depth
-        if {"hidden_size", "num_attention_heads"} & overrides.keys():
-            values.pop("head_dim", None)
 
+    text = config.get_text_config()  # a wrapper's sizes are its language model's
+    of_text = values.setdefault("text_config", {}) if text is getattr(config, "text_config", None) else values
+    if "num_hidden_layers" in overrides:
+        of_text.pop("layer_types", None)  # derived from the depth
+    if {"hidden_size", "num_attention_heads"} & overrides.keys():
+        of_text.pop("head_dim", None)
     for key, value in overrides.items():
-        if key in (getattr(config, "rope_parameters", None) or {}):
-            values["rope_parameters"] = values.get("rope_parameters", config.rope_parameters) | {key: value}
-        elif hasattr(config, key):
-            values[config.attribute_map.get(key, key)] = value
+        owners = [(part, own) for part, own in ((config, values), (text, of_text)) if hasattr(part, key)]
+        if key in (getattr(text, "rope_parameters", None) or {}):
+            of_text["rope_parameters"] = of_text.get("rope_parameters", text.rope_parameters) | {key: value}
+        elif owners:
+            for part, own in owners:
+                own[part.attribute_map.get(key, key)] = value
         else:
-            hint = cli.nearest(key, config.to_dict())
+            hint = cli.nearest(key, config.to_dict() | text.to_dict())
             raise cli.UserError(f"--config_overrides: {config.model_type} has no {key}.{hint}")
     with loading("the config with --config_overrides"):
         changed = type(config).from_dict(values)  # built anew, so that derived values follow
     changed.name_or_path = config.name_or_path
     return changed
+
+
+def _as_adapted(args: ModelArguments, config: PreTrainedConfig) -> PreTrainedConfig:
+    """The base's config as the adapter was trained on it, which may have been without a multimodal wrapper."""
+    text = config.get_text_config()
+    if trained := find_file(args, args.model, BASE_CONFIG):
+        alone = json.loads(trained.read_text()).get("model_type") == text.model_type
+        return type(text if alone else config).from_json_file(trained)
+    if text is not config and (weights := find_file(args, args.model, "adapter_model.safetensors")):
+        with loading(str(weights)), safetensors.safe_open(weights, "np") as stored:
+            names = stored.keys()
+        if any(name.startswith("base_model.model.model.layers.") for name in names):
+            return text
+    return config
 
 
 def _parse_overrides(text: str) -> dict[str, Any]:
@@ -149,6 +170,8 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
             name = base
         with loading(f"the tokenizer of {name}"):
             options = hub_options(args, name)
+            if find_file(args, name, "tekken.json"):  # mistral-common's class has no template, and takes no tokens
+                options["mistral_format"] = False
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=args.trust_remote_code, **options
             )
