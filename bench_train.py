@@ -2,39 +2,48 @@
 
 python bench.py train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
 python bench.py train --tokens 131072 --steps 10    # random weights and lengths, so it needs no network
+python bench.py train --shape all                   # on a GPU: one table of real shapes, beside a tuned TRL
 
 Every step is one AdamW update on the same examples, so the first loss and gradient norm should agree.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import cli
 from data_arguments import DataArguments
 
-_Name = Literal["ours", "ours_checkpointing", "trl_default", "trl_packing", "trl_single", "plain"]
+_Name = Literal[
+    "ours", "ours_eager", "ours_checkpointing", "trl_tuned", "trl_default", "trl_packing", "trl_single", "plain"
+]
+_Shape = Literal["all", "llama-1b", "llama-1b-text", "llama-1b-tools", "qwen3-0.6b", "smollm2-135m", "llama-8b-lora"]
 
 
 @dataclass
 class Args(DataArguments):
     """Training benchmark."""
 
-    contestants: list[_Name] = field(default_factory=list)  # (default: ours, plain, and TRL's three if it is installed)
-    tokens: int = 4096  # a step has the examples of this many tokens' worth of packed rows
+    contestants: list[_Name] = field(default_factory=list)  # (default: with --shape, ours, ours_eager and trl_tuned)
+    tokens: int | None = None  # a step's worth of packed rows (default: 4,096, or that of the --shape)
     rounds: int = 2  # turns for each contestant, each in a new process
     steps: int = 3  # timed steps a turn, after one that warms up
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # for all contestants
     plain_batch_size: int = 8  # examples in a padded batch of the plain loop
     train_flags: str = ""  # more flags for train.py, as in --train_flags="--compile"
+    shape: list[_Shape] = field(default_factory=list)  # random weights of these shapes, each with its kind of work
+    memory_cap_gb: float | None = None  # on CUDA, let each contestant use no more than this
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "tokens", "rounds", "steps", "plain_batch_size")
         if self.data and not self.model:
             raise cli.UserError("--data needs --model, for its tokenizer.")
+        if self.shape and self.model:
+            raise cli.UserError("Give either --shape or --model.")
 
 
 import contextlib
+import copy
 import importlib.util
 import json
 import math
@@ -48,11 +57,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
 import batches
+import bench_shapes
 import measure
 import models
 import parallel
@@ -61,48 +70,61 @@ import runs
 import sources
 import train
 import vocabulary
+from bench_shapes import Example, Shape
 
 __all__ = ["Args", "main"]
 
-_Example = dict[str, list[int]]
 _Step = tuple[float, float, float]  # seconds, loss, gradient norm
 _RATE = 2e-5
-# Random Llamas: SmolLM2-135M's shape for a CPU, and TinyLlama's 1.1B for a GPU.
-_SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-_SMALL = dict(zip(_SHAPE, (576, 1536, 30, 9, 3), strict=True), vocab_size=49152, tie_word_embeddings=True)
-_LARGE = dict(zip(_SHAPE, (2048, 5632, 22, 32, 4), strict=True), vocab_size=32000)
 
 
 @dataclass
 class _Job:
     args: Args
     folder: Path
-    examples: list[_Example]
+    examples: list[Example]
     length: int
     world: parallel.World
+    shape: Shape
+
+
+class _Done(Exception):
+    pass
 
 
 # ---------------------------------------------------------------- the contestants
 
 
 def _ours(job: _Job, *more: str) -> list[_Step]:
-    """train.py itself, less its final checkpoint."""
-    flags = ["--model", job.args.model, "--data", job.folder / "examples.jsonl", "--cache_dir", job.args.cache_dir]
-    flags = flags if job.args.cache_dir else flags[:-2]
-    flags += ["--output_dir", job.folder / "run", "--overwrite_output_dir", "--max_seq_length", job.length]
-    flags += ["--global_batch_size", len(job.examples), "--max_steps", job.args.steps + 1, "--learning_rate", _RATE]
+    """train.py itself, set up for a long run and stopped after the timed steps."""
+
+    def stop_when_done(run: runs.Run) -> None:
+        if run.step > job.args.steps:
+            raise _Done
+
+    flags = ["--model", job.args.model, "--data", job.folder / "examples.jsonl", "--max_seq_length", job.length]
+    flags += ["--cache_dir", job.args.cache_dir] if job.args.cache_dir else []
+    flags += ["--output_dir", job.folder / "run", "--overwrite_output_dir", "--use_lora", job.shape.lora]
+    flags += ["--global_batch_size", len(job.examples), "--max_steps", 10**6, "--learning_rate", _RATE]
     flags += ["--lr_scheduler_type", "constant", "--precision", job.args.precision]
-    with mock.patch.object(runs.Run, "save_if_due"), mock.patch.object(runs.Run, "finish"):
+    with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
         train.main(cli.parse(train.Args, [*map(str, flags), *more, *shlex.split(job.args.train_flags)]))
     log = map(json.loads, (job.folder / "run/metrics.jsonl").read_text().splitlines())
     return [(line["tokens"] / line["tokens_per_second"], line["loss"], line["grad_norm"]) for line in log]
 
 
-def _stock_model(job: _Job) -> Any:
+def _stock_model(job: _Job) -> transformers.PreTrainedModel:
+    """Trained weights are float32, as ours are."""
     options = vocabulary.hub_options(job.args, job.args.model)
+    dtype = job.world.dtype if job.shape.lora else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        job.args.model, dtype=torch.float32, use_safetensors=True, **options
+        job.args.model, dtype=dtype, use_safetensors=True, **options
     )
+    if job.shape.lora:
+        import peft
+
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapter)
     return model.to(job.world.device).train()
 
 
@@ -141,22 +163,22 @@ def _plain(job: _Job) -> list[_Step]:
     return steps
 
 
-def _trl(job: _Job, **options: Any) -> list[_Step]:
+def _trl(job: _Job, model: transformers.PreTrainedModel, **options: object) -> list[_Step]:
     trl, datasets = cli.require("trl", "bench"), cli.require("datasets", "bench")
     seconds = []
 
     class Timer(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
+        def on_step_begin(self, *_: object, **__: object) -> None:
             seconds.append(-_clock(job.world.device))
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
+        def on_step_end(self, *_: object, **__: object) -> None:
             seconds[-1] += _clock(job.world.device)
 
     options |= {"max_steps": job.args.steps + 1, "learning_rate": _RATE, "lr_scheduler_type": "constant"}
     options |= {"bf16": job.world.dtype == torch.bfloat16, "use_cpu": job.world.device.type == "cpu"}
     options |= {"max_length": job.length, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
     trainer = trl.SFTTrainer(
-        _stock_model(job),
+        model,
         trl.SFTConfig(str(job.folder / "trl"), gradient_accumulation_steps=len(job.examples), **options),
         train_dataset=datasets.Dataset.from_list(job.examples),
         processing_class=vocabulary.load_tokenizer(job.args),
@@ -167,16 +189,45 @@ def _trl(job: _Job, **options: Any) -> list[_Step]:
     return [(time, line["loss"], line["grad_norm"]) for time, line in zip(seconds, log, strict=True)]
 
 
+def _trl_tuned(job: _Job) -> list[_Step]:
+    """Packed, padding-free, in large passes, with no checkpointing; and on CUDA with Liger.
+
+    Padding-free needs flash-attn. Our attention override stands in, with the boundaries found once a pass.
+    """
+
+    def with_boundaries(module: torch.nn.Module, args: tuple, inputs: patches.Inputs) -> tuple[tuple, patches.Inputs]:
+        _, bounds, longest = patches.get_unpad_data((inputs["position_ids"] == 0).cumsum(1))
+        found = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+        return args, inputs | found
+
+    model, on_cuda = _stock_model(job), job.world.device.type == "cuda"
+    patches.enable_packing(model, max_length=job.length, dtype=job.world.dtype)
+    bare = model.get_base_model() if job.shape.lora else model
+    bare.base_model.register_forward_pre_hook(with_boundaries, with_kwargs=True)
+    if on_cuda:
+        cli.require("liger_kernel", "liger")
+    rows = max(1, job.shape.peer_tokens // job.length)
+    return _trl(
+        job, model, packing=True, padding_free=True, use_liger_kernel=on_cuda, gradient_checkpointing=False,
+        per_device_train_batch_size=rows,
+    )  # fmt: skip
+
+
 def _turn(name: str, job: _Job) -> tuple[list[_Step], float | None]:
     """In a process of its own, so that the peak memory is this contestant's."""
     lean = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    if job.args.memory_cap_gb:
+        total = torch.cuda.mem_get_info(job.world.device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, job.args.memory_cap_gb * 1e9 / total), job.world.device)
     with (job.folder / "output.txt").open("w") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
         steps = {
             "ours": lambda: _ours(job),
+            "ours_eager": lambda: _ours(job, "--compile", "false"),
             "ours_checkpointing": lambda: _ours(job, "--gradient_checkpointing"),
-            "trl_default": lambda: _trl(job),
-            "trl_packing": lambda: _trl(job, packing=True, **lean),
-            "trl_single": lambda: _trl(job, **lean),
+            "trl_tuned": lambda: _trl_tuned(job),
+            "trl_default": lambda: _trl(job, _stock_model(job)),
+            "trl_packing": lambda: _trl(job, _stock_model(job), packing=True, **lean),
+            "trl_single": lambda: _trl(job, _stock_model(job), **lean),
             "plain": lambda: _plain(job),
         }[name]()
     return steps, measure.peak_memory_gb(job.world.device)
@@ -185,35 +236,20 @@ def _turn(name: str, job: _Job) -> tuple[list[_Step], float | None]:
 # ---------------------------------------------------------------- the work, and the machine's limit
 
 
-def _random_model(folder: Path, device: torch.device) -> str:
-    config = transformers.LlamaConfig(**(_SMALL if device.type == "cpu" else _LARGE))
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(folder)
-    return str(folder)
+def _examples(args: Args, shape: Shape, vocab_size: int, length: int) -> list[Example]:
+    tokens = args.tokens or shape.tokens
+    if not args.data:
+        return bench_shapes.examples(shape.work, tokens, length, vocab_size, args.seed)
+    rows = sources.open_data(args, vocabulary.load_tokenizer(args), length, vocab_size).splits["train"]
+    chosen = batches.step_rows(len(rows), 1, math.ceil(tokens / length), args.seed)
+    examples = (example for number in chosen for example in batches.split_row(rows[number]))
+    return [{name: example[name].tolist() for name in ("input_ids", "labels")} for example in examples]
 
 
-def _examples(args: Args, config: Any, length: int) -> list[_Example]:
-    examples: list[_Example] = []
-    if args.data:
-        rows = sources.open_data(args, vocabulary.load_tokenizer(args), length, config.vocab_size).splits["train"]
-        for number in batches.step_rows(len(rows), 1, math.ceil(args.tokens / length), args.seed):
-            for example in batches.split_row(rows[number]):
-                examples.append({name: example[name].tolist() for name in ("input_ids", "labels")})
-        return examples
-    random, left = np.random.default_rng(args.seed), args.tokens
-    while left > 1:  # lengths like those of chats, with the second half of each supervised
-        ids = random.integers(3, config.vocab_size, min(left, length, 2 + int(random.lognormal(5.3, 0.6)))).tolist()
-        examples.append({"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :]})
-        left -= len(ids)
-    return examples
-
-
-def _arithmetic(job: _Job, config: Any, shared: bool) -> int:
+def _arithmetic(job: _Job, config: transformers.PreTrainedConfig, shared: bool) -> int:
     """The FLOPs of a step with no padding and no unsupervised logits; if shared, with each prefix counted once."""
-    model = models.load_model(
-        train.Args(model=job.args.model, dry_run=True), config, vocabulary.load_tokenizer(job.args)
-    )
+    args = train.Args(model=job.args.model, dry_run=True, use_lora=job.shape.lora)
+    model = models.load_model(args, config, vocabulary.load_tokenizer(job.args))
     lists = [row | {"seq_lengths": [len(row["labels"])], "source_ids": [0]} for row in job.examples]
     rows = [{name: np.array(values) for name, values in row.items()} for row in lists]
     batcher = batches.Batcher(job.world, patches.PackingCollator(share_prefixes=shared), size=1)
@@ -230,41 +266,67 @@ def _matrix_rate(world: parallel.World) -> float:
     return 2 * size**3 / statistics.median(times)
 
 
-def main(args: Args) -> None:
-    device = parallel.pick_device()
-    world = parallel.World(device, parallel.pick_dtype(args.precision, device))
-    peers: list[_Name] = ["trl_single", "trl_packing", "trl_default"] if importlib.util.find_spec("trl") else []
-    turns: dict[str, list[Any]] = {name: [] for name in args.contestants or ["ours", *peers, "plain"]}
-    rates = []
+def _contest(args: Args, shape: Shape, world: parallel.World, names: list[_Name]) -> dict[str, float]:
+    """Print one table for one model and its work. Returns each contestant's tokens a second."""
+    turns: dict[str, list[tuple[list[_Step], float | None]]] = {name: [] for name in names}
+    rates, args = [], copy.copy(args)
     with tempfile.TemporaryDirectory() as folder:
-        args.model = args.model or _random_model(Path(folder, "model"), device)
+        args.model = args.model or bench_shapes.save_random_model(shape.config, Path(folder, "model"), world.device)
         config = vocabulary.load_config(args)
         length = vocabulary.sequence_limit(config, args.max_seq_length)
-        job = _Job(args, Path(folder), _examples(args, config, length), length, world)
+        job = _Job(args, Path(folder), _examples(args, shape, config.vocab_size, length), length, world, shape)
         (job.folder / "examples.jsonl").write_text("\n".join(map(json.dumps, job.examples)))
         tokens = sum(len(example["input_ids"]) for example in job.examples)
         flops = {shared: _arithmetic(job, config, shared) for shared in (False, True)}
-        for name in list(turns) * args.rounds:
+        for name in names * args.rounds:
             rates.append(_matrix_rate(world))
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                turns[name].append(process.submit(_turn, name, job).result())
+            torch.cuda.empty_cache()
+            try:
+                with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                    turns[name].append(process.submit(_turn, name, job).result())
+            except torch.OutOfMemoryError:
+                cli.say(f"{name}: out of memory")
+                continue
             cli.say(f"{name}: {', '.join(f'{tokens / step[0]:,.0f}' for step in turns[name][-1][0][1:])} tokens/s")
 
-    rate = statistics.median(rates)
+    rate, peak, device = statistics.median(rates), measure.peak_flops(world), world.device
     machine = torch.cuda.get_device_name() if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
-    cli.say(
-        f"\n{machine}, {world.dtype}, {rate / 1e9:,.0f} GFLOP/s. {len(job.examples)} examples, {tokens:,} tokens.\n"
-    )
-    peak = measure.peak_flops(world)
+    work = f"{len(job.examples)} examples, {tokens:,} tokens"
+    cli.say(f"\n{machine}, {world.dtype}, {rate / 1e9:,.0f} GFLOP/s. {work}.\n")
     cli.say("| | tokens/s | range | share of matrix rate | peak GB | first loss | first norm | last loss |")
     cli.say("| --- " * 8 + "|")
+    medians = {}
     for name, results in turns.items():
+        if not results:
+            continue
         speeds = [tokens / step[0] for steps, _ in results for step in steps[1:]]
-        speed, (first, *_, last) = statistics.median(speeds), results[0][0]
-        done = flops[name.startswith("ours")] * speed / tokens
+        medians[name], (first, *_, last) = statistics.median(speeds), results[0][0]
+        done = flops[name.startswith("ours")] * medians[name] / tokens
         share = f"{done / rate:.0%}" + (f" (MFU {done / peak:.0%})" if peak else "")
         memory = statistics.median(gigabytes or math.nan for _, gigabytes in results)
         cli.say(
-            f"| {name} | {speed:,.0f} | {min(speeds):,.0f}-{max(speeds):,.0f} | {share} | {memory:.2f} "
+            f"| {name} | {medians[name]:,.0f} | {min(speeds):,.0f}-{max(speeds):,.0f} | {share} | {memory:.2f} "
             f"| {first[1]:.5f} | {first[2]:.4f} | {last[1]:.5f} |"
         )
+    return medians
+
+
+def main(args: Args) -> None:
+    device = parallel.pick_device()
+    world = parallel.World(device, parallel.pick_dtype(args.precision, device))
+    if args.memory_cap_gb and device.type != "cuda":
+        raise cli.UserError("--memory_cap_gb needs CUDA.")
+    if not args.shape:
+        peers: list[_Name] = ["trl_single", "trl_packing", "trl_default"] if importlib.util.find_spec("trl") else []
+        config = bench_shapes.SMOLLM2 if device.type == "cpu" else bench_shapes.TINYLLAMA
+        _contest(args, Shape(config, "short", tokens=4096), world, args.contestants or ["ours", *peers, "plain"])
+        return
+
+    names, results = args.contestants or ["ours", "ours_eager", "trl_tuned"], {}
+    for shape in bench_shapes.SHAPES if "all" in args.shape else args.shape:
+        cli.say(f"\n{shape}")
+        results[shape] = _contest(args, bench_shapes.SHAPES[shape], world, names)
+    cli.say(f"\n| tokens/s | {' | '.join(names)} | {names[0]} over {names[-1]} |\n{'| --- ' * (len(names) + 2)}|")
+    for shape, medians in results.items():
+        speeds = [medians.get(name, math.nan) for name in names]
+        cli.say(f"| {shape} | {' | '.join(f'{speed:,.0f}' for speed in speeds)} | {speeds[0] / speeds[-1]:.2f}× |")

@@ -78,7 +78,8 @@ def as_net(module: nn.Module) -> Net:
     """Any module with a .model serves as a net. It becomes one in place, keeping what it has."""
     if not isinstance(module, Net):
         own = {name: value for name, value in module._modules.items() if hasattr(Net, name)}
-        module.__class__ = type(type(module).__name__, (type(module), Net), own)
+        bases = (Net,) if type(module) is nn.Module else (type(module), Net)
+        module.__class__ = type(type(module).__name__, bases, own)
         vars(module).update({"compiler": Compiler(), "weights": {}} | vars(module))
     assert isinstance(module, Net)
     return module

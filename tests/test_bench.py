@@ -1,29 +1,58 @@
 """The benchmarks run, and their contestants do the same work. Nothing here looks at a time."""
 
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import jobs
 import pytest
 
+import bench_shapes
 import bench_train
 
+pytestmark = pytest.mark.slow
+TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
-def test_all_contestants_get_the_same_loss_and_gradient(monkeypatch, capsys):
+
+@pytest.fixture
+def tables(monkeypatch, capsys):
+    """Run the benchmark in this process. Returns each table's rows."""
     pytest.importorskip("trl")
     monkeypatch.setattr(bench_train, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(bench_train, "_matrix_rate", lambda _: 1e9)
-    shape = {
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "vocab_size": 99,
-    }
-    for size in ("_SMALL", "_LARGE"):
-        monkeypatch.setattr(bench_train, size, shape)
-    jobs.run("--tokens", 1500, "--max_seq_length", 512, "--rounds", 1, "--precision", "fp32", script="bench_train")
-    table = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
-    assert [row[0].strip() for row in table] == ["ours", "trl_single", "trl_packing", "trl_default", "plain"]
+    monkeypatch.setattr(bench_shapes, "SMOLLM2", bench_shapes.SMOLLM2 | TINY)
+    for shape in bench_shapes.SHAPES.values():
+        monkeypatch.setattr(shape, "config", shape.config | TINY)
+
+    def run(*flags):
+        jobs.run("--tokens", 1500, "--max_seq_length", 512, "--rounds", 1, *flags, script="bench_train")
+        blocks = [block.splitlines() for block in capsys.readouterr().out.split("\n\n") if block.startswith("|")]
+        return [[[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]] for lines in blocks]
+
+    return run
+
+
+def test_all_contestants_get_the_same_loss_and_gradient(tables):
+    (table,) = tables()
+    assert [row[0] for row in table] == ["ours", "trl_single", "trl_packing", "trl_default", "plain"]
     results = [[float(cell) for cell in row[-3:]] for row in table]
     for first, norm, last in results:
         assert [first, norm, last] == pytest.approx(results[0], rel=1e-3) and norm > 0 and last < first
+
+
+def test_one_command_gives_a_table_of_every_shape_beside_the_tuned_trl(tables):
+    *each, summary = tables("--shape", "all", "--steps", 1, "--contestants", "ours", "trl_tuned")
+    assert [row[0] for row in summary] == list(typing.get_args(bench_train._Shape))[1:]
+    for (name, *speeds, _), (ours, theirs) in zip(summary, each, strict=True):
+        assert speeds == [ours[1], theirs[1]]
+        compared = slice(-3, -2 if "lora" in name else None)  # the two adapters start from other random numbers
+        assert list(map(float, ours[compared])) == pytest.approx(list(map(float, theirs[compared])), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("work", "length", "supervised"), [("chats", 520, 0.6), ("text", 2048, 1), ("tools", 750, 0.08)]
+)
+def test_generated_work_has_the_stated_lengths(work, length, supervised):
+    labels = [example["labels"] for example in bench_shapes.examples(work, 500_000, 2048, 99, seed=0)]
+    flat = [label != -100 for example in labels for label in example]
+    assert (len(flat) / len(labels), sum(flat) / len(flat)) == pytest.approx((length, supervised), rel=0.08)

@@ -1,6 +1,11 @@
 """The examples of docs/forking.md, taken from the page itself."""
 
+import json
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 
 import datasets
 import jobs
@@ -15,19 +20,26 @@ import batches
 PAGE = (jobs.ROOT / "docs/forking.md").read_text()
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, flags=re.DOTALL)
+def blocks(language, page=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", page, flags=re.DOTALL)
 
 
-def forked():
-    source = (jobs.ROOT / "train.py").read_text()
-    for diff in blocks("diff"):
-        assert len(re.findall(r"^\+.", diff, flags=re.MULTILINE)) <= 10
-        for hunk in diff.split("@@\n"):
-            old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-    return source
+def fork(heading, folder, monkeypatch):
+    """Write a copy of train.py with that section's diff applied. Returns the module's name."""
+    source, (diff,) = (
+        (jobs.ROOT / "train.py").read_text(),
+        blocks("diff", PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]),
+    )
+    added = re.findall(r"^\+.*", diff, flags=re.MULTILINE)
+    assert len(added) < 25 and not re.search(r"\._(?!_init__)", "".join(added))
+    for hunk in diff.split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    name = "fork_" + heading.split()[-1].lower()
+    (folder / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(folder)
+    return name
 
 
 @pytest.fixture
@@ -37,30 +49,109 @@ def packed(model_dir, chats, tmp_path):
 
 
 def pairs_of(packed):
-    return [(one["input_ids"], one["labels"]) for row in packed.with_format("numpy") for one in batches.split_row(row)]
+    examples = (example for row in packed.with_format("numpy") for example in batches.split_row(row))
+    return [(one["input_ids"], one.get("labels", one["input_ids"])) for one in examples]
 
 
-def test_a_copy_of_train_takes_a_z_loss_and_lion_and_resumes(model_dir, packed, tmp_path, monkeypatch):
-    (tmp_path / "my_train.py").write_text(forked())
-    monkeypatch.syspath_prepend(tmp_path)
-    flags = ["--model", model_dir, "--data", tmp_path / "packed", "--output_dir", tmp_path / "run", "--z_loss", 0.1]
-    flags += ["--global_batch_size", len(packed), "--max_steps", 4, "--save_steps", 2, "--max_grad_norm", 0]
-    flags += ["--learning_rate", 1e-2, "--lr_scheduler_type", "constant", "--precision", "fp32"]
+def trained(script, flags, folder):
+    """The losses of four steps on all the data, stopped and resumed half-way."""
+    flags = [*flags, "--output_dir", folder / "run", "--global_batch_size", 99, "--micro_batch_size", 4]
+    flags += ["--max_steps", 4, "--save_steps", 2, "--max_grad_norm", 0, "--lr_scheduler_type", "constant"]
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
-        jobs.run(*flags, script="my_train")
-    jobs.run(*flags, script="my_train")
+        jobs.run(*flags, "--learning_rate", 1e-2, script=script)
+    jobs.run(*flags, "--learning_rate", 1e-2, script=script)
+    return [line["loss"] for line in jobs.records(folder / "run")]
 
-    stock, pairs, expected = tiny.model(), pairs_of(packed), []
-    means = {weight: 0 for weight in stock.parameters()}
+
+def plain_loop(pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(model.parameters(), lr=1e-2)]):
+    """token_loss(the example's number, its tokens, its logits, which of them have a target, the targets)."""
+    model, history = tiny.model(), []
+    stepping = optimizers(model)
     for _ in range(4):
-        logits = torch.cat([stock(torch.tensor(ids)[None]).logits[0, :-1][labels[1:] != -100] for ids, labels in pairs])
-        targets = torch.cat([torch.tensor(labels[1:][labels[1:] != -100]) for _, labels in pairs])
-        loss = F.cross_entropy(logits, targets) + 0.1 * logits.logsumexp(-1).square().mean()
-        expected.append(loss.item())
-        for weight, gradient in zip(means, torch.autograd.grad(loss, list(means)), strict=True):
-            weight.data -= 1e-2 * (0.9 * means[weight] + 0.1 * gradient).sign()
-            means[weight] = 0.99 * means[weight] + 0.01 * gradient
-    assert [line["loss"] for line in jobs.records(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
+        parts = []
+        for number, (ids, labels) in enumerate(pairs):
+            ids, labels = torch.tensor(ids)[None], torch.tensor(labels[1:])
+            scored = labels != -100
+            parts.append(token_loss(number, ids, model(ids).logits[0, :-1][scored], scored, labels[scored]))
+        loss = torch.cat(parts).mean()
+        history.append(loss.item())
+        model.zero_grad()
+        loss.backward()
+        for optimizer in stepping:
+            optimizer.step()
+    return history
+
+
+@pytest.mark.slow
+def test_the_first_command_works_as_typed(model_dir, tmp_path):
+    for path in jobs.ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    shutil.copytree(jobs.ROOT / "examples", tmp_path / "examples")
+    script = blocks("bash")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_dir)  # to spare the download
+    script = script.replace("python ", f"{shlex.quote(sys.executable)} ")
+    env = jobs.ENV | {"PYTHONPATH": "", "HF_HOME": str(tmp_path / "home")}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(jobs.records(tmp_path / "runs/mine")) == 5
+
+
+@pytest.mark.slow
+def test_a_z_loss(model_dir, chats, packed, tmp_path, monkeypatch):
+    def z_loss(number, ids, logits, scored, targets):
+        return F.cross_entropy(logits, targets, reduction="none") + 0.1 * logits.logsumexp(-1) ** 2
+
+    flags = ["--model", model_dir, *chats, "--optim", "sgd", "--z_loss", 0.1]
+    got = trained(fork("Another token loss", tmp_path, monkeypatch), flags, tmp_path)
+    assert got == pytest.approx(plain_loop(pairs_of(packed), z_loss), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [["--train_on", "all"], ["--attention", "stock"]], ids=["shared targets", "stock"])
+def test_a_weight_for_each_example(model_dir, chats, tmp_path, monkeypatch, more):
+    with open(chats[1]) as lines:
+        records = [json.loads(line) | {"quality": number % 5 / 2} for number, line in enumerate(lines)]
+    (tmp_path / "rated.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--model", model_dir, "--data", tmp_path / "rated.jsonl", *chats[2:], "--extra_columns", "quality"]
+    jobs.run(*flags, *more * ("all" in more), "--output_dir", tmp_path / "packed", script="pack_data")
+    rows = datasets.load_from_disk(tmp_path / "packed")["train"]
+    qualities = [records[number]["quality"] for row in rows for number in row["example_ids"]]
+
+    def weighted(number, ids, logits, scored, targets):
+        return qualities[number] * F.cross_entropy(logits, targets, reduction="none")
+
+    got = trained(fork("A weight for each example", tmp_path, monkeypatch), [*flags, *more, "--optim", "sgd"], tmp_path)
+    assert got == pytest.approx(plain_loop(pairs_of(rows), weighted), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_distillation_from_a_larger_teacher(model_dir, chats, packed, tmp_path, monkeypatch):
+    teacher = tiny.model("gemma2", hidden_size=64).eval()
+
+    def kl(number, ids, logits, scored, targets):
+        wanted = teacher(ids).logits[0, :-1][scored].softmax(-1).detach()
+        return F.kl_div(logits.log_softmax(-1), wanted, reduction="none").sum(-1)
+
+    flags = ["--model", model_dir, *chats, "--optim", "sgd"]
+    flags += ["--teacher", tiny.save(tmp_path / "teacher", "gemma2", hidden_size=64)]
+    got = trained(fork("Distillation", tmp_path, monkeypatch), flags, tmp_path)
+    assert got == pytest.approx(plain_loop(pairs_of(packed), kl), rel=1e-5)
+    assert jobs.weights(tmp_path / "run").keys() == jobs.weights(model_dir).keys()  # the teacher is not saved
+
+
+@pytest.mark.slow
+def test_muon(model_dir, chats, packed, tmp_path, monkeypatch):
+    def optimizers(model):
+        matrices = [p for p in model.model.layers.parameters() if p.dim() == 2]
+        rest = [p for p in model.parameters() if p not in set(matrices)]
+        muon = torch.optim.Muon(matrices, lr=1e-2, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+        return [muon, torch.optim.AdamW(rest, lr=1e-2, weight_decay=0)]
+
+    def plain(number, ids, logits, scored, targets):
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    got = trained(fork("Muon", tmp_path, monkeypatch), ["--model", model_dir, *chats], tmp_path)
+    # Muon orthogonalises in bf16, which magnifies the last digit of a gradient.
+    assert got == pytest.approx(plain_loop(pairs_of(packed), plain, optimizers), rel=2e-4)
 
 
 def test_patches_alone_gives_trainer_exact_packing(packed, tmp_path):

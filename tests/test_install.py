@@ -130,6 +130,35 @@ def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
     assert "packtrain bench|export|generate|pack_data|train|" in launch(site, tmp_path).stdout
 
 
+# A module imports from its own group and those after it.
+GROUPS = {
+    "scripts": "train train_diffusion train_dpo pack_data generate export census bench launcher packtrain hatch_build "
+    "bench_train bench_loss bench_data bench_diffusion bench_dpo",
+    "benchmarks' helpers": "bench_shapes",
+    "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation",
+    "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress",
+    "inference": "decoding metrics outputs terminal",
+    "data, model": "inputs records record_fields shapes chat_formats token_files templates tokenizing tokenize_records "
+    "prompts sources cache packing packed_folder vocabulary models lora",
+    "distributed": "parallel model_parallel checkpoint nets compiling families",
+    "flags": "arguments data_arguments diffusion_arguments",
+    "cli": "cli disk",
+    "patches": "patches",
+}
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
+def test_imports_point_down(path):
+    level = {name: index for index, names in enumerate(GROUPS.values()) for name in names.split()}
+    tree, imported = ast.parse(path.read_text()), set()
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]  # never run
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            imported |= {node.module} if isinstance(node, ast.ImportFrom) else {name.name for name in node.names}
+    assert not [name for name in imported & level.keys() if level[name] < level[path.stem]]
+    assert path.stem in level, "give the new module a group"
+
+
 def test_patches_imports_nothing_of_the_project():
     nodes = ast.walk(ast.parse((jobs.ROOT / "patches.py").read_text()))
     imports = [ast.unparse(node).split()[1] for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]

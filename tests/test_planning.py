@@ -202,6 +202,8 @@ def two_processes(tmp_path_factory, chats):
         name: {"flags": [*flags, *more, "--output_dir", folder / name], "card": options}
         for name, (more, options) in LAYOUTS.items()
     }
+    jobs.run(*flags, "--output_dir", folder / "fork alone", script="test_nets")
+    plans["fork"] = {"flags": [*flags, "--output_dir", folder / "fork"], "script": "test_nets"}
     return folder, jobs.launch(folder, plans, 2)
 
 
@@ -221,3 +223,11 @@ def test_several_processes_try_the_worst_pass_up_to_what_the_smallest_card_holds
     _, reports = two_processes
     assert reports["fit"][0]["trials"] == [[160, False], [320, False]]
     assert reports["checkpoint"][0]["trials"] == [[160, False], [160, True], [320, True], [640, True]]
+
+
+@pytest.mark.slow
+def test_a_nets_own_parameters_are_sharded_with_the_model(two_processes):
+    folder, _ = two_processes
+    jobs.assert_same_run(folder / "fork", folder / "fork alone")
+    got, expected = (jobs.weights(folder / name)["sharpness"] for name in ("fork", "fork alone"))
+    assert abs(got - expected) < 1e-6 and abs(got - 0.7) > 1e-4

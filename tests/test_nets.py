@@ -1,0 +1,154 @@
+"""What a fork can count on: a Batch that knows its examples, and a Net whose own parameters are trained and saved."""
+
+import jobs
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import batches
+import cli
+import losses
+import optimization
+import parallel
+import patches
+import speedups
+import train
+from arguments import RunArguments
+
+ARGS, WORLD = RunArguments(model="unused", dry_run=True), parallel.World()
+EXAMPLE = st.builds(
+    lambda n, rest: [7] * n + rest, st.integers(0, 9), st.lists(st.integers(0, 2), min_size=2, max_size=5)
+)
+
+
+@given(st.lists(st.lists(EXAMPLE, min_size=1, max_size=3), min_size=1, max_size=3), st.booleans(), st.booleans())
+def test_each_target_knows_its_example_and_position(groups, separate, share):
+    examples, rows = [ids for group in groups for ids in group], []
+    for group in groups:
+        numbers = np.arange(len(group)) + sum(len(row["seq_lengths"]) for row in rows)
+        row = tiny.row([(np.array(ids), np.where(np.array(ids) == 2, -100, ids)) for ids in group])
+        rows.append(row | {"example_ids": numbers, "source_ids": numbers % 2, "score": numbers / 4})
+    batch = batches.Batcher(WORLD, patches.PackingCollator(separate, share), size=3).collate(rows)
+
+    found = zip(
+        batch.example_ids[batch.examples].tolist(), batch.positions.tolist(), batch.targets.tolist(), strict=True
+    )
+    first = set(range(len(examples))) if separate else {int(row["example_ids"][0]) for row in rows}
+    expected = [(n, i, token) for n, ids in enumerate(examples) for i, token in enumerate(ids) if i or n not in first]
+    assert sorted(found) == [target for target in expected if target[2] != 2]
+    assert torch.equal(batch.columns["score"], batch.example_ids / 4)
+    assert torch.equal(batch.source_ids, batch.example_ids % 2)
+    if separate:
+        assert torch.equal(batch.inputs["position_ids"][0, batch.at] + 1, batch.positions)
+    if batch.distinct is not None:
+        assert all(torch.equal(x[batch.distinct][batch.copies], x) for x in (batch.at, batch.targets))
+
+
+def packed(family, make=losses.CausalLoss):
+    net = make(tiny.model(family), train.token_loss)
+    speedups.pack_attention(net, ARGS, WORLD, 256)
+    return net, speedups.causal_batcher(net, WORLD, ARGS, block_diag_attn=True, share_prefixes=True)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi", "bloom"])
+def test_any_function_of_an_examples_log_probability_is_exact(family):
+    (net, batcher), stock, pairs = packed(family), tiny.model(family), tiny.examples(prefix=8)
+    expected = torch.stack([-tiny.stock_loss(stock, [pair]) * (pair[1][1:] != -100).sum() for pair in pairs])
+    got = torch.zeros(len(pairs))
+    for batch in batcher([tiny.row(pairs)]).batches:
+        got = got.index_add(0, batch.example_ids, net.log_probs(batch))
+    for values in (got, expected):
+        (values / 50).softmax(0).square().sum().backward()
+    assert tiny.error(got, expected) < 1e-5 and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["mixtral", "bloom"])
+def test_a_batch_is_also_the_flat_dict_of_the_first_release(family):
+    net, batcher = packed(family)
+    batch = batcher([tiny.row(tiny.examples(prefix=8))]).batches[0]
+    loss, doubled = net(batch), {"counts": 2 * batch["counts"]}
+    assert sum(batch["per_example"]) == len(batch["targets"]) == len(batch["sources"]) == len(batch["at"])
+    for changed in (batch | doubled, {**batch, **doubled}):
+        assert tiny.error(net(changed), 2 * loss) < 1e-6
+    batch["targets"] = torch.arange(len(batch["targets"])) % 9
+    assert tiny.error(net(batch), net(dict(batch))) < 1e-6 < tiny.error(net(batch), loss)
+
+
+class Tempered(losses.CausalLoss):
+    """A parameter inside the token loss, a frozen one, and a buffer that changes."""
+
+    def __init__(self, model, token_loss):
+        super().__init__(model, lambda logits, targets: token_loss(logits * self.sharpness + self.shift, targets))
+        self.sharpness = nn.Parameter(torch.full((1,), 0.7))
+        self.shift = nn.Parameter(torch.linspace(0, 1, tiny.VOCAB), requires_grad=False)
+        self.register_buffer("passes", torch.zeros(1))
+
+    def loss(self, batch):
+        self.passes += 1
+        return super().loss(batch)
+
+
+def main(args):
+    """This file as a fork of train.py, for jobs.run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(losses, "CausalLoss", Tempered)
+        return train.main(args)
+
+
+Args = train.Args
+
+
+def test_a_nets_own_parameter_is_placed_and_gets_its_gradient():
+    (net, batcher), stock, pairs = packed("llama", Tempered), tiny.model(), tiny.examples()
+    parallel.shard(net, WORLD, ARGS, initial=None)
+    net(batcher([tiny.row(pairs)]).batches[0]).backward()
+    sharpness = torch.full((1,), 0.7, requires_grad=True)
+    for ids, labels in pairs:
+        logits = stock(torch.tensor(ids)[None]).logits[0, :-1] * sharpness + torch.linspace(0, 1, tiny.VOCAB)
+        F.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum").backward()
+    assert tiny.error(net.weights["net.sharpness"].grad, sharpness.grad) < 1e-5
+    assert tiny.error(tiny.gradient(net.model), tiny.gradient(stock)) < 1e-5
+
+
+def test_a_parameter_that_could_not_be_trained_is_refused():
+    net, _ = packed("llama")
+    parallel.shard(net, WORLD, ARGS, initial=None)
+    net.late = nn.Parameter(torch.ones(()))
+    with pytest.raises(cli.UserError, match=r"late was added after parallel\.shard"):
+        optimization.parameter_groups(net, 1e-3, 0.0)
+    for world, message in [(parallel.World(mesh=object()), "the shape"), (parallel.World(pipeline=2), "no stage")]:
+        with pytest.raises(cli.UserError, match=message):
+            parallel.shard(net, world, ARGS, initial=None)
+
+
+def test_a_plain_module_with_a_model_serves_as_a_net():
+    net = nn.Module()
+    net.model, net.scale = tiny.model(), nn.Parameter(torch.full((2,), 3.0))
+    with parallel.place(net, WORLD, ARGS, initial=None):
+        pass
+    assert net.weights["net.scale"] is net.scale and net.scale.tolist() == [3, 3]
+    net.scale.grad = torch.tensor([3.0, 4.0])
+    assert optimization.clip_gradients(net, WORLD, 1.0) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["--use_lora"]], ids=str)
+def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats, tmp_path, more):
+    flags = ["--model", model_dir, *chats, "--split", "8,1,1", "--max_steps", 4, "--save_steps", 2, *more]
+    flags += ["--learning_rate", 1e-2]
+    metrics = jobs.run(*flags, "--output_dir", tmp_path / "whole", script=__name__)
+    with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
+        jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
+    jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
+    whole = jobs.weights(tmp_path / "whole")
+    torch.testing.assert_close(jobs.weights(tmp_path / "resumed"), whole, rtol=0, atol=0)
+    assert abs(whole["sharpness"] - 0.7) > 1e-4 and whole["passes"] == 4 and whole["shift"][-1] == 1
+
+    last, (validation,), (test,) = (jobs.records(tmp_path / "whole", split) for split in (None, "validation", "test"))
+    logged = (last[-1]["loss"], validation["eval_loss"], test["eval_loss"])
+    assert (metrics["loss"], metrics["eval_loss"], metrics["test_loss"]) == logged
