@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
 
-.PHONY: install demo test lint
+.PHONY: install demo quick test lint
 
 install: .venv/.core
 
@@ -14,6 +14,9 @@ demo: .venv/.core
 		--max_seq_length 256 --global_batch_size 2 --num_train_epochs 2 --learning_rate 3e-4
 	@echo "After:"
 	$(BIN)/python generate.py --model runs/demo $(ASK)
+
+quick: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow"
 
 test: .venv/.dev
 	$(BIN)/python -m pytest

@@ -266,9 +266,9 @@ def _matrix_rate(world: parallel.World) -> float:
     return 2 * size**3 / statistics.median(times)
 
 
-def _contest(args: Args, shape: Shape, world: parallel.World, names: list[_Name]) -> dict[str, float]:
+def _contest(args: Args, shape: Shape, world: parallel.World, names: list[_Name]) -> dict[_Name, float]:
     """Print one table for one model and its work. Returns each contestant's tokens a second."""
-    turns: dict[str, list[tuple[list[_Step], float | None]]] = {name: [] for name in names}
+    turns: dict[_Name, list[tuple[list[_Step], float | None]]] = {name: [] for name in names}
     rates, args = [], copy.copy(args)
     with tempfile.TemporaryDirectory() as folder:
         args.model = args.model or bench_shapes.save_random_model(shape.config, Path(folder, "model"), world.device)
