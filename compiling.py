@@ -1,6 +1,7 @@
 """torch.compile for work whose lengths change at every call, with eager code to fall back on."""
 
 import functools
+import gc
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -69,6 +70,7 @@ class Compiler:
             if is_out_of_memory(error):
                 raise
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        gc.collect()  # on torch 2.11, a checkpoint that raised keeps its hooks until it is collected
         result = call(function)  # an error that is not the compiler's comes again here
         self.failed.add(part)
         cli.notice(f"compiling {part} failed, so the run goes on without, more slowly. {reason}")
