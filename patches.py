@@ -33,6 +33,7 @@ __all__ = ["PackingCollator", "enable_packing", "get_seqlens_in_batch", "get_unp
 
 _IGNORE = -100
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
+_NAMESPACE = __name__.replace(".", "_")  # of the operators below; a copy of this file keeps its own
 _log = logging.getLogger("packtrain")
 Inputs = dict[str, Any]  # a model's keyword arguments
 
@@ -290,7 +291,7 @@ def _keep_operands(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None
 def _operator(function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
     operands = "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? seed, "
     operands += "bool causal, float scale, SymInt? window, float? softcap, float dropout"
-    name = f"{__name__.replace('.', '_')}::{function.__name__}"  # a copy of this file keeps its own
+    name = f"{_NAMESPACE}::{function.__name__}"
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema.format(operands))
 
 
@@ -348,20 +349,29 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     return output[0].transpose(0, 1)
 
 
+@torch.library.custom_op(f"{_NAMESPACE}::key_ranges", mutates_args=())
+def _key_ranges(cu_q: Tensor, cu_k: Tensor, queries: int, padded: int, causal: bool, window: int) -> list[Tensor]:
+    """The first and last key that each query sees, (padded,). An operator, or Inductor would try to fuse it."""
+    query = torch.arange(padded, device=cu_q.device).clamp(max=queries - 1)
+    example = torch.searchsorted(cu_q, query, right=True)  # counted from 1
+    first, last = cu_k[example - 1], cu_k[example] - 1
+    own = last - (cu_q[example] - 1 - query)
+    if window:
+        first, last = first.maximum(own - window + 1), last.minimum(own + window - 1)
+    return [first.int(), (own if causal else last).int()]
+
+
+_key_ranges.register_fake(lambda cu_q, cu_k, queries, padded, *_: [cu_q.new_empty(padded).int() for _ in range(2)])
+
+
 def _block_mask(queries: int, keys: int, call: _Call, size: int = 128) -> flex_attention.BlockMask:
     """Each query sees one run of keys, so the blocks to visit follow from the boundaries, with no T × K mask."""
-    arange = functools.partial(torch.arange, device=call.cu_q.device)
-    query = arange((queries + size - 1) // size * size).clamp(max=queries - 1)  # whole blocks
-    example = torch.searchsorted(call.cu_q, query, right=True)  # counted from 1
-    first, last = call.cu_k[example - 1], call.cu_k[example] - 1
-    own = last - (call.cu_q[example] - 1 - query)
-    if call.window:
-        first, last = first.maximum(own - call.window + 1), last.minimum(own + call.window - 1)
-    first, last = first.int(), (own if call.causal else last).int()
-
+    padded = (queries + size - 1) // size * size
+    first, last = _key_ranges(call.cu_q, call.cu_k, queries, padded, call.causal, call.window or 0)
     start, stop = first.view(-1, size)[:, 0] // size, last.view(-1, size)[:, -1] // size + 1
     key_blocks = (keys + size - 1) // size
-    visited = (start[:, None] + arange(key_blocks)) % key_blocks  # only each row's first stop - start are read
+    # Only each row's first stop - start are read.
+    visited = (start[:, None] + torch.arange(key_blocks, device=start.device)) % key_blocks
     return flex_attention.BlockMask.from_kv_blocks(
         (stop - start).int()[None, None], visited.int()[None, None], BLOCK_SIZE=size, seq_lengths=(queries, keys),
         mask_mod=lambda batch, head, i, j: (first[i] <= j) & (j <= last[i]),
