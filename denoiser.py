@@ -122,10 +122,11 @@ class Denoiser(Net):
         super().__init__(model)
         numbers = 2**27 if torch.cuda.is_available() else 2**24  # in a chunk: enough for products at full speed
         self.specials = specials
+        families.after_head(self.bare)  # measured now, as compiled code will ask for it
         self.chunk_size = chunk_size or max(128, numbers // model.config.vocab_size)
         self.settings: Settings = read_settings(model.config) or Settings()
         for module in model.modules():
-            if hasattr(module, "is_causal"):  # set here, as Falcon passes no arguments on to its attention
+            if hasattr(module, "is_causal"):  # set here, as some models pass no arguments on to their attention
                 module.is_causal = self.settings.is_causal
         embeddings = self.bare.get_input_embeddings()
         if not is_shifted(model.config) and type(embeddings) is nn.Embedding and not torch.cuda.is_available():

@@ -1,8 +1,105 @@
 """How model types differ. It is found from the model where it can be, and checked against the stock code."""
 
-from transformers import PreTrainedConfig
+import copy
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+
+import patches
+from patches import Bounds, Inputs
 
 __all__: list[str] = []
+
+# ---------------------------------------------------------------- parts
+
+
+def text_modules(model: PreTrainedModel) -> list[Any]:
+    """All but a multimodal model's towers, which text never passes through."""
+    own = type(model.config), type(model.config.get_text_config())
+    towers = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) not in own]
+    in_towers = {module for tower in towers for module in tower.modules()}
+    return [module for module in model.modules() if module not in in_towers]
+
+
+def setting(config: PreTrainedConfig, *names: str, default: int = 0) -> int:
+    """The first of these that is a positive number; where layers differ, the usual one. It never raises."""
+    for name in names:
+        value = vars(config).get(config.attribute_map.get(name, name))  # as an attribute, one that differs raises
+        value = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(value, int) and value > 0:
+            return value
+    return default
+
+
+@dataclass
+class Shape:
+    """A layer's sizes, near enough for estimates."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    inner: int  # of the feed-forward blocks that a token passes through
+    active: float  # the share of the experts that it uses
+    window: int | None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Shape":
+        get = functools.partial(setting, config.get_text_config())
+        width, heads = get("hidden_size", "d_model", default=1), get("num_attention_heads")
+        experts, top_k = get(*_EXPERTS, default=1), get(*_TOP_K, default=1)
+        inner = get("moe_intermediate_size", "intermediate_size", default=4 * width) * (top_k if experts > 1 else 1)
+        head_dim = get("qk_head_dim", "head_dim", default=width // (heads or 1))
+        kv_heads, window = get("num_key_value_heads", default=heads), get("sliding_window") or None
+        return cls(width, heads, kv_heads, head_dim, inner, min(1, top_k / experts), window)
+
+
+def has_dropout(model: PreTrainedModel) -> bool:
+    """Whether a training pass draws random numbers."""
+    for module in text_modules(model):
+        rates = [rate for name, rate in vars(module).items() if re.search("dropout|jitter|layerdrop", name)]
+        if any(isinstance(p, float) and p > 0 for p in ([module.p] if isinstance(module, nn.Dropout) else rates)):
+            return True
+    return False
+
+
+def has_llama_forward(module: nn.Module, kind: str) -> bool:
+    """Whether this is Llama's RMSNorm, MLP or Attention under another name."""
+    name, home = type(module).__name__.removesuffix(kind), type(module).__module__
+    return home.startswith("transformers.") and name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+
+# ---------------------------------------------------------------- layouts
+
+# Compared with one process under each layout. Other families share state between layers, or weights between heads.
+_SPLIT_BOTH_WAYS = patches._EXACT_FAMILIES | {"granite", "ministral", "ministral3", "qwen3_moe", "smollm3"}
+_SPLIT = {
+    "--tensor_parallel": _SPLIT_BOTH_WAYS,
+    "--pipeline_parallel": _SPLIT_BOTH_WAYS
+    | {"deepseek_v3", "glm4_moe", "gpt_oss", "granitemoehybrid", "lfm2", "olmo2", "olmo3", "qwen3_5_text"},
+}
+# Tensor parallelism splits the maps into a block by output, and the map out of it by input.
+INTO_BLOCK = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"}
+OUT_OF_BLOCK = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
+
+
+def why_not_split(config: PreTrainedConfig, flag: str) -> str | None:
+    return None if config.model_type in _SPLIT[flag] else f"{config.model_type} is not among the families that take it"
+
+
+def as_layer_output(config: PreTrainedConfig, hidden: Tensor) -> Tensor | tuple[Tensor]:
+    return (hidden,) if config.model_type == "falcon" else hidden
+
 
 # ---------------------------------------------------------------- positions
 
@@ -10,3 +107,288 @@ __all__: list[str] = []
 def is_encoder(config: PreTrainedConfig) -> bool:
     """Whether diffusion opens it as a masked model, whose output i predicts token i."""
     return "roberta" in config.model_type
+
+
+def _positions_after_padding(bounds: Bounds, input_ids: Tensor, pad: int) -> Tensor:
+    """RoBERTa and its kin count an example's tokens from pad + 1, and leave the padding token out."""
+    assert bounds.positions is not None
+    real, tokens = input_ids[0] != pad, torch.arange(input_ids.shape[1], device=input_ids.device)
+    ends = torch.searchsorted(bounds.cu_q, tokens, right=True)
+    own = tokens + (bounds.cu_k - bounds.cu_q)[ends]  # each token's place among the K keys
+    counts = F.pad((real if bounds.key_index is None else real[bounds.key_index]).cumsum(0), (1, 0))
+    return (pad + real * (counts[own + 1] - counts[own - bounds.positions[0]]))[None]
+
+
+class _Temperature:
+    """Llama 4 scales a query by its place in the row. This makes that its place in the example."""
+
+    def __init__(self, attention: Any) -> None:
+        self.floor, self.scale = attention.floor_scale, attention.attn_scale
+
+    def __call__(self, query: Tensor, positions: Tensor) -> Tensor:
+        places = torch.stack([positions[0], torch.arange(query.shape[2], device=query.device)])
+        right, given = torch.log1p(torch.floor((places.float() + 1) / self.floor)) * self.scale + 1
+        return query * (right / given)[:, None]
+
+
+def _in_chunks(bounds: Bounds, size: int) -> Bounds:
+    """Each chunk as an example of its own. Those wholly inside a shared prefix have no queries, and are left out."""
+    if bounds.max_k <= size:
+        return replace(bounds)
+    whole, chunks, index = _lengths(bounds), patches._Lengths([], []), []
+    for queries, keys, end in zip(whole.queries, whole.keys, itertools.accumulate(whole.keys), strict=True):
+        for start in range(end - keys + (keys - queries) // size * size, end, size):
+            index.append(torch.arange(start, stop := min(start + size, end)))
+            chunks.queries.append(stop - max(start, end - queries))
+            chunks.keys.append(stop - start)
+    on_host = [patches._cumulative(torch.tensor(x)) for x in (chunks.queries, chunks.keys)] + [torch.cat(index)]
+    cu_q, cu_k, kept = (x.to(bounds.cu_q.device, non_blocking=True) for x in on_host)
+    key_index = None if bounds.key_index is None else bounds.key_index[kept]
+    return Bounds(cu_q, cu_k, max(chunks.queries), size, chunks, key_index, bounds.positions)
+
+
+def _lengths(bounds: Bounds) -> patches._Lengths:
+    return bounds.lengths or patches._Lengths(bounds.cu_q.diff().tolist(), bounds.cu_k.diff().tolist())
+
+
+# ---------------------------------------------------------------- packing
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a model is packed exactly."""
+
+    attention_apart: bool = False  # its attention chooses keys or adds a bias, so it runs as the mixers do
+    shares_prefixes: bool = True
+
+
+def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """patches.install(), and what it leaves to others. Returns the kernel, or None if no module uses one."""
+    text = model.config.get_text_config()
+    stock, first_time = text._attn_implementation, not hasattr(model, "packed_kernel")
+    chosen = patches.install(model, kernel, device, dtype)
+    model.packing, modules = how, text_modules(model)
+    for module in _token_mixers(modules, how.attention_apart):
+        if not isinstance(module, _Apart):
+            module.__class__ = _apart(module.__class__)
+            vars(module).update(text_config=text, stock_attention=stock)
+    for module in modules:
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            vars(module)["mend_query"] = _Temperature(module)
+    counting = (m.padding_idx for m in modules if hasattr(m, "create_position_ids_from_input_ids"))
+    pad = next(counting, None) if model.can_generate() else None  # diffusion gives an encoder its own positions
+    for module in dict.fromkeys([model, model.base_model]) if first_time else ():
+        module.register_forward_pre_hook(functools.partial(_start_pass, pad), with_kwargs=True)
+    attends = not how.attention_apart and any(hasattr(m, "packed_kernel") for m in modules[1:] if not _is_mixer(m))
+    return chosen if attends else None
+
+
+def _start_pass(pad: int | None, model: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
+    bounds = getattr(kwargs.get("attention_mask"), "bounds", None)
+    if bounds is None or bounds is running.bounds:
+        return args, kwargs
+    running.bounds, config = bounds, model.config.get_text_config()
+    if size := setting(config, "attention_chunk_size"):
+        bounds.in_chunks = _in_chunks(bounds, size)
+    kinds = getattr(config, "layer_types", None) or ()
+    if "indexed_attention" in kinds and hasattr(masking_utils, "create_compression_mask"):
+        # Sparse attention's mask is a count of the tokens so far, which no mask function is asked for.
+        counts = tuple(torch.arange(n + 1, device=bounds.cu_q.device)[None] for n in _lengths(bounds).keys)
+        masks = {"indexed_attention": _EachExample(counts), "full_attention": bounds, "linear_attention": None}
+        masks["sliding_attention"] = replace(bounds, window=setting(config, "sliding_window"))
+        kwargs = kwargs | {"attention_mask": masks}
+    if pad is not None and bounds.positions is not None:
+        kwargs = kwargs | {"position_ids": _positions_after_padding(bounds, kwargs["input_ids"], pad)}
+    return args, kwargs
+
+
+# ---------------------------------------------------------------- recurrent and convolutional mixers
+
+
+class _Running:
+    """The pass that is under way. Mixers are given no mask, so a layer that is recomputed must put its own back."""
+
+    bounds: Bounds | None = None
+
+
+running = _Running()
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    if hasattr(module, "gradient_checkpointing") or isinstance(module, nn.ModuleList):  # a whole layer, or more
+        return False
+    return "LightningAttention" in type(module).__name__ or any(isinstance(m, nn.Conv1d) for m in module.children())
+
+
+def _token_mixers(modules: list[nn.Module], attention_too: bool) -> Iterator[Any]:
+    inside: set[nn.Module] = set()
+    for module in modules:
+        attends = type(module).__name__.endswith(("Attention", "MLA"))
+        if module not in inside and (_is_mixer(module) or (attention_too and attends)):
+            inside.update(module.modules())
+            yield module
+
+
+def runs_apart(module: nn.Module) -> bool:
+    """Whether some part of it runs example by example."""
+    return any(isinstance(part, _Apart) for part in module.modules())
+
+
+@dataclass
+class _EachExample:
+    """An argument with a value for each example, such as the keys that an earlier layer chose."""
+
+    values: tuple[object, ...]
+
+
+class _Apart(nn.Module):
+    """A stock module that is given one whole example at a time, while the rest of its layer stays packed."""
+
+    text_config: PreTrainedConfig
+    stock_attention: str
+
+    @torch.compiler.disable
+    def forward(self, *args: object, **kwargs: object) -> object:
+        config, bounds = self.text_config, running.bounds
+        if config._attn_implementation != "packed" or bounds is None:
+            return super().forward(*args, **kwargs)
+        lengths = _lengths(bounds)
+        given = tree_map(functools.partial(_split, bounds, lengths), (args, kwargs))
+        outputs = []
+        config._attn_implementation_internal = self.stock_attention
+        try:
+            for i, length in enumerate(lengths.keys):
+                its_args, its_kwargs = tree_map(functools.partial(self._for_example, i, length), given)
+                outputs.append(super().forward(*its_args, **its_kwargs))
+        finally:
+            config._attn_implementation_internal = "packed"
+        hidden, *rest = zip(*(x if isinstance(x, tuple) else (x,) for x in outputs), strict=True)
+        joined = torch.cat([x[:, -queries:] for x, queries in zip(hidden, lengths.queries, strict=True)], 1)
+        return (joined, *(None if x[0] is None else _EachExample(x) for x in rest)) if rest else joined
+
+    def _for_example(self, index: int, length: int, x: object) -> object:
+        if isinstance(x, _EachExample):
+            return x.values[index]
+        if not isinstance(x, Bounds):
+            return x
+        if _is_mixer(self):
+            return None
+        hidden = torch.ones(length, length, dtype=torch.bool, device=x.cu_q.device)
+        hidden = hidden.triu(1) | hidden.tril(-(x.window or length))
+        return torch.where(hidden, -torch.inf, 0.0)[None, None]
+
+
+def _split(bounds: Bounds, lengths: patches._Lengths, x: object) -> object:
+    """A tensor over the pass's tokens, (..., 1, T, ...), into the examples, with any shared prefix written out."""
+    if not isinstance(x, Tensor):
+        return x
+    if hasattr(x, "bounds"):  # the mask as it came in
+        return None
+    sizes = list(itertools.pairwise(x.shape))
+    if (1, sum(lengths.queries)) not in sizes:
+        return x
+    dim = sizes.index((1, sum(lengths.queries))) + 1
+    whole = x if bounds.key_index is None else x.index_select(dim, bounds.key_index)
+    return _EachExample(whole.split(lengths.keys, dim))
+
+
+@functools.cache
+def _apart(stock: type) -> type:
+    """A class and not a patched instance, so that compiled layers of one kind still share their graphs."""
+    return type(stock.__name__, (_Apart, stock), {"__module__": stock.__module__})
+
+
+# ---------------------------------------------------------------- the head
+
+
+def up_to_head(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Run the stock model but for its head. Returns the head's input (T, d), and the router logits of any loss."""
+    head, taken = model.get_output_embeddings(), []
+
+    def take(hidden: Tensor) -> Tensor:
+        taken.append(hidden)
+        return hidden.new_zeros(1, 0, setting(model.config.get_text_config(), "vocab_size"))
+
+    own = vars(head).get("forward")
+    head.forward = take
+    try:
+        output = model(**inputs)
+    finally:
+        del head.forward
+        if own:
+            head.forward = own
+    return taken[0][0], output.router_logits if isinstance(output.get("aux_loss"), Tensor) else ()
+
+
+def before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """A masked model is run as far as its last hidden state, which is a block short of its head."""
+    if is_encoder(model.config) and type(model).__name__.endswith("ForMaskedLM"):
+        return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
+    return hidden
+
+
+@dataclass(frozen=True)
+class AfterHead:
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+def after_head(model: PreTrainedModel) -> AfterHead:
+    """Measured by having the head answer with a ramp. Raises ValueError if neither a scale nor a softcap fits."""
+    if "after_head" not in vars(model):
+        model.after_head = _fit_ramp(model) if isinstance(model, PreTrainedModel) else AfterHead()
+    return model.after_head
+
+
+def _fit_ramp(model: PreTrainedModel) -> AfterHead:
+    points = torch.tensor([2.0**-30, 2.0**60, *range(-90, 90, 7)], dtype=torch.float64, device="cpu")
+    vocabulary = setting(model.config.get_text_config(), "vocab_size")
+    head, ramp = model.get_output_embeddings(), points[None, :, None]
+
+    def hollow(module: nn.Module) -> Any:
+        """The code on the way to the head, with no weights. So it runs wherever those are, and draws nothing."""
+        if module is head:
+            return MagicMock(return_value=ramp.expand(-1, -1, vocabulary))
+        if all(part is not head for part in module.modules()):
+            scales = {name: x for name, x in vars(module).items() if isinstance(x, float)}
+            return MagicMock(**scales) if isinstance(module, PreTrainedModel) else MagicMock(return_value=ramp)
+        shell = copy.copy(module)
+        shell._modules = {name: child and hollow(child) for name, child in module._modules.items()}
+        return shell
+
+    try:
+        logits = type(model).forward(hollow(model), input_ids=torch.zeros(1, len(points), dtype=torch.long)).logits
+        slope, top = (float(f"{float(x):.8g}") for x in (logits[0, 0, 0] / points[0], logits[0, 1, 0]))
+        fit = AfterHead(slope, top if top < 1e9 else None)
+        if logits.shape[-1] == vocabulary and torch.allclose(logits.double(), fit(points)[:, None], rtol=1e-5, atol=0):
+            return fit
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        pass
+    raise ValueError("its logits are not its head's output under a scale or a softcap")
+
+
+# ---------------------------------------------------------------- experts
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
+
+def router_weight(model: PreTrainedModel) -> float:
+    """The coefficient of the stock router loss."""
+    owners = vars(model), vars(model.config.get_text_config())
+    return next((own[name] for own in owners for name in ("router_aux_loss_coef", "aux_loss_coef") if name in own), 0.0)
+
+
+def experts_per_token(model: PreTrainedModel) -> int:
+    return vars(model).get("num_experts_per_tok") or setting(model.config.get_text_config(), *_TOP_K)
+
+
+def expert_blocks(model: PreTrainedModel) -> list[Any]:
+    """The modules that hold all of a layer's experts, and can run them in one grouped product."""
+    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "down_proj")]

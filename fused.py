@@ -11,22 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-__all__ = ["fuse"]
+from families import has_llama_forward
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")  # whose modules are Llama's under another name
+__all__ = ["fuse"]
 
 
 def fuse(model: Any) -> None:
     """Replace the forward of the modules that have a leaner twin here."""
     for name, module in model.named_modules():
-        kind = type(module)
-        if not kind.__module__.startswith("transformers."):
-            continue
-        if kind.__name__.removesuffix("RMSNorm") in _FAMILIES and not name.endswith(("q_norm", "k_norm")):
+        if has_llama_forward(module, "RMSNorm") and not name.endswith(("q_norm", "k_norm")):
             module.forward = functools.partial(_norm, module)
-        elif kind.__name__.removesuffix("MLP") in _FAMILIES and module.config.hidden_act == "silu":
+        elif has_llama_forward(module, "MLP") and module.config.hidden_act == "silu":
             module.forward = functools.partial(_mlp, module)
-        elif kind.__name__.removesuffix("Attention") in _FAMILIES:
+        elif has_llama_forward(module, "Attention"):
             module.forward = functools.partial(_attention, module)
 
 
@@ -48,9 +45,7 @@ def _attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **k
     if hasattr(module, "q_norm"):
         q, k = module.q_norm(q), module.k_norm(k)
     q, k = (_Rotary.apply(x, *position_embeddings) for x in (q, k))
-    window = module.config.sliding_window if module.config.model_type == "mistral" else None
-    kwargs |= {"sliding_window": getattr(module, "sliding_window", window), "scaling": module.scaling}
-    kwargs |= {"dropout": module.attention_dropout if module.training else 0.0}
+    kwargs |= {"scaling": module.scaling, "dropout": module.attention_dropout if module.training else 0.0}
     output, _ = AttentionInterface()["packed"](module, *(x.transpose(1, 2) for x in (q, k, v)), **kwargs)
     return module.o_proj(output.flatten(2)), None
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers import PreTrainedModel
 
+import families
 from compiling import Compiler, mark_dynamic
 from nets import Batch, Net
 
@@ -39,59 +39,54 @@ class CausalLoss(Net):
             return self.bare.base_model(**self._inputs(batch)).last_hidden_state
         if self.training:
             return self.loss(batch)
-        return self._token_losses(batch, self._run_model(batch), cross_entropy)
+        return self._token_losses(batch, cross_entropy)
 
     def loss(self, batch: Batch) -> Tensor:
         """The sum of token_loss times batch.weights, with any router loss."""
-        output, config = self._run_model(batch), self.bare.config.get_text_config()
         if self.unpackable:
-            total = (self._token_losses(batch, output, self.token_loss) * batch.weights).sum()
+            output = self.bare(**self._inputs(batch))
+            total = (self.token_loss(output.logits[0, batch.at].float(), batch.targets) * batch.weights).sum()
             if output.get("aux_loss") is not None:
-                total = total + getattr(config, "router_aux_loss_coef", 0.0) * output.aux_loss * batch.weights.sum()
+                total = total + families.router_weight(self.bare) * output.aux_loss * batch.weights.sum()
             return total
 
-        hidden, targets = _distinct(batch, output)
+        states, router_logits = families.up_to_head(self.bare, batch.inputs)
+        hidden, targets = _distinct(batch, states)
         weights = batch.weights.float()
         if batch.copies is not None:  # a target that is computed once counts for all its copies
             weights = weights.new_zeros(len(targets)).index_add(0, batch.copies, weights)
         total, _ = chunked_loss(self.bare, hidden, targets, self.token_loss, weights, compiler=self.compiler)
-        if output.get("router_logits"):
-            total = total + _router_loss(config, output.router_logits, batch)
-        return total
+        return total + _router_loss(self.bare, router_logits, batch) if router_logits else total
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """The last hidden state that predicts each target, (N, d)."""
-        return self.bare.base_model(**self._inputs(batch)).last_hidden_state[0].index_select(0, batch.at)
+        """The last hidden state that predicts each target, as the head takes it, (N, d)."""
+        return families.up_to_head(self.bare, self._inputs(batch))[0].index_select(0, batch.at)
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Each example's summed log-probability of its targets, (E,). Any function of them can be a loss."""
-        return -batch.sum_by_example(self._token_losses(batch, self._run_model(batch), cross_entropy))
+        return -batch.sum_by_example(self._token_losses(batch, cross_entropy))
 
     def _inputs(self, batch: Batch) -> dict[str, object]:
         return {"input_ids": batch.inputs["input_ids"], "use_cache": False} if self.unpackable else batch.inputs
 
-    def _run_model(self, batch: Batch) -> ModelOutput:
-        """Up to the head; or on stock code, through it."""
-        model = self.bare if self.unpackable else self.bare.base_model
-        return model(**self._inputs(batch))
-
-    def _token_losses(self, batch: Batch, output: ModelOutput, token_loss: _TokenLoss) -> Tensor:
+    def _token_losses(self, batch: Batch, token_loss: _TokenLoss) -> Tensor:
         if self.unpackable:
-            return token_loss(output.logits[0, batch.at].float(), batch.targets)
-        losses = _each_loss(self.bare, *_distinct(batch, output), token_loss, None, self.compiler)
+            return token_loss(self.bare(**self._inputs(batch)).logits[0, batch.at].float(), batch.targets)
+        states = families.up_to_head(self.bare, batch.inputs)[0]
+        losses = _each_loss(self.bare, *_distinct(batch, states), token_loss, None, self.compiler)
         return losses if batch.copies is None else losses[batch.copies]
 
 
-def _distinct(batch: Batch, output: ModelOutput) -> tuple[Tensor, Tensor]:
+def _distinct(batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
     """The hidden states (n, d) and their targets (n,), with each that a shared prefix repeats taken once."""
     once = slice(None) if batch.distinct is None else batch.distinct
-    return output.last_hidden_state[0].index_select(0, batch.at[once]), batch.targets[once]
+    return states.index_select(0, batch.at[once]), batch.targets[once]
 
 
-def _router_loss(config: PreTrainedConfig, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
-    """Mixtral's balancing loss is not a sum over tokens. Take it per example, weighted by its supervised tokens."""
+def _router_loss(model: PreTrainedModel, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
+    """The balancing loss is not a sum over tokens. Take it per example, weighted by its supervised tokens."""
     probabilities = torch.stack(tuple(router_logits)).softmax(-1).float()  # (layers, T, experts)
-    chosen = probabilities.topk(config.num_experts_per_tok).indices
+    chosen = probabilities.topk(families.experts_per_token(model)).indices
     picks = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
     both = torch.stack([probabilities.mean(0), picks.mean(0)], 1)  # (T, 2, experts)
     if "key_index" in batch.inputs:
@@ -101,24 +96,10 @@ def _router_loss(config: PreTrainedConfig, router_logits: Sequence[Tensor], batc
     owners = torch.repeat_interleave(lengths, output_size=len(both))  # given the size, it waits for no device
     means = both.new_zeros(len(lengths), *both.shape[1:]).index_add(0, owners, both) / lengths[:, None, None]
     each = both.shape[2] * (means[:, 0] * means[:, 1]).sum(-1)
-    return config.router_aux_loss_coef * (each[batch.sequences] * batch.weights).sum()
+    return families.router_weight(model) * (each[batch.sequences] * batch.weights).sum()
 
 
 # ---------------------------------------------------------------- the head
-
-
-def _before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    if "roberta" in model.config.model_type:
-        return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
-    return hidden
-
-
-def _after_head(config: PreTrainedConfig, logits: Tensor) -> Tensor:
-    if config.model_type == "cohere":
-        return logits * config.logit_scale
-    if config.model_type in ("gemma2", "gemma3_text") and (cap := config.final_logit_softcapping):
-        return torch.tanh(logits / cap) * cap
-    return logits
 
 
 def product_dtype(weight: Tensor) -> torch.dtype:
@@ -137,17 +118,17 @@ def pad_vocabulary(x: Tensor, dim: int) -> Tensor:
 
 def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """What the stock model makes of its last hidden states, in float32."""
-    head, hidden = model.get_output_embeddings(), _before_head(model, hidden)
+    head, hidden = model.get_output_embeddings(), families.before_head(model, hidden)
     if type(head) is not nn.Linear:
-        return _after_head(model.config, head(hidden).float())
+        return families.after_head(model)(head(hidden).float())
     raw = F.linear(hidden, pad_vocabulary(head.weight.to(product_dtype(head.weight)), 0))
-    return _finish(model.config, raw, len(head.weight), head.bias)
+    return _finish(families.after_head(model), raw, len(head.weight), head.bias)
 
 
-def _finish(config: PreTrainedConfig, raw: Tensor, vocabulary: int, bias: Tensor | None) -> Tensor:
+def _finish(after: families.AfterHead, raw: Tensor, vocabulary: int, bias: Tensor | None) -> Tensor:
     """From the head's product to float32 logits. The padding ends here, so no loss ever sees it."""
     logits = (raw if raw.shape[-1] == vocabulary else raw[..., :vocabulary]).float()
-    return _after_head(config, logits if bias is None else logits + bias)
+    return after(logits if bias is None else logits + bias)
 
 
 def chunked_loss(
@@ -164,7 +145,7 @@ def chunked_loss(
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
     head = _Head.of(model, targets, token_loss, chunk_size, compiler)
     if head and torch.is_grad_enabled() and not weights.requires_grad:
-        return _SummedLoss.apply(_before_head(model, hidden), head.weight, head.bias, targets, weights, head)
+        return _SummedLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, weights, head)
     losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler)
     return (losses * weights).sum(), losses.detach()
 
@@ -179,12 +160,12 @@ def _each_loss(
 ) -> Tensor:
     """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
     if head := _Head.of(model, targets, token_loss, chunk_size, compiler):
-        return _EachLoss.apply(_before_head(model, hidden), head.weight, head.bias, targets, head)
+        return _EachLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, head)
 
     def one_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
         return token_loss(logits(model, hidden), targets)
 
-    size = chunk_size or chunk_rows(model.config.vocab_size, hidden.device, compiled=False)
+    size = chunk_size or chunk_rows(model.config.get_text_config().vocab_size, hidden.device, compiled=False)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
@@ -200,7 +181,7 @@ def chunk_rows(vocabulary: int, device: torch.device, compiled: bool) -> int:
 class _Head:
     """A linear head and a token loss, differentiated by hand so that one chunk of logits exists at a time."""
 
-    config: PreTrainedConfig
+    after: families.AfterHead
     weight: Tensor  # (vocabulary, d)
     bias: Tensor | None
     dtype: torch.dtype  # of the products
@@ -229,7 +210,7 @@ class _Head:
         if torch.is_grad_enabled() and token_loss(sample, targets[:1]).requires_grad:
             return None
         chunk_size = chunk_size or chunk_rows(len(weight), weight.device, compiler.compiles(_PART))
-        return cls(model.config, weight, bias, product_dtype(weight), token_loss, chunk_size, compiler)
+        return cls(families.after_head(model), weight, bias, product_dtype(weight), token_loss, chunk_size, compiler)
 
     def run(
         self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
@@ -273,9 +254,9 @@ class _Head:
         return torch.cat(losses), raw
 
     def _loss_of(self) -> _TokenLoss:
-        config, vocabulary, token_loss = self.config, len(self.weight), self.token_loss
+        after, vocabulary, token_loss = self.after, len(self.weight), self.token_loss
         bias = None if self.bias is None else self.bias.detach()
-        return lambda raw, targets: token_loss(_finish(config, raw, vocabulary, bias), targets)
+        return lambda raw, targets: token_loss(_finish(after, raw, vocabulary, bias), targets)
 
 
 def _loss_and_gradient(

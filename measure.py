@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import cli
+import families
 import losses
 import parallel
 from arguments import RunArguments
@@ -35,20 +36,17 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Flops":
         """Call before the model is split."""
-        config, stack = model.config.get_text_config(), parallel.layers(model)
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-        active = getattr(config, "num_experts_per_tok", 1) / experts
+        shape, stack, head = families.Shape.of(model.config), parallel.layers(model), model.get_output_embeddings()
 
         def cost(weight: torch.Tensor) -> int:  # a frozen weight saves one product of three
-            return int((6 if weight.requires_grad else 4) * weight.numel() * (active if weight.dim() == 3 else 1))
+            return int((6 if weight.requires_grad else 4) * weight.numel() * (shape.active if weight.dim() == 3 else 1))
 
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (vars(config).get("head_dim") or config.hidden_size // heads)
-        kinds = getattr(config, "layer_types", None) or ["sliding"] * len(stack)
+        kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding"] * len(stack)
+        attending = [kind for kind in kinds if not any(word in kind for word in ("linear", "conv", "mamba"))]
         return cls(
             sum(cost(weight) for weight in stack.parameters() if weight.dim() > 1),
-            sum(cost(weight) for weight in model.get_output_embeddings().parameters()),
-            [(12 * width, getattr(config, "sliding_window", None) if "sliding" in kind else None) for kind in kinds],
+            sum(cost(weight) for weight in head.parameters()) if head is not None else 0,
+            [(12 * shape.heads * shape.head_dim, shape.window if "sliding" in kind else None) for kind in attending],
         )
 
     def __call__(self, batch: Batch | Mapping[str, object]) -> int:
@@ -141,7 +139,7 @@ class Memory:
 
     @classmethod
     def of(cls, net: Net, size: Size, world: World, optim: str, offload: bool) -> "Memory":
-        config, depth = net.model.config.get_text_config(), max(1, len(parallel.layers(net.model)))
+        shape, depth = families.Shape.of(net.model.config), max(1, len(parallel.layers(net.model)))
         item, frozen = world.dtype.itemsize, size.weights - size.trained
         frozen_item = 2 if world.dtype == torch.bfloat16 else 4
         shards = world.mesh["shard"].size() if world.mesh else 1
@@ -152,19 +150,17 @@ class Memory:
             working = gathered * (item + (item + 4) * size.trained / size.weights)
         else:  # autocast keeps a half-precision copy of each float32 weight
             working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
-        width, vocabulary, compiled = config.hidden_size, config.vocab_size, net.compiler.enabled
+        width, compiled = shape.width, net.compiler.enabled
+        vocabulary = families.setting(net.model.config.get_text_config(), "vocab_size", default=1)
         chunk = losses.chunk_rows(vocabulary, world.device, compiled) * vocabulary
         working += chunk * (2 * item if compiled else 4 if world.device.type == "cpu" else 16)
         working += 4 * vocabulary * width * size.trains_head
 
-        heads = getattr(config, "num_attention_heads", 1)
-        head_dim = vars(config).get("head_dim") or width // heads
-        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
         # Compiled, or fused by hand on a CPU, a layer keeps fewer tensors. These factors fit an H100's peaks.
         wide, deep = (8, 3) if compiled or world.device.type == "cpu" else (14, 4)
-        layer = item * (wide * (width + heads * head_dim) / 2 + deep * inner / world.tensor)
-        key_and_value = 2 * item * head_dim * (getattr(config, "num_key_value_heads", None) or heads)
+        layer = item * (wide * (width + shape.heads * shape.head_dim) / 2 + deep * shape.inner / world.tensor)
+        # A module that runs example by example computes a shared prefix for each.
+        key_and_value = layer / 2 if families.runs_apart(net) else 2 * item * shape.head_dim * shape.kv_heads
         return cls(
             weights=share * (8 * size.trained + frozen_item * frozen),
             optimizer=share * 8 * size.trained * optim.startswith("adamw"),

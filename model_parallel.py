@@ -1,5 +1,6 @@
 """Tensor and pipeline parallelism. With neither, the functions here do nothing but call the model."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import cli
+import families
 import parallel
 from nets import Batch, Net
 from parallel import World
@@ -33,10 +35,6 @@ def split(net: Net, world: World) -> None:
 
 # ---------------------------------------------------------------- tensor parallel
 
-# Maps into a block are split by output, and the map out of it by input: one all-reduce a block.
-_INTO = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"}
-_OUT_OF = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
-
 
 def split_tensors(net: Net, world: World) -> None:
     """Share out each layer's linear maps between the ranks of a tensor-parallel group."""
@@ -48,10 +46,11 @@ def split_tensors(net: Net, world: World) -> None:
         maps = {name: child for name, child in block.named_children() if isinstance(_plain(child), nn.Linear)}
         norms = {name: child for name, child in block.named_children() if "norm" in name}
         # Fused maps interleave their parts, and Cohere's norms have weights for each head. There, gather the outputs.
-        paired = maps.keys() <= _INTO | _OUT_OF and all(p.dim() == 1 for n in norms.values() for p in n.parameters())
+        paired = maps.keys() <= families.INTO_BLOCK | families.OUT_OF_BLOCK
+        paired = paired and all(p.dim() == 1 for n in norms.values() for p in n.parameters())
         plan: dict[str, ParallelStyle] = {}
         for name, child in maps.items():
-            by_input = paired and name in _OUT_OF
+            by_input = paired and name in families.OUT_OF_BLOCK
             sizes.append(_plain(child).get_parameter("weight").shape[by_input])  # (outputs, inputs)
             for part in _parts(name, child, by_input):
                 colwise = ColwiseParallel(output_layouts=None if paired else Replicate())
@@ -86,8 +85,8 @@ def _parts(name: str, module: nn.Module, by_input: bool) -> list[str]:
 
 
 def _require_known_family(net: Net, flag: str) -> None:
-    if net.unpackable:
-        raise cli.UserError(f"{flag} can't be trusted with this model: {net.unpackable}. Sharding alone works.")
+    if reason := net.unpackable or families.why_not_split(net.model.config, flag):
+        raise cli.UserError(f"{flag} can't be trusted with this model: {reason}. Sharding alone works.")
 
 
 # ---------------------------------------------------------------- pipeline parallel
@@ -123,7 +122,7 @@ def split_layers(net: Net, world: World) -> None:
     net.ends_group = dist.new_subgroups_by_enumeration(pairs)[0]
 
     start, stop = (len(stack) * stage // world.pipeline for stage in (world.stage, world.stage + 1))
-    as_layer = (lambda x: (x,)) if model.config.model_type == "falcon" else (lambda x: x)
+    as_layer = functools.partial(families.as_layer_output, model.config)
     for index in range(len(stack)):
         if index == start - 1:
             stack[index] = _Elsewhere(lambda _: as_layer(net.received))

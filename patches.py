@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention, varlen
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 __all__ = ["PackingCollator", "enable_packing", "get_seqlens_in_batch", "get_unpad_data", "why_not_packable"]
@@ -37,8 +37,9 @@ _NAMESPACE = __name__.replace(".", "_")  # of the operators below; a copy of thi
 _log = logging.getLogger("packtrain")
 Inputs = dict[str, Any]  # a model's keyword arguments
 
-# Checked against stock eager attention with long windows and softcaps that bite. A probe at start-up
-# can't replace this list: it is too short to reach a real window, and would pass a model that ignores one.
+# What this file packs by itself, checked against stock eager attention with windows and softcaps that bite.
+# A probe of the real model can't replace the list: it is too short to reach a window, and would pass a model
+# that ignores one.
 _EXACT_FAMILIES = frozenset(
     {"cohere", "falcon", "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_bigcode", "gpt_neox"}
     | {"llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen3", "roberta", "starcoder2"}
@@ -65,7 +66,7 @@ class PackingCollator:
 
     T equals K unless a prefix is shared. Then the examples are reordered, `key_index` (K,) says where each of
     their tokens is computed, and it is `logits[:, key_index]` that lines up with `labels`. Sharing is exact
-    only for causal attention without dropout, and not for Falcon, which passes no arguments to its attention.
+    only for causal attention without dropout.
     """
 
     block_diag_attn: bool = True  # False makes each row one sequence
@@ -155,17 +156,21 @@ def get_unpad_data(mask: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 def _is_padded(module: PreTrainedModel, kwargs: Inputs) -> bool:
-    return module.config._attn_implementation == "packed" and kwargs.get("attention_mask") is not None
+    mask = kwargs.get("attention_mask")
+    return module.config._attn_implementation == "packed" and isinstance(mask, Tensor) and not hasattr(mask, "bounds")
+
+
+def _by_name(module: nn.Module, args: tuple, kwargs: Inputs) -> Inputs:
+    return dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs if args else kwargs
 
 
 def _unpad_inputs(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs] | None:
     """Before the layers: a padded batch (B, L) becomes one sequence (1, T)."""
-    if args:
-        kwargs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+    kwargs = _by_name(module, args, kwargs)
     if not _is_padded(module, kwargs):
         return None
     mask = kwargs["attention_mask"]
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
+    if mask.dim() != 2:
         raise ValueError("Packed attention takes a (batch, length) attention_mask, or none.")
     if kwargs.get("cu_seq_lens_q") is not None:
         raise ValueError("Give packed attention either an attention_mask or cu_seq_lens_q, not both.")
@@ -231,6 +236,7 @@ class _Call:
     window: int | None  # a token sees itself and window - 1 neighbours
     softcap: float | None
     dropout: float
+    sinks: Tensor | None = None  # (heads,): the score of one more key, whose value is zero
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
@@ -238,9 +244,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
         seed = torch.randint(2**62, (), device=q.device) if call.dropout else None
         options = (call.causal, call.scale, call.window, call.softcap, call.dropout)
-        return _sdpa_op(q, k, v, call.cu_q, call.cu_k, seed, *options)
+        return _sdpa_op(q, k, v, call.sinks, call.cu_q, call.cu_k, seed, *options)
     lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
-    by_hand = call.softcap or (call.dropout and q.is_mps)  # SDPA has no softcap, nor always dropout on MPS
+    by_hand = call.softcap or call.sinks is not None or (call.dropout and q.is_mps)  # what SDPA lacks
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)
     outputs = []
@@ -256,8 +262,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
         if mask is not None and by_hand:
             scores = query @ key.mT * call.scale
             scores = torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
-            weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-            output = F.dropout(weights, call.dropout) @ value
+            scores = scores.masked_fill(~mask, -torch.inf).float()
+            if call.sinks is not None:
+                scores = torch.cat([scores, call.sinks.view(1, -1, 1, 1).expand(-1, -1, n_q, 1)], -1)
+            output = F.dropout(scores.softmax(-1)[..., :n_k].to(value.dtype), call.dropout) @ value
         else:
             causal, grouped = call.causal and mask is None, query.shape[1] != key.shape[1]
             output = F.scaled_dot_product_attention(
@@ -271,25 +279,26 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
 
 
 def _seeded_sdpa(*operands: Any) -> Tensor:
-    q, k, v, cu_q, cu_k, seed, *options = operands
+    q, k, v, sinks, cu_q, cu_k, seed, *options = operands
     with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=seed is not None):
         if seed is not None:  # so that the backward pass draws the same dropout
             torch.manual_seed(int(seed))
-        return _sdpa(q, k, v, _Call(cu_q, cu_k, 0, 0, None, *options)).contiguous()
+        return _sdpa(q, k, v, _Call(cu_q, cu_k, 0, 0, None, *[*options, sinks])).contiguous()
 
 
-def _sdpa_gradients(grad: Tensor, *operands: object) -> tuple[Tensor, ...]:
-    pull_back = torch.func.vjp(lambda *qkv: _seeded_sdpa(*qkv, *operands[3:]), *operands[:3])[1]
-    return tuple(x.contiguous() for x in pull_back(grad))
+def _sdpa_gradients(grad: Tensor, *operands: object) -> list[Tensor]:
+    count = 3 if operands[3] is None else 4  # q, k, v and any sinks
+    pull_back = torch.func.vjp(lambda *first: _seeded_sdpa(*first, *operands[count:]), *operands[:count])[1]
+    return [x.contiguous() for x in pull_back(grad)]
 
 
 def _keep_operands(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.options = inputs[6:]
+    ctx.save_for_backward(*inputs[:7])
+    ctx.options = inputs[7:]
 
 
 def _operator(function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
-    operands = "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? seed, "
+    operands = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor cu_q, Tensor cu_k, Tensor? seed, "
     operands += "bool causal, float scale, SymInt? window, float? softcap, float dropout"
     name = f"{_NAMESPACE}::{function.__name__}"
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema.format(operands))
@@ -297,10 +306,10 @@ def _operator(function: Callable[..., object], schema: str) -> torch.library.Cus
 
 _sdpa_op = _operator(_seeded_sdpa, "({}) -> Tensor")
 _sdpa_op.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
-_sdpa_gradients_op = _operator(_sdpa_gradients, "(Tensor grad, {}) -> (Tensor, Tensor, Tensor)")
-_sdpa_gradients_op.register_fake(lambda grad, *operands: tuple(x.new_empty(x.shape) for x in operands[:3]))
+_sdpa_gradients_op = _operator(_sdpa_gradients, "(Tensor grad, {}) -> Tensor[]")
+_sdpa_gradients_op.register_fake(lambda grad, *operands: [x.new_empty(x.shape) for x in operands[:4] if x is not None])
 _sdpa_op.register_autograd(
-    lambda ctx, grad: (*_sdpa_gradients_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 8),
+    lambda ctx, grad: (*_sdpa_gradients_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 9)[:12],
     setup_context=_keep_operands,
 )
 
@@ -310,10 +319,32 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     operands = (q.contiguous(), k.contiguous(), v.contiguous(), call.cu_q, call.cu_k, call.max_q, call.max_k)
     left = call.window - 1 if call.window else -1
     right = 0 if call.causal else left
+    options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+    if call.sinks is not None:
+        return _Sinks.apply(call.sinks, *operands, call.dropout, call.causal, options)
     if call.dropout:  # varlen_attn calls this operator, but leaves out its dropout
-        options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
         return torch.ops.aten._flash_attention_forward(*operands, call.dropout, call.causal, False, **options)[0]
     return cast(Tensor, varlen.varlen_attn(*operands, scale=call.scale, window_size=(left, right), **_GROUPED))
+
+
+class _Sinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator. Told the new one, the stock backward kernel is right."""
+
+    @staticmethod
+    def forward(ctx: Any, sinks: Tensor, *operands: Any) -> Tensor:
+        output, log_sum, *random, _ = torch.ops.aten._flash_attention_forward(*operands[:-1], False, **operands[-1])
+        with_sink = torch.logaddexp(log_sum, sinks[:, None])  # (heads, T)
+        output = (output * (log_sum - with_sink).exp().T[..., None]).to(output.dtype)
+        ctx.save_for_backward(sinks, output, with_sink, *random, *operands[:5])
+        ctx.settings = operands[5:]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        sinks, output, with_sink, seed, offset, q, k, v, cu_q, cu_k = ctx.saved_tensors
+        operands = (grad.contiguous(), q, k, v, output, with_sink, cu_q, cu_k, *ctx.settings[:-1], seed, offset)
+        d_sinks = -((sinks[:, None] - with_sink).exp() * (grad.float() * output).sum(-1).T).sum(1)
+        return d_sinks, *torch.ops.aten._flash_attention_backward(*operands, **ctx.settings[-1]), *[None] * 7
 
 
 # torch 2.11 takes grouped heads without being told.
@@ -390,8 +421,17 @@ _KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, _Call], Tensor]] = {  # be
     "flex": _flex,
     "sdpa": _sdpa,
 }
-_LACKING = {"flash_attn_interface": "dropout", "flash_attn.cute": "dropout", "varlen": "softcap", "flex": "dropout"}
+_FEATURES = ("softcap", "dropout", "sinks")
+_LACKING = {"flash_attn": "sinks", "varlen": "softcap"}  # the other fused kernels lack sinks and dropout
 _NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isolation)"
+
+
+def _run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    if name == "sdpa" or q.shape[2] == v.shape[2]:
+        return _KERNELS[name](q, k, v, call)
+    size = max(q.shape[2], v.shape[2])  # the fused kernels take one head size, and zeros change no product
+    padded = [F.pad(x, (0, size - x.shape[2])) for x in (q, k, v)]
+    return _KERNELS[name](padded[0], padded[1], padded[2], call)[..., : v.shape[2]]
 
 
 def _fused_kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
@@ -399,21 +439,19 @@ def _fused_kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def _choose_kernel(
-    asked: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool
-) -> str:
+def _choose_kernel(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *needs: str) -> str:
     """The best kernel that has what the model needs, and passes its trial."""
     if asked == "sdpa" or (asked == "auto" and not _fused_kernels_run_on(device, dtype)):
         return "sdpa"
     if not _fused_kernels_run_on(device, dtype):
         raise ValueError(f"The {asked} attention kernel can't be used: it needs a CUDA device and bf16 or fp16.")
-    needs, problems = {"softcap": softcap, "dropout": dropout}, []
+    problems: list[str] = []
     for name in _KERNELS:
         if name == "sdpa" or not (asked == "auto" or name.startswith(asked)):
             continue
-        if needs.get(_LACKING.get(name, "")):
-            problems += [] if name.startswith("flash") and asked == "auto" else [f"{name} has no {_LACKING[name]}"]
-        elif not (problem := _trial(name, device, dtype, head_dim, softcap, dropout)):
+        if lacks := [need for need in needs if need in _LACKING.get(name, "sinks dropout")]:
+            problems += [] if name.startswith("flash") and asked == "auto" else [f"{name} has no {lacks[0]}"]
+        elif not (problem := _trial(name, device, dtype, qk_dim, v_dim, needs)):
             return name
         elif problem == _NO_FLASH or asked != "auto":
             problems.append(problem)
@@ -427,18 +465,16 @@ def _choose_kernel(
 
 
 @torch.compiler.assume_constant_result  # chosen while a layer is traced, and no part of its graph
-def _kernel_for(
-    asked: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool
-) -> str:
-    return _choose_kernel(asked, device, dtype, head_dim, softcap, dropout)
+def _kernel_for(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *uses: bool) -> str:
+    return _choose_kernel(asked, device, dtype, qk_dim, v_dim, *itertools.compress(_FEATURES, uses))
 
 
-def _trial(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, softcap: bool, dropout: bool) -> str:
+def _trial(name: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, needs: Sequence[str]) -> str:
     """What goes wrong when the kernel runs beside SDPA on a small case, or nothing."""
     random = torch.Generator().manual_seed(0)
     cu_q, cu_k = torch.tensor([0, 150, 180]), torch.tensor([0, 150, 290])  # the second example shares a prefix
-    call = _Call(cu_q.int().to(device), cu_k.int().to(device), 150, 150, None, True, head_dim**-0.5, None, None, 0.0)
-    call.softcap = 2.0 if softcap else None
+    call = _Call(cu_q.int().to(device), cu_k.int().to(device), 150, 150, None, True, qk_dim**-0.5, None, None, 0.0)
+    call.softcap = 2.0 if "softcap" in needs else None
     try:
         if name.startswith("flash") and not hasattr(importlib.import_module(name), "flash_attn_varlen_func"):
             return _NO_FLASH  # version 4 alone leaves flash_attn empty
@@ -448,15 +484,19 @@ def _trial(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, s
             torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),  # unseen by activation checkpointing
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
-            shapes = [(180, 4, head_dim), (290, 2, head_dim), (290, 2, head_dim)]
-            q, k, v = (torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes)
-            outputs = _KERNELS[name](q, k, v, call), _sdpa(q, k, v, call)
-            gradients = [torch.autograd.grad(output.sin().sum(), (q, k, v)) for output in outputs]
+            shapes = [(180, 4, qk_dim), (290, 2, qk_dim), (290, 2, v_dim)]
+            leaves = [torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes]
+            q, k, v = leaves
+            if "sinks" in needs:
+                call.sinks = torch.arange(4.0, device=device, requires_grad=True)
+                leaves.append(call.sinks)
+            outputs = _run_kernel(name, q, k, v, call), _sdpa(q, k, v, call)
+            gradients = [torch.autograd.grad(output.sin().sum(), leaves) for output in outputs]
             for fast, plain in [outputs, *zip(*gradients, strict=True)]:
                 if not (fast - plain).norm() < 0.05 * plain.norm():
                     return "its result differs from SDPA's"
-            if dropout:
-                _KERNELS[name](q, k, v, replace(call, dropout=0.1)).sum().backward()
+            if "dropout" in needs:
+                _run_kernel(name, q, k, v, replace(call, dropout=0.1)).sum().backward()
     except Exception as error:  # a compiled extension can fail in any way
         if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or "?"):
             return _NO_FLASH
@@ -466,72 +506,118 @@ def _trial(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, s
 
 # ---------------------------------------------------------------- the override
 
+_HEAD_SIZES = ("qk_head_dim", "head_dim", "head_size", "attention_head_size")
 _NO_CACHE = 'Packed attention has no KV cache. Before generating, call model.set_attn_implementation("sdpa").'
 
 
+@dataclass
+class Bounds:
+    """What attention gets for a mask. As an argument of each layer, it is there again when the layer is recomputed."""
+
+    cu_q: Tensor
+    cu_k: Tensor
+    max_q: int
+    max_k: int
+    lengths: _Lengths | None
+    key_index: Tensor | None
+    positions: Tensor | None  # (1, T)
+    window: int | None = None
+    in_chunks: "Bounds | None" = None  # for layers that attend within chunks
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Bounds":  # Gemma 4 cuts its masks to the logits that it keeps
+        if any(part.start or part.stop for part in index):
+            raise ValueError("Packed attention computes every token. Leave out logits_to_keep.")
+        return self
+
+
+def _hand_over(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs] | None:
+    """Move the boundaries to the mask, which every model passes on. Some drop their other arguments."""
+    kwargs = dict(_by_name(module, args, kwargs))
+    if module.config._attn_implementation != "packed" or kwargs.get("attention_mask") is not None:
+        return None
+    tokens = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"]
+    names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "host_lengths", "key_index")
+    cu_q, cu_k, max_q, max_k, lengths, key_index = (kwargs.pop(name, None) for name in names)
+    positions = kwargs.get("position_ids")
+    if cu_q is None:  # an example starts with each row, and wherever the positions restart
+        starts = (torch.arange(tokens.shape[1], device=tokens.device) == 0).repeat(len(tokens), 1)
+        starts[:, 1:] = False if positions is None else positions.diff() < 1
+        _, cu_q, max_q = _, cu_k, max_k = get_unpad_data(starts.cumsum(1))
+    # transformers reads a mask of two or four dimensions, or with none the positions, and waits for the device.
+    mask: Any = torch.ones(1, 1, 1, 1, tokens.shape[1], dtype=torch.bool, device=tokens.device)
+    mask.bounds = Bounds(cu_q, cu_k, int(max_q), int(max_k), lengths, key_index, positions)
+    return (), kwargs | {"attention_mask": mask}
+
+
+def _mask(attention_mask: Any, config: PreTrainedConfig, local_size: int | None = None, **_: object) -> Bounds | None:
+    """transformers' mask function. It is told each kind of layer's window or chunk, which attention may not be."""
+    bounds: Bounds | None = getattr(attention_mask, "bounds", None)
+    if bounds is None or not local_size:
+        return bounds
+    if local_size == getattr(config, "attention_chunk_size", None):
+        return bounds.in_chunks
+    return replace(bounds, window=local_size)
+
+
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention function: (B, heads, L, dim) in, (B, L, heads, dim) out."""
-    if attention_mask is not None:
-        raise ValueError("Packed attention takes a (batch, length) attention_mask, or none.")
     if query.shape[2] != key.shape[2]:
         raise ValueError(_NO_CACHE)
+    if not isinstance(bounds := attention_mask, Bounds):
+        raise ValueError("This model's attention is given a mask of its own, or none.")
+    for name, x in kwargs.items():
+        if isinstance(x, Tensor) and x.dim() > 2 and name != "position_ids":  # a bias, or a choice of keys
+            raise ValueError(f"Packed attention does not know the argument {name}.")
     size, _, length, head_dim = query.shape
     device = query.device
     # Under autocast the rotary embedding leaves q and k in float32.
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    if mend := getattr(module, "mend_query", None):
+        query = mend(query, bounds.positions)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (query, key, value))
-    if (key_index := kwargs.get("key_index")) is not None:
-        k, v = k.index_select(0, key_index), v.index_select(0, key_index)
-
-    if kwargs.get("cu_seq_lens_q") is not None:
-        cu_q, cu_k = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"]
-        max_q, max_k = kwargs["max_length_q"], kwargs["max_length_k"]
-    else:
-        cu_q, max_q = _boundaries(size, length, device, kwargs.get("position_ids"))
-        cu_k, max_k = cu_q, max_q
+    if bounds.key_index is not None:
+        k, v = k.index_select(0, bounds.key_index), v.index_select(0, bounds.key_index)
 
     call = _Call(
-        cu_q, cu_k, int(max_q), int(max_k),
-        lengths=kwargs.get("host_lengths"),
-        causal=bool(module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]),
+        bounds.cu_q, bounds.cu_k, int(bounds.max_q), int(bounds.max_k), bounds.lengths,
+        causal=bool(getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]),
         scale=kwargs.get("scaling") or head_dim**-0.5,
-        window=kwargs.get("sliding_window"),
+        window=bounds.window,
         softcap=kwargs.get("softcap"),
         dropout=kwargs.get("dropout", 0.0),
+        sinks=None if kwargs.get("s_aux") is None else kwargs["s_aux"].float(),
     )  # fmt: skip
-    kernel = _kernel_for(str(module.packed_kernel), device, dtype, head_dim, bool(call.softcap), bool(call.dropout))
-    return _KERNELS[kernel](q, k, v, call).unflatten(0, (size, length)), None
-
-
-@torch.compiler.disable  # the shapes depend on the data
-def _boundaries(size: int, length: int, device: torch.device, positions: Tensor | None) -> tuple[Tensor, int]:
-    """An example starts with each row, and wherever the positions restart."""
-    starts = (torch.arange(length, device=device) == 0).repeat(size, 1)
-    if positions is not None:
-        starts[:, 1:] = positions.diff() < 1
-    return get_unpad_data(starts.cumsum(1))[1:]
+    uses = bool(call.softcap), bool(call.dropout), call.sinks is not None
+    kernel = _kernel_for(str(module.packed_kernel), device, dtype, head_dim, v.shape[2], *uses)
+    return _run_kernel(kernel, q, k, v, call).unflatten(0, (size, length)), None
 
 
 def why_not_packable(config: PreTrainedConfig, max_length: int | None = None) -> str | None:
     """Why packing examples of up to max_length tokens could change this model's results; None if it can't."""
-    family = config.model_type
+    if type(config).__module__.startswith("transformers.") and config.model_type not in _EXACT_FAMILIES:
+        return f"{config.model_type} is not among the families known to pack exactly"
+    return inexact_settings(config, max_length)
+
+
+def inexact_settings(config: PreTrainedConfig, max_length: int | None) -> str | None:
+    """What rules packing out in any family."""
     if not type(config).__module__.startswith("transformers."):
         return "its code is not transformers' own"
-    if family not in _EXACT_FAMILIES:
-        return f"{family} is not among the families known to pack exactly"
+    config = config.get_text_config()
     if getattr(config, "alibi", False):
         return "ALiBi takes its positions from the attention mask"
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "add_cross_attention", False):
+    two_way = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if two_way or getattr(config, "add_cross_attention", False):
         return "it builds attention masks of its own"
-    if family == "falcon":
+    if config.model_type == "falcon":
         module = importlib.import_module("transformers.models.falcon.modeling_falcon")
         if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
             return "this version of transformers has no way to replace Falcon's attention"
     ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):
-        limit = config.max_position_embeddings
+    for rope in [ropes] if "rope_type" in ropes else [x for x in ropes.values() if isinstance(x, dict)]:
+        limit = getattr(config, "max_position_embeddings", 0)
         limit = rope.get("original_max_position_embeddings", limit) if rope["rope_type"] == "longrope" else limit
         if rope["rope_type"] in ("longrope", "dynamic") and (max_length is None or max_length > limit):
             return f"with {rope['rope_type']} positions, one example over {limit} tokens would change the others"
@@ -552,26 +638,41 @@ def enable_packing(
     given device and dtype, which default to the model's own.
     """
     inner: PreTrainedModel = getattr(model, "get_base_model", lambda: model)()  # peft
-    config = inner.config
+    if reason := why_not_packable(inner.config, max_length):
+        raise ValueError(f"This model can't be packed exactly: {reason}.")
+    return install(inner, kernel, device or inner.device, dtype or inner.dtype)
+
+
+def install(model: PreTrainedModel, kernel: str, device: torch.device, dtype: torch.dtype) -> str:
+    """enable_packing(), for a caller that has its own evidence that this is exact."""
     if kernel not in (choices := ("auto", "flash", "varlen", "flex", "sdpa")):
         raise ValueError(f"There is no attention kernel {kernel!r}; choose from {', '.join(choices)}.")
-    if reason := why_not_packable(config, max_length):
-        raise ValueError(f"This model can't be packed exactly: {reason}.")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    softcap = config.model_type == "gemma2" and bool(config.attn_logit_softcapping)
+    config, chosen = model.config.get_text_config(), set()
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
     dropout = any(getattr(config, name, 0.0) for name in names)
-    chosen = _choose_kernel(kernel, device or inner.device, dtype or inner.dtype, head_dim, softcap, dropout)
+    for module in model.modules():
+        qk_dim = next(filter(None, map(vars(module).get, _HEAD_SIZES)), None)
+        if qk_dim and hasattr(module, "is_causal") and type(getattr(module, "config", config)) is type(config):
+            softcap, sinks = getattr(module, "attn_logit_softcapping", None), getattr(module, "sinks", None)
+            sizes = qk_dim, getattr(module, "v_head_dim", qk_dim)
+            chosen.add(_kernel_for(kernel, device, dtype, *sizes, bool(softcap), dropout, sinks is not None))
 
-    if not hasattr(inner, "packed_kernel"):
-        inner.register_forward_pre_hook(_separate_labels, with_kwargs=True)
-        inner.base_model.register_forward_pre_hook(_unpad_inputs, with_kwargs=True)
-        inner.base_model.register_forward_hook(_repad_outputs, with_kwargs=True)
-    for module in inner.modules():
-        if module is inner or hasattr(module, "is_causal"):
+    if not hasattr(model, "packed_kernel"):
+        model.register_forward_pre_hook(_separate_labels, with_kwargs=True)
+        model.base_model.register_forward_pre_hook(_unpad_inputs, with_kwargs=True)
+        model.base_model.register_forward_hook(_repad_outputs, with_kwargs=True)
+        for module in dict.fromkeys([model, model.base_model]):  # peft skips the hooks of the first
+            module.register_forward_pre_hook(_hand_over, with_kwargs=True)
+    for module in model.modules():
+        if module is model or hasattr(module, "is_causal") or "Attention" in type(module).__name__:
             module.packed_kernel = kernel
-    AttentionInterface.register("packed", _attention)  # with no mask function, so transformers builds no mask
-    inner.set_attn_implementation("packed")
-    if config._attn_implementation != "packed":
-        raise ValueError("This model can't be packed exactly: transformers would not replace its attention.")
-    return chosen.partition("_")[0]
+    AttentionInterface.register("packed", _attention)
+    AttentionMaskInterface.register("packed", _mask)
+    use_attention(model, "packed")
+    return max(chosen, key=list(_KERNELS).index, default="sdpa").partition("_")[0]  # the slowest, if layers differ
+
+
+def use_attention(model: PreTrainedModel, name: str) -> None:
+    """set_attn_implementation() for the text alone. A wrapper's towers keep their own."""
+    for config in (model.config, model.config.get_text_config()):
+        config._attn_implementation_internal = name

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import set_checkpoint_early_stop
 from transformers import Cache, PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 from transformers.utils.output_capturing import _active_collector
 
 import cli
+import families
 import fused
 import losses
 import model_parallel
 import parallel
 import patches
+import twins
 from arguments import RunArguments
 from batches import Batcher, to_device
 from compiling import mark_dynamic
@@ -45,22 +49,22 @@ _DIFFERENT = "packed and separate examples gave different losses"
 def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length: int) -> str:
     """Give the model packed attention, or set net.unpackable to the reason not to. Returns what it will run."""
     net = as_net(net)
-    net.stock_attention = net.model.config._attn_implementation
-    reason = patches.why_not_packable(net.model.config, max_length)
-    if args.attention == "stock":
-        _run_on_stock_code(net, args, "--attention is stock")
-    elif reason and args.attention != "auto":
-        raise cli.UserError(f"--attention {args.attention} would not be exact: {reason}. Leave the flag out.")
-    elif reason:
-        _run_on_stock_code(net, args, reason)
-    else:
-        try:
-            kernel = patches.enable_packing(
-                net.model, args.attention, max_length=max_length, device=world.device, dtype=world.dtype
-            )
-        except ValueError as error:
-            raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
-        net.unpackable, net.attention = None, _KERNELS[kernel]
+    net.stock_attention = net.model.config.get_text_config()._attn_implementation
+    how = "--attention is stock" if args.attention == "stock" else twins.how_to_pack(net.bare, max_length)
+    how = world.gather(how)[0]  # machines may round a twin differently
+    if isinstance(how, str) and args.attention not in ("auto", "stock"):
+        raise cli.UserError(f"--attention {args.attention} would not be exact: {how}. Leave the flag out.")
+    if isinstance(how, str):
+        _run_on_stock_code(net, args, how)
+        return net.attention
+    try:
+        kernel = families.pack(net.bare, how, args.attention, world.device, world.dtype)
+    except ValueError as error:
+        raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
+    if kernel is None and args.attention != "auto":
+        raise cli.UserError(f"--attention {args.attention} has no attention to replace here. Leave the flag out.")
+    apart = "the stock token mixers, example by example" if families.runs_apart(net) else None
+    net.unpackable, net.attention = None, "; ".join(filter(None, [kernel and _KERNELS[kernel], apart]))
     return net.attention
 
 
@@ -73,14 +77,11 @@ def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
 def why_not_shared(net: nn.Module) -> str | None:
     """Why a prefix can't be computed once for several examples; None if it can."""
     net = as_net(net)
-    if net.unpackable or net.model.config.model_type == "falcon":
+    if net.unpackable:
         return "this model's attention can't be told of them"
-    rates = ("attention_dropout", "attn_dropout", "residual_dropout", "embedding_dropout", "dropout", "jitter_noise")
-    for module in net.model.modules():
-        values = [module.p] if isinstance(module, nn.Dropout) else [getattr(module, name, 0) for name in rates]
-        if any(isinstance(value, float) and value > 0 for value in values):
-            return "with dropout, each example needs draws of its own"
-    return None
+    if not getattr(net.bare, "packing", families.Packing()).shares_prefixes:
+        return "that changed the gradients of a small twin of this model"
+    return "with dropout, each example needs draws of its own" if families.has_dropout(net.bare) else None
 
 
 @torch.no_grad()
@@ -93,7 +94,7 @@ def check_packing(
     """
     if net.unpackable:
         return
-    tokens = np.random.RandomState(0).randint(net.model.config.vocab_size, size=(3, 12))
+    tokens = np.random.RandomState(0).randint(net.model.config.get_text_config().vocab_size, size=(3, 12))
     tokens[:, :4] = tokens[0, :4]  # a prefix to share
     rows = [
         {"input_ids": ids, "labels": np.r_[[-100] * 5, ids[5:]], "seq_lengths": np.array([12])}
@@ -109,7 +110,7 @@ def check_packing(
     net.eval()
     packed = token_losses(rows)
     net.unpackable = _DIFFERENT
-    net.bare.set_attn_implementation(net.stock_attention)
+    patches.use_attention(net.bare, net.stock_attention)
     plain = torch.cat([token_losses([row]) for row in rows])
     parallel.reshard(net.train())
 
@@ -117,7 +118,7 @@ def check_packing(
     differ = (packed - plain).norm() > tolerance * (plain - plain.mean()).norm() + 1e-5 * plain.norm()
     if not any(world.gather(bool(differ))):
         net.unpackable = None
-        net.bare.set_attn_implementation("packed")
+        patches.use_attention(net.bare, "packed")
     elif collate:
         raise cli.UserError(f"On this model, {_DIFFERENT}, and this script can only train packed. Use another model.")
     elif args.attention != "auto" or world.tensor * world.pipeline > 1:
@@ -170,7 +171,7 @@ def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
         flag = "--compile" if args.compile else "--gradient_checkpointing"
         raise cli.UserError(f"{flag} works layer by layer, and this model has no list of layers.")
     for layer in stack:  # replacing forward keeps it inside FSDP's hooks, and the weights' names as they are
-        layer.forward = functools.partial(_run_layer, net, layer.forward)
+        layer.forward = functools.partial(_run_layer, net, layer.forward, families.runs_apart(layer))
 
 
 def _apply_liger(model: PreTrainedModel, world: World) -> None:
@@ -183,7 +184,7 @@ def _apply_liger(model: PreTrainedModel, world: World) -> None:
     liger._apply_liger_kernel_to_instance(model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False)
 
 
-def _run_layer(net: Net, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+def _run_layer(net: Net, forward: Callable[..., object], apart: bool, /, *args: object, **kwargs: object) -> object:
     if not (net.compiler.enabled or net.checkpointing):
         return forward(*args, **kwargs)
     leaves = tree_leaves((args, kwargs))
@@ -193,14 +194,18 @@ def _run_layer(net: Net, forward: Callable[..., object], *args: object, **kwargs
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]  # the first is the hidden states, (1, T, d)
         mark_dynamic(0, *(x for x in tensors if x.dim() == 1))
         mark_dynamic(1, *(x for x in tensors if x.shape[1:2] == tensors[0].shape[1:2]))
-        for name in ("max_length_q", "max_length_k"):
-            if isinstance(longest := kwargs.get(name), int):
-                kwargs[name] = DynamicInt(longest)
+        for bounds in (leaf for leaf in leaves if isinstance(leaf, patches.Bounds)):
+            mark_dynamic(0, bounds.cu_q, bounds.cu_k, bounds.key_index)
+            mark_dynamic(1, bounds.positions)
+            bounds.max_q, bounds.max_k = DynamicInt(int(bounds.max_q)), DynamicInt(int(bounds.max_k))
 
+    _active_collector.compiling = False  # an error in _layer_with_mixer leaves it on
     collector = _active_collector.get() or {}
     wanted = tuple(name for name, outputs in collector.items() if isinstance(outputs, list))
     recompute = net.checkpointing and torch.is_grad_enabled()
-    output, collected = net.compiler.run("the layers", _layer, forward, wanted, args, kwargs, recompute=recompute)
+    layer: tuple[Any, ...] = (_layer_with_mixer, families.running.bounds) if apart else (_layer,)
+    with set_checkpoint_early_stop(not apart):  # which stops by raising
+        output, collected = net.compiler.run("the layers", *layer, forward, wanted, args, kwargs, recompute=recompute)
     _active_collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
     for name in wanted:
         collector[name] += collected[name]
@@ -219,13 +224,28 @@ def _layer(
         _active_collector.reset(token)
 
 
+def _layer_with_mixer(
+    bounds: patches.Bounds | None,
+    forward: Callable[..., object],
+    wanted: tuple[str, ...],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> tuple[object, dict[str, list[Tensor]]]:
+    """_layer() with a graph on either side of the mixer. Dynamo could not resume inside its try block."""
+    families.running.bounds, _active_collector.compiling = bounds, False
+    collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
+    token = _active_collector.set(collected)
+    output = forward(*args, **kwargs)
+    _active_collector.reset(token)
+    return output, collected
+
+
 # ---------------------------------------------------------------- experts
 
 
 def _group_experts(model: PreTrainedModel, world: World) -> None:
     """All of a layer's experts in one grouped product, in half precision."""
-    blocks = [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "down_proj")]
-    if not blocks:
+    if not (blocks := families.expert_blocks(model)):
         return
     if problem := _why_not_grouped(blocks[0].down_proj.shape, world):
         cli.notice(f"the experts run one by one, which is slow: {problem}")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batches
+import families
 import fused
 import losses
 import parallel
@@ -59,18 +60,14 @@ def test_loss_and_gradients_equal_stock(family, shared):
     net, batcher = fast(tiny.model(family), size=3)
     assert not net.unpackable or "Falcon" in net.unpackable
     step = check(tiny.model(family), net, batcher, with_prefixes() if shared else tiny.examples())
-    assert (step.shared > 60) == (shared and family != "falcon")
+    assert (step.shared > 60) == (shared and not net.unpackable)
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
         ("bloom", {}),
-        ("mamba", {"state_size": 4}),
         ("falcon", {"alibi": True}),
-        ("granite", {"logits_scaling": 3.0, "intermediate_size": 48}),
-        ("qwen2_moe", tiny.FAMILIES["qwen2"] | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8,
-            "shared_expert_intermediate_size": 8, "output_router_logits": True, "router_aux_loss_coef": 0.5}),
         ("phi3", tiny.FAMILIES["phi3"] | {"original_max_position_embeddings": 16,
             "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}}),
     ],
@@ -84,6 +81,8 @@ def test_other_models_run_one_example_at_a_time(family, changes, capsys):
 @pytest.mark.parametrize("family", ["granite", "lfm2"])
 def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(family, monkeypatch, capsys):
     monkeypatch.setattr(patches, "_EXACT_FAMILIES", {family})
+    monkeypatch.setattr(families, "_fit_ramp", lambda model: families.AfterHead())
+    monkeypatch.setattr(families, "_is_mixer", lambda module: False)
     changes = {"intermediate_size": 48, "num_key_value_heads": 2}
     changes |= {"logits_scaling": 1.1} if family == "granite" else {"layer_types": ["conv", "full_attention"]}
     net, batcher = fast(tiny.model(family, **changes))

@@ -224,7 +224,9 @@ def test_dropout_reaches_the_kernel(install, kernel, softcap):
 
 def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
     x, bounds = torch.ones(200, 2, 8, requires_grad=True), torch.arange(201, dtype=torch.int32)
-    output = patches._sdpa_op(x.detach(), x.detach(), x, bounds, bounds, torch.tensor(7), True, 1.0, None, None, 0.5)
+    output = patches._sdpa_op(
+        x.detach(), x.detach(), x, None, bounds, bounds, torch.tensor(7), True, 1.0, None, None, 0.5
+    )
     output.sum().backward()
     assert set(output.unique().tolist()) == {0.0, 2.0} and torch.equal(x.grad, output)
 

@@ -1,0 +1,258 @@
+"""Evidence that packing is exact: a shrunken twin of a model, packed, against stock eager on one example at a time.
+
+A probe of the real model would be too short to reach a window or a chunk. The twin's are a few tokens long.
+"""
+
+import contextlib
+import copy
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+import families
+import losses
+import patches
+from batches import Batcher
+from families import Packing
+from parallel import World, text_model
+
+__all__: list[str] = []
+
+_VOCABULARY = 96
+_MOST_NUMBERS = 50_000_000  # in a twin; checked before any has memory
+_TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-1
+
+# The most that a config's whole number may be, by its name. The first match counts; None leaves it as it is.
+_LIMITS = {
+    r"(^|_)layers?(_|$)(?!input)|_idxs$|position|^(n_ctx|max_seq_len|model_max_length|seed)$": None,
+    r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
+    r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha": None,
+    r"vocab": _VOCABULARY,
+    r"experts_per_tok|top_?k_experts|moe_(top_?k|k)$|shared_experts$|(n|num|num_expert)_?groups?$|topk_group": 2,
+    r"experts$|expert_num$": 8,
+    r"index.*(topk$|budget|pool_size)": 8,
+    r"window|^local_attention$|num_local_tokens": 5,
+    r"chunk|floor_scale": 8,
+    r"block_size|compress|topk_blocks|ngram_parts": 2,
+    r"intermediate|ffn|inner|^dff$|rank$|state|_dim$|embedding_size|per_layer_input|multiple_of|_bins$": 32,
+    r"token|limit|iters$|^mask_|proj_size|codebooks": None,
+}
+
+
+def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
+    """The way that is exact for this model, or the reason that there is none."""
+    config = model.config
+    if reason := patches.inexact_settings(config, max_length):
+        return reason
+    if not patches.why_not_packable(config, max_length) and not (families.is_encoder(config) and model.can_generate()):
+        return Packing()
+    return try_twin(model)
+
+
+def try_twin(model: PreTrainedModel) -> Packing | str:
+    """Only the model's code and config are read, so its weights may be anywhere."""
+    family, reason = model.config.model_type, ""
+    if not cast(PreTrainedModel, text_model(model))._can_set_attn_implementation():
+        return f"transformers has no way to replace the attention of {family}"
+    try:
+        families.after_head(model)
+    except ValueError as error:
+        return f"the head of {family} can't be run apart: {error}"
+    with quietly():
+        try:
+            stock = shrunken(model)
+            expected = _stock_gradients(copy.deepcopy(stock))
+        except Exception as error:  # an unknown model can fail in any way
+            return f"no small twin of this {family} could be tried ({brief(error)})"
+        for apart in (False, True):  # the faster first
+            try:
+                twin = copy.deepcopy(stock)
+                patches.use_attention(twin, model.config.get_text_config()._attn_implementation)
+                families.pack(twin, Packing(apart), "sdpa", torch.device("cpu"), torch.float32)
+                _compare(twin, expected, share=False)
+            except Exception as error:
+                reason = reason or brief(error)
+                continue
+            with contextlib.suppress(Exception):
+                _compare(twin, expected, share=True)
+                return Packing(apart)
+            return Packing(apart, shares_prefixes=False)
+    return f"packing was not exact on a small twin of this {family} ({reason})"
+
+
+def brief(error: Exception) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:120].rstrip(".")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """With no draw from the run's random numbers, and no remarks on a config that the user never wrote."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+# ---------------------------------------------------------------- shrinking
+
+
+def shrunken(model: PreTrainedModel) -> PreTrainedModel:
+    """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind."""
+    config = copy.deepcopy(model.config)
+    _shrink(config.get_text_config())
+    with torch.device("meta"):
+        twin = type(model)._from_config(config, attn_implementation="eager", dtype=torch.float32)
+    modules = families.text_modules(twin)
+    real = {type(m).__name__ for m in families.text_modules(model) if type(m).__module__.startswith("transformers.m")}
+    if lost := real - {type(module).__name__ for module in modules}:
+        raise ValueError(f"it would have no {min(lost)}")
+
+    skipped = _skip_repeats(modules, getattr(config.get_text_config(), "layer_types", None) or [])
+    kept = [module for module in modules if module not in skipped]
+    if sum(x.numel() for module in kept for x in _own_tensors(module)) > _MOST_NUMBERS:
+        raise ValueError("it would be too large")
+    for module in twin.modules():
+        module._is_hf_initialized = True
+    with torch.no_grad():
+        for module in kept:
+            module.to_empty(device="cpu", recurse=False)._is_hf_initialized = False
+            for tensor in _own_tensors(module):
+                tensor.zero_()
+        twin.initialize_weights()
+        for weight in twin.parameters():  # so that no gate is shut, and attention is far from uniform
+            if weight.is_floating_point() and not weight.is_meta:
+                weight += torch.randn_like(weight) * (0.2 if weight.dim() < 2 else 0.7 * weight.shape[-1] ** -0.5)
+    for block in families.expert_blocks(twin):
+        block.config._experts_implementation = "eager"
+    return twin.eval()
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _shrink(config: PreTrainedConfig) -> None:
+    """Two heads of the real size, few experts and short lengths. Every layer stays, so no list of them goes wrong."""
+    fields, width = vars(config), families.setting(config, "hidden_size", "d_model")
+    heads = families.setting(config, "num_attention_heads")
+    narrow = 2 * (width // heads) if heads and width % heads == 0 else 64
+
+    def shrunk(name: str, value: Any, own_heads: int) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(shrunk(name, item, own_heads) for item in value)
+        if isinstance(value, dict) or name.endswith(("_config", "_spec")):
+            inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            own_heads = inner.get("num_attention_heads", own_heads)  # some layers have their own
+            if not re.match("vision|audio|depth", name):  # a tower is never given memory
+                inner.update({key: shrunk(str(key), item, own_heads) for key, item in inner.items()})
+        elif isinstance(value, float | int) and re.search("soft_?cap|loss_(coef$|weight)", name):
+            return 1.5  # so that they bite
+        if type(value) is not int:
+            return value
+        if name.endswith(("token_id", "_index")):
+            return 1 if name == "pad_token_id" and value >= _VOCABULARY else value
+        if re.search("heads?(_per_layer|_per_ngram)?$|query_groups", name):
+            return min(value, 1 if re.search("kv|key|query_groups", name) and value < own_heads else 2)
+        if re.search("(hidden|input)_size$|d_model|n_embd|_width$|(embed|proj)_dim$", name) and value % width == 0:
+            return value // width * narrow
+        for pattern, limit in _LIMITS.items():
+            if re.search(pattern, name):
+                return min(value, limit or value)
+        if value > 16 and not re.match("mamba", name):
+            raise ValueError(f"{name} may be a length that its examples would not reach")
+        return value
+
+    shrunk("", fields, heads)
+    # A state-space mixer's heads must fill its inner width.
+    if expand := fields.get("mamba_expand") or fields.get("expand"):
+        inner = int(expand * narrow)
+        sizes = dict.fromkeys(("mamba_d_head", "mamba_headdim", "mamba_head_dim"), inner // 2) | {"mamba_d_ssm": inner}
+        sizes |= {} if heads else {"head_dim": inner // 2, "intermediate_size": inner}
+        fields.update({name: size for name, size in sizes.items() if name in fields})
+
+
+def _skip_repeats(modules: list[nn.Module], layer_types: list[str]) -> set[nn.Module]:
+    """Have each layer that is like an earlier one pass its input on. Returns the modules that then never run."""
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+    stack: Any = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
+    seen, skipped, last = set(), set[nn.Module](), _Last()
+    for index, layer in enumerate(stack):
+        kind = (*layer_types[index : index + 1], index == 0, *map(_kind, layer.modules()))
+        if kind in seen:
+            layer.__class__ = _skipping(layer.__class__)
+            skipped.update(layer.modules())
+        seen.add(kind)
+        vars(layer)["last"] = last
+        layer.register_forward_hook(_Last.keep)
+    return skipped - {part for layer in stack if not hasattr(layer, "skips") for part in layer.modules()}
+
+
+def _kind(module: nn.Module) -> tuple[object, ...]:
+    """Its class and switches. Of a number only whether it is set, or each layer's index would make it a kind."""
+    plain = {name: x for name, x in vars(module).items() if isinstance(x, str | int | float | None)}
+    return type(module), *((name, x if isinstance(x, str) else bool(x)) for name, x in plain.items())
+
+
+class _Last:
+    output: object = None
+
+    @staticmethod
+    def keep(layer: Any, args: object, output: object) -> None:
+        layer.last.output = output
+
+    def __deepcopy__(self, memo: object) -> "_Last":
+        return _Last()
+
+
+@functools.cache
+def _skipping(layer: type) -> type:
+    return type(layer.__name__, (layer,), {"skips": True, "forward": lambda self, *_, **__: self.last.output})
+
+
+# ---------------------------------------------------------------- comparing
+
+
+def _examples() -> list[np.ndarray]:
+    """Longer than any of the twin's lengths, and shorter. Three start alike, two of them for longer."""
+    tokens = np.random.RandomState(0).randint(8, _VOCABULARY // 2, size=(4, 29))
+    tokens[1, :18], tokens[2, :7] = tokens[0, :18], tokens[0, :7]
+    return [ids[:length] for ids, length in zip(tokens, (29, 21, 12, 3), strict=True)]
+
+
+def _gradients(twin: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
+    weights = {name: p for name, p in twin.named_parameters() if p.requires_grad and not p.is_meta}
+    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    return {"the loss": loss.detach()} | {f"the gradient of {name}": x for name, x in zip(weights, found, strict=True)}
+
+
+def _stock_gradients(twin: PreTrainedModel) -> dict[str, Tensor]:
+    total = torch.zeros(())
+    for ids in (torch.tensor(example)[None] for example in _examples()):
+        output = twin(input_ids=ids, labels=ids, use_cache=False)
+        plain = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])  # a few stock losses shift no labels
+        total = total + (plain if output.get("aux_loss") is None else output.loss) * (ids.shape[1] - 1)
+    return _gradients(twin, total)
+
+
+def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) -> None:
+    """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
+    rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples()]
+    batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
+    got = _gradients(twin, losses.CausalLoss(twin, losses.cross_entropy).loss(batch))
+    floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()  # some are zero but for rounding
+    for name, x in expected.items():
+        if not (got[name] - x).norm() <= _TOLERANCE * (x.norm() + floor):
+            raise ValueError(f"{name} differed")
