@@ -131,15 +131,16 @@ def attention_for(model: PreTrainedModel) -> str:
 def _for_decoding(model: PreTrainedModel) -> Iterator[None]:
     """Set aside training mode, packed attention and generation_config.json, whose defaults would change decoding."""
     training, attention, defaults = model.training, model.config._attn_implementation, model.generation_config
+    use = functools.partial(patches.use_attention, model) if attention == "packed" else model.set_attn_implementation
     if switch := attention != attention_for(model):
-        model.set_attn_implementation(attention_for(model))
+        use(attention_for(model))
     model.eval()
     model.generation_config = transformers.GenerationConfig()
     try:
         yield
     finally:
         if switch:
-            model.set_attn_implementation(attention)
+            use(attention)
         model.train(training)
         model.generation_config = defaults
 
