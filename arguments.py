@@ -52,6 +52,7 @@ class ModelArguments(cli.Arguments):
     token: str | bool | None = None  # a Hub token; never written to a run folder
     trust_remote_code: bool = False  # run Python code that comes with the model
     allow_pickle: bool = False  # load weights that are not safetensors, and so could run code
+    load_in_4bit: bool | None = field(default=None, kw_only=True)  # frozen layers in NF4 (default: as --model was)
     seed: int = 42  # for everything random
 
     run_start = Start()  # not a flag: runs.guarded() sets it for a run
@@ -151,6 +152,7 @@ class RunArguments(MetricArguments, ModelArguments):
             (self.num_train_epochs is not None and self.num_train_epochs <= 0, "--num_train_epochs must be above 0."),
             (not 0 <= self.lora_dropout < 1, "--lora_dropout must be at least 0 and below 1."),
             (self.from_scratch and self.use_lora, "--use_lora would leave the weights of --from_scratch random."),
+            (self.from_scratch and self.load_in_4bit, "--load_in_4bit is for pretrained weights, not --from_scratch."),
             (self.use_lora and self.freeze_model, "--use_lora freezes the model already; drop --freeze_model."),
             (self.use_lora and self.trainable_modules, "Give either --use_lora or --trainable_modules."),
             (self.eval_only and self.overwrite_output_dir, "--eval_only writes no run; drop --overwrite_output_dir."),
@@ -179,7 +181,7 @@ class TrainingArguments(RunArguments):
     ] = "cosine"
     lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"num_cycles": 3}' or '{"power": 2}'
     warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
-    optim: Literal["adamw", "adafactor", "sgd"] = "adamw"  # see the script's build_optimizer
+    optim: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"  # see the script's build_optimizer
     adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
     adam_beta2: float = 0.999  # and of its mean square
     adam_epsilon: float = 1e-8  # added to the root of the latter
@@ -197,7 +199,7 @@ class TrainingArguments(RunArguments):
         self.at_least(0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "adam_epsilon")
         if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
             raise cli.UserError("--adam_beta1 and --adam_beta2 must be at least 0 and below 1.")
-        if self.optim != "adamw" and (unused := self.changed("adam_beta1", "adam_beta2", "adam_epsilon")):
+        if not self.optim.startswith("adamw") and (unused := self.changed("adam_beta1", "adam_beta2", "adam_epsilon")):
             raise cli.UserError(f"{unused[0]} is not for --optim {self.optim}.")
         if self.lr_scheduler_type == "constant" and self.warmup_steps and self.changed("warmup_steps"):
             raise cli.UserError("--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.")

@@ -49,6 +49,8 @@ def main(args: Args) -> None:
     config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
     if args.merge_lora and not vocabulary.adapter_base(args):
         raise cli.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
+    if args.load_in_4bit and not vocabulary.adapter_base(args):
+        raise cli.UserError("--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights.")
     if args.added_tokens and vocabulary.adapter_base(args) and not args.merge_lora:
         raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
     opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}

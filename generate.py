@@ -54,7 +54,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments):
         if self.rescores:
             useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
             if needs_tokenizer(self.metrics):
-                useful += _own_flags(ModelArguments)
+                useful += [name for name in _own_flags(ModelArguments) if name != "load_in_4bit"]
                 if not (self.model or self.tokenizer_name or self.vocab_file):
                     raise UserError("repetition and zipf count tokens. Give the --model that wrote the file.")
             if unused := self.changed(*(item.name for item in fields(self) if item.name not in useful)):

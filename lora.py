@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
 import parallel
+import quantization
 import vocabulary
 from arguments import ModelArguments, RunArguments
 from packing import Rows
@@ -130,6 +131,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
     if left := sorted({name for weight, name in experts.items() if weight not in adapted}):
         cli.notice(f"the adapter leaves out the experts. For them, add --lora_target_parameters {' '.join(left)}")
+    if experts and quantization.marked(model):
+        cli.notice("bitsandbytes does not quantize a mixture's experts, so --load_in_4bit saves little on this model.")
     return model
 
 
@@ -214,13 +217,26 @@ def check_continued(model: "PeftModel", args: RunArguments) -> None:
         )
 
 
-def merge(model: "PeftModel") -> PreTrainedModel:
-    """The base model with the adapter added in. Tied weights come apart if the adapter treats them differently."""
+def merge(model: "PeftModel", dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The base model with the adapter added in. Tied weights come apart if the adapter treats them differently.
+
+    Sums are taken in float32. The layers' maps, which are most of a model, go back to `dtype` one at a time.
+    """
     base = model.get_base_model()
     modules = (base.get_input_embeddings(), base.get_output_embeddings())
     if modules[0].weight is modules[1].weight and any(hasattr(module, "lora_A") for module in modules):
         head = getattr(modules[1], "base_layer", modules[1])
         head.weight = nn.Parameter(head.weight.detach().clone())  # or each would get the other's update too
+    stack = parallel.layers(base)
+    for name, module in list(stack.named_modules()):
+        if hasattr(module, "lora_A") and isinstance(module.base_layer, nn.Linear | transformers.Conv1D):
+            quantization.dequantize(module, torch.float32)  # the adapter learned beside these values
+            module.float().merge()
+            stack.set_submodule(name, module.base_layer.to(dtype))
+    for module in base.modules():
+        if hasattr(module, "base_layer"):  # the rest: embeddings, the head and experts
+            quantization.dequantize(module, torch.float32)
+            module.float()
     merged = model.merge_and_unload()
     embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(embeddings.weight, head.weight):

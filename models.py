@@ -23,6 +23,7 @@ import checkpoint
 import cli
 import lora
 import parallel
+import quantization
 import vocabulary
 from arguments import ModelArguments, RunArguments
 from packing import Rows
@@ -58,6 +59,7 @@ def load_model(
     """The model to train, with exactly the weights that should learn requiring gradients.
 
     Given the training rows, a new adapter also trains the tokens that they supervise and the base never learned.
+    With --load_in_4bit the weights are only marked here, and parallel.shard() quantizes them.
     """
     torch.manual_seed(args.seed)  # for new rows, adapters and extensions: the same on every rank
     if args.from_scratch:
@@ -73,6 +75,9 @@ def load_model(
         model = lora.add(model, args, tokens)
     elif unused := args.changed(*_LORA_FLAGS, "merge_lora"):
         raise cli.UserError(f"{unused[0]} needs --use_lora.")
+    elif quantization.marked(model) and not args.eval_only:
+        other = "leave out --load_in_4bit" if args.load_in_4bit else "dequantize them with --load_in_4bit false"
+        raise cli.UserError(f"Weights in 4 bits can't be trained. Add --use_lora, or {other}.")
     else:
         _freeze(model, args)
     for parameter in added:
@@ -94,16 +99,19 @@ def load_for_inference(
     auto_class: "_AutoClass | None" = None,
     extend: _Extend = None,
 ) -> Model:
-    """A stock model in evaluation mode, with any adapter merged into it."""
+    """A stock model in evaluation mode, with any adapter merged into it; in 4 bits, the adapter stays in its layers."""
     model, _ = _open_as_stored(args, auto_class, extend)
-    if lora.is_adapter(model):
-        model = lora.merge(_cast(model, torch.float32))
+    if quantization.marked(model):
+        quantization.place(model, torch.device(device))
+        model = model.get_base_model() if lora.is_adapter(model) else model
+    elif lora.is_adapter(model):
+        model = lora.merge(model, dtype)
     return _cast(model, dtype).to(device).requires_grad_(False).eval()
 
 
 def _cast(model: Model, dtype: torch.dtype) -> Model:
     for parameter in model.parameters():  # not model.to(dtype), which would round the rotary frequencies too
-        parameter.data = parameter.data.to(dtype)
+        parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype)
     return model
 
 
@@ -130,18 +138,21 @@ def _open(
     weights: bool = True,
 ) -> tuple[Model, list[nn.Parameter]]:
     """The model with room for `tokens` ids and with its adapter, and the parameters that extend() gave it."""
-    if getattr(config, "quantization_config", None):
-        raise cli.UserError(f"--model {args.model} is quantized. Use the model that it was made from.")
     base = None if _from_scratch(args) else vocabulary.adapter_base(args)
     source, config = base or args.model, copy.deepcopy(config)
     tokens = max(tokens, config.get_text_config().vocab_size)
-    if base:  # the adapter may have grown the embeddings
-        config.get_text_config().vocab_size = vocabulary.stored_config(args, base).get_text_config().vocab_size
+    stored = vocabulary.stored_config(args, base) if base else copy.deepcopy(config)
+    config.get_text_config().vocab_size = stored.get_text_config().vocab_size  # an adapter may have grown it
+    on_disk, held = _formats(args, source, stored, config)
     model, misfits = _skeleton(auto_class or _auto_class(config), config, args), set[str]()
     if weights:
-        model, added, misfits = _with_weights(model, args, source, extend)
+        model, added, misfits = _with_weights(model, args, source, extend, on_disk)
     else:
         added = _extended(model, extend)
+    if held:
+        _hold_in_4_bits(model, held, list(added.values()), weights)
+    elif quantization.marked(model):
+        quantization.dequantize(model, model.get_input_embeddings().weight.dtype)
 
     model.processor_files = {}  # the result goes wherever its base did, so describe() writes them again
     for name in [source, args.model] if args.model and parallel.towers(model) else []:
@@ -172,6 +183,35 @@ def _open(
     return model, list(added.values())
 
 
+def _formats(
+    args: ModelArguments, source: str, stored: PreTrainedConfig, config: PreTrainedConfig
+) -> tuple[quantization.Settings, quantization.Settings]:
+    """How the weights are quantized in their files, and how in memory. An adapter's config remembers the latter."""
+    on_disk, remembered = quantization.take_settings(stored), quantization.take_settings(config)
+    if _from_scratch(args):
+        return {}, {}
+    quantization.check_stored(on_disk, source)
+    wanted = quantization.is_4bit(remembered) if args.load_in_4bit is None else args.load_in_4bit
+    held = next(filter(quantization.is_4bit, (on_disk, remembered, quantization.NF4))) if wanted else {}
+    if on_disk and held is not on_disk:
+        method = on_disk.get("quant_method", "bitsandbytes")
+        cli.notice(f"{source} is stored as {method}, which can't be trained, so it is dequantized as it is loaded.")
+    return on_disk, held
+
+
+def _hold_in_4_bits(
+    model: PreTrainedModel, settings: quantization.Settings, added: list[nn.Parameter], weights: bool
+) -> None:
+    if weights:
+        quantization.bitsandbytes()  # say now if it is missing
+    if not quantization.marked(model):  # else its files were in 4 bits, and they decide
+        towers = nn.ModuleList(parallel.towers(model).values())  # or a merge would round them for nothing
+        quantization.mark(model, settings, spared=[*added, *towers.parameters()])
+    if not quantization.marked(model):
+        raise cli.UserError("--load_in_4bit quantizes plain linear maps, and this model has none. Leave it out.")
+    model.config.quantization_config = settings  # an adapter's base_config.json will have it
+
+
 def _auto_class(config: PreTrainedConfig) -> _AutoClass:
     """A multimodal model stays in its wrapper. For some, the causal class would drop all but the text model."""
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
@@ -183,11 +223,11 @@ def _auto_class(config: PreTrainedConfig) -> _AutoClass:
 
 
 def _with_weights(
-    model: Model, args: ModelArguments, source: str, extend: _Extend
+    model: Model, args: ModelArguments, source: str, extend: _Extend, on_disk: quantization.Settings
 ) -> tuple[Model, dict[str, nn.Parameter], set[str]]:
     """A skeleton, extended and filled from a model or a checkpoint; what extend() added; and what is lacking."""
     if not checkpoint.is_checkpoint(source):
-        model, misfits = _pretrained(model, args, source)
+        model, misfits = _pretrained(model, args, source, on_disk)
         if added := _extended(model, extend):
             _load_safetensors(args, source, "model.safetensors", added)
         return model, added, misfits
@@ -224,21 +264,30 @@ def _skeleton(auto_class: _AutoClass, config: PreTrainedConfig, args: ModelArgum
         return auto_class.from_config(config, **options)
 
 
-def _pretrained(skeleton: PreTrainedModel, args: ModelArguments, name: str) -> tuple[Model, set[str]]:
+def _pretrained(
+    skeleton: PreTrainedModel, args: ModelArguments, name: str, on_disk: quantization.Settings
+) -> tuple[Model, set[str]]:
     """The model in its files' own dtype, which transformers maps without copying; and the weights that it lacks."""
     config = copy.deepcopy(skeleton.config)
     config.dtype = None
+    options: dict[str, object] = {"dtype": "auto"}
+    if on_disk:  # the files' first tensor may be a code or a scale, so their dtype is the config's
+        options = {"dtype": vocabulary.stored_config(args, name).dtype or torch.bfloat16, "device_map": "cpu"}
+        config.quantization_config = on_disk | ({} if quantization.is_4bit(on_disk) else {"dequantize": True})
+    if quantization.is_4bit(on_disk):
+        quantization.bitsandbytes()
     with vocabulary.loading(f"the weights of {name}"), _silenced():
         model, report = type(skeleton).from_pretrained(
             name,
             config=config,
-            dtype="auto",
             use_safetensors=None if args.allow_pickle else True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             use_kernels=False,  # else transformers may fetch code from the Hub, and it undoes speed_up_layers()
-            **vocabulary.hub_options(args, name),
+            **options | vocabulary.hub_options(args, name),
         )
+    if quantization.is_4bit(on_disk):
+        quantization.adopt(model, skeleton)
     stored = model.state_dict().keys()
     for path, buffer in skeleton.named_buffers():
         if path not in stored:  # computed, and in half precision transformers has rounded some
@@ -377,8 +426,10 @@ def export(
     if lora.is_adapter(model) and not merge:
         lora.save(model, folder, dtype, added)
     else:
-        if lora.is_adapter(model):
-            model = lora.merge(_cast(model, torch.float32))
+        if quantization.take_settings(model.config):
+            cli.say("The model is written with the values that its weights have in 4 bits, dequantized.")
+        model = lora.merge(model, dtype) if lora.is_adapter(model) else model
+        quantization.dequantize(model, dtype)
         if generation is not None:
             model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
         with _silenced():

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import cli
 import parallel
+import quantization
 from arguments import TrainingArguments
 from nets import OWN, Net
 from parallel import World
@@ -21,6 +22,7 @@ from parallel import World
 __all__ = [
     "LossScale",
     "OnWholeTensors",
+    "adamw_8bit",
     "clear_gradients",
     "clip_gradients",
     "parameter_groups",
@@ -86,12 +88,33 @@ class OnWholeTensors(torch.optim.Optimizer):
                 sharded = isinstance(part, DTensor)
                 whole = part.full_tensor().detach() if sharded else part
                 whole.grad = part.grad.full_tensor() if sharded else part.grad
-                inner = self.kind([whole], lr=group["lr"], weight_decay=group["weight_decay"], **self.options)
+                options = self.options | group.get("options", {})
+                inner = self.kind([whole], lr=group["lr"], weight_decay=group["weight_decay"], **options)
                 inner.state[whole] = self.state[part]
                 inner.step()
                 if sharded:
                     mine = distribute_tensor(whole, part.device_mesh, part.placements, src_data_rank=None)
                     part.to_local().copy_(mine.to_local())
+
+
+def adamw_8bit(net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> OnWholeTensors:
+    """bitsandbytes' AdamW. Its moments are quantized in blocks of a whole tensor, so every layout has the same."""
+    code_books: dict[str, Tensor] = {}
+
+    class AdamW8bit(quantization.bitsandbytes().optim.AdamW8bit):  # type: ignore[misc]
+        def fill_qmap(self) -> None:  # once, and not for each weight in each step
+            self.name2qmap = code_books
+            if not code_books:
+                super().fill_qmap()
+
+    # Rare tokens' moments are too uneven for 8 bits, so embeddings keep theirs in float32, as in transformers.
+    tables = {p for module in net.modules() if isinstance(module, nn.Embedding) for p in module.parameters(False)}
+    parts = [
+        group | {"params": [p for p in group["params"] if (p in tables) == exact], "options": options}
+        for group in groups
+        for exact, options in ((False, {}), (True, {"min_8bit_size": math.inf}))
+    ]
+    return OnWholeTensors(AdamW8bit, parts, betas=betas, eps=eps)
 
 
 @dataclass

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 import cli
+import quantization
 from arguments import RunArguments
 from nets import OWN, Net, as_net
 
@@ -279,8 +280,12 @@ def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[s
 
 def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor]], None]:
     """Move the parameters to the meta device. Returns the function that shards and fills them."""
+    # Under FSDP the 4-bit codes pose as floats that need no cast: torch 2.11 shards no integers.
+    quantized = quantization.convert(net, torch.uint8 if world.mesh is None else world.dtype)
+    if quantized and world.tensor > 1:
+        raise cli.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
     values = net.named_weights()
-    _check_own_weights(values, world)
+    _check_own_weights({name: p for name, p in values.items() if p not in quantized}, world)
     first_names = {parameter: name for name, parameter in values.items()}  # tied weights have several
     names = {name: first_names[p] for name, p in net.named_weights(remove_duplicate=False).items()}
 
@@ -288,7 +293,7 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
         # Trained weights stay float32, or small updates would round away.
         half = world.dtype == torch.bfloat16 and not parameter.requires_grad
         dtype = (torch.bfloat16 if half else torch.float32) if parameter.is_floating_point() else None
-        return torch.empty_like(parameter, device="meta", dtype=dtype)
+        return torch.empty_like(parameter, device="meta", dtype=None if parameter in quantized else dtype)
 
     _replace(net, on_meta)
 
@@ -299,7 +304,10 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
         _allocate(net, world, offload)
         net.weights = {names[name]: parameter for name, parameter in net.named_weights().items()}
         for name, parameter in net.weights.items():
-            value = initial(name) if values[name].is_meta else values[name].detach()
+            if values[name] in quantized:
+                value = quantized[values[name]](world.device)
+            else:
+                value = initial(name) if values[name].is_meta else values[name].detach()
             if isinstance(parameter, DTensor):  # src_data_rank=None: each rank cuts its own part, and nothing is sent
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
             local(parameter).copy_(local(value))

@@ -3,25 +3,32 @@
 None of it changes a result, so it is chosen here from the device and the run. Flags override.
 """
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import gc
+import io
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import batches
 import cli
 import measure
+import models
 import optimization
 import speedups
+import vocabulary
 from arguments import RunArguments
 from batches import Step
 from compiling import is_out_of_memory
-from nets import as_net
+from nets import Net, as_net
 from packing import Row
 from parallel import DTYPES, World
 from sources import Data
@@ -29,7 +36,13 @@ from sources import Data
 if TYPE_CHECKING:
     from runs import Run
 
-__all__ = ["compile_if_it_pays", "fit_pass_to_memory", "print_plan", "shrinking_on_out_of_memory"]
+__all__ = [
+    "compile_if_it_pays",
+    "fit_pass_to_memory",
+    "print_plan",
+    "refuse_what_cannot_fit",
+    "shrinking_on_out_of_memory",
+]
 
 _T = TypeVar("_T")
 _ForwardBackward = Callable[["Run", Step[_T], int], Tensor]  # a script's, given the step and its number
@@ -94,6 +107,51 @@ def _eager_seconds(run: "Run") -> float:
 
 
 # ---------------------------------------------------------------- memory
+
+
+def refuse_what_cannot_fit(
+    args: RunArguments, world: World, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, **opening: Any
+) -> None:
+    """Before any weight is read: stop if the weights, gradients and optimizer state alone exceed the card.
+
+    Activations are only estimated, so they refuse nothing. `opening` is as for models.load_model().
+    """
+    if (capacity := measure.free_memory(world.device)) is None:
+        return
+    capacity = min(world.gather(capacity))
+
+    def memory_with(changes: dict[str, object]) -> measure.Memory:
+        vars(trial := copy.copy(args)).update(changes, dry_run=True)  # so the model is built without its weights
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            net = Net(models.load_model(trial, copy.deepcopy(config), tokenizer, **opening))
+        net.compiler.enabled = _compiles_by_default(world.device) if args.compile is None else args.compile
+        size = measure.Size.of(net)
+        size = dataclasses.replace(size, trained=0, trained_embeddings=0) if args.eval_only else size
+        return measure.Memory.of(net, size, world, vars(trial).get("optim", "adamw"), trial.cpu_offload)
+
+    memory = memory_with({})
+    if (certain := memory.weights + memory.optimizer) <= capacity:
+        return
+    ways: list[dict[str, object]] = [{"optim": "adamw_8bit"}] if vars(args).get("optim") == "adamw" else []
+    if not (args.from_scratch or args.freeze_model or args.trainable_modules):
+        lora = {} if args.use_lora or args.eval_only else {"use_lora": True}
+        ways += [{**lora}, {**lora, "load_in_4bit": True}]
+    ways = [changes for changes in ways if changes] + [{"cpu_offload": True}]
+    row, fitting = vars(args).get("max_seq_length") or vocabulary.sequence_limit(config, None), []
+    for changes in ways:
+        with contextlib.suppress(cli.UserError):  # this model can't take those flags
+            if (total := memory_with(changes).total(row, checkpointing=True)) <= _USABLE * capacity:
+                flags = " ".join(f"--{name} {value}".removesuffix(" True") for name, value in changes.items())
+                fitting.append(f"{flags} (about {total / 1e9:.3g} GB)")
+    shards = "more processes" if args.sharding == "full" else "--sharding full over enough processes"
+    problem = (
+        f"{args.model or args.model_type} can't fit: its weights, gradients and optimizer state take "
+        f"{certain / 1e9:.3g} GB on each device, and {capacity / 1e9:.3g} are free.\n"
+        f"It should fit with {', or with '.join([*fitting, shards])}."
+    )
+    if not args.dry_run:
+        raise cli.UserError(problem)
+    cli.notice(problem)
 
 
 def fit_pass_to_memory(run: "Run", batcher: _Batcher[_T], forward_backward: _ForwardBackward[_T]) -> None:
@@ -219,7 +277,9 @@ def print_plan(run: "Run", batcher: _Batcher[_T], **more: str) -> None:
 
 
 def _describe_model(args: RunArguments, size: measure.Size) -> str:
-    return f"{args.model or args.model_type}: {size.weights / 1e6:,.1f}M weights, {size.trained / 1e6:,.1f}M trained"
+    counts = f"{size.weights / 1e6:,.1f}M weights, {size.trained / 1e6:,.1f}M trained"
+    quantized = f", {size.in_4_bits / 1e6:,.1f}M in 4 bits" if size.in_4_bits else ""
+    return f"{args.model or args.model_type}: {counts}{quantized}"
 
 
 def _describe_device(world: World) -> str:

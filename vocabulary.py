@@ -68,6 +68,12 @@ def _adapter_config(args: ModelArguments) -> dict[str, Any]:
 def adapter_base(args: ModelArguments) -> str | None:
     """The base model's name, if --model is a LoRA adapter or a checkpoint of one."""
     folder = Path(args.model)
+    is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else args.model.lower().endswith(("-gguf", ".gguf"))
+    if is_gguf and not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
+        raise cli.UserError(
+            f"--model {args.model} is GGUF, which packtrain can't open. Use the model that it was made from; "
+            "--use_lora --load_in_4bit trains that in as little memory."
+        )
     if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
         steps = sorted(int(path.name[11:]) for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name))
         if steps:

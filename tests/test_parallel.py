@@ -12,6 +12,7 @@ import patches
 
 TENSOR, PIPELINE = ["--tensor_parallel", 2], ["--pipeline_parallel", 2]
 LORA = ["--use_lora", "--lora_rank", 4, "--added_tokens", "yes"]
+QLORA = [*LORA, "--load_in_4bit"]
 SCORED = ["--metrics", "f1", "--generation_max_length", 12]
 
 # name -> (processes, the model, flags for both runs, flags for the layout)
@@ -24,6 +25,11 @@ CASES = {
     "shard lora": (2, "llama", LORA, []),
     "tensor lora": (2, "qwen3", LORA, TENSOR),
     "pipeline lora": (2, "llama", LORA, [*PIPELINE, "--gradient_checkpointing"]),
+    "shard 4 bits": (2, "mistral", [*QLORA, *SCORED], ["--gradient_checkpointing"]),
+    "replicate 4 bits": (2, "llama", QLORA, ["--sharding", "none"]),
+    "pipeline 4 bits": (2, "llama", QLORA, PIPELINE),
+    "shard 8-bit moments": (2, "wide", ["--optim", "adamw_8bit"], []),
+    "shard lora on experts": (2, "mixtral", [*LORA, "--lora_target_parameters", "experts.down_proj"], []),
     "pipeline frozen": (2, "mistral", ["--trainable_modules", "layers.1", *SCORED], PIPELINE),
     **{f"tensor {name}": (2, name, [], TENSOR) for name in ("llama", "gemma3_text", "phi", "phi3", "gpt_neox", "glm4")},
     **{f"pipeline {name}": (2, name, [], PIPELINE) for name in ("gemma2", "gpt2", "gpt_bigcode", "falcon", "phi")},
@@ -41,6 +47,7 @@ REFUSED = {
     "It can be 1, 2;": ("llama", ["--tensor_parallel", 4]),
     "can be 1 to 2": ("llama", ["--pipeline_parallel", 4]),
     "can be 1, 2, 4": ("llama", ["--tensor_parallel", 3]),
+    "blocks of --load_in_4bit": ("llama", [*QLORA, *TENSOR]),
     "router loss": ("mixtral", PIPELINE),
     "can't be trusted": ("bloom", TENSOR),
 }
@@ -50,6 +57,7 @@ REFUSED = {
 def done(tmp_path_factory, chats):
     folder = tmp_path_factory.mktemp("layouts")
     tiny.save(folder / "deep", num_hidden_layers=5, tie_word_embeddings=True)
+    tiny.save(folder / "wide", intermediate_size=160)  # bitsandbytes leaves small weights' moments in float32
     # These generate. With small weights, or a window short of the question, all prompts would get one reply.
     for family in ("mixtral", "mistral"):
         tiny.save(folder / family, family, initializer_range=0.2, sliding_window=32)
@@ -73,6 +81,7 @@ def done(tmp_path_factory, chats):
     for precision in ("bf16", "fp16"):
         plans[2][precision] = flags("llama", precision, "--precision", precision)
     plans[2]["bf16 lora"] = flags("llama", "bf16 lora", *LORA, "--precision", "bf16", *PIPELINE)
+    plans[2]["bf16 4 bits"] = flags("llama", "bf16 4 bits", *QLORA, "--precision", "bf16")
     errors = jobs.launch(folder, plans[2], 2) | jobs.launch(folder, plans[4], processes=2, nodes=2)
     shutil.copytree(folder / "relay/checkpoint-3", folder / "from four processes")
     jobs.run(*flags("llama", "relay"))
@@ -118,7 +127,10 @@ def test_a_sharded_checkpoint_is_exported_on_one_machine(done):
     torch.testing.assert_close(jobs.weights(folder / "exported"), jobs.weights(folder / "relay"), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "plain"), [("bf16", "shard"), ("fp16", "shard"), ("bf16 lora", "shard lora")])
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [("bf16", "shard"), ("fp16", "shard"), ("bf16 lora", "shard lora"), ("bf16 4 bits", "replicate 4 bits")],
+)
 def test_half_precision_stays_close_when_sharded(done, name, plain):
     folder, errors = done
     assert errors[name] is None

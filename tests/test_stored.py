@@ -22,6 +22,7 @@ SAMPLES = {
     "lora": "\x19\xc1\x0bI\ufffd\ufffd\ufffd",
     "diffusion": "\n\ufffd\x1e\x1c\ufffd\ufffd\ufffdh",
 }
+QUANTIZED = [5.519093, 5.608953, 5.5722, 5.419196]  # of tests/stored/v1-quantized's run, unbroken
 
 
 @pytest.fixture
@@ -47,6 +48,24 @@ def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
         flags += [] if name == "diffusion" else ["--temperature", 0.7, "--top_k", 20]
         generate.main(cli.parse(generate.Args, [*flags, "--output_file", "out.jsonl", "--overwrite_output_file"]))
         assert json.loads((stored / "out.jsonl").read_text())["completion"] == SAMPLES[name]
+
+
+@pytest.mark.slow
+def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(stored):
+    shutil.copytree(jobs.ROOT / "tests/stored/v1-quantized", "quantized")
+    flags = (
+        f"--model model --data chats.jsonl --use_lora --lora_rank 512 --lora_target_modules 0.self_attn.o_proj {RUN}"
+    )
+    flags = [*flags.split(), "--optim", "adamw_8bit", "--cache_dir", "cache", "--output_dir", "quantized"]
+    with pytest.raises(cli.UserError, match="--load_in_4bit was True and is now False"):
+        jobs.run(*flags)
+    with pytest.raises(cli.UserError, match="--load_in_4bit was False and is now True"):
+        jobs.run(*RUNS["lora"][1].split(), "--load_in_4bit", "--cache_dir", "cache", "--output_dir", "lora")
+    jobs.run(*flags, "--load_in_4bit")
+    assert [line["loss"] for line in jobs.records("quantized")] == pytest.approx(QUANTIZED, rel=1e-4)
+    scored = ["--data", "chats.jsonl", "--eval_only", "--precision", "fp32", "--cache_dir", "cache"]
+    scores = [jobs.run("--model", "quantized/checkpoint-2", *scored, *more) for more in ([], ["--load_in_4bit"])]
+    assert scores[0] == scores[1] != jobs.run("--model", "quantized/checkpoint-2", *scored, "--load_in_4bit", "false")
 
 
 @pytest.mark.slow
