@@ -15,6 +15,7 @@ import cli
 import families
 import losses
 import parallel
+import quantization
 from arguments import RunArguments
 from nets import Batch, Net
 from parallel import World
@@ -110,13 +111,18 @@ class Size:
     trained: int
     outside_layers: int
     trains_head: bool
+    in_4_bits: int = 0
+    trained_embeddings: int = 0
 
     @classmethod
     def of(cls, net: nn.Module) -> "Size":
         model: PreTrainedModel = net.model if isinstance(net, Net) else net
         head = model.get_output_embeddings()
         in_layers = sum(p.numel() for p in parallel.layers(model).parameters())
+        tables = {module.weight for module in net.modules() if isinstance(module, nn.Embedding)}
         return cls(
+            in_4_bits=sum(p.numel() for p in net.parameters() if quantization.is_marked(p)),
+            trained_embeddings=sum(p.numel() for p in tables if p.requires_grad),
             weights=sum(p.numel() for p in net.parameters()),
             trained=sum(p.numel() for p in net.parameters() if p.requires_grad),
             outside_layers=sum(p.numel() for p in model.parameters()) - in_layers,
@@ -140,7 +146,7 @@ class Memory:
     @classmethod
     def of(cls, net: Net, size: Size, world: World, optim: str, offload: bool) -> "Memory":
         shape, depth = families.Shape.of(net.model.config), max(1, len(parallel.layers(net.model)))
-        item, frozen = world.dtype.itemsize, size.weights - size.trained
+        item, frozen = world.dtype.itemsize, size.weights - size.trained - size.in_4_bits
         frozen_item = 2 if world.dtype == torch.bfloat16 else 4
         shards = world.mesh["shard"].size() if world.mesh else 1
         share = 0 if offload else 1 / (world.pipeline * world.tensor * shards)
@@ -150,6 +156,10 @@ class Memory:
             working = gathered * (item + (item + 4) * size.trained / size.weights)
         else:  # autocast keeps a half-precision copy of each float32 weight
             working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
+        working += item * size.in_4_bits / depth / 2  # one map at a time is dequantized
+        moments = share * 8 * size.trained * optim.startswith("adamw")
+        if optim == "adamw_8bit":  # whole on every process of a stage
+            moments = (2 * size.trained + 6 * size.trained_embeddings) / world.pipeline * (not offload)
         width, compiled = shape.width, net.compiler.enabled
         vocabulary = families.setting(net.model.config.get_text_config(), "vocab_size", default=1)
         chunk = losses.chunk_rows(vocabulary, world.device, compiled) * vocabulary
@@ -162,8 +172,8 @@ class Memory:
         # A module that runs example by example computes a shared prefix for each.
         key_and_value = layer / 2 if families.runs_apart(net) else 2 * item * shape.head_dim * shape.kv_heads
         return cls(
-            weights=share * (8 * size.trained + frozen_item * frozen),
-            optimizer=share * 8 * size.trained * optim.startswith("adamw"),
+            weights=share * (8 * size.trained + frozen_item * frozen + quantization.BYTES * size.in_4_bits),
+            optimizer=moments,
             working=working,
             layer=layer,
             layer_input=width * (4 if size.trains_head and not world.mesh else item),

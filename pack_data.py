@@ -45,6 +45,8 @@ class Args(DataArguments):
         self.at_least(0, "show")
         if not self.data:
             raise cli.UserError("Give --data: files, folders, globs or a Hub data set.")
+        if self.changed("load_in_4bit"):
+            raise cli.UserError("--load_in_4bit is for training and generating. Packing reads no weights.")
         if not (self.output_dir or self.show):
             raise cli.UserError("Give --output_dir to keep the rows, or --show N to look at them.")
 

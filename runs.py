@@ -46,9 +46,10 @@ __all__ = ["Run", "announce", "guarded", "load_data"]
 
 _OUT_OF_MEMORY = (
     "Out of memory. These help, and change no result: --micro_batch_size 1, --gradient_checkpointing, more "
-    "processes, --cpu_offload. So do --use_lora, --precision bf16, --optim adafactor and a lower --max_seq_length."
+    "processes, --cpu_offload. So do --use_lora, --load_in_4bit, --optim adamw_8bit or adafactor, --precision bf16 "
+    "and a lower --max_seq_length."
 )
-_DATA = "--data, as packed"
+_DATA, _IN_4_BITS = "--data, as packed", "--load_in_4bit"
 
 
 @contextlib.contextmanager
@@ -111,7 +112,7 @@ def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[st
     flags = ["global_batch_size", "seed", "optim", "from_scratch", "use_lora", "lora_rank", "lora_alpha"]
     flags += ["block_diag_attn", "metric_for_best_model"]
     identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
-    identity |= {"--model's weights": weights} | config
+    identity |= {_IN_4_BITS: "quantization_config" in model.config.to_dict(), "--model's weights": weights} | config
     identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
@@ -164,7 +165,7 @@ class Run:
     def _restore(self, path: Path) -> None:
         record = checkpoint.read_record(path)
         for name, now in self.identity.items():
-            then = record["identity"].get(name, now)
+            then = record["identity"].get(name, False if name == _IN_4_BITS else now)  # the first release had none
             if then != now and name == _DATA:
                 self._accept_other_data(path)
             elif then != now:

@@ -90,6 +90,8 @@ def build_optimizer(net: Net, args: Args) -> torch.optim.Optimizer:
         options = {"scale_parameter": False, "relative_step": False}
         return optimization.OnWholeTensors(transformers.Adafactor, groups, **options)
     betas = (args.adam_beta1, args.adam_beta2)
+    if args.optim == "adamw_8bit":
+        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
     return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
@@ -149,6 +151,7 @@ def main(args: Args) -> dict[str, float]:
     ):
         # The data, the model and its loss. The weights are still in their files.
         config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
         data = runs.load_data(args, config, tokenizer)
         model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
         net = losses.CausalLoss(model, token_loss)

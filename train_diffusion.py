@@ -106,7 +106,10 @@ def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer
         return torch.optim.SGD(groups)
     if args.optim == "adafactor":
         return optimization.OnWholeTensors(transformers.Adafactor, groups, scale_parameter=False, relative_step=False)
-    return torch.optim.AdamW(groups, betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon, fused=True)
+    betas = (args.adam_beta1, args.adam_beta2)
+    if args.optim == "adamw_8bit":
+        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
+    return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
 def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: int) -> torch.Tensor:
@@ -216,6 +219,7 @@ def main(args: Args) -> dict[str, float]:
         config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
         data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
         opening, stops = denoiser.opening(config, args.max_seq_length or 0), data.stop_token_ids
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer, **opening)
         model = models.load_model(args, config, tokenizer, stops, rows=data.splits.get("train"), **opening)
         _check_data(args, data, model.config)
         net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, stops))
