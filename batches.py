@@ -118,7 +118,7 @@ class Batcher:
         """Every rank's, from lengths alone. So all ranks reach the same count without talking."""
         ranks = self.world.data_size
         if self.one_by_one:
-            return deal(self._sequences(rows), ranks, 1)
+            return deal(self._units(rows), ranks, 1)
         by_rows = deal(rows, ranks, size)
         if not self.grow or len(by_rows[0]) == 1:
             return by_rows
@@ -128,7 +128,7 @@ class Batcher:
 
     def _by_prefix(self, rows: list[Row], room: int) -> list[list[Row]]:
         """Sequences that start alike go together, as many to a pass as there is room for."""
-        sequences = self._sequences(rows)
+        sequences = self._units(rows)
         order, prefixes = sort_by_prefix([sequence["input_ids"] for sequence in sequences])
         passes: list[list[Row]] = []
         used = math.inf
@@ -140,6 +140,10 @@ class Batcher:
                 used = length
             passes[-1].append(sequences[index])
         return passes
+
+    def _units(self, rows: list[Row]) -> list[Row]:
+        """The smallest parts that may go to different passes."""
+        return self._sequences(rows)
 
     def _sequences(self, rows: list[Row]) -> list[Row]:
         """What attention keeps apart."""

@@ -4,6 +4,7 @@ python bench.py train       training, beside TRL and a plain transformers loop (
 python bench.py loss        the working memory of the loss
 python bench.py data        reading and packing, beside TRL
 python bench.py diffusion   simplex diffusion, beside a dense implementation
+python bench.py dpo         preference tuning, beside TRL
 """
 
 import sys
@@ -12,7 +13,7 @@ import cli
 
 __all__ = ["main"]
 
-_BENCHMARKS = ("train", "loss", "data", "diffusion")
+_BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo")
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from tqdm import tqdm
 
 import disk
 from cli import UserError, sibling
-from data_arguments import SPLITS, DataArguments
+from data_arguments import PREFERENCE, SPLITS, DataArguments
 from inputs import Source
 from packing import Row, Rows, assign_splits, plan_rows
 from records import Located
@@ -50,6 +50,7 @@ _SCRIPT_FLAGS = {
     "warmup_steps", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
     "block_diag_attn", "share_prefixes", "tensor_parallel", "pipeline_parallel", "timestep_embed_lr",
     "log_generated_texts", "num_inference_diffusion_steps", "compute_eval_loss_with_simplex",
+    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model", "preference",  # the last is keyed for any script
 }  # fmt: skip
 Part = tuple[str, int, Rows]  # a split, a source's number and its rows; without weights, sources share rows
 
@@ -81,7 +82,8 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
         ids, labels = unmark(np.concatenate(pieces))
         columns = {"seq_lengths": "length", "example_ids": "id", "source_ids": "source"}
         row = {"input_ids": ids, "labels": labels} | {k: examples[v].astype(np.int64) for k, v in columns.items()}
-        return row | dict(zip(recipe.args.extra_columns, examples["numbers"].T.copy(), strict=True))
+        row |= zip(recipe.args.extra_columns, examples["numbers"].T.copy(), strict=False)
+        return _with_sides(row, examples["numbers"][:, -1]) if recipe.args.preference else row
 
     parts = []
     for split, source, first, sizes in report["parts"]:
@@ -90,7 +92,16 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
 
 
 def _entry_type(recipe: Recipe) -> np.dtype:
-    return np.dtype([*_EXAMPLE, ("numbers", "<f8", (len(recipe.args.extra_columns),))])
+    """The numbers are --extra_columns, and then in preference data the length of the chosen side."""
+    return np.dtype([*_EXAMPLE, ("numbers", "<f8", (len(recipe.args.extra_columns) + recipe.args.preference,))])
+
+
+def _with_sides(row: Row, chosen_lengths: np.ndarray) -> Row:
+    """Each pair becomes two examples with the same id, the chosen one first. A lone side stays one."""
+    lengths = np.stack([chosen_lengths, row["seq_lengths"] - chosen_lengths], 1).astype(np.int64)
+    entries, sides = np.nonzero(lengths)
+    row = {name: values if name in ("input_ids", "labels") else values[entries] for name, values in row.items()}
+    return row | {"seq_lengths": lengths[entries, sides], PREFERENCE: 1.0 - 2 * sides}
 
 
 def _keyed_flags(args: DataArguments) -> list[str]:
@@ -105,6 +116,7 @@ def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     args, tokenizer = recipe.args, recipe.encoder.tokenizer
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options |= {"data_weights": bool(args.data_weights), "seed": args.split and args.seed, "max_seq_length": None}
+    options |= {"preference": (args.preference, args.needs_pairs)}
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
     code = [Path(sibling(name).__file__ or "").read_bytes() for name in _CODE]
@@ -158,6 +170,8 @@ def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> N
             content += " ".join(recipe.args.extra_columns).encode() + part["numbers"].tobytes()
             sizes = {"count": len(ends), "examples": len(part), "digest": hashlib.sha256(content).hexdigest()}
             sizes |= {"tokens": int(part["length"].sum()), "supervised": int(part["supervised"].sum())}
+            if recipe.args.preference:  # a pair is two examples
+                sizes["examples"] = len(part) + int(np.count_nonzero(part["numbers"][:, -1] % part["length"]))
             report["parts"].append((SPLITS[key >> 32], key & 0xFFFFFFFF, sum(map(len, edges)) - 1, sizes))
             edges.append(ends + edges[-1][-1])
             part.tofile(entries)
@@ -176,7 +190,7 @@ def _tokenize(
 ) -> dict[str, Any]:
     """Write every example's tokens and entry, in the order of the input."""
     args, written, kinds = recipe.args, 0, set()
-    entry = struct.Struct(f"<qiiiBqQQ{len(args.extra_columns)}d")  # _entry_type, but faster to fill
+    entry = struct.Struct(f"<qiiiBqQQ{len(args.extra_columns) + args.preference}d")  # _entry_type, but faster to fill
     notes: dict[str, Any] = {}
     columns: dict[str, dict[str, str]] = {source.name: {} for _, source in sources}
     ids = itertools.count()  # dropped examples keep their numbers, so that an id leads back to its record
@@ -202,7 +216,8 @@ def _tokenize(
                         content, supervised = example.tokens.tobytes(), np.count_nonzero(example.tokens >= 0)
                         place = written, length, supervised, number, SPLITS.index(split), example_id
                         digests = example.group or digest(content), digest(content)
-                        entries.write(entry.pack(*place, *digests, *outcome.numbers.values()))
+                        numbers = [*outcome.numbers.values(), *[example.chosen_length] * args.preference]
+                        entries.write(entry.pack(*place, *digests, *numbers))
                         tokens.write(content)
                         kinds.add(example.kind)
                         written, left = written + length, left - (length >= shortest)

@@ -17,6 +17,7 @@ __all__ = ["SPLITS", "DataArguments", "RecordArguments"]
 
 SPLITS = ("train", "validation", "test")
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
+PREFERENCE = "preference"  # one more in preference data: 1 for a chosen reply, -1 for a rejected one
 
 
 class DatasetName(str):
@@ -74,6 +75,10 @@ class RecordArguments(ModelArguments):
     dataset_split: str | None = None  # use only this split of a Hub data set or folder
     dataset_revision: str | None = None  # the branch, tag or commit of a Hub data set
     streaming: bool = False  # read a Hub data set as it arrives, without downloading it
+
+    # Not flags: a script that reads preference data sets them.
+    preference = False
+    needs_pairs = False  # a lone reply with a label is then a bad record
 
     def __post_init__(self) -> None:
         self._accept_datasets("data")
@@ -133,8 +138,13 @@ class DataArguments(RecordArguments):
         self.at_least(1, "max_train_samples", "max_eval_samples", "max_predict_samples")
         self.at_least(0, "min_train_seq_length", "min_eval_seq_length")
         self.extra_columns = list(dict.fromkeys(self.extra_columns))
-        if taken := [name for name in self.extra_columns if name in ROW_KEYS]:
+        if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
             raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
+        if self.preference:
+            unfit = self.changed("text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph")
+            unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
+            if unfit := unfit + ["--train_on all"] * (self.train_on == "all"):
+                raise UserError(f"{unfit[0]} can't apply to preference data. Leave it out.")
         if self.pad_to_max_target_length and self.max_target_length is None:
             raise UserError("--pad_to_max_target_length needs --max_target_length.")
         if self.train_on == "all" and self.pad_to_max_target_length:

@@ -126,11 +126,11 @@ def flush(*paths: Path) -> None:
 # ---------------------------------------------------------------- what is ours to delete
 
 
-def read_record(path: Path, **keys: type) -> dict[str, Any] | None:
+def read_record(path: Path, newest: int = 1, /, **keys: type) -> dict[str, Any] | None:
     """A folder's record, if that is what the file is: JSON with a format version, and these keys of these types."""
     try:
         record = json.loads(path.read_bytes())
-        if record["format_version"] > 1:
+        if record["format_version"] > newest:
             raise cli.UserError(f"{path} has format version {record['format_version']}. Upgrade packtrain to open it.")
         return record if all(isinstance(record[key], kind) for key, kind in keys.items()) else None
     except (OSError, ValueError, KeyError, TypeError):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 import cli
-from data_arguments import DataArguments
+from data_arguments import PREFERENCE, DataArguments
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Args(DataArguments):
     output_dir: str = ""  # the packed folder; it appears whole or not at all
     overwrite_output_dir: bool = False  # replace the packed folder that is there
     show: int = 0  # print the first N training examples, with the supervised parts between ⟦ and ⟧
+    preference: bool = field(default=False, kw_only=True)  # read chosen and rejected replies, for train_dpo.py
 
     max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
     split: str | None = None  # train, validation and test proportions, such as 98,1,1
@@ -68,15 +69,17 @@ def _show(data: Data, count: int) -> None:
     found = {}
     rows = next(iter(data.splits.values()))
     for index, row in enumerate(itertools.islice(rows, 20_000)):
-        for place, key in enumerate(zip(row["source_ids"].tolist(), row["example_ids"].tolist(), strict=True)):
-            found[key] = index, place
-    for (source, number), (index, place) in sorted(found.items())[:count]:
+        for key in zip(row["source_ids"].tolist(), row["example_ids"].tolist(), strict=True):
+            found[key] = index
+    for (source, number), index in sorted(found.items())[:count]:
         row = rows[index]
-        start, end = np.cumsum([0, *row["seq_lengths"]])[place : place + 2]
-        ids, labels = row["input_ids"][start:end], row["labels"][start:end]
-        sizes = f"{len(ids):,} tokens, {(labels != -100).sum():,} supervised"
-        cli.say(f"\n--- example {number} of {data.source_names[source]}: {sizes}")
-        cli.say(data.format_example(ids, labels))
+        for place in np.flatnonzero((row["source_ids"] == source) & (row["example_ids"] == number)):  # a pair has two
+            start, end = np.cumsum([0, *row["seq_lengths"]])[place : place + 2]
+            ids, labels = row["input_ids"][start:end], row["labels"][start:end]
+            side = "" if PREFERENCE not in row else ", chosen" if row[PREFERENCE][place] > 0 else ", rejected"
+            sizes = f"{len(ids):,} tokens, {(labels != -100).sum():,} supervised"
+            cli.say(f"\n--- example {number} of {data.source_names[source]}{side}: {sizes}")
+            cli.say(data.format_example(ids, labels))
 
 
 def main(args: Args) -> None:

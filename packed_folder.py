@@ -15,6 +15,7 @@ import numpy as np
 import cli
 import disk
 from cli import UserError
+from data_arguments import PREFERENCE
 from inputs import find_files, read_json
 from packing import Row, Rows
 from token_files import check_ids, scan_ids
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["MANIFEST", "drafting", "holds_rows", "open_packed", "read_manifest", "write_packed"]
 
 MANIFEST = "packtrain.json"
-_VERSION = 1
+_VERSION = 2  # only preference data needs it, so that a release which would train on rejected replies refuses it
 _COLUMNS = {
     "input_ids": "int32",
     "labels": "int32",
@@ -48,7 +49,7 @@ def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -
     def replaceable() -> list[str]:
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
             return []
-        if not (manifest := disk.read_record(folder / MANIFEST, tokenizer=dict, counts=dict)):
+        if not (manifest := disk.read_record(folder / MANIFEST, _VERSION, tokenizer=dict, counts=dict)):
             raise UserError(f"--output_dir {folder} exists and is not a packed folder. Choose another.")
         if not overwrite:
             raise UserError(f"{folder} already holds packed data. To replace it, give --overwrite_output_dir.")
@@ -71,7 +72,8 @@ def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", 
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
     size = max(tokenizer.get_vocab().values()) + 1
     known = {"name": tokenizer.name_or_path, "size": size, "fingerprint": vocabulary_digest(tokenizer, size)}
-    manifest = {"format_version": _VERSION, "tokenizer": known, "counts": counts, **about}
+    version = _VERSION if about.get(PREFERENCE) else 1
+    manifest = {"format_version": version, "tokenizer": known, "counts": counts, **about}
     (folder / _INDEX).write_text(json.dumps({"splits": list(splits)}))
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
@@ -103,16 +105,18 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     return counts | {"fingerprint": rows.digest}
 
 
-def read_manifest(name: str, tokenizer: "Tokenizer") -> dict[str, Any]:
+def read_manifest(name: str, tokenizer: "Tokenizer", preference: bool = False) -> dict[str, Any]:
     """packtrain.json of a packed folder or one of its splits, checked against the tokenizer; else nothing."""
     folder = Path(name).expanduser()
     path = (folder.parent if (folder / "state.json").is_file() else folder) / MANIFEST
-    ours = disk.read_record(path, counts=dict)
+    ours = disk.read_record(path, _VERSION, counts=dict)
     if not (path.is_file() and (ours or path.with_name(_INDEX).is_file())):  # a user's config may have that name
         return {}
     if not path.with_name(_INDEX).is_file() and path.parent == folder:
         raise UserError(f"{folder} has no {_INDEX}, so it is incomplete. Copy or make it again.")
     manifest = read_json(path, "tokenizer", "counts", "options", "sources", "template", "prompts", "stop_token_ids")
+    if manifest.get(PREFERENCE) and not preference:
+        raise UserError(f"{name} holds preference data, which is for train_dpo.py or pack_data.py --preference.")
     known = manifest["tokenizer"]
     if vocabulary_digest(tokenizer, known["size"]) != known["fingerprint"]:
         raise UserError(
@@ -149,9 +153,10 @@ def open_packed(
     `extra` names the numeric columns to read as well.
     """
     splits, longest, blocks = {}, 0, []
+    columns = [*extra, PREFERENCE] if manifest.get(PREFERENCE) else extra
     for split, paths in find_files(name).items():
         where = str(paths[0].parent) if paths else name
-        batches = [_columns(batch, where, extra) for path in paths for batch in _batches(path) if len(batch)]
+        batches = [_columns(batch, where, columns) for path in paths for batch in _batches(path) if len(batch)]
         starts = [0, *itertools.accumulate(len(batch["input_ids"][0]) - 1 for batch in batches)]
         read = functools.partial(_read, batches, starts, source, bool(manifest), vocab_size, where)
         counts = manifest["counts"].get(Path(where).name, {"rows": 0}) if manifest else _count(read, starts[-1])

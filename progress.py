@@ -128,6 +128,7 @@ def _is_score(key: str, value: object) -> bool:
 def _describe(record: _Record) -> str:
     parts = [f"loss {record['loss']:.4f}" + (" (skipped)" if record.get("skipped") else "")]
     parts += [f"mean {record['mean_loss']:.4f}"] if "mean_loss" in record else []
+    parts += [f"accuracy {record['rewards/accuracies']:.0%}"] if "rewards/accuracies" in record else []
     parts += [f"{record['tokens_per_second']:,.0f} tokens/s"]
     parts += [f"{record['shared_tokens'] / record['tokens']:.0%} shared"] if record.get("shared_tokens") else []
     parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []

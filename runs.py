@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -243,9 +243,19 @@ class Run:
         return number == self.steps or (every is not None and number % every == 0)
 
     def log_step(
-        self, loss: torch.Tensor | float, grad_norm: float, tokens: int, flops: float = 0, **counts: int
+        self,
+        loss: torch.Tensor | float,
+        grad_norm: float,
+        tokens: int,
+        flops: float = 0,
+        *,
+        scores: Mapping[str, float] | None = None,
+        **counts: int,
     ) -> None:
-        """loss, flops and counts are this rank's parts. They are summed over the ranks that have other rows."""
+        """loss, flops and counts are this rank's parts. They are summed over the ranks that have other rows.
+
+        `scores` are the whole step's, and are logged as they are.
+        """
         if self.log:
             self.log.advance()
         if self.args.logging_steps > 1 and math.isfinite(grad_norm):
@@ -264,6 +274,8 @@ class Run:
         if flops and (peak := measure.peak_flops(world)):
             record["mfu"] = flops / self.seconds / (peak * world.size)
         self.metrics |= {name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")}
+        self.metrics |= scores or {}
+        record |= scores or {}
         if self.log:
             self.log.log(record | ({} if math.isfinite(grad_norm) else {"skipped": True}))
 

@@ -1,6 +1,7 @@
 """A record of any known shape to plain text, a conversation, or ready tokens."""
 
 import dataclasses
+import re
 from typing import Any, cast
 
 import numpy as np
@@ -39,6 +40,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     raw: bool = False  # a prompt and a completion, to be joined as they are
+    chosen: bool | None = dataclasses.field(default=None, kw_only=True)  # in preference data: or else rejected
 
 
 @dataclasses.dataclass
@@ -54,6 +56,9 @@ _NESTED = (*WRAPPERS, "paragraphs", "qas")  # lists of records inside a record; 
 _CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output")
 _VERDICTS = ("label", "kto_tag")
+_QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")  # beside a pair, `source` is no prompt
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
+_FOR_DPO = "for train_dpo.py or pack_data.py --preference"
 _DOCUMENTS = ("source", "document", "article", "content")  # prompts that often come as a list of sentences
 # The prompt's columns, and the names that its reply may have. The first that a record has decides.
 _PAIRS = {
@@ -78,7 +83,8 @@ _PAIRS = {
 
 def known_columns(args: RecordArguments) -> set[str]:
     paired = (name for prompts, replies in _PAIRS.items() for name in (*prompts, *replies))
-    return {*map(plain_key, _named(args))} or {*CHATS, *_TEXTS, "input_ids", "context", *paired}
+    preferred = (*_CHOSEN, *_REJECTED) if args.preference else ()
+    return {*map(plain_key, _named(args))} or {*CHATS, *_TEXTS, "input_ids", "context", *paired, *preferred}
 
 
 def _named(args: RecordArguments) -> list[str]:
@@ -148,16 +154,14 @@ def _check_sizes(items: list[Item], need_reply: bool) -> None:
 
 def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
     nested = next((name for name in _NESTED if _lists_records(fields.values.get(name))), None)
+    if args.preference:
+        return [*_preferences(fields, args)]
     if named := _named(args):
         columns = [fields.column(path)[0] for path in named]
         if not nested or fields.first("translation") or all(fields.holder(name).first(name) for name in columns):
             return _named_items(fields, args, need_reply)
     else:
-        if media := next((name for name in MEDIA if fields.get(name)), None):
-            raise BadRecord(
-                f"{media!r} holds images, audio or video, and only text can be trained on. To leave it out, "
-                "name the text with --text_column, --prompt_column and --response_column, or --messages_column"
-            )
+        _refuse_media(fields)
         if need_reply:
             _refuse_pairs(fields)
         if items := _guessed_items(fields, args, need_reply):
@@ -170,6 +174,14 @@ def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item
         f"no known shape has the columns {', '.join(fields.values)[:300] or '(none)'}. Name them with --text_column, "
         "with --prompt_column and --response_column, or with --messages_column"
     )
+
+
+def _refuse_media(fields: Fields) -> None:
+    if media := next((name for name in MEDIA if fields.get(name)), None):
+        raise BadRecord(
+            f"{media!r} holds images, audio or video, and only text can be trained on. To leave it out, "
+            "name the text with --text_column, --prompt_column and --response_column, or --messages_column"
+        )
 
 
 def _lists_records(value: Json) -> bool:
@@ -256,7 +268,94 @@ def _refuse_pairs(fields: Fields) -> None:
         flags = f"--prompt_column {' '.join(prompt)} --response_column {reply or 'COLUMN'}"
     else:
         flags = f"--text_column {reply or 'COLUMN'}"
-    raise BadRecord(f"it is preference data ({', '.join(found)}). To train on the chosen reply alone, give {flags}")
+    raise BadRecord(
+        f"it is preference data ({', '.join(found)}), {_FOR_DPO}. To train on the chosen reply alone, give {flags}"
+    )
+
+
+def _preferences(fields: Fields, args: RecordArguments) -> list[Chat]:
+    """A chosen and a rejected conversation; or as in KTO's data, a lone one that a label says is either."""
+    if not _named(args):
+        _refuse_media(fields)
+    chosen, rejected = args.response_column or fields.first(*_CHOSEN), fields.first(*_REJECTED)
+    good = chosen or _guess_pair(fields)[1]  # ms-swift adds a rejected reply to an ordinary record
+    if rejected:
+        sides = [_side(fields, args, good, "chosen"), _side(fields, args, rejected, "rejected", replace=not good)]
+        sides[0].chosen, sides[1].chosen = True, False
+        _find_prompt(fields, *sides)
+    elif (verdict := fields.first(*_VERDICTS)) and not fields.first(*_CHOSEN):
+        if args.needs_pairs:
+            raise BadRecord(f"it has {verdict!r} and no rejected reply. Such data needs --loss_type kto")
+        sides = [_side(fields, args, good, "labelled")]
+        sides[0].chosen = truth(fields.get(verdict))
+        if sides[0].chosen is None:
+            raise BadRecord(f"{verdict!r} must be true or false, not {brief(fields.values[verdict])}")
+    else:
+        raise BadRecord(
+            f"its rejected reply is missing or null; its columns are {', '.join(fields.values)[:300]}. "
+            "Preference data has chosen and rejected, or a label of true or false"
+        )
+    if is_masked(fields, reply=False):
+        for side in sides:
+            side.messages = _context(side.messages)
+    return sides
+
+
+def _side(fields: Fields, args: RecordArguments, name: str | None, what: str, replace: bool = False) -> Chat:
+    """The prompt, with the reply in this column. With no column, or to `replace` it, a conversation ends in one."""
+    value = fields.need(name) if name else None
+    if is_null(value) or value == []:
+        value = None
+    reply = _reply(fields, name, value)
+    if isinstance(value, str) and (turns := _SPEAKER.split(value))[:2] == ["", "Human"]:
+        roles = ["user" if speaker == "Human" else "assistant" for speaker in turns[1::2]]
+        reply = [{"role": role, "content": text} for role, text in zip(roles, turns[2::2], strict=True)]
+        fields.notes.add("a transcript of Human and Assistant was read as messages")
+    if reply and reply[0]["role"] in ("system", "user"):  # it has its prompt in it
+        return _chat(fields, reply, args)
+
+    inner = fields.values.get("input")
+    owner = fields.inside("input") if isinstance(inner, dict) and "messages" in inner else fields  # OpenAI's
+    guessed = _guess_pair(fields)[0]
+    if key := args.messages_column or (None if args.prompt_column else owner.first(*CHATS)):
+        chat = _chat(owner, read_messages(owner, key, owner.need(key)), args)
+        if (replace or not name) and chat.messages[-1]["role"] == "assistant":
+            *chat.messages, last = chat.messages
+            reply = reply or [last]
+    elif args.prompt_column or (guessed and guessed[-1] in _QUESTIONS and fields.first(guessed[-1])):
+        chat = cast(Chat, _pair(fields, args.prompt_column or guessed, None, args, auto=not args.prompt_column)[0])
+        chat.raw &= not _is_chat(value)
+    elif reply and (what == "labelled" or _is_chat(value)):
+        raise BadRecord("it has no prompt. Name its column with --prompt_column or --messages_column")
+    else:
+        chat = Chat([], raw=True)  # _find_prompt makes one
+    if not reply:
+        raise BadRecord(f"its {what} reply is missing or null; its columns are {', '.join(fields.values)[:300]}")
+    chat.messages = _context(chat.messages) + reply
+    return chat
+
+
+def _find_prompt(fields: Fields, chosen: Chat, rejected: Chat) -> None:
+    """What both sides start with is their prompt."""
+    if len(chosen.messages) == len(rejected.messages) == 1 and chosen.raw and rejected.raw:
+        texts = [side.messages[0]["content"] for side in (chosen, rejected)]
+        prompt = texts[0][: [*map(str.__eq__, *texts), False].index(False)]
+        prompt = prompt.rpartition(" ")[0] or prompt  # whole words, and as in a token the space goes with the next
+        if not prompt:
+            raise BadRecord("it has no prompt, and its two texts start differently. Name one with --prompt_column")
+        for side, text in zip((chosen, rejected), texts, strict=True):
+            side.messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text[len(prompt) :]}]
+        return
+    alike = [a == b for a, b in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)]
+    shared = [*alike, False].index(False)
+    for side in (chosen, rejected):
+        side.messages[:shared] = _context(side.messages[:shared])
+        if side.messages[shared]["role"] != "assistant":
+            fields.notes.add("the two sides of a pair differ before their replies")
+
+
+def _context(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} for message in messages]
 
 
 def _obey(fields: Fields, items: list[Item]) -> list[Item]:
@@ -267,12 +366,12 @@ def _obey(fields: Fields, items: list[Item]) -> list[Item]:
         is_verdict = name not in fields.read and str(value).lower() in ("true", "false")
         if is_verdict and not truth(fields.get(name)):
             raise BadRecord(
-                f"it is preference data, and {name!r} marks its reply as a bad one. "
+                f"it is preference data, {_FOR_DPO}, and {name!r} marks its reply as a bad one. "
                 "To train on the good ones alone, give --skip_bad_records"
             )
     if chats and is_masked(fields, reply=False):
         for chat in chats:
-            chat.messages = [message | {"weight": 0} for message in chat.messages]
+            chat.messages = _context(chat.messages)
     return items
 
 
@@ -280,7 +379,7 @@ def _pair(fields: Fields, names: list[str], reply: str | None, args: RecordArgum
     prompts = [fields.need(name) for name in names]
     answers = fields.need(reply) if reply else None
     if len(names) == 1 and _is_chat(prompts[0]):  # TRL's conversational form: only the completion is trained
-        asked = [message | {"weight": 0} for message in read_messages(fields, names[0], prompts[0])]
+        asked = _context(read_messages(fields, names[0], prompts[0]))
         return [_chat(fields, asked + _reply(fields, reply, answers or None), args)]
 
     # Each case is a prompt's parts, Alpaca's input, and an answer.

@@ -16,7 +16,7 @@ import templates
 from arguments import ModelArguments, RunArguments
 from cache import Part, open_cached
 from cli import UserError
-from data_arguments import ROW_KEYS, SPLITS, DataArguments
+from data_arguments import PREFERENCE, ROW_KEYS, SPLITS, DataArguments
 from inputs import Source, choose_split, find_files, is_local, open_sources
 from packed_folder import holds_rows, open_packed, read_manifest
 from packing import Rows, mix
@@ -101,7 +101,7 @@ class Data:
             "prompts": self.prompts and dataclasses.asdict(self.prompts),
             "max_seq_length": self.max_seq_length,
             "options": {name: getattr(args, name) for name in ("seed", *options)},
-        }
+        } | ({PREFERENCE: True} if args.preference else {})
 
 
 def open_data(
@@ -120,7 +120,9 @@ def open_data(
     usable = {*_FOR_ANY}  # the flags that apply to at least one source
     for role in SPLITS:
         for name, kind, source in _entries(args.names(role), role, args, tokenizer):
-            manifest = read_manifest(name, tokenizer)
+            manifest = read_manifest(name, tokenizer, args.preference)
+            if args.preference and (manifest or not source) and not manifest.get(PREFERENCE):
+                raise UserError(f"{name} is tokenized, with no preferences. Pack them with pack_data.py --preference.")
             own_names = manifest["sources"] if manifest and kind == "packed" else [name]
             if role != "train" and len(weighted) == len(data.source_names) == len(own_names) == 1:
                 number = 0  # held-out files belong to the one training source; beside several, they are their own
@@ -143,7 +145,7 @@ def open_data(
                 _adopt(data, None, PromptFormat(continuation=True), [])
             else:
                 splits, longest = open_packed(name, manifest, number, vocab_size, args.extra_columns)
-                _note_unread_columns(name, args.extra_columns)
+                _note_unread_columns(name, args.extra_columns + [PREFERENCE] * args.preference)
                 usable |= _admit(splits, longest, manifest.get("options", {}), name, role, args, data)
                 splits = _choose(splits, name, role, _with(args, split=None, streaming=False))  # both are done with
             parts += [(split, number, rows) for split, rows in splits.items()]
@@ -201,7 +203,7 @@ def _entries(
 
 def _needs_repacking(name: str, args: DataArguments, tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Diffusion's fill changes each example's length, so rows that were planned without it are planned again."""
-    manifest = read_manifest(name, tokenizer)
+    manifest = read_manifest(name, tokenizer, args.preference)
     if not manifest:  # someone else's rows are kept as they are, unless a flag asks for more
         return bool(args.changed(*(flag for flag in _OPTIONS if flag not in (*_FOR_ANY, "dataset_split"))))
     if not args.pad_to_max_target_length or manifest["options"]["pad_to_max_target_length"]:

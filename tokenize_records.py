@@ -48,6 +48,8 @@ class Example:
     kind: str  # text, pair, chat or tokens. Text may be any length, and is split into rows later
     group: int = 0  # examples with the same prompt share it, and so stay in one split
     continues: bool = False  # the next example is more of the same document
+    # A preference pair is one Example, so that nothing parts it: this many tokens are chosen, and the rest rejected.
+    chosen_length: int = dataclasses.field(default=0, kw_only=True)
 
 
 @dataclasses.dataclass
@@ -73,7 +75,10 @@ def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
         try:
             items, outcome.columns = parse_record(record, recipe.args, notes=outcome.notes, numbers=outcome.numbers)
             items = [part for item in items for part in _in_parts(item)]
-            pieces += [(outcome, item, *piece) for item in items for piece in _render(item, recipe, outcome.notes)]
+            own = [(outcome, item, *piece) for item in items for piece in _render(item, recipe, outcome.notes)]
+            if recipe.args.preference and len(own) > len(items):
+                raise BadRecord("a side has several replies, which the template shows apart. Give --train_on last")
+            pieces += own
         except BadRecord as bad:
             outcome.error = str(bad)
     # The tokenizer holds some 200 bytes for each character that it is given, so it gets a bounded group at a time.
@@ -83,6 +88,9 @@ def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
         encoded = recipe.encoder.encode([piece[2] for piece in group], [piece[3] for piece in group])
         for (outcome, item, text, _), tokens in zip(group, encoded, strict=True):
             outcome.examples.append(_example(item, text, tokens, recipe, outcome))
+    for outcome in outcomes:
+        if recipe.args.preference and outcome.examples:
+            outcome.examples = [_join_sides(outcome, recipe)]
     return outcomes
 
 
@@ -192,7 +200,35 @@ def _example(item: Item, text: str, tokens: np.ndarray, recipe: Recipe, outcome:
         tokens = np.concatenate([mark(template.start, recipe.args.train_on == "all"), tokens])
     asked = itertools.takewhile(lambda m: m["role"] != "assistant" or not m.get("weight", 1), item.messages)
     group = digest("\0".join(message["content"] for message in asked).encode(errors="replace"))
-    return Example(_fit(tokens, recipe, outcome), "pair" if template is recipe.joined else "chat", group)
+    tokens, kind = _fit(tokens, recipe, outcome), "pair" if template is recipe.joined else "chat"
+    return Example(tokens, kind, group, chosen_length=len(tokens) if item.chosen else 0)
+
+
+def _join_sides(outcome: Outcome, recipe: Recipe) -> Example:
+    """The two sides of a pair, or a lone one, as one Example that fits a row. Both are cut at the same length."""
+    first, limit, notes = outcome.examples[0], recipe.max_seq_length, outcome.notes
+    dropped = Example(first.tokens[:0], first.kind)
+    if not all(len(side.tokens) for side in outcome.examples):  # _fit has said why
+        return dropped
+    sides = [side.tokens[: _replies(side.tokens)[-1][1]] for side in outcome.examples]  # no target sees what follows
+    if _are_equal(sides):
+        notes.add("dropped: the chosen and the rejected reply are equal")
+        return dropped
+    if (total := sum(map(len, sides))) > limit:
+        if not _truncates(total, recipe, outcome):
+            return dropped
+        length = limit if len(sides) == 1 else max(limit // 2, limit - min(map(len, sides)))
+        sides = [side[:length] for side in sides]
+        if any(side[1:].max(initial=-1) < 0 for side in sides) or _are_equal(sides):
+            notes.add(f"dropped: --max_seq_length {limit}, for both sides together, leaves no replies to tell apart")
+            return dropped
+        notes.add(f"truncated to --max_seq_length {limit}, for both sides together")
+    chosen_length = len(sides[0]) if first.chosen_length else 0
+    return Example(np.concatenate(sides), first.kind, first.group, chosen_length=chosen_length)
+
+
+def _are_equal(sides: list[np.ndarray]) -> bool:
+    return len(sides) == 2 and np.array_equal(sides[0], sides[1])
 
 
 def _replies(tokens: np.ndarray) -> list[Span]:
@@ -219,20 +255,26 @@ def _fit(tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> np.ndarray:
             pad = recipe.encoder.tokenizer.pad_token_id
             fill = np.full(start + target - end, recipe.encoder.end if pad is None else pad, dtype=np.int32)
             tokens = np.concatenate([tokens[:end], fill])
-    if len(tokens) <= limit:
+    if len(tokens) <= limit or args.preference:  # _join_sides cuts a pair
         return tokens
     if tokens[limit:].max() < 0:  # nothing is lost: no supervised token can see what is cut
         return tokens[:limit]
-    if args.overlong == "error":
+    if not _truncates(len(tokens), recipe, outcome):
+        return tokens[:0]
+    if (args.pad_to_max_target_length and tokens.min() < 0) or not (tokens[1:limit] >= 0).any():
+        notes.add(f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} (see --max_source_length)")
+        return tokens[:0]
+    notes.add(f"truncated to --max_seq_length {limit}")
+    return tokens[:limit]
+
+
+def _truncates(length: int, recipe: Recipe, outcome: Outcome) -> bool:
+    """Whether --overlong keeps the start of an example that is too long."""
+    if recipe.args.overlong == "error":
         raise UserError(
-            f"{outcome.where}: the example has {len(tokens):,} tokens, and a row holds {limit:,}. "
+            f"{outcome.where}: the example has {length:,} tokens, and a row holds {recipe.max_seq_length:,}. "
             "Raise --max_seq_length, or give --overlong truncate or drop."
         )
-    if args.overlong == "drop":
-        notes.add(f"dropped: longer than --max_seq_length {limit}")
-    elif (args.pad_to_max_target_length and tokens.min() < 0) or not (tokens[1:limit] >= 0).any():
-        notes.add(f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} (see --max_source_length)")
-    else:
-        notes.add(f"truncated to --max_seq_length {limit}")
-        return tokens[:limit]
-    return tokens[:0]
+    if recipe.args.overlong == "drop":
+        outcome.notes.add(f"dropped: longer than --max_seq_length {recipe.max_seq_length}")
+    return recipe.args.overlong == "truncate"

@@ -108,7 +108,7 @@ def test_torchrun_trains_from_the_wheel_beside_files_of_the_same_names(site, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["pack_data", "train", "train_diffusion", "generate", "export"])
+@pytest.mark.parametrize("script", ["pack_data", "train", "train_diffusion", "train_dpo", "generate", "export"])
 def test_help_and_typos_answer_without_loading_torch(site, tmp_path, script):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     assert "--model" in launch(site, tmp_path, script, "--help").stdout
@@ -136,7 +136,8 @@ GROUPS = {
     "bench_train bench_loss bench_data bench_diffusion bench_dpo",
     "benchmarks' helpers": "bench_shapes",
     "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation",
-    "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress",
+    "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress "
+    "preference",
     "inference": "decoding metrics outputs terminal",
     "data, model": "inputs records record_fields shapes chat_formats token_files templates tokenizing tokenize_records "
     "prompts sources cache packing packed_folder vocabulary models lora",

@@ -88,3 +88,12 @@ def test_a_run_that_lists_its_logs_resumes_and_is_overwritten(stored):
     assert [line["mean_loss"] for line in jobs.records("listed")] == pytest.approx([sum(expected) / 4], rel=1e-4)
     jobs.run(*flags, "--overwrite_output_dir", "--max_steps", 1)
     assert [path.name for path in stored.glob("listed/checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_a_run_on_a_packed_folder_of_pairs_resumes_with_its_stored_reference(stored, capsys):
+    shutil.copytree(jobs.ROOT / "tests/stored/v2-pairs", stored, dirs_exist_ok=True)
+    jobs.run(*f"--model model --data pairs --optim sgd {RUN} --output_dir dpo".split(), script="train_dpo")
+    said = capsys.readouterr().out
+    assert "Resuming from" in said and "Computing the reference" not in said
+    expected = json.loads((stored / "losses.json").read_text())
+    assert [line["loss"] for line in jobs.records("dpo")] == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,386 @@
+"""What train_dpo.py builds on: passes that keep pairs whole, each reply's log-probability, and the reference's."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+import batches
+import cli
+import disk
+import evaluation
+import losses
+import models
+import parallel
+import progress
+import runs
+import speedups
+import vocabulary
+from arguments import RunArguments
+from data_arguments import PREFERENCE
+from nets import Batch, Net
+from packing import Row, Rows
+from parallel import World
+from sources import Data
+from tokenizing import vocabulary_digest
+
+__all__ = [
+    "Batcher", "LogProbs", "Reference", "Replies", "Step", "Tally", "estimate_kl", "evaluate", "prepare", "replies",
+]  # fmt: skip
+
+# Columns that are added on the way to a batch, under names that no --extra_columns is likely to have.
+_REFERENCE, _PROMPT, _PLACE, _NUMBER = "dpo/reference", "dpo/prompt", "dpo/place", "dpo/number"
+_SIDES = {"dpo/chosen": 1, "dpo/rejected": -1}  # these two list examples, in the order of their pairs
+_FILE = "reference.json"
+# The flags that say how any model is opened and run, and so hold for --ref_model too.
+_OPENING = (
+    "added_tokens", "cache_dir", "token", "trust_remote_code", "allow_pickle", "seed", "load_in_4bit",
+    "attention", "sharding", "cpu_offload", "global_batch_size", "micro_batch_size",
+)  # fmt: skip
+
+
+# ---------------------------------------------------------------- rows and passes
+
+
+def prepare(data: Data, kto: bool) -> None:
+    """For KTO, give the rows mismatched examples. For a loss on pairs, refuse a packed folder's lone replies."""
+    for split, rows in data.splits.items():
+        if kto:
+            read = functools.partial(_with_mismatched, rows, data.max_seq_length)
+            data.splits[split] = dataclasses.replace(rows, read=read)
+            continue
+        for lone in (unit for row in rows for unit in _pairs(row) if len(unit["seq_lengths"]) == 1):
+            raise cli.UserError(
+                f"Example {lone['example_ids'][0]} of {data.source_names[lone['source_ids'][0]]} has a label and no "
+                "other reply to compare with. Such data needs --loss_type kto."
+            )
+
+
+def _joined(examples: list[Row]) -> Row:
+    return {name: np.concatenate([example[name] for example in examples]) for name in examples[0]}
+
+
+def _pairs(row: Row) -> list[Row]:
+    """A row for each pair. Its two sides are neighbours, with the same id."""
+    groups = itertools.groupby(batches.split_row(row), lambda side: (side["source_ids"][0], side["example_ids"][0]))
+    return [_joined(list(sides)) for _, sides in groups]
+
+
+def _prompt_length(example: Row) -> int:
+    return int(np.argmax(example["labels"] != -100))
+
+
+def _with_mismatched(rows: Rows, limit: int, index: int) -> Row:
+    """The row, and then each of its prompts with a reply from the row before, neither chosen nor rejected."""
+    own, others = batches.split_row(rows[index]), batches.split_row(rows[index - 1])
+    mismatched = []
+    for number, example in enumerate(own):
+        other = others[(number + len(others) // 2) % len(others)]  # far off, in case there is only one row
+        prompt, reply = slice(_prompt_length(example)), slice(_prompt_length(other), None)
+        tokens = {name: np.r_[example[name][prompt], other[name][reply]][:limit] for name in ("input_ids", "labels")}
+        length = np.array([len(tokens["labels"])])
+        mismatched.append(example | tokens | {"seq_lengths": length, PREFERENCE: np.zeros(1)})
+    return _joined(own + mismatched)
+
+
+def _only(rows: list[Row], keep: Callable[[float], bool]) -> list[Row]:
+    kept = ([example for example in batches.split_row(row) if keep(example[PREFERENCE][0])] for row in rows)
+    return [_joined(examples) for examples in kept if examples]
+
+
+@dataclass
+class Tally:
+    """Means over a step or a split. The sums stay on the device until they are asked for."""
+
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    counts: dict[str, Tensor] = field(default_factory=dict)
+
+    def add(self, name: str, values: Tensor, counts: Tensor | None = None) -> None:
+        """Each value counts once, unless it is itself a sum of `counts` terms."""
+        counts = torch.ones_like(values) if counts is None else counts
+        self.sums[name] = values.detach().float().sum() + self.sums.get(name, 0)
+        self.counts[name] = counts.float().sum() + self.counts.get(name, 0)
+
+    def means(self, world: World) -> dict[str, float]:
+        """Over all processes, which must have added the same names. A mean of nothing is left out."""
+        sums, counts = world.sum(torch.stack([*self.sums.values(), *self.counts.values()])).view(2, -1).tolist()
+        means = {name: total / count for name, total, count in zip(self.sums, sums, counts, strict=True) if count}
+        if {"rewards/chosen", "rewards/rejected"} <= means.keys():
+            means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
+        return means
+
+
+@dataclass
+class Step(batches.Step[Batch]):
+    terms: int = 0  # what the loss is a mean over, on all ranks: pairs, or KTO's examples
+    nll_tokens: int = 0  # the chosen examples' targets, on all ranks
+    mismatched: list[Batch] = field(default_factory=list)  # this rank's passes for KTO's estimate of the KL
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass
+class Batcher(batches.Batcher):
+    """Keeps both sides of a pair in one pass, where the collator computes their prompt once."""
+
+    kto: bool = False  # each example stands alone
+    with_prompts: bool = False  # a chosen reply's prompt has targets too, for ORPO's NLL
+
+    @classmethod
+    def of(cls, plain: batches.Batcher, kto: bool, with_prompts: bool) -> Self:
+        return cls(**vars(plain), kto=kto, with_prompts=with_prompts)
+
+    def __call__(self, rows: list[Row]) -> Step:
+        real, mismatched = _only(rows, bool), _only(rows, lambda side: side == 0)
+        chosen = [self._labelled(example) for example in self._sequences(_only(rows, lambda side: side > 0))]
+        plain = super().__call__(real)
+        plain.recut = functools.partial(self, rows)
+        return Step(
+            **vars(plain),
+            terms=len(self._sequences(real) if self.kto else chosen),
+            nll_tokens=sum(int((example["labels"][1:] != -100).sum()) for example in chosen),
+            mismatched=super().__call__(mismatched).batches if mismatched else [],
+        )
+
+    def _units(self, rows: list[Row]) -> list[Row]:
+        return self._sequences(rows) if self.kto else [pair for row in rows for pair in _pairs(row)]
+
+    def _labelled(self, example: Row) -> Row:
+        prompt = _prompt_length(example) if self.with_prompts and example[PREFERENCE][0] > 0 else 0
+        labels = np.r_[example["input_ids"][:prompt], example["labels"][prompt:]]
+        return example | {"labels": labels, _PROMPT: np.array([prompt])}
+
+    def collate(self, rows: list[Row]) -> Batch:
+        examples = self._sequences(rows if self.kto else [_as_pairs(row) for row in rows])
+        batch = super().collate([self._labelled(one) | {_PLACE: np.array([i])} for i, one in enumerate(examples)])
+        order = batch.columns.pop(_PLACE).argsort()  # undoes the collator's sorting
+        for name, side in _SIDES.items():
+            batch.columns[name] = order[batch.columns[PREFERENCE][order] == side]
+        return batch
+
+
+def _as_pairs(row: Row) -> Row:
+    """A filler, and each row of planning's worst pass, is one example. Its last tokens become the other side."""
+    if len(row["seq_lengths"]) > 1:
+        return row
+    length = len(row["input_ids"])
+    tail = min(2, length // 2)
+    pair = {name: values if name in ("input_ids", "labels") else values.repeat(2) for name, values in row.items()}
+    return pair | {"seq_lengths": np.array([length - tail, tail]), PREFERENCE: row[PREFERENCE] * [1, -1]}
+
+
+# ---------------------------------------------------------------- log-probabilities
+
+
+@dataclass
+class Replies:
+    """A pass's chosen replies, or its rejected ones. Each tensor is (replies,), and pairs line up."""
+
+    logps: Tensor  # the summed log-probability of its supervised tokens
+    reference: Tensor  # the same under the reference; 0 if the loss has none
+    tokens: Tensor  # how many there are
+    nll: Tensor  # minus logps; for ORPO, with the prompt's too
+    nll_tokens: Tensor
+    columns: dict[str, Tensor]  # its --extra_columns
+
+
+class LogProbs(losses.CausalLoss):
+    """A model without dropout. net(batch) is (2, E): each example's log-probability of its reply, and of its prompt."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model, losses.cross_entropy)
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            cli.notice("the model's config asks for a router loss, which preference tuning leaves out.")
+        for module in self.train().modules():  # so that speedups.py knows that a prompt can be shared
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            for name, value in list(vars(module).items()):
+                if isinstance(value, float) and ("dropout" in name or "jitter" in name):
+                    setattr(module, name, 0.0)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode).model.eval()  # some models read their dropout from the config
+        return self
+
+    def loss(self, batch: Batch) -> Tensor:
+        apart = dataclasses.replace(batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2))
+        if not self.unpackable:
+            return self.log_probs(apart).view(2, -1)
+        # Stock code takes one example at a time. The graphs of a pair's two are kept for one backward pass.
+        each, start = [], 0
+        for number, length in enumerate(batch.inputs["host_lengths"].keys):
+            own, inputs = batch.examples == number, {"input_ids": batch.inputs["input_ids"][:, start : start + length]}
+            targets, at, parts = batch.targets[own], batch.at[own] - start, apart.examples[own]
+            alone = dataclasses.replace(apart, inputs=inputs, targets=targets, at=at, examples=parts)
+            each.append(self.log_probs(alone))
+            start += length
+        return torch.stack(each).sum(0).view(2, -1)
+
+
+def replies(net: Net, batch: Batch) -> tuple[Replies, Replies]:
+    """Run a pass. Returns its chosen replies and its rejected ones."""
+    logps, columns = net(batch), batch.columns
+    tokens = logps.new_zeros(logps.numel()).index_add(0, _parts(batch), batch.weights).view(2, -1)
+    reference, nll = columns.get(_REFERENCE, torch.zeros_like(tokens[0])), -logps.sum(0)
+
+    def side(i: Tensor) -> Replies:
+        extra = {name: values[i] for name, values in columns.items() if not name.startswith("dpo/")}
+        return Replies(logps[0, i], reference[i], tokens[0, i], nll[i], tokens.sum(0)[i], extra)
+
+    return side(columns["dpo/chosen"]), side(columns["dpo/rejected"])
+
+
+def _parts(batch: Batch) -> Tensor:
+    """For each target, its example; or if it is in the prompt, that plus E."""
+    in_prompt = batch.positions < batch.columns[_PROMPT][batch.examples]
+    return batch.examples + len(batch.example_ids) * in_prompt
+
+
+@torch.no_grad()
+def estimate_kl(run: runs.Run, step: Step) -> float:
+    """KTO's reference point: the mean log-ratio of the step's mismatched examples, at least 0. Other losses get 0."""
+    if not step.mismatched:
+        return 0.0
+    tally = Tally()
+    for batch in step.mismatched:
+        with run.world.autocast():
+            ratios = run.net(batch)[0] - batch.columns[_REFERENCE]
+        tally.add("kl", ratios, batch.sum_by_example(batch.weights) > 0)  # a filler has no targets
+    parallel.reshard(run.net)
+    return max(tally.means(run.world).get("kl", 0.0), 0.0)
+
+
+def _in_steps(rows: Rows, size: int) -> Iterator[list[Row]]:
+    return ([rows[i] for i in range(start, min(start + size, len(rows)))] for start in range(0, len(rows), size))
+
+
+@torch.no_grad()
+def evaluate(
+    run: runs.Run, batcher: Batcher, split: str, one_pass: Callable[[runs.Run, Batch, Step, float], Tensor]
+) -> dict[str, float]:
+    """The means, over the whole split, of what one_pass(run, batch, step, kl) adds to the step's tally."""
+    tally = Tally()
+    for rows in _in_steps(run.data.splits[split], run.args.global_batch_size):
+        step = dataclasses.replace(batcher(rows), tally=tally)
+        kl = estimate_kl(run, step)
+        for batch in step.batches:
+            one_pass(run, batch, step, kl)
+    parallel.reshard(run.net)
+    return tally.means(run.world)
+
+
+# ---------------------------------------------------------------- the reference
+
+
+class Reference:
+    """Every example's log-probability under the reference: computed before the first step, and kept with the run."""
+
+    def __init__(self, args: RunArguments, world: World, data: Data, kto: bool) -> None:
+        self.args, self.world, self.data, self.kto = args, world, data, kto
+        self.path = Path(args.output_dir, _FILE)
+        self.model_key: str | None = None  # tells one --ref_model from another
+        self.unsaved: dict[str, object] = {}
+
+    def use_model(self, name: str) -> None:
+        """Load a model, take it as the reference, and let it go again. Call before the trained model is loaded."""
+        args = RunArguments(model=name, eval_only=True, **{flag: getattr(self.args, flag) for flag in _OPENING})
+        config, tokenizer, size = vocabulary.load_config(args), self.data.tokenizer, len(self.data.tokenizer)
+        if vocabulary_digest(vocabulary.load_tokenizer(args), size) != vocabulary_digest(tokenizer, size):
+            raise cli.UserError(f"--ref_model {name} has another vocabulary than --model. Use one with the same.")
+        vocabulary.sequence_limit(config, self.data.max_seq_length)
+        if not self.args.dry_run:
+            self._use_opened(args, models.load_model(args, config, tokenizer).requires_grad_(False))
+            gc.collect()  # a module's hooks refer back to it
+            torch.cuda.empty_cache()
+
+    def _use_opened(self, args: RunArguments, model: PreTrainedModel) -> None:
+        net, world, length = LogProbs(model), self.world, self.data.max_seq_length
+        self.model_key = _model_key(runs.Run(args, world, contextlib.ExitStack(), net, self.data))
+
+        def ready() -> tuple[nn.Module, batches.Batcher]:
+            speedups.pack_attention(net, args, world, length)
+            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
+            speedups.check_packing(net, world, args)
+            batcher = speedups.causal_batcher(net, world, args, True, vars(self.args).get("share_prefixes", True))
+            return net, dataclasses.replace(batcher, size=batches.rows_per_pass(args, world, length))
+
+        self._use(self.model_key, ready)
+
+    def use_start(self, run: runs.Run, batcher: batches.Batcher) -> None:
+        """Take the run's own model as the reference, with its adapter as it starts. Call before run.resume()."""
+        self._use(_model_key(run), lambda: (run.net, batcher))
+
+    def _use(self, model_key: str, ready: Callable[[], tuple[nn.Module, batches.Batcher]]) -> None:
+        args, splits = self.args, self.data.splits
+        names = evaluation.check_splits(args, self.data) if args.eval_only else list(splits)
+        key = _digest([model_key, self.kto, [(name, splits[name].digest) for name in names]])
+        values = None if args.eval_only or args.overwrite_output_dir else self.world.on_first(lambda: self._read(key))
+        if values is None:
+            cli.say("Computing the reference's log-probabilities.")
+            net, batcher = ready()
+            values = {name: self._compute(net, batcher, name) for name in names}
+            self.unsaved = {"format_version": 1, "key": key, "check": _digest(values), "log_probs": values}
+        for name in names:
+            read = functools.partial(_with_reference, splits[name], [np.array(row) for row in values[name]])
+            splits[name] = dataclasses.replace(splits[name], read=read)
+
+    def _read(self, key: str) -> dict[str, list[list[float]]] | None:
+        stored = disk.read_record(self.path, key=str, check=str, log_probs=dict)
+        if stored and stored["key"] == key and stored["check"] == _digest(stored["log_probs"]):
+            cli.say(f"The reference's log-probabilities are those in {self.path}")
+            return stored["log_probs"]
+        if self.path.exists():
+            cli.notice(f"{self.path} is damaged, or is of other data or another model. It is computed again.")
+        return None
+
+    @torch.no_grad()
+    def _compute(self, net: nn.Module, like: batches.Batcher, split: str) -> list[list[float]]:
+        """For each row, one number for each example."""
+        world, rows, values = self.world, self.data.splits[split], list[list[float]]()
+        plain = {field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)}
+        batcher = Batcher(**plain, kto=self.kto)
+        with tqdm(desc=split, total=len(rows), unit=" rows", leave=False, disable=world.rank > 0 or None) as bar:
+            for group in _in_steps(rows, self.args.global_batch_size):
+                edges = list(itertools.pairwise(np.cumsum([0, *(len(row["seq_lengths"]) for row in group)])))
+                step = batcher([row | {_NUMBER: np.arange(*own)} for row, own in zip(group, edges, strict=True)])
+                found = torch.zeros(edges[-1][1], device=world.device)
+                for batch in step.batches + step.mismatched:
+                    with world.autocast():
+                        found.index_add_(0, batch.columns[_NUMBER].long(), net(batch)[0])  # a filler adds 0
+                found = world.sum(found)
+                values += [found[start:end].tolist() for start, end in edges]
+                bar.update(len(group))
+        parallel.reshard(net)
+        return values
+
+    def save(self) -> None:
+        """Call after run.resume(), which makes the folder this run's."""
+        if self.unsaved:
+            self.world.on_first(lambda: progress.write_whole(self.path, json.dumps(self.unsaved)))
+            self.unsaved = {}
+
+
+def _model_key(run: runs.Run) -> str:
+    args, weights = run.args, run.identity["--model's weights"]
+    in_4_bits = [] if args.load_in_4bit is None else [args.load_in_4bit]
+    return _digest([args.model, args.config_overrides, args.seed, weights, *in_4_bits])
+
+
+def _with_reference(rows: Rows, values: list[np.ndarray], index: int) -> Row:
+    return rows[index] | {_REFERENCE: values[index]}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
