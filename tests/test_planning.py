@@ -140,12 +140,12 @@ def running_out(monkeypatch, above, after=0):
     """From the layers' call `after` on, one that would keep more than `above` tokens runs out of memory."""
     run_layer, calls = speedups._run_layer, []
 
-    def limited(net, forward, hidden, *args, **kwargs):
+    def limited(net, forward, apart, hidden, *args, **kwargs):
         calls.append(1)
         kept = hidden.shape[1] * torch.is_grad_enabled() / (10 if net.checkpointing else 1)
         if len(calls) > after and kept > above:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return run_layer(net, forward, hidden, *args, **kwargs)
+        return run_layer(net, forward, apart, hidden, *args, **kwargs)
 
     monkeypatch.setattr(speedups, "_run_layer", limited)
 
