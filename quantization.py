@@ -5,7 +5,9 @@ So peft, the counts and the plan see the real shapes. They are quantized on thei
 """
 
 import functools
+import logging
 import math
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import ModuleType
@@ -33,7 +35,17 @@ _BLOCK, _NESTED_BLOCK = 64, 256  # weights to a scale, and scales to a scale of 
 
 
 def bitsandbytes() -> ModuleType:
-    return cli.require("bitsandbytes", "bnb")
+    """On some CPUs, importing it would fetch a kernel from the Hub and run it. So `kernels` is hidden meanwhile."""
+    if module := sys.modules.get("bitsandbytes"):
+        return module
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for that package
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return cli.require("bitsandbytes", "bnb")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 # ---------------------------------------------------------------- configs

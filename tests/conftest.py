@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 
@@ -14,6 +15,11 @@ def pytest_runtest_protocol(item):
     """Only tests marked gpu see an accelerator: the others compare runs bit for bit, or with CPU processes."""
     import torch
 
+    import cli
+    import quantization
+
+    with contextlib.suppress(cli.UserError):
+        quantization.bitsandbytes()  # before stock peft imports it, and it turns to the Hub
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
             patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)

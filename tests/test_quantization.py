@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 
-import bitsandbytes as bnb
 import card
 import jobs
 import peft
@@ -22,6 +21,7 @@ import measure
 import models
 import optimization
 import parallel
+import quantization
 import speedups
 import train
 import vocabulary
@@ -29,6 +29,7 @@ from arguments import ModelArguments
 from cli import UserError
 from nets import Net
 
+bnb = quantization.bitsandbytes()
 IDS = test_whole_way.IDS
 QLORA = ["--use_lora", "--load_in_4bit", "--lora_rank", 4]
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -229,6 +230,17 @@ def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r'pip install -e "\.\[bnb\]"'):
         jobs.run(*flags, *chats, "--use_lora")
+
+
+def test_importing_bitsandbytes_fetches_no_kernel(tmp_path):
+    """A stand-in for it asks for `kernels`, as the real one does on a CPU with AVX512-bf16."""
+    (tmp_path / "kernels.py").write_text("")
+    (tmp_path / "bitsandbytes.py").write_text("try:\n    import kernels\nexcept ImportError:\n    kernels = None")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        patch.delitem(sys.modules, "bitsandbytes")
+        before = sys.modules.get("kernels")
+        assert quantization.bitsandbytes().kernels is None and sys.modules.get("kernels") is before
 
 
 @pytest.mark.slow
