@@ -1,5 +1,6 @@
 """LoRA adapters, through peft, which is imported only when there is one."""
 
+import contextlib
 import math
 import re
 import warnings
@@ -104,6 +105,10 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embeddings.weight
     tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
+    if embeddings.num_embeddings > model.rows_as_stored:  # Gemma 4's table for each layer has new rows too
+        tables += [
+            table for table in names if table is getattr(parallel.text_model(model), "embed_tokens_per_layer", 0)
+        ]
     for module in (embeddings, head):
         if (tokens or tied) and any(_matches([names[module]], target) for target in targets):
             raise cli.UserError(
@@ -166,6 +171,8 @@ def _experts(model: PreTrainedModel) -> dict[nn.Parameter, str]:
 def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel":
     import peft
 
+    with contextlib.suppress(cli.UserError):
+        quantization.bitsandbytes()  # if it is installed peft imports it, and would let it fetch code
     config.base_model_name_or_path, config.inference_mode = None, False
     with vocabulary.loading("the adapter"):
         model = peft.get_peft_model(model, config, revision=config.revision)

@@ -142,7 +142,9 @@ def _open(
     source, config = base or args.model, copy.deepcopy(config)
     tokens = max(tokens, config.get_text_config().vocab_size)
     stored = vocabulary.stored_config(args, base) if base else copy.deepcopy(config)
-    config.get_text_config().vocab_size = stored.get_text_config().vocab_size  # an adapter may have grown it
+    for name, size in vars(stored.get_text_config()).items():
+        if name.startswith("vocab_size"):  # an adapter may have grown the embeddings
+            setattr(config.get_text_config(), name, size)
     on_disk, held = _formats(args, source, stored, config)
     model, misfits = _skeleton(auto_class or _auto_class(config), config, args), set[str]()
     if weights:

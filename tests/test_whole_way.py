@@ -200,6 +200,16 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
         jobs.run(*flags, "--dry_run", "--lora_target_parameters", "expert")
 
 
+@pytest.mark.slow
+def test_new_tokens_get_trained_rows_in_each_of_gemma_4s_tables(chats, tmp_path):
+    new = [f"<{number}>" for number in range(10)] + ["yes"]  # one more than the spare rows
+    flags = ["--model", save(tmp_path / "base", "gemma4"), *chats, "--use_lora", "--added_tokens", *new]
+    jobs.run(*flags, "--max_steps", 1, "--global_batch_size", 1, "--output_dir", tmp_path / "run")
+    ids, args = torch.tensor([[4, 272, 30]]), ModelArguments(model=str(tmp_path / "run"))
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")(input_ids=ids).logits
+    assert tiny.error(models.load_for_inference(args, "cpu", torch.float32)(ids).logits, expected) < 1e-5
+
+
 @pytest.mark.parametrize("with_config", [False, True])
 def test_an_adapter_that_was_trained_without_the_wrapper_opens(tmp_path, with_config):
     text = transformers.AutoModelForCausalLM.from_pretrained(save(tmp_path / "base", "qwen3_5"))
