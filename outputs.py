@@ -15,6 +15,7 @@ __all__ = ["Record", "Scores", "check_output", "read_records", "save_scores", "t
 Record = dict[str, Any]  # a line of the output file
 Scores = dict[int | None, dict[str, float]]  # by the number of diffusion steps; None for a causal model
 _KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
+_TRAINING_KEYS = {"prompt", "completion"}
 
 
 def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool) -> None:
@@ -25,7 +26,9 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
     flags: dict[str, object] = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
     disk.check_unread([path, _scores_file(path)], flags)
     if path.exists() and not _holds_completions(path):
-        raise UserError(f"--output_file {path} exists, and generate.py did not write it. Choose another name.")
+        raise UserError(
+            f"--output_file {path} exists, and generate.py did not write it. Choose another name, or move it."
+        )
     if path.exists() and not overwrite:
         raise UserError(f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again.")
     _read_scores(path)
@@ -37,14 +40,16 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
 
 
 def _holds_completions(path: Path) -> bool:
-    """The file is its own record: each line has the keys that generate.py writes, and no others."""
+    """The file is its own record: each line has only keys that generate.py writes, and more than training data."""
     try:
-        return path.is_file() and (not path.stat().st_size or all(r.keys() <= _KEYS for r in read_records(path)))
-    except UserError:
+        lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        return all(_TRAINING_KEYS < line.keys() <= _KEYS for line in lines)
+    except (OSError, ValueError, AttributeError):
         return False
 
 
 def write_records(path: Path, records: list[Record]) -> None:
+    records = [record | {"references": record.get("references", [])} for record in records]
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     # Text stays legible, except for what some readers would take for the end of a line.
     text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +26,6 @@ from arguments import RunArguments, Start
 __all__ = ["claim", "mark", "prepare", "publish"]
 
 _RECORD = "run.json"
-_LOGS = ["args.json", "metrics.jsonl", "samples.jsonl", "loss.png", "trace.json", "wandb_run_id"]
 _CONFIGS = ["config.json", "adapter_config.json"]  # without one, a folder is no model
 _MODEL = [
     *_CONFIGS, "base_config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json",
@@ -54,7 +53,7 @@ def _read(folder: Path) -> _Record:
     stored = disk.read_record(folder / _RECORD, finished=bool, files=list)
     if stored and "logs" in stored:
         return _Record(stored["finished"], stored["files"], stored["logs"], stored["launchers"])
-    logs = [name for name in _LOGS if (folder / name).is_file()]
+    logs = _unlisted_logs(folder)
     if stored:  # the first release listed only the model, and only once it was whole
         paths = [folder / name for name in stored["files"] or _MODEL]
         files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
@@ -62,7 +61,27 @@ def _read(folder: Path) -> _Record:
     if os.path.lexists(folder / _RECORD):
         raise cli.UserError(f"{folder / _RECORD} is damaged, or is not packtrain's. Move it, or write elsewhere.")
     # Checkpoints alone are a run too: they were fetched from an archive, or a damaged run.json was moved.
-    return _Record(logs=logs if any(map(checkpoint.files, checkpoint.listed(folder))) else [])
+    return _Record(finished=bool(logs) and not checkpoint.listed(folder), logs=logs)
+
+
+def _logs(flags: Mapping[str, object]) -> list[str]:
+    """What a run with these flags writes beside its checkpoints."""
+    optional = {"samples.jsonl": flags.get("log_generated_texts"), "trace.json": flags.get("profile")}
+    optional["wandb_run_id"] = "wandb" in str(flags.get("report_to"))
+    return ["args.json", "metrics.jsonl", "loss.png", *(name for name, written in optional.items() if written)]
+
+
+def _unlisted_logs(folder: Path) -> list[str]:
+    """The first release kept no list. Its args.json says what it wrote; with --eval_only, that was only scores."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        flags = json.loads((folder / "args.json").read_bytes())
+        if flags.keys() >= {"global_batch_size", "archive_url", "overwrite_output_dir"}:
+            return [name for name in _logs(flags) if (folder / name).is_file()]
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        lines = [json.loads(line).keys() for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+        if lines and all(keys >= {"step", "split", "eval_perplexity"} or "peak_memory_gb" in keys for keys in lines):
+            return ["metrics.jsonl"]
+    return []
 
 
 def own_launchers() -> dict[str, str]:
@@ -123,6 +142,8 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
     if args.eval_only:
         if checkpoints and not inside:
             raise cli.UserError(f"--eval_only scores --model, not the run in --output_dir. Give --model {folder}")
+        disk.check_unread([folder / "metrics.jsonl"], vars(args))
+        disk.check_free(folder, ["metrics.jsonl"], _read(folder).logs)
         return
     if inside:
         raise cli.UserError(f"--model {args.model} would be overwritten. Choose another --output_dir.")
@@ -135,7 +156,7 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
     recorded = record.logs + record.files
     models = [path for name in _CONFIGS for path in folder.glob(f"checkpoint-*/{name}")]
     strangers = [path for path in models if path.parent.name[11:].isdigit() and path.parent not in checkpoints]
-    written = [*_LOGS, *_MODEL, *vocabulary.PROCESSOR_FILES]
+    written = [*_logs(vars(args)), *_MODEL, *vocabulary.PROCESSOR_FILES]
     disk.check_free(folder, [*written, *(os.path.relpath(path, folder) for path in strangers)], recorded)
 
     doomed = [folder / name for name in recorded]

@@ -155,6 +155,35 @@ def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
 
 
 @slow
+def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run):
+    shutil.copytree(run / "checkpoint-1", "project/checkpoint-1")
+    put("project", "args.json", "metrics.jsonl")
+    with refused("project", "args.json is in the way"):
+        jobs.run(*flags, "--output_dir", "project")
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
+    if not listed:  # as the first release wrote it
+        (run / "run.json").write_text(json.dumps({"format_version": 1, "finished": True, "files": []}))
+    mine = put(run, "samples.jsonl", "wandb_run_id")
+    jobs.run(*flags, "--output_dir", run, "--overwrite_output_dir")
+    assert mine.items() <= contents(run).items()
+
+
+def test_scores_are_added_to_no_file_but_our_own(flags, run):
+    data = write(Path("scores/metrics.jsonl"), pairs(3))
+    with refused("scores", "would be overwritten"):
+        jobs.run(*flags[:2], "--data", data, "--eval_only", "--output_dir", "scores")
+    with refused("scores", "is in the way"):
+        jobs.run(*flags, "--eval_only", "--output_dir", "scores")
+    write(data, [{"step": 0, "split": "train", "eval_loss": 1.0, "eval_perplexity": 2.7}])  # the first release's
+    with refused("scores", "holds a finished run"):
+        jobs.run(*flags, "--output_dir", "scores")
+    jobs.run(*flags, "--output_dir", "scores", "--overwrite_output_dir")
+    assert len(jobs.records("scores")) == 2 and not jobs.records("scores", "train")
+
+
 def test_what_a_run_reads_is_not_overwritten(flags, run):
     jobs.run(*flags, "--model", run, "--use_lora", "--output_dir", run / "lora", "--max_steps", 1)
     Path("linked").mkdir()
@@ -257,11 +286,12 @@ def test_generate_replaces_only_its_own_output_and_never_its_input(tmp_path):
         (model / "config.json", data, "would be overwritten"),
         (tmp_path / "thesis.txt", data, "did not write it"),
         (tmp_path / "labelled.jsonl", data, "did not write it"),
+        (write(tmp_path / "training.jsonl", [{"prompt": "a", "completion": "b"}]), data, "did not write it"),
         (tmp_path / "new.jsonl", data, "in the way"),
     ]:
         with refused(tmp_path, message):
             generate(output, source)
-    generate(write(model / "out.jsonl", [{"prompt": "old", "completion": "old"}]))
+    generate(write(model / "out.jsonl", [{"prompt": "old", "completion": "old", "references": []}]))
     assert "old" not in (model / "out.jsonl").read_text()
 
 
@@ -281,7 +311,10 @@ def room_for(size):
 
 @slow
 def test_a_full_disk_is_one_line_and_costs_nothing(flags, run, model_dir, capsys):
-    out, full = write(Path("out.jsonl"), [{"prompt": "a", "completion": "b"}]), r"^Can't write .*: File too large"
+    out, full = (
+        write(Path("out.jsonl"), [{"prompt": "a", "completion": "b", "references": []}]),
+        r"^Can't write .*: File too large",
+    )
     with refused(".", full), room_for(20_000):
         jobs.run("--model", model_dir, "--output_dir", "exported", script="export")
     asking = ["--model", model_dir, "--prompt", "a" * 200, "--max_new_tokens", 1, "--overwrite_output_file"]
