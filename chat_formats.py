@@ -50,7 +50,7 @@ _PART_TYPES = {
 }
 # The value with which each key says "don't train on this".
 _MASKS = dict.fromkeys(["weight", "loss_weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"], False)
-_MASKS |= {"train": False, "training": False, "trainable": False, "masked": True}
+_MASKS |= {"train": False, "training": False, "trainable": False, "masked": True, "mask": True}
 
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _KINDS = {spelling: kind for kind, spellings in _PART_TYPES.items() for spelling in spellings}
@@ -144,13 +144,15 @@ def is_masked(fields: Fields, reply: bool = True) -> bool:
     """Whether a key says not to train on this. Only on a reply is the opposite obeyed too, and so read."""
     masked = False
     for name in fields.values.keys() & _MASKS.keys() - fields.carried:
-        if not fields.first(name):
+        if not fields.first(name) or (not fields.path and name in fields.read):  # a column that is the text
             continue
         said = truth(value := fields.values[name])
         if said is None and reply and name in ("weight", "loss_weight"):
             raise BadRecord(f"its weight is {brief(value)}; only 0 and 1 are supported")
         if said == _MASKS[name] or (reply and said is not None):
             fields.get(name)
+        if said == _MASKS[name] and not fields.path:  # a table's column may mean something else by that name
+            fields.notes.add(f"a record is left out of the loss, as its {name!r} is {brief(value)}")
         masked |= said == _MASKS[name]
     return masked
 
@@ -206,7 +208,8 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
             turns.append(_Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, role == "tool")))
     if role != "assistant" and any(piece.kind == "call" for piece in pieces):
         raise BadRecord(f"only the assistant can call a tool, and its role is {speaker!r}")
-    if is_masked(fields, role == "assistant"):
+    unlabelled = fields.values.get("label") is False and fields.get("label") is False  # axolotl's segments
+    if is_masked(fields, role == "assistant") | unlabelled:
         for piece in (piece for turn in turns for piece in turn.pieces):
             piece.masked = True
     return turns

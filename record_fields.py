@@ -9,6 +9,7 @@ from typing import cast
 
 from records import MAX_RECORD, BadRecord, Json, column_key, parse_json
 
+_EMPTY: tuple[Json, ...] = ("", [], {})  # as merged tables fill the spellings that a record does not use
 plain_key = functools.lru_cache(4096)(column_key)
 
 
@@ -29,12 +30,15 @@ class Fields:
         self.notes: set[str] = outer.notes if outer else set()
 
     def first(self, *names: str) -> str | None:
-        """The first of these spellings that has a value. Looking is not reading."""
+        """The first of these spellings that has a value, or else an empty one. Looking is not reading."""
         self.asked.update(names)
+        empty = None
         for name in names:
-            if name in self.values and not is_null(self.values[name]):
-                return name
-        return None
+            if name in self.values and not is_null(value := self.values[name]):
+                if value not in _EMPTY:
+                    return name
+                empty = empty or name
+        return empty
 
     def get(self, *names: str) -> Json:
         if name := self.first(*names):
@@ -92,9 +96,9 @@ class Fields:
         return value
 
     def unread(self) -> Iterator[str]:
-        """The dotted path of each key that was never read. A null under a name that was looked for is no loss."""
+        """The dotted path of each key that was never read. No value under a name that was looked for loses nothing."""
         for spelled, (name, value) in zip(self.raw, self.values.items(), strict=True):
-            if name not in self.read and not (name in self.asked and is_null(value)):
+            if name not in self.read and not (name in self.asked and (is_null(value) or value in _EMPTY)):
                 yield f"{self.path}{spelled}"
         for inner in self.opened.values():
             yield from inner.unread()

@@ -56,6 +56,7 @@ _NESTED = (*WRAPPERS, "paragraphs", "qas")  # lists of records inside a record; 
 _CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output")
 _VERDICTS = ("label", "kto_tag")
+_YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")  # beside a pair, `source` is no prompt
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
 _FOR_DPO = "for train_dpo.py or pack_data.py --preference"
@@ -159,7 +160,8 @@ def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item
     if named := _named(args):
         columns = [fields.column(path)[0] for path in named]
         if not nested or fields.first("translation") or all(fields.holder(name).first(name) for name in columns):
-            return _named_items(fields, args, need_reply)
+            items = _named_items(fields, args, need_reply)
+            return _obey(fields, items, named=True) if need_reply else items
     else:
         _refuse_media(fields)
         if need_reply:
@@ -188,6 +190,13 @@ def _lists_records(value: Json) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_message(value[0])
 
 
+def _holds_objects(value: Json) -> bool:
+    """As a list, alone, or as the JSON in a CSV cell."""
+    if isinstance(value, str):
+        return bool(re.match(r"\[\s*\{", value))
+    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+
+
 def _is_chat(value: Json) -> bool:
     return is_message(value[0] if isinstance(value, list) and value else value)
 
@@ -214,8 +223,15 @@ def _guessed_items(fields: Fields, args: RecordArguments, need_reply: bool) -> l
     if fields.first("input_ids"):
         return [*_tokens(fields)]
     name = fields.first(*CHATS)
-    if name and not (name == "contents" and isinstance(text := fields.values[name], str) and text[:1] != "["):
-        return [_chat(fields, read_messages(fields, name, fields.get(name)), args)]
+    if name and (name != "contents" or _holds_objects(fields.values[name])):  # a song or a book has contents too
+        messages = read_messages(fields, name, fields.get(name))
+        if need_reply and fields.first("completions"):  # Vertex's preference data
+            raise BadRecord(
+                "it has scored 'completions'. Save the best and worst as chosen and rejected, for train_dpo.py"
+            )
+        if messages[-1]["role"] != "assistant" and (reply := fields.first(*_PAIRS["prompt",])):
+            messages = _context(messages) + _reply(fields, reply, fields.get(reply))
+        return [_chat(fields, messages, args)]
     names, reply = _guess_pair(fields)
     if reply or (names and not need_reply and not fields.first("text")):
         return _pair(fields, names, reply if need_reply or fields.first(reply or "") else None, args, auto=True)
@@ -248,7 +264,7 @@ def _refuse_pairs(fields: Fields) -> None:
     """Preference pairs. The flags that train on the better reply depend on where it and its prompt are."""
     found = [name for name in (*_CHOSEN, *_REJECTED) if fields.values.get(name)]
     found = [name for name in found if isinstance(fields.values[name], str | list | dict)]
-    if not found:
+    if not found or (len(found) == 1 and str(fields.values[found[0]]).lower() in _YES_OR_NO):
         return
     chat, (prompt, reply) = fields.first(*CHATS), _guess_pair(fields)
     if prompt == ["instruction"] and "input" in fields.values:
@@ -358,20 +374,26 @@ def _context(messages: list[Message]) -> list[Message]:
     return [message | {"weight": 0} for message in messages]
 
 
-def _obey(fields: Fields, items: list[Item]) -> list[Item]:
-    """The keys that say whether a whole record's replies are to be learned."""
-    chats = [item for item in items if isinstance(item, Chat)]
-    for name in _VERDICTS if chats else ():
+def _obey(fields: Fields, items: list[Item], named: bool = False) -> list[Item]:
+    """The keys that say whether a whole record is to be learned."""
+    as_in_kto = bool(fields.read.keys() & {"completion", *CHATS})  # beside other columns, a label may be a class
+    for name in _VERDICTS if any(isinstance(item, Chat) for item in items) else ():
         value = fields.values.get(name)
-        is_verdict = name not in fields.read and str(value).lower() in ("true", "false")
+        is_boolean = not named and str(value).lower() in ("true", "false")
+        is_verdict = is_boolean or ((as_in_kto or name != "label") and truth(value) is not None)
+        is_verdict &= name not in fields.read
         if is_verdict and not truth(fields.get(name)):
             raise BadRecord(
                 f"it is preference data, {_FOR_DPO}, and {name!r} marks its reply as a bad one. "
                 "To train on the good ones alone, give --skip_bad_records"
             )
-    if chats and is_masked(fields, reply=False):
-        for chat in chats:
-            chat.messages = _context(chat.messages)
+    for item in items if is_masked(fields, reply=False) else ():
+        if isinstance(item, Chat):
+            item.messages = _context(item.messages)
+        elif isinstance(item, Tokens):
+            item.supervised = np.zeros(len(item.ids), dtype=bool)
+        else:
+            item.text = ""
     return items
 
 

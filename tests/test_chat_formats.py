@@ -13,6 +13,7 @@ from test_templates import TEMPLATES, replies, tokenizer_for
 import chat_formats
 from cli import UserError
 from data_arguments import DataArguments, RecordArguments
+from records import BadRecord
 from shapes import parse_record
 from tokenize_records import Recipe, tokenize_records
 
@@ -264,3 +265,67 @@ def test_a_new_key_anywhere_changes_the_tokens_or_is_reported(record, place, key
         tokens = [[example.tokens.tolist() for example in outcome.examples] for outcome in (before, after)]
         # The new key may be the one that is read, and then the one that it displaced is reported.
         assert after.error or tokens[0] != tokens[1] or after.notes - before.notes
+
+
+def read(record, **flags):
+    notes = set()
+    return parse_record(record, RecordArguments(**flags), notes=notes)[0], notes
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        ({"messages": chat("Q", "A"), "weight": 0}, {"messages_column": "messages"}),
+        ({"title": "Q", "body": "A", "train": "false"}, {"prompt_column": ["title"], "response_column": "body"}),
+        ({"text": "Some text.", "weight": 0}, {}),
+        ({"input_ids": [7, 8, 9], "train": False}, {}),
+        ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "mask": True}]}, {}),
+        ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "label": False}]}, {}),
+    ],
+    ids=str,
+)
+def test_a_mask_holds_for_every_shape_and_for_named_columns(record, flags):
+    recipe = Recipe(DataArguments(**flags), tiny.tokenizer(), 256, tiny.VOCAB)
+    (outcome,) = tokenize_records([("here", record)], recipe)
+    assert not outcome.error and not any((example.tokens >= 0).any() for example in outcome.examples)
+    for key in record.keys() & {"weight", "train"}:
+        assert any(f"left out of the loss, as its {key!r}" in note for note in outcome.notes)
+
+
+@pytest.mark.parametrize("label", [0, "0", False])
+@pytest.mark.parametrize("flags", [{}, {"prompt_column": ["prompt"], "response_column": "completion"}], ids=str)
+def test_a_reply_that_is_labelled_bad_is_refused_however_the_label_is_spelled(label, flags):
+    with pytest.raises(BadRecord, match="marks its reply as a bad one"):
+        read({"prompt": "Q", "completion": "A", "label": label}, **flags)
+
+
+def test_scored_completions_are_refused():
+    with pytest.raises(BadRecord, match=r"train_dpo\.py"):
+        read({"contents": chat("Q", "A", "More?"), "completions": [{"score": 1, "completion": "B"}]})
+
+
+CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", "arguments": OSLO}}
+
+
+@pytest.mark.parametrize(
+    ("record", "clean"),
+    [
+        ({"messages": [*chat("Q"), CALLING | {"tool_calls": []}]}, {"messages": [*chat("Q"), CALLING]}),
+        ({"messages": [*chat("Q"), {"role": "assistant", "content": "", "value": "A"}]}, {"messages": chat("Q", "A")}),
+        ({"instruction": "Q", "input": "", "context": "C", "output": "A"},
+         {"instruction": "Q", "input": "C", "output": "A"}),
+        ({"messages": chat("Q", "A"), "system": "", "system_prompt": "S"}, {"messages": chat("Q", "A", system="S")}),
+        ({"messages": chat("Q"), "response": "A"}, {"messages": chat("Q", "A")}),
+        ({"text": "A song.", "contents": "[Verse 1] La"}, {"text": "A song."}),
+        ({"text": "A book.", "contents": ["One", "Two"]}, {"text": "A book."}),
+        ({"question": "Q", "answer": "A", "rejected": "no"}, {"question": "Q", "answer": "A"}),
+        ({"instruction": "Q", "output": "A", "label": 0}, {"instruction": "Q", "output": "A"}),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_empty_spellings_and_lookalike_columns_change_nothing(record, clean):
+    recipe = Recipe(DataArguments(), tiny.tokenizer(), 256, tiny.VOCAB)
+    got, expected = (
+        outcome.examples[0].tokens.tolist() for outcome in tokenize_records([("", record), ("", clean)], recipe)
+    )
+    assert got == expected and max(got) > 0

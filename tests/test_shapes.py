@@ -199,7 +199,12 @@ def test_a_record_that_means_something_else_is_refused_with_flags_that_work(tmp_
 
 def test_each_unread_key_is_counted_over_all_records_and_shapes(tmp_path, capsys):
     alpaca = {"instruction": "a", "input": "", "output": "b"}
-    records = [alpaca | {"context": "c", "ID": 1}, alpaca, {"text": "a", "ID": 2}, {"question": "a", "answer": "b"}]
+    records = [
+        alpaca | {"input": "i", "context": "c", "ID": 1},
+        alpaca,
+        {"text": "a", "ID": 2},
+        {"question": "a", "answer": "b"},
+    ]
     records += [{"question": "", "answer": "b"}]
     records += [{"messages": [*chat("a"), GOOD | {"score": 3, "tool_calls": None}], "ID": 3}]
     render(tmp_path, records)
