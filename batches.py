@@ -20,7 +20,7 @@ from patches import PackingCollator, sort_by_prefix
 __all__ = ["Batcher", "Step", "ahead", "count_steps", "deal", "rows_per_pass", "split_row", "step_rows", "to_device"]
 
 _T = TypeVar("_T")
-_PER_TOKEN = ("input_ids", "labels")  # a row's other keys have a value for each example
+_PER_TOKEN = ("input_ids", "labels")
 
 # FSDP makes every pass a collective, so a rank that is short of rows runs this one, which supervises nothing.
 _FILLER = {"input_ids": [0, 0], "labels": [-100, -100], "seq_lengths": [2], "example_ids": [0], "source_ids": [0]}
@@ -154,7 +154,7 @@ class Batcher:
         if self.collator.share_prefixes:  # the collator's order, so that each example can be followed
             sequences = [sequences[i] for i in sort_by_prefix([row["input_ids"] for row in sequences])[0]]
         inputs = self.collator(sequences)
-        names = sequences[0].keys() - _PER_TOKEN
+        names = [name for name in sequences[0] if all(_is_column(row, name) for row in sequences)]
         columns = {name: np.concatenate([row[name] for row in sequences]) for name in names}
 
         # Places are counted over the examples' tokens, with any shared prefix written out.
@@ -185,12 +185,19 @@ def _numbered(row: Row) -> Row:
     return {name: np.zeros(count, np.int64) for name in ("example_ids", "source_ids") if name not in row}
 
 
+def _is_column(row: Row, name: str) -> bool:
+    """A number for each example. A fork's rows may hold anything else for its own collator."""
+    values = np.asarray(row.get(name))
+    return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == (len(row["seq_lengths"]),)
+
+
 def split_row(row: Row) -> list[Row]:
     """A row for each example."""
+    sizes = {name: np.shape(values)[:1] for name, values in row.items()}
     examples, start = [], 0
     for number, length in enumerate(row["seq_lengths"]):
-        tokens, own = slice(start, start + length), slice(number, number + 1)
-        examples.append({name: values[tokens if name in _PER_TOKEN else own] for name, values in row.items()})
+        parts = {sizes["seq_lengths"]: slice(number, number + 1), sizes["input_ids"]: slice(start, start + length)}
+        examples.append({name: x[parts[sizes[name]]] if sizes[name] in parts else x for name, x in row.items()})
         start += length
     return examples
 

@@ -23,7 +23,8 @@ _T = TypeVar("_T")
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
+    signs = "out of memory|can't allocate memory|_ALLOC_FAILED"  # the last is cuBLAS's and cuDNN's
+    return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))
 
 
 def mark_dynamic(dim: int, *tensors: Tensor | None) -> None:

@@ -72,7 +72,7 @@ def causal_loss(
         for batch, losses in results:  # only now does the host wait for the device
             if losses is not None:
                 parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
-                totals.index_add_(1, batch.source_ids[batch.examples].cpu(), parts)
+                totals.index_add_(1, batch["sources"].cpu(), parts)
     parallel.reshard(net.train())
     scores = loss_scores(world.sum(totals), source_names)
     return scores | {"eval_perplexity": float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())}

@@ -120,26 +120,36 @@ class Batch(MutableMapping[str, Any]):
     # A batch is also one flat dict, in which the weights are called counts.
 
     _popped = frozenset[str]()
+    _sources = None  # if they were set
 
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> "Batch":
         if isinstance(batch, Batch):
             return batch
         inputs = {name: value for name, value in batch.items() if name not in _FLAT}
-        at, sizes = batch["at"], torch.tensor(batch["per_example"], device=batch["at"].device)
-        numbers = torch.arange(len(sizes), device=at.device)
-        examples, positions = numbers.repeat_interleave(sizes), inputs["position_ids"][0, at] + 1
-        return cls(inputs, batch["targets"], at, batch["counts"], examples, positions, examples, numbers, 0 * numbers)
+        none = batch["at"][:0]
+        numbers = torch.arange(len(inputs["host_lengths"].keys), device=none.device)
+        made = cls(inputs, none, none, none, none, none, none, example_ids=numbers, source_ids=0 * numbers)
+        made |= {name: batch[name] for name in ("at", "targets", "counts")}
+        if "per_example" in batch and sum(batch["per_example"]) == len(made.at):
+            made["per_example"] = batch["per_example"]
+        return made
 
     def __getitem__(self, name: str) -> Any:
         if name == "sources":
-            return self.source_ids[self.examples]
+            return self.source_ids[self.examples] if self._sources is None else self._sources
         if name == "per_example":
             return self.sequences.bincount(minlength=len(self.inputs["host_lengths"].keys)).tolist()
         return getattr(self, _FLAT[name]) if name in _FLAT else self.inputs[name]
 
-    def __setitem__(self, name: str, value: object) -> None:
-        if name in _FLAT:
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == "at" and len(value) != len(self.at):  # other targets: each goes to the sequence that computes it
+            self.sequences = self.examples = torch.searchsorted(self.inputs["cu_seq_lens_q"], value, right=True) - 1
+            self.positions = self.inputs["position_ids"][0, value] + 1
+        if name == "per_example":
+            sizes = torch.tensor(value, device=self.at.device)
+            self.sequences = torch.arange(len(sizes), device=sizes.device).repeat_interleave(sizes)
+        elif name in _FLAT:
             setattr(self, _FLAT[name], value)
         else:
             self.inputs[name] = value
@@ -156,10 +166,20 @@ class Batch(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def copy(self) -> "Batch":
+        copied = dataclasses.replace(self, inputs=dict(self.inputs))
+        copied._popped, copied._sources = self._popped, self._sources
+        return copied
+
+    __copy__ = copy
+
     def __or__(self, changes: Mapping[str, object]) -> "Batch":
-        changed = dataclasses.replace(self, inputs=dict(self.inputs))
+        changed = self.copy()
         changed.update(changes)
         return changed
 
+    def __ror__(self, defaults: Mapping[str, object]) -> dict[str, object]:
+        return {**defaults, **self}
 
-_FLAT = {"at": "at", "targets": "targets", "counts": "weights", "sources": "sources", "per_example": "per_example"}
+
+_FLAT = {"at": "at", "targets": "targets", "counts": "weights", "sources": "_sources", "per_example": ""}

@@ -1,5 +1,7 @@
 """What a fork can count on: a Batch that knows its examples, and a Net whose own parameters are trained and saved."""
 
+import copy
+
 import jobs
 import numpy as np
 import pytest
@@ -75,8 +77,27 @@ def test_a_batch_is_also_the_flat_dict_of_the_first_release(family):
     assert sum(batch["per_example"]) == len(batch["targets"]) == len(batch["sources"]) == len(batch["at"])
     for changed in (batch | doubled, {**batch, **doubled}):
         assert tiny.error(net(changed), 2 * loss) < 1e-6
+    kept = torch.arange(len(batch["at"])) % 2 == 0
+    halves = [{name: batch[name][mask] for name in ("at", "targets", "counts", "sources")} for mask in (kept, ~kept)]
+    assert len((batch | halves[0])["sources"]) == kept.sum()
+    if family != "mixtral":  # its router loss would move to the sequence that computes a shared target
+        assert tiny.error(net(batch | halves[0]) + net({**batch, **halves[1]}), loss) < 1e-6
+    for copied in (copy.copy(batch), batch.copy(), {} | batch):
+        copied["input_ids"] = None
+        assert batch["input_ids"] is not None
     batch["targets"] = torch.arange(len(batch["targets"])) % 9
     assert tiny.error(net(batch), net(dict(batch))) < 1e-6 < tiny.error(net(batch), loss)
+
+
+def test_a_rows_other_keys_reach_a_forks_collator():
+    class Weighing(patches.PackingCollator):
+        def __call__(self, rows):
+            return super().__call__(rows) | {"own": np.concatenate([row["own"] for row in rows])}
+
+    row = tiny.row(tiny.examples())
+    row |= {"own": np.arange(len(row["input_ids"])), "step": 3, "language": ["en"] * 6}
+    batch = batches.Batcher(WORLD, Weighing(), size=1).collate([row])
+    assert batch["own"].tolist() == row["own"].tolist() and not batch.columns
 
 
 class Tempered(losses.CausalLoss):
