@@ -11,10 +11,12 @@ from unittest.mock import MagicMock
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
+import parallel
 import patches
 from patches import Bounds, Inputs
 
@@ -29,6 +31,52 @@ def text_modules(model: PreTrainedModel) -> list[Any]:
     towers = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) not in own]
     in_towers = {module for tower in towers for module in tower.modules()}
     return [module for module in model.modules() if module not in in_towers]
+
+
+def auto_class(config: PreTrainedConfig) -> type:
+    """A multimodal model stays in its wrapper. For some, the causal class would drop all but the text model."""
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if wrapper and not config.is_encoder_decoder:
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not causal or wrapper.__name__ in (config.architectures or []):
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The parts of a multimodal wrapper that text never passes through, by name."""
+    used = {*parallel.text_model(model).parameters(), *model.get_output_embeddings().parameters()}
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        inside = any(name.startswith(f"{tower}.") for tower in found)
+        if not inside and (own := set(module.parameters())) and used.isdisjoint(own):
+            found[name] = module
+    return found
+
+
+def linear_maps(model: PreTrainedModel) -> dict[nn.Module, str]:
+    """What an adapter covers by default, each with its name inside its layer."""
+    maps = {}
+    for layer in parallel.layers(model):
+        for name, module in layer.named_modules():
+            owner, _, leaf = name.rpartition(".")
+            # Mamba reads these maps' weights without calling them, so an adapter would be passed over.
+            bypassed = leaf in ("out_proj", "dt_proj") and hasattr(layer.get_submodule(owner), "D")
+            if isinstance(module, nn.Linear | transformers.Conv1D) and leaf != "router" and not bypassed:
+                maps[module] = name
+    return maps
+
+
+def expert_weights(model: PreTrainedModel) -> dict[nn.Parameter, str]:
+    """A mixture's experts are no modules, but weights (experts, ...), such as experts.down_proj."""
+    named = parallel.layers(model).named_parameters()
+    return {p: ".".join(name.split(".")[-2:]) for name, p in named if p.dim() == 3 and "conv" not in name}
+
+
+def other_token_tables(model: PreTrainedModel) -> list[nn.Module]:
+    """What grows with the embeddings besides the head: Gemma 4's table of inputs for each layer."""
+    table = getattr(parallel.text_model(model), "embed_tokens_per_layer", None)
+    return [] if table is None else [table]
 
 
 def setting(config: PreTrainedConfig, *names: str, default: int = 0) -> int:

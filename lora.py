@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
+import families
 import parallel
 import quantization
 import vocabulary
@@ -82,10 +83,10 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     """Wrap the model in a new adapter, which also trains the embeddings of `tokens`."""
     import peft
 
-    towers = parallel.towers(model)
+    towers = families.towers(model)
     unused = {module for tower in towers.values() for module in tower.modules()}
     names = {module: name for name, module in model.named_modules() if module not in unused}
-    maps, experts = _linear_maps(model), _experts(model)
+    maps, experts = families.linear_maps(model), families.expert_weights(model)
     leaves = {name.rpartition(".")[2] for name in maps.values()}
     # peft matches by suffix, and takes a name such as down_proj to mean the experts too.
     others = [*(name for module, name in names.items() if module not in maps), *experts.values()]
@@ -105,10 +106,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embeddings.weight
     tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
-    if embeddings.num_embeddings > model.rows_as_stored:  # Gemma 4's table for each layer has new rows too
-        tables += [
-            table for table in names if table is getattr(parallel.text_model(model), "embed_tokens_per_layer", 0)
-        ]
+    if embeddings.num_embeddings > model.rows_as_stored:
+        tables += families.other_token_tables(model)
     for module in (embeddings, head):
         if (tokens or tied) and any(_matches([names[module]], target) for target in targets):
             raise cli.UserError(
@@ -147,25 +146,6 @@ def _split(texts: list[str]) -> list[str]:
 
 def _matches(names: Iterable[str], suffix: str) -> bool:
     return any(f".{name}".endswith(f".{suffix}") for name in names)
-
-
-def _linear_maps(model: PreTrainedModel) -> dict[nn.Module, str]:
-    """What an adapter covers by default, each with its name inside its layer."""
-    maps = {}
-    for layer in parallel.layers(model):
-        for name, module in layer.named_modules():
-            owner, _, leaf = name.rpartition(".")
-            # Mamba reads these maps' weights without calling them, so an adapter would be passed over.
-            bypassed = leaf in ("out_proj", "dt_proj") and hasattr(layer.get_submodule(owner), "D")
-            if isinstance(module, nn.Linear | transformers.Conv1D) and leaf != "router" and not bypassed:
-                maps[module] = name
-    return maps
-
-
-def _experts(model: PreTrainedModel) -> dict[nn.Parameter, str]:
-    """A mixture's experts are no modules, but weights (experts, ...), such as experts.down_proj."""
-    named = parallel.layers(model).named_parameters()
-    return {p: ".".join(name.split(".")[-2:]) for name, p in named if p.dim() == 3 and "conv" not in name}
 
 
 def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel":

@@ -21,6 +21,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 import checkpoint
 import cli
+import families
 import lora
 import parallel
 import quantization
@@ -146,7 +147,7 @@ def _open(
         if name.startswith("vocab_size"):  # an adapter may have grown the embeddings
             setattr(config.get_text_config(), name, size)
     on_disk, held = _formats(args, source, stored, config)
-    model, misfits = _skeleton(auto_class or _auto_class(config), config, args), set[str]()
+    model, misfits = _skeleton(auto_class or families.auto_class(config), config, args), set[str]()
     if weights:
         model, added, misfits = _with_weights(model, args, source, extend, on_disk)
     else:
@@ -157,7 +158,7 @@ def _open(
         quantization.dequantize(model, model.get_input_embeddings().weight.dtype)
 
     model.processor_files = {}  # the result goes wherever its base did, so describe() writes them again
-    for name in [source, args.model] if args.model and parallel.towers(model) else []:
+    for name in [source, args.model] if args.model and families.towers(model) else []:
         paths = (vocabulary.find_file(args, name, file) for file in vocabulary.PROCESSOR_FILES)
         model.processor_files |= {path.name: path.read_bytes() for path in paths if path}
     model.rows_as_stored = model.get_input_embeddings().weight.shape[0]
@@ -207,21 +208,11 @@ def _hold_in_4_bits(
     if weights:
         quantization.bitsandbytes()  # say now if it is missing
     if not quantization.marked(model):  # else its files were in 4 bits, and they decide
-        towers = nn.ModuleList(parallel.towers(model).values())  # or a merge would round them for nothing
+        towers = nn.ModuleList(families.towers(model).values())  # or a merge would round them for nothing
         quantization.mark(model, settings, spared=[*added, *towers.parameters()])
     if not quantization.marked(model):
         raise cli.UserError("--load_in_4bit quantizes plain linear maps, and this model has none. Leave it out.")
     model.config.quantization_config = settings  # an adapter's base_config.json will have it
-
-
-def _auto_class(config: PreTrainedConfig) -> _AutoClass:
-    """A multimodal model stays in its wrapper. For some, the causal class would drop all but the text model."""
-    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    if wrapper and not config.is_encoder_decoder:
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not causal or wrapper.__name__ in (config.architectures or []):
-            return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def _with_weights(
@@ -295,7 +286,7 @@ def _pretrained(
         if path not in stored:  # computed, and in half precision transformers has rounded some
             owner, _, attribute = path.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
-    stack = next((path for path, module in model.named_modules() if module is parallel.layers(model)), "")
+    stack = {module: path for path, module in model.named_modules()}.get(parallel.layers(model), "")
     if left := [key for key in report["unexpected_keys"] if key.startswith(f"{stack}.")]:
         cli.notice(f"the model has no place for {len(left)} of the weights in {name}, such as {min(left)}.")
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -346,7 +337,7 @@ def _freeze(model: Model, args: RunArguments) -> None:
         nn.ModuleList(modules).requires_grad_(True)
     if args.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
-    if towers := parallel.towers(model):
+    if towers := families.towers(model):
         nn.ModuleList(towers.values()).requires_grad_(False)  # or weight decay alone would change them
         cli.say(f"Text does not reach {', '.join(towers)}, so that is kept as it is.")
 
@@ -363,7 +354,7 @@ def _fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBa
         config.vocab_size = len(tokenizer)
     if own:
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-        if "roberta" not in config.model_type or tokenizer.pad_token_id is not None:  # it counts positions from there
+        if not families.is_encoder(config) or tokenizer.pad_token_id is not None:  # it counts positions from there
             # The padding token's embedding gets no gradient, which would not do for an end token.
             config.pad_token_id = None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
 

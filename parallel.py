@@ -231,17 +231,6 @@ def text_model(module: nn.Module) -> nn.Module:
     return next((model for model in models if model.config is models[0].config.get_text_config()), module)
 
 
-def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The parts of a multimodal wrapper that text never passes through, by name."""
-    used = {*text_model(model).parameters(), *model.get_output_embeddings().parameters()}
-    found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        inside = any(name.startswith(f"{tower}.") for tower in found)
-        if not inside and (own := set(module.parameters())) and used.isdisjoint(own):
-            found[name] = module
-    return found
-
-
 def layers(module: nn.Module) -> nn.ModuleList:
     """The stack of transformer layers: the text model's list of modules that holds the most weights."""
     lists = [child for child in text_model(module).modules() if isinstance(child, nn.ModuleList)]
