@@ -103,7 +103,7 @@ def load_for_inference(
     """A stock model in evaluation mode, with any adapter merged into it; in 4 bits, the adapter stays in its layers."""
     model, _ = _open_as_stored(args, auto_class, extend)
     if quantization.marked(model):
-        quantization.place(model, torch.device(device))
+        quantization.place(model, torch.device(device), dtype)
         model = model.get_base_model() if lora.is_adapter(model) else model
     elif lora.is_adapter(model):
         model = lora.merge(model, dtype)

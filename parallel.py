@@ -269,8 +269,7 @@ def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[s
 
 def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor]], None]:
     """Move the parameters to the meta device. Returns the function that shards and fills them."""
-    # Under FSDP the 4-bit codes pose as floats that need no cast: torch 2.11 shards no integers.
-    quantized = quantization.convert(net, torch.uint8 if world.mesh is None else world.dtype)
+    quantized = quantization.convert(net, world.dtype, sharded=world.mesh is not None)
     if quantized and world.tensor > 1:
         raise cli.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
     values = net.named_weights()

@@ -157,10 +157,12 @@ def _shape(module: nn.Module) -> list[int]:
 class Linear4bit(nn.Module):
     """bitsandbytes' arithmetic on plain tensors, which FSDP can shard and torch.compile can trace."""
 
-    def __init__(self, plain: Any, storage: torch.dtype) -> None:
+    def __init__(self, plain: Any, dtype: torch.dtype, sharded: bool) -> None:
         super().__init__()
         self.shape, self.transposed = _shape(plain), isinstance(plain, Conv1D)
         self.kind, self.block = plain.weight.in_4_bits.kind, _BLOCK
+        # Under FSDP the codes pose as floats that need no cast: torch 2.11 shards no integers.
+        self.dtype, storage = dtype, dtype if sharded else torch.uint8
         size = math.ceil(plain.weight.numel() / 2 / storage.itemsize)
         self.codes = nn.Parameter(torch.empty(size, dtype=storage, device="meta"), requires_grad=False)
         self.bias, self.out_features, self.in_features = plain.bias, *self.shape
@@ -182,22 +184,24 @@ class Linear4bit(nn.Module):
     def weight(self) -> Tensor:
         """For code that reads a map's weight and does not call it, as Mamba's and DoRA's do."""
         scales = list(self.buffers())
-        weight = _decode(self.codes, scales, self.kind, self.block, self.shape, torch.float32)
+        weight = _decode(self.codes, scales, self.kind, self.block, self.shape, self.dtype)
         return weight.T if self.transposed else weight
 
 
-def convert(model: nn.Module, storage: torch.dtype) -> dict[nn.Parameter, Callable[[torch.device], Tensor]]:
+def convert(
+    model: nn.Module, dtype: torch.dtype, sharded: bool
+) -> dict[nn.Parameter, Callable[[torch.device], Tensor]]:
     """Replace the marked maps. Returns their codes, which are on the meta device, each with what computes it."""
-    new = {plain: Linear4bit(plain, storage) for plain in marked(model)}
+    new = {plain: Linear4bit(plain, dtype, sharded) for plain in marked(model)}
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if module in new:
             model.set_submodule(name, new[module].train(module.training))
     return {module.codes: functools.partial(module.read, plain) for plain, module in new.items()}
 
 
-def place(model: nn.Module, device: torch.device) -> None:
+def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """convert(), and quantize onto a device."""
-    for codes, read in convert(model, torch.uint8).items():
+    for codes, read in convert(model, dtype, sharded=False).items():
         torch.utils.swap_tensors(codes, nn.Parameter(read(device), requires_grad=False))
 
 

@@ -73,6 +73,18 @@ def test_loss_and_gradients_equal_stock_pefts(family, tmp_path):
     assert step.shared
 
 
+def test_a_model_that_reads_its_weights_without_calling_them_runs_in_4_bits(tmp_path):
+    """Jamba's Mamba layers multiply by dt_proj.weight."""
+    sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "num_experts": 1, "num_experts_per_tok": 1}
+    args = ModelArguments(model=tiny.save(tmp_path, "jamba", **sizes, mamba_dt_rank=4), load_in_4bit=True)
+    dequantized, _ = models._open_as_stored(args, None, None)
+    quantization.dequantize(dequantized, torch.float32)
+    expected = dequantized(IDS, use_cache=False).logits
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-2)):
+        logits = models.load_for_inference(args, "cpu", dtype)(IDS, use_cache=False).logits
+        assert tiny.error(logits.float(), expected) < tolerance
+
+
 def saved_shapes(node):
     """Of what the compiled graphs behind an autograd node keep for the backward pass."""
     earlier = [saved_shapes(parent) for parent, _ in node.next_functions if parent]
