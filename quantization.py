@@ -19,6 +19,7 @@ from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 import cli
+from compiling import is_out_of_memory
 
 __all__: list[str] = []
 
@@ -88,12 +89,17 @@ class _Mark:
             codes, state = self.stored.data, self.stored.quant_state
         else:
             weight = module.get_parameter("weight").detach().to(device)
-            codes, state = bitsandbytes().functional.quantize_4bit(
-                (weight.T if isinstance(module, Conv1D) else weight).contiguous(),
-                blocksize=_BLOCK,
-                compress_statistics=self.nested,
-                quant_type=self.kind,
-            )
+            weight = (weight.T if isinstance(module, Conv1D) else weight).contiguous()
+            options = {"blocksize": _BLOCK, "compress_statistics": self.nested, "quant_type": self.kind}
+            try:
+                codes, state = bitsandbytes().functional.quantize_4bit(weight, **options)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                raise cli.UserError(
+                    f"bitsandbytes can't quantize on {device}: {' '.join(str(error).split())[:200]}\n"
+                    "Check it with python -m bitsandbytes, or pass --load_in_4bit false."
+                ) from error
         scales = [state.absmax, *([state.state2.absmax, state.state2.code, state.offset] if state.nested else [])]
         return codes.view(torch.uint8).flatten().to(device), [x.to(device) for x in scales], state.blocksize
 

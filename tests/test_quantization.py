@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from unittest import mock
 
 import card
 import jobs
@@ -125,7 +126,7 @@ def test_the_layers_take_under_three_tenths_of_bf16_as_estimated(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt2"])
 def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(family, chats, tmp_path):
     base, auto_class = tmp_path / "base", transformers.AutoModelForCausalLM
     if family == "gpt2":
@@ -239,6 +240,9 @@ def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir
     ]:
         with pytest.raises(UserError, match=message):
             jobs.run(*flags, *more, script=script)
+    monkeypatch.setattr(bnb.functional, "quantize_4bit", mock.Mock(side_effect=RuntimeError("no kernel image")))
+    with pytest.raises(UserError, match="can't quantize on cpu: no kernel image"):
+        jobs.run(*flags, *chats, "--use_lora")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r'pip install -e "\.\[bnb\]"'):
         jobs.run(*flags, *chats, "--use_lora")

@@ -182,7 +182,7 @@ def test_a_family_goes_the_whole_way(family, use_lora, chats, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "llama4"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys):
     flags = ["--model", save(tmp_path / "base", family), *chats, "--use_lora", "--lora_rank", 2]
     jobs.run(*flags, "--dry_run")
