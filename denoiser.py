@@ -48,11 +48,7 @@ def opening(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
 
 
 def position_limit(config: PreTrainedConfig) -> int:
-    return config.max_position_embeddings - _first_position(config)
-
-
-def _first_position(config: PreTrainedConfig) -> int:
-    return 0 if is_shifted(config) else config.pad_token_id + 1
+    return config.max_position_embeddings - families.first_position(config)
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerBase, stops: Sequence[int] = ()) -> Specials:
@@ -85,14 +81,13 @@ def extend(model: PreTrainedModel, length: int = 0) -> None:
             width = d if settings.use_model == "tokenwise_cdcd" else 0
             model.time_warp = nn.ModuleDict({"widths": _Bins(width), "rises": _Bins(width)})
         if settings.resize_position_embeddings != "none":
-            size = max(_first_position(config) + length, config.max_position_embeddings)
+            size = max(families.first_position(config) + length, config.max_position_embeddings)
             _grow_positions(model, size, settings.resize_position_embeddings)
 
 
 def embedding_table(model: PreTrainedModel) -> Tensor:
     """E, (V, d), with the scale that a lookup has in the Gemma family."""
-    embeddings = model.get_input_embeddings()
-    scale = next((module.embed_scale for module in embeddings.modules() if hasattr(module, "embed_scale")), None)
+    embeddings, scale = model.get_input_embeddings(), families.embedding_scale(model)
     return embeddings.weight if scale is None else embeddings.weight * scale.to(embeddings.weight.dtype)
 
 
@@ -169,7 +164,7 @@ class Denoiser(Net):
         return [Example.of(ids, np.arange(len(ids)) >= 2, seed=int(ids.sum())) for ids in sequences]
 
     def lay_out(self, examples: Sequence[Example]) -> _Canvas:
-        collate = PackingCollator(first_position=_first_position(self.bare.config))
+        collate = PackingCollator(first_position=families.first_position(self.bare.config))
         batch = collate([{"input_ids": example.tokens} for example in examples])
         tokens, is_target, is_scored, is_padding, seeds, _ = zip(*examples, strict=True)
         targets = np.flatnonzero(np.concatenate(is_target))
@@ -348,9 +343,7 @@ def _feed_forward(layer: PreTrainedModel, rows: Tensor, states: Tensor) -> Tenso
 
 def _grow_positions(model: PreTrainedModel, size: int, how: str) -> None:
     """A table that is large enough is replaced too: being new is what has it trained and saved beside an adapter."""
-    owner = model.base_model if is_shifted(model.config) else model.base_model.embeddings
-    table = getattr(owner, "wpe" if is_shifted(model.config) else "position_embeddings", None)
-    if table is None:
+    if (table := families.position_table(model)) is None:
         raise UserError(
             f"--resize_position_embeddings is for a learned table, which {model.config.model_type} lacks. "
             'Use --config_overrides "max_position_embeddings=N".'
@@ -360,6 +353,7 @@ def _grow_positions(model: PreTrainedModel, size: int, how: str) -> None:
         rows[len(table.weight) :].normal_(std=model.config.initializer_range)
     table.weight, table.num_embeddings, model.config.max_position_embeddings = nn.Parameter(rows), size, size
     if not is_shifted(model.config):
+        owner = model.base_model.embeddings
         owner.position_ids, owner.token_type_ids = torch.arange(size)[None], torch.zeros(1, size, dtype=torch.long)
 
 

@@ -112,6 +112,12 @@ class Shape:
         return cls(width, heads, kv_heads, head_dim, inner, min(1, top_k / experts), window)
 
 
+def embedding_scale(model: PreTrainedModel) -> Tensor | None:
+    """What a lookup is multiplied by, as in the Gemma family."""
+    parts = model.get_input_embeddings().modules()
+    return next((module.embed_scale for module in parts if hasattr(module, "embed_scale")), None)
+
+
 def has_dropout(model: PreTrainedModel) -> bool:
     """Whether a training pass draws random numbers."""
     for module in text_modules(model):
@@ -155,6 +161,16 @@ def as_layer_output(config: PreTrainedConfig, hidden: Tensor) -> Tensor | tuple[
 def is_encoder(config: PreTrainedConfig) -> bool:
     """Whether diffusion opens it as a masked model, whose output i predicts token i."""
     return "roberta" in config.model_type
+
+
+def first_position(config: PreTrainedConfig) -> int:
+    return config.pad_token_id + 1 if is_encoder(config) else 0
+
+
+def position_table(model: PreTrainedModel) -> nn.Embedding | None:
+    """The learned positions of a family that diffusion takes, if it has any."""
+    base = model.base_model
+    return base.embeddings.position_embeddings if is_encoder(model.config) else getattr(base, "wpe", None)
 
 
 def _positions_after_padding(bounds: Bounds, input_ids: Tensor, pad: int) -> Tensor:
@@ -351,21 +367,25 @@ def _apart(stock: type) -> type:
 
 def up_to_head(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Run the stock model but for its head. Returns the head's input (T, d), and the router logits of any loss."""
-    head, taken = model.get_output_embeddings(), []
+    head, taken = model.get_output_embeddings(), dict[str, Any]()
 
     def take(hidden: Tensor) -> Tensor:
-        taken.append(hidden)
+        taken["hidden"] = hidden[0]
         return hidden.new_zeros(1, 0, setting(model.config.get_text_config(), "vocab_size"))
 
-    own = vars(head).get("forward")
-    head.forward = take
+    def take_routing(module: nn.Module, args: object, output: Any) -> None:
+        if routing := getattr(output, "router_logits", None):  # given a list, the stock loss is 0 and costs nothing
+            taken["routing"], output.router_logits = routing, []
+
+    own, head.forward = vars(head).get("forward"), take
     try:
-        output = model(**inputs)
+        with model.base_model.register_forward_hook(take_routing):
+            output = model(**inputs)
     finally:
         del head.forward
         if own:
             head.forward = own
-    return taken[0][0], output.router_logits if isinstance(output.get("aux_loss"), Tensor) else ()
+    return taken["hidden"], () if output.get("aux_loss") is None else taken.get("routing", ())
 
 
 def before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class CausalLoss(Net):
-    """A causal model with its loss. For another loss, give another token_loss or override loss()."""
+    """A causal model with its loss. For another loss, give another token_loss or override summed_loss()."""
 
     def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss) -> None:
         super().__init__(model)
@@ -38,10 +38,10 @@ class CausalLoss(Net):
         if self.bare.get_output_embeddings() is None:  # an earlier stage of a pipeline
             return self.bare.base_model(**self._inputs(batch)).last_hidden_state
         if self.training:
-            return self.loss(batch)
+            return self.summed_loss(batch)
         return self._token_losses(batch, cross_entropy)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         """The sum of token_loss times batch.weights, with any router loss."""
         if self.unpackable:
             output = self.bare(**self._inputs(batch))

@@ -214,7 +214,7 @@ class LogProbs(losses.CausalLoss):
         super().train(mode).model.eval()  # some models read their dropout from the config
         return self
 
-    def loss(self, batch: Batch) -> Tensor:
+    def summed_loss(self, batch: Batch) -> Tensor:
         apart = dataclasses.replace(batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2))
         if not self.unpackable:
             return self.log_probs(apart).view(2, -1)

@@ -1,5 +1,6 @@
 """A record of any known shape to plain text, a conversation, or ready tokens."""
 
+import contextlib
 import dataclasses
 import re
 from typing import Any, cast
@@ -293,6 +294,10 @@ def _preferences(fields: Fields, args: RecordArguments) -> list[Chat]:
     """A chosen and a rejected conversation; or as in KTO's data, a lone one that a label says is either."""
     if not _named(args):
         _refuse_media(fields)
+    for name, value in fields.values.items():  # a CSV cell holds messages as JSON
+        if isinstance(value, str) and value.startswith(("[", "{")):
+            with contextlib.suppress(BadRecord):
+                fields.values[name] = parsed if _is_chat(parsed := parse_json(value)) else value
     chosen, rejected = args.response_column or fields.first(*_CHOSEN), fields.first(*_REJECTED)
     good = chosen or _guess_pair(fields)[1]  # ms-swift adds a rejected reply to an ordinary record
     if rejected:

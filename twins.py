@@ -6,7 +6,9 @@ A probe of the real model would be too short to reach a window or a chunk. The t
 import contextlib
 import copy
 import functools
+import inspect
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, cast
@@ -33,9 +35,10 @@ _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-
 
 # The most that a config's whole number may be, by its name. The first match counts; None leaves it as it is.
 _LIMITS = {
-    r"(^|_)layers?(_|$)(?!input)|_idxs$|position|^(n_ctx|max_seq_len|model_max_length|seed)$": None,
+    r"(^|_)layers?(_|$)(?!input)|_idxs$|^original_max|^seed$": None,
+    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,  # more than an example, and less than a pass
     r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
-    r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha": None,
+    r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha|_base$": None,
     r"vocab": _VOCABULARY,
     r"experts_per_tok|top_?k_experts|moe_(top_?k|k)$|shared_experts$|(n|num|num_expert)_?groups?$|topk_group": 2,
     r"experts$|expert_num$": 8,
@@ -44,7 +47,7 @@ _LIMITS = {
     r"chunk|floor_scale": 8,
     r"block_size|compress|topk_blocks|ngram_parts": 2,
     r"intermediate|ffn|inner|^dff$|rank$|state|_dim$|embedding_size|per_layer_input|multiple_of|_bins$": 32,
-    r"token|limit|iters$|^mask_|proj_size|codebooks": None,
+    r"^mamba|token|limit|iters$|^mask_|proj_size|codebooks": None,
 }
 
 
@@ -112,12 +115,13 @@ def quietly() -> Iterator[None]:
 def shrunken(model: PreTrainedModel) -> PreTrainedModel:
     """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind."""
     config = copy.deepcopy(model.config)
-    _shrink(config.get_text_config())
+    classes = {type(m) for m in families.text_modules(model) if type(m).__module__.startswith("transformers.models")}
+    homes = {sys.modules[kind.__module__] for kind in (*classes, type(config.get_text_config()))}
+    _shrink(config.get_text_config(), code="".join(map(inspect.getsource, homes)))
     with torch.device("meta"):
         twin = type(model)._from_config(config, attn_implementation="eager", dtype=torch.float32)
     modules = families.text_modules(twin)
-    real = {type(m).__name__ for m in families.text_modules(model) if type(m).__module__.startswith("transformers.m")}
-    if lost := real - {type(module).__name__ for module in modules}:
+    if lost := {kind.__name__ for kind in classes} - {type(module).__name__ for module in modules}:
         raise ValueError(f"it would have no {min(lost)}")
 
     skipped = _skip_repeats(modules, getattr(config.get_text_config(), "layer_types", None) or [])
@@ -144,7 +148,7 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-def _shrink(config: PreTrainedConfig) -> None:
+def _shrink(config: PreTrainedConfig, code: str) -> None:
     """Two heads of the real size, few experts and short lengths. Every layer stays, so no list of them goes wrong."""
     fields, width = vars(config), families.setting(config, "hidden_size", "d_model")
     heads = families.setting(config, "num_attention_heads")
@@ -156,6 +160,8 @@ def _shrink(config: PreTrainedConfig) -> None:
         if isinstance(value, dict) or name.endswith(("_config", "_spec")):
             inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
             own_heads = inner.get("num_attention_heads", own_heads)  # some layers have their own
+            if "original_max_position_embeddings" in inner and inner.get("rope_type", "longrope") != "longrope":
+                inner["original_max_position_embeddings"] = 8  # some scale their queries from there on
             if not re.match("vision|audio|depth", name):  # a tower is never given memory
                 inner.update({key: shrunk(str(key), item, own_heads) for key, item in inner.items()})
         elif isinstance(value, float | int) and re.search("soft_?cap|loss_(coef$|weight)", name):
@@ -171,7 +177,7 @@ def _shrink(config: PreTrainedConfig) -> None:
         for pattern, limit in _LIMITS.items():
             if re.search(pattern, name):
                 return min(value, limit or value)
-        if value > 16 and not re.match("mamba", name):
+        if value > 16 and re.search(rf"\b{re.escape(name)}\b", code):  # published configs have leftovers
             raise ValueError(f"{name} may be a length that its examples would not reach")
         return value
 
@@ -251,7 +257,7 @@ def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) ->
     """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
     rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples()]
     batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
-    got = _gradients(twin, losses.CausalLoss(twin, losses.cross_entropy).loss(batch))
+    got = _gradients(twin, losses.CausalLoss(twin, losses.cross_entropy).summed_loss(batch))
     floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()  # some are zero but for rounding
     for name, x in expected.items():
         if not (got[name] - x).norm() <= _TOLERANCE * (x.norm() + floor):

@@ -137,11 +137,11 @@ GROUPS = {
     "benchmarks' helpers": "bench_shapes",
     "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation",
     "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress "
-    "preference",
+    "preference twins",
     "inference": "decoding metrics outputs terminal",
     "data, model": "inputs records record_fields shapes chat_formats token_files templates tokenizing tokenize_records "
     "prompts sources cache packing packed_folder vocabulary models lora",
-    "distributed": "parallel model_parallel checkpoint nets compiling families",
+    "distributed": "parallel model_parallel checkpoint nets compiling families quantization",
     "flags": "arguments data_arguments diffusion_arguments",
     "cli": "cli disk",
     "patches": "patches",

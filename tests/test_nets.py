@@ -109,9 +109,9 @@ class Tempered(losses.CausalLoss):
         self.shift = nn.Parameter(torch.linspace(0, 1, tiny.VOCAB), requires_grad=False)
         self.register_buffer("passes", torch.zeros(1))
 
-    def loss(self, batch):
+    def summed_loss(self, batch):
         self.passes += 1
-        return super().loss(batch)
+        return super().summed_loss(batch)
 
 
 def main(args):

@@ -49,6 +49,7 @@ def sharegpt(speaker, text):
         ({"prompt": chat("q"), "chosen": [GOOD], "rejected": [BAD]}, ASKED),
         ({"prompt": chat("a", "b", "q"), "chosen": "good", "rejected": "bad"}, EARLIER + ASKED),
         ({"prompt": "q", "chosen": [GOOD], "rejected": [BAD]}, ASKED),
+        ({"prompt": json.dumps(chat("q")), "chosen": json.dumps([GOOD]), "rejected": json.dumps(BAD)}, ASKED),
         ({"chosen": chat("a", "b", "q", "good"), "rejected": chat("a", "b", "q", "bad")}, EARLIER + ASKED),
         ({"chosen": transcript("good"), "rejected": transcript("bad")}, EARLIER + ASKED),
         (
@@ -67,6 +68,10 @@ def test_each_shape_gives_a_chosen_and_a_rejected_reply_to_one_prompt(tmp_path, 
     data = read(tmp_path, [record])
     assert shown(data) == [f"{prompt}⟦{reply}<|im_end|>⟧" for reply in ("good", "bad")]
     assert data.splits["train"][0]["preference"].tolist() == [1, -1] and "unread" not in capsys.readouterr().out
+
+
+def test_a_reply_that_only_looks_like_json_stays_text(tmp_path):
+    assert shown(read(tmp_path, [PAIR | {"chosen": "[1]", "rejected": "{no"}])) == ["q⟦[1]</s>⟧", "q⟦{no</s>⟧"]
 
 
 def test_plain_texts_labels_and_named_columns(tmp_path, capsys):
