@@ -108,7 +108,7 @@ class Batcher:
         groups = self._passes(rows, size)[self.world.data_rank]
         return Step(
             [to_device(self.collate(group), self.world.device) for group in groups],
-            targets=sum(int(_supervised(row, separate).sum()) for row in rows),
+            targets=sum(int(supervised(row, separate).sum()) for row in rows),
             tokens=sum(len(row["input_ids"]) for row in rows),
             size=size,
             recut=functools.partial(self, rows),
@@ -202,7 +202,7 @@ def split_row(row: Row) -> list[Row]:
     return examples
 
 
-def _supervised(row: Row, separate: bool) -> np.ndarray:
+def supervised(row: Row, separate: bool) -> np.ndarray:
     mask = row["labels"] != -100
     starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"] if separate else 0
     mask[starts] = False  # nothing comes before these to predict them

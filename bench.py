@@ -3,7 +3,7 @@
 python bench.py train       training, beside TRL and a plain transformers loop (the default)
 python bench.py loss        the working memory of the loss
 python bench.py data        reading and packing, beside TRL
-python bench.py diffusion   simplex diffusion, beside a dense implementation
+python bench.py diffusion   simplex and masked diffusion, beside padded implementations
 python bench.py dpo         preference tuning, beside TRL
 """
 

@@ -1,10 +1,11 @@
-"""Simplex diffusion beside a dense, padded implementation of the same model: time and working memory.
+"""Diffusion beside a dense, padded implementation of the same model: time and working memory.
 
 python bench.py diffusion                                 # RoBERTa-base, every case
-python bench.py diffusion --cases memory --batch_size 4
+python bench.py diffusion --cases masked --batch_size 8
 """
 
 import copy
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class Args(cli.Arguments):
     """The benchmark."""
 
     model: str = "FacebookAI/roberta-base"  # a RoBERTa
-    cases: list[Literal["equal", "uneven", "sample", "memory"]] = field(default_factory=list)  # (default: all)
+    cases: list[Literal["equal", "uneven", "sample", "memory", "masked"]] = field(default_factory=list)  # or all
     batch_size: int = 4  # examples; the second half of each is its targets
     length: int = 128  # tokens in an example; uneven ones have from a quarter of this to all of it
     chunk_size: int | None = None  # targets at a time (default: as in training)
@@ -40,16 +41,23 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
+import losses
+import masking
 import parallel
+import speedups
 import vocabulary
 from arguments import RunArguments
+from batches import Step
 from denoiser import Denoiser, extend, is_shifted
 from diffusion import alpha_bars, derive_seed, sampling_times
-from diffusion_arguments import DenoiserArguments, Settings, store_settings
+from diffusion_arguments import DenoiserArguments, MaskedSettings, Settings, store_settings
+from nets import Batch
 from objectives import Example, Specials
-from patches import enable_packing
+from patches import PackingCollator, enable_packing
 from sampler import Sampler, denoise
+from train_masked import training_mask
 
 __all__ = ["Args", "main"]
 
@@ -140,12 +148,12 @@ def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case
     """Forward and backward passes. The updates between them are not timed; they show that both sides learn."""
     dense, count = _Dense(stock, examples), sum(int(example.is_target.sum()) for example in examples)
     optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True) for model in (stock, denoiser)]
-    losses: list[list[float]] = [[], []]
+    seen: list[list[float]] = [[], []]
 
     def step(side: int, self_conditioned: bool) -> None:
         loss = (denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)) / count
         loss.backward()
-        losses[side].append(loss.item())
+        seen[side].append(loss.item())
 
     for self_conditioned in (False, True):
         times: list[list[float]] = [[], []]
@@ -153,30 +161,69 @@ def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case
             times[side].append(_seconds(partial(step, side, self_conditioned)))
             optimizers[side].step()
             optimizers[side].zero_grad()
-        falls = " and ".join(f"{side[-repeats - 1]:.2f} to {side[-1]:.2f}" for side in losses)
+        falls = " and ".join(f"{side[-repeats - 1]:.2f} to {side[-1]:.2f}" for side in seen)
         _report(f"train, {case}{', self-conditioned' * self_conditioned}", times, f"; loss {falls}")
+
+
+def _time_masked(stock: PreTrainedModel, examples: list[Example], world: parallel.World, repeats: int) -> None:
+    """Whole steps of train_masked.py's kind, AdamW included, with new masks each. Both sides get the same ones."""
+    settings, flags = MaskedSettings(3, shifted=False, max_target_length=0), RunArguments(model="-", dry_run=True)
+    settings.store(stock.config)
+    net = masking.MaskedLoss(copy.deepcopy(stock), losses.cross_entropy)
+    speedups.pack_attention(net, flags, world, max(len(e.tokens) for e in examples))
+    masker = masking.Masker(world, PackingCollator(), len(examples), settings=settings)
+    rows = [
+        {"input_ids": e.tokens, "labels": np.where(e.is_target, e.tokens, -100), "seq_lengths": np.r_[len(e.tokens)]}
+        | {"example_ids": np.r_[e.seed], "source_ids": np.r_[0]}
+        for e in examples
+    ]
+    optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)]
+    times: list[list[float]] = [[], []]
+    seen: list[list[float]] = [[], []]
+
+    def padded(batch: Batch) -> Tensor:
+        texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)
+        ids = pad_sequence(list(texts), batch_first=True, padding_value=stock.config.pad_token_id)
+        logits = stock(input_ids=ids, attention_mask=ids != stock.config.pad_token_id).logits  # (B, L, V)
+        each = F.cross_entropy(logits[batch.examples, batch.positions], batch.targets, reduction="none")
+        return (each * batch.weights).sum()
+
+    def take(side: int, step: Step[Batch]) -> None:
+        loss = (net if side else padded)(step.batches[0]) / step.targets
+        loss.backward()
+        optimizers[side].step()
+        optimizers[side].zero_grad()
+        seen[side].append(loss.item())
+
+    for number in range(repeats + 1):
+        for side in (0, 1):
+            times[side].append(_seconds(partial(take, side, masker(rows, training_mask, str(number)))))
+    _report("masked, uneven rows", times, f"; mean loss {np.mean(seen[0]):.2f} and {np.mean(seen[1]):.2f}")
 
 
 def main(args: Args) -> None:
     # Both sides get the trainer's process settings: without them, dense tensors would spend much on page faults.
     with parallel.launch(RunArguments(model=args.model, dry_run=True), float64=True) as world:
-        _compare(args, world.device)
+        _compare(args, dataclasses.replace(world, dtype=torch.float32))
 
 
-def _compare(args: Args, device: torch.device) -> None:
-    cases = args.cases
+def _compare(args: Args, world: parallel.World) -> None:
+    cases, device = args.cases, world.device
     with vocabulary.loading(f"--model {args.model}"):
         stock = transformers.AutoModelForMaskedLM.from_pretrained(args.model, dtype=torch.float32, use_safetensors=True)
     if is_shifted(stock.config):
         raise cli.UserError(f"--model {args.model} is not a RoBERTa, which the dense side is written for.")
+    vocab_size, size = stock.config.vocab_size, args.batch_size
+    equal = _make_examples([args.length] * size, vocab_size)
+    uneven = _make_examples(np.linspace(args.length // 4, args.length, size), vocab_size)
+    cli.say(f"{args.model}, {size} x {args.length} tokens, float32, {device}, {torch.get_num_threads()} threads")
+    if not cases or "masked" in cases:
+        _time_masked(copy.deepcopy(stock).to(device), uneven, world, args.repeats)
+
     store_settings(stock.config, DenoiserArguments(self_condition="logits_mean", self_condition_mix="probabilities"))
     extend(stock)
     denoiser = Denoiser(copy.deepcopy(stock.to(device)), Specials(0, 2, 1, 1, [2]), args.chunk_size)
     enable_packing(denoiser.model)
-    vocab_size, size = stock.config.vocab_size, args.batch_size
-    equal = _make_examples([args.length] * size, vocab_size)
-    cli.say(f"{args.model}, {size} x {args.length} tokens, float32, {device}, {torch.get_num_threads()} threads")
-
     if not cases or "sample" in cases:
         dense, sampler = _Dense(stock.eval(), equal), Sampler(denoiser.eval(), None)
         for name, temperature in (("argmax", 0.0), (f"top-p {_TOP_P}", 1.0)):
@@ -189,7 +236,6 @@ def _compare(args: Args, device: torch.device) -> None:
     if not cases or "equal" in cases:
         _time_training(stock, denoiser, equal, "equal rows", args.repeats)
     if not cases or "uneven" in cases:
-        uneven = _make_examples(np.linspace(args.length // 4, args.length, size), vocab_size)
         _time_training(stock, denoiser, uneven, "uneven rows", args.repeats)
     if not cases or "memory" in cases:  # without gradients, so that the layers' activations don't hide the rest
         sizes = (denoiser.chunk_size, denoiser.chunk_size // 4)

@@ -66,8 +66,8 @@ def complete(
             written = zip(owners, ids[:, width:].tolist(), strict=True)
             return [_decode(to_text, prompts[owner], new, ends) for owner, new in written]
 
-        def draw(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            return _draw(probabilities(logits), generators) if probabilities else logits
+        def sample(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            return draw(probabilities(logits), generators) if probabilities else logits
 
         def watch(ids: torch.Tensor, _: torch.Tensor, **__: object) -> torch.Tensor:
             so_far = texts(ids)
@@ -83,7 +83,7 @@ def complete(
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else 0,
             use_cache=True,
-            logits_processor=[draw],
+            logits_processor=[sample],
             stopping_criteria=[watch] if on_text or stop_strings else None,
             **({"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}),  # training's
         )
@@ -96,7 +96,7 @@ def complete(
     unsafe = patches.why_not_packable(model.config, max(lengths, default=0) + max_new_tokens)
     if unsafe and batch_size > 1 and len(set(lengths)) > 1:
         cli.notice(f"Only prompts of equal length share a batch: {unsafe}.")
-    with _for_decoding(model):
+    with on_stock_attention(model):
         for rows in _batches(lengths, lengths if unsafe else budgets, batch_size):
             run(rows)
             if on_batch:
@@ -128,21 +128,23 @@ def attention_for(model: PreTrainedModel) -> str:
 
 
 @contextlib.contextmanager
-def _for_decoding(model: PreTrainedModel) -> Iterator[None]:
+def on_stock_attention(model: PreTrainedModel) -> Iterator[None]:
     """Set aside training mode, packed attention and generation_config.json, whose defaults would change decoding."""
-    training, attention, defaults = model.training, model.config._attn_implementation, model.generation_config
+    training, attention = model.training, model.config._attn_implementation
     use = functools.partial(patches.use_attention, model) if attention == "packed" else model.set_attn_implementation
     if switch := attention != attention_for(model):
         use(attention_for(model))
     model.eval()
-    model.generation_config = transformers.GenerationConfig()
+    if defaults := getattr(model, "generation_config", None):  # an encoder has none
+        model.generation_config = transformers.GenerationConfig()
     try:
         yield
     finally:
         if switch:
             use(attention)
         model.train(training)
-        model.generation_config = defaults
+        if defaults:
+            model.generation_config = defaults
 
 
 def _budgets(prompts: list[list[int]], indices: Sequence[int], max_new_tokens: int, limit: int | None) -> list[int]:
@@ -176,14 +178,18 @@ def _stock_probabilities(
     return logits.softmax(-1)
 
 
-def _draw(probabilities: torch.Tensor, generators: list[np.random.Generator]) -> torch.Tensor:
+def draw(probabilities: torch.Tensor, generators: list[np.random.Generator]) -> torch.Tensor:
     """Sample each row of (rows, vocabulary) with its own generator. Returns logits that leave only that token."""
     cumulative = probabilities.cpu().double().cumsum(-1)  # float32 sums would lose the rare tokens
-    if cumulative[:, -1].isnan().any():
-        raise cli.UserError("The model's logits are not finite. Try --precision fp32, or an earlier checkpoint.")
+    check_finite(cumulative[:, -1])
     points = torch.tensor([[generator.random()] for generator in generators], dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, points * cumulative[:, -1:], right=True).to(probabilities.device)
     return torch.full_like(probabilities, -torch.inf).scatter_(-1, tokens, 0.0)
+
+
+def check_finite(values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        raise cli.UserError("The model's logits are not finite. Try --precision fp32, or an earlier checkpoint.")
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int], ends: list[int]) -> str:

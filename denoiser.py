@@ -48,14 +48,16 @@ def opening(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
 
 
 def position_limit(config: PreTrainedConfig) -> int:
-    return config.max_position_embeddings - families.first_position(config)
+    return config.get_text_config().max_position_embeddings - families.first_position(config)
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerBase, stops: Sequence[int] = ()) -> Specials:
-    end = tokenizer.eos_token_id
+    start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
+    if end is None:  # as in BERT
+        start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
     if end is None:
         raise UserError("Diffusion needs a tokenizer with an end token. Name one with --tokenizer_name.")
-    start, pad = (end if token is None else token for token in (tokenizer.bos_token_id, tokenizer.pad_token_id))
+    start, pad = (end if token is None else token for token in (start, tokenizer.pad_token_id))
     return Specials(start, end, pad, pad if tokenizer.mask_token_id is None else tokenizer.mask_token_id, [end, *stops])
 
 

@@ -1,7 +1,7 @@
-"""The flags of simplex diffusion, and the settings that a diffusion model carries in its config."""
+"""The flags of diffusion, and the settings that a diffusion model carries in its config."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import cli
 from cli import UserError
@@ -157,13 +157,51 @@ class SamplerArguments(cli.Arguments):
             raise UserError("--guidance_softmax_combination needs --guidance_scale, without a classifier.")
 
 
+@dataclass(kw_only=True)
+class UnmaskingArguments(cli.Arguments):
+    """Sampling from a masked diffusion model."""
+
+    unmask_order: Literal["confidence", "random"] = "confidence"  # which masks a step reveals
+    confidence_threshold: float | None = None  # in place of a count of steps: reveal all above this, and at least one
+    block_length: int | None = None  # finish this many tokens before the next (default: all at once)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "block_length")
+        if self.confidence_threshold is not None and not 0 <= self.confidence_threshold < 1:
+            raise UserError("--confidence_threshold must be at least 0 and below 1, such as 0.9.")
+        if self.confidence_threshold is not None and self.changed("unmask_order"):
+            raise UserError("Give either --confidence_threshold or --unmask_order random.")
+
+
+@dataclass(frozen=True)
+class MaskedSettings:
+    """What makes a model a masked diffusion model. Kept as "masked_diffusion" in its config."""
+
+    mask_token_id: int
+    shifted: bool  # it was a decoder, whose output i - 1 predicts token i
+    max_target_length: int
+
+    @classmethod
+    def read(cls, config: "PreTrainedConfig") -> Self | None:
+        stored = _versioned(config, "masked_diffusion")
+        return cls(**stored) if stored else None
+
+    def store(self, config: "PreTrainedConfig") -> None:
+        config.masked_diffusion = {"version": _VERSION, **asdict(self)}
+        config.get_text_config().is_causal = False  # so stock transformers attends both ways too
+
+
+def _versioned(config: "PreTrainedConfig", key: str) -> dict[str, Any]:
+    stored = dict(getattr(config, key, None) or {})
+    if stored and (version := stored.pop("version", None)) != _VERSION:
+        raise UserError(f"This model's diffusion settings have version {version}, not {_VERSION}. Upgrade packtrain.")
+    return stored
+
+
 def read_settings(config: "PreTrainedConfig") -> Settings | None:
-    """A diffusion model's settings, from a config of ours or of TESS 2. None for any other model."""
-    if stored := dict(getattr(config, "diffusion", None) or {}):
-        if (version := stored.pop("version", None)) != _VERSION:
-            raise UserError(
-                f"This model's diffusion settings have version {version}, not {_VERSION}. Upgrade packtrain."
-            )
+    """A simplex model's settings, from a config of ours or of TESS 2. None for any other model."""
+    if stored := _versioned(config, "diffusion"):
         return Settings(**stored)
     if not any(name.endswith("ForDiffusionLM") for name in config.architectures or []):
         return None

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 import parallel
 import patches
+from diffusion_arguments import MaskedSettings
 from patches import Bounds, Inputs
 
 __all__: list[str] = []
@@ -35,6 +36,8 @@ def text_modules(model: PreTrainedModel) -> list[Any]:
 
 def auto_class(config: PreTrainedConfig) -> type:
     """A multimodal model stays in its wrapper. For some, the causal class would drop all but the text model."""
+    if (masked := MaskedSettings.read(config)) and not masked.shifted:
+        return transformers.AutoModelForMaskedLM
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if wrapper and not config.is_encoder_decoder:
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -159,8 +162,14 @@ def as_layer_output(config: PreTrainedConfig, hidden: Tensor) -> Tensor | tuple[
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:
-    """Whether diffusion opens it as a masked model, whose output i predicts token i."""
+    """Whether it is a RoBERTa, the encoder that simplex diffusion takes."""
     return "roberta" in config.model_type
+
+
+def is_masked_lm(config: PreTrainedConfig) -> bool:
+    """Whether it is any encoder: its output i predicts token i."""
+    one_way = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not one_way
 
 
 def first_position(config: PreTrainedConfig) -> int:
@@ -231,16 +240,18 @@ def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device
     text = model.config.get_text_config()
     stock, first_time = text._attn_implementation, not hasattr(model, "packed_kernel")
     chosen = patches.install(model, kernel, device, dtype)
-    model.packing, modules = how, text_modules(model)
+    model.packing, modules, masked = how, text_modules(model), MaskedSettings.read(model.config)
     for module in _token_mixers(modules, how.attention_apart):
         if not isinstance(module, _Apart):
             module.__class__ = _apart(module.__class__)
             vars(module).update(text_config=text, stock_attention=stock)
     for module in modules:
+        if masked and hasattr(module, "is_causal"):  # some models pass no arguments on to their attention
+            module.is_causal = False
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             vars(module)["mend_query"] = _Temperature(module)
     counting = (m.padding_idx for m in modules if hasattr(m, "create_position_ids_from_input_ids"))
-    pad = next(counting, None) if model.can_generate() else None  # diffusion gives an encoder its own positions
+    pad = next(counting, None) if masked or model.can_generate() else None  # a simplex model brings its own
     for module in dict.fromkeys([model, model.base_model]) if first_time else ():
         module.register_forward_pre_hook(functools.partial(_start_pass, pad), with_kwargs=True)
     attends = not how.attention_apart and any(hasattr(m, "packed_kernel") for m in modules[1:] if not _is_mixer(m))
@@ -291,6 +302,10 @@ def _token_mixers(modules: list[nn.Module], attention_too: bool) -> Iterator[Any
         if module not in inside and (_is_mixer(module) or (attention_too and attends)):
             inside.update(module.modules())
             yield module
+
+
+def has_mixers(model: PreTrainedModel) -> bool:
+    return any(map(_is_mixer, text_modules(model)))
 
 
 def runs_apart(module: nn.Module) -> bool:
@@ -389,8 +404,9 @@ def up_to_head(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, tuple[Te
 
 
 def before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """A masked model is run as far as its last hidden state, which is a block short of its head."""
-    if is_encoder(model.config) and type(model).__name__.endswith("ForMaskedLM"):
+    """Simplex diffusion runs a RoBERTa as far as its last hidden state, which is a block short of its head."""
+    stops_early = is_encoder(model.config) and not hasattr(model.config, "masked_diffusion")
+    if stops_early and type(model).__name__.endswith("ForMaskedLM"):
         return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
     return hidden
 

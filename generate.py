@@ -16,12 +16,12 @@ import cli
 from arguments import MetricArguments, ModelArguments
 from cli import UserError
 from data_arguments import RecordArguments
-from diffusion_arguments import SamplerArguments
+from diffusion_arguments import MaskedSettings, SamplerArguments, UnmaskingArguments
 from metrics import needs_tokenizer
 
 
 @dataclass
-class Args(RecordArguments, MetricArguments, SamplerArguments):
+class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArguments):
     """Generating.
 
     The flags that name columns and templates are in data_arguments.py, and diffusion's in diffusion_arguments.py.
@@ -38,7 +38,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments):
     max_new_tokens: int | None = None  # (default: 256, or the reply length that a diffusion model was trained with)
     temperature: float | None = None  # 0 is greedy (default: 0, or 1 with --top_p or --top_k)
     top_p: float | None = None  # sample from the likeliest tokens that hold this much probability
-    top_k: int | None = None  # causal models: sample from this many tokens
+    top_k: int | None = None  # causal and masked models: sample from this many tokens
     num_beams: int = 1  # causal models: the width of a beam search
     stop_strings: list[str] = field(default_factory=list)  # end a completion before any of these
     batch_size: int = 8  # prompts of --data at a time, in each process
@@ -49,7 +49,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments):
         super().__post_init__()
         self.at_least(1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size")
         self.at_least(0, "temperature")
-        filtered = self.changed("top_p", "top_k")
+        filtered, counted = self.changed("top_p", "top_k"), self.changed("num_inference_diffusion_steps")
         chat = not (self.has_input or self.rescores)
         if self.rescores:
             useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
@@ -71,6 +71,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments):
             (self.top_p is not None and not 0 < self.top_p <= 1, "--top_p must be above 0 and at most 1."),
             (filtered and self.temperature == 0, "--temperature 0 is greedy, so --top_p and --top_k would do nothing."),
             (self.num_beams > 1 and (filtered or self.temperature), "Give either --num_beams or sampling flags."),
+            (counted and self.changed("confidence_threshold"), "--confidence_threshold sets the count of steps."),
             ("" in self.stop_strings, "--stop_strings can't hold an empty string."),
         ]:
             if wrong:
@@ -118,6 +119,7 @@ import parallel
 import sampler
 import templates
 import terminal
+import unmasking
 import vocabulary
 from outputs import Record, Scores
 from prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
@@ -131,7 +133,7 @@ _SUGGESTIONS = ("temperature", "top_p", "top_k", "num_beams", "repetition_penalt
 
 
 def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
-    """A causal model's logits (rows, vocabulary) to the distributions that its next tokens are drawn from."""
+    """Logits (rows, vocabulary) to the distributions that its next tokens are drawn from."""
     logits = logits - logits.amax(-1, keepdim=True)  # so that a tiny temperature can't overflow
     logits = logits / max(args.temperature or 0, 1e-30)
     if args.top_k:
@@ -145,7 +147,7 @@ def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
 
 
 def _load_causal(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:
-    if unused := args.changed(*_own_flags(SamplerArguments)):
+    if unused := args.changed(*_own_flags(SamplerArguments), *_own_flags(UnmaskingArguments)):
         raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
     decoding.check_causal(vocabulary.load_config(args), f"--model {args.model}")
     model = models.load_for_inference(args, device, dtype)
@@ -177,27 +179,39 @@ def _load_causal(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.d
     return write
 
 
-def _load_diffusion(args: Args, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> _Writer:
-    if unused := args.changed("top_k", "num_beams"):
-        raise UserError(f"{unused[0]} is for causal models, and {args.model} is a diffusion one.")
+def _load_simplex(args: Args, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> _Writer:
+    if unused := args.changed("top_k", "num_beams", *_own_flags(UnmaskingArguments)):
+        raise UserError(f"{unused[0]} is not for {args.model}, which is a simplex diffusion model.")
     loaded = sampler.load_sampler(args, tokenizer, parallel.pick_device(float64=True), dtype)
+    sampling = {"temperature": args.temperature or 0.0, "top_p": args.top_p}
+    return _in_batches(args, functools.partial(sampler.complete, loaded, **sampling))
+
+
+def _load_masked(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:
+    guidance = {*_own_flags(SamplerArguments)} - {"num_inference_diffusion_steps", "gap_marker"}
+    if unused := args.changed("num_beams", *sorted(guidance)):
+        raise UserError(f"{unused[0]} is not for {args.model}, which is a masked diffusion model.")
+    model = models.load_for_inference(args, device, dtype)
+    ends = stop_token_ids(args, tokenizer)
+    sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
+    return _in_batches(args, unmasking.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete)
+
+
+def _in_batches(args: Args, complete: Callable[..., list[str]]) -> _Writer:
+    """For either kind of diffusion."""
 
     def write(prompts: list[Prompt], places: list[int], steps: int | None, show: terminal.Show | None) -> list[str]:
-        assert steps is not None
         texts: dict[int, str] = {}
         # The longest first, so that a prompt that doesn't fit shows at once.
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row].input_ids))
         with terminal.progress_bar(len(prompts)) as bar:
             for start in range(0, len(order), args.batch_size):
                 rows = order[start : start + args.batch_size]
-                batch = sampler.complete(
-                    loaded,
+                batch = complete(
                     [prompts[row] for row in rows],
-                    steps,
+                    steps or 1,  # there is none with --confidence_threshold
                     seeds=[(args.seed << 32) + places[row] for row in rows],
                     max_new_tokens=args.max_new_tokens,
-                    temperature=args.temperature or 0.0,
-                    top_p=args.top_p,
                     batch_size=args.batch_size,
                     watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
                 )
@@ -262,8 +276,10 @@ def _share(write: _Writer, prompts: list[Prompt], steps: int | None) -> list[str
 
 def _generate(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device) -> tuple[list[Record], Scores]:
     """The output file's records, and the seconds that each number of diffusion steps took. A chat leaves none."""
-    diffusion = sampler.is_diffusion(vocabulary.load_config(args))
-    counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if diffusion else [None]
+    config = vocabulary.load_config(args)
+    simplex, masked = sampler.is_diffusion(config), MaskedSettings.read(config)
+    counted = simplex or (masked and args.confidence_threshold is None)
+    counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if counted else [None]
     tools = [] if args.tools is None else read_tools(args.tools)
     prompts = [] if args.prompt is None else [_render(args, tokenizer, tools, [], args.prompt)]
     if args.data:
@@ -272,7 +288,10 @@ def _generate(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.devi
         raise UserError("A chat takes one value of --num_inference_diffusion_steps.")
     metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
     dtype = parallel.pick_dtype(args.precision, device)
-    write = _load_diffusion(args, tokenizer, dtype) if diffusion else _load_causal(args, tokenizer, device, dtype)
+    if simplex:
+        write = _load_simplex(args, tokenizer, dtype)
+    else:
+        write = (_load_masked if masked else _load_causal)(args, tokenizer, device, dtype)
     if not args.has_input:
         _chat(args, tokenizer, tools, write, counts[0])
         return [], {}

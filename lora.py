@@ -44,7 +44,8 @@ def unlearned(
     rows: Rows | None = None,
 ) -> list[int]:
     """Tokens that frozen embeddings could not do justice to: new ones, and targets that the base never learned."""
-    ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(args.added_tokens)}
+    added = [*args.added_tokens, *vars(tokenizer).get("to_learn", [])]
+    ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(added)}
     ends = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
     ids |= set(stop_token_ids) - set(ends if isinstance(ends, list) else [ends])
     tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # one, if they are tied

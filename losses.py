@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 import families
+from cli import UserError
 from compiling import Compiler, mark_dynamic
 from nets import Batch, Net
 
@@ -28,8 +29,12 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 class CausalLoss(Net):
     """A causal model with its loss. For another loss, give another token_loss or override summed_loss()."""
 
+    two_way = False  # whether it takes a model that sees the tokens ahead
+
     def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss) -> None:
         super().__init__(model)
+        if hasattr(model.config, "masked_diffusion") and not self.two_way:
+            raise UserError("--model is a masked diffusion model. Train it further with train_masked.py.")
         self.token_loss = token_loss
 
     def forward(self, batch: Batch | Mapping[str, object]) -> Tensor:

@@ -4,14 +4,19 @@ import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import batches
+import packed_folder
+from data_arguments import DataArguments
 from diffusion import derive_seed
 from diffusion_arguments import ObjectiveArguments
 from packing import Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["Example", "Masker", "Specials", "room_for_text", "span_mask"]
 
@@ -89,7 +94,7 @@ class Masker:
         args, specials, rng = self.args, self.specials, np.random.default_rng(seed)
         mode: str = args.conditional_generation or ("ul2" if is_reply.all() else "seq2seq")
         if mode == "seq2seq":
-            is_target, is_padding = is_reply, _fill(tokens, specials)
+            is_target, is_padding = is_reply, is_fill(tokens, specials)
         else:
             if training:
                 mode = str(rng.choice(_MIXTURES.get(mode, [mode])))
@@ -147,10 +152,19 @@ def _text_mask(mode: str, length: int, args: ObjectiveArguments, rng: np.random.
     return np.arange(length) >= context
 
 
-def _fill(tokens: np.ndarray, specials: Specials) -> np.ndarray:
+def is_fill(tokens: np.ndarray, specials: Specials) -> np.ndarray:
     """The pads after a reply's end. Where the pad is also the end token, the first of them is that end."""
-    is_fill = np.logical_and.accumulate(tokens[::-1] == specials.pad)[::-1]
-    first = len(tokens) - int(is_fill.sum())
+    fill = np.logical_and.accumulate(tokens[::-1] == specials.pad)[::-1]
+    first = len(tokens) - int(fill.sum())
     if first < len(tokens) and specials.pad in specials.stops and tokens[first - 1] not in specials.stops:
-        is_fill[first] = False
-    return is_fill
+        fill[first] = False
+    return fill
+
+
+def fill_replies(args: DataArguments, tokenizer: "PreTrainedTokenizerBase", row: int, trained: int | None) -> None:
+    """Have the data give every reply one length, so that its room never gives away where it ends."""
+    if args.train_on != "all":
+        packed = packed_folder.read_manifest(args.data[0], tokenizer).get("options", {}) if args.data else {}
+        known = packed.get("max_target_length") or trained
+        args.max_target_length = args.max_target_length or known or min(128, row // 2)
+        args.pad_to_max_target_length = True

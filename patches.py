@@ -549,14 +549,16 @@ def _hand_over(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tu
     return (), kwargs | {"attention_mask": mask}
 
 
-def _mask(attention_mask: Any, config: PreTrainedConfig, local_size: int | None = None, **_: object) -> Bounds | None:
+def _mask(
+    attention_mask: Any, config: PreTrainedConfig, local_size: int | None = None, **rest: object
+) -> Bounds | None:
     """transformers' mask function. It is told each kind of layer's window or chunk, which attention may not be."""
     bounds: Bounds | None = getattr(attention_mask, "bounds", None)
     if bounds is None or not local_size:
         return bounds
     if local_size == getattr(config, "attention_chunk_size", None):
         return bounds.in_chunks
-    return replace(bounds, window=local_size)
+    return replace(bounds, window=local_size + ("allow_is_bidirectional_skip" in rest))  # that kind counts from 0
 
 
 def _attention(

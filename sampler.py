@@ -21,7 +21,7 @@ from data_arguments import RecordArguments
 from denoiser import Denoiser, embedding_table, is_shifted, opening, position_limit, special_tokens
 from diffusion import Chunk, draw, noisy_simplex, pick_tokens, sampling_times, split_targets, warp
 from diffusion_arguments import SamplerArguments, read_settings
-from objectives import Example
+from objectives import Example, Specials
 from patches import enable_packing
 from prompts import Prompt, stop_token_ids
 
@@ -42,6 +42,13 @@ class Sampler:
     @property
     def model(self) -> PreTrainedModel:
         return self.denoiser.bare
+
+    @property
+    def layout(self) -> "Layout":
+        readers = [self.model] if self.classifier is None else [self.model, self.classifier]
+        limit = min(position_limit(model.config) for model in readers)
+        shifted = is_shifted(self.model.config)
+        return Layout(self.tokenizer, self.denoiser.specials, self.args.gap_marker, limit, shifted)
 
 
 def is_diffusion(config: PreTrainedConfig) -> bool:
@@ -85,11 +92,7 @@ def complete(
     A prompt's seed alone decides its noise. After each step, watch gets (step, steps, the batch's texts so far).
     """
     length = max_new_tokens or sampler.denoiser.settings.max_target_length
-    examples = [_example(sampler, prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-    infills = [len(_split_at_gaps(sampler, prompt.text)) > 1 for prompt in prompts]
-    replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
-    if short := sum(example.is_target.sum() < length for example in replies):
-        cli.notice(f"{short} prompt(s) leave room for fewer than {length} new tokens.")
+    examples, infills = sampler.layout.examples(prompts, seeds, length)
 
     def run(batch: slice) -> list[str]:
         def texts(tokens: Tensor) -> list[str]:
@@ -166,19 +169,7 @@ def denoise(
 
 def decode(sampler: Sampler, examples: Sequence[Example], generated: Tensor, infills: Sequence[bool]) -> list[str]:
     """Each example's targets up to the end token; or for an infill, its whole text with each gap cut there."""
-    texts, stops = [], list(sampler.denoiser.specials.stops)
-    parts = generated.cpu().split([int(example.is_target.sum()) for example in examples])
-    for example, part, infill in zip(examples, parts, infills, strict=True):
-        given, new = example.tokens[~example.is_target].tolist(), part.tolist()
-        if infill:
-            tokens = example.tokens.copy()
-            tokens[example.is_target] = new
-            runs = np.split(tokens, np.flatnonzero(np.diff(example.is_target)) + 1)
-            first, *rest = (run.tolist() for run in runs)  # a text may start with the end token, which isn't shown
-            kept = [first, *(itertools.takewhile(lambda token: token not in stops, run) for run in rest)]
-            given, new = [], list(itertools.chain(*kept))
-        texts.append(decoding.decode(sampler.tokenizer, given, new, [] if infill else stops))
-    return texts
+    return sampler.layout.decode(examples, generated, infills)
 
 
 def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor) -> Tensor:
@@ -234,29 +225,62 @@ def _load_classifier(
     return classifier.eval().requires_grad_(False)
 
 
-def _split_at_gaps(sampler: Sampler, text: str) -> list[str]:
-    """Texts and gap lengths in turn. A space before a gap goes, as tokenizers attach it to the next word."""
-    marker = sampler.args.gap_marker
-    return re.split(rf" ?<{re.escape(marker)}(?::([1-9]\d{{0,5}}))?>", text) if marker else [text]
+@dataclass
+class Layout:
+    """From prompts to examples with targets to generate, and back to text. Masked diffusion uses it too."""
 
+    tokenizer: PreTrainedTokenizerBase
+    specials: Specials
+    gap_marker: str
+    limit: int  # positions
+    gives_first: bool  # the model can't predict an example's first token
 
-def _example(sampler: Sampler, prompt: Prompt, length: int, seed: int) -> Example:
-    specials, pieces = sampler.denoiser.specials, _split_at_gaps(sampler, prompt.text)
-    readers = [sampler.model] if sampler.classifier is None else [sampler.model, sampler.classifier]
-    limit = min(position_limit(model.config) for model in readers)
-    if len(pieces) == 1:
-        tokens = list(prompt.input_ids) or [specials.start]
-        room = max(limit - len(tokens), 1)  # with none, the check below refuses the prompt
-        tokens += [_TARGET] * min(length, room)
-    else:
-        adds_start = sampler.tokenizer("")["input_ids"][:1] == [specials.start]
-        tokens = [specials.start] if adds_start else []
-        for text, gap in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
-            tokens += sampler.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-            tokens += [_TARGET] * int(gap or _GAP_LENGTH)
-        if tokens[0] == _TARGET and is_shifted(sampler.model.config):
-            tokens.insert(0, specials.start)
-    if len(tokens) > limit:
-        raise cli.UserError(f"The prompt {prompt.text[:40]!r} needs more than the {limit:,} positions there are.")
-    is_target = np.array(tokens) == _TARGET
-    return Example.of(np.where(is_target, specials.pad, tokens), is_target, seed)
+    def examples(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], length: int
+    ) -> tuple[list[Example], list[bool]]:
+        """And for each, whether its targets are gaps in the prompt. Any other gets `length` targets after it."""
+        examples = [self._example(prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        infills = [len(self._split_at_gaps(prompt.text)) > 1 for prompt in prompts]
+        replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
+        if short := sum(example.is_target.sum() < length for example in replies):
+            cli.notice(f"{short} prompt(s) leave room for fewer than {length} new tokens.")
+        return examples, infills
+
+    def _split_at_gaps(self, text: str) -> list[str]:
+        """Texts and gap lengths in turn. A space before a gap goes, as tokenizers attach it to the next word."""
+        marker = re.escape(self.gap_marker)
+        return re.split(rf" ?<{marker}(?::([1-9]\d{{0,5}}))?>", text) if marker else [text]
+
+    def _example(self, prompt: Prompt, length: int, seed: int) -> Example:
+        specials, limit, pieces = self.specials, self.limit, self._split_at_gaps(prompt.text)
+        if len(pieces) == 1:
+            tokens = list(prompt.input_ids) or [specials.start]
+            room = max(limit - len(tokens), 1)  # with none, the check below refuses the prompt
+            tokens += [_TARGET] * min(length, room)
+        else:
+            adds_start = self.tokenizer("")["input_ids"][:1] == [specials.start]
+            tokens = [specials.start] if adds_start else []
+            for text, gap in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
+                tokens += self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+                tokens += [_TARGET] * int(gap or _GAP_LENGTH)
+            if tokens[0] == _TARGET and self.gives_first:
+                tokens.insert(0, specials.start)
+        if len(tokens) > limit:
+            raise cli.UserError(f"The prompt {prompt.text[:40]!r} needs more than the {limit:,} positions there are.")
+        is_target = np.array(tokens) == _TARGET
+        return Example.of(np.where(is_target, specials.pad, tokens), is_target, seed)
+
+    def decode(self, examples: Sequence[Example], generated: Tensor, infills: Sequence[bool]) -> list[str]:
+        texts, stops = [], list(self.specials.stops)
+        parts = generated.cpu().split([int(example.is_target.sum()) for example in examples])
+        for example, part, infill in zip(examples, parts, infills, strict=True):
+            given, new = example.tokens[~example.is_target].tolist(), part.tolist()
+            if infill:
+                tokens = example.tokens.copy()
+                tokens[example.is_target] = new
+                runs = np.split(tokens, np.flatnonzero(np.diff(example.is_target)) + 1)
+                first, *rest = (run.tolist() for run in runs)  # a text may start with the end token, which isn't shown
+                kept = [first, *(itertools.takewhile(lambda token: token not in stops, run) for run in rest)]
+                given, new = [], list(itertools.chain(*kept))
+            texts.append(decoding.decode(self.tokenizer, given, new, [] if infill else stops))
+        return texts

@@ -77,6 +77,8 @@ def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
 def why_not_shared(net: nn.Module) -> str | None:
     """Why a prefix can't be computed once for several examples; None if it can."""
     net = as_net(net)
+    if hasattr(net.model.config, "masked_diffusion"):
+        return "with two-way attention, a prefix depends on what follows"
     if net.unpackable:
         return "this model's attention can't be told of them"
     if not getattr(net.bare, "packing", families.Packing()).shares_prefixes:

@@ -82,7 +82,6 @@ import diffusion_evaluation
 import models
 import objectives
 import optimization
-import packed_folder
 import parallel
 import patches
 import planning
@@ -163,6 +162,8 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
 
 def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
+    if hasattr(config, "masked_diffusion"):
+        raise cli.UserError(f"{args.model} is a masked diffusion model. Train it further with train_masked.py.")
     stored, shifted = read_settings(config), denoiser.is_shifted(config)
     grows = store_settings(config, args).resize_position_embeddings != "none"
     if reason := patches.why_not_packable(config, args.max_seq_length or 2048):
@@ -181,11 +182,8 @@ def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokeni
         )
     length = (grows and args.max_seq_length) or vocabulary.sequence_limit(config, args.max_seq_length)
 
-    if args.conditional_generation in (None, "seq2seq") and args.train_on != "all":
-        packed = packed_folder.read_manifest(args.data[0], tokenizer).get("options", {}) if args.data else {}
-        known = packed.get("max_target_length") or (stored and stored.max_target_length)
-        args.max_target_length = args.max_target_length or known or min(128, length // 2)
-        args.pad_to_max_target_length = True  # so that the canvas never gives away a reply's length
+    if args.conditional_generation in (None, "seq2seq"):
+        objectives.fill_replies(args, tokenizer, length, stored and stored.max_target_length)
         store_settings(config, args)
     return objectives.room_for_text(args, length, shifted)
 

@@ -56,7 +56,8 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
     config = model.config
     if reason := patches.inexact_settings(config, max_length):
         return reason
-    if not patches.why_not_packable(config, max_length) and not (families.is_encoder(config) and model.can_generate()):
+    unusual = hasattr(config, "masked_diffusion") or (families.is_encoder(config) and model.can_generate())
+    if not (unusual or patches.why_not_packable(config, max_length)):
         return Packing()
     return try_twin(model)
 
@@ -253,11 +254,15 @@ def _stock_gradients(twin: PreTrainedModel) -> dict[str, Tensor]:
     return _gradients(twin, total)
 
 
+class _AnyLoss(losses.CausalLoss):
+    two_way = True  # the next token's loss compares a masked model's two codes just as well
+
+
 def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) -> None:
     """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
     rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples()]
     batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
-    got = _gradients(twin, losses.CausalLoss(twin, losses.cross_entropy).summed_loss(batch))
+    got = _gradients(twin, _AnyLoss(twin, losses.cross_entropy).summed_loss(batch))
     floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()  # some are zero but for rounding
     for name, x in expected.items():
         if not (got[name] - x).norm() <= _TOLERANCE * (x.norm() + floor):

@@ -187,6 +187,12 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def add_special_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
+    """Control tokens that the model is to learn. They are remembered, so that an adapter trains their rows."""
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.to_learn = [*vars(tokenizer).get("to_learn", []), *tokens]
+
+
 def sequence_limit(config: PreTrainedConfig, asked: int | None) -> int:
     """--max_seq_length, checked against the model; by default 2,048, or the model's limit if that is lower."""
     config = config.get_text_config()

@@ -61,7 +61,9 @@ def assert_as_stock(stock, net, batcher, pairs, tolerance=2e-4, passes=1):
     stock.zero_grad(), net.zero_grad()
     steps = [batcher([tiny.row(pairs[start::passes])]) for start in range(passes)]
     with batcher.world.autocast():
-        parts = [net.summed_loss(batch) / sum(step.targets for step in steps) for step in steps for batch in step.batches]
+        parts = [
+            net.summed_loss(batch) / sum(step.targets for step in steps) for step in steps for batch in step.batches
+        ]
     for part in parts:
         part.backward()
     expected = tiny.stock_loss(stock, pairs)
@@ -205,7 +207,7 @@ def test_the_twin_sees_what_a_short_probe_would_miss(family, changes, owner, nam
 def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
     assert twins.how_to_pack(real_size("gpt_oss", initial_context_length=4096), 2048) == families.Packing()  # unread
     assert "rel_extent may be a length" in twins.how_to_pack(real_size("inkling_text"), 2048)
-    assert "differed" in twins.how_to_pack(real_size("mbart"), 1024)
+    assert "not exact" in twins.how_to_pack(real_size("mbart"), 1024)
     monkeypatch.setattr(twins, "_MOST_NUMBERS", 1000)
     assert "too large" in twins.how_to_pack(real_size("olmo2"), 2048)
 

@@ -327,7 +327,7 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
         with pytest.raises(cli.UserError, match=f"{flag} is for diffusion"):
             run("--model", model_dir, "--prompt", "x", flag, 2)
     for flag in ("--num_beams", "--top_k"):
-        with pytest.raises(cli.UserError, match=f"{flag} is for causal"):
+        with pytest.raises(cli.UserError, match=f"{flag} is not for .* simplex"):
             run("--model", diffusion_dir, "--prompt", "x", flag, 2)
 
 

@@ -108,7 +108,9 @@ def test_torchrun_trains_from_the_wheel_beside_files_of_the_same_names(site, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["pack_data", "train", "train_diffusion", "train_dpo", "generate", "export"])
+@pytest.mark.parametrize(
+    "script", ["pack_data", "train", "train_diffusion", "train_dpo", "train_masked", "generate", "export"]
+)
 def test_help_and_typos_answer_without_loading_torch(site, tmp_path, script):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     assert "--model" in launch(site, tmp_path, script, "--help").stdout
@@ -132,10 +134,10 @@ def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
 
 # A module imports from its own group and those after it.
 GROUPS = {
-    "scripts": "train train_diffusion train_dpo pack_data generate export census bench launcher packtrain hatch_build "
-    "bench_train bench_loss bench_data bench_diffusion bench_dpo",
+    "scripts": "train train_diffusion train_dpo train_masked pack_data generate export census bench "
+    "launcher packtrain hatch_build bench_train bench_loss bench_data bench_diffusion bench_dpo",
     "benchmarks' helpers": "bench_shapes",
-    "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation",
+    "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation masking unmasking",
     "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress "
     "preference twins",
     "inference": "decoding metrics outputs terminal",

@@ -120,7 +120,7 @@ def stopped_and_resumed(folder, *flags):
     logits, export = [], runs.Run.test_and_export
 
     def keep_logits(run, score):
-        with torch.no_grad(), decoding._for_decoding(run.net.bare):
+        with torch.no_grad(), decoding.on_stock_attention(run.net.bare):
             logits.append(run.net.bare(IDS).logits)
         return export(run, score)
 
