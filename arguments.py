@@ -1,7 +1,7 @@
 """The flags that scripts share. Each script's own dataclass inherits them, so on the command line all are flat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal, cast
 
@@ -9,6 +9,7 @@ import cli
 
 __all__ = ["ModelArguments", "RunArguments", "TrainingArguments"]
 
+INTERVALS = ("eval_steps", "save_steps", "logging_steps")
 REFERENCE_METRICS = "exact_match f1 final_number rouge bleu accuracy binary_f1 matthews pearson spearman mauve".split()  # noqa: SIM905
 _METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
 _SCORES = {  # the metrics that give several scores
@@ -104,7 +105,7 @@ class RunArguments(MetricArguments, ModelArguments):
     config_overrides: str | None = None  # changes to the model's config: "hidden_size=256,num_hidden_layers=4"
     freeze_embedding: bool = False  # don't train the token embeddings
     freeze_model: bool = False  # train only what packtrain adds to the model, and --trainable_modules
-    trainable_modules: list[str] = field(default_factory=list)  # train only these, such as lm_head or layers.29
+    trainable_modules: list[str] = field(default_factory=list)  # train only these, or these beside LoRA: lm_head
     use_lora: bool = False  # train a LoRA adapter; implied when --model is one
     lora_rank: int = 16  # the adapter's rank
     lora_alpha: float = 32.0  # its update is scaled by alpha / rank
@@ -121,13 +122,13 @@ class RunArguments(MetricArguments, ModelArguments):
     sharding: Literal["full", "node", "none"] = "full"  # shard over all processes, within each node, or not at all
     cpu_offload: bool = False  # keep weights, gradients and optimizer state in host memory
 
-    logging_steps: int = 1  # steps between lines of metrics.jsonl
+    logging_steps: float = 1  # steps between lines of metrics.jsonl, or a share of the run
     report_to: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)  # also log there
     profile: bool = False  # trace the second step into the run folder, and print its top operators
-    eval_steps: int | None = None  # steps between validations (default: only at the end)
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     max_eval_generations: int = 64  # how many prompts --metrics scores at each evaluation
     generation_max_length: int = 256  # the most new tokens for each of them
-    save_steps: int = 500  # steps between checkpoints; the last step always leaves one
+    save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
     save_total_limit: int | None = None  # keep only this many checkpoints, and the best
     metric_for_best_model: str | None = None  # keep the best checkpoint by loss or one of --metrics, and end with it
     archive_url: str | None = None  # copy each checkpoint to this fsspec URL, such as s3://bucket/run
@@ -135,10 +136,18 @@ class RunArguments(MetricArguments, ModelArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "max_steps", "global_batch_size", "micro_batch_size", "lora_rank", "logging_steps")
-        self.at_least(
-            1, "eval_steps", "max_eval_generations", "generation_max_length", "save_steps", "save_total_limit"
-        )
+        self.max_steps = None if self.max_steps == -1 else self.max_steps  # as in transformers
+        self.at_least(1, "max_steps", "global_batch_size", "micro_batch_size", "lora_rank")
+        self.at_least(1, "max_eval_generations", "generation_max_length", "save_total_limit")
+        for name in INTERVALS:
+            every = getattr(self, name)
+            if every is not None and not 0 < every < 1:
+                if every < 1 or every % 1:
+                    raise cli.UserError(
+                        f"--{name} must be at least 1 and whole, or a share such as 0.1, not {every:g}."
+                    )
+                setattr(self, name, int(every))
+        self.trainable_modules = [name for text in self.trainable_modules for name in text.split(",")]
         self.from_scratch = self.from_scratch or self.model_type is not None
         best = self.metric_for_best_model = self.metric_for_best_model and self.metric_for_best_model.removeprefix(
             "eval_"
@@ -154,7 +163,6 @@ class RunArguments(MetricArguments, ModelArguments):
             (self.from_scratch and self.use_lora, "--use_lora would leave the weights of --from_scratch random."),
             (self.from_scratch and self.load_in_4bit, "--load_in_4bit is for pretrained weights, not --from_scratch."),
             (self.use_lora and self.freeze_model, "--use_lora freezes the model already; drop --freeze_model."),
-            (self.use_lora and self.trainable_modules, "Give either --use_lora or --trainable_modules."),
             (self.eval_only and self.overwrite_output_dir, "--eval_only writes no run; drop --overwrite_output_dir."),
             (best and self.eval_only, "--eval_only keeps no checkpoint; drop --metric_for_best_model."),
             (
@@ -173,13 +181,14 @@ class RunArguments(MetricArguments, ModelArguments):
 
 @dataclass
 class TrainingArguments(RunArguments):
-    """The optimizer."""
+    """The optimizer, and when to validate and stop."""
 
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     lr_scheduler_type: Literal[  # the shape of the schedule
-        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
-    ] = "cosine"
-    lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"num_cycles": 3}' or '{"power": 2}'
+        "linear", "cosine", "cosine_with_min_lr", "cosine_with_restarts", "polynomial", "constant",
+        "constant_with_warmup",
+    ] = "cosine"  # fmt: skip
+    lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"min_lr_rate": 0.1}' or '{"power": 2}'
     warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
     optim: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"  # see the script's build_optimizer
     adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
@@ -188,9 +197,35 @@ class TrainingArguments(RunArguments):
     weight_decay: float = 0.0  # never on norms, biases or diffusion's time embedding
     max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 does not clip
 
+    _: KW_ONLY
+    eval_strategy: Literal["no", "steps", "epoch"] | None = None  # epoch: in place of --eval_steps
+    save_strategy: Literal["steps", "epoch"] = "steps"  # epoch: in place of --save_steps
+    eval_on_start: bool = False  # also validate before the first step
+    early_stopping_patience: int | None = None  # stop after this many validations in a row that are not the best
+
     def __post_init__(self) -> None:
+        if self.early_stopping_patience is not None and not self.eval_only:
+            self.metric_for_best_model = self.metric_for_best_model or "loss"
         super().__post_init__()
         self._check()
+        self.at_least(1, "early_stopping_patience")
+        by_epoch, idle = self.eval_strategy == "epoch", self.changed("early_stopping_patience", "eval_on_start")
+        for wrong, message in [
+            (self.eval_strategy == "steps" and not self.eval_steps, "--eval_strategy steps needs --eval_steps."),
+            (self.eval_strategy in ("no", "epoch") and self.eval_steps, "--eval_steps needs --eval_strategy steps."),
+            (self.save_strategy == "epoch" and self.changed("save_steps"), "--save_steps needs --save_strategy steps."),
+            (self.eval_only and idle, f"{' and '.join(idle)} would do nothing with --eval_only."),
+            (
+                self.early_stopping_patience and not (self.eval_steps or by_epoch),
+                "--early_stopping_patience needs --eval_steps, or --eval_strategy epoch.",
+            ),
+            (
+                self.lr_scheduler_type == "cosine_with_min_lr" and "min_lr" not in (self.lr_scheduler_kwargs or ""),
+                """--lr_scheduler_type needs its floor, such as --lr_scheduler_kwargs '{"min_lr_rate": 0.1}'""",
+            ),
+        ]:
+            if wrong:
+                raise cli.UserError(message)
 
     def _check(self) -> None:
         adapter = self.use_lora or Path(self.model, "adapter_config.json").is_file()

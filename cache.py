@@ -50,7 +50,7 @@ _SCRIPT_FLAGS = {
     "warmup_steps", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
     "block_diag_attn", "share_prefixes", "tensor_parallel", "pipeline_parallel", "timestep_embed_lr",
     "log_generated_texts", "num_inference_diffusion_steps", "compute_eval_loss_with_simplex",
-    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model", "preference",  # the last is keyed for any script
+    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model", "eval_draws", "preference",  # the last is keyed for any script
 }  # fmt: skip
 Part = tuple[str, int, Rows]  # a split, a source's number and its rows; without weights, sources share rows
 
@@ -115,7 +115,8 @@ def _keyed_flags(args: DataArguments) -> list[str]:
 def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     args, tokenizer = recipe.args, recipe.encoder.tokenizer
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
-    options |= {"data_weights": bool(args.data_weights), "seed": args.split and args.seed, "max_seq_length": None}
+    options |= {"data_weights": bool(args.data_weights), "max_seq_length": None}
+    options |= {"split_seed": args.split and args.seed_of_split}
     options |= {"preference": (args.preference, args.needs_pairs)}
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
@@ -323,7 +324,7 @@ def _select(table: np.ndarray, args: DataArguments, notes: dict[str, Any]) -> np
     for number in np.unique(table["source"]):
         mine = table["source"] == number
         if args.split and len(pool := np.flatnonzero(mine & (table["split"] == 0))):
-            splits = assign_splits(table["group"][pool], args.shares(), args.seed)
+            splits = assign_splits(table["group"][pool], args.shares(), args.seed_of_split)
             if len(done):  # a prompt that an earlier source has goes where it went there
                 at = np.searchsorted(done["group"], table["group"][pool]).clip(max=len(done) - 1)
                 splits = np.where(done["group"][at] == table["group"][pool], done["split"][at], splits)

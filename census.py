@@ -21,7 +21,7 @@ class Args(cli.Arguments):
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
 
 import torch
 import transformers

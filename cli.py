@@ -13,20 +13,22 @@ import numbers
 import os
 import re
 import sys
+import threading
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import yaml
 from tqdm import tqdm
 
-__all__ = ["Arguments", "UserError", "nearest", "notice", "parse", "require", "run", "say"]
+import peers
+
+__all__ = ["Arguments", "UserError", "nearest", "notice", "parse", "require", "run", "say", "start"]
 
 VERSION = "0.1.0"  # the build reads it from here
 
-_ALIASES = {"model": ["model_name_or_path"], "data": ["data_path"]}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _Hint: TypeAlias = Any  # an annotation, such as `list[str] | None`: Python has no type for these
 
@@ -51,7 +53,7 @@ class Arguments:
                 continue  # a default need not fit its type, as in `limit: int = None`
             if value is None and not default and _without_none(hint) is hint:
                 value = default  # None for "", [] or False
-            setattr(self, field.name, _from_python(value, hint, f"--{field.name}"))
+            setattr(self, field.name, _either_spelling(_from_python, field.name, value, hint, f"--{field.name}"))
 
     def at_least(self, minimum: float, *names: str) -> None:
         for name in names:
@@ -79,6 +81,30 @@ def notice(message: str) -> None:
     """Like say, on stderr: for a fallback, or anything else that the user did not ask for."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(f"note: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def working(what: str) -> Iterator[None]:
+    """If the block takes over a second, say what it does: with a clock on a terminal, or else in one line."""
+    done = threading.Event()
+
+    def show() -> None:
+        if done.wait(1) or os.environ.get("RANK", "0") != "0":
+            return
+        if not sys.stderr.isatty():
+            print(f"{what}...", file=sys.stderr, flush=True)
+            return
+        with tqdm(desc=what, bar_format="{desc}... {elapsed}", leave=False) as clock:
+            while not done.wait(0.5):
+                clock.refresh()
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def require(module: str, extra: str) -> types.ModuleType:
@@ -110,7 +136,7 @@ def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
-    """Flags, over the defaults of --config, over those of the dataclass.
+    """Flags, over the defaults of --config, over those of the dataclass. All mistakes are reported together.
 
     Without argv this reads the process's own command line, and a mistake ends the process.
     """
@@ -119,21 +145,106 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
             return parse(cls, sys.argv[1:])
         except UserError as error:
             _fail(error)
-    words = [_with_underscores(str(word)) for word in argv]
     hints = typing.get_type_hints(cls)
     hints = {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
-    parsed, unknown = _parser(cls, hints).parse_known_args(words)
-    if unknown:
-        flag = unknown[0].split("=")[0]
-        advice = nearest(flag.lstrip("-"), hints, "--") or " See --help."
-        raise UserError(f"Unknown argument {flag}.{advice}")
-    given = vars(parsed)
-    config = given.pop("config", None)
-    values = {} if config is None else _read_config(config, hints)
-    values |= {name: _convert(value, hints[name], f"--{name}") for name, value in given.items()}
-    args = cls(**values)
+    parsed, unknown = _parser(cls, hints).parse_known_args([_with_underscores(str(word)) for word in argv])
+    flags, reading = vars(parsed), _Reading(hints)
+    config = flags.pop("config", None)
+    flags |= _unknown_flags(unknown, reading.problems)
+    defaults = {} if config is None else _read_config(config)
+    values = reading.convert(defaults, defaults | flags, config) | reading.convert(flags, defaults | flags, None)
+    args = reading.build(cls, values)
     vars(args)["config"] = config  # no field, but a file that is read, and so must not be overwritten
+    vars(args)["needless"] = reading.needless
     return args
+
+
+def start(cls: type[Arguments]) -> None:
+    """Check the command line and say that work has begun. Call before importing torch, which takes seconds."""
+    parse(cls)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"packtrain {VERSION}: loading torch and transformers...", file=sys.stderr, flush=True)
+
+
+@dataclasses.dataclass
+class _Reading:
+    """From settings under anyone's names to a script's arguments, with every problem on the way."""
+
+    hints: dict[str, _Hint]
+    problems: list[str] = dataclasses.field(default_factory=list)
+    needless: list[str] = dataclasses.field(default_factory=list)  # settings that ask for what always happens
+    failed: set[str] = dataclasses.field(default_factory=set)  # flags that were given, and could not be used
+
+    def convert(self, settings: dict[str, object], every: dict[str, object], file: str | None) -> dict[str, object]:
+        values, origins = dict[str, object](), dict[str, str]()
+        for key, value in settings.items():
+            where, ours = f"{file}: {key}" if file else f"--{key}", peers.translate(key, value, every, self.hints)
+            if ours is None:
+                close = difflib.get_close_matches(key, [*self.hints, *peers.NAMES], n=1, cutoff=0.8)
+                hint = f" Did you mean {'' if file else '--'}{close[0]}?" if close else " See --help."
+                self.problems.append(
+                    f"{file}: unknown key {key}.{hint}" if file else f"Unknown argument {where}.{hint}"
+                )
+                self.failed |= {peers.ALIASES.get(name, name) for name in close}
+            elif isinstance(ours, str):
+                self.problems.append(f"{where}: {ours}")
+            elif not ours and value is not None:
+                self.needless.append(key)
+            for name, item in ours.items() if isinstance(ours, Mapping) else ():
+                if item is None and _without_none(self.hints[name]) is self.hints[name]:
+                    continue  # a key with no value
+                try:
+                    item = _either_spelling(_convert, name, item, self.hints[name], where)
+                    if name in values and values[name] != item:
+                        raise UserError(f"{where} and {origins[name]} both set --{name}. Keep one.")
+                    values[name], origins[name] = item, key
+                except UserError as error:
+                    self.problems.append(str(error))
+                    self.failed.add(name)
+        return values
+
+    def build(self, cls: type[_Args], values: dict[str, object]) -> _Args:
+        """The class refuses one thing at a time. So leave out a flag that it names, and ask again."""
+        while True:
+            try:
+                args = cls(**values)
+                break
+            except UserError as error:
+                named = re.findall(r"--(\w+)", str(error))
+                if self.failed.isdisjoint(named):  # or it may only follow from an earlier problem
+                    self.problems.append(str(error))
+                if not (named := [name for name in named if name in values]):
+                    break
+                self.failed.add(named[0])
+                del values[named[0]]
+        if len(self.problems) > 1:
+            raise UserError("\n- ".join([f"{len(self.problems)} problems:", *self.problems]))
+        if self.problems:
+            raise UserError(self.problems[0])
+        return args
+
+
+def _unknown_flags(words: list[str], problems: list[str]) -> dict[str, object]:
+    """What argparse left over, as names with their values. They may be another trainer's."""
+    found: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            found.setdefault(name, []).extend([value] if equals else [])
+        elif found:
+            found[name].append(word)
+        else:
+            problems.append(f"Unknown argument {word}. See --help.")
+    return {name: values if len(values) > 1 else [*values, "true"][0] for name, values in found.items()}
+
+
+def _either_spelling(
+    convert: Callable[[object, _Hint, str], object], name: str, value: object, hint: _Hint, where: str
+) -> object:
+    try:
+        return convert(value, hint, where)
+    except UserError:
+        return convert(peers.usual_value(name, value), hint, where)
 
 
 def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
@@ -142,7 +253,10 @@ def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
             stream.reconfigure(errors="backslashreplace")
     try:
-        main(parse(cls))
+        args = parse(cls)
+        if needless := vars(args)["needless"]:
+            notice(f"these ask for what happens anyway: {', '.join(needless)}.")
+        main(args)
     except UserError as error:
         _fail(error)
     except KeyboardInterrupt:
@@ -209,8 +323,7 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
         remark += f" (default: {shown})"
     switch = "true|false" if default is None else "false"  # left out, a `bool | None` is neither
     metavar = {int: "N", float: "X", bool: switch}.get(kind, "TEXT")
-    flags = [f"--{spelling}" for spelling in (name, *_ALIASES.get(name, []))]
-    group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
+    group.add_argument(f"--{name}", metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
 def _remarks(cls: type[Arguments]) -> dict[str, str]:
@@ -310,7 +423,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def _read_config(path: str, hints: dict[str, _Hint]) -> dict[str, object]:
+def _read_config(path: str) -> dict[str, object]:
     try:
         content = Path(path).read_bytes()
         config = json.loads(content) if path.endswith(".json") else yaml.load(content, _TextLoader)
@@ -318,12 +431,4 @@ def _read_config(path: str, hints: dict[str, _Hint]) -> dict[str, object]:
         raise UserError(f"--config {path} can't be read: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise UserError(f"--config {path} must map the names of flags to values.")
-    names = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
-    values = {}
-    for key, value in config.items():
-        name = str(key).replace("-", "_")
-        name = names.get(name, name)
-        if name not in hints:
-            raise UserError(f"{path}: unknown key {key}.{nearest(name, hints)}")
-        values[name] = _convert(value, hints[name], f"{path}: {key}")
-    return values
+    return {str(key).replace("-", "_"): value for key, value in config.items()}

@@ -1,5 +1,6 @@
 """torch.compile for work whose lengths change at every call, with eager code to fall back on."""
 
+import contextlib
 import functools
 import gc
 import re
@@ -40,6 +41,7 @@ class Compiler:
     def __init__(self) -> None:
         self.enabled = False
         self.failed: set[str] = set()
+        self._begun: set[tuple[str, bool]] = set()
         self._compile = functools.cache(lambda function: torch.compile(function))
 
     def enable(self) -> None:
@@ -65,8 +67,11 @@ class Compiler:
 
         if not self.compiles(part):
             return call(function)
+        first = (kind := (part, torch.is_grad_enabled())) not in self._begun
+        self._begun.add(kind)
         try:
-            return call(self._compile(function))
+            with cli.working(f"Compiling {part}") if first else contextlib.nullcontext():
+                return call(self._compile(function))
         except Exception as error:  # a compiler can fail in any way
             if is_out_of_memory(error):
                 raise

@@ -53,7 +53,7 @@ class RecordArguments(ModelArguments):
     """Reading records."""
 
     data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
-    template: str = "auto"  # auto (the tokenizer's, else alpaca), alpaca, tulu, none, or a .jinja file
+    template: str = "auto"  # auto (the model's, else alpaca), alpaca, chatml, tulu, none, a .jinja file, or a model
     text_column: str | None = None  # the column of plain text
     prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
     response_column: str | None = None  # the reply's column
@@ -129,6 +129,7 @@ class DataArguments(RecordArguments):
     token_dtype: Literal["uint16", "uint32"] | None = None  # of a .bin file with no header or index (default: uint16)
     preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
     extra_columns: list[str] = field(default_factory=list, kw_only=True)  # numeric columns, for a script's own loss
+    split_seed: int | None = field(default=None, kw_only=True)  # of --split, to hold it fixed (default: --seed)
 
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")
@@ -136,7 +137,9 @@ class DataArguments(RecordArguments):
         self.at_least(2, "max_seq_length")
         self.at_least(1, "max_target_length", "preprocessing_num_workers")
         self.at_least(1, "max_train_samples", "max_eval_samples", "max_predict_samples")
-        self.at_least(0, "min_train_seq_length", "min_eval_seq_length")
+        self.at_least(0, "min_train_seq_length", "min_eval_seq_length", "split_seed")
+        if self.split_seed is not None and not self.split:
+            raise UserError("--split_seed needs --split.")
         self.extra_columns = list(dict.fromkeys(self.extra_columns))
         if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
             raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
@@ -177,6 +180,10 @@ class DataArguments(RecordArguments):
                 f"then the validation share: --split {1 - held:g},{held:g}"
             )
         return [part / sum(parts) for part in (*parts, 0, 0)][:3]
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
 
     def names(self, split: str) -> list[str]:
         return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]

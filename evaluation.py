@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = ["causal_loss", "causal_scores", "check_splits", "generation_scores", "loss_scores"]
 
+_NEED_VALIDATION = ("eval_steps", "eval_strategy", "eval_on_start", "early_stopping_patience", "metric_for_best_model")
+
 
 def check_splits(args: RunArguments, data: Data) -> list[str]:
     """Refuse the flags that need a split which is not there. Returns the splits that --eval_only scores."""
@@ -35,7 +37,8 @@ def check_splits(args: RunArguments, data: Data) -> list[str]:
         return held_out or ["train"]  # data that is not split is all there to be scored
     if "train" not in data.splits:
         raise cli.UserError("The data has no training rows. To only score it, pass --eval_only.")
-    wanting = [] if "validation" in held_out else args.changed("eval_steps", "metric_for_best_model")
+    needy = [name for name in _NEED_VALIDATION if vars(args).get(name) not in (None, False, "no")]
+    wanting = [] if "validation" in held_out else [f"--{name}" for name in needy]
     if wanting := wanting + ([] if held_out else args.changed("metrics")):
         raise cli.UserError(f"{wanting[0]} needs validation data: give --split, such as 98,2, or --validation_file.")
     return held_out
@@ -65,7 +68,7 @@ def causal_loss(
     """Cross-entropy per supervised token over all the rows, whatever the layout."""
     world = batcher.world
     totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
-    net.eval()
+    net.eval().guesses = None
     for start in range(0, len(rows), batch_size):
         step = batcher([rows[i] for i in range(start, min(start + batch_size, len(rows)))])
         results = [(batch, model_parallel.forward(net, batch, world)) for batch in step.batches]
@@ -75,7 +78,14 @@ def causal_loss(
                 totals.index_add_(1, batch["sources"].cpu(), parts)
     parallel.reshard(net.train())
     scores = loss_scores(world.sum(totals), source_names)
-    return scores | {"eval_perplexity": float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())}
+    scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())
+    return scores | {f"eval_{name}": value for name, value in token_accuracy(net, world).items()}
+
+
+def token_accuracy(net: Net, world: World) -> dict[str, float]:
+    """The share of targets that were the likeliest token, if the net has counted them. All ranks call this."""
+    right, count = world.sum(torch.zeros(2) if net.guesses is None else net.guesses).tolist()
+    return {"mean_token_accuracy": right / count} if count else {}
 
 
 def loss_scores(totals: Tensor, source_names: Sequence[str]) -> dict[str, float]:

@@ -2,9 +2,10 @@
 
 python export.py --model runs/chat/checkpoint-500 --output_dir models/chat
 python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir models/merged
+python export.py --model runs/chat --save_dtype bf16 --output_dir models/chat --push_to_hub --hub_model_id me/chat
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -21,17 +22,26 @@ class Args(ModelArguments):
     merge_lora: bool = False  # merge an adapter into its base, giving a plain model
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
 
+    _: KW_ONLY
+    push_to_hub: bool = False  # then upload the folder
+    hub_model_id: str | None = None  # the repository (default: the folder's name, under yours)
+    hub_private_repo: bool = True  # of a repository that is new
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.model or not self.output_dir:
             raise cli.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
+        if not self.push_to_hub and (unused := self.changed("hub_model_id", "hub_private_repo")):
+            raise cli.UserError(f"{unused[0]} needs --push_to_hub.")
         folder = Path(self.output_dir)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise cli.UserError(f"--output_dir {folder} is not empty. Choose a new folder.")
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import contextlib
 
 import torch
 
@@ -39,6 +49,7 @@ import denoiser
 import disk
 import models
 import parallel
+import publishing
 import sampler
 import vocabulary
 
@@ -56,12 +67,19 @@ def main(args: Args) -> None:
     opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
     folder = Path(args.output_dir)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    with disk.aside(folder) as draft:
-        draft.mkdir()
-        models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
-        tokenizer.save_pretrained(draft)
-        disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
-    cli.say(f"The model is in {args.output_dir}")
+    with contextlib.ExitStack() as stack:
+        if args.push_to_hub:
+            name = args.hub_model_id or folder.resolve().name
+            stack.enter_context(publishing.pushing(folder, name, args.hub_private_repo, args.token))
+        with disk.aside(folder) as draft:
+            draft.mkdir()
+            models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
+            tokenizer.save_pretrained(draft)
+            publishing.set_end_token(draft, tokenizer)
+            if card := vocabulary.find_file(args, args.model, publishing.CARD):
+                (draft / publishing.CARD).write_bytes(card.read_bytes())
+            disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
+        cli.say(f"The model is in {args.output_dir}")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def _own_flags(cls: type) -> list[str]:
 
 
 if __name__ == "__main__":
-    cli.parse(Args)
+    cli.start(Args)
 
 import datetime
 import functools

@@ -80,8 +80,18 @@ def _untrained_rows(table: Tensor, targets: set[int], markup: list[int]) -> set[
     return alike | targets.intersection(zero)
 
 
+def named_modules(model: nn.Module, suffixes: list[str]) -> dict[str, nn.Module]:
+    """The modules that --trainable_modules names."""
+    modules = dict(model.named_modules())
+    for wanted in suffixes:
+        if not _matches(modules, wanted):
+            hint = cli.nearest(wanted, {name.rpartition(".")[2] for name in modules})
+            raise cli.UserError(f"--trainable_modules: the model has no module called {wanted}.{hint}")
+    return {name: module for name, module in modules.items() if any(_matches([name], end) for end in suffixes)}
+
+
 def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftModel":
-    """Wrap the model in a new adapter, which also trains the embeddings of `tokens`."""
+    """Wrap the model in a new adapter, which also trains the embeddings of `tokens`, and --trainable_modules."""
     import peft
 
     towers = families.towers(model)
@@ -109,6 +119,15 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
     if embeddings.num_embeddings > model.rows_as_stored:
         tables += families.other_token_tables(model)
+    whole = {module for module in named_modules(model, args.trainable_modules).values() if module in names}
+    if tied and whole & {embeddings, head}:
+        whole |= {embeddings, head}
+    if args.freeze_embedding and embeddings in whole:
+        raise cli.UserError("--trainable_modules would train the embeddings. Leave out --freeze_embedding.")
+    if any(map(quantization.is_marked, nn.ModuleList(whole).parameters())):
+        raise cli.UserError("--trainable_modules names a linear map that --load_in_4bit holds in 4 bits. Drop one.")
+    tables = [table for table in tables if table not in whole]
+    tokens = tokens if tables else []
     for module in (embeddings, head):
         if (tokens or tied) and any(_matches([names[module]], target) for target in targets):
             raise cli.UserError(
@@ -128,6 +147,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         exclude_modules=rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None,
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in maps),
         trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
+        modules_to_save=sorted(names[module] for module in whole) or None,
+        ensure_weight_tying=tied and head in whole,
         revision=args.model_revision,
     )
     if tokens:
@@ -186,7 +207,7 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
     return model
 
 
-def check_continued(model: "PeftModel", args: RunArguments) -> None:
+def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = False) -> None:
     """An adapter keeps the shape that it has; refuse the flags that would change it."""
     config = model.peft_config["default"]
     has = {"lora_rank": config.r, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
@@ -197,9 +218,13 @@ def check_continued(model: "PeftModel", args: RunArguments) -> None:
     trained = config.trainable_token_indices or []
     trained = {token for ids in trained.values() for token in ids} if isinstance(trained, dict) else set(trained)
     new = range(model.rows_as_stored, model.config.get_text_config().vocab_size)
-    if args.added_tokens and not trained >= set(new):
-        wrong.append("--added_tokens")
-    if wrong := wrong + args.changed("trainable_modules", "freeze_model"):
+    whole_table = hasattr(model.get_input_embeddings(), "modules_to_save")
+    if (args.added_tokens or new_tokens) and not (whole_table or trained >= set(new)):
+        wrong.append("--added_tokens" if args.added_tokens else "--template")
+    whole = [name for name, module in model.named_modules() if hasattr(module, "original_module")]
+    if not all(_matches(whole, name) for name in args.trainable_modules):
+        wrong.append("--trainable_modules")
+    if wrong := wrong + args.changed("freeze_model"):
         raise cli.UserError(
             f"{wrong[0]} can't change the adapter {args.model}. Merge it with export.py, and start anew."
         )

@@ -44,13 +44,15 @@ class CausalLoss(Net):
             return self.bare.base_model(**self._inputs(batch)).last_hidden_state
         if self.training:
             return self.summed_loss(batch)
-        return self._token_losses(batch, cross_entropy)
+        return self._token_losses(batch, cross_entropy, counted=True)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The sum of token_loss times batch.weights, with any router loss."""
         if self.unpackable:
             output = self.bare(**self._inputs(batch))
-            total = (self.token_loss(output.logits[0, batch.at].float(), batch.targets) * batch.weights).sum()
+            chosen = output.logits[0, batch.at].float()
+            self._count(chosen.argmax(-1), batch)
+            total = (self.token_loss(chosen, batch.targets) * batch.weights).sum()
             if output.get("aux_loss") is not None:
                 total = total + families.router_weight(self.bare) * output.aux_loss * batch.weights.sum()
             return total
@@ -60,7 +62,11 @@ class CausalLoss(Net):
         weights = batch.weights.float()
         if batch.copies is not None:  # a target that is computed once counts for all its copies
             weights = weights.new_zeros(len(targets)).index_add(0, batch.copies, weights)
-        total, _ = chunked_loss(self.bare, hidden, targets, self.token_loss, weights, compiler=self.compiler)
+        guesses = torch.empty_like(targets)
+        total, _ = chunked_loss(
+            self.bare, hidden, targets, self.token_loss, weights, compiler=self.compiler, guesses=guesses
+        )
+        self._count(guesses if batch.copies is None else guesses[batch.copies], batch)
         return total + _router_loss(self.bare, router_logits, batch) if router_logits else total
 
     def hidden_states(self, batch: Batch) -> Tensor:
@@ -74,12 +80,26 @@ class CausalLoss(Net):
     def _inputs(self, batch: Batch) -> dict[str, object]:
         return {"input_ids": batch.inputs["input_ids"], "use_cache": False} if self.unpackable else batch.inputs
 
-    def _token_losses(self, batch: Batch, token_loss: _TokenLoss) -> Tensor:
+    def _token_losses(self, batch: Batch, token_loss: _TokenLoss, counted: bool = False) -> Tensor:
         if self.unpackable:
-            return token_loss(self.bare(**self._inputs(batch)).logits[0, batch.at].float(), batch.targets)
-        states = families.up_to_head(self.bare, batch.inputs)[0]
-        losses = _each_loss(self.bare, *_distinct(batch, states), token_loss, None, self.compiler)
-        return losses if batch.copies is None else losses[batch.copies]
+            chosen = self.bare(**self._inputs(batch)).logits[0, batch.at].float()
+            losses, guesses, copies = token_loss(chosen, batch.targets), chosen.argmax(-1), None
+        else:
+            hidden, targets = _distinct(batch, families.up_to_head(self.bare, batch.inputs)[0])
+            guesses, copies = torch.empty_like(targets), batch.copies
+            losses = _each_loss(
+                self.bare, hidden, targets, token_loss, None, self.compiler, guesses if counted else None
+            )
+        if counted:
+            self._count(guesses if copies is None else guesses[copies], batch)
+        return losses if copies is None else losses[copies]
+
+    def _count(self, guesses: Tensor, batch: Batch) -> None:
+        """For the log's token accuracy. The sums stay on the device."""
+        right = guesses == batch.targets
+        self.guesses = torch.stack([right, torch.ones_like(right)]).sum(1) + (
+            0 if self.guesses is None else self.guesses
+        )
 
 
 def _distinct(batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,13 +165,17 @@ def chunked_loss(
     chunk_size: int | None = None,
     *,
     compiler: Compiler | None = None,
+    guesses: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of token_loss over hidden states (n, d), and each token's loss (n,), detached."""
+    """The weighted sum of token_loss over hidden states (n, d), and each token's loss (n,), detached.
+
+    `guesses` (n,) is filled with the likeliest tokens.
+    """
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
-    head = _Head.of(model, targets, token_loss, chunk_size, compiler)
+    head = _Head.of(model, targets, token_loss, chunk_size, compiler, guesses)
     if head and torch.is_grad_enabled() and not weights.requires_grad:
         return _SummedLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, weights, head)
-    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler)
+    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler, guesses)
     return (losses * weights).sum(), losses.detach()
 
 
@@ -162,16 +186,20 @@ def _each_loss(
     token_loss: _TokenLoss,
     chunk_size: int | None,
     compiler: Compiler | None,
+    guesses: Tensor | None,
 ) -> Tensor:
     """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
-    if head := _Head.of(model, targets, token_loss, chunk_size, compiler):
+    if head := _Head.of(model, targets, token_loss, chunk_size, compiler, guesses):
         return _EachLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, head)
 
-    def one_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_loss(logits(model, hidden), targets)
+    def one_chunk(hidden: Tensor, rows: slice) -> Tensor:
+        chunk = logits(model, hidden)
+        if guesses is not None:
+            guesses[rows] = chunk.argmax(-1)
+        return token_loss(chunk, targets[rows])
 
     size = chunk_size or chunk_rows(model.config.get_text_config().vocab_size, hidden.device, compiled=False)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    chunks = [(part, slice(i * size, (i + 1) * size)) for i, part in enumerate(hidden.split(size))]
     return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
@@ -193,6 +221,7 @@ class _Head:
     token_loss: _TokenLoss
     chunk_size: int
     compiler: Compiler
+    guesses: Tensor | None  # (n,), to fill with the likeliest tokens
 
     @classmethod
     def of(
@@ -202,9 +231,12 @@ class _Head:
         token_loss: _TokenLoss,
         chunk_size: int | None,
         compiler: Compiler | None,
+        guesses: Tensor | None,
     ) -> "_Head | None":
         """None if autograd must do it: the head has an adapter, or the token loss has parameters of its own."""
         head, compiler = model.get_output_embeddings(), compiler or Compiler()
+        if trained := getattr(head, "modules_to_save", None):  # peft's copy of it
+            head = trained["default"]
         if type(head) is nn.Linear:
             weight, bias = head.weight, head.bias
         elif tokens := getattr(head, "token_adapter", None):  # peft trains a few of its rows
@@ -215,7 +247,8 @@ class _Head:
         if torch.is_grad_enabled() and token_loss(sample, targets[:1]).requires_grad:
             return None
         chunk_size = chunk_size or chunk_rows(len(weight), weight.device, compiler.compiles(_PART))
-        return cls(families.after_head(model), weight, bias, product_dtype(weight), token_loss, chunk_size, compiler)
+        after = families.after_head(model)
+        return cls(after, weight, bias, product_dtype(weight), token_loss, chunk_size, compiler, guesses)
 
     def run(
         self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
@@ -233,6 +266,9 @@ class _Head:
             rows = slice(start, start + self.chunk_size)
             # First the chunk's logits, (rows, vocabulary), and then their gradient.
             chunk = torch.mm(hidden[rows], weight.T, out=None if buffer is None else buffer[: len(hidden[rows])])
+            if self.guesses is not None:  # a scale or a softcap keeps the order
+                real = chunk[:, :vocabulary]
+                self.guesses[rows] = (real if self.bias is None else real + self.bias).max(-1).indices
             differentiate = self._in_one_kernel if compiled else self._in_pieces
             losses[rows], chunk = differentiate(chunk, targets[rows], None if weights is None else weights[rows])
             if d_hidden is not None:

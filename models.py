@@ -68,7 +68,7 @@ def load_model(
     weights = not (args.from_scratch or args.dry_run)
     model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
     if lora.is_adapter(model):
-        lora.check_continued(model, args)
+        lora.check_continued(model, args, new_tokens=bool(vars(tokenizer).get("to_learn")))
     elif args.use_lora:
         tokens = [] if args.freeze_embedding else args.run_start.token_rows
         if tokens is None:
@@ -215,6 +215,7 @@ def _hold_in_4_bits(
     model.config.quantization_config = settings  # an adapter's base_config.json will have it
 
 
+@cli.working("Opening the model")
 def _with_weights(
     model: Model, args: ModelArguments, source: str, extend: _Extend, on_disk: quantization.Settings
 ) -> tuple[Model, dict[str, nn.Parameter], set[str]]:
@@ -329,12 +330,7 @@ def _load_safetensors(args: ModelArguments, name: str, file: str, parameters: di
 def _freeze(model: Model, args: RunArguments) -> None:
     if args.freeze_model or args.trainable_modules:
         model.requires_grad_(False)
-    for wanted in args.trainable_modules:
-        modules = [module for name, module in model.named_modules() if f".{name}".endswith(f".{wanted}")]
-        if not modules:
-            hint = cli.nearest(wanted, {name.rpartition(".")[2] for name, _ in model.named_modules()})
-            raise cli.UserError(f"--trainable_modules: the model has no module called {wanted}.{hint}")
-        nn.ModuleList(modules).requires_grad_(True)
+    nn.ModuleList(lora.named_modules(model, args.trainable_modules).values()).requires_grad_(True)
     if args.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
     if towers := families.towers(model):
@@ -415,6 +411,12 @@ def export(
 ) -> None:
     """Write --model as safetensors that stock transformers opens; an adapter for stock peft, unless merged."""
     model, added = _open_as_stored(args, auto_class, extend)
+    half = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(vocabulary.load_config(args).dtype)
+    if half and dtype == torch.float32 and (merge or not lora.is_adapter(model)):
+        cli.notice(
+            f"the base is stored in {half}, and this model is saved in fp32, at twice the size. "
+            f"--save_dtype {half} keeps the size; export.py takes that flag too."
+        )
     generation = getattr(model, "generation_config", None)
     if lora.is_adapter(model) and not merge:
         lora.save(model, folder, dtype, added)

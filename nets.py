@@ -30,6 +30,8 @@ class Net(nn.Module):
     stock_attention: str = "sdpa"  # what the model had before
     unpackable: str | None = None  # why it runs one example at a time on its stock code, if it does
 
+    guesses: Tensor | None = None  # since the gradients were cleared: the targets that were the likeliest, and all
+
     # Set by planning. Each layer reads them at each call.
     compiler: Compiler
     checkpointing: bool = False

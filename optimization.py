@@ -158,6 +158,7 @@ def clear_gradients(net: Net, world: World) -> None:
     """Call before a step. On a CPU the buffers are kept: made during a backward pass, they would end up scattered
     among the activations and fragment the heap. Only a packed model is known to give every weight a gradient.
     """
+    net.guesses = None
     keep = world.device.type == "cpu" and world.mesh is None and net.model.config._attn_implementation == "packed"
     for name, parameter in net.weights.items():
         if keep and parameter.requires_grad and not name.startswith(OWN):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 import cli
@@ -286,6 +286,7 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
     _replace(net, on_meta)
 
     @torch.no_grad()
+    @cli.working("Loading the weights")
     def load(offload: bool, initial: Callable[[str], Tensor]) -> None:
         for name, parameter in net.named_weights().items():  # some of torch's tensor-parallel styles unfreeze weights
             parameter.requires_grad_(values[names[name]].requires_grad)
@@ -296,12 +297,18 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
                 value = quantized[values[name]](world.device)
             else:
                 value = initial(name) if values[name].is_meta else values[name].detach()
-            if isinstance(parameter, DTensor):  # src_data_rank=None: each rank cuts its own part, and nothing is sent
-                value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-            local(parameter).copy_(local(value))
+            local(parameter).copy_(_own_part(value, parameter))
         world.gather(None)  # loading may take longer than a GPU collective will wait
 
     return load
+
+
+def _own_part(whole: Tensor, parameter: Tensor) -> Tensor:
+    """A view, so that only this rank's part of a mapped file is read. distribute_tensor would move it all."""
+    if not isinstance(parameter, DTensor):
+        return whole
+    (part,) = parameter.__create_chunk_list__()
+    return whole[tuple(slice(start, start + size) for start, size in zip(part.offsets, part.sizes, strict=True))]
 
 
 def _check_own_weights(weights: dict[str, nn.Parameter], world: World) -> None:

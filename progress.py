@@ -52,7 +52,7 @@ class Progress:
         kept = [record for record in earlier if record["step"] <= start_step and record.get("split") != "test"]
         write_whole(self.path, "".join(to_json(record) + "\n" for record in kept))
         self.file = self.path.open("a", encoding="utf-8")
-        self.tensorboard = _open_tensorboard(folder, start_step) if "tensorboard" in report_to else None
+        self.tensorboard = _open_tensorboard(folder, start_step, config) if "tensorboard" in report_to else None
         self.wandb = _open_wandb(folder, start_step, config) if "wandb" in report_to else None
         self.terminal = sys.stdout.isatty() and sys.stderr.isatty()
         self.bar = tqdm(
@@ -128,7 +128,8 @@ def _is_score(key: str, value: object) -> bool:
 def _describe(record: _Record) -> str:
     parts = [f"loss {record['loss']:.4f}" + (" (skipped)" if record.get("skipped") else "")]
     parts += [f"mean {record['mean_loss']:.4f}"] if "mean_loss" in record else []
-    parts += [f"accuracy {record['rewards/accuracies']:.0%}"] if "rewards/accuracies" in record else []
+    parts += [f"accuracy {record[key]:.0%}" for key in ("rewards/accuracies", "mean_token_accuracy") if key in record]
+    parts += [f"epoch {record['epoch']:.2f}"] if "epoch" in record else []
     parts += [f"{record['tokens_per_second']:,.0f} tokens/s"]
     parts += [f"{record['shared_tokens'] / record['tokens']:.0%} shared"] if record.get("shared_tokens") else []
     parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []
@@ -136,11 +137,16 @@ def _describe(record: _Record) -> str:
     return ", ".join(parts)
 
 
-def _open_tensorboard(folder: Path, start_step: int) -> "SummaryWriter":
+def _open_tensorboard(folder: Path, start_step: int, config: _Record) -> "SummaryWriter":
     board, events = cli.require(_REPORTERS["tensorboard"], "log"), folder / "tensorboard"
     before = set(disk.files_in(events))
     writer = board.SummaryWriter(str(events), purge_step=start_step + 1 if start_step else 0)
     run_folder.adopt(folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before])
+    # Not add_hparams(), which would make a second run in a subfolder, without these curves.
+    flags = {key: x if isinstance(x, int | float | str) else json.dumps(x, default=str) for key, x in config.items()}
+    flags.pop("token", None)
+    for summary in board.summary.hparams(flags, {"train/loss": 0, "validation/eval_loss": 0}):
+        writer.file_writer.add_summary(summary)
     return writer
 
 

@@ -149,8 +149,8 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
         raise cli.UserError(f"--model {args.model} would be overwritten. Choose another --output_dir.")
     record = _read(folder)
     restarted = record.is_restarted_by(launchers)
-    if record.finished and not (args.overwrite_output_dir or restarted):
-        raise cli.UserError(f"{folder} holds a finished run. Choose another --output_dir, or --overwrite_output_dir.")
+    if record.finished and not (args.overwrite_output_dir or restarted or _may_go_on(args, checkpoints)):
+        raise finished_already(folder)
 
     # Find out now, and not after training, that a file can't be written.
     recorded = record.logs + record.files
@@ -167,6 +167,33 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
     if doomed and args.model and not Path(args.model).exists():  # an adapter on the Hub may name a local base
         flags["model"] = vocabulary.adapter_base(args)
     disk.check_unread(doomed, flags)
+
+
+def _may_go_on(args: RunArguments, checkpoints: list[Path]) -> bool:
+    """Whether the flags may ask for more steps than a finished run took. Only its data will tell for certain."""
+    if not (record := checkpoints and disk.read_record(checkpoints[-1] / "checkpoint.json", args=dict, step=int)):
+        return False
+    other_length = any(record["args"][name] != vars(args)[name] for name in ("max_steps", "num_train_epochs"))
+    cut_short = record["step"] < record.get("steps", 0) and not record["args"].get("early_stopping_patience")
+    return other_length or cut_short
+
+
+def finished_already(folder: Path) -> cli.UserError:
+    further = "raise --max_steps or --num_train_epochs" if checkpoint.listed(folder) else "give it as --model"
+    return cli.UserError(
+        f"{folder} holds a finished run. To train it further, {further}. "
+        "For a new run, choose another --output_dir, or give --overwrite_output_dir."
+    )
+
+
+def is_extended(args: RunArguments, launchers: dict[str, str]) -> bool:
+    """Whether this command carries on a run that had finished."""
+    record = _read(Path(args.output_dir))
+    return record.finished and not (args.overwrite_output_dir or record.is_restarted_by(launchers))
+
+
+def is_free(folder: Path, name: str) -> bool:
+    return name in _read(folder).files or not os.path.lexists(folder / name)
 
 
 def prepare(args: RunArguments, launchers: dict[str, str] | None = None) -> None:

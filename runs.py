@@ -29,11 +29,13 @@ import evaluation
 import measure
 import metrics
 import models
+import optimization
 import progress
+import publishing
 import run_folder
 import sources
 import vocabulary
-from arguments import ModelArguments, RunArguments
+from arguments import INTERVALS, ModelArguments, RunArguments, TrainingArguments
 from compiling import is_out_of_memory
 from data_arguments import DataArguments
 from nets import OWN, as_net
@@ -134,6 +136,8 @@ class Run:
         self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
         self.step = self.saved_step = self.signal = 0  # step counts those that are complete
         self.best: dict[str, Any] | None = None
+        self.stale = 0  # validations since the best
+        self.given = {name: getattr(args, name) for name in INTERVALS}  # before they are counted in steps
         self.log: progress.Progress | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
         self.unsummed: list[torch.Tensor] = []  # this rank's parts of the latest, still on the device
@@ -144,6 +148,13 @@ class Run:
         """Restore the newest whole checkpoint, if there is one. Returns the steps that are left."""
         self.optimizer, self.steps = optimizer, steps
         launchers = _launchers(self.world)
+        self._count_intervals()
+        if self.world.on_first(lambda: run_folder.is_extended(self.args, launchers)):  # if refused, it stays finished
+            last = self.world.on_first(lambda: checkpoint.listed(self.folder)[-1])
+            record = checkpoint.read_record(last)
+            if steps <= record["step"]:
+                raise run_folder.finished_already(self.folder)
+            self._check_identity(last, record)
         self.world.on_first(lambda: run_folder.prepare(self.args, launchers))
         found = self.world.on_first(lambda: checkpoint.listed(self.folder))
         damaged = {}
@@ -160,20 +171,45 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-        return range(self.step + 1, steps + 1)
+        return range(self.step + 1, (self.step if self.stops_early else steps) + 1)
 
-    def _restore(self, path: Path) -> None:
-        record = checkpoint.read_record(path)
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.data.splits["train"]) / self.args.global_batch_size)
+
+    def _count_intervals(self) -> None:
+        """For the length of the run, an epoch or a share in the flags becomes a count of steps."""
+        self.stack.callback(vars(self.args).update, self.given)
+        for name, every in self.given.items():
+            if vars(self.args).get(name.replace("steps", "strategy")) == "epoch":
+                setattr(self.args, name, self.steps_per_epoch)
+            elif every and every < 1:
+                setattr(self.args, name, math.ceil(every * self.steps - 1e-9))
+
+    def _check_identity(self, path: Path, record: dict[str, Any]) -> None:
         for name, now in self.identity.items():
             then = record["identity"].get(name, False if name == _IN_4_BITS else now)  # the first release had none
-            if then != now and name == _DATA:
-                self._accept_other_data(path)
-            elif then != now:
+            if then != now and name == _DATA and not self.args.allow_data_change:
+                raise cli.UserError(
+                    f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release "
+                    "of packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the "
+                    "data as it is read now."
+                )
+            if then != now and name != _DATA:
                 change = f"was {then} and is now {now}" if len(f"{then}{now}") < 16 else "changed"
                 raise cli.UserError(
                     f"Can't resume from {path}: {name} {change}. Undo that, or start anew with another "
                     "--output_dir or --overwrite_output_dir."
                 )
+
+    def _restore(self, path: Path) -> None:
+        record = checkpoint.read_record(path)
+        self._check_identity(path, record)
+        if record["identity"].get(_DATA, self.identity[_DATA]) != self.identity[_DATA]:
+            cli.notice(
+                f"the data differs from that of {path.name}, so this resume is not exact: in this epoch, some "
+                "examples may come twice and others not at all."
+            )
         if record["step"] > self.steps:
             raise cli.UserError(
                 f"{path} is past this run's {self.steps} steps. Raise --max_steps or --num_train_epochs."
@@ -186,22 +222,26 @@ class Run:
         flags = self._flags().items()  # None and False both leave a flag off
         changed = [f"--{name}" for name, now in flags if (record["args"].get(name, now) or None) != (now or None)]
         cli.say(f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else "."))
+        self.metrics = record.get("metrics", {})
+        if record.get("steps") == self.steps:
+            self.stale = record["stale"]
+        elif {"--max_steps", "--num_train_epochs"} & {*changed} and self.step < self.steps:
+            self._note_schedule()
 
-    def _accept_other_data(self, path: Path) -> None:
-        if not self.args.allow_data_change:
-            raise cli.UserError(
-                f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release of "
-                "packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the data "
-                "as it is read now."
-            )
-        cli.notice(
-            f"the data differs from that of {path.name}, so this resume is not exact: in this epoch, some examples "
-            "may come twice and others not at all."
-        )
+    def _note_schedule(self) -> None:
+        note = f"the learning rate now follows the schedule of a run of {self.steps:,} steps"
+        if isinstance(args := self.args, TrainingArguments):
+            rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(self.step + 1)
+            note += f", and so is {rate:.2e} at step {self.step + 1:,}"
+        cli.notice(f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run.")
 
     def _flags(self) -> dict[str, Any]:
         flags = {name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"}
-        return flags | {"archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])}
+        return (
+            flags
+            | self.given
+            | {"archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])}
+        )
 
     def _open_log(self, damaged: list[Path]) -> None:
         for path in damaged:
@@ -239,8 +279,12 @@ class Run:
             self.seconds = time.perf_counter() - started
         self.step = number
 
-    def due(self, number: int, every: int | None) -> bool:
+    def due(self, number: int, every: float | None) -> bool:
         return number == self.steps or (every is not None and number % every == 0)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.stale >= (vars(self.args).get("early_stopping_patience") or math.inf)
 
     def log_step(
         self,
@@ -268,14 +312,16 @@ class Run:
         record = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate, "tokens": tokens}
         record |= {"tokens_per_second": tokens / self.seconds, "peak_memory_gb": measure.peak_memory_gb(world.device)}
         record |= {name: round(value) for name, value in zip(counts, sums, strict=True)}
+        record["epoch"] = self.step / self.steps_per_epoch
+        scores = {**evaluation.token_accuracy(self.net, world), **(scores or {})}
         if self._sum_window():
             record["mean_loss"] = statistics.fmean(self.window)
             self.window.clear()
         if flops and (peak := measure.peak_flops(world)):
             record["mfu"] = flops / self.seconds / (peak * world.size)
         self.metrics |= {name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")}
-        self.metrics |= scores or {}
-        record |= scores or {}
+        self.metrics |= scores
+        record |= scores
         if self.log:
             self.log.log(record | ({} if math.isfinite(grad_norm) else {"skipped": True}))
 
@@ -296,19 +342,35 @@ class Run:
             cli.say(f"{split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
             if self.args.output_dir:
                 run_folder.append_scores(self.folder, progress.to_json(record))
-        if split == "validation" and (name := self.args.metric_for_best_model):
+        if split == "validation" and self.step and (name := self.args.metric_for_best_model):  # step 0 is not saved
             value = scores[f"eval_{name}"]
             sign = 1 if metrics.greater_is_better(name) else -1
+            self.stale += 1
             if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
-                self.best = {"step": self.step, "value": value}
+                self.best, self.stale = {"step": self.step, "value": value, "metrics": dict(self.metrics)}, 0
+            if self.stops_early:
+                cli.say(f"Stopping early: {self.stale} validation(s) in a row brought no better {name}.")
 
     def save_if_due(self) -> None:
-        if self.due(self.step, self.args.save_steps) or (self.best and self.best["step"] == self.step):
+        is_best = self.best and self.best["step"] == self.step
+        if self.due(self.step, self.args.save_steps) or is_best or self.stops_early:
             self._save()
 
     def _describe(self, folder: Path) -> None:
         models.describe(self.net.model, folder)
         self.data.save_tokenizer(folder)
+        (folder / publishing.CARD).write_text(self._card(self.step), encoding="utf-8")
+
+    def _card(self, step: int) -> str:
+        flags, script = self._flags(), type(self.args).__module__.rpartition(".")[2]
+        script = Path(sys.argv[0]).name if script == "__main__" else f"{script}.py"
+        names = [item.name for item in dataclasses.fields(self.args) if item.init and item.name in flags]
+        return publishing.card(script, {name: flags[name] for name in names if self._was_set(name)}, step, self.metrics)
+
+    def _was_set(self, name: str) -> bool:
+        return (
+            self.given[name] != getattr(type(self.args), name) if name in self.given else bool(self.args.changed(name))
+        )
 
     def _save(self) -> None:
         if self.saved_step == self.step:
@@ -323,6 +385,9 @@ class Run:
             "args": self._flags(),
             "date": self.args.run_start.date,
             "window": self._sum_window(),
+            "steps": self.steps,
+            "stale": self.stale,
+            "metrics": self.metrics,
         }
         path = self.folder / f"checkpoint-{self.step}"
         checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
@@ -403,6 +468,7 @@ class Run:
                 cli.notice(f"the best checkpoint, {path}, is damaged ({problem}), so the run ends with the last.")
                 return self.step
             checkpoint.restore(path, self.net, None, self.world)
+            self.metrics |= self.best.get("metrics", {})
             cli.say(f"The best {self.args.metric_for_best_model}, {self.best['value']:.4f}, was that of {path.name}.")
             return self.best["step"]
         return self.step
@@ -416,6 +482,11 @@ class Run:
                 draft.mkdir()
                 models.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
                 self.data.save_tokenizer(draft)
+                publishing.set_end_token(draft, self.data.tokenizer)
+                if run_folder.is_free(self.folder, publishing.CARD):
+                    (draft / publishing.CARD).write_text(self._card(step), encoding="utf-8")
+                else:
+                    cli.notice(f"{self.folder / publishing.CARD} is yours, so the model card is only in {source.model}")
                 if own:
                     checkpoint.load(Path(source.model), {f"model/{name}": x for name, x in own.items()}, World())
                     tensors = {name.removeprefix(OWN): x for name, x in own.items()}
@@ -425,5 +496,6 @@ class Run:
         own = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()}
         self.optimizer.zero_grad()  # room for the exported copy
         self.optimizer.state.clear()
-        self.world.on_first(export)
+        with cli.working("Writing the model"):
+            self.world.on_first(export)
         cli.say(f"Finished. The model is in {self.folder}")

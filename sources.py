@@ -35,7 +35,7 @@ _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
 _FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length", "extra_columns")
 _LIMITS = ("max_train_samples", "max_eval_samples", "max_predict_samples")
-_SELECTION = ("split", *_LIMITS, "min_train_seq_length", "min_eval_seq_length")
+_SELECTION = ("split", "split_seed", *_LIMITS, "min_train_seq_length", "min_eval_seq_length")
 _FILL = ("max_target_length", "pad_to_max_target_length")
 
 
@@ -93,7 +93,7 @@ class Data:
 
     def about(self, args: DataArguments) -> dict[str, Any]:
         """What a packed folder's manifest says, beside its counts."""
-        options = [name for name in _OPTIONS if name != "extra_columns" or args.extra_columns]
+        options = [name for name in _OPTIONS if name not in ("extra_columns", "split_seed") or args.changed(name)]
         return {
             "sources": self.source_names,
             "template": self.template,

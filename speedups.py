@@ -46,6 +46,7 @@ _DIFFERENT = "packed and separate examples gave different losses"
 # ---------------------------------------------------------------- packing
 
 
+@cli.working("Checking that packing is exact")
 def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length: int) -> str:
     """Give the model packed attention, or set net.unpackable to the reason not to. Returns what it will run."""
     net = as_net(net)
@@ -87,6 +88,7 @@ def why_not_shared(net: nn.Module) -> str | None:
 
 
 @torch.no_grad()
+@cli.working("Comparing packed examples with stock code")
 def check_packing(
     net: Net, world: World, args: RunArguments, collate: Callable[[list[Row]], object] | None = None
 ) -> None:

@@ -42,6 +42,8 @@ _BUILT_IN = {
 {%- if m.input_at is defined %}{{ m.content[:m.input_at - 1] + '\n\n### Input:\n' + m.content[m.input_at:] }}
 {%- else %}{{ m.content }}{% endif %}{{ '\n\n### Response:' }}
 {%- endif %}{% endfor %}""",
+    "chatml": r"""START{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}
+{%- endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }}""",
     "tulu": r"""START{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content }}
 {%- if m.role == 'assistant' %}END{% endif %}
 {{ '' if loop.last and m.role == 'assistant' and not add_generation_prompt else '\n' }}
@@ -122,7 +124,9 @@ def template_source(name: str, encoder: Encoder) -> str:
     own = encoder.tokenizer.chat_template
     if name == "auto" and own:
         return own if isinstance(own, str) else _default(own)
-    if name in ("auto", *_BUILT_IN):
+    if borrowed := vars(encoder.tokenizer).get("borrowed_templates", {}).get(name):
+        return borrowed if isinstance(borrowed, str) else _default(borrowed)
+    if name in ("auto", *_BUILT_IN) and not (name == "chatml" and Path(name).is_file()):
         tokens = encoder.tokenizer.convert_ids_to_tokens
         edges = {"START": "".join(tokens(encoder.start)), "END": tokens(encoder.end)}
         source = _BUILT_IN.get(name, _BUILT_IN["alpaca"])
@@ -131,7 +135,9 @@ def template_source(name: str, encoder: Encoder) -> str:
         return Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         hint = nearest(name, ["auto", *_BUILT_IN])
-        raise UserError(f"--template takes auto, alpaca, tulu, none or a Jinja file, not {name}.{hint}") from error
+        raise UserError(
+            f"--template takes auto, alpaca, chatml, tulu, none, a Jinja file or a model, not {name}.{hint}"
+        ) from error
 
 
 def _default(named: dict[str, str]) -> str:
@@ -292,6 +298,10 @@ class Template:
         with contextlib.suppress(UserError):
             return self.tool_use if self.tool_use and self.tool_use.stop_token_ids() else None
         return None
+
+    def reply_end(self) -> int | None:
+        """The token that ends a plain reply, if it is one token."""
+        return self.encoder.added.get(self._stops[1])
 
     def stop_token_ids(self) -> list[int]:
         stops = [self.encoder.added[token] for token in self._stops if token in self.encoder.added]

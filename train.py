@@ -39,8 +39,8 @@ class Args(TrainingArguments, DataArguments):
     use_lora: bool = False  # train a LoRA adapter; implied when --model is one
     lora_rank: int = 16  # the adapter's rank
     from_scratch: bool = False  # random weights; only the architecture comes from --model
-    eval_steps: int | None = None  # steps between validations (default: only at the end)
-    save_steps: int = 500  # steps between checkpoints; the last step always leaves one
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
+    save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
     block_diag_attn: bool = True  # false lets a row's examples see each other, as in classic pretraining
@@ -54,7 +54,7 @@ class Args(TrainingArguments, DataArguments):
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
 
 import torch
 import torch.nn.functional as F
@@ -127,7 +127,11 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return batcher([rows[i] for i in chosen])
 
-    for number, step in batches.ahead(prepare, run.resume(optimizer, steps)):
+    numbers = run.resume(optimizer, steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
             # The norm is the step's one wait for the device.
@@ -141,6 +145,8 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
             run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
         run.save_if_due()
+        if run.stops_early:
+            break
 
 
 def main(args: Args) -> dict[str, float]:

@@ -48,7 +48,7 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArgumen
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
     use_lora: bool = False  # train a LoRA adapter; implied when --model is one
-    eval_steps: int | None = None  # steps between validations (default: only at the end)
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
     exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
@@ -70,7 +70,7 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArgumen
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
 
 import torch
 import transformers
@@ -143,7 +143,11 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return masker([rows[i] for i in chosen], derive_seed(args.seed, number), training=True)
 
-    for number, step in batches.ahead(prepare, run.resume(optimizer, steps)):
+    numbers = run.resume(optimizer, steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
             # The norm is the step's one wait for the device.
@@ -158,6 +162,8 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
         if args.log_generated_texts and run.due(number, args.eval_steps or args.save_steps):
             diffusion_evaluation.log_samples(args, run, masker)
         run.save_if_due()
+        if run.stops_early:
+            break
 
 
 def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:

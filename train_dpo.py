@@ -43,7 +43,7 @@ class Args(TrainingArguments, DataArguments):
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
     use_lora: bool = False  # train a LoRA adapter; implied when --model is one
-    eval_steps: int | None = None  # steps between validations (default: only at the end)
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
     share_prefixes: bool = True  # compute a prompt once, for all of a pass's examples that start with it
 
@@ -75,7 +75,7 @@ class Args(TrainingArguments, DataArguments):
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
 
 import functools
 
@@ -175,6 +175,9 @@ def train(
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return batcher([rows[i] for i in chosen])
 
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", score(args, run, batcher, "validation"))
+
     for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
@@ -188,6 +191,8 @@ def train(
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
             run.report("validation", score(args, run, batcher, "validation"))
         run.save_if_due()
+        if run.stops_early:
+            break
 
 
 def main(args: Args) -> dict[str, float]:

@@ -37,7 +37,7 @@ class Args(TrainingArguments, DataArguments):
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     use_lora: bool = False  # train a LoRA adapter; implied when --model is one
     from_scratch: bool = False  # random weights; only the architecture comes from --model
-    eval_steps: int | None = None  # steps between validations (default: only at the end)
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     eval_draws: int = 4  # masks for each held-out example; more give a steadier bound
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
@@ -53,7 +53,7 @@ class Args(TrainingArguments, DataArguments):
 
 
 if __name__ == "__main__":
-    cli.parse(Args)  # --help and typos answer before torch loads
+    cli.start(Args)  # --help and typos answer before torch loads
 
 import dataclasses
 import functools
@@ -142,7 +142,11 @@ def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
         # A mask depends on the step and the example alone, so any layout and any resume get the same.
         return masker([rows[i] for i in chosen], training_mask, seed=f"{args.seed} {number}")
 
-    for number, step in batches.ahead(prepare, run.resume(optimizer, run.steps)):
+    numbers = run.resume(optimizer, run.steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", score(args, run, masker, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
             grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
@@ -154,6 +158,8 @@ def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
             run.report("validation", score(args, run, masker, "validation"))
         run.save_if_due()
+        if run.stops_early:
+            break
 
 
 def main(args: Args) -> dict[str, float]:

@@ -12,7 +12,9 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import cli
+import peers
 from arguments import ModelArguments, RunArguments
+from data_arguments import DataArguments, RecordArguments
 
 __all__ = [
     "BASE_CONFIG", "adapter_base", "find_file", "hub_options", "load_config", "load_tokenizer", "loading",
@@ -184,7 +186,32 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds from no files at all
             raise cli.UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
     tokenizer.add_tokens(args.added_tokens)
+    if isinstance(args, RecordArguments):
+        markup = _borrow_template(args, tokenizer)
+        if markup and isinstance(args, DataArguments):  # to generate, a model can't be given new tokens
+            add_special_tokens(tokenizer, markup)
     return tokenizer
+
+
+def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """If --template names a model, hand its template to the tokenizer. Returns the template's control tokens."""
+    name = args.template
+    if name == "chatml" and not Path(name).is_file():
+        return ["<|im_start|>", "<|im_end|>"]
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".jinja", ".j2", ".txt"))
+    if name in peers.TEMPLATES or Path(name).is_file() or not (is_hub_name or Path(name).is_dir()):
+        return []
+    options = {flag: getattr(args, flag) for flag in ("cache_dir", "token", "trust_remote_code")}
+    lender = load_tokenizer(ModelArguments(tokenizer_name=name, **options))
+    if not lender.chat_template:
+        raise cli.UserError(f"--template {name} has no chat template to borrow. Name a chat model.")
+    tokenizer.borrowed_templates, text = {name: lender.chat_template}, str(lender.chat_template)
+    markup = [token.content for token in lender.added_tokens_decoder.values() if len(token.content.strip()) > 1]
+    markup = [token for token in markup if token in text]
+    if "bos_token" in text and lender.bos_token and not tokenizer.bos_token:
+        tokenizer.bos_token = lender.bos_token
+        markup.append(lender.bos_token)
+    return markup
 
 
 def add_special_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:

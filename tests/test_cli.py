@@ -174,12 +174,13 @@ def test_help_opens_with_the_scripts_own_flags(script, capsys):
     with pytest.raises(SystemExit):
         cli.parse(cls, ["--help"])
     shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
-    own = [name for name in inspect.get_annotations(cls) if cls.__dataclass_fields__[name].init]
+    own = [name for name in inspect.get_annotations(cls) if name != "_" and cls.__dataclass_fields__[name].init]
     assert shown[: len(own)] == own and len(set(shown)) == len(shown)
-    assert "model" in shown[:3]
+    assert any(name.startswith("model") for name in shown[:3])
 
 
-MEANT_TO_DIFFER = {"train_diffusion": {"exchanges", "attention", "pad_to_max_target_length"}}
+MEANT_TO_DIFFER = {"train_masked": {"exchanges", "pad_to_max_target_length"}}
+MEANT_TO_DIFFER["train_diffusion"] = MEANT_TO_DIFFER["train_masked"] | {"attention"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -189,7 +190,7 @@ def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
         return typing.get_type_hints(owner)[name], cli._default(item), item.init
 
     cls = importlib.import_module(script).Args
-    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
+    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base) if name != "_"]
     differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}
     assert differing == MEANT_TO_DIFFER.get(script, set())
     if issubclass(cls, DataArguments):

@@ -84,7 +84,7 @@ def test_an_editable_install_serves_the_clone_and_imports_in_functions_find_it(t
     clone = tmp_path / "clone"
     assert pointer.read_text() == str(jobs.ROOT)
     clone.mkdir()
-    for name in ("packtrain.py", "launcher.py", "cli.py"):
+    for name in ("packtrain.py", "launcher.py", "cli.py", "peers.py"):
         (clone / name).write_bytes((jobs.ROOT / name).read_bytes())
     lines = [
         "def main():",
@@ -140,12 +140,12 @@ GROUPS = {
     "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation masking unmasking",
     "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress "
     "preference twins",
-    "inference": "decoding metrics outputs terminal",
+    "inference": "decoding metrics outputs terminal publishing",
     "data, model": "inputs records record_fields shapes chat_formats token_files templates tokenizing tokenize_records "
     "prompts sources cache packing packed_folder vocabulary models lora",
     "distributed": "parallel model_parallel checkpoint nets compiling families quantization",
     "flags": "arguments data_arguments diffusion_arguments",
-    "cli": "cli disk",
+    "cli": "cli peers disk",
     "patches": "patches",
 }
 

@@ -217,9 +217,11 @@ def write(model, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 700)])
+@pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 800)])
 def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, steps):  # noqa: F811
-    sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16" * (family == "llama")
+    sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16,rope_theta=10,num_hidden_layers=3" * (
+        family == "llama"
+    )
     flags = f"--from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
     flags += f" --max_target_length 8 --max_seq_length 56 --global_batch_size 8 --max_steps {steps}"
     flags += f" --learning_rate 4e-3 --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
