@@ -50,7 +50,8 @@ _SCRIPT_FLAGS = {
     "warmup_steps", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
     "block_diag_attn", "share_prefixes", "tensor_parallel", "pipeline_parallel", "timestep_embed_lr",
     "log_generated_texts", "num_inference_diffusion_steps", "compute_eval_loss_with_simplex",
-    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model", "eval_draws", "preference",  # the last is keyed for any script
+    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model",
+    "eval_draws", "preference",  # the last is keyed for any script
 }  # fmt: skip
 Part = tuple[str, int, Rows]  # a split, a source's number and its rows; without weights, sources share rows
 
