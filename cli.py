@@ -29,6 +29,7 @@ __all__ = ["Arguments", "UserError", "nearest", "notice", "parse", "require", "r
 
 VERSION = "0.1.0"  # the build reads it from here
 
+_SPELLINGS = {"model": ["model_name_or_path"], "data": ["data_path"]}  # these two mix freely with their flags
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _Hint: TypeAlias = Any  # an annotation, such as `list[str] | None`: Python has no type for these
 
@@ -151,7 +152,8 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     flags, reading = vars(parsed), _Reading(hints)
     config = flags.pop("config", None)
     flags |= _unknown_flags(unknown, reading.problems)
-    defaults = {} if config is None else _read_config(config)
+    derived = {field.name for field in dataclasses.fields(cls) if not field.init}  # a run's args.json has them too
+    defaults = {key: x for key, x in ({} if config is None else _read_config(config)).items() if key not in derived}
     values = reading.convert(defaults, defaults | flags, config) | reading.convert(flags, defaults | flags, None)
     args = reading.build(cls, values)
     vars(args)["config"] = config  # no field, but a file that is read, and so must not be overwritten
@@ -179,7 +181,7 @@ class _Reading:
         values, origins = dict[str, object](), dict[str, str]()
         for key, value in settings.items():
             where, ours = f"{file}: {key}" if file else f"--{key}", peers.translate(key, value, every, self.hints)
-            if ours is None:
+            if ours is None and value is not None:  # a key with no value sets nothing
                 close = difflib.get_close_matches(key, [*self.hints, *peers.NAMES], n=1, cutoff=0.8)
                 hint = f" Did you mean {'' if file else '--'}{close[0]}?" if close else " See --help."
                 self.problems.append(
@@ -188,7 +190,7 @@ class _Reading:
                 self.failed |= {peers.ALIASES.get(name, name) for name in close}
             elif isinstance(ours, str):
                 self.problems.append(f"{where}: {ours}")
-            elif not ours and value is not None:
+            elif ours == {} and value is not None:
                 self.needless.append(key)
             for name, item in ours.items() if isinstance(ours, Mapping) else ():
                 if item is None and _without_none(self.hints[name]) is self.hints[name]:
@@ -323,7 +325,8 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
         remark += f" (default: {shown})"
     switch = "true|false" if default is None else "false"  # left out, a `bool | None` is neither
     metavar = {int: "N", float: "X", bool: switch}.get(kind, "TEXT")
-    group.add_argument(f"--{name}", metavar=metavar, help=remark.replace("%", "%%"), **options)
+    flags = [f"--{spelling}" for spelling in (name, *_SPELLINGS.get(name, []))]
+    group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
 def _remarks(cls: type[Arguments]) -> dict[str, str]:

@@ -112,6 +112,8 @@ def before_stop(text: str, stop_strings: Sequence[str]) -> str:
 
 def check_causal(config: PreTrainedConfig, what: str) -> None:
     """transformers would run an encoder left to right too, with only a warning and nonsense for a result."""
+    if hasattr(config, "masked_diffusion") or hasattr(config, "diffusion"):
+        raise cli.UserError(f"{what} is a diffusion model, not a causal one. Name another.")
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         raise cli.UserError(f"{what} is an encoder ({config.model_type}), not a causal model. Name another.")
 

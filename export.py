@@ -76,8 +76,11 @@ def main(args: Args) -> None:
             models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
             tokenizer.save_pretrained(draft)
             publishing.set_end_token(draft, tokenizer)
-            if card := vocabulary.find_file(args, args.model, publishing.CARD):
+            card = vocabulary.find_file(args, args.model, publishing.CARD)
+            if card and publishing.is_card(card):
                 (draft / publishing.CARD).write_bytes(card.read_bytes())
+            elif card:
+                cli.notice(f"{card} is not a card of packtrain's, so it is not copied.")
             disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
         cli.say(f"The model is in {args.output_dir}")
 

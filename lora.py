@@ -26,6 +26,7 @@ from packing import Rows
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
+    from peft.utils import ModulesToSaveWrapper
 
 __all__ = ["add", "check_continued", "is_adapter", "reopen", "save", "unlearned"]
 
@@ -119,13 +120,7 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
     if embeddings.num_embeddings > model.rows_as_stored:
         tables += families.other_token_tables(model)
-    whole = {module for module in named_modules(model, args.trainable_modules).values() if module in names}
-    if tied and whole & {embeddings, head}:
-        whole |= {embeddings, head}
-    if args.freeze_embedding and embeddings in whole:
-        raise cli.UserError("--trainable_modules would train the embeddings. Leave out --freeze_embedding.")
-    if any(map(quantization.is_marked, nn.ModuleList(whole).parameters())):
-        raise cli.UserError("--trainable_modules names a linear map that --load_in_4bit holds in 4 bits. Drop one.")
+    whole = _trained_whole(model, args, names)
     tables = [table for table in tables if table not in whole]
     tokens = tokens if tables else []
     for module in (embeddings, head):
@@ -148,11 +143,12 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in maps),
         trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
         modules_to_save=sorted(names[module] for module in whole) or None,
-        ensure_weight_tying=tied and head in whole,
         revision=args.model_revision,
     )
     if tokens:
         cli.say(f"LoRA also trains the embeddings of {len(tokens)} token(s) that the base model has not learned.")
+    if tied and head in whole:
+        model.config.ties_trained_copies = True  # peft's ensure_weight_tying knows only Llama's names
     model = _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
     adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
     if left := sorted({name for weight, name in experts.items() if weight not in adapted}):
@@ -160,6 +156,23 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     if experts and quantization.marked(model):
         cli.notice("bitsandbytes does not quantize a mixture's experts, so --load_in_4bit saves little on this model.")
     return model
+
+
+def _trained_whole(model: PreTrainedModel, args: RunArguments, names: dict[nn.Module, str]) -> set[nn.Module]:
+    """The modules of which peft trains a copy, beside the adapter."""
+    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
+    whole = {module for module in named_modules(model, args.trainable_modules).values() if module in names}
+    if whole & tables and len({table.weight for table in tables}) == 1:
+        whole |= tables
+    inside = set(nn.ModuleList(whole).modules())
+    weights = {weight for module in inside for weight in module.parameters(recurse=False)}
+    if sharing := [name for m, name in names.items() if m not in inside and weights & {*m.parameters(recurse=False)}]:
+        raise cli.UserError(f"--trainable_modules names weights that are tied to {sharing[0]}. Train without LoRA.")
+    if args.freeze_embedding and model.get_input_embeddings() in inside:
+        raise cli.UserError("--trainable_modules would train the embeddings. Leave out --freeze_embedding.")
+    if any(map(quantization.is_marked, weights)):
+        raise cli.UserError("--trainable_modules names a linear map that --load_in_4bit holds in 4 bits. Drop one.")
+    return whole
 
 
 def _split(texts: list[str]) -> list[str]:
@@ -176,13 +189,24 @@ def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel
     with contextlib.suppress(cli.UserError):
         quantization.bitsandbytes()  # if it is installed peft imports it, and would let it fetch code
     config.base_model_name_or_path, config.inference_mode = None, False
-    with vocabulary.loading("the adapter"):
+    with vocabulary.loading("the adapter"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ensure_weight_tying")
         model = peft.get_peft_model(model, config, revision=config.revision)
+    for wrapper in [module for module in model.modules() if isinstance(module, peft.utils.ModulesToSaveWrapper)]:
+        for original, copy in zip(wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True):
+            if "config" in vars(original):  # or the copy would never switch to packed attention
+                copy.config = original.config
+    if getattr(model.config, "ties_trained_copies", False):
+        _copy_in(model.get_output_embeddings()).weight = _copy_in(model.get_input_embeddings()).weight
     model.peft_config["default"].base_model_name_or_path = base
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft gives some of them the base's half precision
             parameter.data = parameter.data.float()
     return model
+
+
+def _copy_in(wrapper: "ModulesToSaveWrapper") -> nn.Module:
+    return wrapper.modules_to_save["default"]
 
 
 def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "PeftModel":
@@ -251,6 +275,7 @@ def merge(model: "PeftModel", dtype: torch.dtype = torch.float32) -> PreTrainedM
             quantization.dequantize(module, torch.float32)
             module.float()
     merged = model.merge_and_unload()
+    vars(merged.config).pop("ties_trained_copies", None)
     embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(embeddings.weight, head.weight):
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False

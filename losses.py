@@ -34,7 +34,7 @@ class CausalLoss(Net):
     def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss) -> None:
         super().__init__(model)
         if hasattr(model.config, "masked_diffusion") and not self.two_way:
-            raise UserError("--model is a masked diffusion model. Train it further with train_masked.py.")
+            raise UserError(f"{model.name_or_path} is a masked diffusion model. Train it further with train_masked.py.")
         self.token_loss = token_loss
 
     def forward(self, batch: Batch | Mapping[str, object]) -> Tensor:

@@ -42,7 +42,7 @@ def configure(args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrain
     shifted = stored.shifted if stored else not families.is_masked_lm(config)
     if tokenizer.mask_token is None or (shifted and not stored):  # a decoder's, if it has one, was never trained
         tokenizer.mask_token = tokenizer.mask_token or "<|mask|>"
-        vocabulary.add_special_tokens(tokenizer, [tokenizer.mask_token])
+        vocabulary.add_control_tokens(tokenizer, [tokenizer.mask_token])
     if stored and stored.mask_token_id != tokenizer.mask_token_id:
         raise cli.UserError(f"{args.model} was trained with another mask token than this tokenizer's. Use its own.")
 
@@ -79,7 +79,7 @@ class MaskedLoss(losses.CausalLoss):
         if families.has_mixers(self.bare) or (isinstance(how, families.Packing) and how.attention_apart):
             how = "some of its layers read only from left to right"
         if isinstance(how, str):
-            raise cli.UserError(f"Masked diffusion needs two-way attention, and {how}. Use a BERT, Llama or the like.")
+            raise cli.UserError(f"Masked diffusion needs packed two-way attention, and {how}. See docs/models.md.")
 
 
 def _everything(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:

@@ -85,6 +85,9 @@ def load_model(
         parameter.requires_grad_(True)
     if not any(parameter.requires_grad for parameter in model.parameters()) and not args.eval_only:
         raise cli.UserError("Everything is frozen, so there is nothing to train. See --trainable_modules.")
+    learns = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
+    if len(tokenizer) > model.rows_as_stored and not (learns or args.eval_only):
+        cli.notice("the tokenizer has new tokens, and the embeddings are frozen, so those tokens won't be learned.")
 
     if (generation := getattr(model, "generation_config", None)) is not None:
         known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]

@@ -19,6 +19,7 @@ _ALIASES = {
     "model": "model_name_or_path base_model",
     "model_revision": "revision_of_model",
     "tokenizer_name": "tokenizer_config",
+    "added_tokens": "tokens",
     "token": "hf_hub_token hub_token",
     "data": "data_path dataset_name",
     "dataset_config_name": "dataset_config",
@@ -27,7 +28,6 @@ _ALIASES = {
     "template": "chat_template_path",
     "preprocessing_num_workers": "dataset_num_proc dataset_processes",
     "num_train_epochs": "num_epochs",
-    "warmup_steps": "warmup_ratio",
     "optim": "optimizer",
     "lr_scheduler_type": "lr_scheduler",
     "eval_strategy": "evaluation_strategy",
@@ -62,9 +62,9 @@ def _row_length(text: str, given: Settings) -> Settings | str:
 
 
 def _batch(_: str, given: Settings) -> str:
-    size = given.get("per_device_train_batch_size") or given.get("micro_batch_size")
-    total = _number(size) * _number(given.get("gradient_accumulation_steps")) * int(os.environ.get("WORLD_SIZE", 1))
-    step = f"{total:g}" if total > 0 and size else "batch size × accumulation steps × processes"
+    size = _number(given.get("per_device_train_batch_size") or given.get("micro_batch_size"))
+    total = size * _number(given.get("gradient_accumulation_steps") or 1) * int(os.environ.get("WORLD_SIZE", 1))
+    step = f"{total:g}" if min(size, total) > 0 else "N"  # their defaults differ
     return (
         f"a step there is {step} examples, and here it is --global_batch_size rows, each packed with many. If that "
         f"run packed too, use --global_batch_size {step}. If not, use {step} × the mean example's tokens / "
@@ -80,10 +80,10 @@ def _held_out(text: str, _: Settings) -> Settings | str:
 
 def _per_epoch(what: str) -> _Rule:
     def rule(text: str, given: Settings) -> Settings | str:
-        times = _number(text) * _number(given.get("num_epochs") or given.get("num_train_epochs") or 1)
+        times = _number(text) * _number(given.get("num_train_epochs") or given.get("num_epochs") or 1)
         if text == "1":
             return {f"{what}_strategy": "epoch"}
-        if times > 1 and not given.get("max_steps"):
+        if times > 1 and _number(given.get("max_steps")) < 0:
             return {f"{what}_steps": 1 / times}
         return f"use --{what}_steps, a count or a share of the run."
 
@@ -92,7 +92,35 @@ def _per_epoch(what: str) -> _Rule:
 
 def _datasets(text: str, _: Settings) -> str:
     paths = " ".join(re.findall(r"'path': '(.*?)'", text)) or "FILE"
-    return f"use --data {paths}. A record's shape is recognised, so it needs no type."
+    more = {"name": "--dataset_config_name", "split": "--dataset_split and --max_train_samples"}
+    advice = "".join(f" For its {key}, use {flags}." for key, flags in more.items() if f"'{key}':" in text)
+    return f"use --data {paths}. A record's shape is recognised, so it needs no type.{advice}"
+
+
+def _resume(_: str, given: Settings) -> str:
+    if _is_on(given.get("overwrite_output_dir")):
+        return "remove it, and also overwrite_output_dir, which deletes the checkpoints. The same command then resumes."
+    return "remove it. The same command again resumes."
+
+
+def _bf16(text: str, given: Settings) -> Settings | str:
+    if text.lower() == "false":
+        return {} if _is_on(given.get("fp16")) else {"precision": "fp32"}
+    return _by_value("use --precision.", true={"precision": "bf16"}, auto={})(text, given)
+
+
+def _best_at_end(text: str, given: Settings) -> Settings | str:
+    if _is_on(text):
+        return {"metric_for_best_model": given.get("metric_for_best_model") or "loss"}
+    return "remove it. --metric_for_best_model always ends with the best." if given.get("metric_for_best_model") else {}
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() in ("true", "yes", "1")
+
+
+def _unless(other: str, rule: _Rule) -> _Rule:
+    return lambda text, given: f"it contradicts {other}. Keep one." if given.get(other) else rule(text, given)
 
 
 _PACKS = "examples are always packed, which changes no result. Remove it."
@@ -113,7 +141,7 @@ _RULES: dict[str, _Rule] = {
     "finetuning_type": _by_value("use --use_lora or --trainable_modules.", lora=_LORA, full={"use_lora": False}),
     "adapter": _by_value("only LoRA is built: --use_lora.", lora=_LORA, qlora={**_LORA, "load_in_4bit": True}),
     "lora_target": lambda text, _: {} if text == "all" else {"lora_target_modules": text},
-    "lora_target_linear": _by_value("name the maps in --lora_target_modules, and remove it.", **_ON),
+    "lora_target_linear": _unless("lora_target_modules", _by_value("use --lora_target_modules instead.", **_ON)),
     "lora_model_dir|adapter_name_or_path": _say("an adapter knows its base, so use --model {}"),
     "use_dora|use_rslora|peft_use_(dora|rslora)": _by_value("only plain LoRA is built. Remove it.", **_OFF),
     "lora_task_type|tokenizer_type|use_fast_tokenizer": _say("remove it. It follows from --model."),
@@ -130,6 +158,8 @@ _RULES: dict[str, _Rule] = {
     "eval_dataset|test_datasets|dataset_test_split": _say("use --validation_file, or --split such as 95,5."),
     "dataset_train_split": _by_value("use --dataset_split, which leaves the other splits out.", train={}),
     "max_length|cutoff_len|sequence_len": _row_length,
+    "max_prompt_length": _say("use --max_source_length, which counts a prompt's own text, without the template."),
+    "max_completion_length": _say("use --max_target_length {}, which keeps the end token of a reply that it cuts."),
     "val_size|val_set_size": _held_out,
     "max_samples": _say("use --max_train_samples {}, which counts after any --split."),
     "chat_template": _by_value(
@@ -139,7 +169,7 @@ _RULES: dict[str, _Rule] = {
     ),
     "train_on_prompt|train_on_inputs": _by_value(_DEFAULT, true={"train_on": "all"}, **_OFF),
     "mask_history": _by_value(_DEFAULT, true={"train_on": "last"}, **_OFF),
-    "assistant_only_loss|completion_only_loss": _by_value(_DEFAULT, **_ON),
+    "assistant_only_loss|completion_only_loss": _unless("train_on", _by_value(_DEFAULT, **_ON)),
     "(sample_|neat_|eval_|eval_sample_)?packing|padding_free": _by_value(_PACKS, **_ON),
     "packing_strategy|pad_to_sequence_len|pad_to_multiple_of|group_by_length": _by_value(_PACKS, **_OFF),
     "eos_token|pad_token|special_tokens|resize_vocab": _say(
@@ -153,25 +183,30 @@ _RULES: dict[str, _Rule] = {
     "per_device_train_batch_size|gradient_accumulation_steps": _batch,
     "(per_device_)?eval_batch_size|auto_find_batch_size": _say("remove it. A pass is fitted to the free memory."),
     "cosine_min_lr_ratio": _say("use --lr_scheduler_type cosine_with_min_lr, with min_lr_rate {} in its kwargs."),
-    "bf16": _by_value("use --precision.", true={"precision": "bf16"}, auto={}, **_OFF),
+    "warmup_ratio": lambda text, _: (
+        {"warmup_steps": text} if _number(text) < 1 else "use --warmup_steps, with a count."
+    ),
+    "bf16": _bf16,
     "fp16": _by_value("use --precision.", true={"precision": "fp16"}, **_OFF),
     "tf32|pure_bf16": _by_value("remove it. --precision sets the arithmetic; trained weights stay float32.", **_OFF),
     "dtype|torch_dtype": _say("remove it. --precision sets the arithmetic, and --save_dtype the result's."),
     "flash_attention|flash_attn|attn_implementation|(sdp|xformers|flex)_attention": _say(_KERNEL),
     "lora_.*_kernel|use_unsloth|liger_.*|plugins": _say("remove it. On CUDA the layers and the loss are compiled."),
+    "(disable|no)_gradient_checkpointing": _by_value("remove it.", true={"gradient_checkpointing": False}),
     "gradient_checkpointing_kwargs": _say("remove it. Checkpointing is never reentrant."),
-    "deepspeed|fsdp.*|ddp_.*": _say("remove it. Under torchrun the model is sharded by FSDP2; see --sharding."),
+    "deepspeed|fsdp.*|ddp_.*|local_rank": _say(
+        "remove it. Under torchrun the model is sharded by FSDP2; see --sharding."
+    ),
     "dataloader_.*|remove_unused_columns": _say("remove it. There is no data loader."),
     # The run.
     "do_train|plot_loss": _by_value("remove it. To train nothing, use --eval_only; matplotlib draws loss.png.", **_ON),
     "do_eval|do_predict": _say("remove it. Any validation and test split is scored."),
     "evals_per_epoch": _per_epoch("eval"),
     "saves_per_epoch": _per_epoch("save"),
-    "load_best_model_at_end": lambda text, given: (
-        {"metric_for_best_model": given.get("metric_for_best_model") or "loss"} if text.lower() == "true" else {}
-    ),
+    "load_best_model_at_end": _best_at_end,
+    "strict": _say("remove it. A key that is unknown is always an error."),
     "greater_is_better": _say("remove it. Each metric's direction is known."),
-    "resume_from_checkpoint|auto_resume_from_checkpoints": _say("remove it. The same command again resumes."),
+    "resume_from_checkpoint|auto_resume_from_checkpoints": _resume,
     "save_only_model": _by_value("remove it. A checkpoint has the optimizer; see --save_total_limit.", **_OFF),
     "save_safetensors": _by_value("remove it. The model is always in safetensors.", **_ON),
     "loss_watchdog_.*": _say("remove it. Five steps in a row that are not finite stop a run."),
@@ -193,7 +228,8 @@ def translate(name: str, value: object, given: Settings, flags: Collection[str])
         return rule and {}
     # For a rule, loss_type is there if the script tunes on preferences.
     given = {key: item for key, item in given.items() if key != "loss_type"}
-    found = rule(str(value), given | dict.fromkeys({"loss_type"} & {*flags}))
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    found = rule(text, given | dict.fromkeys({"loss_type"} & {*flags}))
     return found if isinstance(found, str) or found.keys() <= {*flags} else None
 
 
@@ -208,7 +244,15 @@ def _other_meaning(name: str, text: str, given: Settings) -> str | None:
         return "nothing is paged. Use adamw, or adamw_8bit."
     validates = name == "eval_strategy" and text in ("steps", "epoch") and "dataset_name" in given
     if validates and not given.keys() & {"split", "validation_file"}:
-        return "TRL validates on the test split, which here is scored only at the end. Add --split, such as 95,5."
+        return (
+            "TRL validates on the test split, which here is scored only at the end. Add --split, such as 95,5; "
+            "or if the data set has a validation split, give it as --data."
+        )
+    if name == "save_strategy" and text in ("no", "best"):
+        return "remove it. The last step is always saved; see --save_total_limit and --metric_for_best_model."
+    from_axolotl = name == "micro_batch_size" and "base_model" in given
+    if from_axolotl and not given.keys() & {"gradient_accumulation_steps", "global_batch_size"}:
+        return _batch(text, given)
     return None
 
 
@@ -217,7 +261,9 @@ def usual_value(name: str, value: object) -> object:
     if name == "split" and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     if name == "lr_scheduler_kwargs" and isinstance(value, dict):  # a YAML file's numbers are still text
-        return re.sub(r'"(-?\d[\d.e-]*)"', lambda number: str(float(number[1])), json.dumps(value))
+        return re.sub(
+            r'"(-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)"', lambda number: str(float(number[1])), json.dumps(value)
+        )
     if name == "report_to" and value in ("none", ["none"]):
         return []
     if name == "optim":

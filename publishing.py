@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import templates
 __all__: list[str] = []
 
 CARD = "README.md"
+_SIGNATURE = "<!-- packtrain card "  # and the checksum of what comes before
 
 
 def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -61,7 +63,21 @@ def card(script: str, flags: Mapping[str, object], step: int, scores: Mapping[st
         "\n".join(["| metric | value |", "| --- | --- |", *table]),
         f"```bash\n{command}\n```",
     ]
-    return "\n\n".join(parts) + "\n"
+    return _signed("\n\n".join(parts) + "\n\n")
+
+
+def _signed(text: str) -> str:
+    return f"{text}{_SIGNATURE}{zlib.crc32(text.encode())} -->\n"
+
+
+def is_card(path: Path) -> bool:
+    """Whether a run wrote this README, whatever was edited since."""
+    return _SIGNATURE in path.read_text(encoding="utf-8", errors="replace")
+
+
+def is_edited(path: Path) -> bool:
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text != _signed(text.partition(_SIGNATURE)[0])
 
 
 def _is_hub_name(name: object) -> bool:

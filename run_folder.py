@@ -173,9 +173,7 @@ def _may_go_on(args: RunArguments, checkpoints: list[Path]) -> bool:
     """Whether the flags may ask for more steps than a finished run took. Only its data will tell for certain."""
     if not (record := checkpoints and disk.read_record(checkpoints[-1] / "checkpoint.json", args=dict, step=int)):
         return False
-    other_length = any(record["args"][name] != vars(args)[name] for name in ("max_steps", "num_train_epochs"))
-    cut_short = record["step"] < record.get("steps", 0) and not record["args"].get("early_stopping_patience")
-    return other_length or cut_short
+    return any(record["args"][name] != vars(args)[name] for name in ("max_steps", "num_train_epochs"))
 
 
 def finished_already(folder: Path) -> cli.UserError:

@@ -136,7 +136,7 @@ class Run:
         self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
         self.step = self.saved_step = self.signal = 0  # step counts those that are complete
         self.best: dict[str, Any] | None = None
-        self.stale = 0  # validations since the best
+        self.stale = self.validated = 0  # the validations since the best, and the step of the last
         self.given = {name: getattr(args, name) for name in INTERVALS}  # before they are counted in steps
         self.log: progress.Progress | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
@@ -152,7 +152,7 @@ class Run:
         if self.world.on_first(lambda: run_folder.is_extended(self.args, launchers)):  # if refused, it stays finished
             last = self.world.on_first(lambda: checkpoint.listed(self.folder)[-1])
             record = checkpoint.read_record(last)
-            if steps <= record["step"]:
+            if steps <= record.get("steps", record["step"]):
                 raise run_folder.finished_already(self.folder)
             self._check_identity(last, record)
         self.world.on_first(lambda: run_folder.prepare(self.args, launchers))
@@ -195,7 +195,7 @@ class Run:
                     "of packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the "
                     "data as it is read now."
                 )
-            if then != now and name != _DATA:
+            if then != now and name != _DATA and (name, then) != ("--metric_for_best_model", None):
                 change = f"was {then} and is now {now}" if len(f"{then}{now}") < 16 else "changed"
                 raise cli.UserError(
                     f"Can't resume from {path}: {name} {change}. Undo that, or start anew with another "
@@ -335,6 +335,7 @@ class Run:
         """Log an evaluation, and note whether it is the best so far."""
         record = {"step": step or self.step, "split": split, **scores}
         prefix = "test_" if split == "test" else "eval_"  # as in transformers' Trainer
+        self.validated = self.step if split == "validation" else self.validated
         self.metrics |= {prefix + name.removeprefix("eval_"): value for name, value in scores.items()}
         if self.log:
             self.log.log(record)
@@ -359,13 +360,15 @@ class Run:
     def _describe(self, folder: Path) -> None:
         models.describe(self.net.model, folder)
         self.data.save_tokenizer(folder)
-        (folder / publishing.CARD).write_text(self._card(self.step), encoding="utf-8")
+        current = {name: x for name, x in self.metrics.items() if self.validated == self.step or "eval_" not in name}
+        (folder / publishing.CARD).write_text(self._card(self.step, current), encoding="utf-8")
 
-    def _card(self, step: int) -> str:
+    def _card(self, step: int, scores: dict[str, float]) -> str:
         flags, script = self._flags(), type(self.args).__module__.rpartition(".")[2]
         script = Path(sys.argv[0]).name if script == "__main__" else f"{script}.py"
+        del flags["overwrite_output_dir"]  # the command is there to be pasted
         names = [item.name for item in dataclasses.fields(self.args) if item.init and item.name in flags]
-        return publishing.card(script, {name: flags[name] for name in names if self._was_set(name)}, step, self.metrics)
+        return publishing.card(script, {name: flags[name] for name in names if self._was_set(name)}, step, scores)
 
     def _was_set(self, name: str) -> bool:
         return (
@@ -473,6 +476,16 @@ class Run:
             return self.best["step"]
         return self.step
 
+    def _add_card(self, draft: Path, step: int) -> None:
+        there, new = self.folder / publishing.CARD, draft / publishing.CARD
+        is_ours = run_folder.is_free(self.folder, publishing.CARD)
+        if is_ours and not (there.exists() and publishing.is_edited(there)):
+            new.write_text(self._card(step, self.metrics), encoding="utf-8")
+            return
+        if is_ours:  # it is listed as the run's, and would be deleted if the draft lacked it
+            new.write_bytes(there.read_bytes())
+        cli.notice(f"{there} has your text, and is kept. The model card is in checkpoint-{step}.")
+
     def finish(self, step: int) -> None:
         """Export that step's checkpoint as the run's model."""
 
@@ -483,10 +496,7 @@ class Run:
                 models.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
                 self.data.save_tokenizer(draft)
                 publishing.set_end_token(draft, self.data.tokenizer)
-                if run_folder.is_free(self.folder, publishing.CARD):
-                    (draft / publishing.CARD).write_text(self._card(step), encoding="utf-8")
-                else:
-                    cli.notice(f"{self.folder / publishing.CARD} is yours, so the model card is only in {source.model}")
+                self._add_card(draft, step)
                 if own:
                     checkpoint.load(Path(source.model), {f"model/{name}": x for name, x in own.items()}, World())
                     tensors = {name.removeprefix(OWN): x for name, x in own.items()}

@@ -173,7 +173,10 @@ def _shrink(config: PreTrainedConfig, code: str) -> None:
             return 1 if name == "pad_token_id" and value >= _VOCABULARY else value
         if re.search("heads?(_per_layer|_per_ngram)?$|query_groups", name):
             return min(value, 1 if re.search("kv|key|query_groups", name) and value < own_heads else 2)
-        if re.search("(hidden|input)_size$|d_model|n_embd|_width$|(embed|proj)_dim$", name) and value % width == 0:
+        if (
+            re.search("(hidden|input)_size$|^dim$|d_model|n_embd|_width$|(embed|proj)_dim$", name)
+            and value % width == 0
+        ):
             return value // width * narrow
         for pattern, limit in _LIMITS.items():
             if re.search(pattern, name):

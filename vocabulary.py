@@ -9,7 +9,7 @@ from typing import Any
 
 import safetensors
 import transformers
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedConfig, PreTrainedTokenizerBase
 
 import cli
 import peers
@@ -188,12 +188,12 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
     tokenizer.add_tokens(args.added_tokens)
     if isinstance(args, RecordArguments):
         markup = _borrow_template(args, tokenizer)
-        if markup and isinstance(args, DataArguments):  # to generate, a model can't be given new tokens
-            add_special_tokens(tokenizer, markup)
+        if isinstance(args, DataArguments):  # to generate, a model can't be given new tokens
+            add_control_tokens(tokenizer, markup)
     return tokenizer
 
 
-def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) -> list[str | AddedToken]:
     """If --template names a model, hand its template to the tokenizer. Returns the template's control tokens."""
     name = args.template
     if name == "chatml" and not Path(name).is_file():
@@ -206,18 +206,21 @@ def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) 
     if not lender.chat_template:
         raise cli.UserError(f"--template {name} has no chat template to borrow. Name a chat model.")
     tokenizer.borrowed_templates, text = {name: lender.chat_template}, str(lender.chat_template)
-    markup = [token.content for token in lender.added_tokens_decoder.values() if len(token.content.strip()) > 1]
-    markup = [token for token in markup if token in text]
     if "bos_token" in text and lender.bos_token and not tokenizer.bos_token:
-        tokenizer.bos_token = lender.bos_token
-        markup.append(lender.bos_token)
-    return markup
+        tokenizer.bos_token, text = lender.bos_token, text + lender.bos_token
+    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):  # it may build its tokens
+        with contextlib.suppress(Exception):  # a template is a program, and may raise anything
+            chat = [{"role": role, "content": "a"} for role in roles]
+            text += lender.apply_chat_template(chat, tokenize=False, bos_token="", eos_token="")
+    tokens = lender.added_tokens_decoder.values()
+    return [token for token in tokens if len(token.content.strip()) > 1 and token.content in text]
 
 
-def add_special_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
-    """Control tokens that the model is to learn. They are remembered, so that an adapter trains their rows."""
-    tokenizer.add_tokens(tokens, special_tokens=True)
-    tokenizer.to_learn = [*vars(tokenizer).get("to_learn", []), *tokens]
+def add_control_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str | AddedToken]) -> None:
+    """Tokens that the model is to learn; a string is a special one. An adapter trains their rows."""
+    new = [token for token in tokens if str(token) not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens([AddedToken(x, special=True, normalized=False) if isinstance(x, str) else x for x in new])
+    tokenizer.to_learn = [*vars(tokenizer).get("to_learn", []), *map(str, tokens)]
 
 
 def sequence_limit(config: PreTrainedConfig, asked: int | None) -> int:

@@ -60,8 +60,9 @@ def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, mo
     for name in ("whole", "killed"):
         assert [line["step"] for line in jobs.records(tmp_path / name)] == [1, 2, 3, 4, 5]
         torch.testing.assert_close(jobs.weights(tmp_path / name), jobs.weights(tmp_path / "best"), rtol=0, atol=0)
-    with pytest.raises(cli.UserError, match="finished run"):
-        train("whole", *flags)
+    for steps in (7, 6):
+        with pytest.raises(cli.UserError, match="finished run"):
+            train("whole", *flags, "--max_steps", steps)
     assert train("whole", *flags, "--max_steps", 8)["eval_loss"] == 1.0
 
 

@@ -38,6 +38,7 @@ FAMILIES = {
     "roberta": {},
     "bert": NO_DROPOUT,
     "modernbert": {"intermediate_size": 48, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
+    "distilbert": {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0},
     "llama": {},
     "gpt2": {},
     "gemma2": {},  # a window, and softcaps
@@ -247,7 +248,7 @@ def test_processes_accumulation_and_a_resume_change_nothing(home, tmp_path):  # 
         train(home, tmp_path / name, flags, model, data)
         with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
             train(home, tmp_path / f"{name}-resumed", flags, model, data)
-        train(home, tmp_path / f"{name}-resumed", flags, model, data)
+        jobs.run("--config", tmp_path / f"{name}-resumed/args.json", script="train_masked")
         resumed, whole = jobs.weights(tmp_path / f"{name}-resumed"), jobs.weights(tmp_path / name)
         torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
         given = words(home, tmp_path / f"{name}-2", f"{flags} --micro_batch_size 1", model, data)
@@ -310,6 +311,11 @@ def test_what_does_not_fit_is_refused_by_name(home, tmp_path):  # noqa: F811
     for model, flag in [("masked", "--num_beams"), ("simplex", "--block_length"), ("adapter", "--block_length")]:
         with pytest.raises(cli.UserError, match=f"{flag} is"):
             write(tmp_path / model, "--prompt", "a", flag, 2)
+    with pytest.raises(cli.UserError, match="is a diffusion model"):
+        judge = ["--metrics", "perplexity", "--autoregressive_eval_model", tmp_path / "masked"]
+        write(tmp_path / "adapter", "--prompt", "a", "--max_new_tokens", 2, *judge)
+    with pytest.raises(cli.UserError, match="tied to"):
+        train(home, tmp_path / "out", "--use_lora --trainable_modules lm_head")
     later = copy.deepcopy(build("llama").config)
     later.masked_diffusion["version"] = 2
     with pytest.raises(cli.UserError, match="Upgrade packtrain"):

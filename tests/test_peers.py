@@ -64,7 +64,8 @@ def test_a_stock_lora_example_needs_one_round_of_edits(tmp_path, config, named, 
     assert re.findall(r"^- (\w+):", report, flags=re.MULTILINE) == named.split()
     assert report.startswith(f"{len(named.split())} problems") and "--global_batch_size 16" in report
     assert all(f"--{flag}" in report for flag in added)
-    args = parse(tmp_path, {key: x for key, x in config.items() if key not in named.split()} | added)
+    sized = ["--global_batch_size", 16]
+    args = parse(tmp_path, {key: x for key, x in config.items() if key not in named.split()} | added, *sized)
     assert (args.model, args.use_lora, args.lora_rank) == ("m", True, 32)
 
 
@@ -74,6 +75,9 @@ def test_a_stock_lora_example_needs_one_round_of_edits(tmp_path, config, named, 
         ({"report_to": "none"}, {}),
         ({"optim": "adamw_torch", "max_steps": -1, "bf16": "auto", "lora_target_modules": None}, {}),
         ({"bf16": True, "fp16": False}, {"precision": "bf16"}),
+        ({"bf16": False, "local_rank": None, "s2_attention": None}, {"precision": "fp32"}),
+        ({"lr_scheduler_kwargs": {"power": ".5"}}, {"lr_scheduler_kwargs": '{"power": 0.5}'}),
+        ({"lora_target": ["q", "v"], "tokens": ["<a>"]}, {"lora_target_modules": "q,v", "added_tokens": "<a>"}),
         ({"split": [98, 1, 1]}, {"split": "98,1,1"}),
         ({"val_set_size": 0.05}, {"split": "0.95,0.05"}),
         ({"lr_scheduler_kwargs": {"num_cycles": 2}}, {"lr_scheduler_kwargs": '{"num_cycles": 2.0}'}),
@@ -90,7 +94,7 @@ def test_their_spelling_gives_our_arguments(tmp_path, theirs, ours):
 
 
 def test_their_names_work_as_flags_and_their_values_from_python(tmp_path):
-    flags = ["--use-peft", "--lora_r=4", "--max_steps", -1, "--packing", "--data_path", "a", "--data_path", "b"]
+    flags = ["--use-peft", "--lora_r=4", "--max_steps", -1, "--packing", "--data", "a", "--data_path", "b"]
     args = parse(tmp_path, BASE | {"lora_rank": 8}, *flags)
     assert (args.use_lora, args.lora_rank, args.data, args.needless) == (True, 4, ["a", "b"], ["packing"])
     usual = train.Args(**BASE, optim="adamw_torch", report_to="none", split=(9, 1), eval_steps=5.0)
@@ -103,6 +107,22 @@ def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
     wanted = ["mean sequence_len?", "mean adamw?", "both set --lora_rank", "always packed", "mean --learning_rate?"]
     assert report.startswith("7 problems") and all(part in report for part in [*wanted, "--seed", "--lora_dropout"])
     assert "Did you mean" not in problems(tmp_path, BASE | {"base_model_config": "m"})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "said"),
+    [
+        ({"resume_from_checkpoint": "o/checkpoint-5", "overwrite_output_dir": True}, "deletes the checkpoints"),
+        ({"lora_target_linear": True, "lora_target_modules": ["q"]}, "contradicts"),
+        ({"load_best_model_at_end": False, "metric_for_best_model": "loss"}, "always ends with the best"),
+        ({"per_device_train_batch_size": 4}, "--global_batch_size 4."),
+        ({"base_model": "m", "micro_batch_size": 2}, "--global_batch_size 2."),
+        ({"datasets": [{"path": "a/b", "name": "c"}]}, "--dataset_config_name"),
+    ],
+    ids=str,
+)
+def test_what_would_mean_something_else_here_is_said(tmp_path, theirs, said):
+    assert said in problems(tmp_path, BASE | theirs)
 
 
 def test_a_name_means_what_it_means_to_this_script(tmp_path):

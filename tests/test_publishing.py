@@ -3,6 +3,7 @@
 import base64
 import http.server
 import json
+import re
 import threading
 
 import huggingface_hub
@@ -19,7 +20,7 @@ from arguments import ModelArguments
 
 pytestmark = pytest.mark.slow
 LENT = "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|done|>{% endfor %}"
-LENT += "{% if add_generation_prompt %}<|assistant|>{% endif %}{# <|user|> #}"
+LENT += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 
 
 def base_model(folder, **changes):
@@ -42,7 +43,8 @@ def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(chats,
     base, new = base_model(tmp_path / "base", tie_word_embeddings=False), ["<|im_start|>", "<|im_end|>"]
     if template == "lender":
         lender, new, template = tiny.tokenizer(), ["<|user|>", "<|assistant|>", "<|done|>"], tmp_path / "lender"
-        lender.add_tokens([*new, "<|unused|>"], special_tokens=True)
+        lender.add_tokens([new[0]])  # not special, as Qwen's <think> is not
+        lender.add_tokens([*new[1:], "<|unused|>"], special_tokens=True)
         lender.chat_template = LENT
         lender.save_pretrained(template)
     for name, rate in (("start", 0), ("run", 1e-2)):
@@ -57,12 +59,20 @@ def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(chats,
         assert (
             tokenizer.eos_token_id == model.config.eos_token_id == end and end in model.generation_config.eos_token_id
         )
+        assert bool(tokenizer.decode([tiny.VOCAB], skip_special_tokens=True)) == (template != "chatml")
         ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False)
         assert end in ids and tiny.VOCAB in ids
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         before, after = (jobs.weights(tmp_path / run)[name][tiny.VOCAB :] for run in ("start", "run"))
         assert (before != after).any(1).all()
     jobs.run("--model", base, "--template", template, "--prompt", "a", "--max_new_tokens", 2, script="generate")
+
+
+def test_new_tokens_on_frozen_embeddings_get_a_note(chats, tmp_path, capsys):
+    base = base_model(tmp_path / "base")
+    for flags in ([], ["--use_lora"], ["--use_lora", "--freeze_embedding"], ["--trainable_modules", "layers.1"]):
+        train(base, chats, tmp_path / "run", "--template", "chatml", "--dry_run", *flags)
+        assert ("won't be learned" in capsys.readouterr().err) == (len(flags) == 2)
 
 
 def test_a_lender_needs_a_template_and_plain_text_keeps_its_end_token(model_dir, chats, tmp_path):
@@ -74,27 +84,25 @@ def test_a_lender_needs_a_template_and_plain_text_keeps_its_end_token(model_dir,
 
 
 @pytest.mark.parametrize(
-    ("tied", "modules", "whole"),
+    ("family", "modules", "whole"),
     [
-        (True, "lm_head", {"model.embed_tokens.weight"}),
-        (False, "lm_head,model.norm", {"lm_head.weight", "model.norm.weight"}),
-        (
-            False,
-            "embed_tokens 1.input_layernorm",
-            {"model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"},
-        ),
+        ("llama", "lm_head", "embed_tokens"),  # tied
+        ("gpt2", "lm_head", "wte"),
+        ("mistral", "lm_head,model.norm", "lm_head|model.norm"),
+        ("mistral", "embed_tokens layers.1", "embed_tokens|layers.1"),
     ],
 )
-def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, tied, modules, whole):
-    base = tiny.save(tmp_path / "base", tie_word_embeddings=tied, eos_token_id=[2, 5])
-    flags = ["--use_lora", "--lora_target_modules", "q_proj", "--trainable_modules", *modules.split()]
+def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, modules, whole):
+    base, target = tiny.save(tmp_path / "base", family, eos_token_id=[2, 5]), "c_attn" if family == "gpt2" else "q_proj"
+    flags = ["--use_lora", "--lora_target_modules", target, "--trainable_modules", *modules.split()]
     flags += ["--learning_rate", 1e-2, "--save_steps", 1, "--split", "8,2"]
     scores = train(base, chats, tmp_path / "run", *flags)
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         train(base, chats, tmp_path / "merged", *flags, "--merge_lora")
     train(base, chats, tmp_path / "merged", *flags, "--merge_lora")
     before, after = jobs.weights(base), jobs.weights(tmp_path / "merged")
-    assert {name for name in after if "q_proj" not in name and not torch.equal(before[name], after[name])} == whole
+    changed = {name for name in after if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if re.search(f"{whole}|{target}.weight", name)}
     again = jobs.run("--model", tmp_path / "merged", *chats, "--split", "8,2", "--eval_only")
     assert again["eval_loss"] == pytest.approx(scores["eval_loss"], rel=1e-5)
 
@@ -103,7 +111,7 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, tied, modu
     merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(9)[None]
     for model in (stock, ours):
         assert tiny.error(model(input_ids=ids).logits, merged(ids).logits) < 1e-5
-    if tied:
+    if family == "llama":
         given = ["--model", base, *chats, "--max_steps", 2, "--warmup_steps", 0, "--output_dir", tmp_path / "two"]
         assert jobs.launch(tmp_path, {"two": [*given, *flags]}, 2) == {"two": None}
         jobs.assert_same_run(tmp_path / "two", tmp_path / "run")
@@ -118,11 +126,17 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
     command = text.partition("python train.py")[2].partition("```")[0].replace("\\", "").split()
     assert jobs.run(*command, "--output_dir", tmp_path / "again")["eval_loss"] == scores["eval_loss"]
 
+    (tmp_path / "run/README.md").write_text(edited := text + "A licence.")
+    train(model_dir, chats, tmp_path / "run", "--split", "8,2", "--max_steps", 3)
+    assert (tmp_path / "run/README.md").read_text() == edited
+
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/README.md").write_text("my notes")
     for more in ([], ["--overwrite_output_dir"]):
         train(model_dir, chats, tmp_path / "mine", *more)
         assert (tmp_path / "mine/README.md").read_text() == "my notes"
+    jobs.run("--model", tmp_path / "mine", "--output_dir", tmp_path / "exported", script="export")
+    assert not (tmp_path / "exported/README.md").exists()
 
 
 def test_a_half_precision_base_does_not_double_in_silence(chats, tmp_path, capsys):
