@@ -183,8 +183,8 @@ def _load_simplex(args: Args, tokenizer: PreTrainedTokenizerBase, dtype: torch.d
     if unused := args.changed("top_k", "num_beams", *_own_flags(UnmaskingArguments)):
         raise UserError(f"{unused[0]} is not for {args.model}, which is a simplex diffusion model.")
     loaded = sampler.load_sampler(args, tokenizer, parallel.pick_device(float64=True), dtype)
-    sampling = {"temperature": args.temperature or 0.0, "top_p": args.top_p}
-    return _in_batches(args, functools.partial(sampler.complete, loaded, **sampling))
+    complete = functools.partial(sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p)
+    return _in_batches(args, complete)
 
 
 def _load_masked(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:

@@ -47,7 +47,7 @@ def configure(args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrain
         raise cli.UserError(f"{args.model} was trained with another mask token than this tokenizer's. Use its own.")
 
     row = vocabulary.sequence_limit(config, args.max_seq_length)
-    objectives.fill_replies(args, tokenizer, row, stored and stored.max_target_length)
+    objectives.fill_replies(args, tokenizer, row, stored.max_target_length if stored else None)
     settings = MaskedSettings(tokenizer.mask_token_id, shifted, args.max_target_length or min(128, row // 2))
     settings.store(config)
     return settings

@@ -189,7 +189,7 @@ def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokeni
     length = (grows and args.max_seq_length) or vocabulary.sequence_limit(config, args.max_seq_length)
 
     if args.conditional_generation in (None, "seq2seq"):
-        objectives.fill_replies(args, tokenizer, length, stored and stored.max_target_length)
+        objectives.fill_replies(args, tokenizer, length, stored.max_target_length if stored else None)
         store_settings(config, args)
     return objectives.room_for_text(args, length, shifted)
 
