@@ -248,6 +248,7 @@ def plain_recipe():
     return Recipe(DataArguments(), using, 4096, len(using))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.sampled_from([*VENDORS.values(), *OTHERS]),

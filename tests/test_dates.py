@@ -11,6 +11,8 @@ from samples import chat, render
 
 import checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def dated(tmp_path):
@@ -33,7 +35,6 @@ def test_the_cache_does_not_keep_yesterdays_date(tmp_path, dated, monkeypatch):
         assert render(tmp_path, [{"messages": chat("a", "b")}], *dated)[0].startswith(f"{day} Mar<|im_start|>")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False])  # the first release recorded no date
 def test_a_run_resumes_on_the_next_day_without_its_cache(model_dir, chats, dated, tmp_path, monkeypatch, recorded):
     flags = ["--model", model_dir, *chats, *dated, "--cache_dir", tmp_path / "cache", "--max_steps", 2]

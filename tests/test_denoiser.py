@@ -185,6 +185,7 @@ def assert_same_loss(stock, denoiser, self_conditioned=True, mask_padding=False)
         assert tiny.error(tiny.gradient(denoiser.bare.time_warp), tiny.gradient(stock.time_warp)) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", SETTINGS, ids=name)
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_loss_and_gradient(family, flags):
@@ -296,6 +297,7 @@ def test_top_p_samples_are_the_same_in_a_batch_as_alone():
     assert not torch.equal(together, denoise(sampler, batch(), 5)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 @pytest.mark.parametrize("options", [{}, {"gumbel_softmax": "soft"}, {"gumbel_softmax": "hard"}], ids=name)
 def test_reward_guidance_raises_the_reward(family, options):

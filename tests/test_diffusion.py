@@ -86,6 +86,7 @@ def test_a_new_warp_changes_no_timestep():
     )
 
 
+@pytest.mark.slow
 def test_a_fitted_warp_spends_timesteps_where_the_loss_rises():
     a, b = (torch.full((100,), -np.log(100), requires_grad=True) for _ in "ab")
     optimizer, t = torch.optim.Adam([a, b], lr=0.05, eps=1e-12), torch.arange(0, 1000, 5)

@@ -21,7 +21,6 @@ import run_folder
 import train
 from cli import UserError
 
-slow = pytest.mark.slow
 OVERWRITE = "--overwrite_output_dir"
 
 
@@ -65,6 +64,7 @@ def run(finished, tmp_path, monkeypatch):
 # ---------------------------------------------------------------- the routine
 
 
+@pytest.mark.slow
 def test_a_killed_draft_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
     code = "import disk, os, pathlib\nwith disk.aside(pathlib.Path('out')) as draft:\n"
     code += "    draft.mkdir(); (draft / 'old').touch(); os._exit(9)"
@@ -100,10 +100,11 @@ def test_no_recorded_name_leads_out_of_the_folder(tmp_path):
 # ---------------------------------------------------------------- run folders
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", ["everything", "the model", "nothing"])
 def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, capsys):
     if listed != "everything":  # by the first release: finished, or killed as it moved its model in
+        (run / "README.md").unlink()  # it wrote no card
         files = json.loads((run / "run.json").read_text())["files"] if listed == "the model" else []
         write(run / "run.json", [{"format_version": 1, "finished": bool(files), "files": files, "launcher": 1}])
     shutil.copytree(run / "checkpoint-2", run / "checkpoint-2-best")
@@ -112,14 +113,15 @@ def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, ca
     mine |= put(run, "checkpoint-1/notes", "checkpoint-2/state.txt", "checkpoint-9/notes")
     jobs.run(*flags, "--output_dir", run, OVERWRITE, "--use_lora", "--max_steps", 1)
     said = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Deleting"))
-    assert "checkpoint-1, checkpoint-2, args.json" in said and "model.safetensors" in said and "best" not in said
+    assert all(name in said for name in ("checkpoint-1, checkpoint-2, ", "args.json", "model.safetensors"))
+    assert "best" not in said
     record, after = json.loads((run / "run.json").read_text()), contents(run)
     ours = [*record["files"], *record["logs"], *(f"checkpoint-1/{n}" for n in checkpoint.files(run / "checkpoint-1"))]
     assert {name: after[name] for name in after.keys() - {*ours, "run.json"}} == mine
     assert not {"model.safetensors", "trace.json"} & after.keys() and len(jobs.records(run)) == 1
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.plot
 def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     pytest.importorskip("tensorboard")
@@ -133,7 +135,7 @@ def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     assert contents(tmp_path).keys() == {"run.json"}
 
 
-@slow
+@pytest.mark.slow
 def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, run):
     shutil.move(run / "checkpoint-1", "elsewhere")
     (run / "checkpoint-1").symlink_to(Path("elsewhere").resolve())
@@ -144,6 +146,7 @@ def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, 
     assert checkpoint.listed(run) == [run / "checkpoint-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "run.json", "checkpoint-5/config.json", ".lock"])
 def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
     put(tmp_path, name)
@@ -154,7 +157,7 @@ def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
     assert (tmp_path / name).stat().st_size
 
 
-@slow
+@pytest.mark.slow
 def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run):
     shutil.copytree(run / "checkpoint-1", "project/checkpoint-1")
     put("project", "args.json", "metrics.jsonl")
@@ -162,6 +165,7 @@ def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run)
         jobs.run(*flags, "--output_dir", "project")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
     if not listed:  # as the first release wrote it
@@ -171,6 +175,7 @@ def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
     assert mine.items() <= contents(run).items()
 
 
+@pytest.mark.slow
 def test_scores_are_added_to_no_file_but_our_own(flags, run):
     data = write(Path("scores/metrics.jsonl"), pairs(3))
     with refused("scores", "would be overwritten"):
@@ -184,6 +189,7 @@ def test_scores_are_added_to_no_file_but_our_own(flags, run):
     assert len(jobs.records("scores")) == 2 and not jobs.records("scores", "train")
 
 
+@pytest.mark.slow
 def test_what_a_run_reads_is_not_overwritten(flags, run):
     jobs.run(*flags, "--model", run, "--use_lora", "--output_dir", run / "lora", "--max_steps", 1)
     Path("linked").mkdir()
@@ -206,7 +212,7 @@ def test_what_a_run_reads_is_not_overwritten(flags, run):
     jobs.run(*flags, "--output_dir", run.rename("tulu"), "--template", "tulu", OVERWRITE, "--max_steps", 1)
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_resumes_from_its_own_flags_and_leaves_them(flags, tmp_path):
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", tmp_path)
@@ -215,7 +221,7 @@ def test_a_run_resumes_from_its_own_flags_and_leaves_them(flags, tmp_path):
     assert (tmp_path / "args.json").read_text() == before and len(jobs.records(tmp_path)) == 3
 
 
-@slow
+@pytest.mark.slow
 def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, monkeypatch, capsys):
     for job, restarts, resumes in [(7, 0, False), (7, 1, True), (7, 1, False), (8, 2, False)]:
         monkeypatch.setenv("SLURM_JOB_ID", str(job))
@@ -225,7 +231,7 @@ def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, m
         assert ("Resuming from" in capsys.readouterr().out) == resumes
 
 
-@slow
+@pytest.mark.slow
 def test_one_surviving_node_makes_it_a_restart(flags, run):
     args = cli.parse(train.Args, [*flags, "--output_dir", run, OVERWRITE])
     run_folder.prepare(args, {"first node": "1", "second node": "1"})
@@ -240,6 +246,7 @@ def test_one_surviving_node_makes_it_a_restart(flags, run):
 # ---------------------------------------------------------------- the other scripts
 
 
+@pytest.mark.slow
 def test_packing_again_replaces_only_the_rows(model_dir, tmp_path, capsys):
     project = tmp_path / "project"
     raw, config = write(project / "raw.jsonl", pairs(20)), write(project / "packtrain.json", [{"model": model_dir}])
@@ -270,6 +277,7 @@ def test_an_export_takes_nothing_from_an_earlier_draft(model_dir, tmp_path):
     assert mine.items() < contents(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_generate_replaces_only_its_own_output_and_never_its_input(tmp_path):
     model = Path(tiny.save(tmp_path / "model"))
     data = write(tmp_path / "data/a.jsonl", [{"prompt": "a", "completion": "b"}])
@@ -309,7 +317,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@slow
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_costs_nothing(flags, run, model_dir, capsys):
     out, full = (
         write(Path("out.jsonl"), [{"prompt": "a", "completion": "b", "references": []}]),

@@ -76,6 +76,7 @@ def assert_as_stock(stock, net, batcher, pairs, tolerance=2e-4, passes=1):
     return steps[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_loss_and_each_gradient_equal_stock(family):
     stock, (net, batcher) = build(family), fast(build(family))
@@ -100,6 +101,7 @@ def test_the_loss_and_each_gradient_equal_stock(family):
     assert measure.Flops.of(net.model)(batch) > 0 and 0 < memory.layer < 1e5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granitemoehybrid", "gemma4", "llama4", "nemotron"])
 def test_a_recomputed_layer_finds_its_own_pass_under_lora(family):
     def adapted():
@@ -151,6 +153,7 @@ def test_a_pass_reads_nothing_back_from_the_device(family, monkeypatch):
     assert len(hidden) == len(batch.targets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4", "gemma4"])
 def test_unequal_head_sizes_chunks_and_shared_keys_reach_the_fused_kernel(family):
     with card.pretending():
@@ -166,6 +169,7 @@ def test_the_sdpa_operator_differentiates_sinks():
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), sinks) for output in (got, expected)))
 
 
+@pytest.mark.slow
 def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, caplog):
     backward = patches._Sinks.backward
     with card.pretending():
@@ -185,6 +189,7 @@ def real_size(family, **changes):
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "owner", "name", "fault"),
     [
@@ -204,6 +209,7 @@ def test_the_twin_sees_what_a_short_probe_would_miss(family, changes, owner, nam
     assert twins.how_to_pack(model, 2048) != families.Packing()
 
 
+@pytest.mark.slow
 def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
     assert twins.how_to_pack(real_size("gpt_oss", initial_context_length=4096), 2048) == families.Packing()  # unread
     assert "rel_extent may be a length" in twins.how_to_pack(real_size("inkling_text"), 2048)
@@ -232,6 +238,7 @@ def test_on_stock_code_the_router_loss_has_the_familys_own_coefficient():
     assert_as_stock(build("jetmoe"), net, speedups.causal_batcher(net, world, ARGS, True, True), tiny.examples())
 
 
+@pytest.mark.slow
 def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
     net = fast(build("gemma4"))[0]
     for flag, world in [("tensor", parallel.World(tensor=2, mesh=object())), ("pipeline", parallel.World(pipeline=2))]:
@@ -243,6 +250,7 @@ def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
         jobs.run("--model", tmp_path, *chats, "--dry_run", script="train_diffusion")
 
 
+@pytest.mark.slow
 def test_the_census_writes_its_list_and_replaces_nothing_else(tmp_path):
     jobs.run("--model_types", "olmo2", "doge", "bloom", "--output_file", tmp_path / "census.md", script="census")
     text = (tmp_path / "census.md").read_text()

@@ -17,6 +17,7 @@ import transformers
 
 import batches
 
+pytestmark = pytest.mark.slow
 PAGE = (jobs.ROOT / "docs/forking.md").read_text()
 
 
@@ -82,7 +83,6 @@ def plain_loop(pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(mode
     return history
 
 
-@pytest.mark.slow
 def test_the_first_command_works_as_typed(model_dir, tmp_path):
     for path in jobs.ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
@@ -95,7 +95,6 @@ def test_the_first_command_works_as_typed(model_dir, tmp_path):
     assert len(jobs.records(tmp_path / "runs/mine")) == 5
 
 
-@pytest.mark.slow
 def test_a_z_loss(model_dir, chats, packed, tmp_path, monkeypatch):
     def z_loss(number, ids, logits, scored, targets):
         return F.cross_entropy(logits, targets, reduction="none") + 0.1 * logits.logsumexp(-1) ** 2
@@ -105,7 +104,6 @@ def test_a_z_loss(model_dir, chats, packed, tmp_path, monkeypatch):
     assert got == pytest.approx(plain_loop(pairs_of(packed), z_loss), rel=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("more", [["--train_on", "all"], ["--attention", "stock"]], ids=["shared targets", "stock"])
 def test_a_weight_for_each_example(model_dir, chats, tmp_path, monkeypatch, more):
     with open(chats[1]) as lines:
@@ -123,7 +121,6 @@ def test_a_weight_for_each_example(model_dir, chats, tmp_path, monkeypatch, more
     assert got == pytest.approx(plain_loop(pairs_of(rows), weighted), rel=1e-5)
 
 
-@pytest.mark.slow
 def test_distillation_from_a_larger_teacher(model_dir, chats, packed, tmp_path, monkeypatch):
     teacher = tiny.model("gemma2", hidden_size=64).eval()
 
@@ -138,7 +135,6 @@ def test_distillation_from_a_larger_teacher(model_dir, chats, packed, tmp_path, 
     assert jobs.weights(tmp_path / "run").keys() == jobs.weights(model_dir).keys()  # the teacher is not saved
 
 
-@pytest.mark.slow
 def test_muon(model_dir, chats, packed, tmp_path, monkeypatch):
     def optimizers(model):
         matrices = [p for p in model.model.layers.parameters() if p.dim() == 2]

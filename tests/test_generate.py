@@ -162,6 +162,7 @@ def test_a_chat_remembers_until_told_to_forget(model_dir, capsys, monkeypatch):
     assert capsys.readouterr().out == "".join(reply + "\n" for reply in replies)
 
 
+@pytest.mark.slow
 def test_a_chat_with_a_plain_text_model_continues_each_line(tmp_path, capsys, monkeypatch):
     folder = tiny.save(tmp_path, **LIVELY)
     (tmp_path / "chat_template.jinja").unlink()
@@ -182,6 +183,7 @@ def test_a_models_own_sampling_defaults_are_named_and_unused(tmp_path, capsys):
     assert "temperature=9.0" in printed.err
 
 
+@pytest.mark.slow
 def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
     def texts(*flags):
         run(
@@ -272,6 +274,7 @@ def test_precision_reaches_the_model(model_dir, monkeypatch):
     assert seen == [torch.float32, torch.bfloat16]
 
 
+@pytest.mark.slow
 def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
     command = ["--model", model_dir, "--data", str(data), "--temperature", "1", "--metrics", "dist", *SHORT]
     command += ["--precision", "fp32"]
@@ -286,6 +289,7 @@ def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
     assert done.stdout.count("dist_1") == 1
 
 
+@pytest.mark.slow
 def test_diffusion_gives_a_line_and_a_row_for_each_step_count(diffusion_dir, data, out, tmp_path, capsys):
     command = ["--model", diffusion_dir, "--data", data, "--top_p", 0.9, *SHORT, "--num_inference_diffusion_steps"]
     run(*command, 1, 3, "--output_file", out, "--metrics", "dist")

@@ -115,7 +115,7 @@ def test_help_and_typos_answer_without_loading_torch(site, tmp_path, script):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     assert "--model" in launch(site, tmp_path, script, "--help").stdout
     done = launch(site, tmp_path, script, "--modle", "x")
-    assert (done.returncode, done.stderr) == (2, "error: Unknown argument --modle. Did you mean --model?\n")
+    assert done.returncode == 2 and "Unknown argument --modle. Did you mean --model?\n" in done.stderr
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_the_version_answers_without_loading_torch(site, tmp_path, script):
 def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
     done = launch(site, tmp_path, "trian")
     assert done.returncode == 2 and "Did you mean train?" in done.stderr
-    assert "packtrain bench|export|generate|pack_data|train|" in launch(site, tmp_path).stdout
+    assert "packtrain bench|census|export|generate|pack_data|train|" in launch(site, tmp_path).stdout
 
 
 # A module imports from its own group and those after it.

@@ -43,6 +43,7 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, targets, sto
     check(stock, *fast(adapter()), pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi"])  # tied; and untied, with a bias
 def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tmp_path):
     base, run = tiny.save(tmp_path / "base", family), tmp_path / "run"
@@ -68,6 +69,7 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
         jobs.run("--model", run, *flags, "--output_dir", tmp_path / "other", "--lora_rank", 4)
 
 
+@pytest.mark.slow
 def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp_path, monkeypatch):
     seen, build = set(), train.build_optimizer
     monkeypatch.setattr(
@@ -81,6 +83,7 @@ def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp
     assert seen == {(True, torch.float32), (False, torch.bfloat16)}
 
 
+@pytest.mark.slow
 def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
     model = tiny.model("mistral")
     model.lm_head.weight.data[2:6] = 0  # as base models leave their chat tokens
@@ -140,6 +143,7 @@ def test_a_resumed_run_keeps_the_token_rows_that_it_began_with(tmp_path, monkeyp
     jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
 @pytest.mark.parametrize(
     "options",

@@ -127,6 +127,7 @@ def weighed(data, name="weight"):
     return {(s, i): x for row in rows for s, i, x in zip(row["source_ids"], row["example_ids"], row[name], strict=True)}
 
 
+@pytest.mark.slow
 def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_folders(tmp_path, pack, capsys):
     records = [record | {"weight": i / 4, "Score": str(-i)} for i, record in enumerate(pairs(30))]
     flags = ["--split", "8,1,1", "--extra_columns", "weight", "score"]
@@ -148,6 +149,7 @@ def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_
     assert "unread key 'weight' in every row" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_extra_columns_that_are_not_there_are_refused(tmp_path, pack):
     for value in ({}, {"w": None}, {"w": "heavy"}, {"w": [1]}, {"w": 1e39}):
         with pytest.raises(UserError, match=r"line 2: 'w' (is missing|must be a finite number)"):

@@ -10,6 +10,7 @@ import torch
 
 import patches
 
+pytestmark = pytest.mark.slow
 TENSOR, PIPELINE = ["--tensor_parallel", 2], ["--pipeline_parallel", 2]
 LORA = ["--use_lora", "--lora_rank", 4, "--added_tokens", "yes"]
 QLORA = [*LORA, "--load_in_4bit"]

@@ -206,6 +206,7 @@ def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=to
     return max(tiny.error(got, expected), tiny.error(*gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", pytest.param("flex", marks=pytest.mark.slow), "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
 def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
@@ -264,6 +265,7 @@ def no_key_gradient(q, k, v, **options):
 DROPOUT = {"attention_dropout": 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "family", "changes", "kernel", "notice"),
     [

@@ -125,6 +125,7 @@ def test_what_would_mean_something_else_here_is_said(tmp_path, theirs, said):
     assert said in problems(tmp_path, BASE | theirs)
 
 
+@pytest.mark.slow
 def test_a_name_means_what_it_means_to_this_script(tmp_path):
     dpo = BASE | {"stage": "dpo", "pref_beta": 0.2}
     assert parse(tmp_path, dpo, cls=train_dpo.Args).beta == 0.2

@@ -122,6 +122,7 @@ def test_long_and_equal_pairs_are_cut_alike_or_dropped_and_counted(tmp_path, cap
         read(tmp_path, records, "--max_seq_length", 12, "--overlong", "error")
 
 
+@pytest.mark.slow
 def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model_dir, capsys):
     records = [PAIR | {"prompt": f"q{i}", "w": i} for i in range(10)]
     flags, folder = ["--split", "8,2", "--extra_columns", "w", "--max_seq_length", 40], tmp_path / "packed"
@@ -145,6 +146,7 @@ def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model
 TEXT = st.text("ab", min_size=1, max_size=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.tuples(TEXT, TEXT, TEXT), min_size=1, max_size=12), st.integers(1, 3), st.integers(0, 2))
 def test_rows_ranks_and_passes_keep_each_pair_whole_and_once(triples, ranks, way):

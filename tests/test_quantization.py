@@ -145,6 +145,7 @@ def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weig
     assert test_whole_way.generated(run) == test_whole_way.generated_by_stock(merged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", NF4), ("gpt2", {"bnb_4bit_quant_type": "fp4", "llm_int8_skip_modules": ["c_fc", "lm_head"]})],
@@ -220,6 +221,7 @@ def test_a_format_that_cannot_be_trained_is_dequantized(family, encode, settings
         assert "quantization_config" not in (tmp_path / name / "config.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gptq", "awq", "gguf"])
 def test_other_formats_are_refused_with_what_to_use(method, model_dir, chats, tmp_path):
     folder = shutil.copytree(model_dir, tmp_path / "model")
@@ -230,6 +232,7 @@ def test_other_formats_are_refused_with_what_to_use(method, model_dir, chats, tm
         jobs.run("--model", folder, *chats, "--use_lora", "--dry_run")
 
 
+@pytest.mark.slow
 def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir, chats, tmp_path, monkeypatch):
     flags = ["--model", model_dir, "--load_in_4bit", "--output_dir", tmp_path / "new"]
     for script, more, message in [

@@ -79,6 +79,7 @@ def test_arrow_containers_and_zstd(tmp_path):
 CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1), st.sampled_from(",;\t"), st.integers(20, 60))
 def test_any_text_survives_any_container(tmp_path_factory, rows, delimiter, block):
     folder, expected = tmp_path_factory.mktemp("any"), [{"source": a, "target": b} for a, b in rows]

@@ -9,6 +9,7 @@ import pytest
 import cli
 import generate
 
+pytestmark = pytest.mark.slow
 RUN = "--max_seq_length 96 --global_batch_size 2 --max_steps 4 --save_steps 2 --learning_rate 1e-2 --precision fp32"
 # Each was stopped after step 2. expected.json has the losses of the unbroken runs.
 RUNS = {
@@ -50,7 +51,6 @@ def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
         assert json.loads((stored / "out.jsonl").read_text())["completion"] == SAMPLES[name]
 
 
-@pytest.mark.slow
 def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(stored):
     shutil.copytree(jobs.ROOT / "tests/stored/v1-quantized", "quantized")
     flags = (
@@ -68,7 +68,6 @@ def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(
     assert scores[0] == scores[1] != jobs.run("--model", "quantized/checkpoint-2", *scored, "--load_in_4bit", "false")
 
 
-@pytest.mark.slow
 def test_a_half_deleted_checkpoint_is_passed_over_and_pruned(stored):
     old = shutil.copytree(stored / "lora/checkpoint-2", stored / "lora/checkpoint-1")
     (old / "adapter_config.json").unlink()
@@ -78,7 +77,6 @@ def test_a_half_deleted_checkpoint_is_passed_over_and_pruned(stored):
     assert not old.exists()
 
 
-@pytest.mark.slow
 def test_a_run_that_lists_its_logs_resumes_and_is_overwritten(stored):
     """The "full" run again, with --logging_steps 4 and the keys that later releases added to version 1."""
     shutil.copytree(jobs.ROOT / "tests/stored/v1-listed", "listed")

@@ -92,6 +92,7 @@ def at_inference(using, messages):
             return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_template_of_trl(name):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
@@ -142,6 +143,7 @@ def test_every_template_of_trl(name):
         assert ("hmm" in runs[1][0]) != ("the template leaves out earlier reasoning" in outcome.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))

@@ -22,6 +22,8 @@ import train
 import vocabulary
 from cli import UserError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flags(model_dir, chats, tmp_path):

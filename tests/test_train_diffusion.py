@@ -23,6 +23,7 @@ import vocabulary
 from diffusion_arguments import Settings
 from prompts import Prompt
 
+pytestmark = pytest.mark.slow
 MEAN = "--self_condition logits_mean"
 
 

@@ -19,6 +19,7 @@ import vocabulary
 from arguments import ModelArguments
 from cli import UserError
 
+pytestmark = pytest.mark.slow
 TEXT = {
     "vocab_size": 272, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
     "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256,
@@ -150,7 +151,6 @@ def generated_by_stock(model):
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("use_lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_goes_the_whole_way(family, use_lora, chats, tmp_path):
@@ -181,7 +181,6 @@ def test_a_family_goes_the_whole_way(family, use_lora, chats, tmp_path):
         assert towers and all(torch.equal(before[name], after[name]) for name in towers)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys):
     flags = ["--model", save(tmp_path / "base", family), *chats, "--use_lora", "--lora_rank", 2]
@@ -200,7 +199,6 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
         jobs.run(*flags, "--dry_run", "--lora_target_parameters", "expert")
 
 
-@pytest.mark.slow
 def test_new_tokens_get_trained_rows_in_each_of_gemma_4s_tables(chats, tmp_path):
     new = [f"<{number}>" for number in range(10)] + ["yes"]  # one more than the spare rows
     flags = ["--model", save(tmp_path / "base", "gemma4"), *chats, "--use_lora", "--added_tokens", *new]
