@@ -91,11 +91,15 @@ class Sampler:
             logits = self._logits([texts[row] for row in open_places], list(open_places.values()))
             for (row, places), own in zip(open_places.items(), logits, strict=True):
                 tokens, confidence = self._propose(own, generators[row])
+                # The fill is the easiest part. Revealed first, it would grow from the right and cut the reply short.
+                ends = np.isin(tokens, self.specials.stops)
+                rank = confidence - (ends & ~ends.all())
                 if (threshold := self.args.confidence_threshold) is None:
                     count = counts[row][step]
                 else:
-                    count = max(1, int((confidence > threshold).sum()))
-                rank = generators[row].random(len(places)) if self.args.unmask_order == "random" else confidence
+                    count = max(1, int((rank > threshold).sum()))
+                if self.args.unmask_order == "random":
+                    rank = generators[row].random(len(places))
                 chosen = np.argsort(-rank, kind="stable")[:count]
                 texts[row][places[chosen]] = tokens[chosen]
             if watch:

@@ -192,6 +192,20 @@ def test_a_padded_batch_unmasks_as_a_plain_loop_does(family, options):
     assert sampler.complete(prompts, 4, seeds=[0, 1, 2]) == expected and any(expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"confidence_threshold": 0.9}], ids=str)
+def test_end_tokens_wait_for_the_words_however_sure_they_are(options, monkeypatch):
+    tokenizer, drafts = tiny.tokenizer(), []
+    sampler, word = (
+        unmasking.Sampler(build("bert"), tokenizer, args=UnmaskingArguments(**options)),
+        tokenizer.vocab["a"],
+    )
+    logits = torch.zeros(9, tiny.VOCAB)
+    logits[1:3, word], logits[3:, tokenizer.eos_token_id] = torch.tensor([4.0, 5.0]), 20
+    monkeypatch.setattr(sampler, "_logits", lambda texts, places: [logits[places[0]]])
+    texts = sampler.complete([Prompt("", [0])], 8, seeds=[0], watch=lambda *view: drafts.append(view[2][0]))
+    assert texts == ["aa"] and drafts[:2] == ["░a░░░░░░", "aa░░░░░░"] and len(drafts) == (3 if options else 8)
+
+
 def test_draws_depend_on_the_seed_alone_and_the_live_view_shows_the_masks():
     tokenizer, views = tiny.tokenizer(), []
     prompts = [Prompt("", tokenizer.encode(text)) for text in ("a", "a longer one", "a")]
