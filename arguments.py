@@ -127,7 +127,7 @@ class RunArguments(MetricArguments, ModelArguments):
     profile: bool = False  # trace the second step into the run folder, and print its top operators
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     max_eval_generations: int = 64  # how many prompts --metrics scores at each evaluation
-    generation_max_length: int = 256  # the most new tokens for each of them
+    generation_max_length: int = 256  # the most new tokens for each (in diffusion, 256 means the trained length)
     save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
     save_total_limit: int | None = None  # keep only this many checkpoints, and the best
     metric_for_best_model: str | None = None  # keep the best checkpoint by loss or one of --metrics, and end with it
