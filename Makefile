@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
+WORKERS ?= 2
+PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 .PHONY: install demo quick test lint
 
@@ -16,10 +18,10 @@ demo: .venv/.core
 	$(BIN)/python generate.py --model runs/demo $(ASK)
 
 quick: .venv/.dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
+import functools
 import importlib
 import inspect
 import io
@@ -329,13 +330,15 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
     group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
+_source = functools.cache(inspect.getsource)  # each call parses a whole file
+
+
 def _remarks(cls: type[Arguments]) -> dict[str, str]:
     """Each field's trailing comment. One that is declared again without a comment keeps its base's."""
     remarks: dict[str, str] = {}
     for owner in reversed(cls.__mro__):
         with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
-            source = inspect.getsource(owner)
-            remarks.update(re.findall(r"^    (\w+): .*?  # (.*)$", source, flags=re.MULTILINE))
+            remarks.update(re.findall(r"^    (\w+): .*?  # (.*)$", _source(owner), flags=re.MULTILINE))
     return remarks
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 
@@ -8,6 +9,12 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+gc.set_threshold(100_000)  # torch and transformers are a million objects, and searching them for cycles is slow
+
+
+def pytest_runtest_teardown():
+    gc.collect()
+    gc.freeze()  # what is left are modules and caches, which no later search need visit
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,12 +1,13 @@
-"""Whole runs for tests: in this process, or many in one torchrun job, since starting processes is the slow part."""
+"""Whole runs for tests: in this process, or many in one job of several processes."""
 
 import importlib
 import json
+import multiprocessing.connection
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -53,23 +54,42 @@ def torchrun(processes, *options):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(processes), *meeting, *options]
 
 
+def start(log, function, *args):
+    """Call it in a new process, which is forked from one that has imported the libraries. Its output goes to `log`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    process = context.Process(target=_logging_to, args=(log, function, *args))
+    with mock.patch.dict(os.environ, ENV, PYTHONPATH=os.pathsep.join([str(ROOT / "tests"), ENV["PYTHONPATH"]])):
+        process.start()
+    return process
+
+
+def _logging_to(log, function, *args):
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    function(*args)
+
+
 def launch(folder, jobs, processes, nodes=1):
     """Run each list of flags in turn. Returns each one's error message or None; with a card, each rank's report."""
-    plan = Path(folder, f"jobs-{processes}x{nodes}.json")
-    plan.write_text(json.dumps(jobs, default=str))
-    command = torchrun(processes, "--nnodes", str(nodes))
-    with plan.with_suffix(".log").open("w") as log:
-        agents = [
-            subprocess.Popen([*command, "--node_rank", str(node), __file__, plan], env=ENV, stdout=log, stderr=log)
-            for node in range(nodes)
-        ]
-        try:
-            codes = [agent.wait(timeout=600) for agent in agents]
-        finally:
-            for agent in agents:
-                agent.kill()
-    assert not any(codes), plan.with_suffix(".log").read_text().partition("Traceback")[2][:6000]
-    return json.loads(plan.with_suffix(".out").read_text())
+    log, port = Path(folder, f"jobs-{processes}x{nodes}.log"), free_port()
+    jobs, size = json.loads(json.dumps(jobs, default=str)), processes * nodes
+    ranks = []
+    for rank in range(size):
+        env = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % processes, "LOCAL_WORLD_SIZE": processes}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}  # as torchrun sets them
+        ranks.append(start(log, _be_a_rank, env, jobs, log.with_suffix(".out")))
+    try:
+        waiting = ranks
+        while waiting and not any(rank.exitcode for rank in ranks):
+            assert multiprocessing.connection.wait([rank.sentinel for rank in waiting], timeout=600), "it hangs"
+            waiting = [rank for rank in ranks if rank.is_alive()]
+        assert not any(rank.exitcode for rank in ranks), log.read_text().partition("Traceback")[2][:6000]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return json.loads(log.with_suffix(".out").read_text())
 
 
 class Stopped(Exception):
@@ -78,8 +98,6 @@ class Stopped(Exception):
 
 def stopping_after(step):
     """A patch that ends a run as a crash would, just after that step's checkpoint."""
-    from unittest import mock
-
     import runs
 
     save = runs.Run.save_if_due
@@ -94,8 +112,6 @@ def stopping_after(step):
 
 def keeping_texts():
     """A patch that writes the texts which --metrics scores to OUTPUT_DIR.texts, a line for each evaluation."""
-    from unittest import mock
-
     import metrics
 
     score = metrics.score
@@ -109,14 +125,13 @@ def keeping_texts():
     return mock.patch.object(metrics, "score", keep_and_score)
 
 
-if __name__ == "__main__":
+def _be_a_rank(env, jobs, result):
     import card
     import torch.distributed as dist
 
     import cli
-    import progress
 
-    progress._plot = lambda records, path: None  # as conftest.py does
+    os.environ.update({name: str(value) for name, value in env.items()})
     dist.init_process_group("gloo")
 
     def dist_gather(value):
@@ -125,7 +140,7 @@ if __name__ == "__main__":
         return values
 
     errors = {}
-    for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
+    for name, job in jobs.items():
         job = job if isinstance(job, dict) else {"flags": job}
         try:
             pretending = card.pretending(**job.get("card", {"on": False}))
@@ -135,5 +150,5 @@ if __name__ == "__main__":
         except (cli.UserError, Stopped) as error:
             errors[name] = str(error)
     if dist.get_rank() == 0:
-        Path(sys.argv[1]).with_suffix(".out").write_text(json.dumps(errors))
+        result.write_text(json.dumps(errors))
     dist.destroy_process_group()

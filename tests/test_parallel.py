@@ -1,4 +1,4 @@
-"""Every layout trains the model that one process trains. One torchrun job for each number of processes."""
+"""Every layout trains the model that one process trains. One job for each number of processes."""
 
 import json
 import shutil

@@ -1,6 +1,7 @@
 """Checkpoints and faults: a run that is stopped, killed or starved of disk carries on as if it never had been."""
 
 import errno
+import functools
 import json
 import os
 import pickle
@@ -311,11 +312,11 @@ def test_ctrl_c_in_the_middle_of_a_step_saves_the_one_before(base, tmp_path, mon
 KILLS = int(os.environ.get("PACKTRAIN_KILLS", 2))
 
 
-def wait_for_step(process, folder, step):
+def wait_for_step(alive, folder, step):
     """Until the log shows that step, written by this process and not by the one before."""
     log, started = folder / "metrics.jsonl", time.time()
     while not (log.exists() and log.stat().st_mtime > started and f'"step": {step},' in log.read_text()):
-        assert process.poll() is None and time.time() < started + 300, (folder.parent / "output").read_text()
+        assert alive() and time.time() < started + 300, (folder.parent / "output").read_text()
         time.sleep(0.005)
 
 
@@ -324,18 +325,16 @@ def test_killed_at_random_moments(base, tmp_path, script):
     """PACKTRAIN_KILLS=20 gives the long form. Saving takes most of a tiny step, so most kills land in a save."""
     flags = [*base[0], "--max_steps", 3 * KILLS + 6, "--save_steps", 1, "--save_total_limit", 2]
     flags += ["--max_target_length", 40, "--self_condition", "logits_mean"] if script == "train_diffusion" else []
-    command, chance = [sys.executable, jobs.ROOT / f"{script}.py", *map(str, flags)], random.Random(0)
+    command, chance = functools.partial(jobs.run, script=script), random.Random(0)
     for kill in range(KILLS):
-        with (tmp_path / "output").open("w") as output:
-            process = subprocess.Popen(
-                [*command, "--output_dir", tmp_path / "run"], env=jobs.ENV, stdout=output, stderr=output
-            )
+        process = jobs.start(tmp_path / "output", command, *flags, "--output_dir", tmp_path / "run")
         try:
-            wait_for_step(process, tmp_path / "run", 3 * kill + 3)
+            wait_for_step(process.is_alive, tmp_path / "run", 3 * kill + 3)
             time.sleep(chance.uniform(0, 0.12))
         finally:
             process.kill()
-        assert process.wait() == -signal.SIGKILL
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
     for name in ("run", "unbroken"):
         jobs.run(*flags, "--output_dir", tmp_path / name, script=script)
     assert_unbroken(tmp_path / "run", tmp_path / "unbroken")
@@ -351,9 +350,9 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
             [*map(str, command), "--overwrite_output_dir"], env=jobs.ENV, stdout=output, stderr=output
         )
     try:
-        wait_for_step(agent, folder, 6)
+        wait_for_step(lambda: agent.poll() is None, folder, 6)
         psutil.Process(agent.pid).children()[-1].kill()
-        wait_for_step(agent, folder, 14)
+        wait_for_step(lambda: agent.poll() is None, folder, 14)
         agent.terminate()
         agent.wait(60)
     finally:
