@@ -9,7 +9,13 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or from vector code, which takes long to compile
 gc.set_threshold(100_000)  # torch and transformers are a million objects, and searching them for cycles is slow
+
+
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that the workers end together."""
+    items.sort(key=lambda item: not item.getparent(pytest.Module).get_closest_marker("slow"))
 
 
 def pytest_runtest_teardown():

@@ -4,6 +4,7 @@ import importlib
 import json
 import multiprocessing.connection
 import os
+import runpy
 import socket
 import sys
 from pathlib import Path
@@ -23,6 +24,12 @@ def run(*flags, script="train"):
 
     module = importlib.import_module(script)
     return module.main(cli.parse(module.Args, list(map(str, flags))))
+
+
+def as_script(script, *flags):
+    """What `python SCRIPT.py FLAGS` does, for start()."""
+    sys.argv = [str(ROOT / f"{script}.py"), *map(str, flags)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def records(folder, split=None):

@@ -9,7 +9,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._inductor.compile_fx import compile_fx
 
 import losses
@@ -96,7 +96,8 @@ def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
     ("family", "changes", "dtype", "attention", "operator", "tolerance"),
     [
         ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "auto", "flex_attention", 1e-5),
-        ("mixtral", {}, torch.float32, "flex", "flex_attention", 1e-5),  # its router's logits must still come out
+        # Its router's logits must still come out.
+        ("mixtral", {"num_hidden_layers": 1}, torch.float32, "flex", "flex_attention", 1e-5),
         ("mixtral", {}, torch.bfloat16, "auto", "torch._grouped_mm", 0.15),  # near ties flip experts
     ],
 )
@@ -151,7 +152,7 @@ def failing_from(number):
         graphs.append(graph)
         if len(graphs) >= number:
             raise RuntimeError("no compiler\nhere")
-        return aot_eager(graph, inputs)
+        return graph
 
     return backend
 

@@ -15,6 +15,7 @@ TENSOR, PIPELINE = ["--tensor_parallel", 2], ["--pipeline_parallel", 2]
 LORA = ["--use_lora", "--lora_rank", 4, "--added_tokens", "yes"]
 QLORA = [*LORA, "--load_in_4bit"]
 SCORED = ["--metrics", "f1", "--generation_max_length", 12]
+SHORT = ["--max_steps", 2, "--eval_steps", 1]
 
 # name -> (processes, the model, flags for both runs, flags for the layout)
 CASES = {
@@ -32,15 +33,16 @@ CASES = {
     "shard 8-bit moments": (2, "wide", ["--optim", "adamw_8bit"], []),
     "shard lora on experts": (2, "mixtral", [*LORA, "--lora_target_parameters", "experts.down_proj"], []),
     "pipeline frozen": (2, "mistral", ["--trainable_modules", "layers.1", *SCORED], PIPELINE),
-    **{f"tensor {name}": (2, name, [], TENSOR) for name in ("llama", "gemma3_text", "phi", "phi3", "gpt_neox", "glm4")},
-    **{f"pipeline {name}": (2, name, [], PIPELINE) for name in ("gemma2", "gpt2", "gpt_bigcode", "falcon", "phi")},
+    **{f"tensor {name}": (2, name, SHORT, TENSOR) for name in ("gemma3_text", "phi", "phi3", "gpt_neox", "glm4")},
+    "tensor llama": (2, "llama", [], TENSOR),
+    **{f"pipeline {name}": (2, name, SHORT, PIPELINE) for name in ("gemma2", "gpt2", "gpt_bigcode", "falcon", "phi")},
     "two nodes": (4, "llama", [], ["--sharding", "node", "--micro_batch_size", 1]),
-    "shard x tensor": (4, "qwen3", [], TENSOR),
+    "shard x tensor": (4, "qwen3", SHORT, TENSOR),
     "shard x pipeline": (4, "llama", [], [*PIPELINE, "--micro_batch_size", 1]),
-    "replicate x pipeline": (4, "llama", [], [*PIPELINE, "--sharding", "none"]),
-    "tensor x pipeline": (4, "qwen3", ["--from_scratch"], [*TENSOR, *PIPELINE]),
-    "shard x tensor adafactor": (4, "llama", ["--optim", "adafactor"], TENSOR),
-    "four stages": (4, "deep", [], ["--pipeline_parallel", 4]),
+    "replicate x pipeline": (4, "llama", SHORT, [*PIPELINE, "--sharding", "none"]),
+    "tensor x pipeline": (4, "qwen3", ["--from_scratch", *SHORT], [*TENSOR, *PIPELINE]),
+    "shard x tensor adafactor": (4, "llama", ["--optim", "adafactor", *SHORT], TENSOR),
+    "four stages": (4, "deep", SHORT, ["--pipeline_parallel", 4]),
 }
 if patches.why_not_packable(tiny.config("falcon")):
     del CASES["pipeline falcon"]

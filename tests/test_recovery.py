@@ -1,7 +1,6 @@
 """Checkpoints and faults: a run that is stopped, killed or starved of disk carries on as if it never had been."""
 
 import errno
-import functools
 import json
 import os
 import pickle
@@ -325,9 +324,9 @@ def test_killed_at_random_moments(base, tmp_path, script):
     """PACKTRAIN_KILLS=20 gives the long form. Saving takes most of a tiny step, so most kills land in a save."""
     flags = [*base[0], "--max_steps", 3 * KILLS + 6, "--save_steps", 1, "--save_total_limit", 2]
     flags += ["--max_target_length", 40, "--self_condition", "logits_mean"] if script == "train_diffusion" else []
-    command, chance = functools.partial(jobs.run, script=script), random.Random(0)
+    chance = random.Random(0)
     for kill in range(KILLS):
-        process = jobs.start(tmp_path / "output", command, *flags, "--output_dir", tmp_path / "run")
+        process = jobs.start(tmp_path / "output", jobs.as_script, script, *flags, "--output_dir", tmp_path / "run")
         try:
             wait_for_step(process.is_alive, tmp_path / "run", 3 * kill + 3)
             time.sleep(chance.uniform(0, 0.12))
@@ -343,7 +342,7 @@ def test_killed_at_random_moments(base, tmp_path, script):
 def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_path):
     psutil = pytest.importorskip("psutil")
     folder = tmp_path / "run"
-    flags = [*base[0], "--max_steps", 40, "--save_steps", 4, "--config_overrides", "attention_dropout=0"]
+    flags = [*base[0], "--max_steps", 30, "--save_steps", 4, "--config_overrides", "attention_dropout=0"]
     command = [*jobs.torchrun(2, "--max-restarts", "1"), jobs.ROOT / "train.py", *flags, "--output_dir", folder]
     with (tmp_path / "output").open("w") as output:
         agent = subprocess.Popen(

@@ -4,8 +4,6 @@ import json
 import random
 import signal
 import string
-import subprocess
-import sys
 import time
 
 import jobs
@@ -184,12 +182,12 @@ def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
     flags = f"{MEAN} --use_model cdcd --max_steps 30 --save_steps 2 --save_total_limit 2 --split 9,1 --eval_steps 10"
     train(home, tmp_path / "whole", flags, "dropout", "text")
     given = words(home, tmp_path / "killed", flags, "dropout", "text")
-    command = [sys.executable, train_diffusion.__file__, *given]
-    with subprocess.Popen(command, env=jobs.ENV, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/checkpoint-1[0-9]")):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and not (tmp_path / "killed/checkpoint-30").exists()
+    process = jobs.start(tmp_path / "output", jobs.as_script, "train_diffusion", *given)
+    while process.is_alive() and not list(tmp_path.glob("killed/checkpoint-1[0-9]")):
+        time.sleep(0.01)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not (tmp_path / "killed/checkpoint-30").exists()
     log = train(home, tmp_path / "killed", flags, "dropout", "text")
     assert f"Resuming from {tmp_path / 'killed'}" in capsys.readouterr().out
     assert [record["step"] for record in log if "loss" in record] == list(range(1, 31))
