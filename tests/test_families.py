@@ -25,13 +25,15 @@ import twins
 from cli import UserError
 
 ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+# Not on transformers 5.17, whose own loss raises if it is asked for.
+GRANITE_HAS_ROUTER_LOSS = "router_logits" in transformers.GraniteMoeHybridModel._can_record_outputs
 ENCODER = {name: x for name, x in TEXT.items() if name != "head_dim"} | {"is_decoder": True}
 ENCODER |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 CONFIGS = FAMILIES | {
     "llama4": FAMILIES["llama4"] | {"text_config": FAMILIES["llama4"]["text_config"] | {"floor_scale": 4}},
     "qwen3_moe": FAMILIES["qwen3_moe"] | ROUTER,
     "gpt_oss": FAMILIES["gpt_oss"] | ROUTER,
-    "granitemoehybrid": FAMILIES["granitemoehybrid"] | ROUTER,
+    "granitemoehybrid": FAMILIES["granitemoehybrid"] | (ROUTER if GRANITE_HAS_ROUTER_LOSS else {}),
     "deepseek_v3": FAMILIES["deepseek_v3"] | {"v_head_dim": 12},
     # One for each mechanism that those leave out.
     "nemotron": TEXT,  # passes attention no arguments
@@ -252,7 +254,9 @@ def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
 
 @pytest.mark.slow
 def test_the_census_writes_its_list_and_replaces_nothing_else(tmp_path):
-    jobs.run("--model_types", "olmo2", "doge", "bloom", "--output_file", tmp_path / "census.md", script="census")
+    jobs.run(
+        "--model_types", "olmo2", "deepseek_v32", "bloom", "--output_file", tmp_path / "census.md", script="census"
+    )
     text = (tmp_path / "census.md").read_text()
     assert "2 of 3 model types" in text and "## Packed: 1\n\nolmo2" in text and "| bloom | " in text
     (tmp_path / "notes.md").write_text("mine")
