@@ -96,8 +96,7 @@ def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
     ("family", "changes", "dtype", "attention", "operator", "tolerance"),
     [
         ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "auto", "flex_attention", 1e-5),
-        # Its router's logits must still come out.
-        ("mixtral", {"num_hidden_layers": 1}, torch.float32, "flex", "flex_attention", 1e-5),
+        ("mixtral", {}, torch.float32, "flex", "flex_attention", 1e-5),  # its router's logits must still come out
         ("mixtral", {}, torch.bfloat16, "auto", "torch._grouped_mm", 0.15),  # near ties flip experts
     ],
 )
