@@ -5,7 +5,7 @@ ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
 WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo quick test lint
+.PHONY: install demo quick test oldest gpu lint
 
 install: .venv/.core
 
@@ -23,6 +23,14 @@ quick: .venv/.dev
 test: .venv/.dev
 	$(PYTEST)
 
+# The suite on the oldest versions that pyproject.toml accepts, in an environment of its own.
+oldest: .venv-oldest/.dev
+	$(MAKE) test BIN=.venv-oldest/bin --assume-old=.venv/.dev
+
+# It installs nothing, and needs no network: it uses .venv if there is one, and else the Python in hand.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu_report.py
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,6 +39,12 @@ lint: .venv/.dev
 .venv/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv-oldest/.dev: pyproject.toml constraints.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	grep -vE '^(torch|transformers)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt torch==2.11.0 transformers==5.17.0 -e ".[dev]"
 	touch $@
 
 .venv/.dev: .venv/.core

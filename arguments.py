@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 import cli
 
 __all__ = ["ModelArguments", "RunArguments", "TrainingArguments"]
 
 INTERVALS = ("eval_steps", "save_steps", "logging_steps")
-REFERENCE_METRICS = "exact_match f1 final_number rouge bleu accuracy binary_f1 matthews pearson spearman mauve".split()  # noqa: SIM905
+ACCESS = ("cache_dir", "token", "trust_remote_code", "allow_pickle", "allow_base_change")  # hold for every model
+REFERENCE_METRICS = [
+    "exact_match", "f1", "final_number", "tool_call", "rouge", "bleu", "accuracy", "binary_f1", "matthews", "pearson",
+    "spearman", "mauve",
+]  # fmt: skip
 _METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
 _SCORES = {  # the metrics that give several scores
     "rouge": ["rouge1", "rouge2", "rougeL", "rougeLsum"],
@@ -37,10 +41,21 @@ class Start:
 
     date: str | None = None  # the day that a chat template prints, as YYYY-MM-DD; None is today
     token_rows: list[int] | None = None  # the embedding rows that its adapter trains; None until they are chosen
+    joins_pairs: bool = False  # it began when pairs of strings were always joined, even on a chat model
+    legacy: bool = False  # it began before models had an identity, experts took 4 bits, or --use_lora false merged
+
+
+class _Named(cli.Arguments):  # a class of its own, or __new__ would hide the dataclass's signature
+    named: frozenset[str]  # the flags that were given, even if at their default
+
+    def __new__(cls, *_: object, **flags: object) -> Self:
+        made = super().__new__(cls)
+        made.named = frozenset(flags)
+        return made
 
 
 @dataclass
-class ModelArguments(cli.Arguments):
+class ModelArguments(_Named):
     """Model and tokenizer."""
 
     model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -54,9 +69,12 @@ class ModelArguments(cli.Arguments):
     trust_remote_code: bool = False  # run Python code that comes with the model
     allow_pickle: bool = False  # load weights that are not safetensors, and so could run code
     load_in_4bit: bool | None = field(default=None, kw_only=True)  # frozen layers in NF4 (default: as --model was)
+    allow_base_change: bool = field(default=False, kw_only=True)  # open an adapter although its base has changed
     seed: int = 42  # for everything random
 
     run_start = Start()  # not a flag: runs.guarded() sets it for a run
+    checked = ""  # not a flag: a checkpoint that is known to be whole, so that its files are not summed again
+    from_scratch = False  # a flag only of runs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,7 +116,7 @@ class RunArguments(MetricArguments, ModelArguments):
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     global_batch_size: int = 8  # rows per step, over all processes
-    micro_batch_size: int | None = None  # rows per forward pass (default: as many as pay and fit the memory)
+    micro_batch_size: int | None = None  # rows per micro-batch (default: chosen for speed, within the memory)
 
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     model_type: str | None = None  # from scratch with no --model: an architecture, such as llama
@@ -106,17 +124,21 @@ class RunArguments(MetricArguments, ModelArguments):
     freeze_embedding: bool = False  # don't train the token embeddings
     freeze_model: bool = False  # train only what packtrain adds to the model, and --trainable_modules
     trainable_modules: list[str] = field(default_factory=list)  # train only these, or these beside LoRA: lm_head
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     lora_rank: int = 16  # the adapter's rank
     lora_alpha: float = 32.0  # its update is scaled by alpha / rank
     lora_dropout: float = 0.0  # dropout on its input
-    lora_target_modules: list[str] = field(default_factory=list)  # such as q_proj (default: the layers' linear maps)
+    use_rslora: bool = field(default=False, kw_only=True)  # scale the update by alpha / sqrt(rank) instead
+    use_dora: bool = field(default=False, kw_only=True)  # DoRA: also learn the magnitude of each output's weights
+    lora_target_modules: list[str] = field(default_factory=list)  # such as q_proj (default: all linear layers)
     lora_target_parameters: list[str] = field(default_factory=list, kw_only=True)  # such as experts.down_proj
     merge_lora: bool = False  # end with a plain model in place of the adapter
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # of the arithmetic; trained weights stay float32
-    attention: Literal["auto", "flash", "varlen", "flex", "sdpa", "stock"] = "auto"  # stock: one example at a time
+    attention: Literal["auto", "flash", "varlen", "efficient", "flex", "sdpa", "stock"] = "auto"  # stock: no packing
     gradient_checkpointing: bool | None = None  # recompute layers in the backward pass (default: if a row needs it)
+    tiled_mlp: bool | None = field(default=None, kw_only=True)  # run MLPs on slices of a row (default: if it must)
+    activation_offloading: bool | None = field(default=None, kw_only=True)  # layers' inputs in host memory (likewise)
     compile: bool | None = None  # torch.compile the layers and the loss (default: on CUDA, unless the run is short)
     use_liger_kernel: bool = False  # Liger's Triton norms and MLPs, on CUDA
     sharding: Literal["full", "node", "none"] = "full"  # shard over all processes, within each node, or not at all
@@ -133,6 +155,10 @@ class RunArguments(MetricArguments, ModelArguments):
     metric_for_best_model: str | None = None  # keep the best checkpoint by loss or one of --metrics, and end with it
     archive_url: str | None = None  # copy each checkpoint to this fsspec URL, such as s3://bucket/run
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the final model
+    save_only_model: bool = field(default=False, kw_only=True)  # delete the checkpoints once the run has finished
+
+    script = ""  # not a flag: a script names itself here, so that only it and its copies resume its runs
+    main_score = "loss"  # not a flag: what every validation gives, whatever --metrics says
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,11 +175,11 @@ class RunArguments(MetricArguments, ModelArguments):
                 setattr(self, name, int(every))
         self.trainable_modules = [name for text in self.trainable_modules for name in text.split(",")]
         self.from_scratch = self.from_scratch or self.model_type is not None
-        best = self.metric_for_best_model = self.metric_for_best_model and self.metric_for_best_model.removeprefix(
-            "eval_"
-        )
+        self.use_lora = self.trains_adapter
+        self.metric_for_best_model = self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
+        best = self.metric_for_best_model
         unscored = self.changed("max_eval_generations", "generation_max_length")
-        for wrong, message in [
+        cli.refuse(
             (not self.model and not self.model_type, "Give --model, or --model_type to train from scratch."),
             (self.model and self.model_type, "Give either --model or --model_type."),
             (not (self.output_dir or self.eval_only or self.dry_run), "Give --output_dir, a folder for the run."),
@@ -162,17 +188,31 @@ class RunArguments(MetricArguments, ModelArguments):
             (not 0 <= self.lora_dropout < 1, "--lora_dropout must be at least 0 and below 1."),
             (self.from_scratch and self.use_lora, "--use_lora would leave the weights of --from_scratch random."),
             (self.from_scratch and self.load_in_4bit, "--load_in_4bit is for pretrained weights, not --from_scratch."),
+            (
+                self.activation_offloading and self.gradient_checkpointing is False,
+                "--activation_offloading moves what checkpointing keeps; drop --gradient_checkpointing false.",
+            ),
             (self.use_lora and self.freeze_model, "--use_lora freezes the model already; drop --freeze_model."),
             (self.eval_only and self.overwrite_output_dir, "--eval_only writes no run; drop --overwrite_output_dir."),
             (best and self.eval_only, "--eval_only keeps no checkpoint; drop --metric_for_best_model."),
             (
-                best not in (None, "loss", *score_names(self.metrics)),
+                best not in (None, self.main_score, *score_names(self.metrics)),
                 f"--metrics gives no score called {best}.",
             ),
+            (self.save_only_model and self.eval_only, "--eval_only writes no run; drop --save_only_model."),
             (unscored and not self.metrics, f"{' and '.join(unscored)} would do nothing without --metrics."),
-        ]:
-            if wrong:
-                raise cli.UserError(message)
+        )
+
+    @property
+    def trains_adapter(self) -> bool:
+        """As far as the flags and a local --model tell."""
+        implied = "use_lora" not in self.named and not self.from_scratch
+        return self.use_lora or (implied and Path(str(self.model), "adapter_config.json").is_file())
+
+    @property
+    def rows_per_step(self) -> int:
+        """The most that a step trains on. A script that makes several rows of each in the data overrides this."""
+        return self.global_batch_size
 
     def check_optimizer(self) -> None:
         """For a class that declares the optimizer's flags itself."""
@@ -190,7 +230,7 @@ class TrainingArguments(RunArguments):
     ] = "cosine"  # fmt: skip
     lr_scheduler_kwargs: str | None = None  # its options, as JSON: '{"min_lr_rate": 0.1}' or '{"power": 2}'
     warmup_steps: float = 0.03  # a count, or below 1 a share of all steps, rounded down
-    optim: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"  # see the script's build_optimizer
+    optim: Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"] = "adamw"  # muon: AdamW outside the layers
     adam_beta1: float = 0.9  # the decay of AdamW's mean gradient
     adam_beta2: float = 0.999  # and of its mean square
     adam_epsilon: float = 1e-8  # added to the root of the latter
@@ -205,12 +245,12 @@ class TrainingArguments(RunArguments):
 
     def __post_init__(self) -> None:
         if self.early_stopping_patience is not None and not self.eval_only:
-            self.metric_for_best_model = self.metric_for_best_model or "loss"
+            self.metric_for_best_model = self.metric_for_best_model or self.main_score
         super().__post_init__()
         self._check()
         self.at_least(1, "early_stopping_patience")
         by_epoch, idle = self.eval_strategy == "epoch", self.changed("early_stopping_patience", "eval_on_start")
-        for wrong, message in [
+        cli.refuse(
             (self.eval_strategy == "steps" and not self.eval_steps, "--eval_strategy steps needs --eval_steps."),
             (self.eval_strategy in ("no", "epoch") and self.eval_steps, "--eval_steps needs --eval_strategy steps."),
             (self.save_strategy == "epoch" and self.changed("save_steps"), "--save_steps needs --save_strategy steps."),
@@ -223,18 +263,15 @@ class TrainingArguments(RunArguments):
                 self.lr_scheduler_type == "cosine_with_min_lr" and "min_lr" not in (self.lr_scheduler_kwargs or ""),
                 """--lr_scheduler_type needs its floor, such as --lr_scheduler_kwargs '{"min_lr_rate": 0.1}'""",
             ),
-        ]:
-            if wrong:
-                raise cli.UserError(message)
+        )
 
     def _check(self) -> None:
-        adapter = self.use_lora or Path(self.model, "adapter_config.json").is_file()
         if self.learning_rate is None:
-            self.learning_rate = 6e-4 if self.from_scratch else 2e-4 if adapter else 2e-5
+            self.learning_rate = 6e-4 if self.from_scratch else 2e-4 if self.use_lora else 2e-5
         self.at_least(0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "adam_epsilon")
         if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
             raise cli.UserError("--adam_beta1 and --adam_beta2 must be at least 0 and below 1.")
-        if not self.optim.startswith("adamw") and (unused := self.changed("adam_beta1", "adam_beta2", "adam_epsilon")):
+        if self.optim in ("adafactor", "sgd") and (unused := self.changed("adam_beta1", "adam_beta2", "adam_epsilon")):
             raise cli.UserError(f"{unused[0]} is not for --optim {self.optim}.")
         if self.lr_scheduler_type == "constant" and self.warmup_steps and self.changed("warmup_steps"):
             raise cli.UserError("--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.")

@@ -3,26 +3,30 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
 import numpy as np
 import torch
 
+import cli
 from arguments import RunArguments
 from nets import Batch
 from packing import Row
 from parallel import World
 from patches import PackingCollator, sort_by_prefix
 
-__all__ = ["Batcher", "Step", "ahead", "count_steps", "deal", "rows_per_pass", "split_row", "step_rows", "to_device"]
+__all__ = [
+    "Batcher", "Step", "ahead", "count_steps", "deal", "example", "pack", "rows_per_pass", "split_row", "step_rows",
+    "to_device",
+]  # fmt: skip
 
 _T = TypeVar("_T")
 _PER_TOKEN = ("input_ids", "labels")
 
-# FSDP makes every pass a collective, so a rank that is short of rows runs this one, which supervises nothing.
+# FSDP makes every micro-batch a collective, so a rank that is short of rows runs this one, which supervises nothing.
 _FILLER = {"input_ids": [0, 0], "labels": [-100, -100], "seq_lengths": [2], "example_ids": [0], "source_ids": [0]}
 
 
@@ -43,15 +47,53 @@ def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def rows_per_pass(args: RunArguments, world: World, row_length: int, tokens: int | None = None) -> int:
-    """--micro_batch_size, or as many rows as fill `tokens` while leaving a pipeline two passes a stage."""
-    each = math.ceil(args.global_batch_size / world.data_size)
+    """--micro_batch_size, or as many rows as fill `tokens` while leaving a pipeline two micro-batches a stage."""
+    each = math.ceil(args.rows_per_step / world.data_size)
     most = each if world.pipeline == 1 else each // (2 * world.pipeline)
-    return min(each, args.micro_batch_size or max(1, min(most, (tokens or _pass_tokens(world)) // row_length)))
+    return min(each, args.micro_batch_size or max(1, min(most, (tokens or _usual_tokens(world)) // row_length)))
 
 
-def _pass_tokens(world: World) -> int:
+def _usual_tokens(world: World) -> int:
     """Where nothing is known of the device's memory."""
     return 2048 if world.device.type == "cpu" else 8192
+
+
+def example(input_ids: Sequence[int], labels: Sequence[int], **numbers: float | Sequence[float]) -> Row:
+    """A row of one example. A number goes to batch.columns, and one for each token to batch.per_target."""
+    row = {"input_ids": np.array(input_ids), "labels": np.array(labels), "seq_lengths": np.array([len(input_ids)])}
+    row |= {name: np.atleast_1d(values) for name, values in numbers.items()}
+    if wrong := [name for name, x in row.items() if len(x) != len(input_ids) and (len(x) != 1 or name == "labels")]:
+        raise ValueError(f"An example has {len(input_ids)} tokens and {len(row[wrong[0]])} {wrong[0]}.")
+    return row
+
+
+def pack(examples: Iterable[Row], row_length: int) -> list[Row]:
+    """Rows of these examples, in their order. A row of several, such as a pair, stays together."""
+    rows: list[list[Row]] = []
+    used = math.inf
+    for part in examples:
+        used += len(part["input_ids"])
+        if used > row_length:
+            rows.append([])
+            used = len(part["input_ids"])
+        rows[-1].append(part)
+    return list(map(join, rows))
+
+
+def join(examples: list[Row]) -> Row:
+    return {name: np.concatenate([np.atleast_1d(one[name]) for one in examples]) for name in examples[0]}
+
+
+def shortened(row: Row, start: int, end: int) -> Row:
+    """The row's first four groups of examples, each example cut to the tokens at its two ends."""
+    examples = split_row(row | _numbered(row))
+    groups, kept = [*dict.fromkeys(one["example_ids"][0] for one in examples)][:4], []
+    for one in (one for one in examples if one["example_ids"][0] in groups):
+        length = len(one["input_ids"])
+        places = np.r_[: min(start, length), max(min(start, length), length - end) : length]
+        cut = {name: x[places] for name, x in one.items() if np.shape(x)[:1] == (length,)}
+        kept.append(one | cut | {"seq_lengths": np.array([len(places)])})
+    return join(kept)
 
 
 def deal(rows: list[Row], ranks: int, size: int) -> list[list[list[Row]]]:
@@ -68,12 +110,12 @@ def _rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
     return shares
 
 
-def _equalized(passes: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
-    """Each rank's passes, filled up to the same count."""
-    columns = {name: [0] for name in rows[0]} if rows else {}
+def _equalized(groups: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
+    """Each rank's micro-batches, filled up to the same count."""
+    columns = {name: [0] if _is_column(rows[0], name) else [0, 0] for name in rows[0]} if rows else {}
     filler = {name: np.array(values) for name, values in (columns | _FILLER).items()}
-    count = max(map(len, passes))
-    return [own + [[filler]] * (count - len(own)) for own in passes]
+    count = max(map(len, groups))
+    return [own + [[filler]] * (count - len(own)) for own in groups]
 
 
 @dataclass
@@ -81,7 +123,7 @@ class Step(Generic[_T]):
     batches: list[_T]  # this rank's
     targets: int  # supervised tokens, on all ranks
     tokens: int  # on all ranks, with shared prefixes counted in full
-    size: int = 0  # the rows a pass that it was cut to
+    size: int = 0  # the rows a micro-batch that it was cut to
     recut: Callable[[], "Step[_T]"] | None = None  # the same step at the size that holds now
 
     @property
@@ -97,15 +139,16 @@ class Batcher:
 
     world: World
     collator: PackingCollator
-    size: int  # rows per pass
+    size: int  # rows in a micro-batch
     grow: bool = False  # take more rows than that, when shared prefixes leave room for them
-    one_by_one: bool = False  # one example a pass, for stock attention
-    row_length: int | None = None  # a pass then has the room of `size` full rows
+    one_by_one: bool = False  # one example a micro-batch, for stock attention
+    row_length: int | None = None  # a micro-batch then has the room of `size` full rows
     shared_cost: float = 1 / 16  # the room that a shared token takes: it keeps only a key and a value
+    enough: int | None = field(default=None, kw_only=True)  # tokens after which to cut, where little is shared
 
     def __call__(self, rows: list[Row]) -> Step[Batch]:
         size, separate = self.size, self.collator.block_diag_attn
-        groups = self._passes(rows, size)[self.world.data_rank]
+        groups = self._micro_batches(rows, size)[self.world.data_rank]
         return Step(
             [to_device(self.collate(group), self.world.device) for group in groups],
             targets=sum(int(supervised(row, separate).sum()) for row in rows),
@@ -114,35 +157,46 @@ class Batcher:
             recut=functools.partial(self, rows),
         )
 
-    def _passes(self, rows: list[Row], size: int) -> list[list[list[Row]]]:
+    def _micro_batches(self, rows: list[Row], size: int) -> list[list[list[Row]]]:
         """Every rank's, from lengths alone. So all ranks reach the same count without talking."""
         ranks = self.world.data_size
         if self.one_by_one:
             return deal(self._units(rows), ranks, 1)
         by_rows = deal(rows, ranks, size)
-        if not self.grow or len(by_rows[0]) == 1:
+        # A row that is longer than row_length only says which examples go to one rank.
+        must_cut = self.cuts_short(rows) or any(len(row["input_ids"]) > (self.row_length or math.inf) for row in rows)
+        if not must_cut and (not self.grow or len(by_rows[0]) == 1):
             return by_rows
-        room = size * self.row_length if self.row_length else _pass_tokens(self.world)
+        room = size * self.row_length if self.row_length else _usual_tokens(self.world)
         by_prefix = _equalized([self._by_prefix(share, room) for share in _rank_shares(rows, ranks)], rows)
-        return min(by_prefix, by_rows, key=lambda passes: len(passes[0]))
+        return by_prefix if must_cut else min(by_prefix, by_rows, key=lambda groups: len(groups[0]))
+
+    def cuts_short(self, rows: list[Row]) -> bool:
+        return sum(len(row["input_ids"]) for row in rows[: self.size]) > (self.enough or math.inf)
+
+    def describe(self, rows: list[Row]) -> str:
+        """What a step of these rows holds, for the plan."""
+        examples, tokens = (sum(len(row[name]) for row in rows) for name in ("seq_lengths", "input_ids"))
+        return f"{cli.counted(examples, 'example')} and {tokens:,} tokens"
 
     def _by_prefix(self, rows: list[Row], room: int) -> list[list[Row]]:
-        """Sequences that start alike go together, as many to a pass as there is room for."""
+        """Sequences that start alike go together, as many to a micro-batch as there is room for."""
         sequences = self._units(rows)
         order, prefixes = sort_by_prefix([sequence["input_ids"] for sequence in sequences])
-        passes: list[list[Row]] = []
-        used = math.inf
+        prefixes = prefixes if self.collator.share_prefixes else [0] * len(order)
+        groups: list[list[Row]] = []
+        used, enough = math.inf, self.enough or math.inf
         for index, shared in zip(order, prefixes, strict=False):
             length = len(sequences[index]["input_ids"])
             used += length - shared + shared * self.shared_cost
-            if used > room:  # the first of a pass shares nothing
-                passes.append([])
+            if used > room or (used > enough and shared <= enough / 12):  # the first of a micro-batch shares nothing
+                groups.append([])
                 used = length
-            passes[-1].append(sequences[index])
-        return passes
+            groups[-1].append(sequences[index])
+        return groups
 
     def _units(self, rows: list[Row]) -> list[Row]:
-        """The smallest parts that may go to different passes."""
+        """The smallest parts that may go to different micro-batches."""
         return self._sequences(rows)
 
     def _sequences(self, rows: list[Row]) -> list[Row]:
@@ -176,7 +230,11 @@ class Batcher:
             _, arrays["distinct"], arrays["copies"] = np.unique(pairs, return_index=True, return_inverse=True)
         tensors = {name: torch.tensor(values) for name, values in (arrays | {"at": at}).items()}
         extra = {name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()}
-        return Batch(inputs, columns=extra, **tensors)
+        own = [
+            name for name in sequences[0] if name not in names and all(_is_per_token(row, name) for row in sequences)
+        ]
+        each = {name: torch.tensor(np.concatenate([row[name] for row in sequences])[places]).float() for name in own}
+        return Batch(inputs, columns=extra, per_target=each, **tensors)
 
 
 def _numbered(row: Row) -> Row:
@@ -189,6 +247,11 @@ def _is_column(row: Row, name: str) -> bool:
     """A number for each example. A fork's rows may hold anything else for its own collator."""
     values = np.asarray(row.get(name))
     return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == (len(row["seq_lengths"]),)
+
+
+def _is_per_token(row: Row, name: str) -> bool:
+    values = np.asarray(row.get(name))
+    return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == np.shape(row["input_ids"])
 
 
 def split_row(row: Row) -> list[Row]:

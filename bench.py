@@ -1,10 +1,12 @@
-"""Speed and memory, beside the peers. Each benchmark has its own --help.
+"""Speed and memory, beside the peers. Each benchmark has its own --help, and all are timed by this file.
 
-python bench.py train       training, beside TRL and a plain transformers loop (the default)
+python bench.py train       training and distillation, beside TRL and a plain transformers loop (the default)
 python bench.py loss        the working memory of the loss
 python bench.py data        reading and packing, beside TRL
 python bench.py diffusion   simplex and masked diffusion, beside padded implementations
 python bench.py dpo         preference tuning, beside TRL
+python bench.py generate    sampling, beside transformers and vLLM
+python bench.py grpo        reinforcement learning, beside TRL
 """
 
 import sys
@@ -13,7 +15,7 @@ import cli
 
 __all__ = ["main"]
 
-_BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo")
+_BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo", "generate", "grpo")
 
 
 def main() -> None:
@@ -24,9 +26,202 @@ def main() -> None:
         print(f"packtrain {cli.VERSION}")
         return
     name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in _BENCHMARKS else "train"
-    benchmark = cli.sibling(f"bench_{name}")
-    cli.run(benchmark.main, benchmark.Args)
+    file = cli.sibling("bench_generate" if name == "grpo" else f"bench_{name}")
+    cli.run(*((file.main_grpo, file.GrpoArgs) if name == "grpo" else (file.main, file.Args)))
 
 
 if __name__ == "__main__":
-    main()
+    main()  # --help answers before torch loads
+    sys.exit()
+
+import contextlib
+import io
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+from unittest import mock
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+import measure
+import parallel
+import runs
+
+_T = TypeVar("_T")
+Example = dict[str, list[int]]  # input_ids and labels
+
+# ---------------------------------------------------------------- timing
+
+
+def world_of(precision: str) -> parallel.World:
+    device = parallel.pick_device()
+    return parallel.World(device, parallel.pick_dtype(precision, device))
+
+
+def machine(world: parallel.World) -> str:
+    on_cuda = world.device.type == "cuda"
+    name = torch.cuda.get_device_name() if on_cuda else f"{world.device}, {torch.get_num_threads()} threads"
+    return f"{name}, {world.dtype}"
+
+
+def clock() -> float:
+    if torch.accelerator.current_accelerator(check_available=True):
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = clock()
+    work()
+    return clock() - started
+
+
+def apart(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
+    """function(*args), silently and in a new process. Also returns that process's peak memory in GB."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_silently, function, *args).result()
+
+
+def _silently(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return function(*args), measure.peak_memory_gb(parallel.pick_device()) or math.nan
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cli.say("\n" + "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]))
+
+
+@dataclass
+class Steps:
+    """A contestant's first steps. The very first warms up."""
+
+    seconds: list[float]
+    losses: list[float]
+    norms: list[float]
+    start_up: float  # the seconds until the first had ended
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds[1:])
+
+
+class _Done(Exception):
+    pass
+
+
+def our_steps(script: ModuleType, flags: Sequence[object], steps: int, rate: float, folder: Path) -> Steps:
+    """A training script itself, set up for a long run and stopped after the timed steps."""
+    started, ends, times = clock(), [], []
+
+    def stop_when_done(run: runs.Run) -> None:
+        ends.append(clock())
+        times.append(run.seconds)
+        if run.step > steps:
+            raise _Done
+
+    common = ["--output_dir", folder / "run", "--overwrite_output_dir", "--max_steps", 10**6]
+    common += ["--learning_rate", rate, "--lr_scheduler_type", "constant"]
+    with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
+        script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
+    log = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+
+
+def their_steps(make: Callable[..., transformers.Trainer], steps: int, rate: float, world: parallel.World) -> Steps:
+    """A trainer of TRL's, which make(**the options of its config) builds."""
+    started, begins, ends = clock(), list[float](), list[float]()
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            begins.append(clock())
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(clock())
+
+    options = {"max_steps": steps + 1, "learning_rate": rate, "lr_scheduler_type": "constant", "logging_steps": 1}
+    options |= {"bf16": world.dtype == torch.bfloat16, "fp16": world.dtype == torch.float16}
+    trainer = make(**options, use_cpu=world.device.type == "cpu", save_strategy="no", report_to="none")
+    trainer.add_callback(Timer())
+    trainer.train()
+    log = [line for line in trainer.state.log_history if "grad_norm" in line]
+    times = [end - begin for begin, end in zip(begins, ends, strict=True)]
+    return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+
+
+# ---------------------------------------------------------------- models and work
+
+
+def _config(
+    kind: str, width: int, inner: int, depth: int, heads: tuple[int, int], vocabulary: int, **more: int
+) -> dict:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": vocabulary}
+    sizes |= {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "max_position_embeddings": 8192}
+    return {"model_type": kind, **sizes, **more}
+
+
+SMOLLM2 = _config("llama", 576, 1536, 30, (9, 3), 49152, tie_word_embeddings=True)
+TINYLLAMA = _config("llama", 2048, 5632, 22, (32, 4), 32000)
+_LLAMA_1B = _config("llama", 2048, 8192, 16, (32, 8), 128256, tie_word_embeddings=True)
+_LLAMA_8B = _config("llama", 4096, 14336, 32, (32, 8), 128256)
+_QWEN3 = _config("qwen3", 1024, 3072, 28, (16, 8), 151936, head_dim=128, tie_word_embeddings=True)
+
+
+@dataclass
+class Shape:
+    config: dict
+    work: str = "chats"  # see examples()
+    tokens: int = 65536  # in a step
+    lora: bool = False
+    peer_tokens: int = 16384  # in a micro-batch of the tuned TRL
+
+
+SHAPES = {
+    "llama-1b": Shape(_LLAMA_1B),
+    "llama-1b-text": Shape(_LLAMA_1B, "text"),
+    "llama-1b-tools": Shape(_LLAMA_1B, "tools"),
+    "qwen3-0.6b": Shape(_QWEN3),
+    "smollm2-135m": Shape(SMOLLM2),
+    "llama-8b-lora": Shape(_LLAMA_8B, tokens=32768, lora=True, peer_tokens=8192),
+}
+
+
+def save_random_model(sizes: dict, folder: Path, device: torch.device) -> str:
+    """In bf16, as published models are, with a tokenizer of as many words."""
+    config = transformers.AutoConfig.for_model(**sizes)
+    with device:  # a CPU would take minutes over 8B weights
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(folder)
+    return str(folder)
+
+
+def examples(work: str, tokens: int, row_length: int, vocabulary: int, seed: int) -> list[Example]:
+    """Random tokens in the lengths of some real work, `tokens` of them in all."""
+    random, made = np.random.default_rng(seed), list[Example]()
+    prefix = random.integers(3, vocabulary, row_length * 5 // 16).tolist() if work == "tools" else []
+    while tokens > len(prefix) + 1:
+        length, supervised = {
+            "short": (2 + random.lognormal(5.3, 0.6), 0.5),
+            "chats": (8 + random.lognormal(6, 0.8), 0.6),  # about 520 tokens
+            "text": (row_length, 1.0),
+            "tools": (len(prefix) * random.uniform(1.1, 1.25) + 2, 0.08),  # 85% is one system prompt with schemas
+        }[work]
+        length = min(int(length), tokens, row_length)
+        ids = prefix + random.integers(3, vocabulary, length - len(prefix)).tolist()
+        prompt = int(length * (1 - supervised))
+        made.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+        tokens -= length
+    return made

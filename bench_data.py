@@ -4,18 +4,13 @@ python bench.py data
 python bench.py data --parts speed --chats 5000
 """
 
-import contextlib
-import functools
 import json
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from multiprocessing import active_children, get_context
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +24,7 @@ class Args(ModelArguments):
     """Data benchmark."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer and chat template are used
-    parts: list[Literal["speed", "scale", "plan", "start"]] = field(default_factory=list)  # which to run (default: all)
+    parts: list[Literal["speed", "scale", "turns", "plan", "start"]] = field(default_factory=list)  # (default: all)
     chats: int = 20_000  # made-up chats of about 200 tokens; scale also runs ten times as many
     repeats: int = 2  # of each speed timing; the best counts
     gigabytes: float = 10.0  # the large token file of start; sparse, so it takes no disk
@@ -44,11 +39,14 @@ if __name__ == "__main__":
     cli.parse(Args)
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
+from bench import apart, seconds, table
 from packed_folder import write_packed
 from packing import plan_rows
+from records import Json
 from sources import open_data
+from tokenize_records import Recipe, tokenize_records
+from tokenizing import Tokenizer
 from vocabulary import load_tokenizer
 
 __all__ = ["Args", "main"]
@@ -56,7 +54,7 @@ __all__ = ["Args", "main"]
 _ROW = 2048
 
 
-def _write_chats(path: Path, count: int, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
+def _write_chats(path: Path, count: int, tokenizer: Tokenizer, seed: int) -> None:
     """Words of the vocabulary at Zipf's frequencies; uneven lengths; a quarter of the chats have two exchanges."""
     random = np.random.default_rng(seed)
     words = [text for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]) if text[1:].isalpha()]
@@ -73,15 +71,15 @@ def _write_chats(path: Path, count: int, tokenizer: PreTrainedTokenizerBase, see
             file.write(json.dumps({"messages": [message(*turn) for turn in turns]}) + "\n")
 
 
-def _timed(work: Callable[[Path], int]) -> tuple[float, int]:
-    """Seconds and tokens, with an empty folder for any cache."""
+def _timed(work: Callable[[Path], int], repeats: int = 1) -> tuple[float, int]:
+    """The best seconds, and the count that `work` returns. Each time it gets an empty folder, for any cache."""
+    counts = list[int]()
     with tempfile.TemporaryDirectory() as scratch:
-        start = time.perf_counter()
-        tokens = work(Path(scratch))
-        return time.perf_counter() - start, tokens
+        best = min(seconds(lambda: counts.append(work(Path(tempfile.mkdtemp(dir=scratch))))) for _ in range(repeats))
+    return best, counts[0]
 
 
-def _with_packtrain(path: Path, tokenizer: PreTrainedTokenizerBase, scratch: Path) -> int:
+def _with_packtrain(path: Path, tokenizer: Tokenizer, scratch: Path) -> int:
     """All that pack_data.py does once it has its tokenizer."""
     args = DataArguments(data=[str(path)])
     data = open_data(args, tokenizer, _ROW, len(tokenizer), cache=scratch)
@@ -89,7 +87,7 @@ def _with_packtrain(path: Path, tokenizer: PreTrainedTokenizerBase, scratch: Pat
     return data.tokens["train"]
 
 
-def _with_trl(path: Path, tokenizer: PreTrainedTokenizerBase, workers: int | None, scratch: Path) -> int:
+def _with_trl(path: Path, tokenizer: Tokenizer, workers: int | None, scratch: Path) -> int:
     """Loading the file, and building an SFTTrainer, which tokenizes and packs it. The model is of no size."""
     import datasets
     import pyarrow.compute
@@ -105,7 +103,7 @@ def _with_trl(path: Path, tokenizer: PreTrainedTokenizerBase, workers: int | Non
     return pyarrow.compute.list_value_length(packed.data["input_ids"]).to_numpy().sum()
 
 
-def _speed(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def _speed(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     path = folder / "chats.jsonl"
     _write_chats(path, args.chats, tokenizer, args.seed)
     chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
@@ -113,59 +111,47 @@ def _speed(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None
     assert cli.require("trl", "bench").SFTTrainer  # imported before the clock starts
     ways: dict[str, Callable[[Path], int]] = {
         "bare tokenizer": lambda _: sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])),
-        "TRL": functools.partial(_with_trl, path, tokenizer, None),
-        "TRL, 2 processes": functools.partial(_with_trl, path, tokenizer, 2),
-        "packtrain": functools.partial(_with_packtrain, path, tokenizer),
+        "TRL": partial(_with_trl, path, tokenizer, None),
+        "TRL, 2 processes": partial(_with_trl, path, tokenizer, 2),
+        "packtrain": partial(_with_packtrain, path, tokenizer),
     }
-    rounds = [{name: _timed(way) for name, way in ways.items()} for _ in range(args.repeats)]
-    best = {name: min(results[name] for results in rounds) for name in ways}
-    for name, (seconds, tokens) in best.items():
-        cli.say(f"{name:18} {tokens:,} tokens in {seconds:.1f} s: {tokens / seconds:,.0f} a second")
-    for name in ("TRL", "TRL, 2 processes"):
-        cli.say(f"packtrain is {best[name][0] / best['packtrain'][0]:.2f}× {name}")
+    best = {name: _timed(way, args.repeats) for name, way in ways.items()}
+    ours = best["packtrain"][0]
+    rows = [(name, f"{n:,}", f"{n / time / 1000:,.0f}", f"{time / ours:.2f}×") for name, (time, n) in best.items()]
+    table(["", "tokens", "thousand tokens/s", "packtrain's lead"], rows)
 
 
-def _measure(args: Args, path: Path) -> tuple[float, float, float]:
-    """In a fresh process: seconds, and its and its workers' MB beyond mapped files, before and at the peak. Linux."""
-
-    def resident() -> float:
-        total = 0
-        for pid in ["self", *(child.pid for child in active_children())]:  # a page that they share counts once
-            with contextlib.suppress(OSError, IndexError):
-                total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss_Anon:")[1].split()[0])
-        return total / 1024
-
-    def watch() -> None:
-        while not done.wait(0.5):
-            samples.append(resident())
-
-    tokenizer = load_tokenizer(args)
-    samples, done = [resident()], threading.Event()
-    threading.Thread(target=watch, daemon=True).start()
-    seconds, _ = _timed(functools.partial(_with_packtrain, path, tokenizer))
-    done.set()
-    return seconds, samples[0], max(samples)
-
-
-def _scale(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    path, results = folder / "chats.jsonl", []
+def _scale(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
+    """The memory is that of the main process, its imports included."""
     for count in (args.chats, 10 * args.chats):
-        _write_chats(path, count, tokenizer, args.seed)
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            seconds, before, peak = pool.submit(_measure, args, path).result()
-        cli.say(f"{count:,} chats: {seconds:.1f} s; peak {peak:.0f} MB, from {before:.0f} MB after the imports")
-        results.append(np.array([seconds, peak]))
-    slower, larger = results[1] / results[0]
-    cli.say(f"ten times the data: {slower:.1f}× the time, {larger:.2f}× the memory")
+        _write_chats(path := folder / "chats.jsonl", count, tokenizer, args.seed)
+        (time, _), peak = apart(_timed, partial(_with_packtrain, path, tokenizer))
+        cli.say(f"{count:,} chats: {time:.1f} s, {peak:.2f} GB at the peak")
 
 
-def _plan(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def _turns(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
+    """One long chat, in a row that holds it all; and cut into windows, of which most are too long for a row."""
+
+    def tokenize(turns: int, recipe: Recipe, _: Path) -> int:
+        roles = enumerate(["user", "assistant"] * (turns // 2))
+        chat: Json = [{"role": role, "content": f"This is turn {i}, of a dozen tokens."} for i, role in roles]
+        return sum(len(example.tokens) for example in tokenize_records([("chat", chat)], recipe)[0].examples)
+
+    for exchanges, lengths in {"all": (100, 1000), "multiturn": (400, 4000), "sliding_window": (150,)}.items():
+        row = 1 << 20 if exchanges == "all" else _ROW
+        recipe = Recipe(cli.parse(DataArguments, ["--exchanges", exchanges]), tokenizer, row, len(tokenizer))
+        for turns in lengths:
+            time, tokens = _timed(partial(tokenize, turns, recipe), args.repeats)
+            cli.say(f"--exchanges {exchanges}, a chat of {turns:,} turns: {tokens:,} tokens in {time:.3f} s")
+
+
+def _plan(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     lengths = np.random.default_rng(args.seed).lognormal(5.1, 0.7, 1_000_000).clip(16, _ROW).astype(np.int32)
-    seconds, rows = _timed(lambda _: plan_rows(lengths, _ROW).max() + 1)
-    cli.say(f"planning {len(lengths):,} examples: {seconds:.1f} s, {lengths.sum() / rows / _ROW:.2%} full")
+    time, rows = _timed(lambda _: plan_rows(lengths, _ROW).max() + 1)
+    cli.say(f"planning {len(lengths):,} examples: {time:.1f} s, {lengths.sum() / rows / _ROW:.2%} full")
 
 
-def _start(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def _start(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     """The wall time of a whole train.py run of one step, on a tiny model."""
     tokenizer.save_pretrained(folder / "tokenizer")
     sizes = "hidden_size=16,intermediate_size=16,num_hidden_layers=1,num_attention_heads=1,num_key_value_heads=1"
@@ -176,14 +162,13 @@ def _start(args: Args, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None
             np.random.default_rng(args.seed).integers(0, min(len(tokenizer), 2**16), 500_000, np.uint16).tofile(file)
             file.truncate(int(size) // 2 * 2)
         flags = ["--data", str(path), "--output_dir", str(folder / "run"), "--overwrite_output_dir"]
-        begun = time.perf_counter()
-        subprocess.run(command + flags, check=True, stdout=subprocess.DEVNULL)
-        cli.say(f"one step on a token file of {size / 1e9:g} GB: {time.perf_counter() - begun:.1f} s")
+        time = seconds(partial(subprocess.run, command + flags, check=True, stdout=subprocess.DEVNULL))
+        cli.say(f"one step on a token file of {size / 1e9:g} GB: {time:.1f} s")
 
 
 def main(args: Args) -> None:
     tokenizer = load_tokenizer(args)
-    for name, part in {"speed": _speed, "scale": _scale, "plan": _plan, "start": _start}.items():
+    for name, part in {"speed": _speed, "scale": _scale, "turns": _turns, "plan": _plan, "start": _start}.items():
         if name in args.parts or not args.parts:
             with tempfile.TemporaryDirectory() as folder:
                 part(args, tokenizer, Path(folder))

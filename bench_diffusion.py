@@ -7,7 +7,6 @@ python bench.py diffusion --cases masked --batch_size 8
 import copy
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,6 +49,7 @@ import speedups
 import vocabulary
 from arguments import RunArguments
 from batches import Step
+from bench import seconds
 from denoiser import Denoiser, extend, is_shifted
 from diffusion import alpha_bars, derive_seed, sampling_times
 from diffusion_arguments import DenoiserArguments, MaskedSettings, Settings, store_settings
@@ -122,15 +122,6 @@ def _make_examples(lengths: Any, vocab_size: int) -> list[Example]:
     ]
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    start = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - start
-
-
 def _peak_megabytes(work: Callable[[], object]) -> float:
     """The most that tensors made by the work hold at once."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -158,7 +149,7 @@ def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case
     for self_conditioned in (False, True):
         times: list[list[float]] = [[], []]
         for side in [0, 1] * (repeats + 1):
-            times[side].append(_seconds(partial(step, side, self_conditioned)))
+            times[side].append(seconds(partial(step, side, self_conditioned)))
             optimizers[side].step()
             optimizers[side].zero_grad()
         falls = " and ".join(f"{side[-repeats - 1]:.2f} to {side[-1]:.2f}" for side in seen)
@@ -197,7 +188,7 @@ def _time_masked(stock: PreTrainedModel, examples: list[Example], world: paralle
 
     for number in range(repeats + 1):
         for side in (0, 1):
-            times[side].append(_seconds(partial(take, side, masker(rows, training_mask, str(number)))))
+            times[side].append(seconds(partial(take, side, masker(rows, training_mask, str(number)))))
     _report("masked, uneven rows", times, f"; mean loss {np.mean(seen[0]):.2f} and {np.mean(seen[1]):.2f}")
 
 
@@ -231,7 +222,7 @@ def _compare(args: Args, world: parallel.World) -> None:
                 partial(dense.sample, temperature),
                 partial(denoise, sampler, equal, _SAMPLING_STEPS, temperature, _TOP_P),
             ]
-            times = np.array([[_seconds(side) for side in sides] for _ in range(args.repeats + 1)])
+            times = np.array([[seconds(side) for side in sides] for _ in range(args.repeats + 1)])
             _report(f"sample, {_SAMPLING_STEPS} steps, {name}", times.T.tolist())
     if not cases or "equal" in cases:
         _time_training(stock, denoiser, equal, "equal rows", args.repeats)

@@ -4,12 +4,11 @@ python bench.py loss --vocab_size 256000 --tokens 2048 8192
 """
 
 import types
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from multiprocessing import get_context
 
 import torch
 
+import bench
 import cli
 import losses
 import measure
@@ -27,8 +26,8 @@ class Args(cli.Arguments):
     tokens: list[int] = field(default_factory=lambda: [2048, 8192])  # supervised tokens, a process for each count
 
 
-def _working_memory(args: Args, tokens: int) -> float:
-    """How far the loss and its backward pass raise the peak; that includes the head's gradient."""
+def _peak_before_loss(args: Args, tokens: int) -> float:
+    """Run the loss and its backward pass. What they add to the peak includes the head's gradient."""
     device = parallel.pick_device()
     head = torch.nn.Linear(args.hidden_size, args.vocab_size, bias=False, device=device)
     config = types.SimpleNamespace(model_type="llama", vocab_size=args.vocab_size)
@@ -36,12 +35,12 @@ def _working_memory(args: Args, tokens: int) -> float:
     hidden = torch.randn(tokens, args.hidden_size, device=device, requires_grad=True)
     before = measure.peak_memory_gb(device) or 0
     losses.chunked_loss(model, hidden, torch.randint(args.vocab_size, (tokens,), device=device))[0].backward()
-    return (measure.peak_memory_gb(device) or torch.nan) - before
+    return before
 
 
 def main(args: Args) -> None:
-    cli.say("| tokens | working memory, GB | one float32 copy of the logits, GB |\n| --- | --- | --- |")
+    rows = []
     for tokens in args.tokens:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            gigabytes = process.submit(_working_memory, args, tokens).result()
-        cli.say(f"| {tokens:,} | {gigabytes:.2f} | {tokens * args.vocab_size * 4 / 1e9:.1f} |")
+        before, peak = bench.apart(_peak_before_loss, args, tokens)
+        rows.append([f"{tokens:,}", f"{peak - before:.2f}", f"{tokens * args.vocab_size * 4 / 1e9:.1f}"])
+    bench.table(["tokens", "working memory, GB", "one float32 copy of the logits, GB"], rows)

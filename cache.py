@@ -10,11 +10,10 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import signal
-import struct
 import sys
 import threading
-import zlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
@@ -26,7 +25,7 @@ from tqdm import tqdm
 
 import disk
 from cli import UserError, sibling
-from data_arguments import PREFERENCE, SPLITS, DataArguments
+from data_arguments import SHORTEST, SPLITS, DataArguments, RecordArguments
 from inputs import Source
 from packing import Row, Rows, assign_splits, plan_rows
 from records import Located
@@ -37,22 +36,11 @@ __all__ = ["Part", "open_cached"]
 
 _VERSION = 1
 _CODE = (
-    "records", "inputs", "shapes", "templates", "tokenizing", "tokenize_records", "packing", "cache",
-    "record_fields", "chat_formats",
+    "records", "inputs", "shapes", "chat_formats", "templates", "tokenizing", "tokenize_records", "packing", "cache",
 )  # fmt: skip
-_FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest")
-_EXAMPLE = list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8"], strict=True))
+_FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest", "members")
+_EXAMPLE = list(zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8", "<i4"], strict=True))
 _ARRAYS = ("tokens", "examples", "rows")
-# Flags that change no token: those that these modules declare, and the scripts' own. Any other is in the key.
-_FLAG_MODULES = ("arguments", "diffusion_arguments")
-_SCRIPT_FLAGS = {
-    "output_dir", "overwrite_output_dir", "show", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs",
-    "warmup_steps", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
-    "block_diag_attn", "share_prefixes", "tensor_parallel", "pipeline_parallel", "timestep_embed_lr",
-    "log_generated_texts", "num_inference_diffusion_steps", "compute_eval_loss_with_simplex",
-    "loss_type", "beta", "sft_weight", "simpo_gamma", "ref_model",
-    "eval_draws", "preference",  # the last is keyed for any script
-}  # fmt: skip
 Part = tuple[str, int, Rows]  # a split, a source's number and its rows; without weights, sources share rows
 
 
@@ -61,7 +49,8 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
     folder = root / _key(sources, recipe)
     try:
         with disk.writing(root), filelock.FileLock(f"{folder}.lock"):
-            if not _is_whole(folder):
+            report = disk.read_record(folder / "report.json", checks=dict)
+            if not report or report["checks"] != _checks(folder):
                 disk.delete(folder, ["report.json", *_ARRAYS])  # room for the new ones
                 with disk.aside(folder) as draft:
                     draft.mkdir()
@@ -73,44 +62,48 @@ def open_cached(sources: list[tuple[int, Source]], recipe: Recipe, root: Path) -
     tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
     table = np.memmap(folder / "examples", _entry_type(recipe), "r").view(np.ndarray)
     edges = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
+    damaged = UserError(f"The cached tokens in {folder} are damaged. Delete that folder, and they are made again.")
 
     def read(first: int, index: int) -> Row:
         examples = table[edges[first + index] : edges[first + index + 1]]
         spans = zip(examples["start"].tolist(), examples["length"].tolist(), strict=True)
         pieces = [tokens[start : start + length] for start, length in spans]
         if not pieces or [digest(piece) for piece in pieces] != examples["digest"].tolist():
-            raise UserError(f"The cached tokens in {folder} are damaged. Delete that folder, and they are made again.")
+            raise damaged
         ids, labels = unmark(np.concatenate(pieces))
         columns = {"seq_lengths": "length", "example_ids": "id", "source_ids": "source"}
         row = {"input_ids": ids, "labels": labels} | {k: examples[v].astype(np.int64) for k, v in columns.items()}
         row |= zip(recipe.args.extra_columns, examples["numbers"].T.copy(), strict=False)
-        return _with_sides(row, examples["numbers"][:, -1]) if recipe.args.preference else row
+        if not recipe.sign_column:
+            return row
+        # A group's examples share its id and its numbers. Their signed lengths follow its tokens.
+        spans = zip((examples["start"] + examples["length"]).tolist(), examples["members"].tolist(), strict=True)
+        members = np.concatenate([tokens[end : end + count] for end, count in spans]).astype(np.int64)
+        if np.abs(members).sum() != len(ids):
+            raise damaged
+        row = {name: x if name in ("input_ids", "labels") else x.repeat(examples["members"]) for name, x in row.items()}
+        return row | {"seq_lengths": np.abs(members), recipe.sign_column: np.sign(members).astype(np.float64)}
 
     parts = []
-    for split, source, first, sizes in report["parts"]:
-        parts.append((split, source, Rows(read=functools.partial(read, first), **sizes)))
+    for split, source, first, count, *sizes in report["parts"]:
+        parts.append((split, source, Rows(count, functools.partial(read, first), *sizes)))
     return parts, report
 
 
 def _entry_type(recipe: Recipe) -> np.dtype:
-    """The numbers are --extra_columns, and then in preference data the length of the chosen side."""
-    return np.dtype([*_EXAMPLE, ("numbers", "<f8", (len(recipe.args.extra_columns) + recipe.args.preference,))])
-
-
-def _with_sides(row: Row, chosen_lengths: np.ndarray) -> Row:
-    """Each pair becomes two examples with the same id, the chosen one first. A lone side stays one."""
-    lengths = np.stack([chosen_lengths, row["seq_lengths"] - chosen_lengths], 1).astype(np.int64)
-    entries, sides = np.nonzero(lengths)
-    row = {name: values if name in ("input_ids", "labels") else values[entries] for name, values in row.items()}
-    return row | {"seq_lengths": lengths[entries, sides], PREFERENCE: 1.0 - 2 * sides}
+    """One for each example or group. The numbers are --extra_columns, and then a group's tokens whose sign is plus."""
+    return np.dtype([*_EXAMPLE, ("numbers", "<f8", (len(recipe.args.extra_columns) + bool(recipe.sign_column),))])
 
 
 def _keyed_flags(args: DataArguments) -> list[str]:
-    """The data's flags, and those that a fork has added: nothing says that its reader doesn't use them."""
-    shared = [cls for cls in type(args).__mro__ if cls.__module__.rpartition(".")[2] in _FLAG_MODULES]
-    unrelated = _SCRIPT_FLAGS | {name for cls in shared for name in inspect.get_annotations(cls)}
-    unrelated |= {"preprocessing_num_workers"}
-    return sorted(field.name for field in dataclasses.fields(args) if field.name not in unrelated)
+    """The data's flags, and any whose field has metadata={"changes_tokens": True}."""
+    own = {*inspect.get_annotations(RecordArguments), *inspect.get_annotations(DataArguments)}
+    names = own - {"preprocessing_num_workers"} | _read_by_a_fork(args)
+    return sorted(f.name for f in dataclasses.fields(args) if f.name in names or f.metadata.get("changes_tokens"))
+
+
+def _code() -> list[str]:
+    return [Path(sibling(name).__file__ or "").read_text(encoding="utf-8") for name in _CODE]
 
 
 def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
@@ -118,34 +111,17 @@ def _key(sources: list[tuple[int, Source]], recipe: Recipe) -> str:
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options |= {"data_weights": bool(args.data_weights), "max_seq_length": None}
     options |= {"split_seed": args.split and args.seed_of_split}
-    options |= {"preference": (args.preference, args.needs_pairs)}
     state = recipe.encoder.plain.to_str() if recipe.encoder.plain else sorted(tokenizer.get_vocab().items())
     # The code is part of the key, so that a fork's edit to a reader or template takes effect.
-    code = [Path(sibling(name).__file__ or "").read_bytes() for name in _CODE]
-    parts = [_VERSION, code, options, recipe.max_seq_length, recipe.vocab_size, recipe.template.identity()]
+    parts = [_VERSION, _code(), options, recipe.identity(), recipe.template.identity()]
     parts += [state, recipe.encoder.start, sorted(tokenizer.special_tokens_map.items())]
     parts += [(number, list(source.splits), source.identity()) for number, source in sources]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        return json.loads((folder / "report.json").read_text())["checks"] == _checks(folder)
-    except (OSError, ValueError, KeyError):
-        return False
-
-
-def _checks(folder: Path) -> dict[str, list[int]]:
-    """Each array's size, and a checksum of all of it or, past 16 MiB, of 64 samples. Rows are checked as read, too."""
-    checks, block = {}, 1 << 18
-    for name in _ARRAYS:
-        size, checksum = (folder / name).stat().st_size, 0
-        with (folder / name).open("rb") as file:
-            for start in range(0, size, max(block, size // 64)):
-                file.seek(start)
-                checksum = zlib.crc32(file.read(block), checksum)
-        checks[name] = [size, checksum]
-    return checks
+def _checks(folder: Path) -> dict[str, str]:
+    """A large array is only sampled, so rows are checked as they are read, too."""
+    return {name: disk.fingerprint(folder / name) for name in _ARRAYS if (folder / name).is_file()}
 
 
 def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> None:
@@ -170,16 +146,13 @@ def _build(sources: list[tuple[int, Source]], recipe: Recipe, folder: Path) -> N
             part, ends = part[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows))
             content = b"".join(column.tobytes() for column in (ends, part["digest"], part["id"], part["source"]))
             content += " ".join(recipe.args.extra_columns).encode() + part["numbers"].tobytes()
-            sizes = {"count": len(ends), "examples": len(part), "digest": hashlib.sha256(content).hexdigest()}
-            sizes |= {"tokens": int(part["length"].sum()), "supervised": int(part["supervised"].sum())}
-            if recipe.args.preference:  # a pair is two examples
-                sizes["examples"] = len(part) + int(np.count_nonzero(part["numbers"][:, -1] % part["length"]))
-            report["parts"].append((SPLITS[key >> 32], key & 0xFFFFFFFF, sum(map(len, edges)) - 1, sizes))
+            totals = (part["members"].clip(1), part["length"], part["supervised"])
+            sizes = [len(ends), *(int(column.sum()) for column in totals), hashlib.sha256(content).hexdigest()]
+            report["parts"].append((SPLITS[key >> 32], key & 0xFFFFFFFF, sum(map(len, edges)) - 1, *sizes))
             edges.append(ends + edges[-1][-1])
             part.tofile(entries)
     np.concatenate(edges).tofile(folder / "rows")
-    report["checks"] = _checks(folder)
-    (folder / "report.json").write_text(json.dumps(report))
+    (folder / "report.json").write_text(json.dumps(report | {"format_version": _VERSION, "checks": _checks(folder)}))
 
 
 def _count(notes: dict[str, Any], note: str, where: str, count: int = 1) -> None:
@@ -191,15 +164,15 @@ def _tokenize(
     sources: list[tuple[int, Source]], recipe: Recipe, tokens: IO[bytes], entries: IO[bytes]
 ) -> dict[str, Any]:
     """Write every example's tokens and entry, in the order of the input."""
-    args, written, kinds = recipe.args, 0, set()
-    entry = struct.Struct(f"<qiiiBqQQ{len(args.extra_columns) + args.preference}d")  # _entry_type, but faster to fill
+    args, entry, written, kinds = recipe.args, _entry_type(recipe), 0, set()
     notes: dict[str, Any] = {}
-    columns: dict[str, dict[str, str]] = {source.name: {} for _, source in sources}
+    columns: dict[str, dict[str, None]] = {source.name: {} for _, source in sources}
     ids = itertools.count()  # dropped examples keep their numbers, so that an id leads back to its record
     jobs = [(number, source, split) for number, source in sources for split in source.splits]
     for number, source, split in jobs:
-        left = _quota(args, split)
-        _, shortest = _minimum(args, split)
+        left, shortest = args.max_samples(split) or np.inf, getattr(args, SHORTEST[split])
+        if split == "train" and args.split:  # to be the same at any limit it needs all examples; a stream has no end
+            left = left / (args.shares()[0] or 1) if args.streaming else np.inf
         bar = tqdm(desc=f"tokenizing {source.name}", unit=" records", delay=2, leave=False, disable=None)
         with bar, contextlib.closing(_outcomes(source.splits[split](), recipe)) as outcomes:
             for outcome in _split_texts(outcomes, recipe.max_seq_length):
@@ -210,56 +183,41 @@ def _tokenize(
                     _count(notes, "skipped as bad", f"{outcome.where}: {outcome.error}")
                     next(ids)
                     continue
-                columns[source.name][outcome.columns.partition(" (")[0]] = outcome.columns
+                columns[source.name][outcome.columns.partition(" (not ")[0]] = None  # the notes name the others
                 for note in sorted(outcome.notes):
-                    _count(notes, note, outcome.where)
+                    _count(notes, note, outcome.where, outcome.counts[note] or 1)
                 for example, example_id in zip(outcome.examples, ids, strict=False):
                     if length := len(example.tokens):
                         content, supervised = example.tokens.tobytes(), np.count_nonzero(example.tokens >= 0)
                         place = written, length, supervised, number, SPLITS.index(split), example_id
                         digests = example.group or digest(content), digest(content)
-                        numbers = [*outcome.numbers.values(), *[example.chosen_length] * args.preference]
-                        entries.write(entry.pack(*place, *digests, *numbers))
-                        tokens.write(content)
+                        numbers = [*outcome.numbers.values(), *[example.chosen_length] * bool(recipe.sign_column)]
+                        entries.write(np.array((*place, *digests, len(example.members), numbers), entry).tobytes())
+                        tokens.write(content + np.array(example.members, np.int32).tobytes())
                         kinds.add(example.kind)
-                        written, left = written + length, left - (length >= shortest)
+                        written, left = written + length + len(example.members), left - (length >= shortest)
                 if left <= 0:
                     break
-    return {"notes": notes, "columns": {name: [*found.values()] for name, found in columns.items()}, "kinds": [*kinds]}
+    return {"notes": notes, "columns": {name: [*found] for name, found in columns.items()}, "kinds": [*kinds]}
 
 
 def _split_texts(outcomes: Iterator[Outcome], size: int) -> Iterator[Outcome]:
     """Cut plain text into examples that fit a row. Every token is kept."""
     rest = np.empty(0, dtype=np.int32)  # of a document that goes on in the next record
     for outcome in outcomes:
-        examples = []
-        for example in outcome.examples:
+        whole, outcome.examples = outcome.examples, []
+        for example in whole:
             if example.kind != "text":
-                examples.append(example)
+                outcome.examples.append(example)
                 continue
             text = np.concatenate([rest, example.tokens])
             pieces = [text[at : at + size] for at in range(0, len(text), size)] or [text]
             rest = pieces.pop() if example.continues else text[:0]
             if len(text) < 2 and not example.continues:
-                outcome.notes.add("dropped: empty")
+                outcome.count("dropped: empty")
                 pieces = [text[:0]]
-            examples += [Example(piece, "text") for piece in pieces]
-        outcome.examples = examples
+            outcome.examples += [Example(piece, "text") for piece in pieces]
         yield outcome
-
-
-def _quota(args: DataArguments, split: str) -> float:
-    """How many examples to read. To be the same at any limit, --split needs them all, which a stream can't give."""
-    limit = args.max_samples(split) or np.inf
-    if split == "train" and args.split:
-        return limit / (args.shares()[0] or 1) if args.streaming else np.inf
-    return limit
-
-
-def _minimum(args: DataArguments, split: str) -> tuple[str, int]:
-    if split == "train":
-        return "--min_train_seq_length", args.min_train_seq_length
-    return "--min_eval_seq_length", args.min_eval_seq_length
 
 
 _recipe: Recipe  # of a worker process
@@ -301,9 +259,8 @@ def _outcomes(records: Iterator[Located], recipe: Recipe) -> Generator[Outcome, 
     pending: collections.deque[Future[list[Outcome]]] = collections.deque()
     if (third := next(batches, None)) is None:
         return
-    pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("fork" if linux else None), _start_worker, (recipe,)
-    )
+    context = multiprocessing.get_context("fork" if linux else None)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (recipe,))
     try:
         for batch in itertools.chain([third], batches):
             pending.append(pool.submit(_work, batch))
@@ -311,32 +268,39 @@ def _outcomes(records: Iterator[Located], recipe: Recipe) -> Generator[Outcome, 
                 yield from pending.popleft().result()
         for future in pending:
             yield from future.result()
-    except BrokenExecutor:
-        raise UserError(
-            "A tokenizing worker was killed, likely for memory. Lower --preprocessing_num_workers."
-        ) from None
+    except (BrokenExecutor, OSError) as error:  # the readers' own errors are UserErrors by now
+        fate = "could not start" if isinstance(error, OSError) else "was killed"
+        raise UserError(f"A worker {fate}, likely for memory. Lower --preprocessing_num_workers.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _select(table: np.ndarray, args: DataArguments, notes: dict[str, Any]) -> np.ndarray:
     """Apply --split, the minimum lengths and the limits, source by source."""
-    keep, done = np.ones(len(table), dtype=bool), table[:0]
-    for number in np.unique(table["source"]):
-        mine = table["source"] == number
-        if args.split and len(pool := np.flatnonzero(mine & (table["split"] == 0))):
-            splits = assign_splits(table["group"][pool], args.shares(), args.seed_of_split)
-            if len(done):  # a prompt that an earlier source has goes where it went there
-                at = np.searchsorted(done["group"], table["group"][pool]).clip(max=len(done) - 1)
-                splits = np.where(done["group"][at] == table["group"][pool], done["split"][at], splits)
-            table["split"][pool] = splits
-            done = np.concatenate([done, table[pool]])
-            done = done[np.argsort(done["group"], kind="stable")]
-        for index, split in enumerate(SPLITS):
-            flag, shortest = _minimum(args, split)
-            here = mine & (table["split"] == index)
-            short = here & (table["length"] < shortest)
-            _count(notes, f"dropped: shorter than {flag} {shortest}", split, int(short.sum()))
-            keep[short] = False
-            keep[np.flatnonzero(here & ~short)[args.max_samples(split) or len(table) :]] = False
+    keep, numbers = np.ones(len(table), dtype=bool), np.unique(table["source"])
+    if args.split and len(pool := np.flatnonzero(table["split"] == 0)):
+        for mine in (pool[table["source"][pool] == number] for number in np.unique(table["source"][pool])):
+            table["split"][mine] = assign_splits(table["group"][mine], args.shares(), args.seed_of_split)
+        _, first, group = np.unique(table["group"][pool], return_index=True, return_inverse=True)
+        table["split"][pool] = table["split"][pool[first[group]]]  # a prompt goes where its first source put it
+    for number, split in itertools.product(numbers, SPLITS):
+        here = (table["source"] == number) & (table["split"] == SPLITS.index(split))
+        shortest = getattr(args, SHORTEST[split])
+        short = here & (table["length"] < shortest)
+        _count(notes, f"dropped: shorter than --{SHORTEST[split]} {shortest}", split, int(short.sum()))
+        keep[short] = False
+        keep[np.flatnonzero(here & ~short)[args.max_samples(split) or len(table) :]] = False
     return table[keep]
+
+
+# Only for forks that were written when every flag of their own was in the key, and so mark none.
+
+
+def _read_by_a_fork(args: DataArguments) -> set[str]:
+    """Its flags that an edited reader names; or all of them, if its script has put code of its own into a reader."""
+    own = {field.name for field in dataclasses.fields(args)} - {*inspect.signature(DataArguments).parameters}
+    parts = [part for name in (*_CODE, "sources") for part in vars(sibling(name)).values()]
+    parts += [member for part in parts if isinstance(part, type) for member in vars(part).values()]
+    if any(callable(part) and getattr(part, "__module__", None) == type(args).__module__ for part in parts):
+        return own
+    return own & {*re.findall(r"""args(?:\.|, ["'])(\w+)""", "".join(_code()))} - {*vars(RecordArguments)}

@@ -27,8 +27,8 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+import packing_check
 import patches
-import twins
 from families import Packing
 
 __all__ = ["Args", "main"]
@@ -55,14 +55,14 @@ def model_types() -> list[str]:
 def verdict(model_type: str) -> Packing | str:
     """For the type's default config, as a decoder and with any router loss. No weights of the real size are made."""
     try:
-        with twins.quietly(), torch.device("meta"):
+        with packing_check.quietly(), torch.device("meta"):
             config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_UNSET.get(model_type, {})))
             fields = vars(config.get_text_config())
             fields.update({name: True for name in ("is_decoder", "output_router_logits") if name in fields})
             model = transformers.AutoModelForCausalLM.from_config(config)
     except Exception as error:  # an unknown model can fail in any way
-        return f"its default config builds no model ({twins.brief(error)})"
-    return patches.inexact_settings(model.config, 2048) or twins.try_twin(model)
+        return f"its default config builds no model ({packing_check.brief(error)})"
+    return patches.inexact_settings(model.config, 2048) or packing_check.try_twin(model)
 
 
 def _describe(how: Packing | str) -> str:

@@ -8,8 +8,7 @@ import itertools
 import re
 from typing import Any
 
-from record_fields import Fields, as_json, as_list, as_object, as_text, brief, plain_key
-from records import BadRecord, Json
+from records import BadRecord, Fields, Json, as_json, as_list, as_object, as_text, brief, column_key
 
 # role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name
 Message = dict[str, Any]
@@ -55,6 +54,7 @@ _MASKS |= {"train": False, "training": False, "trainable": False, "masked": True
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _KINDS = {spelling: kind for kind, spellings in _PART_TYPES.items() for spelling in spellings}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_GEMINI_TYPE = re.compile('"type": "(OBJECT|STRING|NUMBER|INTEGER|BOOLEAN|ARRAY|NULL)"')  # templates want lower case
 _TAGGED_CALL = re.compile(r"(?s)\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>(.*)</tool_call>\s*|(.*))")
 
 
@@ -96,13 +96,13 @@ def read_messages(owner: Fields, name: str, value: Json) -> list[Message]:
 
 
 def read_system(owner: Fields, name: str, value: Json) -> str:
-    """A system prompt: text, a list of parts, or a message."""
+    """A system prompt: text, a message, or a list of parts, each of which is a paragraph."""
     if isinstance(value, dict) and (inner := owner.open(name, value, name)).first("parts", "content"):
         inner.get(*_ROLE)  # Gemini has one here, and gives it no meaning
         owner, name, value = inner, "parts", inner.get("parts", "content")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return as_text(value, name)
-    return _only_text(_content(owner, name, value), "a system prompt")
+    return _only_text(_content(owner, name, value), "a system prompt", between="\n\n")
 
 
 def read_tools(record: Fields) -> list[dict[str, Any]]:
@@ -110,27 +110,30 @@ def read_tools(record: Fields) -> list[dict[str, Any]]:
     owner = record.holder(*_TOOLS)
     if not owner.first("tools", "functions"):
         owner = owner.inside(*_TOOLS)  # Bedrock's toolConfig
-    tools = []
+    tools, unread = list[dict[str, Any]](), list[object]()
     for raw in as_list(owner.get("tools", "functions") or [], "tools"):
-        tool = as_object(raw, "a tool")
-        if "function" in tool:
-            tools.append(tool)
-            continue
-        functions: list[Json] = [tool]
-        if {*map(plain_key, tool)} & {"toolspec", *_DECLARATIONS}:
-            box = owner.open("tools", tool, "a tool")
-            functions = as_list(box.get("toolspec", *_DECLARATIONS), "a tool")
+        given = as_object(raw, "a tool")
+        tool, keys = {key: x for key, x in given.items() if key != "cache_control"}, {*map(column_key, given)}
+        unread += given.keys() - tool.keys()
+        if keys & {"toolspec", *_DECLARATIONS}:
+            box = owner.open("tools", given, "a tool")
+            listed = as_list(box.get("toolspec", *_DECLARATIONS), "a tool")
             if box.first(*_DECLARATIONS):
-                functions = [_lower_types(function) for function in functions]
-        tools += [{"type": "function", "function": _function(function)} for function in functions]
+                listed = as_list(_GEMINI_TYPE.sub(lambda found: found[0].lower(), as_json(listed, "tools")), "a tool")
+            tools += map(_function, listed)
+        elif "function" in tool:
+            tools.append(tool)
+        elif "name" in tool and (tool.get("type") in (None, "function", "custom") or keys & {"parameters", *_SCHEMA}):
+            tools.append(_function(tool))
+        else:  # a server's own tool, or a mark for its cache: nothing that a model could call
+            unread.append(tool.get("type") or next(iter(tool), ""))
+    owner.notes.update(f"unread key {f'{owner.path}tools.{key}'[:200]!r}" for key in unread)
     return tools
 
 
-def is_message(value: Json) -> bool:
-    if not isinstance(value, dict):
-        return False
-    speakers = [item for key, item in value.items() if plain_key(key) in _ROLE]
-    return any(plain_key(str(speaker)) in _ROLES for speaker in speakers)
+def is_message(value: object) -> bool:
+    items = value.items() if isinstance(value, dict) else ()
+    return any(column_key(key) in _ROLE and column_key(str(speaker)) in _ROLES for key, speaker in items)
 
 
 def truth(value: Json) -> bool | None:
@@ -180,7 +183,7 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
     if not fields.first(*_ROLE, "parts") and fields.first(*_ASK, *_ANSWER):
         return _exchange(fields)
 
-    speaker = plain_key(fields.text(*_ROLE) or ("user" if fields.first("parts") else "missing"))
+    speaker = column_key(fields.text(*_ROLE) or ("user" if fields.first("parts") else "missing"))
     if speaker not in _ROLES:
         raise BadRecord(f"its role is {speaker!r}, not one of system, user, assistant, tool or their ShareGPT names")
     role, key = _ROLES[speaker], fields.first(*_CONTENT) or "content"
@@ -200,14 +203,16 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
         pieces += _content(fields, key, content, role == "assistant")
 
     # Anthropic, Bedrock and Gemini put results inside another speaker's turn.
-    turns = []
+    turns, ids = [], _CALL_ID if role == "tool" else ()
     for is_result, group in itertools.groupby(pieces or [_Piece("text")], lambda piece: piece.kind == "result"):
         if is_result:
             turns += [_Turn("tool", [_Piece("text", piece.text)], piece.details) for piece in group]
         else:
-            turns.append(_Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, role == "tool")))
+            turns.append(_Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, *ids)))
     if role != "assistant" and any(piece.kind == "call" for piece in pieces):
         raise BadRecord(f"only the assistant can call a tool, and its role is {speaker!r}")
+    if role == "user" and len(turns) == 1 and isinstance(fields.values.get("input_at"), int):
+        turns[0].details["input_at"] = fields.get("input_at")  # generate.py saves where Alpaca's input starts
     unlabelled = fields.values.get("label") is False and fields.get("label") is False  # axolotl's segments
     if is_masked(fields, role == "assistant") | unlabelled:
         for piece in (piece for turn in turns for piece in turn.pieces):
@@ -225,8 +230,9 @@ def _exchange(fields: Fields) -> list[_Turn]:
     return turns
 
 
-def _names(fields: Fields, result: bool) -> Message:
-    names = {"tool_call_id": fields.text(*_CALL_ID) if result else "", "name": fields.text("name")}
+def _names(fields: Fields, *ids: str) -> Message:
+    """Its name; and for a tool's result, the call's id under one of these keys."""
+    names = {"tool_call_id": fields.text(*ids), "name": fields.text("name")}
     return {key: value for key, value in names.items() if value}
 
 
@@ -238,7 +244,7 @@ def _are_parts(value: Json) -> bool:
 
 
 def _content(owner: Fields, name: str, value: Json, reply: bool = False) -> list[_Piece]:
-    if isinstance(value, dict) and not {*map(plain_key, value)} & {"type", "text", "parts", *_FILES, *_CALL, *_RESULT}:
+    if isinstance(value, dict) and not {*map(column_key, value)} & {"type", "text", "parts", *_FILES, *_CALL, *_RESULT}:
         owner.notes.add("an object was written as JSON text")
         return [_Piece("text", as_json(value, name))]
     if not isinstance(value, list | dict):
@@ -253,7 +259,7 @@ def _content(owner: Fields, name: str, value: Json, reply: bool = False) -> list
 
 def _part(part: Fields) -> list[_Piece]:
     spelling = part.text("type") or part.first(*_FILES, *_KINDS) or next(iter(part.values), "text")
-    kind = _KINDS.get(plain_key(spelling))
+    kind = _KINDS.get(column_key(spelling))
     if kind == "text":
         text = as_text(part.get("text", "value"), "text")
         thought = isinstance(part.values.get("thought"), bool) and part.get("thought")  # Gemini
@@ -273,10 +279,10 @@ def _part(part: Fields) -> list[_Piece]:
     return []
 
 
-def _only_text(pieces: list[_Piece], what: str) -> str:
+def _only_text(pieces: list[_Piece], what: str, between: str = "") -> str:
     if other := next((piece.kind for piece in pieces if piece.kind != "text"), None):
         raise BadRecord(f"{what} must be text, and holds a {other} part")
-    return "".join(piece.text for piece in pieces)
+    return between.join(piece.text for piece in pieces if piece.text)
 
 
 def _call(call: Fields) -> _Piece:
@@ -305,10 +311,7 @@ def _result(result: Fields) -> _Piece:
         text = _only_text(_content(result, name, value), "a tool's result")
     else:
         text = as_json(value, name) if isinstance(value, dict | list) else result.text(name)
-    names = _names(result, True)
-    if "tool_call_id" not in names and result.first("id"):
-        names["tool_call_id"] = result.text("id")
-    return _Piece("result", text, details=names)
+    return _Piece("result", text, details=_names(result, *_CALL_ID, "id"))
 
 
 def _detailed(text: str, spans: list[Fields]) -> list[_Piece]:
@@ -329,15 +332,12 @@ def _message(turn: _Turn) -> Message:
     at = 0
     for kind, key in [("reasoning", "reasoning_content"), ("text", "content"), ("call", "tool_calls")]:
         pieces = [piece for piece in turn.pieces if piece.kind == kind and (piece.text or piece.details)]
-        if not pieces:
-            continue
-        message[key] = [p.details for p in pieces] if kind == "call" else "".join(p.text for p in pieces)
+        if pieces:
+            message[key] = [p.details for p in pieces] if kind == "call" else "".join(p.text for p in pieces)
         for piece in pieces:
             start, at = at, at + (len(piece.text) or 1)
-            if piece.masked and spans and spans[-1][1] == start:
-                spans[-1][1] = at
-            elif piece.masked:
-                spans.append([start, at])
+            if piece.masked:
+                spans.append([spans.pop()[0] if spans and spans[-1][1] == start else start, at])
     if spans == [[0, at]] or all(piece.masked for piece in turn.pieces):
         message["weight"] = 0
     elif spans and message["role"] == "assistant":
@@ -361,24 +361,10 @@ def _match_results(messages: list[Message]) -> None:
 
 
 def _function(raw: Json) -> dict[str, Json]:
-    """Every key goes on to the template, in its order; only the schema's name changes."""
+    """A tool in OpenAI's form. Every key goes on to the template, in its order; only the schema's name changes."""
     function = as_object(raw, "a tool")
-    name = next((key for key in function if plain_key(key) in _SCHEMA), None)
-    if name is None or "parameters" in function:
-        return function
-    schema = function[name]
-    if isinstance(schema, dict) and schema.keys() == {"json"}:  # Bedrock
-        schema = as_object(schema["json"], "a tool's schema")
-    return {"parameters" if key == name else key: schema if key == name else item for key, item in function.items()}
-
-
-def _lower_types(schema: Json) -> Json:
-    """Gemini writes OBJECT and STRING, and templates know only JSON Schema's object and string."""
-    if isinstance(schema, list):
-        return [_lower_types(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    lowered = {key: _lower_types(item) for key, item in schema.items()}
-    if schema.get("type") in ("OBJECT", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "NULL"):
-        lowered["type"] = str(schema["type"]).lower()
-    return lowered
+    name = next((key for key in function if column_key(key) in _SCHEMA and "parameters" not in function), None)
+    function = {"parameters" if key == name else key: item for key, item in function.items()}
+    if name and isinstance(schema := function["parameters"], dict) and schema.keys() == {"json"}:  # Bedrock
+        function["parameters"] = as_object(schema["json"], "a tool's schema")
+    return {"type": "function", "function": function}

@@ -81,7 +81,7 @@ def save(
     try:
         with disk.writing(folder), stack:
             draft = world.on_first(begin)
-            with _quiet(), _as_os_error():
+            with _distributed_checkpoint(OSError):
                 alone = world.size == 1
                 dcp.save(tensors, checkpoint_id=draft / "state", process_group=world.host_group, no_dist=alone)
             checksums = _checksums(draft, world.on_first(lambda: disk.files_in(draft)), world)
@@ -92,11 +92,14 @@ def save(
 
 
 @contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
+def _distributed_checkpoint(failure: Callable[[str], Exception]) -> Iterator[None]:
+    """Around torch's saving and loading, whose own error is no Exception."""
     try:
-        yield
-    except dcp.CheckpointException as error:  # this is no Exception
-        raise OSError(_cause(error)) from error
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is meant
+            yield
+    except dcp.CheckpointException as error:
+        raise failure(_cause(error)) from error
 
 
 def _weights(net: Net) -> dict[str, Tensor]:
@@ -133,7 +136,12 @@ def remove(folder: Path) -> None:
     if folder.is_symlink() or not (names := files(folder)):
         cli.notice(f"{folder} is a link or has no record of its files. It is kept as {set_aside(folder, 'kept')}.")
         return
-    disk.delete(folder, names)
+    # The tensors' files are too large to read again, and no one edits them.
+    sums, small = read_record(folder)["crc32"], [name for name in names[:-1] if not name.endswith(".distcp")]
+    edited = [name for name, crc in _checksums(folder, small, World()).items() if crc not in (-1, sums[name])]
+    disk.delete(folder, [name for name in names if name not in edited])
+    if edited:
+        cli.notice(f"{folder / edited[0]} was changed since it was written. It is kept in {set_aside(folder, 'kept')}.")
     for emptied in (folder / "state", folder):
         with contextlib.suppress(OSError):  # what someone else put there stays
             emptied.rmdir()
@@ -225,12 +233,9 @@ class _Reader(dcp.FileSystemReader):
 
 def load(folder: Path, tensors: dict[str, Tensor], world: World) -> None:
     """Fill tensors, whole or sharded, in place."""
-    try:
-        with _quiet():
-            reader = _Reader(folder / "state")
-            dcp.load(tensors, storage_reader=reader, process_group=world.host_group, no_dist=world.size == 1)
-    except dcp.CheckpointException as error:
-        raise cli.UserError(f"Can't read {folder}: {_cause(error)}") from error
+    with _distributed_checkpoint(lambda cause: cli.UserError(f"Can't read {folder}: {cause}")):
+        (reader := _Reader(folder / "state")).read_metadata()  # inside load(), torch 2.11 would hide a refusal
+        dcp.load(tensors, storage_reader=reader, process_group=world.host_group, no_dist=world.size == 1)
 
 
 def restore(folder: Path, net: Net, optimizer: torch.optim.Optimizer | None, world: World) -> None:
@@ -256,10 +261,3 @@ def restore(folder: Path, net: Net, optimizer: torch.optim.Optimizer | None, wor
             own = optimizer.state[net.weights[name]]
             if not isinstance(own[field], Tensor):
                 own[field] = value.item()  # some optimizers count their steps in a plain number
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is meant
-        yield

@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-import importlib
+import importlib.abc
+import importlib.machinery
 import inspect
 import io
 import json
@@ -19,7 +20,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import yaml
 from tqdm import tqdm
@@ -38,6 +39,9 @@ _Hint: TypeAlias = Any  # an annotation, such as `list[str] | None`: Python has 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return harmless(super().__str__())
+
 
 @dataclasses.dataclass
 class Arguments:
@@ -45,17 +49,23 @@ class Arguments:
 
     def __post_init__(self) -> None:
         """Checks types and choices. Subclasses call super() first, then check their own values."""
-        hints = _hints(type(self))
-        for field in dataclasses.fields(self):
-            hint = hints[field.name]
-            if not field.init or not _is_checked(hint):
-                continue
+        for field, hint in _hints(type(self)).items():
             value, default = getattr(self, field.name), _default(field)
-            if value is default or (type(value) is list and value == default):
+            if not _is_checked(hint) or value is default or (type(value) is list and value == default):
                 continue  # a default need not fit its type, as in `limit: int = None`
             if value is None and not default and _without_none(hint) is hint:
                 value = default  # None for "", [] or False
-            setattr(self, field.name, _either_spelling(_from_python, field.name, value, hint, f"--{field.name}"))
+            setattr(self, field.name, _convert(field.name, value, hint, f"--{field.name}"))
+
+    @classmethod
+    def from_config(cls, config: str | os.PathLike[str] | peers.Settings, **changes: object) -> Self:
+        """From what --config takes, or a mapping of the same keys. The keywords override it, as flags do."""
+        return _Reading(cls, config, {}, []).arguments(changes)._explained()
+
+    def _explained(self) -> Self:
+        for note in vars(self)["reading_notes"]:
+            notice(note)
+        return self
 
     def at_least(self, minimum: float, *names: str) -> None:
         for name in names:
@@ -65,30 +75,34 @@ class Arguments:
 
     def changed(self, *names: str) -> list[str]:
         """Those of the named flags that are not at their default, to refuse where they'd do nothing."""
-        fields = {field.name: field for field in dataclasses.fields(self)}
-        return [f"--{name}" for name in names if getattr(self, name) != _default(fields[name])]
+        return [f"--{name}" for name in names if getattr(self, name) != _default(self.__dataclass_fields__[name])]
 
 
 _Args = TypeVar("_Args", bound=Arguments)
 
 
+def harmless(text: str) -> str:
+    """Spell out control codes, which a terminal would obey, and the bytes of a file name that are not UTF-8."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     """Print once per job, above any progress bar."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(message)
+        tqdm.write(harmless(str(message)))
         sys.stdout.flush()
 
 
 def notice(message: str) -> None:
     """Like say, on stderr: for a fallback, or anything else that the user did not ask for."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(f"note: {message}", file=sys.stderr)
+        tqdm.write(harmless(f"note: {message}"), file=sys.stderr)
 
 
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
     """If the block takes over a second, say what it does: with a clock on a terminal, or else in one line."""
-    done = threading.Event()
+    done, what = threading.Event(), harmless(what)
 
     def show() -> None:
         if done.wait(1) or os.environ.get("RANK", "0") != "0":
@@ -131,6 +145,17 @@ def listed(value: object) -> list[object]:
     return [] if value is None else [value]
 
 
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def refuse(*checks: tuple[object, str]) -> None:
+    """Raise the message of the first check whose condition holds."""
+    for wrong, message in checks:
+        if wrong:
+            raise UserError(message)
+
+
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A ' Did you mean ...?' to append to a message, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
@@ -143,23 +168,16 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     Without argv this reads the process's own command line, and a mistake ends the process.
     """
     if argv is None:
-        try:
+        with _ending_cleanly():
             return parse(cls, sys.argv[1:])
-        except UserError as error:
-            _fail(error)
-    hints = typing.get_type_hints(cls)
-    hints = {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
-    parsed, unknown = _parser(cls, hints).parse_known_args([_with_underscores(str(word)) for word in argv])
-    flags, reading = vars(parsed), _Reading(hints)
-    config = flags.pop("config", None)
-    flags |= _unknown_flags(unknown, reading.problems)
-    derived = {field.name for field in dataclasses.fields(cls) if not field.init}  # a run's args.json has them too
-    defaults = {key: x for key, x in ({} if config is None else _read_config(config)).items() if key not in derived}
-    values = reading.convert(defaults, defaults | flags, config) | reading.convert(flags, defaults | flags, None)
-    args = reading.build(cls, values)
-    vars(args)["config"] = config  # no field, but a file that is read, and so must not be overwritten
-    vars(args)["needless"] = reading.needless
-    return args
+    # --a-b equals --a_b. A value, after "=" or on its own, is the user's and stays as it is.
+    words = [re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda flag: flag[0].replace("-", "_"), str(word)) for word in argv]
+    try:
+        parsed, unknown = _parser(cls).parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise UserError(f"{error}. See --help.") from None
+    flags, problems = vars(parsed), list[str]()
+    return _Reading(cls, flags.pop("config", None), flags | _unknown_flags(unknown, problems), problems).arguments({})
 
 
 def start(cls: type[Arguments]) -> None:
@@ -169,62 +187,114 @@ def start(cls: type[Arguments]) -> None:
         print(f"packtrain {VERSION}: loading torch and transformers...", file=sys.stderr, flush=True)
 
 
-@dataclasses.dataclass
-class _Reading:
-    """From settings under anyone's names to a script's arguments, with every problem on the way."""
+class _Reading(typing.Generic[_Args]):
+    """From a config (a file, a mapping or None) and flags, under anyone's names, to a script's arguments."""
 
-    hints: dict[str, _Hint]
-    problems: list[str] = dataclasses.field(default_factory=list)
-    needless: list[str] = dataclasses.field(default_factory=list)  # settings that ask for what always happens
-    failed: set[str] = dataclasses.field(default_factory=set)  # flags that were given, and could not be used
+    def __init__(self, cls: type[_Args], config: object, flags: peers.Settings, problems: list[str]) -> None:
+        self.cls, self.config, self.flags, self.problems = cls, config, flags, problems
+        self.hints = {field.name: hint for field, hint in _hints(self.cls).items()}
+        self.file = None if self.config is None or isinstance(self.config, Mapping) else str(self.config)
+        derived = self.cls.__dataclass_fields__.keys() - self.hints.keys()  # a run's args.json has them too
+        self.settings = {key: value for key, value in _read_config(self.config).items() if key not in derived}
+        self.needless: list[str] = []  # settings that change nothing here
+        self.failed: set[str] = set()  # flags that were given, and could not be used
+        self.origins: dict[str, list[str]] = {}  # the flags that each of the config's keys became
 
-    def convert(self, settings: dict[str, object], every: dict[str, object], file: str | None) -> dict[str, object]:
-        values, origins = dict[str, object](), dict[str, str]()
+    def arguments(self, changes: peers.Settings, is_sent_on: bool = False) -> _Args:
+        """A config is sent on by a script whose method it does not ask for."""
+        every, peer = {**self.settings, **self.flags, **changes}, peers.author(self.settings.keys() - self.hints.keys())
+        translator = peers.Translator(every, self.hints, peer)
+        source = self.file or ("the config" if self.settings else "the command")
+        if method := translator.other_method():
+            script = "train" if method == "sft" else f"train_{method}"
+            if is_sent_on or f"{script}.py" not in os.listdir(Path(__file__).parent):
+                lacking = "which this version of packtrain does not have"
+                raise UserError(f"{source} asks for the method {method}, {lacking}.")
+            problems = [f"{source} asks for {method}, which {script}.py trains.", *self.problems]
+            return _Reading(sibling(script).Args, self.config, self.flags, problems).arguments(changes, True)
+
+        ours = self._convert(self.settings, translator, f"{source}: ", self.origins)
+        given = ours | self._convert(self.flags, peers.Translator(every, self.hints, None), "--", {}) | dict(changes)
+        defaults = {
+            name: _convert(name, value, self.hints[name], name)
+            for name, value in translator.defaults().items()
+            if name not in {*given, *self.failed} and value != _default(self.cls.__dataclass_fields__[name])
+        }
+        args = self._build(given, defaults)
+        if args is None or self.problems:
+            count = [f"{len(self.problems)} problems:"] if len(self.problems) > 1 else []
+            is_theirs = translator.peer or is_sent_on or any(peers.WHY in x for x in self.origins.values())
+            rest = self._converted({name: ours[name] for name in ours if name in given}, defaults, peer)
+            raise UserError("\n- ".join(count + self.problems) + (rest if is_theirs and self.settings else ""))
+        taken = ", ".join(f"--{name} {' '.join(map(str, listed(value)))}" for name, value in defaults.items())
+        notes = [f"these change nothing here: {', '.join(self.needless)}."] if self.needless else []
+        notes += [f"{peer}'s defaults apply: {taken}"] if taken else []
+        # The config is no field, but a file that is read, and so must not be overwritten.
+        vars(args).update(config=self.file, needless=self.needless, reading_notes=notes)
+        return args
+
+    def _convert(
+        self, settings: peers.Settings, translator: peers.Translator, prefix: str, origins: dict[str, list[str]]
+    ) -> dict[str, object]:
+        values = dict[str, object]()
         for key, value in settings.items():
-            where, ours = f"{file}: {key}" if file else f"--{key}", peers.translate(key, value, every, self.hints)
-            if ours is None and value is not None:  # a key with no value sets nothing
+            ours, origins[key] = translator.translate(key, value), []
+            if ours is None:
                 close = difflib.get_close_matches(key, [*self.hints, *peers.NAMES], n=1, cutoff=0.8)
-                hint = f" Did you mean {'' if file else '--'}{close[0]}?" if close else " See --help."
-                self.problems.append(
-                    f"{file}: unknown key {key}.{hint}" if file else f"Unknown argument {where}.{hint}"
-                )
+                what, dashes = ("Unknown argument --", "--") if prefix == "--" else (f"{prefix}unknown key ", "")
+                self.problems.append(f"{what}{key}.{nearest(key, close, dashes) or ' See --help.'}")
                 self.failed |= {peers.ALIASES.get(name, name) for name in close}
-            elif isinstance(ours, str):
-                self.problems.append(f"{where}: {ours}")
-            elif ours == {} and value is not None:
+            elif not ours and value is not None:
                 self.needless.append(key)
-            for name, item in ours.items() if isinstance(ours, Mapping) else ():
-                if item is None and _without_none(self.hints[name]) is self.hints[name]:
-                    continue  # a key with no value
+            for name, item in (ours or {}).items():
                 try:
-                    item = _either_spelling(_convert, name, item, self.hints[name], where)
-                    if name in values and values[name] != item:
-                        raise UserError(f"{where} and {origins[name]} both set --{name}. Keep one.")
-                    values[name], origins[name] = item, key
+                    if name == peers.WHY:
+                        self.problems.append(f"{prefix}{key}: {item}")
+                    elif item is not None or _without_none(self.hints[name]) is not self.hints[name]:
+                        item = _convert(name, item, self.hints[name], prefix + key)
+                        if values.setdefault(name, item) != item:
+                            other = next(other for other in origins if name in origins[other])
+                            raise UserError(f"{prefix}{key} and {other} both set --{name}. Keep one.")
+                    origins[key].append(name)
                 except UserError as error:
                     self.problems.append(str(error))
                     self.failed.add(name)
         return values
 
-    def build(self, cls: type[_Args], values: dict[str, object]) -> _Args:
-        """The class refuses one thing at a time. So leave out a flag that it names, and ask again."""
+    def _build(self, given: dict[str, object], defaults: dict[str, object]) -> _Args | None:
+        """The class refuses one thing at a time. So take out a flag that it names, and ask again."""
         while True:
             try:
-                args = cls(**values)
-                break
+                return self.cls(**defaults, **given)
             except UserError as error:
                 named = re.findall(r"--(\w+)", str(error))
+                if unasked := [name for name in named if name in defaults]:
+                    del defaults[unasked[0]]
+                    continue
                 if self.failed.isdisjoint(named):  # or it may only follow from an earlier problem
                     self.problems.append(str(error))
-                if not (named := [name for name in named if name in values]):
-                    break
+                if not (named := [name for name in named if name in given]):
+                    return None
                 self.failed.add(named[0])
-                del values[named[0]]
-        if len(self.problems) > 1:
-            raise UserError("\n- ".join([f"{len(self.problems)} problems:", *self.problems]))
-        if self.problems:
-            raise UserError(self.problems[0])
-        return args
+                del given[named[0]]
+
+    def _converted(self, ours: peers.Settings, defaults: peers.Settings, peer: str | None) -> str:
+        """The whole config in our names, as YAML. A secret stays out of it, since reports end up in logs."""
+        script = Path(getattr(sys.modules.get(self.cls.__module__), "__file__", "train.py")).name
+        ours = {name: value for name, value in ours.items() if value is not None and name != "token"}
+        left = [key for key, x in self.settings.items() if x is not None and ours.keys().isdisjoint(self.origins[key])]
+        lines = ["", "", f"# Save from here on as packtrain.yaml, and run: python {script} --config packtrain.yaml"]
+        lines += [f"{name}: {_as_yaml(value)}" for name, value in ours.items()]
+        lines += [f"{name}: {_as_yaml(value)}  # {peer}'s default" for name, value in defaults.items()]
+        for key in left:
+            value = "..." if re.search("(^|hub_|auth_)token$|_key|secret", key) else self.settings[key]
+            lines.append(" ".join(f"# {key}: {_as_yaml(value)}".replace("'", "").split()))
+            lines[-1] += "  (not needed here)" if key in self.needless else ""
+        return "\n".join(lines)
+
+
+def _as_yaml(value: object) -> str:
+    return yaml.dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)[1:-2]
 
 
 def _unknown_flags(words: list[str], problems: list[str]) -> dict[str, object]:
@@ -241,61 +311,39 @@ def _unknown_flags(words: list[str], problems: list[str]) -> dict[str, object]:
     return {name: values if len(values) > 1 else [*values, "true"][0] for name, values in found.items()}
 
 
-def _either_spelling(
-    convert: Callable[[object, _Hint, str], object], name: str, value: object, hint: _Hint, where: str
-) -> object:
-    try:
-        return convert(value, hint, where)
-    except UserError:
-        return convert(peers.usual_value(name, value), hint, where)
-
-
 def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
     """Run a script. A user's mistake ends in its message and status 2; a bug keeps its traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
             stream.reconfigure(errors="backslashreplace")
+    with _ending_cleanly():
+        main(parse(cls)._explained())
+
+
+@contextlib.contextmanager
+def _ending_cleanly() -> Iterator[None]:
     try:
-        args = parse(cls)
-        if needless := vars(args)["needless"]:
-            notice(f"these ask for what happens anyway: {', '.join(needless)}.")
-        main(args)
+        yield
     except UserError as error:
-        _fail(error)
+        print(f"error: {error}", file=sys.stderr, flush=True)  # on any rank: it may be the only one that knows
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _fail(error: UserError) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr, flush=True)  # on any rank: it may be the only one that knows
-    sys.exit(2)
-
-
-def _with_underscores(word: str) -> str:
-    """--a-b equals --a_b. A value, after "=" or on its own, is the user's and stays as it is."""
-    flag, equals, value = word.partition("=")
-    if re.fullmatch(r"--[\w-]+", flag):
-        flag = "--" + flag[2:].replace("-", "_")
-    return flag + equals + value
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
-
-
-def _parser(cls: type[Arguments], hints: dict[str, _Hint]) -> argparse.ArgumentParser:
+def _parser(cls: type[Arguments]) -> argparse.ArgumentParser:
     script = sys.modules.get(cls.__module__)
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         usage="%(prog)s [--config FILE] [--flag VALUE ...]",
         description=script.__doc__ if script else None,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=38),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
         add_help=False,  # it would come before the script's own flags
+        exit_on_error=False,
     )
-    remarks = _remarks(cls)
-    left = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    remarks = {name: text for owner in reversed(cls.__mro__) for name, text in _remarks(owner).items()}
+    left = {field.name: (hint, _default(field)) for field, hint in _hints(cls).items()}
     for owner in cls.__mro__:  # the script's own class is first, and takes the flags that it declares again
         title = (owner.__doc__ or "").split("\n")[0].rstrip(".")
         if title.startswith(f"{owner.__name__}("):  # dataclass fills a missing docstring with the signature
@@ -303,11 +351,11 @@ def _parser(cls: type[Arguments], hints: dict[str, _Hint]) -> argparse.ArgumentP
         group = parser.add_argument_group(title)
         for name in inspect.get_annotations(owner):
             if name in left:
-                _add_flag(group, name, hints[name], _default(left.pop(name)), remarks.get(name, ""))
+                _add_flag(group, name, *left.pop(name), remarks.get(name, ""))
     group = parser.add_argument_group("Every script")
     group.add_argument("--config", metavar="FILE", help="YAML or JSON defaults, which flags override")
     group.add_argument("-h", "--help", action="help", help="print this page")
-    if "version" not in hints:
+    if "version" not in cls.__dataclass_fields__:
         group.add_argument("--version", action="version", version=f"packtrain {VERSION}", help="print the version")
     return parser
 
@@ -319,8 +367,8 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
         kind, options = typing.get_args(kind)[0], {"nargs": "+", "action": "extend"}
     elif kind is bool:
         options = {"nargs": "?", "const": "true"}
-    if typing.get_origin(kind) is Literal:
-        remark += f" [{' | '.join(map(str, typing.get_args(kind)))}]"
+    if choices := _choices(kind):
+        remark += f" [{' | '.join(choices)}]"
     if default is not None and default is not False and default not in ("", []):
         shown = "true" if default is True else " ".join(map(str, listed(default)))
         remark += f" (default: {shown})"
@@ -330,16 +378,12 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
     group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
-_source = functools.cache(inspect.getsource)  # each call parses a whole file
-
-
-def _remarks(cls: type[Arguments]) -> dict[str, str]:
-    """Each field's trailing comment. One that is declared again without a comment keeps its base's."""
-    remarks: dict[str, str] = {}
-    for owner in reversed(cls.__mro__):
-        with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
-            remarks.update(re.findall(r"^    (\w+): .*?  # (.*)$", _source(owner), flags=re.MULTILINE))
-    return remarks
+@functools.cache  # each call parses a whole file
+def _remarks(owner: type) -> dict[str, str]:
+    """The trailing comments of the fields that this class declares."""
+    with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
+        return dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(owner), flags=re.MULTILINE))
+    return {}
 
 
 def _default(field: dataclasses.Field[object]) -> object:
@@ -352,11 +396,15 @@ def _without_none(hint: _Hint) -> _Hint:
     return hint
 
 
-def _hints(cls: type[Arguments]) -> dict[str, _Hint]:
-    try:
-        return typing.get_type_hints(cls)
-    except NameError:  # a fork names a type that only the type checker imports
-        return {field.name: field.type for field in dataclasses.fields(cls)}
+_type_hints: Callable[[type], dict[str, _Hint]] = functools.cache(typing.get_type_hints)  # half of parsing's time
+
+
+def _hints(cls: type[Arguments]) -> dict[dataclasses.Field[object], _Hint]:
+    """The type of each field that is a flag."""
+    hints = {}
+    with contextlib.suppress(NameError):  # a fork names a type that only the type checker imports
+        hints = _type_hints(cls)
+    return {field: hints.get(field.name, field.type) for field in dataclasses.fields(cls) if field.init}
 
 
 def _is_checked(hint: _Hint) -> bool:
@@ -366,58 +414,47 @@ def _is_checked(hint: _Hint) -> bool:
         return False
     if typing.get_origin(kind) is list:
         return any(map(_is_checked, typing.get_args(kind)))
-    return kind in (str, int, float, bool) or typing.get_origin(kind) is Literal
+    return kind in (str, int, float, bool) or bool(_choices(kind))
 
 
-def _from_python(value: object, hint: _Hint, where: str) -> object:
-    """A value given to Args(...), as the plain type that a flag would have given."""
-    kind = _without_none(hint)
-    if value is None and kind is not hint:
-        return None
-    if typing.get_origin(kind) is list:
-        return [_from_python(item, typing.get_args(kind)[0], where) for item in listed(value)]
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if kind is str:
-        if not isinstance(value, str):
-            raise UserError(f"{where} takes a string or a Path, not {type(value).__name__}.")
+def _convert(name: str, value: object, hint: _Hint, where: str) -> object:
+    """A flag's text, a config's value or a Python value, as the field's type."""
+    try:
+        return _as_type(value, hint, where)
+    except UserError:
+        return _as_type(peers.usual_value(name, value), hint, where)
+
+
+def _as_type(value: object, hint: _Hint, where: str) -> object:
+    kind, others = _without_none(hint), typing.get_args(hint)
+    if kind is not hint and (value is None or callable(value) or (type(value) is bool and bool in others)):
         return value
-    if typing.get_origin(kind) is Literal and value in typing.get_args(kind):
-        return value
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if kind is float and not math.isnan(value):  # infinity can mean no limit
-            return float(value)
-        if kind is int and value % 1 == 0:  # such as 1e4
-            return math.floor(value)
-    return _convert(value, kind, where)
-
-
-def _convert(value: object, hint: _Hint, where: str) -> object:
-    """A flag's text, or a config file's value, as the field's type."""
-    kind = _without_none(hint)
-    if value is None and kind is not hint:
-        return None
     if typing.get_origin(kind) is list:
-        items = value if isinstance(value, list) else [value]
-        return [_convert(item, typing.get_args(kind)[0], where) for item in items]
-    if value is None or isinstance(value, list | dict):
-        raise UserError(f"{where} takes one value, not {value!r}.")
+        return [_as_type(item, typing.get_args(kind)[0], where) for item in listed(value)]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "tolist", lambda: value)()
+    if value is None or isinstance(value, list | dict) or (kind is str and not isinstance(value, str)):
+        wanted = f"a string or a Path, not {type(value).__name__}. It takes " if kind is str else ""
+        raise UserError(f"{where} takes {wanted}one value, not {value!r}.")
     text = str(value)
-    if typing.get_origin(kind) is Literal:
-        choices = {str(choice): choice for choice in typing.get_args(kind)}
+    if choices := _choices(kind):
         if text not in choices:
             raise UserError(f"{where} takes one of {', '.join(choices)}, not {text!r}.{nearest(text, choices)}")
         return choices[text]
-    try:
-        converted = _BOOLEANS[text.lower()] if kind is bool else kind(text)
-        if kind is not float or math.isfinite(converted):
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if kind is float and not math.isnan(value):  # from Python, infinity can mean no limit
+            return float(value)
+        if kind is int and value % 1 == 0:  # such as 1e4
+            return math.floor(value)
+    with contextlib.suppress(KeyError, ValueError):
+        converted = _BOOLEANS[text.lower()] if kind is bool else value if kind is str else kind(text)
+        if kind is not float or math.isfinite(float(text)):
             return converted
-    except (KeyError, ValueError):
-        pass
     wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a finite number")
     raise UserError(f"{where} takes {wanted}, not {text!r}.")
+
+
+def _choices(kind: _Hint) -> dict[str, object]:
+    return {str(choice): choice for choice in typing.get_args(kind) if typing.get_origin(kind) is Literal}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -429,12 +466,32 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def _read_config(path: str) -> dict[str, object]:
-    try:
-        content = Path(path).read_bytes()
-        config = json.loads(content) if path.endswith(".json") else yaml.load(content, _TextLoader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"--config {path} can't be read: {' '.join(str(error).split())}") from error
-    if not isinstance(config, dict):
-        raise UserError(f"--config {path} must map the names of flags to values.")
-    return {str(key).replace("-", "_"): value for key, value in config.items()}
+def _read_config(config: object) -> dict[str, object]:
+    settings = {} if config is None else config
+    if not isinstance(settings, Mapping):
+        read: Callable[[bytes], object] = functools.partial(json.loads, parse_int=str, parse_float=str)
+        read = read if str(config).endswith(".json") else functools.partial(yaml.load, Loader=_TextLoader)
+        try:
+            settings = read(Path(str(config)).read_bytes())
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise UserError(f"--config {config} can't be read: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, Mapping):
+        raise UserError(f"--config {config} must map the names of flags to values.")
+    settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
+    nested = settings.pop("trl") if isinstance(settings.get("trl"), dict) else {}  # as Axolotl has TRL's keys
+    return settings | nested
+
+
+# What follows serves only copies of released scripts, which import files that have since been renamed or merged.
+_RENAMED = {"twins": "packing_check", "bench_shapes": "bench", "publishing": "vocabulary"}
+
+
+class _OldNames(importlib.abc.Loader):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in _RENAMED else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        sys.modules[module.__name__] = sibling(_RENAMED[module.__name__])
+
+
+sys.meta_path.append(_OldNames())  # last, so that a user's own file of that name comes first

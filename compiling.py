@@ -1,17 +1,19 @@
-"""torch.compile for work whose lengths change at every call, with eager code to fall back on."""
+"""torch.compile for work whose lengths change at every call, with eager code to fall back on.
+
+The private names of torch and transformers that the fast paths use are all here, each with a stand-in.
+"""
 
 import contextlib
 import functools
 import gc
+import pkgutil
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import TypeVar, cast
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 from torch import Tensor
-from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
 import cli
@@ -19,6 +21,70 @@ import cli
 __all__: list[str] = []
 
 _T = TypeVar("_T")
+
+# ---------------------------------------------------------------- private names
+
+
+def _private(path: str, stand_in: _T) -> _T:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        cli.notice(f"this version lacks {path.replace(':', '.')}. The run goes on without it, and may be slower.")
+        return stand_in
+
+
+def _ignore(*args: object) -> None:
+    return None
+
+
+def _multiply_each(tensors: list[Tensor], factor: float) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+multiply_all = _private("torch:_foreach_mul_", _multiply_each)
+dynamic_int = _private("torch.fx.experimental.sym_node:DynamicInt", int)
+_mark_dynamic = _private("torch._dynamo:maybe_mark_dynamic", _ignore)
+# Where transformers gathers outputs such as router logits.
+collector = _private(
+    "transformers.utils.output_capturing:_active_collector", SimpleNamespace(get=dict, set=_ignore, reset=_ignore)
+)
+_SETTINGS = {
+    # Or sizes that happen to match at first would be taken to always.
+    "torch.fx.experimental._config:use_duck_shape": False,
+    # All layers share their graphs: one for each kind of layer, shared or not, in training and in evaluation.
+    "torch._dynamo.config:recompile_limit": 64,
+    # Or a layer with a window could run the graph of one without.
+    "torch._dynamo.config:skip_fsdp_guards": False,
+    # Scales and rates are constants of the model.
+    "torch._dynamo.config:specialize_float": True,
+    # The backward graph is compiled with the forward one, while there is still a way back.
+    "torch._functorch.config:force_non_lazy_backward_lowering": True,
+}
+
+
+def grouped_experts(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> bool:
+    """Offer wrap(transformers' grouped product) as the experts' implementation of that name, if there is one."""
+    stock: Callable[..., Tensor] | None = _private("transformers.integrations.moe:grouped_mm_experts_forward", None)
+    register: Callable[..., None] | None = _private(
+        "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS.register", None
+    )
+    if stock and register:
+        register(name, wrap(stock))
+    return bool(stock and register)
+
+
+# ---------------------------------------------------------------- compiling
+
+
+def map_leaves(function: Callable[[object], object], tree: _T) -> _T:
+    """The same tuples, lists and dicts, with function applied to all else that they hold."""
+    kind: type = type(tree)
+    if isinstance(tree, dict) and kind is dict:
+        return cast(_T, {name: map_leaves(function, x) for name, x in tree.items()})
+    if isinstance(tree, tuple | list) and kind in (tuple, list):
+        return cast(_T, kind(map_leaves(function, x) for x in tree))
+    return cast(_T, function(tree))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -32,7 +98,7 @@ def mark_dynamic(dim: int, *tensors: Tensor | None) -> None:
     """Say that this dimension varies, so that the first graph serves every size."""
     for tensor in tensors:
         if tensor is not None:
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            _mark_dynamic(tensor, dim)
 
 
 class Compiler:
@@ -46,14 +112,10 @@ class Compiler:
 
     def enable(self) -> None:
         self.enabled = True
-        shape_config.use_duck_shape = False  # or sizes that happen to match at first would be taken to always
-        dynamo = torch._dynamo.config
-        # All layers share their graphs: one for each kind of layer, shared or not, in training and in evaluation.
-        dynamo.recompile_limit = max(dynamo.recompile_limit, 64)
-        dynamo.skip_fsdp_guards = False  # or a layer with a window could run the graph of one without
-        dynamo.specialize_float = True  # scales and rates are constants of the model
-        # The backward graph is compiled with the forward one, while there is still a way back.
-        torch._functorch.config.force_non_lazy_backward_lowering = True
+        for path, value in _SETTINGS.items():
+            if _private(path, None) is not None:
+                module, name = path.split(":")
+                setattr(pkgutil.resolve_name(module), name, value)
 
     def compiles(self, part: str) -> bool:
         return self.enabled and part not in self.failed

@@ -1,13 +1,14 @@
 """The flags that say which data to read and how it becomes rows. Light: no torch, no transformers."""
 
 import codecs
+import copy
 import math
 import sys
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Literal, Self
 
-from arguments import ModelArguments
+from arguments import ModelArguments, RunArguments
 from cli import UserError, listed
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 __all__ = ["SPLITS", "DataArguments", "RecordArguments"]
 
 SPLITS = ("train", "validation", "test")
+# The flags that limit each split's examples: their number, and their least length.
+MOST = dict(zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True))
+SHORTEST = dict(zip(SPLITS, ("min_train_seq_length", "min_eval_seq_length", "min_eval_seq_length"), strict=True))
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
 PREFERENCE = "preference"  # one more in preference data: 1 for a chosen reply, -1 for a rejected one
 
@@ -25,27 +29,20 @@ class DatasetName(str):
 
     parts: dict[str, "datasets.Dataset"]
 
-    @classmethod
-    def of(cls, dataset: "datasets.Dataset | datasets.DatasetDict") -> Self:
-        parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
-        fingerprints = "+".join(part._fingerprint[:8] for part in parts.values())
-        name = cls(f"<{type(dataset).__name__} {fingerprints}>")
-        name.parts = parts
-        return name
-
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # dataclasses.asdict would copy the data
 
 
-def _name_dataset(value: object) -> object:
-    library = sys.modules.get("datasets")  # whoever has a Dataset has imported this
-    if library is None:
-        return value
-    if isinstance(value, library.IterableDataset | library.IterableDatasetDict):
+def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> DatasetName:
+    library, kind = sys.modules.get("datasets"), type(dataset).__name__  # whoever has a Dataset has imported it
+    if library and isinstance(dataset, library.IterableDataset | library.IterableDatasetDict):
         raise UserError("An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it)).")
-    if isinstance(value, library.Dataset | library.DatasetDict):
-        return DatasetName.of(value)
-    return value
+    if not (library and isinstance(dataset, library.Dataset | library.DatasetDict)):
+        raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {kind}.")
+    parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
+    name = DatasetName(f"<{kind} {'+'.join(part._fingerprint[:8] for part in parts.values())}>")
+    name.parts = parts
+    return name
 
 
 @dataclass
@@ -53,7 +50,7 @@ class RecordArguments(ModelArguments):
     """Reading records."""
 
     data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
-    template: str = "auto"  # auto (the model's, else alpaca), alpaca, chatml, tulu, none, a .jinja file, or a model
+    template: str = "auto"  # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
     text_column: str | None = None  # the column of plain text
     prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
     response_column: str | None = None  # the reply's column
@@ -86,7 +83,7 @@ class RecordArguments(ModelArguments):
         self.at_least(1, "max_source_length")
         if len(shapes := self.changed("text_column", "prompt_column", "messages_column", "source_lang")) > 1:
             raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
-        if self.response_column and not self.prompt_column:
+        if self.response_column and not (self.prompt_column or self.preference):
             raise UserError("--response_column needs --prompt_column.")
         if (self.source_lang is None) != (self.target_lang is None):
             raise UserError("--source_lang and --target_lang go together.")
@@ -99,11 +96,15 @@ class RecordArguments(ModelArguments):
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030.") from None
 
+    def with_values(self, **values: object) -> Self:
+        """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
+
     def _accept_datasets(self, *flags: str) -> None:
         for flag in flags:
-            names = [_name_dataset(value) for value in listed(getattr(self, flag))]
-            if wrong := [type(name).__name__ for name in names if not isinstance(name, str | PathLike)]:
-                raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {wrong[0]}.")
+            names = [x if isinstance(x, str | PathLike) else _named(x, flag) for x in listed(getattr(self, flag))]
             setattr(self, flag, names)
 
 
@@ -130,19 +131,21 @@ class DataArguments(RecordArguments):
     preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
     extra_columns: list[str] = field(default_factory=list, kw_only=True)  # numeric columns, for a script's own loss
     split_seed: int | None = field(default=None, kw_only=True)  # of --split, to hold it fixed (default: --seed)
+    rejected_column: str | None = field(default=None, kw_only=True)  # preference data: the rejected reply's column
 
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")
         super().__post_init__()
         self.at_least(2, "max_seq_length")
-        self.at_least(1, "max_target_length", "preprocessing_num_workers")
-        self.at_least(1, "max_train_samples", "max_eval_samples", "max_predict_samples")
-        self.at_least(0, "min_train_seq_length", "min_eval_seq_length", "split_seed")
+        self.at_least(1, "max_target_length", "preprocessing_num_workers", *MOST.values())
+        self.at_least(0, *SHORTEST.values(), "split_seed")
         if self.split_seed is not None and not self.split:
             raise UserError("--split_seed needs --split.")
         self.extra_columns = list(dict.fromkeys(self.extra_columns))
         if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
             raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
+        if self.rejected_column and not self.preference:
+            raise UserError("--rejected_column is for train_dpo.py, and pack_data.py --preference.")
         if self.preference:
             unfit = self.changed("text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph")
             unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
@@ -185,8 +188,12 @@ class DataArguments(RecordArguments):
     def seed_of_split(self) -> int:
         return self.seed if self.split_seed is None else self.split_seed
 
+    @property
+    def only_evaluates(self) -> bool:
+        return isinstance(self, RunArguments) and self.eval_only
+
     def names(self, split: str) -> list[str]:
         return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]
 
     def max_samples(self, split: str) -> int | None:
-        return (self.max_train_samples, self.max_eval_samples, self.max_predict_samples)[SPLITS.index(split)]
+        return getattr(self, MOST[split])

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ from patches import Inputs, PackingCollator
 
 __all__ = ["Denoiser", "embedding_table", "extend", "is_shifted", "opening", "position_limit", "special_tokens"]
 
-_T = TypeVar("_T")
 _BINS = 100  # of a time warp
 _CONTEXT_DROPOUT = 0.1  # the share of examples that classifier-free training shows no context
 
@@ -154,10 +153,6 @@ class Denoiser(Net):
             seen = seen.new_zeros(len(examples)).scatter_reduce(0, owners, seen, "mean", include_self=False)[owners]
         fit = diffusion.fit_loss((curve[0][scored], curve[1][scored]), times[scored] / steps, seen)
         return loss + (fit if settings.use_model == "cdcd" else fit.masked_fill(canvas.is_padding[scored], 0)).sum()
-
-    def call(self, function: Callable[[], _T]) -> _T:
-        """Run function as a forward pass, since FSDP has the embeddings and the head whole only during one."""
-        return function()
 
     def plain_examples(self, rows: list[Row]) -> list[Example]:
         """For speedups.check_packing: each row with two tokens of context, and short of any sliding window."""

@@ -5,57 +5,62 @@ import functools
 import json
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 import numpy as np
 import torch
-from torch.distributed.fsdp import register_fsdp_forward_method
 
 import cli
 import evaluation
-import parallel
 import progress
 import sampler
 from denoiser import Denoiser
-from diffusion_arguments import SamplerArguments
+from diffusion_arguments import Objective, SamplerArguments
 from objectives import Masker
+from packing import Row
 from prompts import Prompt
 from runs import Run
-
-if TYPE_CHECKING:
-    from train_diffusion import Args
 
 __all__ = ["log_samples", "scores"]
 
 _SAMPLES = 4
 
 
-def scores(args: "Args", run: Run, masker: Masker, split: str) -> dict[str, float]:
+class _Flags(Protocol):
+    """Those that a script adds for evaluation. The rest are read from the run."""
+
+    num_inference_diffusion_steps: list[int]
+    compute_eval_loss_with_simplex: bool
+    conditional_generation: Objective | None
+
+
+def scores(args: _Flags, run: Run, masker: Masker, split: str) -> dict[str, float]:
     """Each example has the same mask, timestep and noise at every evaluation, so that they compare."""
     net, data, rows = cast(Denoiser, run.net), run.data, run.data.splits[split]
     steps = max(args.num_inference_diffusion_steps)
     totals = torch.zeros(3, len(data.source_names), dtype=torch.float64)  # losses, counts and simplex losses
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
-        length = args.generation_max_length if args.changed("generation_max_length") else None
-        asked, seeds = prompts or [Prompt("", [])], [(args.seed << 32) + n for n in numbers or [0]]
-        # One batch on every rank, also on one with no prompt: under FSDP each pass is a collective.
+        length = run.args.generation_max_length if run.args.changed("generation_max_length") else None
+        asked, seeds = prompts or [Prompt("", [])], [(run.args.seed << 32) + n for n in numbers or [0]]
+        # One batch on every rank, also on one with no prompt: under FSDP each micro-batch is a collective.
         texts = net.call(
             lambda: sampler.complete(drawer, asked, steps, seeds=seeds, max_new_tokens=length, batch_size=len(asked))
         )
         return texts[: len(prompts)]
 
+    def add(chosen: list[Row]) -> None:
+        for examples in masker(chosen, run.args.seed, training=False).batches:
+            scored = torch.from_numpy(np.concatenate([e.is_scored[e.is_target] for e in examples]))
+            losses, simplex_losses = net(examples, self_conditioned=True).cpu(), torch.zeros(len(scored))
+            if args.compute_eval_loss_with_simplex:
+                simplex_losses = net.call(functools.partial(sampler.denoise, drawer, examples, steps))[1].cpu()
+            sources = np.repeat([e.source for e in examples], [e.is_scored.sum() for e in examples])
+            parts = torch.stack([losses, torch.ones_like(losses), simplex_losses[scored]]).double()
+            totals.index_add_(1, torch.from_numpy(sources), parts)
+
     with _evaluating(run) as drawer:
-        for start in range(0, len(rows), args.global_batch_size):
-            chosen = [rows[i] for i in range(start, min(start + args.global_batch_size, len(rows)))]
-            for examples in masker(chosen, args.seed, training=False).batches:
-                scored = torch.from_numpy(np.concatenate([e.is_scored[e.is_target] for e in examples]))
-                losses, simplex_losses = net(examples, self_conditioned=True).cpu(), torch.zeros(len(scored))
-                if args.compute_eval_loss_with_simplex:
-                    simplex_losses = net.call(functools.partial(sampler.denoise, drawer, examples, steps))[1].cpu()
-                sources = np.repeat([e.source for e in examples], [e.is_scored.sum() for e in examples])
-                parts = torch.stack([losses, torch.ones_like(losses), simplex_losses[scored]]).double()
-                totals.index_add_(1, torch.from_numpy(sources), parts)
+        evaluation.evaluate(net, rows, run.args.global_batch_size, add)
         totals = run.world.sum(totals)
         if not totals[1].sum():
             raise cli.UserError(f"The {split} split has no target. Lower --eval_context_size or --truncation_length.")
@@ -63,15 +68,15 @@ def scores(args: "Args", run: Run, masker: Masker, split: str) -> dict[str, floa
         result["eval_perplexity"] = math.exp(min(result["eval_loss"], 700))
         if args.compute_eval_loss_with_simplex:
             result["eval_simplex_loss"] = float(totals[2].sum() / totals[1].sum())
-        if args.metrics:
-            result |= evaluation.generation_scores(args, run.world, rows, data.tokenizer, complete)
+        if run.args.metrics:
+            result |= evaluation.generation_scores(run.args, run.world, rows, data.tokenizer, complete)
     return result
 
 
-def log_samples(args: "Args", run: Run, masker: Masker) -> None:
+def log_samples(args: _Flags, run: Run, masker: Masker) -> None:
     """Denoise the first examples of the validation split, or else of the training split, into samples.jsonl."""
     rows, records = run.data.splits["validation" if "validation" in run.data.splits else "train"], []
-    examples = masker.mask([rows[i] for i in range(min(_SAMPLES, len(rows)))], args.seed, training=False)[:_SAMPLES]
+    examples = masker.mask([rows[i] for i in range(min(_SAMPLES, len(rows)))], run.args.seed, False)[:_SAMPLES]
     with _evaluating(run) as drawer:  # every rank draws the same
         for steps in args.num_inference_diffusion_steps:
             tokens, _ = drawer.denoiser.call(functools.partial(sampler.denoise, drawer, examples, steps))
@@ -83,7 +88,7 @@ def log_samples(args: "Args", run: Run, masker: Masker) -> None:
                 prompt, reference = drawer.tokenizer.batch_decode([given, truth], skip_special_tokens=True)
                 record = {"prompt": prompt, "completion": text, "references": [reference], "diffusion_steps": steps}
                 records.append({"step": run.step, **record})
-                cli.say(f"sample, {steps} step(s): {prompt[-80:]!r} -> {text!r}")
+                cli.say(f"sample, {cli.counted(steps, 'step')}: {prompt[-80:]!r} -> {text!r}")
 
     def write() -> None:  # a resumed run draws its later samples again
         path = run.folder / "samples.jsonl"
@@ -97,8 +102,5 @@ def log_samples(args: "Args", run: Run, masker: Masker) -> None:
 @contextlib.contextmanager
 def _evaluating(run: Run) -> Iterator[sampler.Sampler]:
     """Sampling runs on the model as it is sharded, so it needs no whole copy."""
-    if "call" not in vars(run.net):
-        register_fsdp_forward_method(run.net, "call")
-    with torch.no_grad(), run.world.autocast():
-        yield sampler.Sampler(cast(Denoiser, run.net).eval(), run.data.tokenizer, SamplerArguments(gap_marker=""))
-    parallel.reshard(run.net.train())
+    with evaluation.evaluating(run.net), run.world.autocast():
+        yield sampler.Sampler(cast(Denoiser, run.net), run.data.tokenizer, SamplerArguments(gap_marker=""))

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import hashlib
 import json
 import os
 import re
@@ -9,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -17,9 +18,7 @@ import cli
 
 __all__: list[str] = []
 
-# Flags that name what a command reads. In any other, a word counts only if it is a file or has a slash.
-_DATA_FLAG = re.compile("data$|_files?$")
-_MODEL_FLAG = re.compile("model$|^tokenizer_name$|_path$|_dir$")
+_DATA_FLAG = re.compile("data$|_files?$")  # these take globs, and read all of a folder; others read the model in it
 _WRITTEN_TO = ("output_dir", "output_file", "cache_dir", "archive_url")
 _MODEL_FILES = ("*config.json", "*.safetensors*", "token*", "*.jinja")
 
@@ -59,6 +58,11 @@ def aside(target: Path) -> Iterator[Path]:
                 yield scratch / "draft"
         finally:
             _discard(scratch)
+
+
+def check_utf8(folder: Path) -> None:
+    if re.search("[\ud800-\udfff]", str(folder.resolve())):
+        raise cli.UserError(f"safetensors writes only to paths in UTF-8. Rename --output_dir {folder.resolve()}")
 
 
 def _place(target: Path) -> Path:
@@ -137,6 +141,21 @@ def read_record(path: Path, newest: int = 1, /, **keys: type) -> dict[str, Any] 
         return None
 
 
+def sample(file: BinaryIO, start: int, end: int, size: int) -> bytes:
+    """A digest of a stretch of a file: all of it, or if it is over `size` bytes, 16 pieces from end to end."""
+    digest, piece = hashlib.sha256(str(end - start).encode()), min(size, end - start) // 16 + 1
+    for number in range(16):
+        file.seek(start + max(end - start - piece, 0) * number // 15)
+        digest.update(file.read(min(piece, end - start)))
+    return digest.digest()
+
+
+def fingerprint(path: Path) -> str:
+    """By content, so that a copy has the same; and quick for a file of any size."""
+    with path.open("rb") as file:
+        return sample(file, 0, path.stat().st_size, 1 << 25).hex()[:16]
+
+
 def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
@@ -158,7 +177,7 @@ def check_free(folder: Path, names: Iterable[str], recorded: Collection[str]) ->
     for name in names:
         if name not in recorded and os.path.lexists(folder / name):
             raise cli.UserError(
-                f"{folder / name} is in the way, and packtrain has no record of writing it. "
+                f"{folder / name} is in the way: packtrain did not write it, or it was changed since. "
                 "Move it, or write elsewhere."
             )
 
@@ -180,7 +199,7 @@ def _inputs(flags: dict[str, object]) -> Iterator[tuple[str, str, Path]]:
             pattern, is_data = os.path.expanduser(name), _DATA_FLAG.search(flag)
             for match in [pattern, *(glob.glob(pattern, recursive=True) if is_data else ())]:
                 files: Iterable[Path] = [Path(match)] if os.path.isfile(match) else []
-                if os.path.isdir(match) and (is_data or _MODEL_FLAG.search(flag) or os.sep in match):
+                if os.path.isdir(match):
                     files = _walk(match) if is_data else _model_files(Path(match))
                 yield from ((flag, str(name), file) for file in files)
 

@@ -1,12 +1,13 @@
 """Scores for a split during training: its loss, for each source too, and metrics of what the model writes."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import cli
 import decoding
@@ -18,16 +19,40 @@ import templates
 from arguments import RunArguments
 from batches import Batcher
 from nets import Net
-from packing import Rows
+from packing import Row, Rows
 from parallel import World
 from sources import Data
 
-if TYPE_CHECKING:
-    from runs import Run
-
-__all__ = ["causal_loss", "causal_scores", "check_splits", "generation_scores", "loss_scores"]
+__all__ = ["causal_loss", "causal_scores", "check_splits", "evaluate", "generation_scores", "loss_scores"]
 
 _NEED_VALIDATION = ("eval_steps", "eval_strategy", "eval_on_start", "early_stopping_patience", "metric_for_best_model")
+_T = TypeVar("_T")
+
+
+class _Run(Protocol):
+    args: RunArguments
+    world: World
+    data: Data
+    net: Net
+
+    def whole_model(self) -> PreTrainedModel: ...
+
+
+@contextlib.contextmanager
+def evaluating(net: Net) -> Iterator[None]:
+    """Without dropout or gradients. Afterwards the net is in the mode that it was in, and sharded again."""
+    training = net.training
+    with torch.no_grad():
+        net.eval()
+        yield
+    parallel.reshard(net.train(training))
+
+
+def evaluate(net: Net, rows: Rows, batch_size: int, measure: Callable[[list[Row]], _T]) -> list[_T]:
+    """The evaluation loop: what measure() makes of each `batch_size` rows of a split. All ranks call this."""
+    with evaluating(net):
+        starts = range(0, len(rows), batch_size)
+        return [measure([rows[i] for i in range(start, min(start + batch_size, len(rows)))]) for start in starts]
 
 
 def check_splits(args: RunArguments, data: Data) -> list[str]:
@@ -44,39 +69,38 @@ def check_splits(args: RunArguments, data: Data) -> list[str]:
     return held_out
 
 
-def causal_scores(run: "Run", batcher: Batcher, split: str) -> dict[str, float]:
+def causal_scores(run: _Run, batcher: Batcher, split: str) -> dict[str, float]:
     """A causal model's loss on a split, and any --metrics of what it writes."""
     args, data, rows = run.args, run.data, run.data.splits[split]
     scores = causal_loss(run.net, rows, batcher, args.global_batch_size, data.source_names)
 
     def complete(asked: list[prompts.Prompt], numbers: list[int]) -> list[str]:
-        model, ids = run.whole_model(), [prompt.input_ids for prompt in asked]
+        model = run.net.model if run.world.pipeline == 1 else run.whole_model()  # a stage has only some layers
+        ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length
         with run.world.autocast():
-            return decoding.complete(
-                model, data.tokenizer, ids, args.generation_max_length, stop_token_ids=data.stop_token_ids
-            )
+            return decoding.complete(model, data.tokenizer, ids, length, None, stop_token_ids=data.stop_token_ids)
 
     if args.metrics:
         scores |= generation_scores(args, run.world, rows, data.tokenizer, complete)
     return scores
 
 
-@torch.no_grad()
 def causal_loss(
     net: Net, rows: Rows, batcher: Batcher, batch_size: int, source_names: Sequence[str]
 ) -> dict[str, float]:
     """Cross-entropy per supervised token over all the rows, whatever the layout."""
     world = batcher.world
     totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
-    net.eval().guesses = None
-    for start in range(0, len(rows), batch_size):
-        step = batcher([rows[i] for i in range(start, min(start + batch_size, len(rows)))])
-        results = [(batch, model_parallel.forward(net, batch, world)) for batch in step.batches]
+
+    def add(step_rows: list[Row]) -> None:
+        results = [(batch, model_parallel.forward(net, batch, world)) for batch in batcher(step_rows).batches]
         for batch, losses in results:  # only now does the host wait for the device
             if losses is not None:
                 parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
                 totals.index_add_(1, batch["sources"].cpu(), parts)
-    parallel.reshard(net.train())
+
+    net.guesses = None
+    evaluate(net, rows, batch_size, add)
     scores = loss_scores(world.sum(totals), source_names)
     scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())
     return scores | {f"eval_{name}": value for name, value in token_accuracy(net, world).items()}
@@ -114,4 +138,5 @@ def generation_scores(
     scores = world.on_first(
         lambda: metrics.score(args.metrics, inputs, texts, references, tokenizer, args, world.device)
     )
-    return {f"eval_{name}": value for name, value in scores.items()}
+    fewer = {f"eval_{name}_count": score.count for name, score in scores.items() if score.count != len(asked)}
+    return {f"eval_{name}": float(score) for name, score in scores.items()} | {"eval_generations": len(asked)} | fewer

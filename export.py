@@ -49,7 +49,6 @@ import denoiser
 import disk
 import models
 import parallel
-import publishing
 import sampler
 import vocabulary
 
@@ -66,19 +65,20 @@ def main(args: Args) -> None:
         raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
     opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
     folder = Path(args.output_dir)
+    disk.check_utf8(folder)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
     with contextlib.ExitStack() as stack:
         if args.push_to_hub:
             name = args.hub_model_id or folder.resolve().name
-            stack.enter_context(publishing.pushing(folder, name, args.hub_private_repo, args.token))
+            stack.enter_context(vocabulary.pushing(folder, name, args.hub_private_repo, args.token))
         with disk.aside(folder) as draft:
             draft.mkdir()
             models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
             tokenizer.save_pretrained(draft)
-            publishing.set_end_token(draft, tokenizer)
-            card = vocabulary.find_file(args, args.model, publishing.CARD)
-            if card and publishing.is_card(card):
-                (draft / publishing.CARD).write_bytes(card.read_bytes())
+            vocabulary.set_end_token(draft, tokenizer)
+            card = vocabulary.find_file(args, args.model, vocabulary.CARD)
+            if card and vocabulary.is_card(card):
+                (draft / vocabulary.CARD).write_bytes(card.read_bytes())
             elif card:
                 cli.notice(f"{card} is not a card of packtrain's, so it is not copied.")
             disk.publish(draft, folder, last=["config.json", "adapter_config.json"])

@@ -6,22 +6,28 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import MagicMock
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 import parallel
 import patches
-from diffusion_arguments import MaskedSettings
+from compiling import map_leaves
+from diffusion_arguments import MaskedSettings, read_settings
 from patches import Bounds, Inputs
 
 __all__: list[str] = []
+
+
+def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
+    """How a model writes: token by token, or by one of the two diffusions."""
+    return "masked" if MaskedSettings.read(config) else "simplex" if read_settings(config) else "causal"
+
 
 # ---------------------------------------------------------------- parts
 
@@ -57,23 +63,29 @@ def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return found
 
 
-def linear_maps(model: PreTrainedModel) -> dict[nn.Module, str]:
+def linear_layers(model: PreTrainedModel) -> dict[nn.Module, str]:
     """What an adapter covers by default, each with its name inside its layer."""
-    maps = {}
+    found = {}
     for layer in parallel.layers(model):
         for name, module in layer.named_modules():
             owner, _, leaf = name.rpartition(".")
-            # Mamba reads these maps' weights without calling them, so an adapter would be passed over.
+            # Mamba reads these layers' weights without calling them, so an adapter would be passed over.
             bypassed = leaf in ("out_proj", "dt_proj") and hasattr(layer.get_submodule(owner), "D")
             if isinstance(module, nn.Linear | transformers.Conv1D) and leaf != "router" and not bypassed:
-                maps[module] = name
-    return maps
+                found[module] = name
+    return found
 
 
 def expert_weights(model: PreTrainedModel) -> dict[nn.Parameter, str]:
     """A mixture's experts are no modules, but weights (experts, ...), such as experts.down_proj."""
     named = parallel.layers(model).named_parameters()
     return {p: ".".join(name.split(".")[-2:]) for name, p in named if p.dim() == 3 and "conv" not in name}
+
+
+def mlps(layer: nn.Module) -> list[nn.Module]:
+    """Its feed-forward blocks that treat each token alone. One with a router is left out, for the router's loss."""
+    blocks = [module for module in layer.modules() if type(module).__name__.endswith("MLP")]
+    return [block for block in blocks if not hasattr(block, "experts") and not any(map(is_mixer, block.modules()))]
 
 
 def other_token_tables(model: PreTrainedModel) -> list[nn.Module]:
@@ -122,7 +134,7 @@ def embedding_scale(model: PreTrainedModel) -> Tensor | None:
 
 
 def has_dropout(model: PreTrainedModel) -> bool:
-    """Whether a training pass draws random numbers."""
+    """Whether a training micro-batch draws random numbers."""
     for module in text_modules(model):
         rates = [rate for name, rate in vars(module).items() if re.search("dropout|jitter|layerdrop", name)]
         if any(isinstance(p, float) and p > 0 for p in ([module.p] if isinstance(module, nn.Dropout) else rates)):
@@ -130,9 +142,9 @@ def has_dropout(model: PreTrainedModel) -> bool:
     return False
 
 
-def has_llama_forward(module: nn.Module, kind: str) -> bool:
+def has_llama_forward(module: nn.Module, part: str) -> bool:
     """Whether this is Llama's RMSNorm, MLP or Attention under another name."""
-    name, home = type(module).__name__.removesuffix(kind), type(module).__module__
+    name, home = type(module).__name__.removesuffix(part), type(module).__module__
     return home.startswith("transformers.") and name in ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
@@ -145,7 +157,7 @@ _SPLIT = {
     "--pipeline_parallel": _SPLIT_BOTH_WAYS
     | {"deepseek_v3", "glm4_moe", "gpt_oss", "granitemoehybrid", "lfm2", "olmo2", "olmo3", "qwen3_5_text"},
 }
-# Tensor parallelism splits the maps into a block by output, and the map out of it by input.
+# Tensor parallelism splits the linear layers into a block by output, and the one out of it by input.
 INTO_BLOCK = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"}
 OUT_OF_BLOCK = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
 
@@ -182,12 +194,16 @@ def position_table(model: PreTrainedModel) -> nn.Embedding | None:
     return base.embeddings.position_embeddings if is_encoder(model.config) else getattr(base, "wpe", None)
 
 
+def _among_keys(bounds: Bounds, count: int) -> Tensor:
+    """The place among the K keys of each of the T tokens that are computed."""
+    tokens = torch.arange(count, device=bounds.cu_q.device)
+    return tokens + (bounds.cu_k - bounds.cu_q)[torch.searchsorted(bounds.cu_q, tokens, right=True)]
+
+
 def _positions_after_padding(bounds: Bounds, input_ids: Tensor, pad: int) -> Tensor:
     """RoBERTa and its kin count an example's tokens from pad + 1, and leave the padding token out."""
     assert bounds.positions is not None
-    real, tokens = input_ids[0] != pad, torch.arange(input_ids.shape[1], device=input_ids.device)
-    ends = torch.searchsorted(bounds.cu_q, tokens, right=True)
-    own = tokens + (bounds.cu_k - bounds.cu_q)[ends]  # each token's place among the K keys
+    real, own = input_ids[0] != pad, _among_keys(bounds, input_ids.shape[1])
     counts = F.pad((real if bounds.key_index is None else real[bounds.key_index]).cumsum(0), (1, 0))
     return (pad + real * (counts[own + 1] - counts[own - bounds.positions[0]]))[None]
 
@@ -240,7 +256,7 @@ def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device
     text = model.config.get_text_config()
     stock, first_time = text._attn_implementation, not hasattr(model, "packed_kernel")
     chosen = patches.install(model, kernel, device, dtype)
-    model.packing, modules, masked = how, text_modules(model), MaskedSettings.read(model.config)
+    model.packing, modules, masked = how, text_modules(model), kind(model.config) == "masked"
     for module in _token_mixers(modules, how.attention_apart):
         if not isinstance(module, _Apart):
             module.__class__ = _apart(module.__class__)
@@ -253,12 +269,12 @@ def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device
     counting = (m.padding_idx for m in modules if hasattr(m, "create_position_ids_from_input_ids"))
     pad = next(counting, None) if masked or model.can_generate() else None  # a simplex model brings its own
     for module in dict.fromkeys([model, model.base_model]) if first_time else ():
-        module.register_forward_pre_hook(functools.partial(_start_pass, pad), with_kwargs=True)
-    attends = not how.attention_apart and any(hasattr(m, "packed_kernel") for m in modules[1:] if not _is_mixer(m))
+        module.register_forward_pre_hook(functools.partial(_start_micro_batch, pad), with_kwargs=True)
+    attends = not how.attention_apart and any(hasattr(m, "packed_kernel") for m in modules[1:] if not is_mixer(m))
     return chosen if attends else None
 
 
-def _start_pass(pad: int | None, model: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
+def _start_micro_batch(pad: int | None, model: PreTrainedModel, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
     bounds = getattr(kwargs.get("attention_mask"), "bounds", None)
     if bounds is None or bounds is running.bounds:
         return args, kwargs
@@ -281,7 +297,7 @@ def _start_pass(pad: int | None, model: PreTrainedModel, args: tuple, kwargs: In
 
 
 class _Running:
-    """The pass that is under way. Mixers are given no mask, so a layer that is recomputed must put its own back."""
+    """The micro-batch under way. Mixers are given no mask, so a layer that is recomputed must put its own back."""
 
     bounds: Bounds | None = None
 
@@ -289,7 +305,7 @@ class _Running:
 running = _Running()
 
 
-def _is_mixer(module: nn.Module) -> bool:
+def is_mixer(module: nn.Module) -> bool:
     if hasattr(module, "gradient_checkpointing") or isinstance(module, nn.ModuleList):  # a whole layer, or more
         return False
     return "LightningAttention" in type(module).__name__ or any(isinstance(m, nn.Conv1d) for m in module.children())
@@ -299,13 +315,13 @@ def _token_mixers(modules: list[nn.Module], attention_too: bool) -> Iterator[Any
     inside: set[nn.Module] = set()
     for module in modules:
         attends = type(module).__name__.endswith(("Attention", "MLA"))
-        if module not in inside and (_is_mixer(module) or (attention_too and attends)):
+        if module not in inside and (is_mixer(module) or (attention_too and attends)):
             inside.update(module.modules())
             yield module
 
 
 def has_mixers(model: PreTrainedModel) -> bool:
-    return any(map(_is_mixer, text_modules(model)))
+    return any(map(is_mixer, text_modules(model)))
 
 
 def runs_apart(module: nn.Module) -> bool:
@@ -325,19 +341,22 @@ class _Apart(nn.Module):
 
     text_config: PreTrainedConfig
     stock_attention: str
+    takes_boundaries = False  # whether its kernels keep packed examples apart by themselves
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: object) -> object:
         config, bounds = self.text_config, running.bounds
         if config._attn_implementation != "packed" or bounds is None:
             return super().forward(*args, **kwargs)
+        if self.takes_boundaries:
+            return self._at_once(bounds, args, kwargs)
         lengths = _lengths(bounds)
-        given = tree_map(functools.partial(_split, bounds, lengths), (args, kwargs))
+        given = map_leaves(functools.partial(_split, bounds, lengths), (args, kwargs))
         outputs = []
         config._attn_implementation_internal = self.stock_attention
         try:
             for i, length in enumerate(lengths.keys):
-                its_args, its_kwargs = tree_map(functools.partial(self._for_example, i, length), given)
+                its_args, its_kwargs = map_leaves(functools.partial(self._for_example, i, length), given)
                 outputs.append(super().forward(*its_args, **its_kwargs))
         finally:
             config._attn_implementation_internal = "packed"
@@ -345,12 +364,28 @@ class _Apart(nn.Module):
         joined = torch.cat([x[:, -queries:] for x, queries in zip(hidden, lengths.queries, strict=True)], 1)
         return (joined, *(None if x[0] is None else _EachExample(x) for x in rest)) if rest else joined
 
+    def _at_once(self, bounds: Bounds, args: tuple[object, ...], kwargs: Inputs) -> Tensor:
+        """All examples in one call, with any shared prefix written out. The names are those that stock code reads."""
+        tokens = sum(_lengths(bounds).queries)
+
+        def whole(x: object) -> object:
+            if isinstance(x, Bounds) or hasattr(x, "bounds"):
+                return None
+            per_token = isinstance(x, Tensor) and x.shape[:2] == (1, tokens) and bounds.key_index is not None
+            return x[:, bounds.key_index] if per_token else x  # type: ignore[index]
+
+        keys = torch.arange(sum(_lengths(bounds).keys), device=bounds.cu_k.device)
+        examples = torch.searchsorted(bounds.cu_k, keys, right=True, out_int32=True)[None] - 1
+        args, kwargs = map_leaves(whole, (args, kwargs))
+        output = super().forward(*args, **kwargs | {"cu_seq_lens_q": bounds.cu_k, "seq_idx": examples})
+        return output if bounds.key_index is None else output[:, _among_keys(bounds, tokens)]
+
     def _for_example(self, index: int, length: int, x: object) -> object:
         if isinstance(x, _EachExample):
             return x.values[index]
         if not isinstance(x, Bounds):
             return x
-        if _is_mixer(self):
+        if is_mixer(self):
             return None
         hidden = torch.ones(length, length, dtype=torch.bool, device=x.cu_q.device)
         hidden = hidden.triu(1) | hidden.tril(-(x.window or length))
@@ -358,7 +393,7 @@ class _Apart(nn.Module):
 
 
 def _split(bounds: Bounds, lengths: patches._Lengths, x: object) -> object:
-    """A tensor over the pass's tokens, (..., 1, T, ...), into the examples, with any shared prefix written out."""
+    """A tensor over all tokens, (..., 1, T, ...), cut into the examples, with any shared prefix written out."""
     if not isinstance(x, Tensor):
         return x
     if hasattr(x, "bounds"):  # the mask as it came in
@@ -369,6 +404,52 @@ def _split(bounds: Bounds, lengths: patches._Lengths, x: object) -> object:
     dim = sizes.index((1, sum(lengths.queries))) + 1
     whole = x if bounds.key_index is None else x.index_select(dim, bounds.key_index)
     return _EachExample(whole.split(lengths.keys, dim))
+
+
+def join_mixers(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Hand the boundaries to the mixers, if a trial shows that they obey them.
+
+    Returns None if so. Else the packages with the kernels that would, or "" if none is known.
+    """
+    parts = [module for module in model.modules() if isinstance(module, _Apart)]
+    if not all(map(is_mixer, parts)):
+        return ""
+    kinds = {type(part): part for part in parts}.values()
+    if all(_obeys_boundaries(part, device, dtype) for part in kinds):
+        for part in parts:
+            part.takes_boundaries = True
+        return None
+    needs = {
+        "mamba-ssm" if hasattr(part, "D") else "flash-linear-attention" for part in kinds if hasattr(part, "A_log")
+    }
+    return (
+        " ".join([*sorted(needs), "causal-conv1d"])
+        if all(hasattr(p, "conv1d") or hasattr(p, "conv") for p in kinds)
+        else ""
+    )
+
+
+def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -> bool:
+    """A copy with random weights, packed against the loop. The first example must not reach the others at all."""
+    lengths, random = [67, 3, 70, 9], torch.Generator().manual_seed(0)
+    edges = patches._cumulative(torch.tensor(lengths)).to(device)
+    before, running.bounds = running.bounds, Bounds(edges, edges, 70, 70, None, None, None)
+    try:
+        with torch.enable_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            blank = {id(p): nn.Parameter(0.05 * torch.randn(p.shape, generator=random)) for p in mixer.parameters()}
+            trial, results = copy.deepcopy(mixer, blank).to(device).train(), []
+            for module in trial.modules():
+                module.training = not isinstance(module, nn.Dropout)
+            x = torch.randn(1, sum(lengths), Shape.of(mixer.text_config).width, generator=random).to(device)
+            for trial.takes_boundaries in (True, False):
+                output = trial(x.requires_grad_()).float()
+                results += [output, *torch.autograd.grad(output[:, lengths[0] :].square().sum(), x)]
+    except Exception:  # a missing or a compiled kernel can fail in any way
+        return False
+    finally:
+        running.bounds = before
+    close = all((fast - plain).norm() <= 0.05 * plain.norm() for fast, plain in (results[::2], results[1::2]))
+    return close and not results[1][:, : lengths[0]].any()
 
 
 @functools.cache
@@ -405,7 +486,7 @@ def up_to_head(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, tuple[Te
 
 def before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """Simplex diffusion runs a RoBERTa as far as its last hidden state, which is a block short of its head."""
-    stops_early = is_encoder(model.config) and not hasattr(model.config, "masked_diffusion")
+    stops_early = is_encoder(model.config) and kind(model.config) != "masked"
     if stops_early and type(model).__name__.endswith("ForMaskedLM"):
         return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
     return hidden
@@ -424,7 +505,7 @@ class AfterHead:
 
 
 def after_head(model: PreTrainedModel) -> AfterHead:
-    """Measured by having the head answer with a ramp. Raises ValueError if neither a scale nor a softcap fits."""
+    """Found by feeding known values through the code after the head. Raises ValueError unless it scales or caps."""
     if "after_head" not in vars(model):
         model.after_head = _fit_ramp(model) if isinstance(model, PreTrainedModel) else AfterHead()
     return model.after_head

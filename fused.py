@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import AttentionInterface
 
 from families import has_llama_forward
@@ -32,8 +33,8 @@ def _norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _mlp(module: Any, x: Tensor) -> Tensor:
-    down = module.down_proj
-    if type(down) is not nn.Linear or down.bias is not None or down._forward_hooks:  # LoRA, or tensor parallel
+    down = module.down_proj  # it may have an adapter, or be split over processes
+    if type(down) is not nn.Linear or down.bias is not None or isinstance(down.weight, DTensor):
         return type(module).forward(module, x)
     return _GatedDown.apply(module.gate_proj(x), module.up_proj(x), down.weight)
 

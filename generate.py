@@ -4,20 +4,27 @@ python generate.py --model runs/demo --prompt "Why is the sea salty?"      # one
 python generate.py --model runs/demo --temperature 0.7                     # no prompt: a chat
 python generate.py --model runs/demo --data test.jsonl --output_file out.jsonl --metrics exact_match,rouge
 python generate.py --output_file out.jsonl --metrics bleu                  # score that file again
+python generate.py --model runs/demo --data problems.jsonl --output_file good.jsonl \\
+    --num_return_sequences 8 --reward_funcs final_number --min_reward 1    # data to train on
 torchrun --nproc_per_node 8 generate.py --model runs/diffusion --data test.jsonl --output_file out.jsonl \\
     --num_inference_diffusion_steps 1 10 100 --metrics rouge               # quality against time
 """
 
 import inspect
-from dataclasses import dataclass, field, fields
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Literal, cast
 
 import cli
 from arguments import MetricArguments, ModelArguments
 from cli import UserError
 from data_arguments import RecordArguments
-from diffusion_arguments import MaskedSettings, SamplerArguments, UnmaskingArguments
+from diffusion_arguments import SamplerArguments, UnmaskingArguments
 from metrics import needs_tokenizer
+
+
+class _Unset(int):
+    """A default that can be told from the same number, given."""
 
 
 @dataclass
@@ -36,20 +43,30 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     overwrite_output_file: bool = False  # replace it if it exists
     max_predict_samples: int | None = None  # use only the first N prompts of --data
     max_new_tokens: int | None = None  # (default: 256, or the reply length that a diffusion model was trained with)
-    temperature: float | None = None  # 0 is greedy (default: 0, or 1 with --top_p or --top_k)
+    temperature: float | None = None  # 0 is greedy (default: 0, or 1 with --top_p, --top_k or several samples)
     top_p: float | None = None  # sample from the likeliest tokens that hold this much probability
     top_k: int | None = None  # causal and masked models: sample from this many tokens
     num_beams: int = 1  # causal models: the width of a beam search
     stop_strings: list[str] = field(default_factory=list)  # end a completion before any of these
-    batch_size: int = 8  # prompts of --data at a time, in each process
+    batch_size: int = _Unset(8)  # completions at a time in a process; unless given, a causal model takes what fits
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: fp32 on CPU; on a GPU bf16, or else fp16
     tools: str | None = None  # a JSON file of the tools that the model may call
+    _: KW_ONLY
+    num_return_sequences: int = 1  # samples of each prompt; the metrics then have pass@k
+    repetition_penalty: float = 1.0  # causal models: above 1, a token that has come before is less likely
+    reward_funcs: list[str | Callable] = field(default_factory=list)  # names of metrics, and FILE.py:FUNCTION
+    reward_weights: list[float] = field(default_factory=list)  # one for each of them (default: 1)
+    min_reward: float | None = None  # keep only the completions with at least this reward
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size")
+        self.at_least(
+            1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size", "num_return_sequences"
+        )
         self.at_least(0, "temperature")
-        filtered, counted = self.changed("top_p", "top_k"), self.changed("num_inference_diffusion_steps")
+        self.reward_funcs = cast(list[str | Callable], cli.listed(self.reward_funcs))
+        sampled = self.changed("top_p", "top_k", "num_return_sequences")
+        counted = self.changed("num_inference_diffusion_steps")
         chat = not (self.has_input or self.rescores)
         if self.rescores:
             useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
@@ -60,23 +77,28 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
             if unused := self.changed(*(item.name for item in fields(self) if item.name not in useful)):
                 raise UserError(f"{unused[0]} does nothing when a file is scored again. To generate, give --data.")
         reading = [name for name in _own_flags(RecordArguments) if name not in _RENDERING]
-        if not self.data and (unused := self.changed(*reading, "max_predict_samples", "batch_size")):
+        reading += ["max_predict_samples"] if chat else ["max_predict_samples", "batch_size"]  # Python may ask many
+        if not self.data and (unused := self.changed(*reading)):
             raise UserError(f"{unused[0]} needs --data.")
-        for wrong, message in [
+        cli.refuse(
             (not self.model and not self.rescores, "Give --model: a Hub name or a folder."),
             (self.data and self.prompt is not None, "Give either --prompt or --data."),
             (self.data and self.system_prompt is not None, "--data has its own system messages; see --system_column."),
             (chat and (self.output_file or self.metrics), "--output_file and --metrics need --data or --prompt."),
+            (chat and self.reward_funcs, "--reward_funcs needs --data or --prompt."),
+            (not self.reward_funcs and self.changed(*_REWARDING[1:]), "Weights and --min_reward need --reward_funcs."),
+            (not 0 < self.repetition_penalty < float("inf"), "--repetition_penalty must be above 0."),
             (self.overwrite_output_file and not self.output_file, "--overwrite_output_file needs --output_file."),
             (self.top_p is not None and not 0 < self.top_p <= 1, "--top_p must be above 0 and at most 1."),
-            (filtered and self.temperature == 0, "--temperature 0 is greedy, so --top_p and --top_k would do nothing."),
-            (self.num_beams > 1 and (filtered or self.temperature), "Give either --num_beams or sampling flags."),
+            (
+                sampled and self.temperature == 0,
+                f"--temperature 0 is greedy. Raise it, or drop {' and '.join(sampled)}.",
+            ),
+            (self.num_beams > 1 and (sampled or self.temperature), "Give either --num_beams or sampling flags."),
             (counted and self.changed("confidence_threshold"), "--confidence_threshold sets the count of steps."),
             ("" in self.stop_strings, "--stop_strings can't hold an empty string."),
-        ]:
-            if wrong:
-                raise UserError(message)
-        if self.temperature is None and filtered:
+        )
+        if self.temperature is None and sampled:
             self.temperature = 1.0
 
     @property
@@ -88,6 +110,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         return bool(self.output_file and self.metrics) and not self.has_input
 
 
+_REWARDING = ("reward_funcs", "reward_weights", "min_reward")
 _RENDERING = ("template", "source_prefix", "max_source_length", "split_special_tokens")  # these need no --data
 
 
@@ -100,10 +123,12 @@ if __name__ == "__main__":
 
 import datetime
 import functools
+import hashlib
+import math
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -112,10 +137,12 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 import decoding
+import families
 import metrics
 import models
 import outputs
 import parallel
+import rewarding
 import sampler
 import templates
 import terminal
@@ -123,19 +150,20 @@ import unmasking
 import vocabulary
 from outputs import Record, Scores
 from prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
+from sampling import Reply
 from shapes import Message
 
-__all__ = ["Args", "main", "next_token_probabilities"]
+__all__ = ["Args", "Generator", "main", "next_token_probabilities"]
 
-# (prompts, their places in the whole input, diffusion steps, what shows the text so far) -> completions
-_Writer = Callable[[list[Prompt], list[int], int | None, terminal.Show | None], list[str]]
+_Job = tuple[Prompt, int, int]  # a prompt, its place in the whole input, and which of its samples this is
+_Done = Callable[[int, str, Reply | None], None]  # takes a job's place in the list, its text and any tokens
 _SUGGESTIONS = ("temperature", "top_p", "top_k", "num_beams", "repetition_penalty", "no_repeat_ngram_size")
 
 
 def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
     """Logits (rows, vocabulary) to the distributions that its next tokens are drawn from."""
     logits = logits - logits.amax(-1, keepdim=True)  # so that a tiny temperature can't overflow
-    logits = logits / max(args.temperature or 0, 1e-30)
+    logits /= max(args.temperature or 0, 1e-30)
     if args.top_k:
         kth_best = logits.topk(min(args.top_k, logits.shape[-1])).values[:, -1:]
         logits = logits.masked_fill(logits < kth_best, -torch.inf)
@@ -146,115 +174,118 @@ def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
     return logits.softmax(-1)
 
 
-def _load_causal(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:
-    if unused := args.changed(*_own_flags(SamplerArguments), *_own_flags(UnmaskingArguments)):
-        raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
-    decoding.check_causal(vocabulary.load_config(args), f"--model {args.model}")
-    model = models.load_for_inference(args, device, dtype)
-    defaults = model.generation_config.to_diff_dict()
-    ignored = [f"{key}={defaults[key]}" for key in _SUGGESTIONS if key in defaults]
-    if ignored and not args.changed("temperature", "num_beams"):
-        cli.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {', '.join(ignored)}.")
-    ends = stop_token_ids(args, tokenizer)
-    sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
+class Generator:
+    """A model that is loaded once, at the first call: Generator(Args(model="runs/demo"))(["Why is the sea salty?"])."""
 
-    def write(prompts: list[Prompt], places: list[int], _: int | None, show: terminal.Show | None) -> list[str]:
-        with terminal.progress_bar(len(prompts)) as bar:
-            return decoding.complete(
-                model,
-                tokenizer,
-                [prompt.input_ids for prompt in prompts],
+    def __init__(self, args: Args) -> None:
+        self.args, self.tokenizer = args, prompt_tokenizer(args, vocabulary.load_tokenizer(args))
+        self.tools = [] if args.tools is None else read_tools(args.tools)
+        self.kind = families.kind(vocabulary.load_config(args))
+        simplex, masked = _own_flags(SamplerArguments), _own_flags(UnmaskingArguments)
+        if self.kind == "causal" and (unused := args.changed(*simplex, *masked)):
+            raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
+        guidance = sorted({*simplex} - {"num_inference_diffusion_steps", "gap_marker"})
+        others = guidance if self.kind == "masked" else ["top_k", *masked]
+        if self.kind != "causal" and (unused := args.changed("num_beams", "repetition_penalty", *others)):
+            raise UserError(f"{unused[0]} is not for {args.model}, which is a {self.kind} diffusion model.")
+        counted = self.kind != "causal" and args.confidence_threshold is None
+        self.counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if counted else [None]
+
+    def __call__(self, prompts: Sequence[str | list[Message]]) -> list[str]:
+        """The completions of texts or conversations, in order, with each one's samples side by side."""
+        if isinstance(prompts, str) or len(self.counts) > 1:
+            raise UserError("A Generator takes a list of prompts, and one value of --num_inference_diffusion_steps.")
+        return self.write(self.jobs([self.render(prompt) for prompt in prompts]), self.counts[0], lambda *_: None)
+
+    @functools.cached_property
+    def complete(self) -> Callable[..., list[str]]:
+        """Loads the model, and gives it to its kind's way of writing."""
+        args, tokenizer, device = self.args, self.tokenizer, parallel.pick_device(float64=self.kind == "simplex")
+        dtype = parallel.pick_dtype(args.precision, device)
+        if self.kind == "simplex":
+            loaded = sampler.load_sampler(args, tokenizer, device, dtype)
+            return functools.partial(sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p)
+        if self.kind == "causal":
+            decoding.check_causal(vocabulary.load_config(args), f"--model {args.model}")
+        model, ends = models.load_for_inference(args, device, dtype), stop_token_ids(args, tokenizer)
+        sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
+        if self.kind == "masked":
+            return unmasking.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete
+        defaults = model.generation_config.to_diff_dict()
+        ignored = ", ".join(f"{key}={defaults[key]}" for key in _SUGGESTIONS if key in defaults)
+        if ignored and not args.changed("temperature", "num_beams"):
+            cli.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {ignored}.")
+        return functools.partial(decoding.complete, model, tokenizer, stop_token_ids=ends, probabilities=sampling)
+
+    def write(self, jobs: list[_Job], steps: int | None, done: _Done, show: terminal.Show | None = None) -> list[str]:
+        """done() takes each completion as it ends, and show() the text so far."""
+        args, texts = self.args, [""] * len(jobs)
+        if self.kind == "causal":
+            return self.complete(
+                [prompt.input_ids for prompt, _, _ in jobs],
                 max_new_tokens=args.max_new_tokens or 256,
-                batch_size=args.batch_size,
-                probabilities=sampling,  # without it, greedy or beam search
+                batch_size=None if isinstance(args.batch_size, _Unset) else args.batch_size,
+                repetition_penalty=args.repetition_penalty,
                 num_beams=args.num_beams,
                 seed=args.seed,
-                indices=places,
-                stop_token_ids=ends,
+                indices=[place for _, place, _ in jobs],
+                samples=[sample for _, _, sample in jobs],
                 stop_strings=args.stop_strings,
                 on_text=show if args.num_beams == 1 else None,
-                on_batch=bar.update,
+                on_reply=done,
             )
-
-    return write
-
-
-def _load_simplex(args: Args, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> _Writer:
-    if unused := args.changed("top_k", "num_beams", *_own_flags(UnmaskingArguments)):
-        raise UserError(f"{unused[0]} is not for {args.model}, which is a simplex diffusion model.")
-    loaded = sampler.load_sampler(args, tokenizer, parallel.pick_device(float64=True), dtype)
-    complete = functools.partial(sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p)
-    return _in_batches(args, complete)
-
-
-def _load_masked(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype) -> _Writer:
-    guidance = {*_own_flags(SamplerArguments)} - {"num_inference_diffusion_steps", "gap_marker"}
-    if unused := args.changed("num_beams", *sorted(guidance)):
-        raise UserError(f"{unused[0]} is not for {args.model}, which is a masked diffusion model.")
-    model = models.load_for_inference(args, device, dtype)
-    ends = stop_token_ids(args, tokenizer)
-    sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
-    return _in_batches(args, unmasking.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete)
-
-
-def _in_batches(args: Args, complete: Callable[..., list[str]]) -> _Writer:
-    """For either kind of diffusion."""
-
-    def write(prompts: list[Prompt], places: list[int], steps: int | None, show: terminal.Show | None) -> list[str]:
-        texts: dict[int, str] = {}
         # The longest first, so that a prompt that doesn't fit shows at once.
-        order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row].input_ids))
-        with terminal.progress_bar(len(prompts)) as bar:
-            for start in range(0, len(order), args.batch_size):
-                rows = order[start : start + args.batch_size]
-                batch = complete(
-                    [prompts[row] for row in rows],
-                    steps or 1,  # there is none with --confidence_threshold
-                    seeds=[(args.seed << 32) + places[row] for row in rows],
-                    max_new_tokens=args.max_new_tokens,
-                    batch_size=args.batch_size,
-                    watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
-                )
-                texts.update(zip(rows, batch, strict=True))
-                bar.update(len(rows))
-        return [decoding.before_stop(texts[row], args.stop_strings) for row in range(len(prompts))]
+        order = sorted(range(len(jobs)), key=lambda row: -len(jobs[row][0].input_ids))
+        for start in range(0, len(order), args.batch_size):
+            rows = order[start : start + args.batch_size]
+            batch = self.complete(
+                [jobs[row][0] for row in rows],
+                steps or 1,  # there is none with --confidence_threshold
+                seeds=[(args.seed << 32) + (jobs[row][2] << 24) + jobs[row][1] for row in rows],
+                max_new_tokens=args.max_new_tokens,
+                batch_size=args.batch_size,
+                watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
+            )
+            for row, text in zip(rows, batch, strict=True):
+                texts[row] = decoding.before_stop(text, args.stop_strings)
+                done(row, texts[row], None)
+        return texts
 
-    return write
+    def render(self, prompt: str | list[Message]) -> Prompt:
+        """A lone text stays a string, which a model that was trained on plain text continues."""
+        if self.args.system_prompt is not None:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = [{"role": "system", "content": self.args.system_prompt}, *messages]
+        return render_prompt(self.args, self.tokenizer, prompt, self.tools)
+
+    def jobs(self, prompts: list[Prompt]) -> list[_Job]:
+        samples = range(self.args.num_return_sequences)
+        return [(prompt, place, sample) for place, prompt in enumerate(prompts) for sample in samples]
+
+    def stream(self, job: _Job, steps: int | None, done: _Done = lambda *_: None) -> str:
+        """Complete one prompt, printing the text as it comes."""
+        return terminal.stream(lambda show: self.write([job], steps, done, show)[0])
 
 
-def _render(
-    args: Args, tokenizer: PreTrainedTokenizerBase, tools: templates.Tools, history: list[Message], text: str
-) -> Prompt:
-    system = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
-    messages = [*system, *history, {"role": "user", "content": text}]
-    # A lone text goes as a string, which a model that was trained on plain text continues.
-    return render_prompt(args, tokenizer, messages if len(messages) > 1 else text, tools)
-
-
-def _answer(write: _Writer, prompt: Prompt, place: int, steps: int | None) -> str:
-    """Complete one prompt, printing the text as it comes."""
-    return terminal.stream(lambda show: write([prompt], [place], steps, show)[0])
-
-
-def _chat(
-    args: Args, tokenizer: PreTrainedTokenizerBase, tools: templates.Tools, write: _Writer, steps: int | None
-) -> None:
-    render = functools.partial(_render, args, tokenizer, tools)
-    as_message = render_prompt(args, tokenizer, [{"role": "user", "content": "?"}])
-    remembers = tools or args.system_prompt is not None or render([], "?") == as_message
-    if not remembers:
-        cli.notice("This model continues plain text, so each line stands alone. --template makes it a conversation.")
+def _chat(generator: Generator) -> None:
+    if unused := generator.args.changed("batch_size", "num_return_sequences"):
+        raise UserError(f"{unused[0]} needs --data.")
+    if len(generator.counts) > 1:
+        raise UserError("A chat takes one value of --num_inference_diffusion_steps.")
+    if not (remembers := bool(generator.render("?").messages)):
+        cli.notice("This model continues plain text, so each line stands alone.")
     history: list[Message] = []
+    generator.complete  # noqa: B018  (loads the model before the user is asked to type)
     for turn, text in enumerate(terminal.chat_lines()):
         if text.strip() == "/new":
             history = []
         elif text.strip():
             try:
-                reply = _answer(write, render(history, text), turn, steps)
-                thought, answer = templates.own_template(tokenizer).split_reply(reply)
+                asked = [*history, {"role": "user", "content": text}]
+                reply = generator.stream((generator.render(asked if history else text), turn, 0), generator.counts[0])
+                thought, answer = templates.own_template(generator.tokenizer).split_reply(reply)
                 if remembers:
-                    history.append({"role": "user", "content": text})
-                    history.append({"role": "assistant", "content": answer.strip(), "reasoning_content": thought})
+                    history = [*asked, {"role": "assistant", "content": answer.strip(), "reasoning_content": thought}]
             except KeyboardInterrupt:
                 print("\n[stopped, and left out of the conversation]")
             except UserError as error:
@@ -263,73 +294,117 @@ def _chat(
                 cli.notice(f"{error} /new starts a new conversation.")
 
 
-def _share(write: _Writer, prompts: list[Prompt], steps: int | None) -> list[str]:
-    """Each process completes every nth prompt, and all get all the completions, in input order."""
-    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    places = list(range(rank, len(prompts), world))
-    mine = write([prompts[place] for place in places], places, steps, None)
-    parts = [mine] * world
-    if world > 1:
-        dist.all_gather_object(parts, mine)
-    return [parts[place % world][place // world] for place in range(len(prompts))]
+def _digest(args: Args, prompts: list[Prompt]) -> str:
+    """Of all that decides the text. So a job can go on with another batch size, or with a mended reward."""
+    free = {"model", "data", "output_file", "overwrite_output_file", "batch_size", "cache_dir", "token"}
+    free |= {*_REWARDING, *_own_flags(MetricArguments)}
+    flags = {item.name: getattr(args, item.name) for item in fields(args) if item.name not in free}
+    flags = {name: value for name, value in flags.items() if args.changed(name)}
+    job = vocabulary.model_identity(args), sorted(flags.items()), [prompt.input_ids for prompt in prompts]
+    return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
 
 
-def _generate(args: Args, tokenizer: PreTrainedTokenizerBase, device: torch.device) -> tuple[list[Record], Scores]:
-    """The output file's records, and the seconds that each number of diffusion steps took. A chat leaves none."""
-    config = vocabulary.load_config(args)
-    simplex, masked = sampler.is_diffusion(config), MaskedSettings.read(config)
-    counted = simplex or (masked and args.confidence_threshold is None)
-    counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if counted else [None]
-    tools = [] if args.tools is None else read_tools(args.tools)
-    prompts = [] if args.prompt is None else [_render(args, tokenizer, tools, [], args.prompt)]
-    if args.data:
-        prompts = load_prompts(args, tokenizer, tools)[: args.max_predict_samples]
-    elif not prompts and len(counts) > 1:
-        raise UserError("A chat takes one value of --num_inference_diffusion_steps.")
-    metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
-    dtype = parallel.pick_dtype(args.precision, device)
-    if simplex:
-        write = _load_simplex(args, tokenizer, dtype)
-    else:
-        write = (_load_masked if masked else _load_causal)(args, tokenizer, device, dtype)
-    if not args.has_input:
-        _chat(args, tokenizer, tools, write, counts[0])
-        return [], {}
+def _complete(
+    generator: Generator, jobs: list[_Job], world: parallel.World, progress: outputs.Progress | None
+) -> tuple[list[Record], Scores]:
+    """An entry for each job and number of diffusion steps, in input order; and the seconds of each number."""
+    args, times = generator.args, {}
+    entries = world.on_first(lambda: progress.read(args.overwrite_output_file)) if progress else []
+    if entries:
+        cli.say(f"Going on after the {len(entries):,} completions of a job that was stopped.")
+    found = {(entry["number"], entry["steps"]): entry for entry in entries}
 
-    texts, times = {}, {}
-    for steps in counts:
+    def done(numbers: list[int], row: int, text: str, reply: Reply | None) -> None:
+        entry: Record = {"number": numbers[row], "steps": steps, "text": text}
+        entry["ids"] = reply.ids if reply else generator.tokenizer.encode(text, add_special_tokens=False)
+        found[numbers[row], steps] = entry = entry | {"finish_reason": reply and reply.finish_reason}
+        if progress:
+            progress.add(entry)
+        bar.update()
+
+    generator.complete  # noqa: B018  (loads the model before the clock starts)
+    for steps in generator.counts:
+        # Each process takes every nth prompt, with all its samples.
+        mine = [n for n, job in enumerate(jobs) if job[1] % world.size == world.rank and (n, steps) not in found]
         started = time.perf_counter()
-        if not args.data and len(counts) > 1:
-            print(f"[{steps} step(s)]")
-        texts[steps] = _share(write, prompts, steps) if args.data else [_answer(write, prompts[0], 0, steps)]
+        with terminal.progress_bar(len(mine) if args.data else 0) as bar:
+            if args.data:
+                generator.write([jobs[n] for n in mine], steps, functools.partial(done, mine))
+            else:
+                print(f"[diffusion steps: {steps}]\n" * (len(generator.counts) > 1), end="")
+                for n in mine:
+                    generator.stream(jobs[n], steps, functools.partial(done, [n]))
+        found = {key: entry for part in world.gather(found) for key, entry in part.items()}
         times[steps] = {"seconds": time.perf_counter() - started}
+    return [found[n, steps] for n in range(len(jobs)) for steps in generator.counts], times
 
-    records, reader = [], templates.own_template(tokenizer)
-    for place, prompt in enumerate(prompts):
-        for steps in counts:
-            thought, answer = reader.split_reply(texts[steps][place])  # only the answer is scored
-            optional = {"reasoning": thought, "references": prompt.references, "diffusion_steps": steps}
-            records.append({"prompt": prompt.text, "completion": answer} | {k: v for k, v in optional.items() if v})
-    return records, times
+
+def _record(job: _Job, entry: Record, tokenizer: PreTrainedTokenizerBase) -> Record:
+    """A line of the output, which train.py reads as a chat that ends in the completion."""
+    (prompt, place, _), (thought, answer) = job, templates.own_template(tokenizer).split_reply(entry["text"])
+    record = {"prompt_index": place, "prompt": prompt.text, "completion": answer, "references": prompt.references}
+    optional = {"reasoning": thought, "finish_reason": entry["finish_reason"], "diffusion_steps": entry["steps"]}
+    optional |= {"messages": prompt.messages, "tools": prompt.tools}
+    return outputs.with_columns(record | {key: value for key, value in optional.items() if value}, prompt.columns)
+
+
+def _generate(generator: Generator, world: parallel.World, path: Path | None) -> Scores:
+    args, tokenizer = generator.args, generator.tokenizer
+    prompts = load_prompts(args, tokenizer, generator.tools) if args.data else [generator.render(args.prompt or "")]
+    prompts = prompts[: args.max_predict_samples]
+    metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
+    rewards = rewarding.Rewards(args.reward_funcs, args.reward_weights, tokenizer)
+    rewards.check(prompts)
+    jobs = generator.jobs(prompts)
+    progress = outputs.Progress(path, _digest(args, prompts)) if path and args.data else None
+    entries, times = _complete(generator, jobs, world, progress)
+    if world.rank > 0:  # the first process scores and writes
+        return {}
+
+    owners = [jobs[entry["number"]] for entry in entries]
+    kept = records = [_record(job, entry, tokenizer) for job, entry in zip(owners, entries, strict=True)]
+    rewarded = rewards([job[0] for job in owners], [x["text"] for x in entries], [x["ids"] for x in entries])
+    for n, total in enumerate(rewarded.total):
+        parts = {f"rewards/{name}": values[n] for name, values in rewarded.by_function.items()}
+        records[n] |= {"reward": total, "scores": parts | {key: values[n] for key, values in rewarded.columns.items()}}
+    if args.min_reward is not None:
+        kept = [record for record in records if record["reward"] is not None and record["reward"] >= args.min_reward]
+        cli.say(f"{len(kept):,} of {len(records):,} completions have a reward of {args.min_reward:g} or more.")
+    try:
+        scores = _score(args, records, tokenizer)
+    finally:  # the completions outlive a failure in scoring
+        if path:
+            outputs.write_records(path, kept)
+        elif args.data:
+            _print_records(kept, with_steps=len(times) > 1)
+        if progress:
+            progress.path.unlink(missing_ok=True)
+    scores = {steps: times[steps] | found for steps, found in scores.items()}
+    if path and (args.metrics or args.reward_funcs or len(scores) > 1):
+        outputs.save_scores(path, scores, {"model": args.model, "data": args.data, "count": len(jobs)})
+    return scores
 
 
 def _print_records(records: list[Record], with_steps: bool) -> None:
     for record in records:
-        steps = f"[{record['diffusion_steps']} step(s)] " if with_steps else ""
-        thought = f"[reasoning: {record['reasoning']}]\n" if "reasoning" in record else ""
-        print(terminal.printable(f"> {record['prompt']}\n{steps}{thought}{record['completion']}\n"))
+        shown = ["diffusion_steps"] * with_steps + ["reasoning", "reward"]
+        notes = "".join(f"[{key}: {record[key]}]\n" for key in shown if key in record)
+        print(terminal.printable(f"> {record['prompt']}\n{notes}{record['completion']}\n"))
 
 
-def _score(
-    args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase | None, device: torch.device
-) -> Scores:
-    scores = {}
+def _score(args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase | None) -> Scores:
+    """For each number of diffusion steps. Each record gets its own scores too."""
+    scores: Scores = {}
     for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
         chosen = [record for record in records if record.get("diffusion_steps") == steps]
-        prompts = [record["prompt"] for record in chosen]
-        texts = [record["completion"] for record in chosen]
-        references = [record.get("references", []) for record in chosen]
-        scores[steps] = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
+        prompts, texts, references = ([x[key] for x in chosen] for key in ("prompt", "completion", "references"))
+        found = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, parallel.pick_device())
+        for key, score in found.items():
+            for record, value in zip(chosen, score.each, strict=False):
+                record.setdefault("scores", {})[key] = value if math.isfinite(value) else None
+        if args.reward_funcs:
+            found["reward"] = metrics.Score.mean(math.nan if x["reward"] is None else x["reward"] for x in chosen)
+        scores[steps] = {**metrics.by_prompt(found, [x.get("prompt_index", -1 - n) for n, x in enumerate(chosen)])}
     return scores
 
 
@@ -338,38 +413,29 @@ def main(args: Args) -> dict[str, float]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     path = Path(args.output_file) if args.output_file else None
-    device = parallel.pick_device()
-    several = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    if several and not args.data:
+    world = parallel.World(rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1)))
+    if world.size > 1 and not args.data:
         raise UserError("Several processes need --data to share. Run this with plain python.")
-    times: Scores = {}
     if path and args.rescores:
         records = outputs.read_records(path)
-        tokenizer = vocabulary.load_tokenizer(args) if needs_tokenizer(args.metrics) else None
+        scores = _score(args, records, vocabulary.load_tokenizer(args) if needs_tokenizer(args.metrics) else None)
+        outputs.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
+    elif not args.has_input:
+        _chat(Generator(args))
+        return {}
     else:
         if path:
             outputs.check_output(path, args, args.overwrite_output_file)
-        tokenizer = prompt_tokenizer(args, vocabulary.load_tokenizer(args))
-        if several:  # only text is exchanged, at the end, and one process may finish long before another
+        if world.size > 1:  # only text is exchanged, and one process may finish long before another
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
-        records, times = _generate(args, tokenizer, device)
-        if several:
+        parallel.tune_process(parallel.pick_device())
+        scores = _generate(Generator(args), world, path)
+        if world.size > 1:
             dist.destroy_process_group()
-        if os.environ.get("RANK", "0") != "0":  # the first process writes and scores
-            return {}
-        if path:
-            outputs.write_records(path, records)  # before scoring, which may fail
-        elif args.data:
-            _print_records(records, with_steps=len(times) > 1)
-
-    scores = {steps: times.get(steps, {}) | row for steps, row in _score(args, records, tokenizer, device).items()}
-    if args.metrics or len(scores) > 1:
+    if scores and (args.metrics or args.reward_funcs or len(scores) > 1):
         print(outputs.table(scores))
-        if path:
-            outputs.save_scores(path, scores)
-    if len(scores) == 1:
-        return next(iter(scores.values()))
-    return {f"{name}/{steps}": value for steps, row in scores.items() for name, value in row.items()}
+    several = len(scores) > 1
+    return {f"{key}/{steps}" if several else key: float(x) for steps, row in scores.items() for key, x in row.items()}
 
 
 if __name__ == "__main__":

@@ -4,25 +4,26 @@ import dataclasses
 import functools
 import glob
 import hashlib
-import itertools
 import json
 import os
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cli
 from cli import UserError
-from data_arguments import DatasetName, RecordArguments
-from records import Json, Located, file_kind, read_aligned, read_file, without_nulls
+from data_arguments import SPLITS, DataArguments, DatasetName, RecordArguments
+from records import Located, file_kind, read_aligned, read_file, table_rows
 from shapes import is_record, known_columns
+from token_files import is_token_file
 
 __all__ = ["Source", "choose_split", "find_files", "open_sources", "read_json"]
 
 _Reader = Callable[[], Iterator[Located]]
 _Split = TypeVar("_Split")
+_Args = TypeVar("_Args", bound=RecordArguments)
 _SPLIT_WORDS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test|testing"}
 _NOT_DATA = re.compile(r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json")
 _GLUE = ("cola", "wnli", "rte", "mrpc", "stsb", "qnli", "qqp", "sst2", "mnli")
@@ -76,7 +77,7 @@ def find_files(name: str) -> dict[str, list[Path]]:
         files = [file for split, paths in inside if split == "train" for file in paths]
         matches += [file for _, paths in inside for file in paths]
     read = {*files, *(folder for file in files for folder in file.parents)}
-    _note_skipped(name, [match for match in matches if match not in read])
+    _note(f"{name}: not reading", [match for match in matches if match not in read])
     return {"train": files} if files else {}
 
 
@@ -84,11 +85,37 @@ def is_local(name: str) -> bool:
     return isinstance(name, DatasetName) or bool(find_files(name))
 
 
+def for_role(args: _Args, names: list[str], role: str) -> _Args:
+    """The flags for reading a split's files. Those that describe --data don't hold for the held-out ones."""
+    if role == "train":
+        return args
+    local = {"dataset_config_name": None, "dataset_revision": None} if all(map(is_local, names)) else {}
+    return args.with_values(dataset_split=None, split_glue=False, **local)
+
+
 def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
     for spelling in (wanted, _split_name(wanted, whole=True)):
         if spelling and spelling in splits:
             return splits[spelling]
     raise UserError(f"{name} has no {wanted} split, only {', '.join(splits)}. Choose one with --dataset_split.")
+
+
+def used_splits(splits: dict[str, _Split], name: str, role: str, args: DataArguments) -> dict[str, _Split]:
+    """Those of a source's own splits that are used, under the names that they are used by."""
+    if role != "train":
+        return {role: choose_split(splits, name, role if role in splits else "train")}
+    if args.dataset_split:
+        return {"train": choose_split(splits, name, args.dataset_split)}
+    if "train" not in splits and not args.only_evaluates:
+        choose_split(splits, name, "train")
+    unused = [split for split in splits if split not in SPLITS]
+    for split, share in zip(SPLITS[1:], args.shares()[1:], strict=True):
+        endless = args.streaming and not args.max_samples(split)
+        if split in splits and (share or args.names(split) or endless):
+            unused.append(split)
+    if unused:
+        cli.notice(f"{name}: not using its own {' or '.join(unused)} split.")
+    return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
 
 
 def read_json(path: Path, *keys: str) -> dict[str, Any]:
@@ -118,21 +145,18 @@ def _folder(folder: Path) -> dict[str, list[Path]]:
     """Files named train, validation, test and the like become those splits, if there is a train among them."""
     present, skipped = _walk(folder)
     names = [name for name in present if not _NOT_DATA.fullmatch(name.name)]
-    data = [name for name in names if file_kind(name) or name.suffix == ".bin"]
-    if any(name.suffix == ".bin" for name in data):  # nanoGPT leaves its input.txt beside the tokens
-        data = [name for name in data if name.suffix == ".bin"]
-    if not data:
+    tokens = [name for name in names if name.suffix == ".bin"]
+    if not (data := tokens or [*filter(file_kind, names)]):  # nanoGPT leaves its input.txt beside the tokens
         raise UserError(f"{folder} holds no data files: .json, .jsonl, .csv, .tsv, .txt, .parquet, .arrow or .bin.")
-    indexes = {name.with_suffix(".idx") for name in data if name.suffix == ".bin"}
-    _note_skipped(str(folder), [*sorted(set(present) - set(data) - indexes), *skipped])
+    indexes = {name.with_suffix(".idx") for name in tokens}
+    _note(f"{folder}: not reading", [*sorted(set(present) - set(data) - indexes), *skipped])
     found = [_split_name(str(name).lower()) for name in data]
     splits: dict[str, list[Path]] = {}
     for name, split in zip(data, found, strict=True):
         splits.setdefault(split if split and "train" in found else "train", []).append(folder / name)
     for split, files in splits.items():
-        if split != "train":
-            held = _listing([file.relative_to(folder) for file in files])
-            _notice_once(f"{folder}: held out by name as its {split} split: {held}. A glob takes all for training.")
+        held = [file.relative_to(folder) for file in files if split != "train"]
+        _note(f"{folder}: held out by name as its {split} split:", held, " A glob takes all for training.")
     return splits
 
 
@@ -154,84 +178,55 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     return sorted(files), sorted(skipped)
 
 
-def _note_skipped(source: str, paths: list[Path]) -> None:
+def _note(lead: str, paths: list[Path], advice: str = "") -> None:
     if paths:
-        _notice_once(f"{source}: not reading {_listing(paths)}.")
+        more = f" and {len(paths) - 8:,} more" if len(paths) > 8 else ""
+        notice_once(f"{lead} {', '.join(map(str, paths[:8]))}{more}.{advice}")
 
 
-def _listing(paths: list[Path]) -> str:
-    return ", ".join(map(str, paths[:8])) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
-
-
-_notice_once = functools.cache(cli.notice)
+notice_once = functools.cache(cli.notice)
 
 
 def _open(name: str, args: RecordArguments) -> Source:
-    card = Path(name, "README.md")
-    if isinstance(name, DatasetName):
-        source = _from_dataset(name, args)
-    elif card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()):  # a clone of a Hub data set
-        source = _from_hub(name, args)
-    elif args.dataset_config_name and Path(name, args.dataset_config_name).is_dir():
-        source = _from_files(name, find_files(str(Path(name, args.dataset_config_name))), args)
-    elif files := find_files(name):
-        if args.dataset_config_name and not args.split_glue and all(map(is_local, args.data)):
-            raise UserError(f"--dataset_config_name {args.dataset_config_name}: {name} has no such config.")
-        source = _from_files(name, files, args)
-    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (_is_file_name(name) or _in_local_folder(name)):
+    path, config = Path(name), args.dataset_config_name
+    is_clone = (path / "README.md").is_file() and re.search(rb"(?m)^configs:", (path / "README.md").read_bytes())
+    subset = str(path / config) if config and (path / config).is_dir() else None
+    files = {} if is_clone else find_files(subset or name)
+    is_path = file_kind(path) or is_token_file(path) or ("/" in name and path.parent.is_dir())
+    if files or isinstance(name, DatasetName):
+        unused = args.changed("dataset_revision", *([] if subset or args.split_glue else ["dataset_config_name"]))
+        if unused and all(map(is_local, args.data)):
+            state = "on this machine" if files else "loaded already"
+            raise UserError(f"{unused[0]} is for Hub data sets, and {name} is {state}.")
+        source = _from_dataset(name) if isinstance(name, DatasetName) else _from_files(name, files, args)
+    elif is_clone or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_path):
         source = _from_hub(name, args)
     else:
-        beside = [str(path) for path in Path(name).parent.glob("*")]
-        raise UserError(f"{name}: no such file or folder.{cli.nearest(name, beside)}")
-    if args.split_glue:
-        source.splits = _glue_splits(source, args)
-    return source
+        raise UserError(f"{name}: no such file or folder.{cli.nearest(name, map(str, path.parent.glob('*')))}")
+    return dataclasses.replace(source, splits=_glue_splits(source, args)) if args.split_glue else source
 
 
-def _is_file_name(name: str) -> bool:
-    return bool(file_kind(Path(name))) or Path(name).suffix in (".bin", ".idx")
-
-
-def _in_local_folder(name: str) -> bool:
-    return "/" in name and Path(name).parent.is_dir()
-
-
-def _from_files(name: str, files: dict[str, list[Path]], args: RecordArguments) -> Source:
-    if args.dataset_revision and all(map(is_local, args.data)):
-        raise UserError(f"--dataset_revision is for Hub data sets, and {name} is on this machine.")
-
-    def read(paths: list[Path]) -> Iterator[Located]:
-        for path in paths:
-            yield from read_file(path, args, known_columns(args), lambda value: is_record(value, args))
-
-    def identity() -> object:
-        return {split: [_identify(path) for path in paths] for split, paths in files.items()}
-
-    return Source(name, {split: functools.partial(read, paths) for split, paths in files.items()}, identity)
-
-
-def _from_dataset(name: DatasetName, args: RecordArguments) -> Source:
-    flags = args.changed("dataset_revision", *([] if args.split_glue else ["dataset_config_name"]))
-    if flags and all(map(is_local, args.data)):
-        raise UserError(f"{flags[0]} is for Hub data sets, and {name} is loaded already.")
+def _from_dataset(name: DatasetName) -> Source:
     splits: dict[str, _Reader] = {}
     for split, part in name.parts.items():
         if part.format["type"] not in (None, "custom"):  # plain values, not tensors; a transform is kept
             part = part.with_format(None)
-        splits[_split_name(split, True) or str(split)] = functools.partial(_rows, name, split, part)
+        splits[_split_name(split, True) or str(split)] = functools.partial(table_rows, f"{name}, {split}", part)
     return Source(name, splits, lambda: [part._fingerprint for part in name.parts.values()])
 
 
-def _rows(name: str, split: str, rows: Iterable[Json]) -> Iterator[Located]:
-    for number, row in enumerate(rows, 1):
-        yield f"{name}, {split} row {number}", without_nulls(row)
+def _from_files(name: str, files: dict[str, list[Path]], args: RecordArguments) -> Source:
+    def read(paths: list[Path]) -> Iterator[Located]:
+        for path in paths:
+            yield from read_file(path, args, known_columns(args), lambda value: is_record(value, args))
+
+    readers: dict[str, _Reader] = {split: functools.partial(read, paths) for split, paths in files.items()}
+    return Source(name, readers, lambda: {split: [*map(_identify, paths)] for split, paths in files.items()})
 
 
 def _aligned(pair: list[Path], args: RecordArguments) -> Source:
-    def named(path: Path, language: str | None) -> bool:
-        return bool(re.search(rf"(?i)(?<![a-z]){re.escape(language or '')}(\.txt)?(\.gz|\.zst)?$", path.name))
-
-    if named(pair[0], args.target_lang) and named(pair[1], args.source_lang):
+    ends = [rf"(?i)(?<![a-z]){re.escape(str(x))}(\.txt)?(\.gz|\.zst)?$" for x in (args.target_lang, args.source_lang)]
+    if all(re.search(end, path.name) for end, path in zip(ends, pair, strict=True)):  # the target's file came first
         pair.reverse()
     reader = functools.partial(read_aligned, pair[0], pair[1], args)
     return Source(str(pair[0]), {"train": reader}, lambda: [_identify(path) for path in pair])
@@ -241,10 +236,9 @@ def _identify(path: Path) -> list[object]:
     """By content. Past 256 MiB, by its start, size and time, so that starting a run doesn't read the corpus."""
     try:
         with path.open("rb") as file:
-            digest = hashlib.sha256()
-            for block in itertools.islice(iter(lambda: file.read(1 << 20), b""), 256):
-                digest.update(block)
-            return [str(path), digest.hexdigest(), file.read(1) and [path.stat().st_size, path.stat().st_mtime_ns]]
+            if (stat := path.stat()).st_size > 1 << 28:
+                return [str(path), hashlib.sha256(file.read(1 << 24)).hexdigest(), stat.st_size, stat.st_mtime_ns]
+            return [str(path), hashlib.file_digest(file, "sha256").hexdigest()]
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from error
 
@@ -269,7 +263,7 @@ def _from_hub(name: str, args: RecordArguments) -> Source:
 
     def read(split: str) -> Iterator[Located]:
         try:
-            yield from _rows(name, split, parts[split])
+            yield from table_rows(f"{name}, {split}", parts[split])
         except Exception as error:
             raise failure(error) from error
 

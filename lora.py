@@ -1,10 +1,11 @@
 """LoRA adapters, through peft, which is imported only when there is one."""
 
 import contextlib
+import copy
 import math
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,22 @@ if TYPE_CHECKING:
 
 __all__ = ["add", "check_continued", "is_adapter", "reopen", "save", "unlearned"]
 
+SETTINGS = {  # each flag's name in peft's LoraConfig
+    "lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}  # fmt: skip
+# The other fields of LoraConfig that give peft's logits here, merged or not. Those that end in _config only say
+# how the adapter began. Any field that is not listed must be at its default.
+_SUPPORTED = {
+    *SETTINGS.values(), *vocabulary.VOLATILE, "peft_type", "auto_mapping", "target_modules", "exclude_modules",
+    "target_parameters", "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "fan_in_fan_out",
+    "bias", "lora_bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "qalora_group_size",
+    "eva_config", "corda_config", "loftq_config", "lora_ga_config", "astra_config",
+}  # fmt: skip
+_CHOICES = {  # peft's other starts change the base in ways that can't be done again from the adapter alone
+    "init_lora_weights": (False, "gaussian", "orthogonal", "eva", "olora", "pissa"),
+    "task_type": ("CAUSAL_LM",),
+}
 _ROWS_TO_SCAN = 100_000  # for supervised tokens; a larger corpus is sampled evenly
 
 
@@ -98,12 +115,13 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     towers = families.towers(model)
     unused = {module for tower in towers.values() for module in tower.modules()}
     names = {module: name for name, module in model.named_modules() if module not in unused}
-    maps, experts = families.linear_maps(model), families.expert_weights(model)
-    leaves = {name.rpartition(".")[2] for name in maps.values()}
+    linear, experts = families.linear_layers(model), families.expert_weights(model)
+    leaves = {name.rpartition(".")[2] for name in linear.values()}
     # peft matches by suffix, and takes a name such as down_proj to mean the experts too.
-    others = [*(name for module, name in names.items() if module not in maps), *experts.values()]
+    others = [*(name for module, name in names.items() if module not in linear), *experts.values()]
     clash = any(_matches(others, leaf) for leaf in leaves)
-    targets, parameters = _split(args.lora_target_modules), _split(args.lora_target_parameters)
+    every = sorted(set(linear.values()) if clash else leaves)
+    targets, parameters = _targets(args.lora_target_modules, names.values(), every), _split(args.lora_target_parameters)
     matrices = [name for name, p in parallel.layers(model).named_parameters() if p.dim() > 1]
     for flag, asked, known, choices in (
         ("--lora_target_modules", targets, names.values(), leaves),
@@ -112,8 +130,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         if missing := [name for name in asked if not _matches(known, name)]:
             hint = f"Choose from {', '.join(sorted(set(choices)))}." if choices else "It is for a mixture's experts."
             raise cli.UserError(f"{flag}: there is no {missing[0]}. {hint}")
-    if parameters and args.lora_dropout:
-        raise cli.UserError("peft has no dropout for --lora_target_parameters. Leave out --lora_dropout.")
+    if parameters and (unfit := args.changed("lora_dropout", "use_dora")):
+        raise cli.UserError(f"peft can't combine {unfit[0]} with --lora_target_parameters. Leave one out.")
 
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embeddings.weight
@@ -137,25 +155,40 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         r=args.lora_rank,
         lora_alpha=int(args.lora_alpha) if args.lora_alpha % 1 == 0 else args.lora_alpha,
         lora_dropout=args.lora_dropout,
-        target_modules=targets or sorted(set(maps.values()) if clash else leaves),
+        use_rslora=args.use_rslora,
+        use_dora=args.use_dora,
+        target_modules=targets or every,
         target_parameters=parameters or None,
         exclude_modules=rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None,
-        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in maps),
+        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in linear),
         trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
         modules_to_save=sorted(names[module] for module in whole) or None,
-        revision=args.model_revision,
+        revision=vocabulary.commit(args),
     )
-    if tokens:
-        cli.say(f"LoRA also trains the embeddings of {len(tokens)} token(s) that the base model has not learned.")
     if tied and head in whole:
         model.config.ties_trained_copies = True  # peft's ensure_weight_tying knows only Llama's names
     model = _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
+    for module in model.modules() if args.use_dora else ():
+        if isinstance(module, peft.tuners.lora.Linear) and not module.base_layer.weight.is_meta:
+            module.lora_magnitude_vector["default"].weight.data = _magnitudes(module.base_layer)
     adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
     if left := sorted({name for weight, name in experts.items() if weight not in adapted}):
         cli.notice(f"the adapter leaves out the experts. For them, add --lora_target_parameters {' '.join(left)}")
-    if experts and quantization.marked(model):
-        cli.notice("bitsandbytes does not quantize a mixture's experts, so --load_in_4bit saves little on this model.")
     return model
+
+
+def _magnitudes(layer: nn.Module) -> Tensor:
+    """DoRA's start, (outputs,). peft would take it in the files' precision, and from weights not yet in 4 bits."""
+    held = copy.deepcopy(layer)
+    vars(held.weight).update(vars(layer.weight))  # with its mark
+    quantization.dequantize(held, torch.float32)
+    return held.get_parameter("weight").detach().float().norm(dim=0 if isinstance(layer, transformers.Conv1D) else 1)
+
+
+def trained_tokens(model: "PeftModel") -> set[int]:
+    """The tokens whose rows of the embeddings the adapter trains."""
+    ids = model.peft_config["default"].trainable_token_indices or []
+    return {token for own in ids.values() for token in own} if isinstance(ids, dict) else set(ids)
 
 
 def _trained_whole(model: PreTrainedModel, args: RunArguments, names: dict[nn.Module, str]) -> set[nn.Module]:
@@ -171,12 +204,22 @@ def _trained_whole(model: PreTrainedModel, args: RunArguments, names: dict[nn.Mo
     if args.freeze_embedding and model.get_input_embeddings() in inside:
         raise cli.UserError("--trainable_modules would train the embeddings. Leave out --freeze_embedding.")
     if any(map(quantization.is_marked, weights)):
-        raise cli.UserError("--trainable_modules names a linear map that --load_in_4bit holds in 4 bits. Drop one.")
+        raise cli.UserError("--trainable_modules names a linear layer that --load_in_4bit holds in 4 bits. Drop one.")
     return whole
 
 
 def _split(texts: list[str]) -> list[str]:
-    return [name for text in texts for name in text.split(",") if name != "all-linear"]
+    return [name.strip() for text in texts for name in text.split(",") if name.strip() != "all-linear"]
+
+
+def _targets(texts: list[str], modules: Iterable[str], every: list[str]) -> list[str]:
+    """--lora_target_modules: names, of which all-linear stands for `every`; or as in peft, one regular expression."""
+    if len(texts) != 1 or re.fullmatch(r"[\w.,\s-]*", texts[0]):
+        return list(dict.fromkeys(_split(texts) + (every if "all-linear" in "".join(texts) else [])))
+    try:
+        return [name for name in modules if re.fullmatch(texts[0], name)] or texts
+    except re.error as error:
+        raise cli.UserError(f"--lora_target_modules {texts[0]} is no regular expression: {error}.") from error
 
 
 def _matches(names: Iterable[str], suffix: str) -> bool:
@@ -193,12 +236,12 @@ def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel
         warnings.filterwarnings("ignore", ".*ensure_weight_tying")
         model = peft.get_peft_model(model, config, revision=config.revision)
     for wrapper in [module for module in model.modules() if isinstance(module, peft.utils.ModulesToSaveWrapper)]:
-        for original, copy in zip(wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True):
+        for original, trained in zip(wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True):
             if "config" in vars(original):  # or the copy would never switch to packed attention
-                copy.config = original.config
+                trained.config = original.config
     if getattr(model.config, "ties_trained_copies", False):
         _copy_in(model.get_output_embeddings()).weight = _copy_in(model.get_input_embeddings()).weight
-    model.peft_config["default"].base_model_name_or_path = base
+    model.peft_config["default"].base_model_name_or_path, model.carried = base, {}
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft gives some of them the base's half precision
             parameter.data = parameter.data.float()
@@ -213,11 +256,17 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
     """Wrap the base model in the adapter that --model names."""
     import peft
 
+    settings, defaults = vocabulary.read_json(args, args.model, "adapter_config.json"), peft.LoraConfig().to_dict()
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise cli.UserError(f"--model {args.model} is a {kind} adapter, and only LoRA is supported.")
+    for name, value in settings.items():
+        if value and name not in _SUPPORTED and value not in (defaults.get(name), *_CHOICES.get(name, ())):
+            raise cli.UserError(f"The adapter {args.model} sets {name} to {value}, which packtrain does not support.")
     with vocabulary.loading(f"the adapter {args.model}"):
-        config = peft.PeftConfig.from_pretrained(args.model, **vocabulary.hub_options(args, args.model))
-    if not isinstance(config, peft.LoraConfig):
-        raise cli.UserError(f"--model {args.model} is a {config.peft_type.value} adapter, and only LoRA is supported.")
+        config = peft.LoraConfig.from_pretrained(args.model, **vocabulary.hub_options(args, args.model))
     model = _wrap(model, config, config.base_model_name_or_path)
+    if config.lora_bias and any(m.base_layer.bias is None for m in model.modules() if hasattr(m, "lora_A")):
+        raise cli.UserError(f"The adapter {args.model} sets lora_bias on layers with no bias, so it can't be merged.")
     if generation := vocabulary.find_file(args, args.model, "generation_config.json"):
         model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
     if weights:
@@ -226,24 +275,39 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
         with vocabulary.loading(f"the adapter {args.model}"):
             stored = peft.load_peft_weights(args.model, device="cpu", **vocabulary.hub_options(args, args.model))
             report = peft.set_peft_model_state_dict(model, stored)
-        if wrong := [*report.unexpected_keys, *(key for key in report.missing_keys if "lora_" in key)]:
+        twice = r"\.(modules_to_save|token_adapter)\."  # of resized embeddings, peft stores these under two names
+        unexpected = [key for key in report.unexpected_keys if not re.search(twice, key)]
+        if wrong := [*unexpected, *(key for key in report.missing_keys if "lora_" in key)]:
             raise cli.UserError(f"The adapter {args.model} does not fit its base model, at {wrong[0]}.")
+        # peft also stores frozen embeddings, if they were resized or have an adapter.
+        model.carried = {key: stored[key] for key in stored.keys() & model.state_dict().keys() - _state(model).keys()}
     return model
+
+
+def stored_rows(model: PreTrainedModel, args: ModelArguments) -> int | None:
+    """The size of the vocabulary, if the adapter that --model names holds the embeddings or the head whole."""
+    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
+    names = "|".join(re.escape(name) for name, module in model.named_modules() if module in tables)
+    pattern = rf"base_model\.model\.({names})(\.token_adapter)?(\.base_layer)?\.weight"
+    stored = vocabulary.read_tensors(args, args.model, "adapter_model.safetensors")
+    return next((len(tensor) for key, tensor in stored.items() if re.fullmatch(pattern, key)), None)
 
 
 def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = False) -> None:
     """An adapter keeps the shape that it has; refuse the flags that would change it."""
     config = model.peft_config["default"]
-    has = {"lora_rank": config.r, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
-    wrong = [f"--{name}" for name, value in has.items() if args.changed(name) and getattr(args, name) != value]
-    for name in ("target_modules", "target_parameters"):
-        if set(_split(getattr(args, f"lora_{name}"))) not in (set(), set(getattr(config, name) or ())):
-            wrong.append(f"--lora_{name}")
-    trained = config.trainable_token_indices or []
-    trained = {token for ids in trained.values() for token in ids} if isinstance(trained, dict) else set(trained)
+    has = {flag: getattr(config, name) for flag, name in SETTINGS.items()}
+    wrong = [f"--{flag}" for flag, value in has.items() if args.changed(flag) and getattr(args, flag) != value]
+    modules = dict(model.get_base_model().named_modules())
+    adapted = [name for name, m in modules.items() if hasattr(m, "lora_A") and not hasattr(m, "get_param")]
+    asked = _targets(args.lora_target_modules, modules, adapted)
+    if asked and adapted != [name for name in modules if any(_matches([name], end) for end in asked)]:
+        wrong.append("--lora_target_modules")
+    if set(_split(args.lora_target_parameters)) not in (set(), set(config.target_parameters or ())):
+        wrong.append("--lora_target_parameters")
     new = range(model.rows_as_stored, model.config.get_text_config().vocab_size)
     whole_table = hasattr(model.get_input_embeddings(), "modules_to_save")
-    if (args.added_tokens or new_tokens) and not (whole_table or trained >= set(new)):
+    if (args.added_tokens or new_tokens) and not (whole_table or trained_tokens(model) >= set(new)):
         wrong.append("--added_tokens" if args.added_tokens else "--template")
     whole = [name for name, module in model.named_modules() if hasattr(module, "original_module")]
     if not all(_matches(whole, name) for name in args.trainable_modules):
@@ -254,42 +318,51 @@ def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = F
         )
 
 
-def merge(model: "PeftModel", dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def merge(model: "PeftModel", cast: Callable[[nn.Module, str], object]) -> PreTrainedModel:
     """The base model with the adapter added in. Tied weights come apart if the adapter treats them differently.
 
-    Sums are taken in float32. The layers' maps, which are most of a model, go back to `dtype` one at a time.
+    Sums are taken in float32. The linear layers, which are most of a model, go to cast(layer, name) one at a time.
     """
     base = model.get_base_model()
     modules = (base.get_input_embeddings(), base.get_output_embeddings())
     if modules[0].weight is modules[1].weight and any(hasattr(module, "lora_A") for module in modules):
         head = getattr(modules[1], "base_layer", modules[1])
         head.weight = nn.Parameter(head.weight.detach().clone())  # or each would get the other's update too
-    stack = parallel.layers(base)
-    for name, module in list(stack.named_modules()):
-        if hasattr(module, "lora_A") and isinstance(module.base_layer, nn.Linear | transformers.Conv1D):
+    inside = set(parallel.layers(base).modules())
+    for name, module in list(base.named_modules()):
+        if (
+            module in inside
+            and hasattr(module, "lora_A")
+            and isinstance(module.base_layer, nn.Linear | transformers.Conv1D)
+        ):
             quantization.dequantize(module, torch.float32)  # the adapter learned beside these values
             module.float().merge()
-            stack.set_submodule(name, module.base_layer.to(dtype))
+            base.set_submodule(name, module.base_layer)
+            cast(module.base_layer, name)
     for module in base.modules():
         if hasattr(module, "base_layer"):  # the rest: embeddings, the head and experts
             quantization.dequantize(module, torch.float32)
             module.float()
     merged = model.merge_and_unload()
-    vars(merged.config).pop("ties_trained_copies", None)
+    for key in ("ties_trained_copies", "base_identity"):
+        vars(merged.config).pop(key, None)
     embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(embeddings.weight, head.weight):
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
     return merged
 
 
-def save(model: "PeftModel", folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:
-    """The adapter as peft stores it, and beside it any other weights that were trained with it."""
+def _state(model: "PeftModel") -> dict[str, Tensor]:
     import peft
 
     with warnings.catch_warnings(action="ignore"):
-        weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)  # new rows are in the adapter
+        return peft.get_peft_model_state_dict(model, save_embedding_layers=False)  # new rows are in the adapter
+
+
+def save(model: "PeftModel", folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:
+    """The adapter as peft stores it, and beside it any other weights that were trained with it."""
     extra = {name: p for name, p in model.get_base_model().named_parameters() if p in set(extras)}
-    for file, tensors in (("adapter_model.safetensors", weights), ("extra.safetensors", extra)):
+    for file, tensors in (("adapter_model.safetensors", _state(model) | model.carried), (vocabulary.EXTRA, extra)):
         if tensors:
             copies = {name: tensor.detach().to(dtype, copy=True).contiguous() for name, tensor in tensors.items()}
             safetensors.torch.save_file(copies, folder / file, {"format": "pt"})

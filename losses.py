@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,10 @@ from cli import UserError
 from compiling import Compiler, mark_dynamic
 from nets import Batch, Net
 
-__all__ = ["CausalLoss", "chunked_loss", "cross_entropy", "logits"]
+__all__ = ["CausalLoss", "WithoutDropout", "chunked_loss", "cross_entropy", "logits"]
 
 _TokenLoss = Callable[[Tensor, Tensor], Tensor]  # float32 logits (n, vocabulary), targets (n,) -> losses (n,)
+_Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the head's product, targets -> losses, likeliest tokens
 _Gradients = list[Tensor | None]  # of the hidden states, the head's weight and its bias
 _PART = "the loss"
 
@@ -33,7 +34,7 @@ class CausalLoss(Net):
 
     def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss) -> None:
         super().__init__(model)
-        if hasattr(model.config, "masked_diffusion") and not self.two_way:
+        if families.kind(model.config) == "masked" and not self.two_way:
             raise UserError(f"{model.name_or_path} is a masked diffusion model. Train it further with train_masked.py.")
         self.token_loss = token_loss
 
@@ -41,7 +42,7 @@ class CausalLoss(Net):
         """In evaluation mode: each target's plain cross-entropy (N,), whatever the training loss is."""
         batch = Batch.of(batch)
         if self.bare.get_output_embeddings() is None:  # an earlier stage of a pipeline
-            return self.bare.base_model(**self._inputs(batch)).last_hidden_state
+            return self.bare.base_model(**batch.inputs).last_hidden_state
         if self.training:
             return self.summed_loss(batch)
         return self._token_losses(batch, cross_entropy, counted=True)
@@ -49,63 +50,125 @@ class CausalLoss(Net):
     def summed_loss(self, batch: Batch) -> Tensor:
         """The sum of token_loss times batch.weights, with any router loss."""
         if self.unpackable:
-            output = self.bare(**self._inputs(batch))
-            chosen = output.logits[0, batch.at].float()
+            chosen, balance = self._on_stock_code(batch)
             self._count(chosen.argmax(-1), batch)
-            total = (self.token_loss(chosen, batch.targets) * batch.weights).sum()
-            if output.get("aux_loss") is not None:
-                total = total + families.router_weight(self.bare) * output.aux_loss * batch.weights.sum()
-            return total
+            return ((self.token_loss(chosen, batch.targets) + balance) * batch.weights).sum()
 
-        states, router_logits = families.up_to_head(self.bare, batch.inputs)
-        hidden, targets = _distinct(batch, states)
-        weights = batch.weights.float()
-        if batch.copies is not None:  # a target that is computed once counts for all its copies
-            weights = weights.new_zeros(len(targets)).index_add(0, batch.copies, weights)
-        guesses = torch.empty_like(targets)
+        hidden, targets, own, router_logits = self._to_head(batch)
+        weights, guesses = _distinct_weights(batch), torch.empty_like(targets)
         total, _ = chunked_loss(
-            self.bare, hidden, targets, self.token_loss, weights, compiler=self.compiler, guesses=guesses
+            self.bare, hidden, targets, self.token_loss, weights[own], compiler=self.compiler, guesses=guesses
         )
-        self._count(guesses if batch.copies is None else guesses[batch.copies], batch)
+        self._count(self._for_each_target(batch, guesses, own), batch)
+        if self.context:
+            total = self.context.joined(total[None], targets.new_zeros(1), 1)[0]
         return total + _router_loss(self.bare, router_logits, batch) if router_logits else total
+
+    def _to_head(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | slice, Sequence[Tensor]]:
+        """The states (n, d) and targets (n,) that this process scores, which distinct targets those are, and any router
+        logits. A target that a shared prefix repeats is taken once.
+        """
+        at, targets = _distinct(batch, batch.at), _distinct(batch, batch.targets)
+        if not self.context:
+            states, router_logits = families.up_to_head(self.bare, batch.inputs)
+            return states.index_select(0, at), targets, slice(None), router_logits
+        inputs, start = self.context.inputs(batch.inputs)
+        states, parts = families.up_to_head(self.bare, inputs)
+        own, tokens = ((start <= at) & (at < start + len(states))).nonzero()[:, 0], batch.inputs["input_ids"].shape[1]
+        places = torch.arange(start, max(start, min(tokens, start + len(states))), device=at.device)
+        whole = [self.context.joined(part[: len(places)], places, tokens) for part in parts]
+        return states.index_select(0, at[own] - start), targets[own], own, whole
+
+    def _for_each_target(self, batch: Batch, values: Tensor, own: Tensor | slice) -> Tensor:
+        if self.context and isinstance(own, Tensor):
+            values = self.context.joined(values, own, len(_distinct(batch, batch.at)))
+        return values if batch.copies is None else values[batch.copies]
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The last hidden state that predicts each target, as the head takes it, (N, d)."""
-        return families.up_to_head(self.bare, self._inputs(batch))[0].index_select(0, batch.at)
+        parts = [families.up_to_head(self.bare, inputs)[0] for inputs in self._inputs(batch)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, batch.at)
+
+    def head_inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+        """For chunked_loss(): the distinct targets' hidden states, tokens and weights; and any router loss."""
+        parts, routing = zip(*(families.up_to_head(self.bare, inputs) for inputs in self._inputs(batch)), strict=True)
+        hidden = torch.cat(parts).index_select(0, _distinct(batch, batch.at))
+        layers = [torch.cat(layer) for layer in zip(*routing, strict=True)]
+        router_loss = _router_loss(self.bare, layers, batch) if layers else 0.0
+        return hidden, _distinct(batch, batch.targets), _distinct_weights(batch), router_loss
+
+    def token_log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """Each target's log-probability, (N,). Any function of them can be a loss."""
+        return -self._token_losses(batch, lambda logits, targets: cross_entropy(logits / temperature, targets))
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Each example's summed log-probability of its targets, (E,). Any function of them can be a loss."""
         return -batch.sum_by_example(self._token_losses(batch, cross_entropy))
 
-    def _inputs(self, batch: Batch) -> dict[str, object]:
-        return {"input_ids": batch.inputs["input_ids"], "use_cache": False} if self.unpackable else batch.inputs
+    def _inputs(self, batch: Batch) -> list[dict[str, object]]:
+        """For each call of the model. Stock code takes one sequence at a time."""
+        if self.context and not self.unpackable:
+            raise UserError("--context_parallel leaves each process only some hidden states, and this loss needs all.")
+        if not self.unpackable:
+            return [batch.inputs]
+        sequences = batch.inputs["input_ids"].split(batch.inputs["host_lengths"].keys, 1)
+        return [{"input_ids": ids, "use_cache": False} for ids in sequences]
+
+    def _on_stock_code(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """Each target's logits (N, vocabulary), and the router loss of its sequence."""
+        outputs = [self.bare(**inputs) for inputs in self._inputs(batch)]
+        whole = outputs[0].logits if len(outputs) == 1 else torch.cat([output.logits for output in outputs], 1)
+        balance = [output.aux_loss for output in outputs if torch.is_tensor(output.get("aux_loss"))]
+        each = families.router_weight(self.bare) * torch.stack(balance)[batch.sequences] if balance else 0.0
+        return whole[0, batch.at].float(), each
 
     def _token_losses(self, batch: Batch, token_loss: _TokenLoss, counted: bool = False) -> Tensor:
         if self.unpackable:
-            chosen = self.bare(**self._inputs(batch)).logits[0, batch.at].float()
-            losses, guesses, copies = token_loss(chosen, batch.targets), chosen.argmax(-1), None
+            chosen = self._on_stock_code(batch)[0]
+            losses, guesses = token_loss(chosen, batch.targets), chosen.argmax(-1)
         else:
-            hidden, targets = _distinct(batch, families.up_to_head(self.bare, batch.inputs)[0])
-            guesses, copies = torch.empty_like(targets), batch.copies
-            losses = _each_loss(
-                self.bare, hidden, targets, token_loss, None, self.compiler, guesses if counted else None
-            )
+            hidden, targets, own, _ = self._to_head(batch)
+            guesses = torch.zeros_like(targets)
+            losses = _each_loss(self.bare, hidden, targets, token_loss, None, self.compiler, guesses)
+            losses, guesses = (self._for_each_target(batch, x, own) for x in (losses, guesses))
         if counted:
-            self._count(guesses if copies is None else guesses[copies], batch)
-        return losses if copies is None else losses[copies]
+            self._count(guesses, batch)
+        return losses
 
     def _count(self, guesses: Tensor, batch: Batch) -> None:
         """For the log's token accuracy. The sums stay on the device."""
         right = guesses == batch.targets
-        self.guesses = torch.stack([right, torch.ones_like(right)]).sum(1) + (
-            0 if self.guesses is None else self.guesses
-        )
+        counts = torch.stack([right, torch.ones_like(right)]).sum(1)
+        self.guesses = counts if self.guesses is None else self.guesses + counts
 
 
-def _distinct(batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
-    """The hidden states (n, d) and their targets (n,), with each that a shared prefix repeats taken once."""
-    once = slice(None) if batch.distinct is None else batch.distinct
-    return states.index_select(0, batch.at[once]), batch.targets[once]
+class WithoutDropout(CausalLoss):
+    """For a loss that compares log-probabilities, which must then be the same each time that they are computed."""
+
+    def __init__(self, model: PreTrainedModel, token_loss: _TokenLoss = cross_entropy) -> None:
+        super().__init__(model, token_loss)
+        for module in self.train().modules():  # so that speedups.py knows that a prefix can be shared
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            for name, value in list(vars(module).items()):
+                if isinstance(value, float) and ("dropout" in name or "jitter" in name):
+                    setattr(module, name, 0.0)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode).model.eval()  # some models read their dropout from the config
+        return self
+
+
+def _distinct(batch: Batch, values: Tensor) -> Tensor:
+    return values if batch.distinct is None else values[batch.distinct]
+
+
+def _distinct_weights(batch: Batch) -> Tensor:
+    """A target that is computed once counts for all its copies."""
+    weights = batch.weights.float()
+    if batch.copies is None:
+        return weights
+    return weights.new_zeros(len(_distinct(batch, weights))).index_add(0, batch.copies, weights)
 
 
 def _router_loss(model: PreTrainedModel, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
@@ -166,16 +229,18 @@ def chunked_loss(
     *,
     compiler: Compiler | None = None,
     guesses: Tensor | None = None,
+    piece_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of token_loss over hidden states (n, d), and each token's loss (n,), detached.
 
-    `guesses` (n,) is filled with the likeliest tokens.
+    `guesses` (n,) is filled with the likeliest tokens. A token_loss may give k terms (n, k), if `weights` is (n, k).
+    On a CPU it gets `piece_size` rows at a time: by default so few that they stay in the cache.
     """
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
-    head = _Head.of(model, targets, token_loss, chunk_size, compiler, guesses)
+    head = _Head.of(model, targets, token_loss, chunk_size, compiler, guesses, piece_size)
     if head and torch.is_grad_enabled() and not weights.requires_grad:
         return _SummedLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, weights, head)
-    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler, guesses)
+    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler, guesses, piece_size)
     return (losses * weights).sum(), losses.detach()
 
 
@@ -187,9 +252,10 @@ def _each_loss(
     chunk_size: int | None,
     compiler: Compiler | None,
     guesses: Tensor | None,
+    piece_size: int | None = None,
 ) -> Tensor:
     """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
-    if head := _Head.of(model, targets, token_loss, chunk_size, compiler, guesses):
+    if head := _Head.of(model, targets, token_loss, chunk_size, compiler, guesses, piece_size):
         return _EachLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, head)
 
     def one_chunk(hidden: Tensor, rows: slice) -> Tensor:
@@ -219,7 +285,9 @@ class _Head:
     bias: Tensor | None
     dtype: torch.dtype  # of the products
     token_loss: _TokenLoss
+    terms: torch.Size  # the shape of one token's loss
     chunk_size: int
+    piece_size: int
     compiler: Compiler
     guesses: Tensor | None  # (n,), to fill with the likeliest tokens
 
@@ -232,6 +300,7 @@ class _Head:
         chunk_size: int | None,
         compiler: Compiler | None,
         guesses: Tensor | None,
+        piece_size: int | None,
     ) -> "_Head | None":
         """None if autograd must do it: the head has an adapter, or the token loss has parameters of its own."""
         head, compiler = model.get_output_embeddings(), compiler or Compiler()
@@ -243,18 +312,20 @@ class _Head:
             weight, bias = tokens.get_merged_weights(tokens.active_adapters), tokens.base_layer.bias
         else:
             return None
-        sample = torch.zeros(len(targets[:1]), len(weight), device=weight.device)
-        if torch.is_grad_enabled() and token_loss(sample, targets[:1]).requires_grad:
+        sample = token_loss(torch.zeros(len(targets[:1]), len(weight), device=weight.device), targets[:1])
+        if sample.requires_grad:
             return None
         chunk_size = chunk_size or chunk_rows(len(weight), weight.device, compiler.compiles(_PART))
-        after = families.after_head(model)
-        return cls(after, weight, bias, product_dtype(weight), token_loss, chunk_size, compiler, guesses)
+        # On a CPU the loss reads its input several times, so it gets pieces that stay in the cache.
+        piece_size = (piece_size or max(1, 2**19 // len(weight))) if weight.is_cpu else chunk_size
+        after, dtype, terms = families.after_head(model), product_dtype(weight), sample.shape[1:]
+        return cls(after, weight, bias, dtype, token_loss, terms, chunk_size, piece_size, compiler, guesses)
 
     def run(
         self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
     ) -> tuple[Tensor, _Gradients]:
         """Each token's loss (n,); and with `weights`, the needed gradients of the weighted sum."""
-        vocabulary, losses = len(self.weight), torch.empty(len(hidden), device=hidden.device)
+        vocabulary, losses = len(self.weight), torch.empty(len(hidden), *self.terms, device=hidden.device)
         weight = pad_vocabulary(self.weight.to(self.dtype), 0)
         d_hidden, d_weight, d_bias = (
             torch.zeros_like(x, dtype=torch.float32) if x is not None and need else None
@@ -266,11 +337,12 @@ class _Head:
             rows = slice(start, start + self.chunk_size)
             # First the chunk's logits, (rows, vocabulary), and then their gradient.
             chunk = torch.mm(hidden[rows], weight.T, out=None if buffer is None else buffer[: len(hidden[rows])])
-            if self.guesses is not None:  # a scale or a softcap keeps the order
-                real = chunk[:, :vocabulary]
-                self.guesses[rows] = (real if self.bias is None else real + self.bias).max(-1).indices
             differentiate = self._in_one_kernel if compiled else self._in_pieces
-            losses[rows], chunk = differentiate(chunk, targets[rows], None if weights is None else weights[rows])
+            losses[rows], guesses, chunk = differentiate(
+                chunk, targets[rows], None if weights is None else weights[rows]
+            )
+            if self.guesses is not None:
+                self.guesses[rows] = guesses
             if d_hidden is not None:
                 d_hidden[rows] = chunk @ weight
             if d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
@@ -279,40 +351,45 @@ class _Head:
                 d_bias += chunk.sum(0, dtype=torch.float32)[:vocabulary]
         return losses, [d_hidden, None if d_weight is None else d_weight[:vocabulary], d_bias]
 
-    def _in_one_kernel(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _in_one_kernel(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         operands = raw, targets.clone(), None if weights is None else weights.clone()  # a view would compile anew
         mark_dynamic(0, *operands)
-        return self.compiler.run(_PART, _loss_and_gradient, self._loss_of(), *operands)
+        return self.compiler.run(_PART, _loss_and_gradient, self._scorer(), *operands)
 
-    def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        # On a CPU the loss makes several passes over its input, so it gets pieces that stay in the cache.
-        size, losses, loss_of = max(1, 2**19 // raw.shape[1]) if raw.is_cpu else len(raw), [], self._loss_of()
+    def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        size, score = self.piece_size, self._scorer()
+        losses = raw.new_empty(len(raw), *self.terms, dtype=torch.float32)
+        guesses = targets.new_empty(len(raw), dtype=torch.long)
         for start in range(0, len(raw), size):
             rows = slice(start, start + size)
             its_weights = None if weights is None else weights[rows]
-            loss, raw[rows] = _loss_and_gradient(loss_of, raw[rows], targets[rows], its_weights)
-            losses.append(loss)
-        return torch.cat(losses), raw
+            losses[rows], guesses[rows], raw[rows] = _loss_and_gradient(score, raw[rows], targets[rows], its_weights)
+        return losses, guesses, raw
 
-    def _loss_of(self) -> _TokenLoss:
+    def _scorer(self) -> _Scorer:
         after, vocabulary, token_loss = self.after, len(self.weight), self.token_loss
         bias = None if self.bias is None else self.bias.detach()
-        return lambda raw, targets: token_loss(_finish(after, raw, vocabulary, bias), targets)
+
+        def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            logits = _finish(after, raw, vocabulary, bias)
+            return token_loss(logits, targets), logits.detach().max(-1).indices
+
+        return score
 
 
 def _loss_and_gradient(
-    loss_of: _TokenLoss, raw: Tensor, targets: Tensor, weights: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient of their weighted sum; with no weights, `raw` as it is."""
+    score: _Scorer, raw: Tensor, targets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss and likeliest token, and the gradient of the weighted sum; with no weights, `raw` as it is."""
     if weights is None:
-        return loss_of(raw, targets), raw
-    if torch.compiler.is_compiling():  # vjp puts both in one graph, but takes fewer functions than autograd does
-        losses, pull_back = torch.func.vjp(lambda x: loss_of(x, targets), raw)[:2]
-        return losses, pull_back(weights)[0]
+        return *score(raw, targets), raw
+    if torch.compiler.is_compiling():  # vjp puts all in one graph, but takes fewer functions than autograd does
+        losses, pull_back, guesses = torch.func.vjp(lambda x: score(x, targets), raw, has_aux=True)  # type: ignore[misc]
+        return losses, guesses, pull_back(weights)[0]
     with torch.enable_grad():
         leaf = raw.detach().requires_grad_()
-        losses = loss_of(leaf, targets)
-    return losses.detach(), torch.autograd.grad(losses, leaf, weights)[0]
+        losses, guesses = score(leaf, targets)
+    return losses.detach(), guesses, torch.autograd.grad(losses, leaf, weights)[0]
 
 
 def _widens_products(device: torch.device) -> bool:

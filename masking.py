@@ -1,4 +1,4 @@
-"""What train_masked.py builds on: a model that attends both ways, and passes whose examples are masked."""
+"""What train_masked.py builds on: a model that attends both ways, and micro-batches whose examples are masked."""
 
 import dataclasses
 import functools
@@ -16,11 +16,11 @@ import denoiser
 import families
 import losses
 import objectives
-import twins
+import packing_check
 import vocabulary
 from data_arguments import DataArguments
 from diffusion import derive_seed
-from diffusion_arguments import MaskedSettings, read_settings
+from diffusion_arguments import MaskedSettings
 from nets import Batch
 from packing import Row, Rows
 from sources import Data
@@ -34,7 +34,7 @@ _WEIGHT = "masked/weight"  # a column, under a name that no --extra_columns is l
 
 def configure(args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> MaskedSettings:
     """Put the settings in the config, a mask token in the tokenizer, and the reply's fill in the flags."""
-    if read_settings(config):
+    if families.kind(config) == "simplex":
         raise cli.UserError(f"{args.model} is a simplex diffusion model. Train it further with train_diffusion.py.")
     stored = MaskedSettings.read(config)
     if not stored and args.model and vocabulary.adapter_base(args):
@@ -75,7 +75,7 @@ class MaskedLoss(losses.CausalLoss):
     def __init__(self, model: PreTrainedModel, token_loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(model, token_loss)
         # Packed attention is two-way for certain. So if a twin's stock code agrees with it, that is too.
-        how = twins.try_twin(self.bare)
+        how = packing_check.try_twin(self.bare)
         if families.has_mixers(self.bare) or (isinstance(how, families.Packing) and how.attention_apart):
             how = "some of its layers read only from left to right"
         if isinstance(how, str):
@@ -88,10 +88,10 @@ def _everything(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
 
 @dataclass(kw_only=True)
 class Masker(batches.Batcher):
-    """Masks a step's rows, and turns them into this rank's passes. Only the masked tokens are targets."""
+    """Masks a step's rows, and turns them into this rank's micro-batches. Only the masked tokens are targets."""
 
     settings: MaskedSettings
-    mask: _Mask = _everything  # and so a trial of the worst pass is that
+    mask: _Mask = _everything  # and so a trial of the worst micro-batch is that
     seed: str = ""
 
     def __call__(self, rows: list[Row], mask: _Mask | None = None, seed: str | None = None) -> batches.Step[Batch]:

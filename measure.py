@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -70,7 +73,7 @@ def peak_flops(world: World) -> float | None:
     if world.device.type != "cuda" or world.dtype == torch.float32:
         return None
     name = torch.cuda.get_device_name(world.device)
-    return next((peak * 1e12 for card, peak in _PEAKS.items() if card in name), None)
+    return next((peak * 1e12 for gpu, peak in _PEAKS.items() if gpu in name), None)
 
 
 def peak_memory_gb(device: torch.device) -> float | None:
@@ -89,15 +92,23 @@ def peak_memory_gb(device: torch.device) -> float | None:
 
 
 def free_memory(device: torch.device) -> float | None:
-    """The bytes that this process may hold on its card, with what it holds already. None off CUDA."""
+    """The bytes that this process may hold on its GPU, with what it holds already. None off CUDA."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
     return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
 
 
+def free_host_memory() -> float:
+    """This process's share of what the machine has free, within the limit of any container."""
+    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        free = min(free, int(text) - psutil.Process().memory_full_info().uss)
+    return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def memory_during(device: torch.device, work: Callable[[], object]) -> tuple[int, int]:
-    """The bytes on the card after work(), and the most while it ran."""
+    """The bytes on the GPU after work(), and the most while it ran."""
     torch.cuda.reset_peak_memory_stats(device)
     work()
     return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
@@ -113,6 +124,7 @@ class Size:
     trains_head: bool
     in_4_bits: int = 0
     trained_embeddings: int = 0
+    experts_in_4_bits: int = 0
 
     @classmethod
     def of(cls, net: nn.Module) -> "Size":
@@ -122,12 +134,17 @@ class Size:
         tables = {module.weight for module in net.modules() if isinstance(module, nn.Embedding)}
         return cls(
             in_4_bits=sum(p.numel() for p in net.parameters() if quantization.is_marked(p)),
+            experts_in_4_bits=sum(p.numel() for p in net.parameters() if quantization.is_marked(p) and p.dim() == 3),
             trained_embeddings=sum(p.numel() for p in tables if p.requires_grad),
             weights=sum(p.numel() for p in net.parameters()),
             trained=sum(p.numel() for p in net.parameters() if p.requires_grad),
             outside_layers=sum(p.numel() for p in model.parameters()) - in_layers,
             trains_head=head is not None and any(p.requires_grad for p in head.parameters()),
         )
+
+    def __str__(self) -> str:
+        quantized = f", {self.in_4_bits / 1e6:,.1f}M in 4 bits" if self.in_4_bits else ""
+        return f"{self.weights / 1e6:,.1f}M weights, {self.trained / 1e6:,.1f}M trained{quantized}"
 
 
 @dataclass
@@ -136,12 +153,14 @@ class Memory:
 
     weights: float  # with their gradients
     optimizer: float
-    working: float  # whatever the size of a pass: copies of weights, and a chunk of logits
+    working: float  # whatever the size of a micro-batch: copies of weights, and a chunk of logits
     layer: float  # what a token leaves in a layer for the backward pass
-    layer_input: float  # and what it leaves with checkpointing
+    layer_input: float  # and what it leaves with checkpointing: on the device, or with `offloaded` on the host
+    offloaded: bool
     depth: int
     logits: float  # of a token, on stock code
     shared_cost: float  # a shared token's part of `layer`
+    experts: float  # dequantized, which the backward pass keeps unless the layers are checkpointed
 
     @classmethod
     def of(cls, net: Net, size: Size, world: World, optim: str, offload: bool) -> "Memory":
@@ -156,8 +175,12 @@ class Memory:
             working = gathered * (item + (item + 4) * size.trained / size.weights)
         else:  # autocast keeps a half-precision copy of each float32 weight
             working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
-        working += item * size.in_4_bits / depth / 2  # one map at a time is dequantized
+        # One linear layer at a time is dequantized, but all of a layer's experts are at once.
+        working += item * (size.in_4_bits + 2 * size.experts_in_4_bits) / depth / 2
+        codes = quantization.BYTES * size.in_4_bits * (share if parallel.SHARDS_INTEGERS else 1 / world.pipeline)
         moments = share * 8 * size.trained * optim.startswith("adamw")
+        if optim == "muon":  # one moment for the layers' weights
+            moments = share * 4 * (size.trained + min(size.trained, size.outside_layers) * size.trains_head)
         if optim == "adamw_8bit":  # whole on every process of a stage
             moments = (2 * size.trained + 6 * size.trained_embeddings) / world.pipeline * (not offload)
         width, compiled = shape.width, net.compiler.enabled
@@ -166,28 +189,44 @@ class Memory:
         working += chunk * (2 * item if compiled else 4 if world.device.type == "cpu" else 16)
         working += 4 * vocabulary * width * size.trains_head
 
-        # Compiled, or fused by hand on a CPU, a layer keeps fewer tensors. These factors fit an H100's peaks.
-        wide, deep = (8, 3) if compiled or world.device.type == "cpu" else (14, 4)
-        layer = item * (wide * (width + shape.heads * shape.head_dim) / 2 + deep * shape.inner / world.tensor)
+        # The tensors that a layer keeps, as wide as the model and as its MLP. Fusion leaves fewer.
+        in_float32 = size.trains_head and not world.mesh  # the hidden states, as the embeddings are
+        by_hand = world.device.type == "cpu" and item == 4
+        wide, deep = (8, 3) if compiled else (8, 2 if size.trains_head else 4) if by_hand else (14 + 4 * in_float32, 4)
+        inner = item * deep * shape.inner / world.tensor
+        layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (0 if net.tiled_mlp else inner)
+        working += 2 * inner * width * net.tiled_mlp  # one tile, with its gradients
         # A module that runs example by example computes a shared prefix for each.
         key_and_value = layer / 2 if families.runs_apart(net) else 2 * item * shape.head_dim * shape.kv_heads
         return cls(
-            weights=share * (8 * size.trained + frozen_item * frozen + quantization.BYTES * size.in_4_bits),
+            weights=share * (8 * size.trained + frozen_item * frozen) + codes,
             optimizer=moments,
             working=working,
-            layer=layer,
-            layer_input=width * (4 if size.trains_head and not world.mesh else item),
+            layer=layer / world.context,
+            layer_input=width * (4 if in_float32 else item) / world.context,
+            offloaded=net.activation_offloading,
             depth=depth,
             logits=16 * vocabulary if net.unpackable else 0,
             shared_cost=max(1 / 16, key_and_value / layer),
+            experts=item * size.experts_in_4_bits,
         )
 
     def activations(self, tokens: int, checkpointing: bool) -> float:
-        kept = self.depth * self.layer_input + 2 * self.layer if checkpointing else self.depth * self.layer
-        return tokens * (kept + self.logits)
+        inputs = self.layer_input * (1 if self.offloaded else self.depth)
+        kept = inputs + 2 * self.layer if checkpointing else self.depth * self.layer
+        return tokens * (kept + self.logits) + (0 if checkpointing else self.experts)
 
     def total(self, tokens: int, checkpointing: bool) -> float:
         return self.weights + self.optimizer + self.working + self.activations(tokens, checkpointing)
+
+    def longest(self, budget: float, checkpointing: bool = True) -> int:
+        """The most tokens that a micro-batch can have."""
+        fixed = self.total(0, checkpointing)
+        return max(0, int((budget - fixed) / (self.total(1, checkpointing) - fixed)))
+
+    def on_host(self, tokens: int) -> float:
+        """The layers' inputs, if they are offloaded. Pinned memory comes in powers of two."""
+        return self.depth * 2 ** math.ceil(math.log2(tokens * self.layer_input))
 
     def describe(self, tokens: int, checkpointing: bool) -> str:
         return (
@@ -199,7 +238,7 @@ class Memory:
 
 
 def estimate_memory(model: PreTrainedModel, args: RunArguments, world: World, tokens: int) -> str:
-    """A line on the memory of one process that runs `tokens` a pass, by the flags alone."""
+    """A line on the memory of one process that runs `tokens` a micro-batch, by the flags alone."""
     net = Net(model)
     net.compiler.enabled = bool(args.compile)
     memory = Memory.of(net, Size.of(model), world, vars(args)["optim"], args.cpu_offload)

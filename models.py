@@ -7,12 +7,14 @@ import contextlib
 import copy
 import functools
 import json
+import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import safetensors
+import safetensors.torch
 import torch
 import transformers
 from torch import Tensor, nn
@@ -36,7 +38,11 @@ __all__ = ["describe", "export", "initial_weights", "load_for_inference", "load_
 
 Model: TypeAlias = "PreTrainedModel | PeftModel"
 _AutoClass: TypeAlias = "type[transformers.models.auto.auto_factory._BaseAutoModelClass]"
-_LORA_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_parameters")
+# model.carried is what a result needs from its base and the model itself lacks. A checkpoint has it in this file.
+_CARRIED = "carried.safetensors"
+_UNREAD = "unread/"  # then a key of the base's files that transformers has no place for, such as an MTP layer's
+_FLOAT32 = "float32/"  # then the name of a weight that stays in float32. It has its value if it is frozen
+_Tensors = dict[str, Tensor]
 # Adds or replaces submodules. The new weights are trained and saved.
 _Extend = Callable[[PreTrainedModel], None] | None
 
@@ -67,14 +73,28 @@ def load_model(
         _fit_to_tokenizer(config, tokenizer, args)
     weights = not (args.from_scratch or args.dry_run)
     model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
+    identity = vocabulary.model_identity(args) if weights else None
+    if lora.is_adapter(model) and "use_lora" in args.named and not (args.use_lora or args.run_start.legacy):
+        cli.say("--use_lora is false, so the adapter is merged into its base, and all weights are trained.")
+        quantization.take_settings(model.config)
+        model = (_merged(model, lambda *_: None) if weights else model.unload()).requires_grad_(True)
+        for parameter in model.parameters():  # a dry run has no values to dequantize
+            vars(parameter).pop("in_4_bits", None)
+    model.identity, model.base_files = identity, {} if args.dry_run or args.eval_only else vocabulary.base_files(args)
     if lora.is_adapter(model):
+        args.use_lora = True
         lora.check_continued(model, args, new_tokens=bool(vars(tokenizer).get("to_learn")))
     elif args.use_lora:
         tokens = [] if args.freeze_embedding else args.run_start.token_rows
         if tokens is None:
             tokens = lora.unlearned(model, args, tokenizer, stop_token_ids, rows)
         model = lora.add(model, args, tokens)
-    elif unused := args.changed(*_LORA_FLAGS, "merge_lora"):
+        model.config.base_identity = identity
+        if learned := lora.trained_tokens(model):
+            names = [repr(tokenizer.decode([token])) for token in sorted(learned)]
+            more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+            cli.say(f"LoRA also trains the embeddings of what the base has not learned: {', '.join(names[:8])}{more}.")
+    elif unused := args.changed(*lora.SETTINGS, "lora_target_modules", "lora_target_parameters", "merge_lora"):
         raise cli.UserError(f"{unused[0]} needs --use_lora.")
     elif quantization.marked(model) and not args.eval_only:
         other = "leave out --load_in_4bit" if args.load_in_4bit else "dequantize them with --load_in_4bit false"
@@ -83,6 +103,9 @@ def load_model(
         _freeze(model, args)
     for parameter in added:
         parameter.requires_grad_(True)
+    for name, parameter in model.named_parameters():  # training in bf16 would round a frozen one
+        if _FLOAT32 + name in model.carried:
+            model.carried[_FLOAT32 + name] = torch.empty(0) if parameter.requires_grad else parameter.detach().float()
     if not any(parameter.requires_grad for parameter in model.parameters()) and not args.eval_only:
         raise cli.UserError("Everything is frozen, so there is nothing to train. See --trainable_modules.")
     learns = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
@@ -90,9 +113,7 @@ def load_model(
         cli.notice("the tokenizer has new tokens, and the embeddings are frozen, so those tokens won't be learned.")
 
     if (generation := getattr(model, "generation_config", None)) is not None:
-        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        ends = dict.fromkeys([*stop_token_ids, *known])
-        generation.eos_token_id = [token for token in ends if token is not None] or None
+        generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *cli.listed(generation.eos_token_id)])) or None
     return model.train()
 
 
@@ -109,8 +130,19 @@ def load_for_inference(
         quantization.place(model, torch.device(device), dtype)
         model = model.get_base_model() if lora.is_adapter(model) else model
     elif lora.is_adapter(model):
-        model = lora.merge(model, dtype)
+        model = lora.merge(model, lambda layer, _: layer.to(dtype))
     return _cast(model, dtype).to(device).requires_grad_(False).eval()
+
+
+def _merged(model: Model, cast: Callable[[nn.Module, str], object]) -> PreTrainedModel:
+    """Without an adapter, and with no weight in 4 bits. cast(layer, name) gets each layer that this makes float32."""
+    model = lora.merge(model, cast) if lora.is_adapter(model) else model
+    marked = set(quantization.marked(model))
+    for name, module in model.named_modules():
+        if module in marked:
+            quantization.dequantize(module, torch.float32)
+            cast(module, name)
+    return model
 
 
 def _cast(model: Model, dtype: torch.dtype) -> Model:
@@ -120,10 +152,6 @@ def _cast(model: Model, dtype: torch.dtype) -> Model:
 
 
 # ---------------------------------------------------------------- opening
-
-
-def _from_scratch(args: ModelArguments) -> bool:
-    return isinstance(args, RunArguments) and args.from_scratch
 
 
 def _open_as_stored(
@@ -142,8 +170,10 @@ def _open(
     weights: bool = True,
 ) -> tuple[Model, list[nn.Parameter]]:
     """The model with room for `tokens` ids and with its adapter, and the parameters that extend() gave it."""
-    base = None if _from_scratch(args) else vocabulary.adapter_base(args)
-    source, config = base or args.model, copy.deepcopy(config)
+    base = None if args.from_scratch else vocabulary.adapter_base(args)
+    source, config, dtype = base or args.model, copy.deepcopy(config), config.dtype
+    if base and weights:
+        _check_base(args, base, config)
     tokens = max(tokens, config.get_text_config().vocab_size)
     stored = vocabulary.stored_config(args, base) if base else copy.deepcopy(config)
     for name, size in vars(stored.get_text_config()).items():
@@ -154,18 +184,21 @@ def _open(
     if weights:
         model, added, misfits = _with_weights(model, args, source, extend, on_disk)
     else:
-        added = _extended(model, extend)
+        added, model.carried = _extended(model, extend), {}
+    if model.carried and _outline(config) != _outline(vocabulary.stored_config(args, source)):  # cut down on purpose
+        model.carried = {key: tensor for key, tensor in model.carried.items() if not key.startswith(_UNREAD)}
     if held:
         _hold_in_4_bits(model, held, list(added.values()), weights)
     elif quantization.marked(model):
         quantization.dequantize(model, model.get_input_embeddings().weight.dtype)
 
-    model.processor_files = {}  # the result goes wherever its base did, so describe() writes them again
-    for name in [source, args.model] if args.model and families.towers(model) else []:
-        paths = (vocabulary.find_file(args, name, file) for file in vocabulary.PROCESSOR_FILES)
-        model.processor_files |= {path.name: path.read_bytes() for path in paths if path}
-    model.rows_as_stored = model.get_input_embeddings().weight.shape[0]
-    if tokens > model.rows_as_stored:  # never fewer: spare rows are padding for speed, and adapters count on them
+    model.rows_as_stored, model.dtype_as_stored = model.get_input_embeddings().weight.shape[0], dtype
+    if base and not vocabulary.find_file(args, args.model, vocabulary.BASE_CONFIG):  # an adapter from elsewhere
+        rows = lora.stored_rows(model, args) or max(model.rows_as_stored, len(vocabulary.load_tokenizer(args)))
+        tokens = rows if tokens <= stored.get_text_config().vocab_size and not args.added_tokens else max(rows, tokens)
+    elif tokens >= stored.get_text_config().vocab_size:  # spare rows are padding for speed, and adapters count on them
+        tokens = max(tokens, model.rows_as_stored)
+    if tokens != model.rows_as_stored:
         with _silenced():
             _cast(model.get_input_embeddings(), torch.float32)
             _cast(model.get_output_embeddings(), torch.float32)
@@ -176,11 +209,13 @@ def _open(
         for parameter in added.values():
             parameter.requires_grad_(True).data = parameter.data.float()
         if weights and checkpoint.is_checkpoint(args.model):
-            _load_checkpoint(args.model, {name: p for name, p in model.named_parameters() if p.requires_grad})
+            _load_checkpoint(args, args.model, {name: p for name, p in model.named_parameters() if p.requires_grad})
+            model.carried = vocabulary.read_tensors(args, args.model, _CARRIED)
+            model.load_state_dict(model.carried, strict=False)
             misfits.clear()
         elif weights and (added or misfits):
             extras = {name: model.get_base_model().get_parameter(name) for name in misfits} | added
-            misfits -= _load_safetensors(args, args.model, "extra.safetensors", extras)
+            misfits -= _fill(extras, vocabulary.read_tensors(args, args.model, vocabulary.EXTRA))
     if misfits:
         raise cli.UserError(
             f"The weights of {source} lack {min(misfits)}, or have it in another shape ({len(misfits)} in all). "
@@ -189,16 +224,34 @@ def _open(
     return model, list(added.values())
 
 
+def _outline(config: PreTrainedConfig) -> tuple[str, int]:
+    return config.model_type, getattr(config.get_text_config(), "num_hidden_layers", 0)
+
+
+def _check_base(args: ModelArguments, base: str, config: PreTrainedConfig) -> None:
+    """Refuse an adapter whose base is not the one that it was trained on. The config then records today's."""
+    then, config.base_identity = getattr(config, "base_identity", None), vocabulary.model_identity(args, base)
+    if then not in (None, config.base_identity):
+        changed = f"{base} has changed since the adapter {args.model} was trained on it"
+        if not args.allow_base_change:
+            raise cli.UserError(
+                f"{changed}. Put the earlier model back, or name its copy as base_model_name_or_path in "
+                "adapter_config.json. To go on with the base as it is now, add --allow_base_change."
+            )
+        cli.notice(f"{changed}, so the two may not fit together.")
+
+
 def _formats(
     args: ModelArguments, source: str, stored: PreTrainedConfig, config: PreTrainedConfig
 ) -> tuple[quantization.Settings, quantization.Settings]:
     """How the weights are quantized in their files, and how in memory. An adapter's config remembers the latter."""
     on_disk, remembered = quantization.take_settings(stored), quantization.take_settings(config)
-    if _from_scratch(args):
+    if args.from_scratch:
         return {}, {}
     quantization.check_stored(on_disk, source)
     wanted = quantization.is_4bit(remembered) if args.load_in_4bit is None else args.load_in_4bit
-    held = next(filter(quantization.is_4bit, (on_disk, remembered, quantization.NF4))) if wanted else {}
+    default = quantization.NF4_WITHOUT_EXPERTS if args.run_start.legacy else quantization.NF4
+    held = next(filter(quantization.is_4bit, (on_disk, remembered, default))) if wanted else {}
     if on_disk and held is not on_disk:
         method = on_disk.get("quant_method", "bitsandbytes")
         cli.notice(f"{source} is stored as {method}, which can't be trained, so it is dequantized as it is loaded.")
@@ -214,7 +267,7 @@ def _hold_in_4_bits(
         towers = nn.ModuleList(families.towers(model).values())  # or a merge would round them for nothing
         quantization.mark(model, settings, spared=[*added, *towers.parameters()])
     if not quantization.marked(model):
-        raise cli.UserError("--load_in_4bit quantizes plain linear maps, and this model has none. Leave it out.")
+        raise cli.UserError("--load_in_4bit quantizes plain linear layers, and this model has none. Leave it out.")
     model.config.quantization_config = settings  # an adapter's base_config.json will have it
 
 
@@ -224,9 +277,12 @@ def _with_weights(
 ) -> tuple[Model, dict[str, nn.Parameter], set[str]]:
     """A skeleton, extended and filled from a model or a checkpoint; what extend() added; and what is lacking."""
     if not checkpoint.is_checkpoint(source):
-        model, misfits = _pretrained(model, args, source, on_disk)
-        if added := _extended(model, extend):
-            _load_safetensors(args, source, "model.safetensors", added)
+        tensors = vocabulary.read_tensors(args, source)
+        model, misfits = _pretrained(model, args, source, on_disk, tensors)
+        _carry(model, tensors, quantized=bool(on_disk))
+        added = _extended(model, extend)
+        for name in _fill(added, tensors):
+            model.carried.pop(_UNREAD + name, None)
         return model, added, misfits
     for parameter in list(model.parameters()):
         torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device="cpu")))
@@ -234,7 +290,9 @@ def _with_weights(
         model.generation_config = transformers.GenerationConfig.from_pretrained(source)
     added, stored = _extended(model, extend), model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    _load_checkpoint(source, dict(model.named_parameters()) | buffers)
+    _load_checkpoint(args, source, dict(model.named_parameters()) | buffers)
+    model.carried = vocabulary.read_tensors(args, source, _CARRIED)
+    _fill({_FLOAT32 + name: parameter for name, parameter in model.named_parameters()}, model.carried)
     return model, added, set()
 
 
@@ -245,37 +303,71 @@ def _extended(model: Model, extend: _Extend) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in before}
 
 
+class _Unallocated(torch.overrides.TorchFunctionMode):
+    """In transformers' constructors, a large blank tensor of floats is about to become a weight. Made and freed, each
+    would leave a hole in the heap, and a process whose heap is larger than the memory can't fork.
+    """
+
+    def __torch_function__(self, func: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> object:
+        make = functools.partial(func, *args, **kwargs or {})
+        if func in (torch.empty, torch.zeros):
+            blank = make(device="meta")
+            if blank.is_floating_point() and blank.numel() >= 2**20:
+                return blank
+        return make()
+
+
 def _skeleton(auto_class: _AutoClass, config: PreTrainedConfig, args: ModelArguments) -> Model:
     """The architecture: float32 buffers, and parameters on the meta device."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        empty = parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        vars(empty)["_is_hf_initialized"] = True  # a hint that saves time: there are no values to initialize
+        return empty
 
     options = {"dtype": torch.float32, "trust_remote_code": args.trust_remote_code}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # stock SDPA has no softcap
-    # Remote code may set its initial weights anywhere, so only its constructor can be trusted to.
-    real = _from_scratch(args) and not type(config).__module__.startswith("transformers.")
+    # Remote code may set its initial weights anywhere, so only its constructor can be trusted to. That is also the way
+    # if transformers renames the private method that initial_weights() calls.
+    by_layer = type(config).__module__.startswith("transformers.") and hasattr(PreTrainedModel, "_init_weights")
+    real = args.from_scratch and not by_layer
     hook: Callable[..., RemovableHandle] = nn.modules.module.register_module_parameter_registration_hook
-    with vocabulary.loading(f"a {config.model_type} model"), contextlib.nullcontext() if real else hook(to_meta):
+    with (
+        vocabulary.loading(f"a {config.model_type} model"),
+        contextlib.nullcontext() if real else hook(to_meta),
+        _Unallocated() if by_layer else contextlib.nullcontext(),
+    ):
         return auto_class.from_config(config, **options)
 
 
 def _pretrained(
-    skeleton: PreTrainedModel, args: ModelArguments, name: str, on_disk: quantization.Settings
+    skeleton: PreTrainedModel, args: ModelArguments, name: str, on_disk: quantization.Settings, tensors: _Tensors
 ) -> tuple[Model, set[str]]:
     """The model in its files' own dtype, which transformers maps without copying; and the weights that it lacks."""
     config = copy.deepcopy(skeleton.config)
     config.dtype = None
     options: dict[str, object] = {"dtype": "auto"}
     if on_disk:  # the files' first tensor may be a code or a scale, so their dtype is the config's
-        options = {"dtype": vocabulary.stored_config(args, name).dtype or torch.bfloat16, "device_map": "cpu"}
-        config.quantization_config = on_disk | ({} if quantization.is_4bit(on_disk) else {"dequantize": True})
+        dtype = vocabulary.stored_config(args, name).dtype or torch.bfloat16
+        options = {"dtype": dtype, "device_map": "cpu"}
+        if _dequantize_fp8(tensors, on_disk.get("weight_block_size"), dtype):
+            options["state_dict"] = dict(tensors)
+            if vocabulary.find_file(args, name, "generation_config.json"):
+                hub = vocabulary.hub_options(args, name)
+                options["generation_config"] = transformers.GenerationConfig.from_pretrained(name, **hub)
+        else:
+            config.quantization_config = on_disk | ({} if quantization.is_4bit(on_disk) else {"dequantize": True})
     if quantization.is_4bit(on_disk):
         quantization.bitsandbytes()
+        if families.expert_weights(skeleton) and any(re.search(r"experts\.\d+\..*absmax", key) for key in tensors):
+            raise cli.UserError(
+                f"{name} stores its experts in 4 bits one by one, which transformers 5 can't read. Use the model that "
+                "it was made from, with --use_lora --load_in_4bit."
+            )
     with vocabulary.loading(f"the weights of {name}"), _silenced():
         model, report = type(skeleton).from_pretrained(
-            name,
+            None if "state_dict" in options else name,
             config=config,
             use_safetensors=None if args.allow_pickle else True,
             ignore_mismatched_sizes=True,
@@ -285,6 +377,8 @@ def _pretrained(
         )
     if quantization.is_4bit(on_disk):
         quantization.adopt(model, skeleton)
+    if on_disk:  # transformers 5.17 keeps how it dequantized them, and would undo that when it saves
+        vars(model).pop("_weight_conversions", None)
     stored = model.state_dict().keys()
     for path, buffer in skeleton.named_buffers():
         if path not in stored:  # computed, and in half precision transformers has rounded some
@@ -296,12 +390,54 @@ def _pretrained(
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
+def _dequantize_fp8(tensors: _Tensors, block: list[int] | None, dtype: torch.dtype) -> bool:
+    """In place, if all scales are of FP8 blocks. transformers guesses their size, and fails if the last is short."""
+    scaled = [key for key in tensors if f"{key}_scale_inv" in tensors]
+    kinds = {(tensors[key].dtype, tensors[f"{key}_scale_inv"].is_floating_point()) for key in scaled}
+    if not block or kinds != {(torch.float8_e4m3fn, True)}:
+        return False
+    for key in scaled:
+        rows, columns = (torch.arange(size) // side for size, side in zip(tensors[key].shape[-2:], block, strict=True))
+        scales = tensors.pop(f"{key}_scale_inv").float()[..., rows, :][..., columns]
+        tensors[key] = (tensors[key].float() * scales).to(dtype)
+    return True
+
+
+def _carry(model: PreTrainedModel, tensors: _Tensors, quantized: bool) -> None:
+    """Set model.carried, and undo the rounding of what a half-precision file has in float32."""
+    state = model.state_dict(keep_vars=True)
+    is_half = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors.values())
+    strict = () if is_half else getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    model.carried = {_FLOAT32 + name: torch.empty(0) for name in state if any(part in name for part in strict)}
+    for key, name in _loaded_names(model, state, list(tensors)).items():
+        tensor = tensors[key]
+        is_code_or_scale = quantized and (tensor.itemsize == 1 or re.search(r"\.weight[._]|_scale(s|_inv)?$", key))
+        if name in state and is_half and tensor.dtype == torch.float32 and state[name].shape == tensor.shape:
+            state[name].data, model.carried[_FLOAT32 + name] = tensor, torch.empty(0)
+        elif name not in state and not is_code_or_scale:
+            model.carried[_UNREAD + key] = tensor
+
+
+def _loaded_names(model: PreTrainedModel, state: _Tensors, keys: list[str]) -> dict[str, str]:
+    """For each key of a model's files, the name that transformers gives it, whether or not the model has that."""
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+    except ImportError:
+        cli.notice("with this version of transformers, the result lacks any weights of its base that it leaves unread.")
+        return {key: key for key in keys if key in state}
+    changes = get_model_conversion_mapping(model)
+    renamings, converters = ([x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
+    names = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, state)[0] for key in keys}
+    return {key: key if name not in state and key in state else name for key, name in names.items()}
+
+
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Without transformers' reports and bars; what matters in them is checked here."""
     log = transformers.utils.logging
     level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
+    log.set_verbosity(level if "TRANSFORMERS_VERBOSITY" in os.environ else log.ERROR)
     log._tqdm_active = False  # disable_progress_bar() would hide the download's bar too
     try:
         yield
@@ -310,23 +446,17 @@ def _silenced() -> Iterator[None]:
         log._tqdm_active = bars
 
 
-def _load_checkpoint(folder: str, tensors: dict[str, Tensor]) -> None:
-    if problem := checkpoint.damage(Path(folder), parallel.World()):
+def _load_checkpoint(args: ModelArguments, folder: str, tensors: _Tensors) -> None:
+    if folder != args.checked and (problem := checkpoint.damage(Path(folder), parallel.World())):
         raise cli.UserError(f"{folder} is damaged: {problem}. Use an earlier checkpoint.")
     checkpoint.load(Path(folder), {f"model/{name}": x.detach() for name, x in tensors.items()}, parallel.World())
 
 
-def _load_safetensors(args: ModelArguments, name: str, file: str, parameters: dict[str, nn.Parameter]) -> set[str]:
-    """Fill those parameters that the file, or its shards, hold in the same shape. Returns their names."""
-    files, found = [file], set()
-    if index := vocabulary.find_file(args, name, f"{file}.index.json"):
-        files = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-    for path in filter(None, (vocabulary.find_file(args, name, each) for each in files)):
-        with safetensors.safe_open(path, "pt") as stored:
-            for key in parameters.keys() & stored.keys():
-                if list(parameters[key].shape) == stored.get_slice(key).get_shape():
-                    parameters[key].data = stored.get_tensor(key).float()
-                    found.add(key)
+def _fill(parameters: dict[str, nn.Parameter], tensors: _Tensors) -> set[str]:
+    """Give their values to those parameters that `tensors` has in the same shape. Returns their names."""
+    found = {name for name in parameters.keys() & tensors.keys() if tensors[name].shape == parameters[name].shape}
+    for name in found:
+        parameters[name].data = tensors[name].float()
     return found
 
 
@@ -389,14 +519,20 @@ def initial_weights(model: Model, seed: int) -> Callable[[str], Tensor]:
 
 
 def describe(model: Model, folder: Path) -> None:
-    """Write the configs that let the weights beside them be opened."""
+    """Write all that a checkpoint needs beside its weights and its tokenizer, to be opened and exported."""
+    _write_configs(model, folder)
+    if carried := getattr(model, "carried", None):
+        safetensors.torch.save_file({key: x.clone() for key, x in carried.items()}, folder / _CARRIED)
+
+
+def _write_configs(model: Model, folder: Path) -> None:
     if lora.is_adapter(model):
         model.peft_config["default"].save_pretrained(folder)
     elif not type(model).__module__.startswith("transformers."):
         transformers.dynamic_module_utils.custom_object_save(model, folder, model.config)  # remote code goes along
     # Beside an adapter, a config.json would make from_pretrained look for whole weights.
     model.config.to_json_file(folder / (vocabulary.BASE_CONFIG if lora.is_adapter(model) else "config.json"))
-    for name, content in getattr(model, "processor_files", {}).items():
+    for name, content in getattr(model, "base_files", {}).items():
         (folder / name).write_bytes(content)
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
@@ -414,23 +550,82 @@ def export(
 ) -> None:
     """Write --model as safetensors that stock transformers opens; an adapter for stock peft, unless merged."""
     model, added = _open_as_stored(args, auto_class, extend)
-    half = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(vocabulary.load_config(args).dtype)
-    if half and dtype == torch.float32 and (merge or not lora.is_adapter(model)):
-        cli.notice(
-            f"the base is stored in {half}, and this model is saved in fp32, at twice the size. "
-            f"--save_dtype {half} keeps the size; export.py takes that flag too."
-        )
-    generation = getattr(model, "generation_config", None)
     if lora.is_adapter(model) and not merge:
         lora.save(model, folder, dtype, added)
     else:
-        if quantization.take_settings(model.config):
-            cli.say("The model is written with the values that its weights have in 4 bits, dequantized.")
-        model = lora.merge(model, dtype) if lora.is_adapter(model) else model
-        quantization.dequantize(model, dtype)
-        if generation is not None:
-            model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
-        with _silenced():
-            _cast(model, dtype).save_pretrained(folder)
-        model.generation_config = generation
-    describe(model, folder)
+        model = _save_whole(model, folder, dtype)
+    model.base_files = vocabulary.base_files(args)
+    _write_configs(model, folder)
+
+
+def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    carried, samples = (model.get_base_model() if lora.is_adapter(model) else model).carried, [torch.empty(0)]
+
+    def cast(module: nn.Module, prefix: str) -> None:
+        for name, weight in module.named_parameters(prefix):
+            if weight.is_floating_point() and _FLOAT32 + name not in carried:
+                if weight.dtype == torch.float32:
+                    samples.append(weight.detach().flatten()[:: weight.numel() // 1000 + 1].clone())
+                weight.data = weight.data.to(dtype)
+
+    if quantization.take_settings(model.config):
+        cli.say("The model is written with the values that its weights have in 4 bits, dequantized.")
+    model = _merged(model, cast)
+    cast(model, "")
+    _note_precision(torch.cat(samples), dtype, model.dtype_as_stored)
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
+        model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
+    with _silenced():
+        model.save_pretrained(folder)
+    model.generation_config, model.config.dtype = generation, dtype
+    _add_weights(folder, {key.removeprefix(_UNREAD): x for key, x in carried.items() if key.startswith(_UNREAD)})
+    return model
+
+
+def _add_weights(folder: Path, tensors: _Tensors) -> None:
+    """Add to a saved model's last file, under their own keys: save_pretrained would rename or drop them."""
+    index_file, last = folder / "model.safetensors.index.json", max(folder.glob("model*.safetensors"))
+    index = json.loads(index_file.read_bytes()) if index_file.exists() else {}
+    if tensors := {key: x.clone() for key, x in tensors.items() if key not in index.get("weight_map", ())}:
+        safetensors.torch.save_file(tensors | safetensors.torch.load_file(last), folder / _CARRIED, {"format": "pt"})
+        (folder / _CARRIED).replace(last)
+    if tensors and index:
+        index["weight_map"] |= dict.fromkeys(tensors, last.name)
+        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
+        index_file.write_text(json.dumps(index, indent=2))
+
+
+def _note_precision(weights: Tensor, dtype: torch.dtype, base_dtype: torch.dtype | None) -> None:
+    """Say what half precision costs or would save, from a sample of the weights in float32.
+
+    A base in half precision lies on that format's grid. An update much smaller than the grid's step leaves a weight
+    next to its point, and is rounded away. The share that survives is the density of weights halfway between points.
+    """
+    half = base_dtype if dtype == torch.float32 else dtype
+    if half not in (torch.bfloat16, torch.float16):
+        return
+    step = torch.finfo(half).eps * weights.abs().clamp(min=torch.finfo(half).tiny).log2().floor().exp2()
+    errors = (weights - weights.to(half)).abs() / step  # 0 if the weight did not move, and at most 0.5
+    lost = 1 - 5 * (errors[errors > 0] > 0.4).float().mean().item() if (errors > 0).sum() > 200 else 0
+    name = "bf16" if half == torch.bfloat16 else "fp16"
+    erased = "rounds away much of what training changed, as the changes are so small"
+    if dtype == torch.float32:
+        cost = f", but {erased}. Serve it in fp32." if lost > 0.5 else "; export.py takes that flag too."
+        saved = f"the base is stored in {name}, and this model is saved in fp32, at twice the size"
+        cli.notice(f"{saved}. --save_dtype {name} keeps the size{cost}")
+    elif lost > 0.5:
+        cli.notice(f"--save_dtype {name} {erased}. Save in fp32, or train longer or with a higher --learning_rate.")
+
+
+# ---------------------------------------------------------------- what serves only old callers
+
+
+def first_numbers(model: nn.Module) -> int:
+    """What stands for a model's identity in a run that an earlier release began, or on a model made by hand."""
+    crc = 0
+    for name, parameter in model.named_parameters():
+        crc = zlib.crc32(str(tuple(parameter.shape)).encode(), crc)
+        if not parameter.is_meta and "lora_" not in name and "trainable_tokens" not in name:  # those are random
+            crc = zlib.crc32(parameter.detach().flatten()[:256].float().numpy().tobytes(), crc)
+    return crc

@@ -1,9 +1,9 @@
 """What a training script's loss module is, and what it is given."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,18 @@ from patches import Inputs
 
 __all__ = ["Batch", "Net"]
 
+_T = TypeVar("_T")
 OWN = "net."  # starts the name of a weight that is on the net and not in its model
+
+
+class Context(Protocol):
+    """This process's part of a micro-batch's T tokens."""
+
+    def inputs(self, whole: Inputs) -> tuple[Inputs, int]:
+        """The model's inputs for that part, and where it starts."""
+
+    def joined(self, part: Tensor, places: Tensor, size: int) -> Tensor:
+        """On every process: `size` rows, with each process's part at its places. The gradient goes back to the part."""
 
 
 class Net(nn.Module):
@@ -35,14 +46,19 @@ class Net(nn.Module):
     # Set by planning. Each layer reads them at each call.
     compiler: Compiler
     checkpointing: bool = False
+    tiled_mlp: bool = False
+    activation_offloading: bool = False
 
     # Set by parallel.shard: this process's parameters, under names that are alike in any layout.
     weights: dict[str, nn.Parameter]
+
+    context: Context | None = None  # set by model_parallel, if each row is split over processes
 
     # Set by model_parallel, in a pipeline.
     tied: Sequence[str] = ()  # weights that the first and last stage both hold
     ends_group: ProcessGroup | None = None  # those two stages
     received: Tensor  # the previous stage's hidden states
+    unsplit: PreTrainedModel  # all stages' modules, on the meta device
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -53,6 +69,10 @@ class Net(nn.Module):
     def bare(self) -> PreTrainedModel:
         """The transformers model, from inside peft's wrapper if it has one."""
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    def call(self, function: Callable[[], _T]) -> _T:
+        """Run function as a forward pass, since FSDP has the embeddings and the head whole only during one."""
+        return function()
 
     def named_weights(self, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
         """The model's parameters under the model's names for them, and then the net's own."""
@@ -79,7 +99,7 @@ class Net(nn.Module):
 def as_net(module: nn.Module) -> Net:
     """Any module with a .model serves as a net. It becomes one in place, keeping what it has."""
     if not isinstance(module, Net):
-        own = {name: value for name, value in module._modules.items() if hasattr(Net, name)}
+        own = {name: value for name, value in module.named_children() if hasattr(Net, name)}
         bases = (Net,) if type(module) is nn.Module else (type(module), Net)
         module.__class__ = type(type(module).__name__, bases, own)
         vars(module).update({"compiler": Compiler(), "weights": {}} | vars(module))
@@ -89,7 +109,7 @@ def as_net(module: nn.Module) -> Net:
 
 @dataclass(eq=False)
 class Batch(MutableMapping[str, Any]):
-    """One pass of a causal model: T tokens to compute, which predict N targets in E examples."""
+    """One micro-batch of a causal model: T tokens to compute, which predict N targets in E examples."""
 
     inputs: Inputs  # the model's: model(**batch.inputs)
 
@@ -109,6 +129,8 @@ class Batch(MutableMapping[str, Any]):
     # Targets inside a shared prefix repeat, and are computed once: targets[distinct][copies] equals targets.
     distinct: Tensor | None = None
     copies: Tensor | None = None
+
+    per_target: dict[str, Tensor] = field(default_factory=dict)  # (N,): numbers that a script gave each token
 
     def sum_by_example(self, values: Tensor) -> Tensor:
         """From one value for each target (N,) to one sum for each example (E,)."""

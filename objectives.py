@@ -62,15 +62,15 @@ class Masker:
     shifted: bool  # a decoder, which can't predict an example's first token
     ranks: int = 1
     rank: int = 0
-    size: int = 1  # rows per pass
+    size: int = 1  # rows in a micro-batch
 
     def __call__(self, rows: list[Row], seed: int = 0, training: bool = True) -> batches.Step[list[Example]]:
         """Every rank masks every row, and so knows the step's count of targets without asking."""
         size = self.size
-        passes = [[self.mask(group, seed, training) for group in own] for own in batches.deal(rows, self.ranks, size)]
-        real = [example for own in passes for group in own for example in group if example.source >= 0]
+        dealt = [[self.mask(group, seed, training) for group in own] for own in batches.deal(rows, self.ranks, size)]
+        real = [example for own in dealt for group in own for example in group if example.source >= 0]
         return batches.Step(
-            passes[self.rank],
+            dealt[self.rank],
             targets=sum(int(example.is_scored.sum()) for example in real),
             tokens=sum(len(example.tokens) for example in real),
             size=size,

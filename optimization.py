@@ -2,25 +2,28 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 
 import cli
 import parallel
 import quantization
 from arguments import TrainingArguments
+from compiling import multiply_all
 from nets import OWN, Net
 from parallel import World
 
 __all__ = [
     "LossScale",
+    "Muon",
     "OnWholeTensors",
     "adamw_8bit",
     "clear_gradients",
@@ -117,6 +120,74 @@ def adamw_8bit(net: Net, groups: list[dict[str, Any]], betas: tuple[float, float
     return OnWholeTensors(AdamW8bit, parts, betas=betas, eps=eps)
 
 
+class Muon(torch.optim.AdamW):
+    """Muon for the layers' matrices and experts, and AdamW for the rest.
+
+    An update is scaled to the size of AdamW's, so one learning rate serves both. The momentum is sharded as the
+    weights are. Orthogonalizing needs a whole matrix, so processes take turns to own one.
+    """
+
+    def __init__(self, net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> None:
+        named = parallel.layers(net.model).named_parameters()
+        matrices = {
+            p for name, p in named if p.dim() > 1 and min(p.shape[-2:]) > 1 and not re.search("norm|bias", name)
+        }
+        parts = [
+            group | {"params": [p for p in group["params"] if (p in matrices) == muon], "muon": muon}
+            for group in groups
+            for muon in (True, False)
+        ]
+        super().__init__(parts, betas=betas, eps=eps, fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group["muon"]]
+        super().step()
+        self.param_groups = groups
+        for group in (group for group in groups if group["muon"]):
+            weights = [p for p in group["params"] if p.grad is not None]
+            mesh = getattr(weights[0], "device_mesh", None) if weights else None
+            owners = mesh.mesh.flatten().tolist() if mesh else [0]
+            weights.sort(key=lambda p: p.shape)  # so that the owners of a turn have about the same work
+            for start in range(0, len(weights), len(owners)):
+                turn = weights[start : start + len(owners)]
+                updates = _orthogonalized([self._nesterov(p) for p in turn], owners)
+                for weight, update in zip(turn, updates, strict=True):
+                    size = group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
+                    parallel.local(weight).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+
+    def _nesterov(self, weight: Tensor, momentum: float = 0.95) -> Tensor:
+        assert weight.grad is not None
+        if "momentum_buffer" not in self.state[weight]:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return weight.grad.lerp(self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
+
+
+def _orthogonalized(updates: list[Tensor], owners: list[int]) -> list[Tensor]:
+    """This rank's part of each. All are gathered first, so that their owners work at the same time."""
+    if not isinstance(first := updates[0], DTensor):
+        return [_newton_schulz(update) for update in updates]
+    mesh, rank = first.device_mesh, torch.distributed.get_rank()
+    whole = [cast(DTensor, update).to(mesh.device_type).full_tensor() for update in updates]  # type: ignore[attr-defined]
+    done = [
+        _newton_schulz(x) if owner == rank else torch.zeros_like(x) for x, owner in zip(whole, owners, strict=False)
+    ]
+    summed = [DTensor.from_local(x, mesh, [Partial()] * mesh.ndim).full_tensor() for x in done]
+    return [parallel.own_part(x, like).to(like.device) for x, like in zip(summed, updates, strict=True)]
+
+
+def _newton_schulz(matrix: Tensor) -> Tensor:
+    """Five steps toward the nearest orthogonal matrix, for each of (..., rows, columns). bf16 is exact enough."""
+    tall, half = matrix.shape[-2] > matrix.shape[-1], matrix.is_cuda and torch.cuda.is_bf16_supported(False)
+    x = (matrix.mT if tall else matrix).to(torch.bfloat16 if half else torch.float32)
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return (x.mT if tall else x).to(matrix.dtype)
+
+
 @dataclass
 class LossScale:
     """What the loss is multiplied by, so that fp16 gradients don't underflow; and a watch on non-finite steps.
@@ -178,11 +249,11 @@ def clip_gradients(net: Net, world: World, max_norm: float, loss_scale: float = 
             holders = world.size // world.pipeline * (2 if name in net.tied else 1)
             by_copies[holders // _pieces(parameter)].append(parallel.local(parameter.grad))
     square = sum(_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items())
-    norm = math.sqrt(world.sum(square) * world.tensor) / loss_scale  # the step's one wait for the device
+    norm = math.sqrt(world.sum(square) * world.tensor * world.context) / loss_scale  # the host waits here
     factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
     if factor != 1 and math.isfinite(norm):
         for gradients in by_copies.values():
-            torch._foreach_mul_(gradients, factor)
+            multiply_all(gradients, factor)
     return norm
 
 

@@ -35,7 +35,7 @@ class Args(DataArguments):
 
     max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
     split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    template: str = "auto"  # auto (the model's, else alpaca), alpaca, chatml, tulu, none, a .jinja file, or a model
+    template: str = "auto"  # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
     train_on: Literal["replies", "last", "all"] = "replies"  # what is supervised: replies, the last one, or all tokens
     text_column: str | None = None  # the column of plain text
     prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside

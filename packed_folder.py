@@ -15,27 +15,22 @@ import numpy as np
 import cli
 import disk
 from cli import UserError
-from data_arguments import PREFERENCE
+from data_arguments import PREFERENCE, ROW_KEYS
 from inputs import find_files, read_json
 from packing import Row, Rows
+from shapes import TOKEN_MASKS
 from token_files import check_ids, scan_ids
-from tokenizing import vocabulary_digest
+from tokenizing import Tokenizer, vocabulary_digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 __all__ = ["MANIFEST", "drafting", "holds_rows", "open_packed", "read_manifest", "write_packed"]
 
 MANIFEST = "packtrain.json"
-_VERSION = 2  # only preference data needs it, so that a release which would train on rejected replies refuses it
-_COLUMNS = {
-    "input_ids": "int32",
-    "labels": "int32",
-    "seq_lengths": "int32",
-    "example_ids": "int64",
-    "source_ids": "int32",
-}
+# A folder has the lowest version that can hold it, so that only a release which would misread it refuses it.
+_VERSION = 3  # 2 has preferences; 3 also has sides of several examples
+_COLUMNS = dict.fromkeys(ROW_KEYS, "int32") | {"example_ids": "int64"}
 _SHARD = "data-00000-of-00001.arrow"
 _SPLIT_FILES = (_SHARD, "state.json", "dataset_info.json")
 _INDEX = "dataset_dict.json"
@@ -55,6 +50,8 @@ def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -
             raise UserError(f"{folder} already holds packed data. To replace it, give --overwrite_output_dir.")
         # The manifest names the splits, and each is the same three files.
         names = [f"{split}/{name}" for split in manifest["counts"] for name in _SPLIT_FILES] + [MANIFEST, _INDEX]
+        present = [(name, then) for name, then in manifest.get("files", {}).items() if (folder / name).is_file()]
+        disk.check_free(folder, [name for name, then in present if disk.fingerprint(folder / name) != then], [])
         disk.check_unread([folder / name for name in names], vars(args) if args else {})
         return names
 
@@ -68,13 +65,18 @@ def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -
         cli.say(f"Replaced the old rows in {folder}: {', '.join(old)}")
 
 
-def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: "Tokenizer", about: dict[str, object]) -> None:
+def write_packed(folder: Path, splits: dict[str, Rows], tokenizer: Tokenizer, about: dict[str, object]) -> None:
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
     size = max(tokenizer.get_vocab().values()) + 1
     known = {"name": tokenizer.name_or_path, "size": size, "fingerprint": vocabulary_digest(tokenizer, size)}
-    version = _VERSION if about.get(PREFERENCE) else 1
+    version = 1
+    if about.get(PREFERENCE):
+        keys = ("source_ids", "example_ids", PREFERENCE)
+        sides = (np.stack([row[key] for key in keys], 1) for rows in splits.values() for row in rows)
+        version = 2 + any((side[1:] == side[:-1]).all(1).any() for side in sides)
     manifest = {"format_version": version, "tokenizer": known, "counts": counts, **about}
     (folder / _INDEX).write_text(json.dumps({"splits": list(splits)}))
+    manifest["files"] = {name: disk.fingerprint(folder / name) for name in disk.files_in(folder) if name != MANIFEST}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
@@ -87,7 +89,7 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     schema = pa.schema({name: pa.list_(pa.type_for_alias(kind)) for name, kind in columns.items()})
     counts = {"rows": len(rows), "examples": 0, "tokens": 0, "supervised": 0}
     folder.mkdir(parents=True)
-    with pa.OSFile(str(folder / _SHARD), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+    with pa.OSFile(bytes(folder / _SHARD), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         stream = iter(rows)
         size = max(1, (1 << 19) * len(rows) // rows.tokens)  # rows in about half a million tokens
         while batch := list(itertools.islice(stream, size)):
@@ -105,7 +107,7 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     return counts | {"fingerprint": rows.digest}
 
 
-def read_manifest(name: str, tokenizer: "Tokenizer", preference: bool = False) -> dict[str, Any]:
+def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> dict[str, Any]:
     """packtrain.json of a packed folder or one of its splits, checked against the tokenizer; else nothing."""
     folder = Path(name).expanduser()
     path = (folder.parent if (folder / "state.json").is_file() else folder) / MANIFEST
@@ -132,15 +134,14 @@ def holds_rows(name: str) -> bool:
         return False
     paths = [path for paths in find_files(name).values() for path in paths if path.suffix == ".arrow"]
     columns = {column for batch in (_batches(paths[0], 1) if paths else []) for column in batch.schema.names}
-    masks = {"attention_mask", "completion_mask", "assistant_masks", "loss_mask"}
-    return {"input_ids", "seq_lengths"} <= columns and not masks & columns
+    return {"input_ids", "seq_lengths"} <= columns and columns.isdisjoint(TOKEN_MASKS)
 
 
 def _batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
     import pyarrow as pa
 
     try:
-        return list(itertools.islice(pa.ipc.open_stream(pa.memory_map(str(path))), limit))
+        return list(itertools.islice(pa.ipc.open_stream(pa.memory_map(bytes(path))), limit))
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is cut off or damaged ({error}). Copy or make it again.") from error
 
@@ -152,11 +153,15 @@ def open_packed(
 
     `extra` names the numeric columns to read as well.
     """
-    splits, longest, blocks = {}, 0, []
+    splits, longest, blocks = dict[str, Rows](), 0, []
     columns = [*extra, PREFERENCE] if manifest.get(PREFERENCE) else extra
     for split, paths in find_files(name).items():
         where = str(paths[0].parent) if paths else name
-        batches = [_columns(batch, where, columns) for path in paths for batch in _batches(path) if len(batch)]
+        stored = [batch for path in paths for batch in _batches(path) if len(batch)]
+        for column in stored[0].schema.names if stored and not splits else ():  # rows never become records
+            if column not in (*_COLUMNS, *columns):
+                cli.notice(f"{name}: unread key {column!r} in every row")
+        batches = [_columns(batch, where, columns) for batch in stored]
         starts = [0, *itertools.accumulate(len(batch["input_ids"][0]) - 1 for batch in batches)]
         read = functools.partial(_read, batches, starts, source, bool(manifest), vocab_size, where)
         counts = manifest["counts"].get(Path(where).name, {"rows": 0}) if manifest else _count(read, starts[-1])

@@ -17,7 +17,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -42,6 +49,7 @@ __all__ = [
 
 _T = TypeVar("_T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SHARDS_INTEGERS = torch.__version__ >= "2.13"  # such as the codes of 4-bit weights
 
 
 @dataclass
@@ -56,15 +64,16 @@ class World:
     tensor: int = 1
     mesh: DeviceMesh | None = None  # (pipeline, replica, shard, tensor)
     host_group: dist.ProcessGroup | None = None  # gloo: decisions don't wait for the GPU, and may wait long for a disk
+    context: int = 1  # neighbouring ranks that split each row's tokens. FSDP shards over them too
 
     @property
     def data_size(self) -> int:
         """How many processes get different rows."""
-        return self.size // (self.pipeline * self.tensor)
+        return self.size // (self.pipeline * self.tensor * self.context)
 
     @property
     def data_rank(self) -> int:
-        return self.rank // self.tensor % self.data_size
+        return self.rank // (self.tensor * self.context) % self.data_size
 
     @property
     def stage(self) -> int:
@@ -83,8 +92,8 @@ class World:
         return values
 
     def sum(self, value: Tensor | float) -> Tensor:
-        """The sum over the step's rows of something that tensor-parallel ranks all computed alike."""
-        total = torch.as_tensor(value).detach().cpu().double() / self.tensor
+        """The sum over the step's rows of something that ranks with the same rows all have alike."""
+        total = torch.as_tensor(value).detach().cpu().double() / (self.tensor * self.context)
         if self.size > 1:
             dist.all_reduce(total, group=self.host_group)
         return total
@@ -104,20 +113,27 @@ class World:
 
 
 @contextlib.contextmanager
-def launch(args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool = False) -> Iterator[World]:
+def launch(
+    args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool = False, context: int = 1
+) -> Iterator[World]:
     """Join the job that torchrun started, or be the whole of it."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if context > 1 and (size % context or tensor * pipeline > 1):
+        raise cli.UserError(
+            f"--context_parallel {context} needs a multiple of {context} processes, by torchrun --nproc_per_node, and "
+            f"no tensor or pipeline parallelism. This job has {size}."
+        )
     if size % (tensor * pipeline):
+        processes = cli.counted(size, "process", "processes")
         fits = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
         raise cli.UserError(
-            f"--tensor_parallel {tensor} times --pipeline_parallel {pipeline} does not divide the {size} process(es). "
+            f"--tensor_parallel {tensor} times --pipeline_parallel {pipeline} does not divide the {processes}. "
             f"Their product can be {fits}; or start a multiple of {tensor * pipeline} with torchrun --nproc_per_node."
         )
     device = pick_device(float64)
-    world = World(device, pick_dtype(args.precision, device), rank, size, pipeline, tensor)
+    world = World(device, pick_dtype(args.precision, device), rank, size, pipeline, tensor, context=context)
     logging.getLogger("packtrain").disabled = rank > 0
-    if sys.platform == "linux":
-        _tune_process(device, sharded=size > 1)
+    tune_process(device, sharded=size > 1)
     if args.cpu_offload:
         _prepare_offload(device)
     if size == 1 and not args.cpu_offload:
@@ -132,7 +148,7 @@ def launch(args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     world.host_group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
     shards = _shard_count(args.sharding, world)
-    shape = (pipeline, world.data_size // shards, shards, tensor)
+    shape = (pipeline, world.data_size * context // shards, shards, tensor)
     world.mesh = init_device_mesh(device.type, shape, mesh_dim_names=("pipeline", "replica", "shard", "tensor"))
     yield world  # after an error there is no clean-up, which would wait for ranks that may never come
     world.gather(None)
@@ -173,7 +189,7 @@ def pick_device(float64: bool = False) -> torch.device:
         cli.notice(f"MPS has no {'float64' if float64 else 'collectives'}, so this runs on the CPU.")
         return torch.device("cpu")
     if index >= (count := torch.accelerator.device_count()):
-        raise cli.UserError(f"This machine has {count} {accelerator.type} device(s). Lower --nproc_per_node.")
+        raise cli.UserError(f"This machine has {cli.counted(count, 'GPU')}. Lower --nproc_per_node.")
     if accelerator.type != "mps":
         torch.accelerator.set_device_index(index)
     if accelerator.type == "cuda":  # cuDNN's SDPA plans anew for each length, and here no two are alike
@@ -189,7 +205,9 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in ("cpu", "mps") else torch.bfloat16
 
 
-def _tune_process(device: torch.device, sharded: bool) -> None:
+def tune_process(device: torch.device, sharded: bool = False) -> None:
+    if sys.platform != "linux":
+        return
     libc = ctypes.CDLL(None)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: a killed torchrun must leave no worker holding the run
@@ -197,7 +215,7 @@ def _tune_process(device: torch.device, sharded: bool) -> None:
         return
     if sharded:  # FSDP's buffers come and go between the activations; on the heap, their holes would undo the saving
         libc.mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
-    else:  # glibc hands big blocks back to the kernel, so every pass would fault in its activations anew
+    else:  # glibc hands big blocks back to the kernel, so every micro-batch would fault in its activations anew
         libc.mallopt(-4, 0)  # M_MMAP_MAX
         libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD
 
@@ -213,11 +231,12 @@ def _prepare_offload(device: torch.device) -> None:
 
 
 def _shard_count(sharding: str, world: World) -> int:
+    holders = world.data_size * world.context
     if sharding != "node":
-        return world.data_size if sharding == "full" else 1
+        return holders if sharding == "full" else 1
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    shards = min(world.data_size, per_node // world.tensor)
-    if len(set(world.gather(per_node))) > 1 or per_node % world.tensor or world.data_size % shards:
+    shards = min(holders, per_node // world.tensor)
+    if len(set(world.gather(per_node))) > 1 or per_node % world.tensor or holders % shards:
         raise cli.UserError(
             "--sharding node needs nodes of one size that hold whole tensor-parallel groups, and pipeline stages "
             "that don't end inside a node. --sharding full and --sharding none fit any layout."
@@ -269,7 +288,7 @@ def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[s
 
 def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor]], None]:
     """Move the parameters to the meta device. Returns the function that shards and fills them."""
-    quantized = quantization.convert(net, world.dtype, sharded=world.mesh is not None)
+    quantized = quantization.convert(net, world.dtype)
     if quantized and world.tensor > 1:
         raise cli.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
     values = net.named_weights()
@@ -297,13 +316,13 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
                 value = quantized[values[name]](world.device)
             else:
                 value = initial(name) if values[name].is_meta else values[name].detach()
-            local(parameter).copy_(_own_part(value, parameter))
+            local(parameter).copy_(own_part(value, parameter))
         world.gather(None)  # loading may take longer than a GPU collective will wait
 
     return load
 
 
-def _own_part(whole: Tensor, parameter: Tensor) -> Tensor:
+def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
     """A view, so that only this rank's part of a mapped file is read. distribute_tensor would move it all."""
     if not isinstance(parameter, DTensor):
         return whole
@@ -319,6 +338,8 @@ def _check_own_weights(weights: dict[str, nn.Parameter], world: World) -> None:
             raise cli.UserError(f"{name} is on the meta device, so it has no values. Make it on the CPU.")
         if parameter.dim() == 0 and world.mesh is not None:
             raise cli.UserError(f"{name} has no dimension for FSDP to shard. Give it the shape (1,).")
+        if world.context > 1:
+            raise cli.UserError(f"--context_parallel can't tell which tokens use {name}, which is outside the model.")
         if world.pipeline > 1:
             raise cli.UserError(f"--pipeline_parallel has no stage for {name}, which is outside the model.")
 
@@ -331,9 +352,15 @@ def _allocate(net: Net, world: World, offload: bool) -> None:
     else:
         _fully_shard(net, world, world.mesh, offload)
         net.to_empty(device="cpu" if offload else world.device)
+        for codes in _kept_whole(net):  # FSDP will not fetch these from the host
+            codes.data = torch.empty_like(codes, device=world.device)
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(net.get_submodule(owner), attribute, buffer.to(world.device, copy=True))
+
+
+def _kept_whole(net: Net) -> set[nn.Parameter]:
+    return set() if SHARDS_INTEGERS else {p for p in net.parameters() if not p.is_floating_point()}
 
 
 def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
@@ -350,7 +377,10 @@ def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> Non
         "mesh": mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
         "mp_policy": MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy(),
+        "ignored_params": _kept_whole(net),
     }
+    if options["ignored_params"] and (offload or mesh["shard"].size() > 1):
+        cli.notice("torch before 2.13 can't shard or offload 4-bit weights, so each process holds all of them.")
     models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]  # a teacher too
     stack = dict.fromkeys(layer for model in models for layer in layers(model) if list(layer.parameters()))
     # The root keeps the embeddings and the head together: they may be tied.
@@ -359,6 +389,7 @@ def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> Non
         # The loss is already divided by the whole step's count, so gradients add up.
         sharded.set_force_sum_reduction_for_comms(True)
         sharded.set_gradient_divide_factor(1.0)
+    register_fsdp_forward_method(net, "call")
 
 
 def reshard(net: nn.Module) -> None:
@@ -368,6 +399,6 @@ def reshard(net: nn.Module) -> None:
 
 
 def sync_gradients(net: nn.Module, last: bool) -> None:
-    """Replicas exchange gradients after a step's last pass only. Shards do after each, to stay small."""
+    """Replicas exchange gradients after a step's last micro-batch. Shards do after each, to stay small."""
     if isinstance(net, FSDPModule):
         net.set_requires_all_reduce(last)

@@ -242,9 +242,7 @@ class _Call:
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     """Example by example. It runs anywhere, and the other kernels are tried against it."""
     if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
-        seed = torch.randint(2**62, (), device=q.device) if call.dropout else None
-        options = (call.causal, call.scale, call.window, call.softcap, call.dropout)
-        return _sdpa_op(q, k, v, call.sinks, call.cu_q, call.cu_k, seed, *options)
+        return _opaque("sdpa", q, k, v, call)
     lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     by_hand = call.softcap or call.sinks is not None or (call.dropout and q.is_mps)  # what SDPA lacks
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
@@ -275,20 +273,26 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-# The loop as one operator, which a compiled layer calls and does not look into. Its backward pass recomputes it.
+# A kernel as one operator, which a compiled layer calls and does not look into. Its backward pass recomputes it.
 
 
-def _seeded_sdpa(*operands: Any) -> Tensor:
-    q, k, v, sinks, cu_q, cu_k, seed, *options = operands
+def _opaque(kernel: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    seed = torch.randint(2**62, (), device=q.device) if call.dropout else None
+    options = (call.causal, call.scale, call.window, call.softcap, call.dropout)
+    return _kernel_op(q, k, v, call.sinks, call.cu_q, call.cu_k, seed, kernel, call.max_q, call.max_k, *options)
+
+
+def _seeded_kernel(*operands: Any) -> Tensor:
+    q, k, v, sinks, cu_q, cu_k, seed, kernel, max_q, max_k, *options = operands
     with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=seed is not None):
         if seed is not None:  # so that the backward pass draws the same dropout
             torch.manual_seed(int(seed))
-        return _sdpa(q, k, v, _Call(cu_q, cu_k, 0, 0, None, *[*options, sinks])).contiguous()
+        return _KERNELS[kernel](q, k, v, _Call(cu_q, cu_k, max_q, max_k, None, *[*options, sinks])).contiguous()
 
 
-def _sdpa_gradients(grad: Tensor, *operands: object) -> list[Tensor]:
+def _kernel_gradients(grad: Tensor, *operands: object) -> list[Tensor]:
     count = 3 if operands[3] is None else 4  # q, k, v and any sinks
-    pull_back = torch.func.vjp(lambda *first: _seeded_sdpa(*first, *operands[count:]), *operands[:count])[1]
+    pull_back = torch.func.vjp(lambda *first: _seeded_kernel(*first, *operands[count:]), *operands[:count])[1]
     return [x.contiguous() for x in pull_back(grad)]
 
 
@@ -299,17 +303,20 @@ def _keep_operands(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None
 
 def _operator(function: Callable[..., object], schema: str) -> torch.library.CustomOpDef:
     operands = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor cu_q, Tensor cu_k, Tensor? seed, "
+    operands += "str kernel, SymInt max_q, SymInt max_k, "
     operands += "bool causal, float scale, SymInt? window, float? softcap, float dropout"
     name = f"{_NAMESPACE}::{function.__name__}"
     return torch.library.custom_op(name, function, mutates_args=(), schema=schema.format(operands))
 
 
-_sdpa_op = _operator(_seeded_sdpa, "({}) -> Tensor")
-_sdpa_op.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
-_sdpa_gradients_op = _operator(_sdpa_gradients, "(Tensor grad, {}) -> Tensor[]")
-_sdpa_gradients_op.register_fake(lambda grad, *operands: [x.new_empty(x.shape) for x in operands[:4] if x is not None])
-_sdpa_op.register_autograd(
-    lambda ctx, grad: (*_sdpa_gradients_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 9)[:12],
+_kernel_op = _operator(_seeded_kernel, "({}) -> Tensor")
+_kernel_op.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
+_kernel_gradients_op = _operator(_kernel_gradients, "(Tensor grad, {}) -> Tensor[]")
+_kernel_gradients_op.register_fake(
+    lambda grad, *operands: [x.new_empty(x.shape) for x in operands[:4] if x is not None]
+)
+_kernel_op.register_autograd(
+    lambda ctx, grad: (*_kernel_gradients_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 12)[:15],
     setup_context=_keep_operands,
 )
 
@@ -334,7 +341,8 @@ class _Sinks(torch.autograd.Function):
     def forward(ctx: Any, sinks: Tensor, *operands: Any) -> Tensor:
         output, log_sum, *random, _ = torch.ops.aten._flash_attention_forward(*operands[:-1], False, **operands[-1])
         with_sink = torch.logaddexp(log_sum, sinks[:, None])  # (heads, T)
-        output = (output * (log_sum - with_sink).exp().T[..., None]).to(output.dtype)
+        # A copy even in float32: compiling, torch 2.11 drops the gradient of a result that .to() returned unchanged.
+        output = (output * (log_sum - with_sink).exp().T[..., None]).to(output.dtype, copy=True)
         ctx.save_for_backward(sinks, output, with_sink, *random, *operands[:5])
         ctx.settings = operands[5:]
         return output
@@ -349,6 +357,18 @@ class _Sinks(torch.autograd.Function):
 
 # torch 2.11 takes grouped heads without being told.
 _GROUPED: Inputs = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+
+
+def _efficient(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    """torch's memory-efficient attention, which also runs in float32 and on GPUs as old as the T4."""
+    if torch.compiler.is_compiling():  # torch can't trace its backward pass
+        return _opaque("efficient", q, k, v, call)
+    if call.window and call.window < call.max_k:  # its backward pass puts a window in the wrong place
+        return _sdpa(q, k, v, call)
+    q, k, v = (_repeat_heads(x, q).contiguous()[None] for x in (q, k, v))
+    boundaries, mask = (call.cu_q, call.cu_k, call.max_q, call.max_k), 2 * call.causal  # 2 aligns it bottom-right
+    outputs = torch.ops.aten._efficient_attention_forward(q, k, v, None, *boundaries, 0.0, mask, True, scale=call.scale)
+    return outputs[0][0]
 
 
 def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
@@ -369,7 +389,7 @@ def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor
 def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     """flex_attention, which has a softcap. Uncompiled, it would hold all T × K scores."""
     if not torch.compiler.is_compiling():
-        for x in (q, k, v, call.cu_q, call.cu_k):
+        for x in (q, k, v, call.cu_q, call.cu_k):  # if these private names are gone, the kernel fails its trial
             torch._dynamo.maybe_mark_dynamic(x, 0)
         with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # only those sizes vary
             return torch.compile(_flex, fullgraph=True, dynamic=False)(q, k, v, call)
@@ -418,11 +438,13 @@ _KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, _Call], Tensor]] = {  # be
     "flash_attn": functools.partial(_flash, "flash_attn"),
     "flash_attn.cute": torch.compiler.disable(functools.partial(_flash, "flash_attn.cute")),  # 4 can't be traced
     "varlen": _varlen,
+    "efficient": _efficient,
     "flex": _flex,
     "sdpa": _sdpa,
 }
 _FEATURES = ("softcap", "dropout", "sinks")
-_LACKING = {"flash_attn": "sinks", "varlen": "softcap"}  # the other fused kernels lack sinks and dropout
+# The other fused kernels lack sinks and dropout. On packed examples, efficient's two passes would draw differently.
+_LACKING = {"flash_attn": "sinks", "varlen": "softcap", "efficient": "softcap sinks dropout"}
 _NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isolation)"
 
 
@@ -434,21 +456,25 @@ def _run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tens
     return _KERNELS[name](padded[0], padded[1], padded[2], call)[..., : v.shape[2]]
 
 
-def _fused_kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype in (torch.float16, torch.bfloat16)
+def _runs_on(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cuda":
+        return False
+    if name.startswith(("flash", "varlen")):
+        return dtype in (torch.float16, torch.bfloat16) and torch.cuda.get_device_capability(device) >= (8, 0)
+    return True
 
 
 @functools.cache
 def _choose_kernel(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *needs: str) -> str:
     """The best kernel that has what the model needs, and passes its trial."""
-    if asked == "sdpa" or (asked == "auto" and not _fused_kernels_run_on(device, dtype)):
+    wanted = [name for name in _KERNELS if name != "sdpa" and (asked == "auto" or name.startswith(asked))]
+    names, problems = [name for name in wanted if _runs_on(name, device, dtype)], list[str]()
+    if not names and asked in ("auto", "sdpa"):
         return "sdpa"
-    if not _fused_kernels_run_on(device, dtype):
-        raise ValueError(f"The {asked} attention kernel can't be used: it needs a CUDA device and bf16 or fp16.")
-    problems: list[str] = []
-    for name in _KERNELS:
-        if name == "sdpa" or not (asked == "auto" or name.startswith(asked)):
-            continue
+    if not names:
+        more = " from Ampere on, and bf16 or fp16" if asked in ("flash", "varlen") else ""
+        raise ValueError(f"The {asked} attention kernel can't be used: it needs a CUDA device{more}.")
+    for name in names:
         if lacks := [need for need in needs if need in _LACKING.get(name, "sinks dropout")]:
             problems += [] if name.startswith("flash") and asked == "auto" else [f"{name} has no {lacks[0]}"]
         elif not (problem := _trial(name, device, dtype, qk_dim, v_dim, needs)):
@@ -579,6 +605,9 @@ def _attention(
     if mend := getattr(module, "mend_query", None):
         query = mend(query, bounds.positions)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (query, key, value))
+    sinks = None if kwargs.get("s_aux") is None else kwargs["s_aux"].float()
+    if split := getattr(module, "split_rows", None):  # from all heads of some tokens, to some heads of all
+        q, k, v, sinks = split.by_heads(q, k, v, sinks)
     if bounds.key_index is not None:
         k, v = k.index_select(0, bounds.key_index), v.index_select(0, bounds.key_index)
 
@@ -589,11 +618,12 @@ def _attention(
         window=bounds.window,
         softcap=kwargs.get("softcap"),
         dropout=kwargs.get("dropout", 0.0),
-        sinks=None if kwargs.get("s_aux") is None else kwargs["s_aux"].float(),
+        sinks=sinks,
     )  # fmt: skip
     uses = bool(call.softcap), bool(call.dropout), call.sinks is not None
     kernel = _kernel_for(str(module.packed_kernel), device, dtype, head_dim, v.shape[2], *uses)
-    return _run_kernel(kernel, q, k, v, call).unflatten(0, (size, length)), None
+    output = _run_kernel(kernel, q, k, v, call)
+    return (split.by_tokens(output, query.shape[1]) if split else output).unflatten(0, (size, length)), None
 
 
 def why_not_packable(config: PreTrainedConfig, max_length: int | None = None) -> str | None:
@@ -636,8 +666,8 @@ def enable_packing(
 ) -> str:
     """Give the model packed attention, or raise ValueError if that would not be exact.
 
-    kernel is "auto", "flash", "varlen", "flex" or "sdpa". Returns the one that training will use on the
-    given device and dtype, which default to the model's own.
+    kernel is "auto", "flash", "varlen", "efficient", "flex" or "sdpa". Returns the one that training will use
+    on the given device and dtype, which default to the model's own.
     """
     inner: PreTrainedModel = getattr(model, "get_base_model", lambda: model)()  # peft
     if reason := why_not_packable(inner.config, max_length):
@@ -647,7 +677,7 @@ def enable_packing(
 
 def install(model: PreTrainedModel, kernel: str, device: torch.device, dtype: torch.dtype) -> str:
     """enable_packing(), for a caller that has its own evidence that this is exact."""
-    if kernel not in (choices := ("auto", "flash", "varlen", "flex", "sdpa")):
+    if kernel not in (choices := ("auto", "flash", "varlen", "efficient", "flex", "sdpa")):
         raise ValueError(f"There is no attention kernel {kernel!r}; choose from {', '.join(choices)}.")
     config, chosen = model.config.get_text_config(), set()
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")

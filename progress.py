@@ -4,11 +4,12 @@ import io
 import json
 import math
 import os
+import re
 import sys
 import time
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tqdm import tqdm
 
@@ -25,6 +26,14 @@ __all__ = ["Progress", "check_reporters", "to_json", "write_whole"]
 
 _Record = dict[str, Any]
 _REPORTERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+_SHOWN = {  # in a step's line, each where the record has it
+    "completions/mean_length": "length {:.1f}", "completions/clipped_ratio": "{:.0%} cut short",
+    "entropy": "entropy {:.2f}", "frac_reward_zero_std": "{:.0%} equal groups", "sampler_mismatch": "mismatch {:.0e}",
+    "kl": "KL {:.2g}", "sampling_seconds": "sampling {:.1f} s", "training_seconds": "training {:.1f} s",
+    "loss": "loss {:.4f}", "mean_loss": "mean {:.4f}", "rewards/accuracies": "accuracy {:.0%}",
+    "mean_token_accuracy": "accuracy {:.0%}", "rewards/margins": "margin {:.3f}", "divergence": "divergence {:.4f}",
+    "agreement": "agreement {:.0%}", "epoch": "epoch {:.2f}", "tokens_per_second": "{:,.0f} tokens/s",
+}  # fmt: skip
 
 
 def check_reporters(report_to: list[str]) -> None:
@@ -35,10 +44,30 @@ def check_reporters(report_to: list[str]) -> None:
         cli.require(_REPORTERS[name], "log")
 
 
-def write_whole(path: Path, text: str) -> None:
+def log_in(report_to: list[str]) -> None:
+    """Refuse a reporter that would not start, before an old run is deleted."""
+    if "wandb" in report_to and (wandb := cli.require("wandb", "log")).setup().settings.mode == "online":
+        try:
+            wandb.login()
+        except wandb.Error as error:
+            raise cli.UserError(f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+
+
+def write_whole(path: Path, text: str | bytes) -> None:
     """Replace a file all at once, or not at all. In a run folder, it is recorded as the run's."""
     run_folder.add_log(path)
     disk.write(path, text)
+    run_folder.adopt(path.parent, [path.name], complete=True)
+
+
+def open_log(path: Path, start_step: int) -> TextIO:
+    """A run's file of JSON lines, each with its step, to append to."""
+    # The steps after the checkpoint, and the test at the end, are about to be run and logged again.
+    earlier = _read(path) if start_step else []
+    kept = [record for record in earlier if record["step"] <= start_step and record.get("split") != "test"]
+    run_folder.add_log(path)  # it grows, so it has no fingerprint until the run stops
+    disk.write(path, "".join(to_json(record) + "\n" for record in kept))
+    return path.open("a", encoding="utf-8")
 
 
 class Progress:
@@ -47,11 +76,7 @@ class Progress:
     def __init__(self, folder: Path, start_step: int, total_steps: int, report_to: list[str], config: _Record) -> None:
         self.path, self.start_step, self.total_steps = folder / "metrics.jsonl", start_step, total_steps
         folder.mkdir(parents=True, exist_ok=True)
-        # The steps after the checkpoint, and the test at the end, are about to be run and logged again.
-        earlier = _read(self.path) if start_step else []
-        kept = [record for record in earlier if record["step"] <= start_step and record.get("split") != "test"]
-        write_whole(self.path, "".join(to_json(record) + "\n" for record in kept))
-        self.file = self.path.open("a", encoding="utf-8")
+        self.file = open_log(self.path, start_step)
         self.tensorboard = _open_tensorboard(folder, start_step, config) if "tensorboard" in report_to else None
         self.wandb = _open_wandb(folder, start_step, config) if "wandb" in report_to else None
         self.terminal = sys.stdout.isatty() and sys.stderr.isatty()
@@ -66,7 +91,7 @@ class Progress:
         print(line, file=self.file, flush=True)
         step = record["step"]
         scalars = {
-            f"{record.get('split', 'train')}/{key}": float(value)
+            cli.harmless(f"{record.get('split', 'train')}/{key}"): float(value)
             for key, value in json.loads(line).items()
             if _is_score(key, value)
         }
@@ -126,11 +151,10 @@ def _is_score(key: str, value: object) -> bool:
 
 
 def _describe(record: _Record) -> str:
-    parts = [f"loss {record['loss']:.4f}" + (" (skipped)" if record.get("skipped") else "")]
-    parts += [f"mean {record['mean_loss']:.4f}"] if "mean_loss" in record else []
-    parts += [f"accuracy {record[key]:.0%}" for key in ("rewards/accuracies", "mean_token_accuracy") if key in record]
-    parts += [f"epoch {record['epoch']:.2f}"] if "epoch" in record else []
-    parts += [f"{record['tokens_per_second']:,.0f} tokens/s"]
+    rewards = [key for key in record if re.fullmatch("reward(s/.*)?", key)] if "reward" in record else []
+    parts = [f"{key.removeprefix('rewards/')} {record[key]:.3f}" for key in rewards]
+    forms = _SHOWN | ({"loss": "loss {:.4f} (skipped)"} if record.get("skipped") else {})
+    parts += [form.format(record[key]) for key, form in forms.items() if key in record]
     parts += [f"{record['shared_tokens'] / record['tokens']:.0%} shared"] if record.get("shared_tokens") else []
     parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []
     parts += [f"{record['peak_memory_gb']:.1f} GB"] if record.get("peak_memory_gb") else []
@@ -144,6 +168,7 @@ def _open_tensorboard(folder: Path, start_step: int, config: _Record) -> "Summar
     run_folder.adopt(folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before])
     # Not add_hparams(), which would make a second run in a subfolder, without these curves.
     flags = {key: x if isinstance(x, int | float | str) else json.dumps(x, default=str) for key, x in config.items()}
+    flags |= {key: cli.harmless(x) for key, x in flags.items() if isinstance(x, str)}
     flags.pop("token", None)
     for summary in board.summary.hparams(flags, {"train/loss": 0, "validation/eval_loss": 0}):
         writer.file_writer.add_summary(summary)
@@ -185,13 +210,14 @@ def _plot(records: list[_Record], path: Path) -> None:
 
     figure = Figure(figsize=(8, 7), layout="constrained")
     panels = figure.subplots(3, sharex=True, height_ratios=[3, 1, 1])
-    for panel, key in zip(panels, ("loss", "learning_rate", "tokens_per_second"), strict=True):
+    main = next(key for key in ("reward", "divergence", "loss") if key in training[0])
+    for panel, key in zip(panels, (main, "learning_rate", "tokens_per_second"), strict=True):
         panel.plot(*curve(training, key), ".-" if len(training) < 30 else "-", linewidth=1, label="training")
         panel.set_ylabel(key.replace("_per_", " / ").replace("_", " "))
         panel.grid(alpha=0.3)
     for split, style in (("validation", "o-"), ("test", "s")):
-        if chosen := [record for record in records if record.get("split") == split and "eval_loss" in record]:
-            panels[0].plot(*curve(chosen, "eval_loss"), style, markersize=4, label=split)
+        if chosen := [record for record in records if record.get("split") == split and f"eval_{main}" in record]:
+            panels[0].plot(*curve(chosen, f"eval_{main}"), style, markersize=4, label=split)
     panels[0].set_title(path.resolve().parent.name, parse_math=False)
     panels[0].legend()
     panels[1].ticklabel_format(axis="y", scilimits=(0, 0))
@@ -199,5 +225,4 @@ def _plot(records: list[_Record], path: Path) -> None:
     panels[2].locator_params(axis="x", integer=True)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
-    run_folder.add_log(path)
-    disk.write(path, image.getvalue())
+    write_whole(path, image.getvalue())

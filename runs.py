@@ -28,20 +28,19 @@ import disk
 import evaluation
 import measure
 import metrics
+import model_parallel
 import models
 import optimization
 import progress
-import publishing
 import run_folder
 import sources
 import vocabulary
-from arguments import INTERVALS, ModelArguments, RunArguments, TrainingArguments
+from arguments import ACCESS, INTERVALS, ModelArguments, RunArguments, TrainingArguments
 from compiling import is_out_of_memory
 from data_arguments import DataArguments
 from nets import OWN, as_net
 from optimization import LossScale
 from parallel import DTYPES, World
-from planning import announce
 from sources import Data
 
 __all__ = ["Run", "announce", "guarded", "load_data"]
@@ -51,7 +50,7 @@ _OUT_OF_MEMORY = (
     "processes, --cpu_offload. So do --use_lora, --load_in_4bit, --optim adamw_8bit or adafactor, --precision bf16 "
     "and a lower --max_seq_length."
 )
-_DATA, _IN_4_BITS = "--data, as packed", "--load_in_4bit"
+_DATA = "--data, as packed"
 
 
 @contextlib.contextmanager
@@ -73,10 +72,10 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
             raise cli.UserError(_OUT_OF_MEMORY) from error
         raise
     except disk.WriteError as error:
-        raise cli.UserError(f"{error}\n{_way_on(args)}") from error
+        raise cli.UserError(f"{error}\n{_how_to_carry_on(args)}") from error
     except OSError as error:
         if error.errno in (27, 28, 122):  # file too large, no space, over quota
-            raise cli.UserError(f"{error.strerror}. Make room.\n{_way_on(args)}") from error
+            raise cli.UserError(f"{error.strerror}. Make room.\n{_how_to_carry_on(args)}") from error
         raise
 
 
@@ -84,7 +83,7 @@ def _launchers(world: World) -> dict[str, str]:
     return {name: attempt for own in world.gather(run_folder.own_launchers()) for name, attempt in own.items()}
 
 
-def _way_on(args: RunArguments) -> str:
+def _how_to_carry_on(args: RunArguments) -> str:
     if args.overwrite_output_dir:
         return "To carry on, run the command without --overwrite_output_dir: with it, the run starts afresh."
     return "The same command carries on."
@@ -103,24 +102,72 @@ def load_data(
 
 def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[str, object]:
     """What a resumed run must share with its checkpoint, under the names that an error should use."""
-    weights = trained = 0
+    trained = 0
     for name, parameter in model.named_parameters():
         trained = zlib.crc32(f"{name} {parameter.requires_grad}".encode(), trained)
-        weights = zlib.crc32(str(tuple(parameter.shape)).encode(), weights)
-        if not parameter.is_meta and "lora_" not in name and "trainable_tokens" not in name:  # those are random
-            weights = zlib.crc32(parameter.detach().flatten()[:256].float().numpy().tobytes(), weights)
-    volatile = ("transformers_version", "dtype", "_name_or_path", "architectures", "use_cache")
-    config = {f"the model's {key}": value for key, value in model.config.to_dict().items() if key not in volatile}
-    flags = ["global_batch_size", "seed", "optim", "from_scratch", "use_lora", "lora_rank", "lora_alpha"]
-    flags += ["block_diag_attn", "metric_for_best_model"]
+    flags = ["global_batch_size", "seed", "optim", "from_scratch", "lora_rank", "lora_alpha", "use_rslora", "use_dora"]
+    flags += ["block_diag_attn", "metric_for_best_model", *([] if args.run_start.legacy else ["use_lora"])]
+    config = model.config.to_dict()
     identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
-    identity |= {_IN_4_BITS: "quantization_config" in model.config.to_dict(), "--model's weights": weights} | config
+    identity["--load_in_4bit"] = "quantization_config" in config
+    identity |= {f"the model's {key}": value for key, value in config.items() if key not in vocabulary.VOLATILE}
+    known = None if args.run_start.legacy else getattr(model, "identity", None)
+    identity["--model's weights"] = known or models.first_numbers(model)
     identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
 
+def announce(args: RunArguments, world: World, net: nn.Module, data: Data, steps: int, size: int, **more: str) -> None:
+    """Print a plan of `steps` steps, with `size` rows in a micro-batch. `more` adds lines, or replaces them."""
+    net = as_net(net)
+    lines = {
+        "model": f"{args.model or args.model_type}: {measure.Size.of(net.model)}",
+        "device": _describe_device(world),
+        "precision": {dtype: name for name, dtype in DTYPES.items()}[world.dtype],
+        **({"template": data.template_name} if data.template_name else {}),
+        **more,
+    }
+    if not args.eval_only:
+        rows = len(data.splits["train"])
+        in_step, per_epoch = min(rows, args.global_batch_size), math.ceil(rows / args.global_batch_size)
+        examples, tokens = (round(count["train"] * in_step / rows) for count in (data.examples, data.tokens))
+        holds = f"about {cli.counted(examples, 'example')} and {tokens:,} tokens"
+        lines["a step"] = lines.pop("a step", f"{cli.counted(in_step, 'row')}, {holds}")
+        each = math.ceil(in_step / world.data_size)
+        if not net.unpackable:
+            count = cli.counted(math.ceil(each / size), "micro-batch", "micro-batches")
+            lines["batching"] = lines.pop(
+                "batching", f"gradient accumulation over {count} of up to {cli.counted(min(size, each), 'row')}"
+            )
+        lines["steps"] = f"{steps:,} ({steps / per_epoch:.2f} epochs of {per_epoch:,})"
+    if args.dry_run:
+        if "memory" not in lines:
+            lines["memory"] = measure.estimate_memory(net.model, args, world, size * data.max_seq_length)
+        example = batches.split_row(next(iter(data.splits.values()))[0])[0]
+        text = data.format_example(example["input_ids"], example["labels"])
+        lines["example"] = f"the supervised part is between ⟦ and ⟧\n{text}"
+    cli.say("\n".join(f"{name:<11}{value}" for name, value in lines.items()))
+    if steps < 20 and not (args.eval_only or args.max_steps):
+        cli.notice(
+            f"the data fills only {cli.counted(steps, 'step')}, which may be too few to learn from. "
+            "Lower --global_batch_size or --max_seq_length, or raise --num_train_epochs."
+        )
+
+
+def _describe_device(world: World) -> str:
+    ways = {"pipeline stages": world.pipeline, "tensor-parallel": world.tensor}
+    if world.mesh:
+        ways |= {"replicas": world.mesh["replica"].size(), "shards": world.mesh["shard"].size()}
+    layout = " × ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+    layout += f"; {world.context} split each row" if world.context > 1 else ""
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else world.device.type
+    return f"{name}, {layout}"
+
+
 class Run:
     """Remembers where a run is. The loop that calls it stays in the script."""
+
+    flops: measure.Flops  # set by planning
 
     def __init__(
         self, args: RunArguments, world: World, stack: contextlib.ExitStack, net: nn.Module, data: Data, **opening: Any
@@ -128,6 +175,7 @@ class Run:
         """Call before parallel.shard(). `opening` is the auto_class and extend that the model was loaded with."""
         self.args, self.world, self.stack, self.data, self.opening = args, world, stack, data, opening
         self.net, self.size = as_net(net), measure.Size.of(net)
+        self.beside = 0.0  # the bytes that frozen models take on the device
         self.notes: dict[str, str] = {}  # lines for the plan
         self.metrics: dict[str, float] = {}  # the latest of each that was logged
         self.folder = Path(args.output_dir)
@@ -135,9 +183,13 @@ class Run:
         self.loss_scale = LossScale(dynamic=world.dtype == torch.float16)
         self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
         self.step = self.saved_step = self.signal = 0  # step counts those that are complete
+        self.skipped = 0  # those of them that changed nothing, for a gradient that was not finite
         self.best: dict[str, Any] | None = None
         self.stale = self.validated = 0  # the validations since the best, and the step of the last
         self.given = {name: getattr(args, name) for name in INTERVALS}  # before they are counted in steps
+        changed = [item.name for item in dataclasses.fields(args) if item.init and args.changed(item.name)]
+        named = {*changed, *args.named & {"use_lora"}} - {"overwrite_output_dir"}  # a model card's command gets pasted
+        self.command = {name: value for name, value in self._flags().items() if name in named}
         self.log: progress.Progress | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
         self.unsummed: list[torch.Tensor] = []  # this rank's parts of the latest, still on the device
@@ -149,14 +201,9 @@ class Run:
         self.optimizer, self.steps = optimizer, steps
         launchers = _launchers(self.world)
         self._count_intervals()
-        if self.world.on_first(lambda: run_folder.is_extended(self.args, launchers)):  # if refused, it stays finished
-            last = self.world.on_first(lambda: checkpoint.listed(self.folder)[-1])
-            record = checkpoint.read_record(last)
-            if steps <= record.get("steps", record["step"]):
-                raise run_folder.finished_already(self.folder)
-            self._check_identity(last, record)
-        self.world.on_first(lambda: run_folder.prepare(self.args, launchers))
-        found = self.world.on_first(lambda: checkpoint.listed(self.folder))
+        base_files = list(getattr(self.net.model, "base_files", ()))
+        found = self.world.on_first(lambda: run_folder.to_resume_from(self.args, steps, base_files, launchers))
+        self.world.on_first(lambda: progress.log_in(list(self.args.report_to)))
         damaged = {}
         while found and (problem := checkpoint.damage(found[-1], self.world)):
             damaged[found.pop()] = problem
@@ -165,6 +212,7 @@ class Run:
             raise cli.UserError(f"{path} is damaged ({problem}) and none is whole. To restart: --overwrite_output_dir")
         if found:
             self._restore(found[-1])
+        self.world.on_first(lambda: run_folder.prepare(self.args, launchers))  # only now does anything change
         for path, problem in damaged.items():
             cli.notice(f"{path} is damaged ({problem}). It is set aside, and {found[-1].name} is used instead.")
         self.world.on_first(lambda: self._open_log(list(damaged)))
@@ -188,28 +236,30 @@ class Run:
 
     def _check_identity(self, path: Path, record: dict[str, Any]) -> None:
         for name, now in self.identity.items():
-            then = record["identity"].get(name, False if name == _IN_4_BITS else now)  # the first release had none
-            if then != now and name == _DATA and not self.args.allow_data_change:
-                raise cli.UserError(
-                    f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release "
-                    "of packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the "
-                    "data as it is read now."
-                )
-            if then != now and name != _DATA and (name, then) != ("--metric_for_best_model", None):
+            is_switch = name.startswith("--") and isinstance(now, bool)  # one that came later was off before
+            then = record["identity"].get(name, False if is_switch else now)
+            if then == now or (name, then) == ("--metric_for_best_model", None):
+                continue
+            if name != _DATA:
                 change = f"was {then} and is now {now}" if len(f"{then}{now}") < 16 else "changed"
                 raise cli.UserError(
                     f"Can't resume from {path}: {name} {change}. Undo that, or start anew with another "
                     "--output_dir or --overwrite_output_dir."
                 )
-
-    def _restore(self, path: Path) -> None:
-        record = checkpoint.read_record(path)
-        self._check_identity(path, record)
-        if record["identity"].get(_DATA, self.identity[_DATA]) != self.identity[_DATA]:
+            if not self.args.allow_data_change:
+                raise cli.UserError(
+                    f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release "
+                    "of packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the "
+                    "data as it is read now."
+                )
             cli.notice(
                 f"the data differs from that of {path.name}, so this resume is not exact: in this epoch, some "
                 "examples may come twice and others not at all."
             )
+
+    def _restore(self, path: Path) -> None:
+        record = checkpoint.read_record(path)
+        self._check_identity(path, record)
         if record["step"] > self.steps:
             raise cli.UserError(
                 f"{path} is past this run's {self.steps} steps. Raise --max_steps or --num_train_epochs."
@@ -217,6 +267,7 @@ class Run:
         checkpoint.restore(path, self.net, self.optimizer, self.world)
         self.step = self.saved_step = record["step"]
         self.best, self.window = record["best"], record.get("window", [])
+        self.skipped = record.get("skipped", 0)
         if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
             vars(self.loss_scale).update(record["loss_scale"])
         flags = self._flags().items()  # None and False both leave a flag off
@@ -226,24 +277,19 @@ class Run:
         if record.get("steps") == self.steps:
             self.stale = record["stale"]
         elif {"--max_steps", "--num_train_epochs"} & {*changed} and self.step < self.steps:
-            self._note_schedule()
-
-    def _note_schedule(self) -> None:
-        note = f"the learning rate now follows the schedule of a run of {self.steps:,} steps"
-        if isinstance(args := self.args, TrainingArguments):
-            rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(self.step + 1)
-            note += f", and so is {rate:.2e} at step {self.step + 1:,}"
-        cli.notice(f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run.")
+            note = f"the learning rate now follows the schedule of a run of {self.steps:,} steps"
+            if isinstance(args := self.args, TrainingArguments):
+                rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(self.step + 1)
+                note += f", and so is {rate:.2e} at step {self.step + 1:,}"
+            cli.notice(f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run.")
 
     def _flags(self) -> dict[str, Any]:
-        flags = {name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"}
-        return (
-            flags
-            | self.given
-            | {"archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])}
-        )
+        """As they were given, but for secrets."""
+        flags = {name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"} | self.given
+        return flags | {"archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])}
 
     def _open_log(self, damaged: list[Path]) -> None:
+        self.stack.callback(run_folder.seal_logs, self.folder)
         for path in damaged:
             checkpoint.set_aside(path, "damaged")
         flags_file, config = self.folder / "args.json", vars(self.args).get("config")
@@ -259,7 +305,8 @@ class Run:
 
     def seed_dropout(self, number: int) -> None:
         """By the step and this process's place, so that a checkpoint needs no random state."""
-        torch.manual_seed(zlib.crc32(f"{self.args.seed} {number} {self.world.data_rank} {self.world.stage}".encode()))
+        place = self.world.rank if self.world.context > 1 else self.world.data_rank
+        torch.manual_seed(zlib.crc32(f"{self.args.seed} {number} {place} {self.world.stage}".encode()))
 
     def timed_step(self, number: int) -> contextlib.AbstractContextManager[None]:
         """seed_dropout(), then timing()."""
@@ -300,6 +347,7 @@ class Run:
 
         `scores` are the whole step's, and are logged as they are.
         """
+        self.skipped += not math.isfinite(grad_norm)
         if self.log:
             self.log.advance()
         if self.args.logging_steps > 1 and math.isfinite(grad_norm):
@@ -340,7 +388,8 @@ class Run:
         if self.log:
             self.log.log(record)
         elif self.args.eval_only and self.world.rank == 0:
-            cli.say(f"{split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+            shown = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
+            cli.say(f"{'data' if split == 'train' else split}: {', '.join(shown)}")
             if self.args.output_dir:
                 run_folder.append_scores(self.folder, progress.to_json(record))
         if split == "validation" and self.step and (name := self.args.metric_for_best_model):  # step 0 is not saved
@@ -350,32 +399,28 @@ class Run:
             if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
                 self.best, self.stale = {"step": self.step, "value": value, "metrics": dict(self.metrics)}, 0
             if self.stops_early:
-                cli.say(f"Stopping early: {self.stale} validation(s) in a row brought no better {name}.")
+                cli.say(
+                    f"Stopping early, for --early_stopping_patience {self.stale}: the {name} is no longer improving."
+                )
 
     def save_if_due(self) -> None:
         is_best = self.best and self.best["step"] == self.step
         if self.due(self.step, self.args.save_steps) or is_best or self.stops_early:
-            self._save()
+            self.save()
 
     def _describe(self, folder: Path) -> None:
         models.describe(self.net.model, folder)
         self.data.save_tokenizer(folder)
         current = {name: x for name, x in self.metrics.items() if self.validated == self.step or "eval_" not in name}
-        (folder / publishing.CARD).write_text(self._card(self.step, current), encoding="utf-8")
+        (folder / vocabulary.CARD).write_text(self._card(self.step, current), encoding="utf-8")
 
     def _card(self, step: int, scores: dict[str, float]) -> str:
-        flags, script = self._flags(), type(self.args).__module__.rpartition(".")[2]
+        script = type(self.args).__module__.rpartition(".")[2]
         script = Path(sys.argv[0]).name if script == "__main__" else f"{script}.py"
-        del flags["overwrite_output_dir"]  # the command is there to be pasted
-        names = [item.name for item in dataclasses.fields(self.args) if item.init and item.name in flags]
-        return publishing.card(script, {name: flags[name] for name in names if self._was_set(name)}, step, scores)
+        return vocabulary.card(script, self.command, step, scores)
 
-    def _was_set(self, name: str) -> bool:
-        return (
-            self.given[name] != getattr(type(self.args), name) if name in self.given else bool(self.args.changed(name))
-        )
-
-    def _save(self) -> None:
+    def save(self) -> None:
+        """A checkpoint of the last complete step, if there is none yet. The weights must be as it left them."""
         if self.saved_step == self.step:
             return
         if self.log:
@@ -386,7 +431,9 @@ class Run:
             "loss_scale": vars(self.loss_scale),
             "identity": self.identity,
             "args": self._flags(),
-            "date": self.args.run_start.date,
+            "script": self.args.script,
+            "skipped": self.skipped,
+            **{name: vars(self.args.run_start)[name] for name in ("date", "joins_pairs", "legacy")},
             "window": self._sum_window(),
             "steps": self.steps,
             "stale": self.stale,
@@ -397,15 +444,15 @@ class Run:
         self.saved_step = self.step
         self.world.on_first(self._prune)
 
-    def _prune(self) -> None:
-        """Archive, then delete the oldest; never the newest, the best, or one that is not archived yet."""
+    def _prune(self, finished: bool = False) -> None:
+        """Archive, then delete the oldest; not the newest or the best until `finished`, and none not yet archived."""
         found, url = checkpoint.listed(self.folder), self.args.archive_url
         safe = [path for path in found if not url or checkpoint.archive(path, url)]
-        limit = self.args.save_total_limit
-        for path in found[:-limit] if limit else []:
-            is_best = self.best and path.name == f"checkpoint-{self.best['step']}"
-            if path in safe and not is_best:
-                cli.say(f"Deleting {path}, for --save_total_limit.")
+        limit, best = self.args.save_total_limit, self.best and f"checkpoint-{self.best['step']}"
+        old = [path for path in found[:-limit] if path.name != best] if limit else []
+        for path in found if finished else old:
+            if path in safe:
+                cli.say(f"Deleting {path}, for --{'save_only_model' if finished else 'save_total_limit'}.")
                 checkpoint.remove(path)
 
     # ------------------------------------------------------------ stopping
@@ -416,29 +463,27 @@ class Run:
         self.signal = number
 
     def stop_if_asked(self) -> None:
-        """After SIGTERM or Ctrl-C on any rank, all save the last complete step and exit. Safe between passes."""
+        """After SIGTERM or Ctrl-C on any rank, save the last complete step and exit. Safe between micro-batches."""
         if self.world.sum(float(self.signal)):
             number = max(self.world.gather(self.signal))
-            self._save()
-            cli.say(f"Stopped after step {self.step}. {_way_on(self.args)}")
+            self.save()
+            cli.say(f"Stopped after step {self.step}. {_how_to_carry_on(self.args)}")
             sys.exit(128 + number)
 
     # ------------------------------------------------------------ the model as a whole
 
     def _as_model(self, folder: Path) -> ModelArguments:
-        """The arguments that open one of this run's checkpoints."""
-        return ModelArguments(
-            model=str(folder),
-            cache_dir=self.args.cache_dir,
-            token=self.args.token,
-            trust_remote_code=self.args.trust_remote_code,
-            allow_pickle=self.args.allow_pickle,
-        )
+        """The arguments that open a checkpoint which this run has just written or checked."""
+        source = ModelArguments(model=str(folder), **{flag: vars(self.args)[flag] for flag in ACCESS})
+        source.checked = source.model
+        return source
 
     def whole_model(self) -> PreTrainedModel:
         """The current weights, unsplit, to generate with. With several processes that is a copy on each."""
         if self.world.mesh is None:
             return self.net.model
+        if hasattr(self.net, "unsplit"):
+            return model_parallel.all_stages(self.net, self.world)
         if self.args.eval_only:
             return models.load_for_inference(self.args, self.world.device, self.world.dtype, **self.opening)
         with contextlib.ExitStack() as stack:
@@ -476,16 +521,6 @@ class Run:
             return self.best["step"]
         return self.step
 
-    def _add_card(self, draft: Path, step: int) -> None:
-        there, new = self.folder / publishing.CARD, draft / publishing.CARD
-        is_ours = run_folder.is_free(self.folder, publishing.CARD)
-        if is_ours and not (there.exists() and publishing.is_edited(there)):
-            new.write_text(self._card(step, self.metrics), encoding="utf-8")
-            return
-        if is_ours:  # it is listed as the run's, and would be deleted if the draft lacked it
-            new.write_bytes(there.read_bytes())
-        cli.notice(f"{there} has your text, and is kept. The model card is in checkpoint-{step}.")
-
     def finish(self, step: int) -> None:
         """Export that step's checkpoint as the run's model."""
 
@@ -495,17 +530,28 @@ class Run:
                 draft.mkdir()
                 models.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
                 self.data.save_tokenizer(draft)
-                publishing.set_end_token(draft, self.data.tokenizer)
-                self._add_card(draft, step)
+                vocabulary.set_end_token(draft, self.data.tokenizer)
+                if run_folder.is_free(self.folder, vocabulary.CARD):
+                    (draft / vocabulary.CARD).write_text(self._card(step, self.metrics), encoding="utf-8")
+                else:
+                    cli.notice(f"{self.folder / vocabulary.CARD} has your text, and is kept in place of a model card.")
                 if own:
                     checkpoint.load(Path(source.model), {f"model/{name}": x for name, x in own.items()}, World())
                     tensors = {name.removeprefix(OWN): x for name, x in own.items()}
                     safetensors.torch.save_file(tensors, draft / "net.safetensors")
                 run_folder.publish(draft, self.folder)
 
+        if self.skipped == self.step > 0:
+            raise cli.UserError(
+                "No step changed the weights, as no gradient was finite. Check the model and the data, or raise "
+                "--precision; then start again with --overwrite_output_dir."
+            )
         own = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()}
         self.optimizer.zero_grad()  # room for the exported copy
         self.optimizer.state.clear()
         with cli.working("Writing the model"):
             self.world.on_first(export)
+        if self.args.save_only_model:
+            self.world.on_first(lambda: self._prune(finished=True))
+            cli.say("Without a checkpoint this run can't be extended. To train it further, give it as --model.")
         cli.say(f"Finished. The model is in {self.folder}")

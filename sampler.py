@@ -243,7 +243,7 @@ class Layout:
         infills = [len(self._split_at_gaps(prompt.text)) > 1 for prompt in prompts]
         replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
         if short := sum(example.is_target.sum() < length for example in replies):
-            cli.notice(f"{short} prompt(s) leave room for fewer than {length} new tokens.")
+            cli.notice(f"there is room for fewer than {length} new tokens after {cli.counted(short, 'prompt')}.")
         return examples, infills
 
     def _split_at_gaps(self, text: str) -> list[str]:

@@ -1,53 +1,53 @@
 """Any --data to rows: packed folders and token files in place, and raw data through the cache."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
+import hashlib
 import itertools
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 import cli
 import templates
-from arguments import ModelArguments, RunArguments
+from arguments import ModelArguments
 from cache import Part, open_cached
 from cli import UserError
-from data_arguments import PREFERENCE, ROW_KEYS, SPLITS, DataArguments
-from inputs import Source, choose_split, find_files, is_local, open_sources
+from data_arguments import MOST, PREFERENCE, SHORTEST, SPLITS, DataArguments
+from inputs import Source, find_files, for_role, open_sources, used_splits
 from packed_folder import holds_rows, open_packed, read_manifest
-from packing import Rows, mix
-from prompts import PromptFormat
+from packing import Row, Rows, mix
+from prompts import Prompt, PromptFormat, split_prompts, stop_token_ids
 from token_files import is_token_file, open_token_files
 from tokenize_records import Recipe
+from tokenizing import Encoder, Tokenizer
 from vocabulary import load_config, sequence_limit
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+__all__ = ["Data", "open_data", "open_prompts"]
 
-__all__ = ["Data", "open_data"]
-
-_Split = TypeVar("_Split")
 _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
 _FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length", "extra_columns")
-_LIMITS = ("max_train_samples", "max_eval_samples", "max_predict_samples")
-_SELECTION = ("split", "split_seed", *_LIMITS, "min_train_seq_length", "min_eval_seq_length")
+_LIMITS, _SHORTEST = MOST.values(), dict.fromkeys(SHORTEST.values())
+_LATER = ("extra_columns", "split_seed", "rejected_column")  # in a manifest only if they were given
 _FILL = ("max_target_length", "pad_to_max_target_length")
 
 
 @dataclasses.dataclass
 class Data:
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: Tokenizer
     max_seq_length: int  # as asked; or more, if nothing was asked and a packed folder's rows are longer
     splits: dict[str, Rows] = dataclasses.field(default_factory=dict)
     source_names: list[str] = dataclasses.field(default_factory=list)
     stop_token_ids: list[int] = dataclasses.field(default_factory=list)
     template: str | None = None  # the Jinja text that conversations were rendered with
     prompts: PromptFormat | None = None  # None for ready tokens, which say nothing of how they were rendered
+    template_name: str = dataclasses.field(default="", kw_only=True)  # for the plan
 
     @property
     def examples(self) -> dict[str, int]:
@@ -69,20 +69,17 @@ class Data:
         """Its text, with the supervised parts between ⟦ and ⟧, and text that only spells a token between « and »."""
         added = self.tokenizer.added_tokens_decoder
         spelling = templates.any_of(token.content for token in added.values() if token.content.strip())
-        parts, before = [], list[int]()
+        shown, before, inside = list[str](), list[int](), False
         kinds = zip((labels != -100).tolist(), np.isin(ids, list(added)).tolist(), ids.tolist(), strict=True)
         for (supervised, is_added), group in itertools.groupby(kinds, key=lambda kind: kind[:2]):
             run = [token for _, _, token in group]
             # After the tokens before it, since SentencePiece drops a space from the start of a text.
             lead, text = self.tokenizer.batch_decode([before, before + run])
             text = text.removeprefix(lead) if text.startswith(lead) else self.tokenizer.decode(run)
-            parts.append((supervised, text if is_added else spelling.sub(r"«\g<0>»", text)))
-            before = run[-4:]
-        shown = ""
-        for supervised, same in itertools.groupby(parts, key=lambda part: part[0]):
-            text = "".join(text for _, text in same)
-            shown += f"⟦{text}⟧" if supervised else text
-        return shown
+            edge = "" if supervised == inside else "⟦" if supervised else "⟧"
+            shown += [edge, text if is_added else spelling.sub(r"«\g<0>»", text)]
+            before, inside = run[-4:], supervised
+        return "".join(shown) + "⟧" * inside
 
     def save_tokenizer(self, folder: str | Path) -> None:
         """With the training template, and in its config whatever else it takes to render a prompt as in training."""
@@ -93,7 +90,7 @@ class Data:
 
     def about(self, args: DataArguments) -> dict[str, Any]:
         """What a packed folder's manifest says, beside its counts."""
-        options = [name for name in _OPTIONS if name not in ("extra_columns", "split_seed") or args.changed(name)]
+        options = [name for name in _OPTIONS if name not in _LATER or args.changed(name)]
         return {
             "sources": self.source_names,
             "template": self.template,
@@ -106,7 +103,7 @@ class Data:
 
 def open_data(
     args: DataArguments,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     max_seq_length: int,
     vocab_size: int,
     cache: Path | None = None,
@@ -119,11 +116,11 @@ def open_data(
     weighted: list[int] = []  # the first source number of each entry of --data
     usable = {*_FOR_ANY}  # the flags that apply to at least one source
     for role in SPLITS:
-        for name, kind, source in _entries(args.names(role), role, args, tokenizer):
+        for name, source in _entries(args.names(role), role, args, tokenizer):
             manifest = read_manifest(name, tokenizer, args.preference)
             if args.preference and (manifest or not source) and not manifest.get(PREFERENCE):
                 raise UserError(f"{name} is tokenized, with no preferences. Pack them with pack_data.py --preference.")
-            own_names = manifest["sources"] if manifest and kind == "packed" else [name]
+            own_names = manifest["sources"] if manifest and not source else [name]
             if role != "train" and len(weighted) == len(data.source_names) == len(own_names) == 1:
                 number = 0  # held-out files belong to the one training source; beside several, they are their own
             else:
@@ -133,32 +130,95 @@ def open_data(
             if manifest:
                 _adopt(data, manifest["template"], PromptFormat.saved(manifest["prompts"]), manifest["stop_token_ids"])
             if source:
-                raw.append((number, dataclasses.replace(source, splits=_choose(source.splits, name, role, args))))
+                raw.append((number, dataclasses.replace(source, splits=used_splits(source.splits, name, role, args))))
                 splits, usable = {}, usable | set(_OPTIONS) - {"token_dtype"}
-            elif kind == "tokens":
-                _refuse(
-                    args, ["min_train_seq_length", "min_eval_seq_length", "extra_columns"], f"{name} is a token file"
-                )
-                files = _choose(find_files(name), name, role, args)
+            elif not holds_rows(name):
+                _refuse(args, [*_SHORTEST, "extra_columns"], f"{name} is a token file")
+                files = used_splits(find_files(name), name, role, args)
                 splits = open_token_files(files, number, args, tokenizer, max_seq_length, vocab_size)
                 usable |= {"split", "token_dtype", "dataset_split", *_LIMITS, *_FILL}  # no fill goes on plain text
                 _adopt(data, None, PromptFormat(continuation=True), [])
             else:
                 splits, longest = open_packed(name, manifest, number, vocab_size, args.extra_columns)
-                _note_unread_columns(name, args.extra_columns + [PREFERENCE] * args.preference)
-                usable |= _admit(splits, longest, manifest.get("options", {}), name, role, args, data)
-                splits = _choose(splits, name, role, _with(args, split=None, streaming=False))  # both are done with
+                usable |= _admit(splits, manifest.get("options", {}), name, role, args)
+                data.max_seq_length = _row_length(longest, data.max_seq_length, name, args)
+                splits = used_splits(splits, name, role, args.with_values(split=None, streaming=False))
             parts += [(split, number, rows) for split, rows in splits.items()]
     if not data.source_names:
         raise UserError("Give --data: files, folders, globs or a Hub data set.")
     _refuse(args, [flag for flag in _OPTIONS if flag not in usable], "this data is tokenized already")
     if raw:
-        parts += _open_raw(raw, Recipe(args, tokenizer, max_seq_length, vocab_size), data, cache)
+        recipe = Recipe(_as_prompted(args, tokenizer), tokenizer, max_seq_length, vocab_size)
+        parts += _open_raw(raw, recipe, data, cache)
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
-    data.tokenizer = templates.with_template(tokenizer, data.template)  # replies are read back by it
+    _settle_template(data, args)
     _combine(parts, weighted, args, data)
     return data
+
+
+def open_prompts(
+    args: DataArguments, tokenizer: Tokenizer, max_length: int, tools: templates.Tools = ()
+) -> tuple[Data, dict[str, list[Prompt]]]:
+    """For a script that writes its own replies: the prompts by split, and a Data in which each is one row.
+
+    A row's example_ids is its prompt's place in that split's list. No prompt has more than `max_length` tokens.
+    """
+    unfit = ["data_weights", "train_on", "exchanges", "token_dtype", "extra_columns", "preprocessing_num_workers"]
+    _refuse(args, [*unfit, *_FILL, *_SHORTEST], "only prompts are read")
+    splits, names, template = split_prompts(args, tokenizer, max_length, tools)
+    data = Data(tokenizer, max_length, {split: _prompt_rows(found) for split, found in splits.items()}, names)
+    saved, given = PromptFormat.read(tokenizer), PromptFormat.of(args, continuation=False)
+    if args.template == "auto":
+        given = dataclasses.replace(saved, options=saved.options | given.options)
+        given.continuation &= not template
+    _adopt(data, template, given, stop_token_ids(args, tokenizer))
+    _settle_template(data, args)
+    for split, rows in data.splits.items():
+        cli.say(f"{split}: {cli.counted(rows.examples, 'prompt')}, {rows.tokens:,} tokens")
+    return data, splits
+
+
+def _prompt_rows(prompts: list[Prompt]) -> Rows:
+    def read(index: int) -> Row:
+        ids = np.array(prompts[index].input_ids, dtype=np.int64)
+        numbers = {"seq_lengths": len(ids), "example_ids": index, "source_ids": prompts[index].source}
+        return {"input_ids": ids, "labels": np.full_like(ids, -100)} | {k: np.array([n]) for k, n in numbers.items()}
+
+    digest = hashlib.sha256()
+    for prompt in prompts:  # a reward may depend on any column
+        digest.update(ascii([prompt.input_ids, prompt.references, prompt.columns]).encode())
+    tokens = sum(len(prompt.input_ids) for prompt in prompts)
+    return Rows(len(prompts), read, len(prompts), tokens, 0, digest.hexdigest())
+
+
+def _as_prompted(args: DataArguments, tokenizer: Tokenizer) -> DataArguments:
+    """Preference tuning follows the model, and so takes the flags that shaped its prompts."""
+    if not args.preference or args.run_start.joins_pairs:
+        return args
+    kept = PromptFormat.read(tokenizer).kept(args)
+    for name, value in kept.items():
+        cli.notice(f"--{name} is {value!r}, as it was when the model was trained.")
+    return args.with_values(**kept)
+
+
+def _settle_template(data: Data, args: DataArguments) -> None:
+    """Name it, say if the model will be prompted otherwise, and give it to the tokenizer that reads replies back."""
+    if not data.template or _joins(data.template, data):
+        data.template_name = "none (the text is used as it is)" if data.prompts else "none (ready tokens)"
+    elif args.template not in ("auto", "chat"):
+        data.template_name = args.template
+    elif data.template.endswith(templates.own_template(data.tokenizer).source):
+        data.template_name = "the model's own" if data.tokenizer.chat_template else "alpaca (the model has none)"
+    else:
+        data.template_name = "the one that the data was packed with"
+    was_asked = templates.is_chat_model(data.tokenizer) and not PromptFormat.read(data.tokenizer).continuation
+    if was_asked and data.prompts and data.prompts.continuation and not args.only_evaluates:
+        cli.notice(
+            "after training on this text, generate.py --prompt continues a prompt as it is. The model keeps its chat "
+            "template: to ask it as a chat, give generate.py --template chat."
+        )
+    data.tokenizer = templates.with_template(data.tokenizer, data.template)
 
 
 def _read_blend(args: DataArguments) -> DataArguments:
@@ -169,78 +229,27 @@ def _read_blend(args: DataArguments) -> DataArguments:
         return args
     if args.data_weights or not all(map(float, words)):
         raise UserError("Give weights above zero, either in --data or as --data_weights.")
-    return _with(args, data=args.data[1::2], data_weights=[float(word) for word in words])
+    return args.with_values(data=args.data[1::2], data_weights=[float(word) for word in words])
 
 
-def _with(args: DataArguments, **changes: object) -> DataArguments:
-    """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
-    changed = copy.copy(args)
-    vars(changed).update(changes)
-    return changed
-
-
-def _entries(
-    names: list[str], role: str, args: DataArguments, tokenizer: "PreTrainedTokenizerBase"
-) -> list[tuple[str, str, Source | None]]:
-    """Each source's name and kind, and for raw data its records."""
-    if role != "train":  # these describe --data
-        args = _with(args, dataset_split=None, split_glue=False)
-        if all(map(is_local, names)):
-            args = _with(args, dataset_config_name=None, dataset_revision=None)
+def _entries(names: list[str], role: str, args: DataArguments, tokenizer: Tokenizer) -> list[tuple[str, Source | None]]:
+    """Each source's name, and unless it is ready its records."""
+    args = for_role(args, names, role)
     if names and args.source_lang:
-        return [(source.name, "raw", source) for source in open_sources(names, args)]
-    entries: list[tuple[str, str, Source | None]] = []
-    for name in names:
-        files = [path for paths in find_files(name).values() for path in paths]
-        if files and all(map(is_token_file, files)):
-            entries.append((name, "tokens", None))
-        elif holds_rows(name) and not _needs_repacking(name, args, tokenizer):
-            entries.append((name, "packed", None))
-        else:
-            entries.append((name, "raw", open_sources([name], args)[0]))
-    return entries
+        return [(source.name, source) for source in open_sources(names, args)]
+    return [(name, None if _is_ready(name, args, tokenizer) else open_sources([name], args)[0]) for name in names]
 
 
-def _needs_repacking(name: str, args: DataArguments, tokenizer: "PreTrainedTokenizerBase") -> bool:
-    """Diffusion's fill changes each example's length, so rows that were planned without it are planned again."""
+def _is_ready(name: str, args: DataArguments, tokenizer: Tokenizer) -> bool:
+    """Whether it is token files, or rows that can be trained on as they were packed."""
+    if not holds_rows(name):
+        return {is_token_file(path) for paths in find_files(name).values() for path in paths} == {True}
     manifest = read_manifest(name, tokenizer, args.preference)
     if not manifest:  # someone else's rows are kept as they are, unless a flag asks for more
-        return bool(args.changed(*(flag for flag in _OPTIONS if flag not in (*_FOR_ANY, "dataset_split"))))
-    if not args.pad_to_max_target_length or manifest["options"]["pad_to_max_target_length"]:
-        return False
-    return any(count["supervised"] < count["tokens"] for count in manifest["counts"].values())
-
-
-def _note_unread_columns(name: str, extra: list[str]) -> None:
-    """Rows that are mapped in place never become records, so their schema has to tell."""
-    import pyarrow as pa
-
-    files = [path for paths in find_files(name).values() for path in paths]
-    for column in pa.ipc.open_stream(pa.memory_map(str(files[0]))).schema.names:
-        if column not in (*ROW_KEYS, *extra):
-            cli.notice(f"{name}: unread key {column!r} in every row")
-
-
-def _choose(splits: dict[str, _Split], name: str, role: str, args: DataArguments) -> dict[str, _Split]:
-    """Those of a source's own splits that are used, under the names that they are used by."""
-    if role != "train":
-        return {role: choose_split(splits, name, role if role in splits else "train")}
-    if args.dataset_split:
-        return {"train": choose_split(splits, name, args.dataset_split)}
-    if "train" not in splits and not _only_evaluates(args):
-        choose_split(splits, name, "train")
-    unused = [split for split in splits if split not in SPLITS]
-    for split, share in zip(SPLITS[1:], args.shares()[1:], strict=True):
-        endless = args.streaming and not args.max_samples(split)
-        if split in splits and (share or args.names(split) or endless):
-            unused.append(split)
-    if unused:
-        cli.notice(f"{name}: not using its own {' or '.join(unused)} split.")
-    return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
-
-
-def _only_evaluates(args: DataArguments) -> bool:
-    return isinstance(args, RunArguments) and args.eval_only
+        return not args.changed(*(flag for flag in _OPTIONS if flag not in (*_FOR_ANY, "dataset_split")))
+    # Diffusion's fill changes each example's length, so rows that were planned without it are planned again.
+    needs_fill = args.pad_to_max_target_length and not manifest["options"]["pad_to_max_target_length"]
+    return not (needs_fill and any(count["supervised"] < count["tokens"] for count in manifest["counts"].values()))
 
 
 def _refuse(args: DataArguments, flags: list[str], reason: str) -> None:
@@ -248,36 +257,40 @@ def _refuse(args: DataArguments, flags: list[str], reason: str) -> None:
         raise UserError(f"{' and '.join(changed)} can't apply: {reason}.")
 
 
-def _admit(
-    splits: dict[str, Rows],
-    longest: int,
-    options: dict[str, object],
-    name: str,
-    role: str,
-    args: DataArguments,
-    data: Data,
-) -> set[str]:
+def _admit(splits: dict[str, Rows], options: dict[str, object], name: str, role: str, args: DataArguments) -> set[str]:
     """Refuse a packed folder that is not what the flags ask for. Returns the flags that it satisfies."""
-    same = {flag for flag, value in options.items() if getattr(args, flag, None) == value}
-    selection = _SELECTION if role == "train" else ("min_eval_seq_length", _LIMITS[SPLITS.index(role)])
+    same = {"dataset_split", *(flag for flag, value in options.items() if getattr(args, flag, None) == value)}
+    selection = ["split", "split_seed", *_LIMITS, *_SHORTEST] if role == "train" else [SHORTEST[role], MOST[role]]
     _refuse(args, [flag for flag in selection if flag not in same], f"{name} is packed already, with other options")
     if all(rows.supervised == rows.tokens for rows in splits.values()):
-        same |= {*_FILL}
-    elif args.pad_to_max_target_length and "max_target_length" not in same:
-        raise UserError(
-            f"{name} has its replies filled already. Give --max_target_length {options['max_target_length']}."
-        )
-    if longest > data.max_seq_length and args.max_seq_length is None:
+        return same | {*_FILL}
+    if args.pad_to_max_target_length and "max_target_length" not in same:
+        raise UserError(f"{name} is filled already. Give --max_target_length {options['max_target_length']}.")
+    return same
+
+
+def _row_length(longest: int, length: int, name: str, args: DataArguments) -> int:
+    """A packed folder's rows may be longer than the default, if the model takes them."""
+    if longest > length and args.max_seq_length is None:
         with contextlib.suppress(UserError):
-            data.max_seq_length = sequence_limit(load_config(args), longest)
-    if longest > data.max_seq_length:
+            length = sequence_limit(load_config(args), longest)
+    if longest > length:
         limit = f"--max_seq_length {args.max_seq_length}" if args.max_seq_length else "the model's limit"
         raise UserError(f"{name} has rows of {longest:,} tokens, more than {limit}. Pack it again with shorter rows.")
-    return same | {"dataset_split"}
+    return length
+
+
+def _joins(template: str, data: Data) -> bool:
+    return template.endswith(templates.template_source("none", Encoder(data.tokenizer)))
 
 
 def _adopt(data: Data, template: str | None, prompts: PromptFormat | None, stops: list[int]) -> None:
     """The first source with conversations decides how the trained model is prompted."""
+    if template and prompts and templates.is_chat_model(data.tokenizer) and _joins(template, data):
+        # The model keeps its own template. If other columns than prompt and completion were joined, the format says so.
+        options = prompts.options | ({"template": "none"} if prompts.template_pairs else {})
+        template, prompts = None, PromptFormat(continuation=True, options=options)
+        stops = templates.own_template(data.tokenizer).stop_token_ids()
     if template and data.template and data.template.endswith(template):  # the same, or with a prelude for tools
         template = data.template
     if template and data.template and not template.endswith(data.template):
@@ -293,8 +306,7 @@ def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: 
     home = args.cache_dir or os.environ.get("HF_HOME") or default_home
     parts, report = open_cached(raw, recipe, cache or Path(home, "packtrain").expanduser())
     for name, shapes in report["columns"].items():
-        read = [shape.partition(" (not ")[0] for shape in shapes]  # what was not read is counted in the notes
-        cli.say(f"{name}: read {'; '.join(read) or 'no records'}")
+        cli.say(f"{name}: read {'; '.join(shapes) or 'no records'}")
     for note, (count, where) in report["notes"].items():
         cli.say(f"  {count:,} × {note} [first: {where}]")
 
@@ -304,12 +316,29 @@ def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: 
     idle += ["max_target_length"] if kinds == {"text"} and not args.pad_to_max_target_length else []
     if flags := args.changed(*idle):
         cli.notice(f"{' and '.join(flags)} did nothing: the data is plain text or ready tokens.")
+    if "pair" in kinds and recipe.chat_model:
+        cli.notice("prompts and replies were joined as they are. For the model's chat template, give --template chat.")
     prompts = PromptFormat.of(args, continuation=not kinds & {"chat", "pair"} and args.template == "auto")
+    if args.template == "auto" and args.preference and "pair" not in kinds:
+        prompts.template_pairs = PromptFormat.read(data.tokenizer).template_pairs
+    elif args.template in ("auto", "none"):
+        prompts.template_pairs = "chat" in kinds and ("pair" not in kinds or args.template == "none")
     if "chat" in kinds or args.template != "auto":
         _adopt(data, recipe.template.source_to_save(report["notes"]), prompts, recipe.template.stop_token_ids())
     elif "tokens" not in kinds:
         _adopt(data, recipe.joined.source if "pair" in kinds else None, prompts, [recipe.encoder.end])
     return parts
+
+
+def _examples(rows: Rows, args: DataArguments) -> str:
+    if not args.preference:
+        return cli.counted(rows.examples, "example")
+    sides = collections.Counter[int]()  # how many groups have one sign, and how many have both
+    for row in rows:
+        signed = {*zip(row["source_ids"], row["example_ids"], row[PREFERENCE], strict=True)}
+        sides.update(collections.Counter(side[:2] for side in signed).values())
+    counts = [cli.counted(sides[2], "pair"), cli.counted(sides[1], "labelled reply", "labelled replies")]
+    return " and ".join(count for count in counts if not count.startswith("0"))
 
 
 def _combine(parts: list[Part], weighted: list[int], args: DataArguments, data: Data) -> None:
@@ -322,15 +351,15 @@ def _combine(parts: list[Part], weighted: list[int], args: DataArguments, data: 
             raise UserError(f"{data.source_names[empty[0]]} has a weight, but no training examples.")
         if not any(rows.supervised for _, _, rows in mine):
             asked_for = (share and args.data) or (split != "train" and args.names(split))
-            if asked_for and not (split == "train" and _only_evaluates(args)):
+            if asked_for and not (split == "train" and args.only_evaluates):
                 hint = " It has too few distinct prompts or documents for --split." if args.split else ""
                 raise UserError(f"The {split} split has no supervised token.{hint}")
             continue
         rows, repeats = mix([rows for _, _, rows in mine], weights)
         data.splits[split], fill = rows, rows.tokens / len(rows) / data.max_seq_length
         cli.say(
-            f"{split}: {rows.examples:,} examples, {rows.tokens:,} tokens ({rows.supervised:,} supervised), "
-            f"in {len(rows):,} rows of {data.max_seq_length:,}, {fill:.2%} full"
+            f"{split}: {_examples(rows, args)}, {rows.tokens:,} tokens ({rows.supervised:,} supervised), "
+            f"in {cli.counted(len(rows), 'row')} of {data.max_seq_length:,}, {fill:.2%} full"
         )
         for (_, number, part), repeat in zip(mine, repeats, strict=True) if weights else ():
             share = len(part) * repeat / len(rows)

@@ -2,31 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx.experimental.sym_node import DynamicInt
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import set_checkpoint_early_stop
 from transformers import Cache, PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
-from transformers.utils.output_capturing import _active_collector
 
 import cli
 import families
 import fused
 import losses
 import model_parallel
+import packing_check
 import parallel
 import patches
-import twins
+import quantization
 from arguments import RunArguments
 from batches import Batcher, to_device
-from compiling import mark_dynamic
+from compiling import collector, dynamic_int, grouped_experts, map_leaves, mark_dynamic
 from nets import Net, as_net
 from packing import Row
 from parallel import World
@@ -38,9 +37,12 @@ __all__ = [
 _KERNELS = {
     "flash": "flash-attn varlen",
     "varlen": "torch varlen_attn",
+    "efficient": "torch's memory-efficient attention",
     "flex": "torch flex_attention",
     "sdpa": "SDPA, example by example",
 }
+# The flags that save memory for time, the cheapest first.
+SAVINGS = ("gradient_checkpointing", "tiled_mlp", "activation_offloading")
 _DIFFERENT = "packed and separate examples gave different losses"
 
 # ---------------------------------------------------------------- packing
@@ -51,7 +53,7 @@ def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length:
     """Give the model packed attention, or set net.unpackable to the reason not to. Returns what it will run."""
     net = as_net(net)
     net.stock_attention = net.model.config.get_text_config()._attn_implementation
-    how = "--attention is stock" if args.attention == "stock" else twins.how_to_pack(net.bare, max_length)
+    how = "--attention is stock" if args.attention == "stock" else packing_check.how_to_pack(net.bare, max_length)
     how = world.gather(how)[0]  # machines may round a twin differently
     if isinstance(how, str) and args.attention not in ("auto", "stock"):
         raise cli.UserError(f"--attention {args.attention} would not be exact: {how}. Leave the flag out.")
@@ -64,8 +66,16 @@ def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length:
         raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
     if kernel is None and args.attention != "auto":
         raise cli.UserError(f"--attention {args.attention} has no attention to replace here. Leave the flag out.")
-    apart = "the stock token mixers, example by example" if families.runs_apart(net) else None
-    net.unpackable, net.attention = None, "; ".join(filter(None, [kernel and _KERNELS[kernel], apart]))
+    mixers = None
+    if families.runs_apart(net):
+        missing = world.gather(families.join_mixers(net.bare, world.device, world.dtype))[0]
+        mixers = f"the stock token mixers, {'packed' if missing is None else 'example by example'}"
+        if missing:
+            cli.notice(
+                "this model's recurrent or convolutional layers run example by example, which is slow. "
+                f"On a GPU, they take packed examples after pip install {missing}"
+            )
+    net.unpackable, net.attention = None, "; ".join(filter(None, [kernel and _KERNELS[kernel], mixers]))
     return net.attention
 
 
@@ -78,7 +88,7 @@ def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
 def why_not_shared(net: nn.Module) -> str | None:
     """Why a prefix can't be computed once for several examples; None if it can."""
     net = as_net(net)
-    if hasattr(net.model.config, "masked_diffusion"):
+    if families.kind(net.model.config) == "masked":
         return "with two-way attention, a prefix depends on what follows"
     if net.unpackable:
         return "this model's attention can't be told of them"
@@ -125,15 +135,17 @@ def check_packing(
         patches.use_attention(net.bare, "packed")
     elif collate:
         raise cli.UserError(f"On this model, {_DIFFERENT}, and this script can only train packed. Use another model.")
-    elif args.attention != "auto" or world.tensor * world.pipeline > 1:
+    elif args.attention != "auto" or world.tensor * world.pipeline * world.context > 1:
         raise cli.UserError(f"On this model, {_DIFFERENT}. Use --attention stock, with sharding alone.")
     else:
         _run_on_stock_code(net, args, _DIFFERENT)
 
 
-def causal_batcher(net: Net, world: World, args: RunArguments, block_diag_attn: bool, share_prefixes: bool) -> Batcher:
-    """A batcher that packs and shares as far as is exact for this net. planning.py sets its size."""
-    share = share_prefixes and not why_not_shared(net)
+def causal_batcher(
+    net: Net, world: World, args: RunArguments, block_diag_attn: bool, share_prefixes: bool, beside: Sequence[Net] = ()
+) -> Batcher:
+    """A batcher that packs and shares as far as is exact for this net and any beside it. planning.py sets its size."""
+    share = share_prefixes and not any(map(why_not_shared, [net, *beside]))
     grow = share and not args.micro_batch_size and world.pipeline == 1
     return Batcher(world, patches.PackingCollator(block_diag_attn, share), 1, grow, one_by_one=bool(net.unpackable))
 
@@ -160,9 +172,9 @@ def speed_up_layers(model: PreTrainedModel, args: RunArguments, world: World) ->
 def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
     """Fuse the layers' small operations: by torch.compile, by Liger, or else by hand on a CPU.
 
-    From here on each layer follows net.compiler and net.checkpointing, also when they change.
+    From here on each layer follows net.compiler and the net's savings of memory, also when they change.
     """
-    model, net.checkpointing = net.bare, bool(args.gradient_checkpointing)
+    model, net.checkpointing = net.bare, False
     if args.use_liger_kernel:
         _apply_liger(model, world)
     by_hand = world.device.type == "cpu" and world.dtype == torch.float32 and args.attention != "stock"
@@ -171,11 +183,73 @@ def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
     if world.dtype != torch.float32:
         _group_experts(model, world)
     stack = [layer for layer in parallel.layers(model) if list(layer.parameters())]  # not another stage's
-    if not stack and (args.compile or args.gradient_checkpointing):
-        flag = "--compile" if args.compile else "--gradient_checkpointing"
-        raise cli.UserError(f"{flag} works layer by layer, and this model has no list of layers.")
+    if not stack and (flags := [name for name in ("compile", *SAVINGS) if vars(args)[name]]):
+        raise cli.UserError(f"--{flags[0]} works layer by layer, and this model has no list of layers.")
     for layer in stack:  # replacing forward keeps it inside FSDP's hooks, and the weights' names as they are
         layer.forward = functools.partial(_run_layer, net, layer.forward, families.runs_apart(layer))
+    if args.tiled_mlp and not families.mlps(parallel.layers(model)):
+        raise cli.UserError(
+            "--tiled_mlp found no dense MLP in this model's layers, and experts are not tiled. Drop it."
+        )
+    if args.activation_offloading and world.device.type == "cpu":
+        cli.notice("--activation_offloading saves nothing here: the device is the CPU.")
+    for name in SAVINGS:
+        if vars(args)[name]:
+            save_memory(net, name)
+
+
+def saves_memory(net: Net, flag: str) -> bool:
+    return net.checkpointing if flag == "gradient_checkpointing" else getattr(net, flag)
+
+
+def save_memory(net: Net, flag: str) -> None:
+    """Switch one of SAVINGS on."""
+    if flag == "tiled_mlp" and not net.tiled_mlp:
+        net.tiled_mlp = True
+        for block in families.mlps(parallel.layers(net.bare)):
+            block.forward = functools.partial(_in_tiles, net, block.forward)
+    net.checkpointing |= flag != "tiled_mlp"  # it is a checkpoint's input that is offloaded
+    net.activation_offloading |= flag == "activation_offloading"
+
+
+@torch.compiler.disable  # or each count of tiles would compile anew
+def _in_tiles(net: Net, forward: Callable[..., Tensor], /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """An MLP on as many tokens at a time as the model is wide, so that only one tile's wide tensors exist at once."""
+    if args or kwargs or x.shape[-2] <= x.shape[-1]:
+        return forward(x, *args, **kwargs)
+    tiles = [tile.clone() for tile in x.tensor_split(math.ceil(x.shape[-2] / x.shape[-1]), -2)]  # views would recompile
+    mark_dynamic(x.dim() - 2, *tiles)
+    run = functools.partial(net.compiler.run, "the MLP", _call, forward, recompute=torch.is_grad_enabled())
+    return torch.cat([run(tile) for tile in tiles], -2)
+
+
+def _call(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
+
+
+def compare_with_eager(net: Net, world: World, step: Callable[[], Tensor]) -> str | None:
+    """What differs between step(), which leaves gradients and returns a loss, compiled and eager; on any process."""
+    results = []
+    for net.compiler.enabled in (False, True):
+        found = {"the loss": step().detach().flatten().float().cpu()}
+        for name, weight in net.weights.items():
+            if weight.requires_grad:  # a sample of each: a second copy of the gradients might not fit
+                whole = parallel.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+                found[f"the gradient of {name}"] = whole[:: len(whole) // 2**15 | 1].float().to("cpu", copy=True)
+        results.append(found)
+    net.zero_grad()
+    (eager, compiled), half = results, world.dtype != torch.float32
+    # Compiled dropout draws other numbers, and in half precision a near tie picks another expert. Sizes still agree.
+    by_size = families.has_dropout(net.bare) or (half and families.Shape.of(net.model.config).active < 1)
+    tolerance = 0.5 if by_size else 0.25 if half else 0.01
+    sizes = torch.stack([x.norm() for x in eager.values()])[1:]
+    floor = 0.1 * sizes.square().mean().nan_to_num().sqrt()  # some gradients are zero but for rounding
+    wrong = []
+    for name, plain in eager.items():
+        distance = (compiled[name].norm() - plain.norm()).abs() if by_size else (compiled[name] - plain).norm()
+        if plain.isfinite().all() and not distance <= tolerance * (plain.norm() + floor) + 1e-6:
+            wrong.append(f"{name} is off by {distance / plain.norm():.0%}")
+    return next((names[0] for names in world.gather(wrong) if names), None)
 
 
 def _apply_liger(model: PreTrainedModel, world: World) -> None:
@@ -191,7 +265,8 @@ def _apply_liger(model: PreTrainedModel, world: World) -> None:
 def _run_layer(net: Net, forward: Callable[..., object], apart: bool, /, *args: object, **kwargs: object) -> object:
     if not (net.compiler.enabled or net.checkpointing):
         return forward(*args, **kwargs)
-    leaves = tree_leaves((args, kwargs))
+    leaves: list[object] = []
+    map_leaves(leaves.append, (args, kwargs))
     if any(isinstance(leaf, Cache) for leaf in leaves):  # generating
         return forward(*args, **kwargs)
     if net.compiler.enabled:
@@ -201,46 +276,50 @@ def _run_layer(net: Net, forward: Callable[..., object], apart: bool, /, *args: 
         for bounds in (leaf for leaf in leaves if isinstance(leaf, patches.Bounds)):
             mark_dynamic(0, bounds.cu_q, bounds.cu_k, bounds.key_index)
             mark_dynamic(1, bounds.positions)
-            bounds.max_q, bounds.max_k = DynamicInt(int(bounds.max_q)), DynamicInt(int(bounds.max_k))
+            bounds.max_q, bounds.max_k = dynamic_int(int(bounds.max_q)), dynamic_int(int(bounds.max_k))
 
-    _active_collector.compiling = False  # an error in _layer_with_mixer leaves it on
-    collector = _active_collector.get() or {}
-    wanted = tuple(name for name, outputs in collector.items() if isinstance(outputs, list))
+    collector.compiling = False  # an error in _layer_in_parts leaves it on
+    so_far = collector.get() or {}
+    wanted = tuple(name for name, outputs in so_far.items() if isinstance(outputs, list))
     recompute = net.checkpointing and torch.is_grad_enabled()
-    layer: tuple[Any, ...] = (_layer_with_mixer, families.running.bounds) if apart else (_layer,)
-    with set_checkpoint_early_stop(not apart):  # which stops by raising
-        output, collected = net.compiler.run("the layers", *layer, forward, wanted, args, kwargs, recompute=recompute)
-    _active_collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
+    broken = apart or net.tiled_mlp  # then a recomputation must not stop early, which it does by raising
+    layer: tuple[Any, ...] = (_layer_in_parts, families.running.bounds) if broken else (_layer,)
+    if not args and "hidden_states" in kwargs:  # a checkpoint saves, and so offloads, only positional tensors
+        args = (kwargs.pop("hidden_states"),)
+    on_host = torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available())
+    with set_checkpoint_early_stop(not broken), on_host if recompute and net.activation_offloading else nullcontext():
+        output, collected = net.compiler.run("the layers", *layer, forward, wanted, kwargs, *args, recompute=recompute)
+    collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
     for name in wanted:
-        collector[name] += collected[name]
+        so_far[name] += collected[name]
     return output
 
 
 def _layer(
-    forward: Callable[..., object], wanted: tuple[str, ...], args: tuple[object, ...], kwargs: dict[str, object]
+    forward: Callable[..., object], wanted: tuple[str, ...], kwargs: dict[str, object], *args: object
 ) -> tuple[object, dict[str, list[Tensor]]]:
     """One graph. transformers collects outputs such as router logits by a side effect; here they are results."""
     collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    token = _active_collector.set(collected)
+    token = collector.set(collected)
     try:
         return forward(*args, **kwargs), collected
     finally:
-        _active_collector.reset(token)
+        collector.reset(token)
 
 
-def _layer_with_mixer(
+def _layer_in_parts(
     bounds: patches.Bounds | None,
     forward: Callable[..., object],
     wanted: tuple[str, ...],
-    args: tuple[object, ...],
     kwargs: dict[str, object],
+    *args: object,
 ) -> tuple[object, dict[str, list[Tensor]]]:
-    """_layer() with a graph on either side of the mixer. Dynamo could not resume inside its try block."""
-    families.running.bounds, _active_collector.compiling = bounds, False
+    """_layer() with a graph on either side of a mixer or a tiled MLP. Dynamo could not resume inside its try block."""
+    families.running.bounds, collector.compiling = bounds, False
     collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    token = _active_collector.set(collected)
+    token = collector.set(collected)
     output = forward(*args, **kwargs)
-    _active_collector.reset(token)
+    collector.reset(token)
     return output, collected
 
 
@@ -251,18 +330,19 @@ def _group_experts(model: PreTrainedModel, world: World) -> None:
     """All of a layer's experts in one grouped product, in half precision."""
     if not (blocks := families.expert_blocks(model)):
         return
-    if problem := _why_not_grouped(blocks[0].down_proj.shape, world):
+    if problem := _why_not_grouped(quantization.shape_of(blocks[0], "down_proj"), world):
         cli.notice(f"the experts run one by one, which is slow: {problem}")
-    ALL_EXPERTS_FUNCTIONS.register("grouped_autocast", _grouped_experts)
+    offered = grouped_experts("grouped_autocast", _under_autocast)
     for block in blocks:
-        block.config._experts_implementation = "eager" if problem else "grouped_autocast"
+        block.config._experts_implementation = "grouped_autocast" if offered and not problem else "eager"
 
 
-def _grouped_experts(block: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    return grouped_mm_experts_forward(_Autocast(block), *args, **kwargs)
+@functools.cache  # the same function each time, or the layers would compile again
+def _under_autocast(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda block, *args, **kwargs: forward(_Autocast(block), *args, **kwargs)
 
 
-def _why_not_grouped(shape: torch.Size, world: World) -> str | None:
+def _why_not_grouped(shape: Sequence[int], world: World) -> str | None:
     """Try the grouped product and its gradient, on two experts of this shape."""
     ones = functools.partial(torch.ones, device=world.device, dtype=world.dtype, requires_grad=True)
     try:

@@ -13,19 +13,18 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cli import UserError, nearest
 from records import BadRecord
 from shapes import Chat, Message
-from tokenizing import ESCAPE, Encoder, Span
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from tokenizing import ESCAPE, Encoder, Span, Tokenizer
 
 __all__ = ["Template", "template_source"]
 
 Tools = Sequence[dict[str, Any]]
+Marked = tuple[str, list[Span]]  # a text, and the spans of its replies
+_STRIDE = 3  # replies of a long chat that are rendered together
 
 # START and END become the tokens that the tokenizer puts around a text.
 _BUILT_IN = {
@@ -54,7 +53,7 @@ _BUILT_IN = {
 
 # A prelude rewrites the messages for a template that can't take them as they are. It is Jinja rather than Python so
 # that it can be saved with the template, and apply_chat_template then gives the trained tokens.
-_CONTENT_AS_PARTS = """{% set adapted = namespace(messages=[]) %}
+_AS_PARTS = """{% set adapted = namespace(messages=[]) %}
 {% for m in messages %}
   {% set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}
   {% set adapted.messages = adapted.messages + [dict(m, content=parts)] %}
@@ -105,6 +104,7 @@ _TOOLS_AS_TEXT = r"""{% set adapted = namespace(messages=[], tools=tools, text='
 _TOOL_TAGS = " ".join(re.findall(r"</?tool\w+>", _TOOLS_AS_TEXT))
 _NO_PLACE_FOR_TOOLS = "the template has no place for tools, so they, their calls and results are written as text"
 
+_THOUGHT = ("reasoning_content", "thinking", "reasoning")  # our key, and what other templates call it
 _THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 # What a model writes whose prompt opened the block. Prose that only mentions the tag has a space on both sides.
 _OPENED_THINKING = re.compile(r"(.*?)(?:(?<=\n)</think>|</think>(?=[\n\w]))(.*)", re.DOTALL)
@@ -122,10 +122,12 @@ _TOOLS = [{"type": "function", "function": {"name": "QQ4", "description": "QQ9",
 def template_source(name: str, encoder: Encoder) -> str:
     """The Jinja text that --template stands for."""
     own = encoder.tokenizer.chat_template
-    if name == "auto" and own:
-        return own if isinstance(own, str) else _default(own)
-    if borrowed := vars(encoder.tokenizer).get("borrowed_templates", {}).get(name):
-        return borrowed if isinstance(borrowed, str) else _default(borrowed)
+    if name == "chat" and not Path(name).is_file():
+        if not own:
+            raise UserError("--template chat is the model's own, and it has none. Give chatml, or a chat model's name.")
+        name = "auto"
+    if found := own if name == "auto" else vars(encoder.tokenizer).get("borrowed_templates", {}).get(name):
+        return found if isinstance(found, str) else _default(found)
     if name in ("auto", *_BUILT_IN) and not (name == "chatml" and Path(name).is_file()):
         tokens = encoder.tokenizer.convert_ids_to_tokens
         edges = {"START": "".join(tokens(encoder.start)), "END": tokens(encoder.end)}
@@ -134,17 +136,16 @@ def template_source(name: str, encoder: Encoder) -> str:
     try:
         return Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        hint = nearest(name, ["auto", *_BUILT_IN])
-        raise UserError(
-            f"--template takes auto, alpaca, chatml, tulu, none, a Jinja file or a model, not {name}.{hint}"
-        ) from error
+        names = ["auto", "chat", *_BUILT_IN]
+        wanted = f"{', '.join(names)}, a Jinja file or a model"
+        raise UserError(f"--template takes {wanted}, not {name}.{nearest(name, names)}") from error
 
 
 def _default(named: dict[str, str]) -> str:
     return named.get("default") or next(iter(named.values()))
 
 
-def with_template(tokenizer: "PreTrainedTokenizerBase", source: str | None) -> "PreTrainedTokenizerBase":
+def with_template(tokenizer: Tokenizer, source: str | None) -> Tokenizer:
     """The tokenizer with that chat template. The one that was passed is left as it is."""
     own = tokenizer.chat_template
     if not source or source == own:
@@ -155,20 +156,22 @@ def with_template(tokenizer: "PreTrainedTokenizerBase", source: str | None) -> "
     return tokenizer
 
 
-def own_template(tokenizer: "PreTrainedTokenizerBase") -> "Template":
+def is_chat_model(tokenizer: Tokenizer) -> bool:
+    """Whether it has a chat template that does more than join texts."""
+    return bool(tokenizer.chat_template) and not own_template(tokenizer).joins
+
+
+def own_template(tokenizer: Tokenizer) -> "Template":
     """The tokenizer's template, to read a model's replies with. Probing is slow, so it is made once."""
     return _own_template(tokenizer, len(tokenizer.added_tokens_decoder), str(tokenizer.chat_template))
 
 
 @functools.lru_cache(4)
-def _own_template(tokenizer: "PreTrainedTokenizerBase", *state: object) -> "Template":
+def _own_template(tokenizer: Tokenizer, *state: object) -> "Template":
     encoder = Encoder(tokenizer)
     template = Template(template_source("auto", encoder), encoder)
-    try:
-        template.stop_token_ids()
-    except UserError:  # it renders nothing, so the model's text can't be in its form
-        return Template(template_source("none", encoder), encoder)
-    return template
+    # If it renders nothing, the model's text can't be in its form.
+    return Template(template_source("none", encoder), encoder) if template.fault else template
 
 
 def _stopped_clock(date: str | None) -> str:
@@ -188,11 +191,11 @@ class Template:
         self.clock = _stopped_clock(date) if "strftime_now" in source else ""
         self.variables = encoder.tokenizer.special_tokens_map
         # Joined text must get the tokens of tokenizer(text). SentencePiece starts differently after a spelled BOS.
-        joins = source.endswith(template_source("none", encoder))
-        self.start = encoder.start if joins else []
+        self.joins = source.endswith(template_source("none", encoder))
+        self.start = encoder.start if self.joins else []
         self.start_text = "".join(encoder.tokenizer.convert_ids_to_tokens(self.start))
 
-        markup = source if joins else source + _TOOL_TAGS
+        markup = source if self.joins else source + _TOOL_TAGS
         self.used = {token for token in [*encoder.added, "<think>", "</think>"] if token in markup and token.strip()}
         self.escaped = encoder.special | self.used if escape else set()
         self.controls, self.spelled = any_of(self.escaped), any_of(encoder.special | self.used)
@@ -206,6 +209,13 @@ class Template:
         self.tool_use = None
         if "tool_use" in named and not self.needs_tools and source.endswith(_default(named)):
             self.tool_use = Template(named["tool_use"], encoder, escape, date)
+        # A broken one matters only to a chat that has tools.
+        self.siblings = [self.tool_use] if self.tool_use and not self.tool_use.fault else []
+
+        self.fault: str = self._find_fault()  # it is raised only on use, since plain text needs no template
+        if not self.fault:
+            self._learn_endings()
+            self._learn_markup()
 
     def for_chat(self, chat: Chat) -> "Template":
         return self.tool_use if chat.tools and self.tool_use else self
@@ -216,133 +226,119 @@ class Template:
 
     def source_to_save(self, notes: Collection[str]) -> str:
         """With the preludes that it takes to render the data that left these notes."""
-        self.stop_token_ids()  # runs the probes
         return self._prelude(tools_as_text=_NO_PLACE_FOR_TOOLS in notes) + self.source
 
-    # What the template does, found by probing it. All is lazy, since plain text needs none of it.
+    # What the template does, found by probing it.
 
-    @functools.cached_property
-    def _ending(self) -> tuple[str, str, str]:
-        """What ends a reply, what the template puts after that, and an end token to add if it has none."""
+    def _find_fault(self) -> str:
+        """Why it can't render a question and its answer, if it can't."""
         self.as_parts = "QQ2" not in self._probe([_ASK, _REPLY])
-        if "QQ2" not in self._probe([_ASK, _REPLY]) or "QQ1" not in self._probe([_ASK], prompt=True):
-            self.as_parts, cause = False, "it leaves out the text of messages"
-            try:
-                self._render([_ASK, _REPLY], _TOOLS if self.needs_tools else [])
-            except BadRecord as bad:
-                cause = str(bad)
-            raise UserError(f"The chat template can't render a question and its answer: {cause}. Give --template.")
+        try:
+            answered = self._render([_ASK, _REPLY], _TOOLS if self.needs_tools else [])
+        except BadRecord as bad:
+            return str(bad)
+        shows = "QQ2" in answered and "QQ1" in self._probe([_ASK], prompt=True)
+        return "" if shows else "it leaves out the text of messages"
+
+    def _learn_endings(self) -> None:
+        """The tokens that end a reply and a turn of tool calls, and what the template puts after them."""
+        eos = self.encoder.tokenizer.convert_ids_to_tokens(self.encoder.end)
+
+        def next_speaker(following: str) -> str:  # GLM's replies end at that token. Without one, EOS has to do
+            return next((atom for atom in self.atom.findall(following)[:1] if len(atom) > 1), eos)
+
         last = self._probe([_ASK, _REPLY]).partition("QQ2")[2]
         inner = self._probe([_ASK, _REPLY, _AGAIN], prompt=True).partition("QQ2")[2].partition("QQ3")[0]
         if last.strip() and last == self._probe([_ASK], prompt=True).partition("QQ1")[2]:  # it always opens a new reply
             ending = next((last[: m.end()] for m in self.atom.finditer(last) if len(m[0]) > 1), "")
         else:
-            ending = self._shared(last, inner).rstrip() or last.rstrip()
-        if any(len(atom) > 1 for atom in self.atom.findall(ending)):
-            return ending, last[len(ending) :], ""
-        return ending, last[len(ending) :], self._opener(inner)
+            ending = self.shared(last, inner).rstrip() or last.rstrip()
+        atoms = self.atom.findall(ending)
+        self.trailer, self.adds_end = last[len(ending) :], all(len(atom) == 1 for atom in atoms)
+        self.end = self.call_end = next_speaker(inner) if self.adds_end else atoms[-1]
 
-    def _opener(self, following: str) -> str:
-        """GLM's replies end at the next speaker's token. Where there is no such token, EOS has to do."""
-        atom = next(iter(self.atom.findall(following)), "")
-        return atom if len(atom) > 1 else self.encoder.tokenizer.convert_ids_to_tokens(self.encoder.end)
-
-    @functools.cached_property
-    def _call_ending(self) -> str | None:
-        """The token that ends a turn of tool calls; None if the template can't show calls and their results."""
-        _, trailer, added = self._ending
         for self.as_strings in (False, True):  # most want arguments as a dictionary, some as JSON text
             called = self._probe([_ASK, _CALLS], _TOOLS).partition("QQ1")[2]
             answered = self._probe([_ASK, _CALLS, _RESULT], _TOOLS, prompt=True).partition("QQ1")[2]
             if "QQ5" in called and "QQ6" in answered and "{'key'" not in called:
-                after = called.rpartition("QQ5")[2].removesuffix(trailer).rstrip()
-                if added:
-                    return self._opener(answered.rpartition("QQ5")[2].removeprefix(after))
-                return "".join(self.atom.findall(after)[-1:])
-        self.as_strings, self.as_text = False, not self.needs_tools
-        return None
+                after = called.rpartition("QQ5")[2].removesuffix(self.trailer).rstrip()
+                following = answered.rpartition("QQ5")[2].removeprefix(after)
+                self.call_end = next_speaker(following) if self.adds_end else [self.end, *self.atom.findall(after)][-1]
+                break
+        else:  # it can't show calls and their results
+            self.as_strings, self.as_text = False, not self.needs_tools
+        self.stops = [eos, self.end, self.call_end]
 
-    @functools.cached_property
-    def _reads_reasoning(self) -> bool:
-        return "QQ7" in self._probe([_ASK, _REASONED])
-
-    @functools.cached_property
-    def _thought_marks(self) -> tuple[tuple[str, ...], str]:
-        """What a prompt ends with if it opens the reasoning, and the text that closes it."""
-        before, found, after = self._probe([_ASK, _REASONED]).partition("QQ7")
-        opener = before.removeprefix(self._shared(before, self._probe([_ASK, _REPLY]))).strip() if found else ""
-        openers = tuple(filter(None, [opener, "<think>" if "<think>" in self.source else ""]))
-        return openers, after.partition("QQ2")[0] if found else "\n</think>\n\n"
-
-    @functools.cached_property
-    def _named_roles(self) -> set[str]:
-        """The roles whose messages' names it shows."""
+    def _learn_markup(self) -> None:
+        reasoned = self._probe([_ASK, _REASONED])
+        asked, instructed = (self._probe(chat, prompt=True) for chat in ([_ASK], [_SYSTEM, _ASK]))
+        self.lists_tools = "QQ9" in self._probe([_ASK], _TOOLS, prompt=True)
         chats = [[_SYSTEM, _ASK], [_ASK, _REPLY], [_ASK, _CALLS, _RESULT]]
         text = "".join(self._probe([m | {"name": f"QQ{m['role']}"} for m in chat]) for chat in chats)
-        return set(re.findall("QQ(system|user|assistant|tool)", text))
+        self.named_roles = set(re.findall("QQ(system|user|assistant|tool)", text))  # whose messages' names it shows
 
-    @functools.cached_property
-    def _lists_tools(self) -> bool:
-        return "QQ9" in self._probe([_ASK], _TOOLS, prompt=True)
+        # What a prompt ends with if it opens the reasoning, and the text that closes it.
+        before, found, after = reasoned.partition("QQ7")
+        opener = before.removeprefix(self.shared(before, self._probe([_ASK, _REPLY]))).strip() if found else ""
+        self.reads_reasoning = bool(found)
+        self.thought_openers = tuple(filter(None, [opener, "<think>" if "<think>" in self.source else ""]))
+        self.thought_closer = after.partition("QQ2")[0] if found else "\n</think>\n\n"
 
-    @functools.cached_property
-    def _stops(self) -> list[str]:
-        """The spellings of EOS, of a reply's last token and of a call's."""
-        ending, _, added = self._ending
-        eos = self.encoder.tokenizer.convert_ids_to_tokens(self.encoder.end)
-        return [eos, added or self.atom.findall(ending)[-1], *filter(None, [self._call_ending])]
+        # The tokens that a reply's text may hold, such as <tool_call>: not those that start, divide or end a turn.
+        frames = " ".join([reasoned, instructed, self._probe([_ASK, _REPLY, _AGAIN], prompt=True)])
+        named = [self.variables.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")]
+        self.own_tokens = self.used - {*self.spelled.findall(frames), *self.stops, *named, "<think>", "</think>"}
+        self.controls_in_replies = any_of(self.escaped - self.own_tokens)
 
-    @functools.cached_property
-    def _working_tool_use(self) -> "Template | None":
-        """A broken one matters only to a chat that has tools."""
-        with contextlib.suppress(UserError):
-            return self.tool_use if self.tool_use and self.tool_use.stop_token_ids() else None
-        return None
+        # A text is rendered if it opens as a conversation does and has more markup, or if it ends as a prompt does.
+        bos = str(self.variables.get("bos_token", ""))
+        firsts = [x for text in (asked, instructed) for x in self.atom.findall(text.removeprefix(bos).lstrip())[:1]]
+        opens, closes = any_of([bos, *firsts]).pattern, any_of([asked.partition("QQ1")[2].strip()]).pattern
+        self.rendered = re.compile(rf"(?s)\s*(?:{opens}).*(?:{self.spelled.pattern})|.*(?:{closes})\s*$")
+
+    def _check(self) -> None:
+        if self.fault:
+            raise UserError(f"The chat template can't render a question and its answer: {self.fault}. Give --template.")
 
     def reply_end(self) -> int | None:
         """The token that ends a plain reply, if it is one token."""
-        return self.encoder.added.get(self._stops[1])
+        return self.encoder.added.get(self.end)
 
     def stop_token_ids(self) -> list[int]:
-        stops = [self.encoder.added[token] for token in self._stops if token in self.encoder.added]
-        stops += self._working_tool_use.stop_token_ids() if self._working_tool_use else []
-        return list(dict.fromkeys([self.encoder.end, *stops]))
+        self._check()
+        stops = [self.encoder.added.get(token) for template in (self, *self.siblings) for token in template.stops]
+        return [stop for stop in dict.fromkeys([self.encoder.end, *stops]) if stop is not None]
 
-    @functools.cached_property
-    def _own_tokens(self) -> set[str]:
-        """Those that a reply's text may hold, such as <tool_call>: not those that start, divide or end a turn."""
-        frames = [self._probe([_ASK, _REASONED]), self._probe([_ASK, _REPLY, _AGAIN], prompt=True)]
-        frames += [self._probe([_SYSTEM, _ASK], prompt=True)]
-        named = [self.variables.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")]
-        return self.used - {*self.spelled.findall(" ".join(frames)), *self._stops, *named, "<think>", "</think>"}
-
-    @functools.cached_property
-    def _controls_in_replies(self) -> re.Pattern[str]:
-        return any_of(self.escaped - self._own_tokens)
+    def has_rendered(self, chat: Chat) -> bool:
+        """Whether a prompt is in a chat template's form already, so that this one must not be put around it."""
+        text = next((message["content"] for message in chat.messages if message["role"] == "user"), "")
+        # --split_special_tokens false is for rendered text, which may be in another template's form.
+        declared = chat.raw and not self.escaped and ("<|" in text or self.spelled.search(text))
+        return bool(declared or self.rendered.match(text))
 
     def _probe(self, messages: list[Message], tools: Tools = (), prompt: bool = False) -> str:
         with contextlib.suppress(BadRecord):
             return self._render(messages, _TOOLS if self.needs_tools else tools, prompt)
         return ""
 
-    def _shared(self, left: str, right: str) -> str:
+    def shared(self, left: str, right: str) -> str:
+        """What both texts start with, in whole tokens of markup."""
         pairs = zip(self.atom.findall(left), self.atom.findall(right), strict=False)
         return "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     # Rendering.
 
     def _prelude(self, tools_as_text: bool) -> str:
-        needed = {_TOOLS_AS_TEXT: tools_as_text, _ARGUMENTS_AS_STRINGS: self.as_strings}
-        needed |= {_CONTENT_AS_PARTS: self.as_parts}
-        return "".join(prelude for prelude in needed if needed[prelude])
+        return _TOOLS_AS_TEXT * tools_as_text + _ARGUMENTS_AS_STRINGS * self.as_strings + _AS_PARTS * self.as_parts
 
     def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         source = self.clock + self._prelude(self.as_text and _has_tools(messages, tools)) + self.source
+        chat = [m | dict.fromkeys(_THOUGHT, m[_THOUGHT[0]]) if _THOUGHT[0] in m else m for m in messages]
         options = {"tools": tools or None, "chat_template": source, "add_generation_prompt": prompt}
         try:
-            text = render_jinja_template([list(map(_with_aliases, messages))], **options, **self.variables)[0][0]
+            text = render_jinja_template([chat], **options, **self.variables)[0][0]
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRecord(f"the chat template refuses it ({' '.join(str(error).split())[:200]})") from None
         return text.removeprefix(self.start_text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as tojson may have spelled it
@@ -368,25 +364,21 @@ class Template:
 
     def _prepare_reply(self, original: Message, notes: set[str]) -> Message:
         """A reply's own control tokens stay tokens, and so do the tags around its reasoning."""
-        own = functools.partial(self.escape, notes=notes, controls=self._controls_in_replies)
-        written = ("content", "reasoning_content")
-        message = {key: self.escape(value, notes) for key, value in original.items() if key not in written}
-        if "reasoning_content" in original:
-            message["reasoning_content"] = own(original["reasoning_content"])
+        own = functools.partial(self.escape, notes=notes, controls=self.controls_in_replies)
+        escape = functools.partial(self.escape, notes=notes)
+        message = {key: (own if key == _THOUGHT[0] else escape)(x) for key, x in original.items() if key != "content"}
         inline = self._inline_thought(original["content"])
         thought, answer = own([inline[1], inline[2]] if inline else ["", original["content"]])
-        end = self._stops[1]
-        if end in self.encoder.added and answer.rstrip().endswith(end):  # the template will add it again
-            answer = answer.rstrip().removesuffix(end)
-        if inline and self._reads_reasoning and "reasoning_content" not in message:
+        if self.end in self.encoder.added and answer.rstrip().endswith(self.end):  # the template will add it again
+            answer = answer.rstrip().removesuffix(self.end)
+        if inline and self.reads_reasoning and "reasoning_content" not in message:
             return message | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
         return message | {"content": f"<think>{thought}</think>{answer}" if inline else answer}
 
     def _prepare(self, chat: Chat, source_limit: int | None, notes: set[str]) -> tuple[list[Message], Tools]:
-        if (end := self._stops[1]) not in self.encoder.added:
-            notes.add(
-                f"replies end in {end}, which is not one token, so generation can't stop there; see --added_tokens"
-            )
+        self._check()
+        if self.end not in self.encoder.added:
+            notes.add(f"replies end in {self.end}, not one token, so generation can't stop there; see --added_tokens")
         messages = []
         for original in chat.messages:
             if original["role"] == "assistant":
@@ -395,20 +387,19 @@ class Template:
             message = {key: self.escape(value, notes) for key, value in original.items()}
             if "input_at" in message:
                 message["input_at"] = len(self.escape(original["content"][: original["input_at"]], notes))
-            if source_limit and message["role"] == "user":
-                short = self.encoder.shorten(message["content"], source_limit)
-                if short != message["content"]:
-                    message["content"] = short
-                    notes.add("a prompt was cut to --max_source_length")
+            text = message["content"]
+            if source_limit and message["role"] == "user" and (cut := self.encoder.shorten(text, source_limit)) != text:
+                message["content"] = cut
+                notes.add("a prompt was cut to --max_source_length")
             messages.append(message)
         tools = self.escape(chat.tools, notes)
         if self.as_text and _has_tools(messages, tools):
             notes.add(_NO_PLACE_FOR_TOOLS)
-        elif tools and not self._lists_tools:
+        elif tools and not self.lists_tools:
             notes.add("the template leaves out the list of tools")
         if named := [message for message in messages if "name" in message]:
             called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", [])}
-            if any(m["name"] not in called and m["role"] not in self._named_roles for m in named):
+            if any(m["name"] not in called and m["role"] not in self.named_roles for m in named):
                 notes.add("unread key 'name' of a message: the template has no place for it")
         return messages, tools
 
@@ -419,28 +410,60 @@ class Template:
         _note_losses(messages, text, notes)
         return text
 
-    def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[tuple[str, list[Span]]]:
+    def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[Marked]:
         """One text with all the replies; or several, if the template shows a reply differently once it is past."""
         messages, tools = self._prepare(chat, source_limit, notes)
-        examples: list[tuple[str, list[Span]]] = []
-        so_far = ""
-        for i, message in enumerate(messages):
-            if message["role"] != "assistant" or not message.get("weight", 1):
-                continue
-            if i == 0:
-                notes.add("a reply that opens its conversation has no prompt, and is not supervised")
-                continue
-            prompt, reply, trailer = self._turn(messages[: i + 1], tools, notes)
-            spans = examples.pop()[1] if examples and prompt.startswith(so_far) else []
-            so_far, history = prompt + reply, messages[:i]
-            examples.append((so_far + trailer, [*spans, (len(prompt), len(so_far))]))
-        if examples:
-            _note_losses(history, prompt, notes)
-            if len(history) + 1 < len(messages):
-                notes.add("messages after the last supervised reply were left out")
+        replies = [i for i, message in enumerate(messages) if is_supervised(message)]
+        if replies[:1] == [0]:
+            notes.add("a reply that opens its conversation has no prompt, and is not supervised")
+            del replies[0]
+        if not replies:
+            return []
+        examples = self._stitched(messages, replies, tools, notes) or self._each(messages, replies, tools, notes)
+        text, spans = examples[-1]
+        _note_losses(messages[: replies[-1]], text[: spans[-1][0]], notes)
+        if replies[-1] + 1 < len(messages):
+            notes.add("messages after the last supervised reply were left out")
         if len(examples) > 1:
             notes.add("the template rewrites earlier turns, so each reply is trained on what it would see at inference")
         return examples
+
+    def _each(self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]) -> list[Marked]:
+        """Render each reply after all that precedes it, which takes the square of the turns."""
+        examples: list[Marked] = []
+        so_far = ""
+        for i in replies:
+            prompt, reply, trailer = self._turn(messages[: i + 1], tools, notes)
+            spans = examples.pop()[1] if examples and prompt.startswith(so_far) else []
+            so_far = prompt + reply
+            examples.append((so_far + trailer, [*spans, (len(prompt), len(so_far))]))
+        return examples
+
+    def _stitched(self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]) -> list[Marked]:
+        """_each in linear time: a few replies at a time, after only the chat's opening and the reply before them.
+
+        Nothing, unless the pieces join to the very text of the whole chat.
+        """
+        if len(replies) <= 2 * _STRIDE:
+            return []
+        opening = next(i for i, message in enumerate(messages) if i and message["role"] == "assistant")
+        parts, spans, own_notes = list[str](), list[Span](), set[str]()
+        with contextlib.suppress(BadRecord):
+            for at in range(0, len(replies) - 1, _STRIDE):
+                some = replies[at : at + _STRIDE + 1]
+                skipped = some[0] - opening if at else 0
+                short = messages[:opening] + messages[opening + skipped : some[-1] + 1]
+                (text, found), *rewritten = self._each(short, [i - skipped for i in some], tools, own_notes)
+                if rewritten:
+                    return []
+                start, done = (found.pop(0)[1], spans[-1][1]) if at else (0, 0)  # its first reply is there already
+                parts.append(text[start : found[-1][1]])
+                spans += [(a - start + done, b - start + done) for a, b in found]
+            prompt, reply, trailer = self._turn(messages[: replies[-1] + 1], tools, own_notes)
+            if "".join(parts) == prompt + reply and spans[-1][0] == len(prompt):
+                notes |= own_notes
+                return [(prompt + reply + trailer, spans)]
+        return []
 
     def whole(self, chat: Chat, source_limit: int | None, notes: set[str]) -> str:
         """The conversation as one text, for training on all of it."""
@@ -455,26 +478,23 @@ class Template:
         *history, message = messages
         prompt, whole = self._render(history, tools, prompt=True), self._render(messages, tools)
         thought, answer = _thought_and_answer(message)
-        if whole.startswith(prompt):
-            reply = whole[len(prompt) :]
-        else:
+        reply = whole[len(prompt) :]
+        if not whole.startswith(prompt):
             prompt, reply = self._realign(prompt, messages, tools, thought, notes)
-        openers, closer = self._thought_marks
+        openers, closer = self.thought_openers, self.thought_closer
         if prompt.rstrip().endswith(openers) and closer.strip() not in reply:  # DeepSeek-R1 opens, and never closes
             reply = thought + (closer.rstrip() if reply[:1].isspace() else closer) + reply
         if thought and reply.lstrip().startswith("<think>") and prompt.rstrip().endswith("</think>"):
             prompt = re.sub(r"(<think>\s*)?</think>\s*$", "", prompt)
             notes.add(_THINKING_OFF)
-        _, trailer, added = self._ending
-        trailer = trailer if reply.endswith(trailer) else ""
+        trailer = self.trailer if reply.endswith(self.trailer) else ""
         reply = reply.removesuffix(trailer)
-        if added:
-            reply, trailer = reply + ((self._call_ending or added) if "tool_calls" in message else added), ""
+        if self.adds_end:
+            reply, trailer = reply + (self.call_end if "tool_calls" in message else self.end), ""
 
         calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
-        if not all(_shows(reply, name) for name in calls) or (
-            len(calls) > 1 and reply.count(calls[0]) < calls.count(calls[0])
-        ):
+        repeats = calls.count(calls[0]) if len(calls) > 1 else 0
+        if not all(_shows(reply, name) for name in calls) or (repeats and reply.count(calls[0]) < repeats):
             raise BadRecord("the chat template leaves out one of a reply's tool calls")
         if not (calls or answer.strip()):
             notes.add("a reply is empty, and teaches the model to stop at once")
@@ -496,10 +516,9 @@ class Template:
         _, found_too, answered = self._render([*pinned, messages[-1]], tools).rpartition(pin)
         if not (found and found_too):
             raise BadRecord("the chat template leaves out the message before a reply, so the reply can't be placed")
-        shared = len(self._shared(asked, answered))
+        shared = len(self.shared(asked, answered))
         opening, reply = asked[shared:], answered[shared:]  # opening: what only inference has, such as <think>
-        opens_reasoning = opening.strip() in self._thought_marks[0]
-        if thought and opening.strip() and not opens_reasoning and _shows(reply, thought):
+        if thought and opening.strip() not in ("", *self.thought_openers) and _shows(reply, thought):
             notes.add(_THINKING_OFF)
             return prompt.removesuffix(opening), reply
         return prompt, reply
@@ -510,7 +529,17 @@ class Template:
         """The last message as a model would write it, without the token that stops it."""
         messages, tools = self._prepare(chat, None, notes)
         text = self._turn(messages, tools, notes)[1]
-        return next((text.removesuffix(stop) for stop in self._stops if text.endswith(stop)), text)
+        return next((text.removesuffix(stop) for stop in self.stops if text.endswith(stop)), text)
+
+    def after_calls(self, calls: list[Message], results: list[Message], tools: Tools) -> list[int]:
+        """The tokens between the one that ends these calls and the next reply. The calls are not rendered again."""
+        marked = [*calls[:-1], calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"key": "QQmark"}}}]
+        chat = Chat([_ASK, _CALLS | {"tool_calls": marked}, *results], list(tools))
+        rest = self.for_chat(chat).prompt(chat, None, set()).partition("QQmark")[2]
+        ids, stops = self.encoder.encode([rest], [None])[0].tolist(), self.stop_token_ids()
+        if not (ends := [at for at, token in enumerate(ids) if token in stops]):
+            raise BadRecord("the chat template puts no end token after a call")
+        return ids[ends[0] + 1 :]
 
     def _probe_reply(self, message: Message) -> str:
         tools = _TOOLS if self.needs_tools or "tool_calls" in message else []
@@ -522,10 +551,10 @@ class Template:
     def _hidden_ids(self) -> set[int]:
         """The special tokens that are no part of a reply's markup."""
         replies = " ".join(map(self._probe_reply, [_REPLY, _REASONED, _CALLS]))
-        markup = {*self.spelled.findall(replies), *self._own_tokens, "<think>", "</think>"}
+        markup = {*self.spelled.findall(replies), *self.own_tokens, "<think>", "</think>"}
         shown = markup if self.encoder.tokenizer.chat_template else set()  # as decoding.decode has it
         hidden = {self.encoder.added[token] for token in self.encoder.special - shown}
-        return hidden & self._working_tool_use._hidden_ids if self._working_tool_use else hidden
+        return hidden.intersection(*(sibling._hidden_ids for sibling in self.siblings))
 
     def decode(self, ids: Iterable[int]) -> str:
         """With the tokens that mark reasoning and tool calls, and without other special tokens."""
@@ -559,15 +588,12 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
+def is_supervised(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
+
+
 def _has_tools(messages: list[Message], tools: Tools) -> bool:
     return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-
-
-def _with_aliases(message: Message) -> Message:
-    """Templates differ in what they call the reasoning."""
-    if "reasoning_content" not in message:
-        return message
-    return message | dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"])
 
 
 def _thought_and_answer(message: Message) -> tuple[str, str]:
@@ -577,17 +603,17 @@ def _thought_and_answer(message: Message) -> tuple[str, str]:
 
 def _shows(text: str, part: str) -> bool:
     """Trimming it, or quoting it as JSON, is the template's right."""
-    return part.strip() in text or _json(part.strip())[1:-1] in text
+    return part.strip() in text or json.dumps(part.strip(), ensure_ascii=False)[1:-1] in text
 
 
 def _note_losses(messages: list[Message], text: str, notes: set[str]) -> None:
+    at = 0  # a part is nearly always just after the one before, so that a long text is searched once
     for message in messages:
         thought, answer = _thought_and_answer(message)
-        if "input_at" not in message and not _shows(text, answer):
-            notes.add(f"the template leaves out or rewrites {message['role']} messages")
-        if not _shows(text, thought):
-            notes.add("the template leaves out earlier reasoning")
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        parts = {"the template leaves out earlier reasoning": thought}
+        parts[f"the template leaves out or rewrites {message['role']} messages"] = answer * ("input_at" not in message)
+        for note in (note for note in parts if note not in notes):
+            if (found := text.find(parts[note].strip(), at)) >= 0:
+                at = found
+            elif not _shows(text, parts[note]):
+                notes.add(note)

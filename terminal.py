@@ -1,11 +1,15 @@
 """What generate.py shows and asks on a terminal: text as it is written, diffusion's live view, and the chat's input."""
 
 import contextlib
+import io
+import math
 import os
 import re
 import shutil
 import sys
 import textwrap
+import threading
+import time
 from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
@@ -17,8 +21,25 @@ _CLEAR_BELOW = "\033[J"
 
 
 def progress_bar(total: int) -> tqdm:
+    """On a terminal a bar. In a log, a line at the start, every 20 seconds, and at the end."""
     wanted = total > 1 and os.environ.get("RANK", "0") == "0"
-    return tqdm(total=total, unit="prompt", leave=False, disable=None if wanted else True)  # None: on a terminal
+    return _Logged(total) if wanted and not sys.stderr.isatty() else tqdm(total=total, leave=False, disable=not wanted)
+
+
+class _Logged(tqdm):
+    def __init__(self, total: int) -> None:
+        line = "{n:,} of {total:,} completions after {elapsed}"
+        unseen = io.StringIO()  # on stderr, tqdm would erase and redraw it around every note
+        super().__init__(total=total, file=unseen, bar_format=line, mininterval=math.inf, leave=False, disable=False)
+        threading.Thread(target=self.keep_logging, daemon=True).start()  # no reply may end for minutes
+
+    def keep_logging(self) -> None:
+        while not self.disable:  # until it is closed
+            time.sleep(20)
+            self.refresh()
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        print(self, file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:

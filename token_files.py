@@ -12,7 +12,6 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,9 +20,7 @@ from cli import UserError
 from data_arguments import SPLITS, DataArguments
 from packing import Row, Rows, mix
 from records import refuse_pointer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from tokenizing import Tokenizer
 
 __all__ = ["check_ids", "is_token_file", "open_token_files", "scan_ids"]
 
@@ -53,7 +50,7 @@ def open_token_files(
     files: dict[str, list[Path]],
     source: int,
     args: DataArguments,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     row_size: int,
     vocab_size: int,
 ) -> dict[str, Rows]:
@@ -68,7 +65,8 @@ def open_token_files(
     scan_ids([(str(file.path), functools.partial(_read_block, file, at)) for file, at in blocks], vocab_size)
 
     # As in Megatron, splits are contiguous: ranges of documents where there is an index, else of tokens.
-    ranges: dict[str, list[tuple[_File, int, int]]] = {split: [] for split in SPLITS}
+    parts: dict[str, list[Rows]] = {split: [] for split in SPLITS}
+    left = {split: args.max_samples(split) or 2**62 for split in SPLITS}
     for split, members in opened.items():
         sizes = [file.count if file.documents is None else len(file.documents) - 1 for file in members]
         shares = args.shares() if split == "train" else [float(name == split) for name in SPLITS]
@@ -76,18 +74,11 @@ def open_token_files(
         for file, size, before in zip(members, sizes, itertools.accumulate([0, *sizes]), strict=False):
             own_cuts = [min(max(cut - before, 0), size) for cut in cuts]
             for name, (a, b) in zip(SPLITS, itertools.pairwise(own_cuts), strict=True):
-                ranges[name].append((file, a, b))
-    splits = {}
-    for split, spans in ranges.items():
-        parts, left = [], args.max_samples(split) or 2**62
-        for file, a, b in spans:
-            b = min(b, a + left * (row_size if file.documents is None else 1))
-            if a < b and len(rows := _rows(file, a, b, source, row_size, vocab_size)):
-                parts.append(rows)
-                left -= rows.examples
-        if parts:
-            splits[split] = mix(parts)[0]
-    return splits
+                b = min(b, a + left[name] * (row_size if file.documents is None else 1))
+                if a < b and len(rows := _rows(file, a, b, source, row_size, vocab_size)):
+                    parts[name].append(rows)
+                    left[name] -= rows.examples
+    return {split: mix(found)[0] for split, found in parts.items() if found}
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, where: str) -> None:
@@ -105,18 +96,15 @@ def scan_ids(blocks: Sequence[tuple[str, Callable[[], np.ndarray]]], vocab_size:
     deadline = time.monotonic() + _SCAN_SECONDS
     for done, (where, read) in enumerate([*blocks[:1], *blocks[1:][-1:], *middle]):
         if done >= _ALWAYS_SCANNED and time.monotonic() > deadline:
-            cli.notice(
-                f"{done / len(blocks):.0%} of the token ids were checked; the rest are checked as they are read."
-            )
+            cli.notice(f"{done / len(blocks):.0%} of the token ids were checked; the rest will be as they are read.")
             return
         check_ids(read(), vocab_size, where)
 
 
 def _read_block(file: _File, at: int, count: int = _BLOCK) -> np.ndarray:
     """Read, not mapped, so that a scan doesn't count as the process's memory."""
-    return np.fromfile(
-        file.path, file.dtype, min(count, file.count - at), offset=file.header + at * file.dtype.itemsize
-    )
+    offset = file.header + at * file.dtype.itemsize
+    return np.fromfile(file.path, file.dtype, min(count, file.count - at), offset=offset)
 
 
 @functools.lru_cache(64)  # each map holds a descriptor, and a corpus may have thousands of shards
@@ -124,7 +112,7 @@ def _map(file: _File) -> np.ndarray:
     return np.memmap(file.path, file.dtype, "r", file.header, (file.count,)).view(np.ndarray)
 
 
-def _open(path: Path, args: DataArguments, tokenizer: "PreTrainedTokenizerBase") -> _File:
+def _open(path: Path, args: DataArguments, tokenizer: Tokenizer) -> _File:
     try:
         size = path.stat().st_size
         with path.open("rb") as stream:

@@ -4,12 +4,13 @@ An example is one int32 array, in which an unsupervised token is stored as ~id, 
 """
 
 import bisect
+import copy
 import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,12 +18,13 @@ from numpy.typing import ArrayLike
 from cli import UserError
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+    import tokenizers
     from transformers import PreTrainedTokenizerBase
 
 __all__ = ["ESCAPE", "Encoder", "Span", "mark", "unmark", "vocabulary_digest"]
 
 Span = tuple[int, int]
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # quoted, since importing transformers takes seconds
 # Pairs of Unicode noncharacters, which no text holds. Both are removed on the way to tokens.
 ESCAPE = "\ufdd0\ufdee"  # put inside a control token's spelling, so that neither template nor tokenizer sees it
 _CUT = "\ufdd1\ufdef"  # no token may cross it
@@ -39,7 +41,7 @@ def unmark(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(tokens < 0, ~tokens, tokens), np.where(tokens < 0, -100, tokens)
 
 
-def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase", size: int) -> str:
+def vocabulary_digest(tokenizer: Tokenizer, size: int) -> str:
     """What the first `size` ids mean. Tokens that are added later don't change it."""
     entries = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
@@ -48,7 +50,7 @@ def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase", size: int) -> str:
 class Encoder:
     """A tokenizer that adds nothing by itself, and honours the two marks above."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         self.special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -61,37 +63,29 @@ class Encoder:
         self.unknown = None if tokenizer.unk_token_id in (self.end, tokenizer.bos_token_id) else tokenizer.unk_token_id
 
     @functools.cached_property
-    def plain(self) -> "Tokenizer | None":
-        return self._backend(marks=False) if hasattr(self.tokenizer, "backend_tokenizer") else None
+    def plain(self) -> "tokenizers.Tokenizer | None":
+        if backend := copy.deepcopy(getattr(self.tokenizer, "backend_tokenizer", None)):
+            backend.no_padding()
+            backend.no_truncation()
+            backend.post_processor = None  # it would trim the spaces off offsets
+        return backend
+
+    @functools.cached_property
+    def _marked(self) -> "tokenizers.Tokenizer":
+        """Added tokens are matched before the normalizer runs, so it mends a broken spelling too late for them."""
+        plain = cast("tokenizers.Tokenizer", self.plain)
+        config = json.loads(plain.to_str())
+        mended = "" if config["model"]["type"] == "BPE" else _CUT  # the others would find the token whole
+        mend = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": mended}
+        cut = {"type": "Split", "pattern": {"String": _CUT}, "behavior": "Removed", "invert": False}
+        for stage, steps, first in [("normalizer", "normalizers", mend), ("pre_tokenizer", "pretokenizers", cut)]:
+            config[stage] = {"type": "Sequence", steps: [step for step in (first, config[stage]) if step]}
+        config["added_tokens"] = [token | {"normalized": False} for token in config["added_tokens"]]
+        return plain.from_str(json.dumps(config))
 
     def lacks_start(self, ids: np.ndarray) -> bool:
         """Whether a text's tokens still need BOS. With --split_special_tokens false, it may spell its own."""
         return unmark(ids[: len(self.start)])[0].tolist() != self.start
-
-    def _backend(self, marks: bool) -> "Tokenizer":
-        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-
-        backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        backend.no_padding()
-        backend.no_truncation()
-        backend.post_processor = None  # it would trim the spaces off offsets
-        if marks:  # added tokens are matched before the normalizer runs, so a broken spelling is mended too late
-            mended = "" if isinstance(backend.model, models.BPE) else _CUT  # the others would find the token whole
-            backend.normalizer = normalizers.Sequence(
-                [normalizers.Replace(ESCAPE, mended), *([backend.normalizer] if backend.normalizer else [])]
-            )
-            backend.pre_tokenizer = pre_tokenizers.Sequence(
-                [pre_tokenizers.Split(_CUT, "removed"), *([backend.pre_tokenizer] if backend.pre_tokenizer else [])]
-            )
-            config = json.loads(backend.to_str())
-            for token in config["added_tokens"]:
-                token["normalized"] = False
-            backend = Tokenizer.from_str(json.dumps(config))
-        return backend
-
-    @functools.cached_property
-    def _marked(self) -> "Tokenizer":
-        return self._backend(marks=True)
 
     def encode(self, texts: list[str], spans: list[list[Span] | None]) -> list[np.ndarray]:
         """Each text is tokenized once, whole. With None for its spans, all of it is supervised."""
@@ -101,9 +95,7 @@ class Encoder:
         examples = []
         for text, span, encoding in zip(texts, spans, encode(texts, add_special_tokens=False), strict=True):
             tokens, crossed = _supervise(encoding, span)
-            if crossed or ESCAPE in text:
-                tokens = self._encode_marked(text, span)
-            examples.append(tokens)
+            examples.append(self._encode_marked(text, span) if crossed or ESCAPE in text else tokens)
         return examples
 
     def _encode_marked(self, text: str, spans: list[Span] | None) -> np.ndarray:
@@ -134,7 +126,7 @@ class Encoder:
         return text if len(encoding) <= limit else text[: encoding.offsets[limit][0]]
 
 
-def _supervise(encoding: "Encoding", spans: list[Span] | None) -> tuple[np.ndarray, list[int]]:
+def _supervise(encoding: "tokenizers.Encoding", spans: list[Span] | None) -> tuple[np.ndarray, list[int]]:
     """The tokens, and those edges of spans that fall inside a token."""
     tokens, crossed = np.array(encoding.ids, dtype=np.int32), []
     if spans is None:

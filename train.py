@@ -36,7 +36,7 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     lora_rank: int = 16  # the adapter's rank
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
@@ -44,13 +44,16 @@ class Args(TrainingArguments, DataArguments):
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
     block_diag_attn: bool = True  # false lets a row's examples see each other, as in classic pretraining
-    share_prefixes: bool = True  # compute once what a pass's examples start with, where that is exact
+    share_prefixes: bool = True  # compute once what a micro-batch's examples start with, where that is exact
     tensor_parallel: int = 1  # split each layer over this many processes
     pipeline_parallel: int = 1  # split the stack of layers into this many stages
+    context_parallel: int = field(default=1, kw_only=True)  # split each row's tokens over this many processes
+
+    script = "train.py"  # a copy that keeps this line resumes this script's runs
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "tensor_parallel", "pipeline_parallel")
+        self.at_least(1, "tensor_parallel", "pipeline_parallel", "context_parallel")
 
 
 if __name__ == "__main__":
@@ -65,13 +68,10 @@ import evaluation
 import losses
 import measure
 import model_parallel
-import models
 import optimization
 import parallel
 import planning
 import runs
-import speedups
-import vocabulary
 from nets import Batch, Net
 
 __all__ = ["Args", "build_optimizer", "main", "token_loss", "train"]
@@ -82,8 +82,9 @@ def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
-def build_optimizer(net: Net, args: Args) -> torch.optim.Optimizer:
-    groups = optimization.parameter_groups(net, args.learning_rate, args.weight_decay)
+def build_optimizer(net: Net, args: TrainingArguments, rates: dict[str, float] | None = None) -> torch.optim.Optimizer:
+    """`rates` gives some modules a peak learning rate of their own."""
+    groups = optimization.parameter_groups(net, args.learning_rate, args.weight_decay, rates)
     if args.optim == "sgd":
         return torch.optim.SGD(groups)
     if args.optim == "adafactor":  # it looks across a matrix, so it can't run on shards
@@ -92,6 +93,8 @@ def build_optimizer(net: Net, args: Args) -> torch.optim.Optimizer:
     betas = (args.adam_beta1, args.adam_beta2)
     if args.optim == "adamw_8bit":
         return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
+    if args.optim == "muon":
+        return optimization.Muon(net, groups, betas, args.adam_epsilon)
     return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
@@ -100,7 +103,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     net, world = run.net, run.world
     run.seed_dropout(number)
     optimization.clear_gradients(net, world)
-    # Each pass adds its summed loss over the whole step's count, so how the step is cut up
+    # Each micro-batch adds its summed loss over the whole step's count, so how the step is cut up
     # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
     weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
     if world.pipeline > 1:
@@ -151,30 +154,10 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with (
-        parallel.launch(args, args.tensor_parallel, args.pipeline_parallel) as world,
-        runs.guarded(args, world) as stack,
-    ):
-        # The data, the model and its loss. The weights are still in their files.
-        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
-        data = runs.load_data(args, config, tokenizer)
-        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
+    with planning.open_run(args, args.tensor_parallel, args.pipeline_parallel, args.context_parallel) as setup:
+        model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)
-        speedups.pack_attention(net, args, world, data.max_seq_length)
-        run, flops = runs.Run(args, world, stack, net, data), measure.Flops.of(model)
-
-        # FSDP: each process loads its own part of the weights.
-        if not args.dry_run:
-            initial = models.initial_weights(model, args.seed)  # for --from_scratch
-            parallel.shard(net, world, args, initial, model_parallel.split)
-            speedups.check_packing(net, world, args)
-
-        # How a step is computed. None of this changes a result.
-        batcher = speedups.causal_batcher(net, world, args, args.block_diag_attn, args.share_prefixes)
-        planning.compile_if_it_pays(run)
-        planning.fit_pass_to_memory(run, batcher, forward_backward)
-        planning.print_plan(run, batcher)
+        run, batcher = setup.prepare(net, forward_backward)  # pack, shard, compile, fit the memory, print the plan
         if args.dry_run:
             return {}
 
@@ -183,7 +166,7 @@ def main(args: Args) -> dict[str, float]:
 
         if args.eval_only:
             return run.score_only(score)
-        train(args, run, batcher, run.steps, flops)
+        train(args, run, batcher, run.steps, run.flops)
         return run.test_and_export(score)
 
 

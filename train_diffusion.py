@@ -47,16 +47,18 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArgumen
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
     exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
     pad_to_max_target_length: bool = field(default=False, init=False)  # follows from the objective
-    attention: Literal["auto", "flash", "varlen", "flex", "sdpa"] = "auto"  # the kernel
+    attention: Literal["auto", "flash", "varlen", "efficient", "flex", "sdpa"] = "auto"  # the kernel
     log_generated_texts: bool = True  # sample four examples at each evaluation, or else at each checkpoint
     num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [10])  # for those; scores use the most
     compute_eval_loss_with_simplex: bool = False  # also sample every evaluation example, and score its last simplex
+
+    script = "train_diffusion.py"  # a copy that keeps this line resumes this script's runs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,13 +75,12 @@ if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import batches
 import denoiser
 import diffusion_evaluation
-import models
+import families
 import objectives
 import optimization
 import parallel
@@ -87,10 +88,10 @@ import patches
 import planning
 import runs
 import sources
-import speedups
 import vocabulary
 from diffusion import derive_seed
 from objectives import Example
+from train import build_optimizer as build_plain_optimizer
 
 __all__ = ["Args", "build_optimizer", "main", "train"]
 
@@ -100,15 +101,7 @@ def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer
     rates = {"timestep_embed": rate if args.timestep_embed_lr is None else args.timestep_embed_lr, "time_warp": 1e-3}
     if net.settings.deepmind_conditional:  # its mask is d inputs of size 1, which would drown the tokens in a step
         rates["project_to_hidden_size"] = rate / net.model.config.hidden_size
-    groups = optimization.parameter_groups(net, rate, args.weight_decay, rates)
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups)
-    if args.optim == "adafactor":
-        return optimization.OnWholeTensors(transformers.Adafactor, groups, scale_parameter=False, relative_step=False)
-    betas = (args.adam_beta1, args.adam_beta2)
-    if args.optim == "adamw_8bit":
-        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
-    return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
+    return build_plain_optimizer(net, args, rates)
 
 
 def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: int) -> torch.Tensor:
@@ -116,7 +109,7 @@ def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: i
     net, world = run.net, run.world
     run.seed_dropout(number)
     optimization.clear_gradients(net, world)
-    # Each pass adds its summed loss over the whole step's count, so how the step is cut up
+    # Each micro-batch adds its summed loss over the whole step's count, so how the step is cut up
     # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
     weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
     # One coin for the whole step: under FSDP, all processes must run the layers equally often.
@@ -168,7 +161,7 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
 
 def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
-    if hasattr(config, "masked_diffusion"):
+    if families.kind(config) == "masked":
         raise cli.UserError(f"{args.model} is a masked diffusion model. Train it further with train_masked.py.")
     stored, shifted = read_settings(config), denoiser.is_shifted(config)
     grows = store_settings(config, args).resize_position_embeddings != "none"
@@ -218,28 +211,17 @@ def _describe(args: Args, data: sources.Data, net: denoiser.Denoiser) -> str:
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with parallel.launch(args, float64=True) as world, runs.guarded(args, world) as stack:
-        # The data, and the model with diffusion's own modules. The weights are still in their files.
-        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-        data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
-        opening, stops = denoiser.opening(config, args.max_seq_length or 0), data.stop_token_ids
-        planning.refuse_what_cannot_fit(args, world, config, tokenizer, **opening)
-        model = models.load_model(args, config, tokenizer, stops, rows=data.splits.get("train"), **opening)
+    with planning.open_run(args, float64=True) as setup:
+        world, config, tokenizer = setup.world, setup.config, setup.tokenizer
+        data = setup.data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
+        model = setup.load_model(**denoiser.opening(config, args.max_seq_length or 0))  # with diffusion's own modules
         _check_data(args, data, model.config)
-        net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, stops))
-        speedups.pack_attention(net, args, world, data.max_seq_length)
-        run = runs.Run(args, world, stack, net, data, **opening)
 
-        # FSDP: each process loads its own part of the weights.
-        if not args.dry_run:
-            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
-            speedups.check_packing(net, world, args, collate=net.plain_examples)
-
-        # How a step is computed. None of this changes a result.
+        net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, data.stop_token_ids))
         masker = objectives.Masker(args, net.specials, denoiser.is_shifted(config), world.data_size, world.data_rank)
-        planning.compile_if_it_pays(run)
-        planning.fit_pass_to_memory(run, masker, forward_backward)
-        planning.print_plan(run, masker, diffusion=_describe(args, data, net))
+        run, _ = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+            net, forward_backward, lambda _: masker, check_rows=net.plain_examples, diffusion=_describe(args, data, net)
+        )
         if args.dry_run:
             return {}
 

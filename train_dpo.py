@@ -13,7 +13,6 @@ The same command again resumes a run that was stopped.
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, cast
 
 import cli
@@ -42,24 +41,33 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
-    share_prefixes: bool = True  # compute a prompt once, for all of a pass's examples that start with it
+    share_prefixes: bool = True  # compute a prompt once, for all of a micro-batch's examples that start with it
+    label_smoothing: float = field(default=0.0, kw_only=True)  # sigmoid, simpo: the chance that a pair is mislabelled
+    desirable_weight: float = field(default=1.0, kw_only=True)  # kto: weighs the loss of each chosen reply
+    undesirable_weight: float = field(default=1.0, kw_only=True)  # kto: and of each rejected one
+    context_parallel: int = field(default=1, kw_only=True)  # split each row's tokens over this many processes
 
+    script = "train_dpo.py"  # a copy that keeps this line resumes this script's runs
     preference = True  # how the records are read
 
     def __post_init__(self) -> None:
         if self.learning_rate is None:
-            adapter = self.use_lora or Path(str(self.model), "adapter_config.json").is_file()
-            self.learning_rate = 1e-5 if adapter else 1e-6
+            self.learning_rate = 1e-5 if self.trains_adapter else 1e-6
         super().__post_init__()
+        self.at_least(1, "context_parallel")
         self.needs_pairs = self.loss_type != "kto"
-        self.at_least(0, "sft_weight")
+        self.at_least(0, "sft_weight", "desirable_weight", "undesirable_weight")
+        if not 0 <= self.label_smoothing < 0.5:
+            raise cli.UserError("--label_smoothing must be at least 0 and below 0.5.")
         if self.beta <= 0:
             raise cli.UserError("--beta must be above 0.")
         unused = self.changed("metrics", "lora_dropout")
         unused += [] if self.loss_type == "simpo" else self.changed("simpo_gamma")
+        unused += [] if self.loss_type in ("sigmoid", "simpo") else self.changed("label_smoothing")
+        unused += [] if self.loss_type == "kto" else self.changed("desirable_weight", "undesirable_weight")
         if unused := unused + ([] if self.has_reference else self.changed("ref_model")):
             raise cli.UserError(f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it.")
         if self.eval_only and self.has_reference and not self.ref_model:
@@ -85,14 +93,11 @@ from torch import Tensor
 
 import batches
 import measure
-import models
 import optimization
 import parallel
 import planning
 import preference
 import runs
-import speedups
-import vocabulary
 from nets import Batch
 from preference import Replies, Step
 from train import build_optimizer
@@ -111,19 +116,19 @@ def preference_loss(chosen: Replies, rejected: Replies, kl: float, args: Args) -
     good, bad = reward(chosen, args), reward(rejected, args)
     if args.loss_type == "ipo":
         return ((good / chosen.tokens - bad / rejected.tokens - 0.5) / args.beta) ** 2
-    if args.loss_type == "simpo":
-        return -F.logsigmoid(good - bad - args.simpo_gamma)
     if args.loss_type == "orpo":  # of the odds p / (1 - p), where log p is the mean over the reply's tokens
         log_p = (torch.stack([good, bad]) / args.beta).clamp(max=-1e-12)
         log_odds = log_p - torch.log(-torch.expm1(log_p))
         return -args.beta * F.logsigmoid(log_odds[0] - log_odds[1])
     if args.loss_type == "kto":
-        return torch.cat([args.beta * kl - good, bad - args.beta * kl]).sigmoid()
-    return -F.logsigmoid(good - bad)
+        desirable, undesirable = (args.beta * kl - good).sigmoid(), (bad - args.beta * kl).sigmoid()
+        return torch.cat([args.desirable_weight * desirable, args.undesirable_weight * undesirable])
+    margin = good - bad - (args.simpo_gamma if args.loss_type == "simpo" else 0)
+    return -(1 - args.label_smoothing) * F.logsigmoid(margin) - args.label_smoothing * F.logsigmoid(-margin)
 
 
 def one_pass(run: runs.Run, batch: Batch, step: Step, kl: float) -> Tensor:
-    """This pass's part of the step's loss. Each sum is over the whole step's count, so the cuts change nothing."""
+    """This micro-batch's part of the step's loss. It is divided by the whole step's count, so cuts change nothing."""
     args = cast(Args, run.args)
     with run.world.autocast():
         chosen, rejected = preference.replies(run.net, batch)
@@ -147,7 +152,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     optimization.clear_gradients(net, world)
     kl, step.tally = preference.estimate_kl(run, step), preference.Tally()
     loss = torch.zeros((), device=world.device)
-    for batch in step.batches:  # gradient accumulation; a pair is never in two passes
+    for batch in step.batches:  # gradient accumulation; a pair is never in two micro-batches
         run.stop_if_asked()
         parallel.sync_gradients(net, last=batch is step.batches[-1])
         part = one_pass(run, batch, step, kl)
@@ -166,7 +171,7 @@ def train(
     args: Args, run: runs.Run, batcher: preference.Batcher, reference: preference.Reference, flops: measure.Flops
 ) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
-    optimizer = build_optimizer(net, args)  # type: ignore[arg-type]
+    optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
     numbers = run.resume(optimizer, run.steps)
     reference.save()
@@ -197,35 +202,23 @@ def train(
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with parallel.launch(args) as world, runs.guarded(args, world) as stack:
-        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
-        data, kto = runs.load_data(args, config, tokenizer), args.loss_type == "kto"
-        preference.prepare(data, kto)
+    with planning.open_run(args, context=args.context_parallel) as setup:
+        kto = args.loss_type == "kto"
+        preference.prepare(setup.data, kto)
 
         # The reference is only ever a number for each example, so two models are never in memory.
-        reference = preference.Reference(args, world, data, kto)
+        reference = preference.Reference(args, setup.world, setup.data, kto)
         if args.ref_model:
             reference.use_model(args.ref_model)
+        setup.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}  # a resume keeps these
 
-        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
-        net = preference.LogProbs(model)
-        speedups.pack_attention(net, args, world, data.max_seq_length)
-        run, flops = runs.Run(args, world, stack, net, data), measure.Flops.of(model)
-        run.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}  # a resume keeps these
-
-        # FSDP: each process loads its own part of the weights.
-        if not args.dry_run:
-            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
-            speedups.check_packing(net, world, args)
-
-        # How a step is computed. None of this changes a result.
-        plain = speedups.causal_batcher(net, world, args, True, args.share_prefixes)
-        batcher = preference.Batcher.of(plain, kto, with_prompts=args.loss_type == "orpo")
-        planning.compile_if_it_pays(run)
-        planning.fit_pass_to_memory(run, batcher, forward_backward)
-        against = (args.ref_model or "the starting model") if args.has_reference else "none"
-        planning.print_plan(run, batcher, loss=f"{args.loss_type}, beta {args.beta:g}", reference=against)
+        run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+            preference.LogProbs(setup.load_model()),
+            forward_backward,
+            lambda plain: preference.Batcher.of(plain, kto, with_prompts=args.loss_type == "orpo"),
+            loss=f"{args.loss_type}, beta {args.beta:g}",
+            reference=(args.ref_model or "the starting model") if args.has_reference else "none",
+        )
         if args.dry_run:
             return {}
 
@@ -233,7 +226,7 @@ def main(args: Args) -> dict[str, float]:
             reference.use_start(run, batcher)
         if args.eval_only:
             return run.score_only(functools.partial(score, args, run, batcher))
-        train(args, run, batcher, reference, flops)
+        train(args, run, batcher, reference, run.flops)
         return run.test_and_export(functools.partial(score, args, run, batcher))
 
 

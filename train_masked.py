@@ -35,7 +35,7 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     eval_draws: int = 4  # masks for each held-out example; more give a steadier bound
@@ -44,6 +44,8 @@ class Args(TrainingArguments, DataArguments):
     exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
     pad_to_max_target_length: bool = field(default=False, init=False)  # true, unless --train_on is all
     num_inference_diffusion_steps: int = 10  # of the replies that --metrics scores
+
+    script = "train_masked.py"  # a copy that keeps this line resumes this script's runs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,14 +68,12 @@ import torch
 import batches
 import evaluation
 import masking
-import models
 import optimization
 import parallel
 import planning
 import runs
-import speedups
+import sampling
 import unmasking
-import vocabulary
 from nets import Batch
 from prompts import Prompt
 from train import build_optimizer, token_loss
@@ -122,9 +122,9 @@ def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict
     scores["eval_perplexity"] = math.exp(min(scores["eval_loss"], 700))
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
-        sampler = unmasking.Sampler(run.whole_model(), data.tokenizer, data.stop_token_ids)
+        sampler = unmasking.Sampler(run.net.model, data.tokenizer, data.stop_token_ids)
         length = args.generation_max_length if args.changed("generation_max_length") else None
-        with run.world.autocast():
+        with run.world.autocast(), sampling.whole_weights(run.net.model):
             return sampler.complete(prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length)
 
     if args.metrics:
@@ -134,7 +134,7 @@ def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict
 
 def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
-    optimizer = build_optimizer(net, args)  # type: ignore[arg-type]
+    optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
 
     def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
@@ -164,32 +164,19 @@ def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with parallel.launch(args) as world, runs.guarded(args, world) as stack:
-        # The config gets two-way attention, and the tokenizer a mask token. The weights are still in their files.
-        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-        settings = masking.configure(args, config, tokenizer)
-        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
-        data = runs.load_data(args, config, tokenizer)
-        masking.fill_with_end_tokens(data)
-        if args.metrics and not data.has_prompts:
+    with planning.open_run(args) as setup:
+        settings = masking.configure(args, setup.config, setup.tokenizer)  # two-way attention, and a mask token
+        masking.fill_with_end_tokens(setup.data)
+        if args.metrics and not setup.data.has_prompts:
             raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
-        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
-        net = masking.MaskedLoss(model, token_loss)
-        speedups.pack_attention(net, args, world, data.max_seq_length)
-        run = runs.Run(args, world, stack, net, data)
 
-        # FSDP: each process loads its own part of the weights.
-        if not args.dry_run:
-            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
-            speedups.check_packing(net, world, args)
-
-        # How a step is computed. None of this changes a result.
-        plain = speedups.causal_batcher(net, world, args, block_diag_attn=True, share_prefixes=False)
-        masker = masking.Masker(**vars(plain), settings=settings)
-        planning.compile_if_it_pays(run)
-        planning.fit_pass_to_memory(run, masker, forward_backward)
         reading = "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
-        planning.print_plan(run, masker, diffusion=f"masked by {tokenizer.mask_token}; {reading}")
+        run, masker = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+            masking.MaskedLoss(setup.load_model(), token_loss),
+            forward_backward,
+            lambda plain: masking.Masker(**vars(plain), settings=settings),
+            diffusion=f"masked by {setup.tokenizer.mask_token}; {reading}",
+        )
         if args.dry_run:
             return {}
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-import decoding
 import denoiser
+import sampling
 from diffusion_arguments import MaskedSettings, UnmaskingArguments
 from objectives import Example
 from prompts import Prompt
@@ -64,7 +64,7 @@ class Sampler:
         layout = Layout(self.tokenizer, self.specials, self.gap_marker, limit, gives_first=True)
         examples, infills = layout.examples(prompts, seeds, max_new_tokens or self.settings.max_target_length)
         texts = []
-        with decoding.on_stock_attention(self.model):
+        with sampling.on_stock_attention(self.model):
             for start in range(0, len(examples), batch_size):
                 batch = slice(start, start + batch_size)
                 texts += layout.decode(examples[batch], self._unmask(examples[batch], steps, watch), infills[batch])
@@ -121,10 +121,11 @@ class Sampler:
         """A token for each mask, and the probability that the model gives it."""
         logits = logits.float()
         logits[:, self.settings.mask_token_id] = -math.inf
-        decoding.check_finite(logits.amax(-1))
-        scores = decoding.draw(self.probabilities(logits), [generator] * len(logits)) if self.probabilities else logits
-        tokens = scores.argmax(-1, keepdim=True)
-        return tokens[:, 0].cpu().numpy(), logits.softmax(-1).gather(1, tokens)[:, 0].cpu().numpy()
+        sampling.check_finite(logits.amax(-1))
+        tokens = logits.argmax(-1)
+        if self.probabilities:
+            tokens = sampling.pick(self.probabilities(logits), torch.from_numpy(generator.random(len(logits))))
+        return tokens.cpu().numpy(), logits.softmax(-1).gather(1, tokens[:, None])[:, 0].cpu().numpy()
 
     def _draft(self, text: np.ndarray, places: np.ndarray) -> str:
         """From the first target on, with a block for each mask."""

@@ -61,6 +61,31 @@ def _flash_backward(grad, q, k, v, output, log_sum, cu_q, cu_k, max_q, max_k, dr
     )
 
 
+def _efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_sums=False, *, scale):
+    """(1, T, heads, dim), with as many heads of keys. Mask 2 is causal from the bottom right."""
+    assert len(q) == 1 and q.shape[2] == k.shape[2] and bias is None and not dropout and mask in (0, 2) and keeps_sums
+    options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
+    output, log_sum, *_ = _flash_forward(q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, 0.0, mask == 2, False, **options)
+    sums = torch.zeros(len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32)
+    for row, part in zip(sums, log_sum.split(cu_q.diff().tolist(), 1), strict=True):
+        row[:, : part.shape[1]] = part
+    return output[None].clone(), sums, torch.tensor(0), torch.tensor(0), max_q, max_k
+
+
+def _efficient_backward(grad, q, k, v, bias, output, cu_q, cu_k, max_q, max_k, sums, dropout, *rest, scale):
+    assert max_q <= q.shape[1] and max_k <= k.shape[1]
+    log_sum = torch.cat([row[:, :length] for row, length in zip(sums, cu_q.diff(), strict=True)], 1)
+    options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
+    operands = (grad[0], q[0], k[0], v[0], output[0], log_sum, cu_q, cu_k, max_q, max_k, 0.0, rest[2] == 2, [0], None)
+    return *(x[None].clone() for x in _flash_backward(*operands, **options)), torch.zeros(())
+
+
+def _copy_through_float(targets, sources, non_blocking=False):
+    """As on CUDA, where all of a half-precision type's NaNs come out as one."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source.float().where(~source.isnan(), torch.nan) if source.is_floating_point() else source)
+
+
 def _addmm_in_float32(total, a, b, out_dtype, *, beta=1, alpha=1, out):
     assert total.dtype == out_dtype == torch.float32 and a.dtype == b.dtype != torch.float32
     assert len(total) % 8 == 0, "the vocabulary is padded for the products"
@@ -75,7 +100,7 @@ class Card:
     @property
     def layers(self):
         """The graphs that have attention in them."""
-        names = ("varlen_attn", "_flash_attention_forward", "flex_attention", "seeded_sdpa")
+        names = ("varlen_attn", "_flash_attention_forward", "flex_attention", "seeded_kernel")
         return [graph for graph in self.graphs if any(name in graph.code for name in names)]
 
     def report(self):
@@ -84,10 +109,11 @@ class Card:
 
 
 @contextlib.contextmanager
-def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=None):
+def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=None, old=False):
     """`backend` traces as Inductor does, without the minutes in a C++ compiler.
 
-    `free` has each rank's bytes of memory. A measured pass takes token_bytes for each token, or a tenth checkpointed.
+    An `old` GPU has no flash attention. `free` has each rank's bytes of memory.
+    A measured pass takes token_bytes for each token, or a tenth checkpointed.
     """
     card, compile = Card(), torch.compile
     if not on:
@@ -114,13 +140,16 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
         patches._choose_kernel.cache_clear()
         stack.callback(patches._choose_kernel.cache_clear)
         patch(torch, "compile", lambda function, **options: compile(function, backend=counting, **options))
+        patch(torch, "_foreach_copy_", _copy_through_float)
         if kernels:
             aten = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
             aten.impl("_flash_attention_forward", _flash_forward, "CPU")
             aten.impl("_flash_attention_backward", _flash_backward, "CPU")
+            aten.impl("_efficient_attention_forward", _efficient_forward, "CPU")
+            aten.impl("_efficient_attention_backward", _efficient_backward, "CPU")
             aten.impl("addmm.dtype_out", _addmm_in_float32, "CPU")
             patch(flex_attention, "_validate_device", lambda *_: None)
-            patch(patches, "_fused_kernels_run_on", lambda *_: True)
+            patch(patches, "_runs_on", lambda name, *_: not old or name in ("efficient", "flex"))
             patch(losses, "_widens_products", lambda _: True)
             patch(planning, "_compiles_by_default", lambda _: True)
         if free:

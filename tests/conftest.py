@@ -10,6 +10,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or from vector code, which takes long to compile
+os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
 gc.set_threshold(100_000)  # torch and transformers are a million objects, and searching them for cycles is slow
 
 

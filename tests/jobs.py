@@ -79,7 +79,7 @@ def _logging_to(log, function, *args):
 
 
 def launch(folder, jobs, processes, nodes=1):
-    """Run each list of flags in turn. Returns each one's error message or None; with a card, each rank's report."""
+    """Run each list of flags in turn. Returns each one's error message or None; with `card`, each rank's report."""
     log, port = Path(folder, f"jobs-{processes}x{nodes}.log"), free_port()
     jobs, size = json.loads(json.dumps(jobs, default=str)), processes * nodes
     ranks = []

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import os
 
 import card  # noqa: F401
 
@@ -17,7 +18,10 @@ with contextlib.suppress(cli.UserError):
 
 import datasets  # noqa: F401
 import peft  # noqa: F401
+import transformers.models.llama.modeling_llama
+import transformers.optimization  # noqa: F401
 
+os.fsync = os.fstat
 progress._plot = lambda records, path: None
 parallel.init_device_mesh = functools.cache(parallel.init_device_mesh)  # each gloo group left over keeps polling
 gc.freeze()

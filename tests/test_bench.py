@@ -3,10 +3,11 @@
 import typing
 from concurrent.futures import ThreadPoolExecutor
 
+import gpu_report
 import jobs
 import pytest
 
-import bench_shapes
+import bench
 import bench_train
 
 pytestmark = pytest.mark.slow
@@ -18,10 +19,10 @@ TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 def tables(monkeypatch, capsys):
     """Run the benchmark in this process. Returns each table's rows."""
     pytest.importorskip("trl")
-    monkeypatch.setattr(bench_train, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(bench_train, "_matrix_rate", lambda _: 1e9)
-    monkeypatch.setattr(bench_shapes, "SMOLLM2", bench_shapes.SMOLLM2 | TINY)
-    for shape in bench_shapes.SHAPES.values():
+    monkeypatch.setattr(bench, "SMOLLM2", bench.SMOLLM2 | TINY)
+    for shape in bench.SHAPES.values():
         monkeypatch.setattr(shape, "config", shape.config | TINY)
 
     def run(*flags):
@@ -53,6 +54,18 @@ def test_one_command_gives_a_table_of_every_shape_beside_the_tuned_trl(tables):
     ("work", "length", "supervised"), [("chats", 520, 0.6), ("text", 2048, 1), ("tools", 750, 0.08)]
 )
 def test_generated_work_has_the_stated_lengths(work, length, supervised):
-    labels = [example["labels"] for example in bench_shapes.examples(work, 500_000, 2048, 99, seed=0)]
+    labels = [example["labels"] for example in bench.examples(work, 500_000, 2048, 99, seed=0)]
     flat = [label != -100 for example in labels for label in example]
     assert (len(flat) / len(labels), sum(flat) / len(flat)) == pytest.approx((length, supervised), rel=0.08)
+
+
+def test_a_rehearsal_of_make_gpu_runs_every_row_and_goes_on_past_a_failure(monkeypatch, capsys):
+    monkeypatch.setitem(gpu_report.PATHS, "broken", ("train", "llama", "chats", ["--lora_rank", 0]))
+    rows = {row.name: row for row in gpu_report.main(["--rehearse", "--seconds", "1500"])}
+    assert (
+        "--lora_rank" in rows.pop("broken").result
+        and "pip install flash-linear-attention" in rows.pop("a hybrid").result
+    )
+    assert [(row.name, row.result) for row in rows.values() if row.status != "ok"] == []
+    assert all("× TRL" in rows[f"{name}, ours"].result for name in gpu_report.GOALS)
+    assert capsys.readouterr().out.count("\n| ") == len(rows) + 4

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import math
+import os
 import re
 import typing
 from collections.abc import Callable
@@ -81,6 +82,14 @@ def test_a_mistake_ends_with_status_2_and_a_bug_with_its_traceback(monkeypatch, 
     assert capsys.readouterr().err == "error: no\n"
     with pytest.raises(ZeroDivisionError):
         cli.run(lambda args: 1 / 0, Args)
+
+
+def test_escape_codes_and_bytes_that_are_not_utf8_are_spelled_out(capsys):
+    text = "\x1b[2J\x9b\a\r" + os.fsdecode(b"caf\xe9") + "\n\t⟦é⟧"
+    shown = r"\x1b[2J\x9b\x07\rcaf\udce9" + "\n\t⟦é⟧"
+    cli.say(text)
+    cli.notice(text)
+    assert capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n") and str(cli.UserError(text)) == shown
 
 
 def test_help_shows_comments_choices_and_defaults(capsys):
@@ -190,7 +199,8 @@ def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
         return typing.get_type_hints(owner)[name], cli._default(item), item.init
 
     cls = importlib.import_module(script).Args
-    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base) if name != "_"]
+    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
+    pairs = [(base, name) for base, name in pairs if name in getattr(base, "__dataclass_fields__", ())]
     differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}
     assert differing == MEANT_TO_DIFFER.get(script, set())
     if issubclass(cls, DataArguments):

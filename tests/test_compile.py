@@ -1,6 +1,9 @@
 """The compiled path, on a CPU that passes for a GPU. The graphs are the ones that a card would get."""
 
 import dataclasses
+import re
+import subprocess
+import sys
 
 import card
 import jobs
@@ -14,6 +17,7 @@ from torch._inductor.compile_fx import compile_fx
 
 import losses
 import parallel
+import patches
 import planning
 import speedups
 from arguments import RunArguments
@@ -48,7 +52,7 @@ def test_a_whole_run_compiles_a_few_whole_layers(flags, tmp_path, monkeypatch, c
     with card.pretending(kernels=kernels) as gpu:
         jobs.run(*flags, *more, "--output_dir", tmp_path / "compiled")
     out, err = capsys.readouterr()
-    assert "layers     compiled" in out and "failed" not in err
+    assert "layers     compiled" in out and "failed" not in err and "wrong result" not in err
     jobs.assert_same_run(tmp_path / "compiled", tmp_path / "eager")
     same_weights(tmp_path / "compiled", tmp_path / "eager")
     # A layer, shared and not, in training and in evaluation; LoRA's first has no input gradient. And the loss twice.
@@ -109,10 +113,26 @@ def test_softcaps_and_experts_are_inside_the_layers_graph(family, changes, dtype
         gpu.graphs.clear()  # flex's trial
         assert tiny.error(loss_of(net, batcher, pairs), expected) < tolerance
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < tolerance
+    if attention == "flex" and torch.__version__ < "2.13":  # it ends the graph at a router that follows flex
+        assert operator in gpu.layers[0].code and gpu.report()["breaks"] == ["Unsupported method call"]
+        return
     assert not gpu.report()["breaks"] and len(gpu.graphs) == len(gpu.layers) + 1
     assert operator in gpu.layers[0].code
     # With flex, the first graph leaves a global of the `kernels` package changed, and so is compiled once more.
     assert len(gpu.layers) <= (2 if operator == "flex_attention" else 1)
+
+
+def test_on_an_old_gpu_the_memory_efficient_kernel_is_inside_the_graph():
+    """The window is longer than the examples at first, and then cuts some."""
+    with card.pretending(old=True) as gpu:
+        net, batcher = compiled_net(tiny.model("mistral", sliding_window=40, num_hidden_layers=1))
+        for lengths, graphs in [((17, 3, 26), 1), ((9, 20, 4, 4), 1), ((50, 6, 7), 1)]:
+            stock, pairs = tiny.model("mistral", sliding_window=40, num_hidden_layers=1), tiny.examples(lengths, 7)
+            net.zero_grad()
+            tiny.stock_loss(stock, pairs).backward()
+            loss_of(net, batcher, pairs)
+            assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5 and len(gpu.layers) == graphs
+    assert "'efficient'" in gpu.layers[0].code and not gpu.report()["breaks"]
 
 
 def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again():
@@ -169,6 +189,51 @@ def test_a_compiler_failure_is_reported_and_leaves_the_same_weights(flags, tmp_p
     (note,) = (line for line in capsys.readouterr().err.splitlines() if "compiling the layers failed" in line)
     assert "no compiler here" in note
     same_weights(tmp_path / "failed", tmp_path / "eager")
+
+
+@pytest.mark.parametrize(
+    ("fault", "more"),
+    [("gradient", []), ("gradient", ["--precision", "bf16", "--use_lora", "--lora_dropout", 0.1]), ("loss", [])],
+    ids=["gradient", "gradient in bf16 with dropout", "loss"],
+)
+def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
+    flags, tmp_path, monkeypatch, capsys, fault, more
+):
+    """As torch 2.11 could, the compiler loses the gradient of attention. Or it gets the values a tenth too large."""
+    run_kernel = patches._run_kernel
+
+    def faulty(*args):
+        output = run_kernel(*args)
+        if not torch.compiler.is_compiling():
+            return output
+        return output.detach() + 0 * output if fault == "gradient" else 1.1 * output
+
+    flags += [*more, "--max_steps", 2]
+    monkeypatch.setattr(patches, "_run_kernel", faulty)
+    with card.pretending(backend=lambda graph, inputs: graph):
+        jobs.run(*flags, "--compile", "false", "--output_dir", tmp_path / "eager")
+        jobs.run(*flags, "--compile", "--output_dir", tmp_path / "caught")
+    out, err = capsys.readouterr()
+    assert re.search(r"compiled code gave a wrong result here \(.* is off by", err) and "eager (compiled code" in out
+    same_weights(tmp_path / "caught", tmp_path / "eager")
+
+
+def test_no_private_name_of_torch_or_transformers_can_stop_a_run(flags, tmp_path):
+    """Each is looked up under another name, as if it had been renamed."""
+    flags += ["--model", tiny.save(tmp_path / "mixtral", "mixtral"), "--gradient_checkpointing", "--max_steps", 2]
+    flags += ["--precision", "bf16", "--max_grad_norm", 0.01]
+    jobs.run(*flags, "--output_dir", tmp_path / "known")
+    program = """
+import pkgutil, sys, torch, transformers
+find = pkgutil.resolve_name
+pkgutil.resolve_name = lambda path: find(path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename))
+import cli, compiling, train
+compiling.Compiler().enable()
+cli.run(train.main, train.Args)"""
+    command = [sys.executable, "-c", program, *map(str, flags), "--output_dir", tmp_path / "renamed"]
+    done = subprocess.run(command, env=jobs.ENV, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("this version lacks") == 11, done.stderr
+    jobs.assert_same_run(tmp_path / "renamed", tmp_path / "known", 2e-2)
 
 
 def test_an_error_that_is_not_the_compilers_is_raised(capsys):

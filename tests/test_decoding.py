@@ -107,6 +107,17 @@ def test_samples_depend_on_the_seed_and_the_index_alone():
     assert not set(complete(model, Ids(), prompts, seed=1, **options)) & set(samples)
 
 
+@pytest.mark.parametrize("seed", [0, 42, 2**40])
+def test_a_seed_gives_the_text_that_the_releases_gave(seed):
+    model, ids, generator = lively().eval(), list(PROMPTS[1]), np.random.default_rng([seed, 5])
+    for _ in range(6):
+        sums = model(torch.tensor([ids])).logits[0, -1].detach().softmax(-1).double().cumsum(0)
+        ids.append(int(torch.searchsorted(sums, generator.random() * sums[-1], right=True)))
+    assert complete(model, Ids(), PROMPTS[1:2], 6, temperature=1.0, seed=seed, indices=[5]) == Ids().batch_decode(
+        [ids[3:]]
+    )
+
+
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.5}])
 def test_samples_follow_the_distribution(options):
     model, count = tiny.model(), 3000
@@ -140,7 +151,7 @@ def test_beams_equal_stock_beam_search_on_each_prompt():
 def test_the_context_limit_is_each_prompts_own(capsys):
     model = lively("gpt2", max_position_embeddings=28)
     assert complete(model, Ids(), PROMPTS, 12) == [plain_greedy(model, p, min(12, 28 - len(p))) for p in PROMPTS]
-    assert "2 prompt(s) leave room for fewer than 12" in capsys.readouterr().err
+    assert "leave 2 of the prompts fewer than 12" in capsys.readouterr().err
     with pytest.raises(cli.UserError, match="Prompt 2 has 28 tokens"):
         complete(model, Ids(), [[7], [7] * 28])
 

@@ -1,5 +1,6 @@
 """Choosing the device, and whole runs on a GPU beside the CPU's."""
 
+import json
 import re
 from unittest import mock
 
@@ -74,7 +75,7 @@ def test_a_run_fits_a_capped_card(chats, tmp_path, capsys):
         jobs.run(*flags, "--output_dir", tmp_path / "capped")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    roomy, capped = map(int, re.findall(r"a pass +(\d+) row", capsys.readouterr().out))
+    roomy, capped = map(int, re.findall(r"of up to (\d+) row", capsys.readouterr().out))
     assert capped < roomy
     jobs.assert_same_run(tmp_path / "capped", tmp_path / "roomy", 5e-2)
 
@@ -88,4 +89,5 @@ def test_diffusion_learns_and_samples_on_a_gpu(chats, tmp_path, family):
     first, *_, last = jobs.records(tmp_path / "run")
     assert last["loss"] < 0.8 * first["loss"]
     jobs.run("--model", tmp_path / "run", "--prompt", "1 + 1?", "--output_file", tmp_path / "out", script="generate")
-    assert "completion" in (tmp_path / "out").read_text()
+    completion = json.loads((tmp_path / "out").read_text())["completion"]
+    assert sum(letter in "0123456789 yes" for letter in completion) > 0.8 * len(completion) > 0  # the replies' letters

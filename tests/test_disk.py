@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import jobs
 import pytest
@@ -158,6 +159,50 @@ def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
 
 
 @pytest.mark.slow
+def test_a_file_is_the_runs_only_while_it_is_as_written(flags, run):
+    for name in ("config.json", "model.safetensors", "metrics.jsonl", "args.json"):
+        written = (run / name).read_bytes()
+        (run / name).write_bytes(written[:-9] + b"X" + written[-8:])
+        with refused(run, f"{name} is in the way"):
+            jobs.run(*flags, "--output_dir", run, OVERWRITE)
+        (run / name).write_bytes(written)
+    mine = put(run, "README.md", "trace.json")
+    put(run, "checkpoint-1/README.md")
+    jobs.run(*flags, "--output_dir", run, OVERWRITE)
+    assert mine.items() < contents(run).items()
+    assert contents(next(run.glob("checkpoint-1.kept-*"))) == {"README.md": b"mine"}
+    put(run, "args.json")
+    jobs.run(*flags, "--output_dir", run, "--max_steps", 3)
+    assert [path.read_text() for path in run.glob("args.json.kept-*")] == ["mine"]
+
+
+@pytest.mark.slow
+def test_a_killed_run_knows_the_files_that_it_had_finished(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "seal_logs", lambda _: None)  # a kill leaves no time for that
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        jobs.run(*flags, "--output_dir", tmp_path)
+    put(tmp_path, "args.json")
+    with refused(tmp_path, "args.json is in the way"):
+        jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
+    (tmp_path / "args.json").unlink()
+    jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
+
+
+@pytest.mark.slow
+def test_every_refusal_comes_before_the_first_deletion(flags, run, monkeypatch):
+    pairs = write(Path("pairs.jsonl"), [{"question": "a", "chosen": "b", "rejected": "c"}])
+    for name in ("reference.json", "net.safetensors", "checkpoint-7", "checkpoint-8/tokenizer.json"):
+        put(run, name)
+        with refused(run, f"{name} is in the way"):
+            jobs.run(*flags[:2], "--data", pairs, *flags[4:], "--output_dir", run, OVERWRITE, script="train_dpo")
+        (run / name).unlink()
+    wandb = mock.Mock(Error=KeyError, **{"login.side_effect": KeyError, "setup.return_value.settings.mode": "online"})
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    with refused(run, "wandb login"):
+        jobs.run(*flags, "--output_dir", run, OVERWRITE, "--report_to", "wandb")
+
+
+@pytest.mark.slow
 def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run):
     shutil.copytree(run / "checkpoint-1", "project/checkpoint-1")
     put("project", "args.json", "metrics.jsonl")
@@ -198,6 +243,7 @@ def test_what_a_run_reads_is_not_overwritten(flags, run):
         ["--model", run / "lora", "--merge_lora"],
         ["--model", run / "lora/checkpoint-1"],
         ["--tokenizer_name", "run"],
+        ["--template", "run"],
         ["--tokenizer_name", run / "checkpoint-1"],
         ["--template", run / "chat_template.jinja"],
         ["--config", run / "args.json"],
@@ -210,6 +256,7 @@ def test_what_a_run_reads_is_not_overwritten(flags, run):
     # Neither a model above the folder nor a flag that happens to spell its name is at risk.
     jobs.run(*flags, "--model", run, "--output_dir", run / "lora", OVERWRITE, "--max_steps", 1)
     jobs.run(*flags, "--output_dir", run.rename("tulu"), "--template", "tulu", OVERWRITE, "--max_steps", 1)
+    jobs.run(*flags, "--output_dir", Path("tulu").rename("full"), "--sharding", "full", OVERWRITE, "--max_steps", 1)
 
 
 @pytest.mark.slow

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
+import sys
 
 import card
 import jobs
@@ -18,10 +21,10 @@ import families
 import losses
 import measure
 import model_parallel
+import packing_check
 import parallel
 import patches
 import speedups
-import twins
 from cli import UserError
 
 ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
@@ -166,8 +169,8 @@ def test_unequal_head_sizes_chunks_and_shared_keys_reach_the_fused_kernel(family
 
 def test_the_sdpa_operator_differentiates_sinks():
     x, sinks, bounds = torch.randn(9, 2, 8), torch.randn(2, requires_grad=True), torch.tensor([0, 4, 9]).int()
-    got = patches._sdpa_op(x, x, x, sinks, bounds, bounds, None, True, 1.0, None, None, 0.0)
-    expected = patches._sdpa(x, x, x, patches._Call(bounds, bounds, 5, 5, None, True, 1.0, None, None, 0.0, sinks))
+    call = patches._Call(bounds, bounds, 5, 5, None, True, 1.0, None, None, 0.0, sinks)
+    got, expected = patches._opaque("sdpa", x, x, x, call), patches._sdpa(x, x, x, call)
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), sinks) for output in (got, expected)))
 
 
@@ -181,6 +184,56 @@ def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, capl
         net, batcher = fast(build("gpt_oss"))
         assert net.attention.startswith("SDPA") and "differs from SDPA's" in caplog.text
         assert_as_stock(build("gpt_oss"), net, batcher, with_prefixes())
+
+
+def install_kernels(monkeypatch, model, obedient=("causal_conv1d_fn", "torch_chunk_gated_delta_rule")):
+    """Stand-ins for causal-conv1d and flash-linear-attention, which read the boundaries. Returns their calls."""
+    home, calls = sys.modules[type(model).__module__], []
+
+    def stand_in(name, stock):
+        @functools.wraps(stock)
+        def kernel(*args, seq_idx=None, cu_seqlens=None, **options):
+            edges, dim = cu_seqlens, 1
+            if name == "causal_conv1d_fn":
+                assert seq_idx is None or (seq_idx.dtype == torch.int32 and seq_idx.shape == (1, args[0].shape[2]))
+                edges, dim = seq_idx is None or [0, *seq_idx[0].bincount().cumsum(0)], 2
+            calls.append(name)
+            if edges is None or edges is True or name not in obedient:
+                return stock(*args, **options)
+
+            def part(x, start, stop):
+                whole = torch.is_tensor(x) and x.dim() > 2 and x.shape[dim] == edges[-1]
+                return x.narrow(dim, start, stop - start) if whole else x
+
+            cuts = [functools.partial(part, start=a, stop=b) for a, b in itertools.pairwise(edges)]
+            each = [stock(*map(cut, args), **{key: cut(x) for key, x in options.items()}) for cut in cuts]
+            return torch.cat(each, 2) if dim == 2 else (torch.cat([x[0] for x in each], 1), None)
+
+        return kernel
+
+    for name in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule"):
+        monkeypatch.setattr(home, name, stand_in(name, getattr(home, name)))
+    return calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "obedient",
+    [("causal_conv1d_fn", "torch_chunk_gated_delta_rule"), ("causal_conv1d_fn",), ("torch_chunk_gated_delta_rule",)],
+    ids=["both", "the state leaks", "the convolution leaks"],
+)
+def test_a_hybrids_mixers_run_packed_if_their_kernels_obey_the_boundaries(obedient, monkeypatch, capsys):
+    stock, packed = build("qwen3_5"), len(obedient) == 2
+    calls = install_kernels(monkeypatch, stock, obedient)
+    net, batcher = fast(build("qwen3_5"), size=3)
+    assert net.attention.endswith("packed" if packed else "example by example")
+    assert ("pip install flash-linear-attention causal-conv1d" in capsys.readouterr().err) != packed
+    for pairs in (tiny.examples(), with_prefixes()):
+        batch = assert_as_stock(stock, net, batcher, pairs).batches[0]
+        calls.clear()
+        net(batch)
+        mixers = sum(map(families.is_mixer, net.modules()))
+        assert len(calls) == 2 * mixers * (1 if packed else len(pairs))
 
 
 # ---------------------------------------------------------------- the twin
@@ -199,25 +252,32 @@ def real_size(family, **changes):
         ("llama4_text", {}, families, "_in_chunks", lambda bounds, size: bounds),
         ("llama4_text", {}, families._Temperature, "__call__", lambda self, query, positions: query),
         ("qwen3_moe", {"output_router_logits": True}, families, "router_weight", lambda model: 0.0),
-        ("lfm2", {"layer_types": ["full_attention"] * 31 + ["conv"]}, families, "_is_mixer", lambda module: False),
+        ("lfm2", {"layer_types": ["full_attention"] * 31 + ["conv"]}, families, "is_mixer", lambda module: False),
     ],
     ids=["window", "chunks", "temperature", "router loss", "the last layer"],
 )
 def test_the_twin_sees_what_a_short_probe_would_miss(family, changes, owner, name, fault, monkeypatch):
     model, state = real_size(family, **changes), torch.get_rng_state()
-    assert twins.how_to_pack(model, 2048) == families.Packing()
+    assert packing_check.how_to_pack(model, 2048) == families.Packing()
     assert torch.equal(torch.get_rng_state(), state)
     monkeypatch.setattr(owner, name, fault)
-    assert twins.how_to_pack(model, 2048) != families.Packing()
+    assert packing_check.how_to_pack(model, 2048) != families.Packing()
 
 
 @pytest.mark.slow
 def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
-    assert twins.how_to_pack(real_size("gpt_oss", initial_context_length=4096), 2048) == families.Packing()  # unread
-    assert "rel_extent may be a length" in twins.how_to_pack(real_size("inkling_text"), 2048)
-    assert "not exact" in twins.how_to_pack(real_size("mbart"), 1024)
-    monkeypatch.setattr(twins, "_MOST_NUMBERS", 1000)
-    assert "too large" in twins.how_to_pack(real_size("olmo2"), 2048)
+    assert (
+        packing_check.how_to_pack(real_size("gpt_oss", initial_context_length=4096), 2048) == families.Packing()
+    )  # unread
+    assert "rel_extent may be a length" in packing_check.how_to_pack(real_size("inkling_text"), 2048)
+    assert "not exact" in packing_check.how_to_pack(real_size("mbart"), 1024)
+    monkeypatch.setattr(packing_check, "_MOST_NUMBERS", 1000)
+    assert "too large" in packing_check.how_to_pack(real_size("olmo2"), 2048)
+
+
+@pytest.mark.parametrize("size", [5, 12, 47])
+def test_a_vocabulary_of_a_few_letters_is_packed(size):
+    assert packing_check.how_to_pack(real_size("olmo2", vocab_size=size, eos_token_id=2), 2048) == families.Packing()
 
 
 def test_a_head_that_is_followed_by_something_else_is_not_packed():

@@ -25,22 +25,30 @@ def blocks(language, page=PAGE):
     return re.findall(rf"```{language}\n(.*?)```", page, flags=re.DOTALL)
 
 
-def fork(heading, folder, monkeypatch):
-    """Write a copy of train.py with that section's diff applied. Returns the module's name."""
-    source, (diff,) = (
-        (jobs.ROOT / "train.py").read_text(),
-        blocks("diff", PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]),
-    )
-    added = re.findall(r"^\+.*", diff, flags=re.MULTILINE)
-    assert len(added) < 25 and not re.search(r"\._(?!_init__)", "".join(added))
+def patched(script, diff, name, folder, monkeypatch):
+    """Write a copy of the script with the diff applied. Returns the module's name."""
+    source = script.read_text()
     for hunk in diff.split("@@\n"):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    name = "fork_" + heading.split()[-1].lower()
-    (folder / f"{name}.py").write_text(source)
+    (folder / f"fork_{name}.py").write_text(source)
     monkeypatch.syspath_prepend(folder)
-    return name
+    return f"fork_{name}"
+
+
+def fork(heading, *where):
+    """train.py with the diff of that section of the page."""
+    (diff,) = blocks("diff", PAGE.split(f"## {heading}\n")[1].split("\n## ")[0])
+    added = re.findall(r"^\+.*", diff, flags=re.MULTILINE)
+    assert len(added) < 25 and not re.search(r"\._(?!_init__)", "".join(added))
+    return patched(jobs.ROOT / "train.py", diff, heading.split()[-1], *where)
+
+
+def released_fork(name, *where):
+    """A release's train.py, with a recipe from that release's page."""
+    folder = jobs.ROOT / "tests/released/1ae8065"
+    return patched(folder / "train.py", (folder / f"{name}.diff").read_text(), name, *where)
 
 
 @pytest.fixture
@@ -121,7 +129,46 @@ def test_a_weight_for_each_example(model_dir, chats, tmp_path, monkeypatch, more
     assert got == pytest.approx(plain_loop(pairs_of(rows), weighted), rel=1e-5)
 
 
-def test_distillation_from_a_larger_teacher(model_dir, chats, packed, tmp_path, monkeypatch):
+def test_examples_of_a_scripts_own(model_dir, chats, tmp_path, monkeypatch):
+    model, expected = tiny.model(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for number in range(1, 5):
+        texts = [" ".join(str(start - i) for i in range(start)) for start in range(number + 2, number + 12)]
+        parts = [
+            F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+            * torch.arange(1, len(ids))
+            / len(ids)
+            for ids in map(torch.tensor, tiny.tokenizer()(texts).input_ids)
+        ]
+        expected.append(torch.cat(parts).mean())
+        optimizer.zero_grad()
+        expected[-1].backward()
+        optimizer.step()
+    name, flags = fork("Examples of your own", tmp_path, monkeypatch), ["--model", model_dir, *chats, "--optim", "sgd"]
+    assert trained(name, flags, tmp_path) == pytest.approx(torch.stack(expected).tolist(), rel=1e-5)
+
+    # The check of compiled code runs the script's worst rows. The data's own would have no emphasis.
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    got = jobs.run(*flags, "--compile", "--max_steps", 1, "--output_dir", tmp_path / "checked", script=name)
+    assert got["loss"] == pytest.approx(expected[0].item(), rel=1e-5)
+
+
+def test_a_second_model(model_dir, chats, packed, tmp_path, monkeypatch):
+    reference = tiny.model("gemma2", hidden_size=64).eval()
+
+    def selective(number, ids, logits, scored, targets):
+        own, its = (
+            F.cross_entropy(x, targets, reduction="none") for x in (logits, reference(ids).logits[0, :-1][scored])
+        )
+        return own * (own > its)
+
+    flags = ["--model", model_dir, *chats, "--optim", "sgd"]
+    flags += ["--reference", tiny.save(tmp_path / "reference", "gemma2", hidden_size=64)]
+    got = trained(fork("A second model", tmp_path, monkeypatch), flags, tmp_path)
+    assert got == pytest.approx(plain_loop(pairs_of(packed), selective), rel=1e-5) and got[-1] > 0
+
+
+def test_the_released_recipe_for_distillation(model_dir, chats, packed, tmp_path, monkeypatch):
     teacher = tiny.model("gemma2", hidden_size=64).eval()
 
     def kl(number, ids, logits, scored, targets):
@@ -130,12 +177,12 @@ def test_distillation_from_a_larger_teacher(model_dir, chats, packed, tmp_path, 
 
     flags = ["--model", model_dir, *chats, "--optim", "sgd"]
     flags += ["--teacher", tiny.save(tmp_path / "teacher", "gemma2", hidden_size=64)]
-    got = trained(fork("Distillation", tmp_path, monkeypatch), flags, tmp_path)
+    got = trained(released_fork("distillation", tmp_path, monkeypatch), flags, tmp_path)
     assert got == pytest.approx(plain_loop(pairs_of(packed), kl), rel=1e-5)
     assert jobs.weights(tmp_path / "run").keys() == jobs.weights(model_dir).keys()  # the teacher is not saved
 
 
-def test_muon(model_dir, chats, packed, tmp_path, monkeypatch):
+def test_the_released_recipe_for_muon(model_dir, chats, packed, tmp_path, monkeypatch):
     def optimizers(model):
         matrices = [p for p in model.model.layers.parameters() if p.dim() == 2]
         rest = [p for p in model.parameters() if p not in set(matrices)]
@@ -145,7 +192,7 @@ def test_muon(model_dir, chats, packed, tmp_path, monkeypatch):
     def plain(number, ids, logits, scored, targets):
         return F.cross_entropy(logits, targets, reduction="none")
 
-    got = trained(fork("Muon", tmp_path, monkeypatch), ["--model", model_dir, *chats], tmp_path)
+    got = trained(released_fork("muon", tmp_path, monkeypatch), ["--model", model_dir, *chats], tmp_path)
     # Muon orthogonalises in bf16, which magnifies the last digit of a gradient.
     assert got == pytest.approx(plain_loop(pairs_of(packed), plain, optimizers), rel=2e-4)
 

@@ -1,10 +1,14 @@
 import io
+import itertools
 import json
 import os
-import subprocess
+import shutil
+import statistics
 import sys
+import types
 from pathlib import Path
 
+import datasets
 import jobs
 import pytest
 import tiny
@@ -14,9 +18,10 @@ from samples import chat
 from test_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, tokenizer_for
 
 import cli
-import decoding
 import generate
 import metrics
+import outputs
+import sampling
 import terminal
 
 QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
@@ -59,6 +64,19 @@ def data(tmp_path):
 
 
 @pytest.fixture
+def sampled(monkeypatch):
+    """The sampler's calls."""
+    calls, sample = [], sampling.sample
+
+    def spy(model, prompts, count, seeds, options):
+        calls.append(types.SimpleNamespace(model=model, prompts=prompts, options=options))
+        return sample(model, prompts, count, seeds, options)
+
+    monkeypatch.setattr(sampling, "sample", spy)
+    return calls
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "new" / "out.jsonl"
 
@@ -98,12 +116,28 @@ def test_a_file_is_answered_in_order_and_scored(model_dir, data, out, capsys):
     jsonl(data, [*lines(data)[:4], {"question": "Hi", "answer": ["no", replies[4]]}])
     run("--model", model_dir, "--data", data, "--output_file", out, "--metrics", "accuracy", "--batch_size", 2, *SHORT)
     references = [["0"], ["1"], ["2"], ["3"], ["no", replies[4]]]
-    assert lines(out) == [
-        {"prompt": prompt, "completion": reply, "references": answers}
-        for prompt, reply, answers in zip(QUESTIONS, replies, references, strict=True)
+    written = lines(out)
+    assert [line.pop("finish_reason") for line in written] == ["length"] * 5
+    assert written == [
+        {"prompt_index": n, "prompt": QUESTIONS[n], "completion": replies[n], "references": references[n]}
+        | {"messages": chat(QUESTIONS[n]), "scores": {"accuracy": n == 4}, **record}
+        for n, record in enumerate(lines(data))
     ]
-    assert lines(f"{out}.metrics.json")[0]["accuracy"] == 0.2
-    assert "0.2000" in capsys.readouterr().out
+    [saved], printed = lines(f"{out}.metrics.json"), capsys.readouterr()
+    assert saved.pop("seconds") > 0 and saved.pop("accuracy_stderr") == pytest.approx(0.2)
+    assert saved == {"model": model_dir, "data": [str(data)], "count": 5, "accuracy": 0.2, "accuracy_count": 5}
+    assert "0.2000 ± 0.2000  of 5" in printed.out
+    assert "0 of 5 completions" in printed.err and "5 of 5 completions" in printed.err and "\r" not in printed.err
+
+
+def test_only_a_file_of_completions_is_replaced(model_dir, data, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    training = jsonl(tmp_path / "train.jsonl", [{"prompt": "a", "reasoning": "hm", "completion": "b"}])
+    for path in (tmp_path / "pipe", training, tmp_path):
+        with pytest.raises(cli.UserError, match="did not write it"):
+            run("--model", model_dir, "--data", data, "--output_file", path, "--overwrite_output_file")
+    with pytest.raises(cli.UserError, match="not a file"):
+        run("--output_file", tmp_path / "pipe", "--metrics", "f1")
 
 
 def test_without_an_output_file_the_replies_are_printed(model_dir, data, capsys):
@@ -140,10 +174,14 @@ def test_scoring_again_needs_no_model_and_adds_to_the_scores(tmp_path, model_dir
     run("--output_file", out, "--metrics", "exact_match")
     run("--output_file", out, "--metrics", "repetition", "--model", model_dir)
     assert lines(out) == records
-    assert lines(f"{out}.metrics.json") == [{"exact_match": 0.5, "repetition": 0.5}]
+
+    def half(name):
+        return {"count": 2, name: 0.5, f"{name}_stderr": pytest.approx(0.5), f"{name}_count": 2}
+
+    assert lines(f"{out}.metrics.json") == [half("exact_match") | half("repetition")]
     os.utime(f"{out}.metrics.json", (0, 0))  # as if the completions had been edited since
     run("--output_file", out, "--metrics", "f1")
-    assert lines(f"{out}.metrics.json") == [{"f1": 0.5}]
+    assert lines(f"{out}.metrics.json") == [half("f1")]
 
 
 @pytest.mark.parametrize("line", ["{", "[1]", '{"prompt": "x"}', '{"completion": "x", "references": "x"}'])
@@ -202,6 +240,7 @@ def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
     greedy = texts()
     choices = [["--temperature", 1], ["--temperature", 1, "--seed", 1], ["--top_p", 0.5], ["--top_k", 3]]
     choices += [["--num_beams", 4], ["--stop_strings", greedy[0][1]], ["--max_new_tokens", 2]]
+    choices += [["--repetition_penalty", 0.1]]
     assert len({greedy, *(texts(*flags) for flags in choices)}) == 1 + len(choices)
 
 
@@ -223,16 +262,15 @@ def test_main_returns_the_scores(model_dir, diffusion_dir, data):
 
 
 @pytest.mark.parametrize("mode", ["prompt", "data", "chat"])
-def test_tools_reach_the_prompt(tmp_path, data, monkeypatch, mode):
-    folder, seen = tiny.save(tmp_path / "model"), []
+def test_tools_reach_the_prompt(tmp_path, data, monkeypatch, sampled, mode):
+    folder = tiny.save(tmp_path / "model", max_position_embeddings=1024)
     (tmp_path / "model/chat_template.jinja").write_text("{{ tools | tojson if tools }}" + TOOL_TEMPLATE)
     (tmp_path / "tools.json").write_text(json.dumps([TOOLS[0]["function"]], indent=1))
-    monkeypatch.setattr(decoding, "complete", lambda model, tokenizer, ids, **_: seen.extend(ids) or [""])
     monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n"))
     flags = {"prompt": ["--prompt", "Why?"], "data": ["--data", data, "--max_predict_samples", 1], "chat": []}
-    run("--model", folder, "--tools", tmp_path / "tools.json", *flags[mode])
+    run("--model", folder, "--tools", tmp_path / "tools.json", *flags[mode], *SHORT)
     stock = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
-    assert seen == [stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]]
+    assert sampled[0].prompts == [stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]]
 
 
 @pytest.mark.parametrize("text", [None, "", "{", "[1]", '[{"description": "no name"}]', '{"tools": []}'])
@@ -257,7 +295,8 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
         "--model", tmp_path / "base", *flags, "--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2,
         "--logging_steps", 120, "--output_dir", tmp_path / "run",
     )  # fmt: skip
-    assert jobs.records(tmp_path / "run", "validation")[-1]["eval_accuracy"] == 1
+    logged = jobs.records(tmp_path / "run", "validation")[-1]
+    assert (logged["eval_accuracy"], logged["eval_generations"]) == (1, 3)
     assert run("--model", tmp_path / "run", *flags, "--output_file", out)["accuracy"] == 1
     called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
     written = [(record.get("reasoning"), record["completion"]) for record in lines(out)]
@@ -266,12 +305,107 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
     run("--model", tmp_path / "run", "--prompt", "sky?", "--output_file", out, "--overwrite_output_file")
 
 
-def test_precision_reaches_the_model(model_dir, monkeypatch):
-    seen = []
-    monkeypatch.setattr(generate.decoding, "complete", lambda model, *_, **__: seen.append(model.dtype) or [""])
-    for precision in ("fp32", "bf16"):
-        run("--model", model_dir, "--prompt", "x", "--precision", precision)
-    assert seen == [torch.float32, torch.bfloat16]
+def test_precision_and_batch_size_reach_the_sampler(model_dir, data, sampled):
+    for flags in (["--precision", "fp32"], ["--precision", "bf16", "--batch_size", 8]):
+        run("--model", model_dir, "--data", data, *flags, *SHORT)
+    assert [(x.model.dtype, x.options.batch_size) for x in sampled] == [(torch.float32, None), (torch.bfloat16, 8)]
+
+
+def test_several_samples_start_with_the_one_and_have_pass_at_k(model_dir, data, out, tmp_path):
+    command = ["--model", model_dir, "--data", data, *SHORT, "--output_file"]
+    run(*command, tmp_path / "one", "--temperature", 1)
+    run(*command, out, "--num_return_sequences", 3)
+    texts = [line["completion"] for line in lines(out)]
+    assert texts[::3] == [line["completion"] for line in lines(tmp_path / "one")] and len(set(texts)) == 15
+    answers = [texts[:2], texts[3:4], ["none"], ["none"], ["none"]]
+    jsonl(data, [{"question": text, "answer": answer} for text, answer in zip(QUESTIONS, answers, strict=True)])
+    scores = run(*command, out, "--overwrite_output_file", "--num_return_sequences", 3, "--metrics", "accuracy")
+    expected = {"accuracy_pass@1": 3 / 15, "accuracy_pass@2": (1 + 2 / 3) / 5, "accuracy_pass@3": 2 / 5}
+    assert scores == pytest.approx(expected | {"accuracy": 3 / 15, "seconds": scores["seconds"]})
+    error = statistics.stdev([2 / 3, 1 / 3, 0, 0, 0]) / 5**0.5  # of five prompts, not of fifteen lines
+    assert lines(f"{out}.metrics.json")[0]["accuracy_stderr"] == pytest.approx(error)
+    assert run("--output_file", out, "--metrics", "exact_match")["exact_match_pass@3"] == 2 / 5
+    assert lines(out)[0]["scores"] == {"accuracy": 1, "exact_match": 1}
+
+
+def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
+    (tmp_path / "rewards.py").write_text("def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]")
+    asked = [[{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello", "Why?")], chat("2 + 2")]
+    data = jsonl(tmp_path / "data.jsonl", [{"prompt": x, "label": False, "reward": "theirs"} for x in asked])
+    flags = ["--model", model_dir, "--data", data, "--num_return_sequences", 6, *SHORT]
+    flags += ["--reward_funcs", f"{tmp_path}/rewards.py:even", "--reward_weights", 2]
+    scores = run(*flags, "--output_file", tmp_path / "all")
+    assert run(*flags, "--min_reward", 2, "--output_file", out)["reward"] == scores["reward"] == len(lines(out)) / 6
+    kept = lines(out)
+    assert kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2] and 0 < len(kept) < 12
+    assert (kept[0]["label"], kept[0]["data_reward"], kept[0]["scores"]) == (False, "theirs", {"rewards/even": 1})
+
+    jobs.run("--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data")
+    trained, tokenizer = [], tiny.tokenizer()
+    for row in datasets.load_from_disk(tmp_path / "packed")["train"]:
+        for end, length in zip(itertools.accumulate(row["seq_lengths"]), row["seq_lengths"], strict=True):
+            ids, labels = (row[key][end - length : end] for key in ("input_ids", "labels"))
+            start = [label == -100 for label in labels].index(False)
+            trained.append((ids[:start], tokenizer.decode(ids[start:], skip_special_tokens=True).strip()))
+    prompts = sampled[0].prompts[::6]
+    assert sorted(trained) == sorted((prompts[line["prompt_index"]], line["completion"].strip()) for line in kept)
+
+
+def test_a_stopped_job_goes_on_from_where_it_was(model_dir, data, out, tmp_path, monkeypatch, sampled):
+    command = ["--model", model_dir, "--data", data, "--num_return_sequences", 2, *SHORT, "--output_file"]
+    run(*command, tmp_path / "whole")
+    add, progress = outputs.Progress.add, out.with_name("out.jsonl.progress")
+
+    def add_then_stop(self, entry):
+        add(self, entry)
+        if progress.read_text().count("\n") == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(outputs.Progress, "add", add_then_stop)
+        run(*command, out)
+    progress.write_bytes(progress.read_bytes()[:-9])  # as a kill may leave it
+    for other in (["--seed", 1], ["--model", tiny.save(tmp_path / "other")], ["--max_predict_samples", 4]):
+        with pytest.raises(cli.UserError, match="3 completions of a stopped job"):
+            run(*command, out, *other)
+    (tmp_path / "rewards.py").write_text("def broken(**_): 1 / 0")
+    with pytest.raises(cli.UserError, match="broken failed"):
+        run(*command, out, "--batch_size", 2, "--reward_funcs", f"{tmp_path}/rewards.py:broken")
+    run(*command, out)
+    assert [len(call.prompts) for call in sampled] == [10, 10, 7, 0]
+    assert out.read_bytes() == (tmp_path / "whole").read_bytes() and list(out.parent.iterdir()) == [out]
+    progress.write_text("my notes")
+    with pytest.raises(cli.UserError, match="in the way"):
+        run(*command, out, "--overwrite_output_file")
+
+
+def test_from_python_a_model_is_loaded_once_and_rewards_are_functions(model_dir, data, sampled):
+    generator = generate.Generator(generate.Args(model=model_dir, max_new_tokens=6))
+    assert generator(["Why?", chat("Hi", "Hello", "2 + 2")]) == [
+        stock_reply("Why?"),
+        stock_reply("Hi", "Hello", "2 + 2"),
+    ]
+    assert generator(["Hi"]) == [stock_reply("Hi")] and sampled[0].model is sampled[1].model
+    reward = lambda answer, **_: list(map(int, answer))  # noqa: E731
+    args = generate.Args(model=model_dir, data=[str(data)], max_new_tokens=1, reward_funcs=[reward])
+    assert generate.main(args)["reward"] == 2
+
+
+def test_a_stored_job_goes_on(tmp_path, sampled):
+    stored = jobs.ROOT / "tests/stored"
+    shutil.copy(stored / "v2-completions/stopped.jsonl.progress", tmp_path)
+    flags = ["--model", stored / "v1/model", "--data", stored / "v1/chats.jsonl", "--max_predict_samples", 2]
+    run(*flags, "--max_new_tokens", 4, "--num_return_sequences", 2, "--output_file", tmp_path / "stopped.jsonl")
+    got, whole = lines(tmp_path / "stopped.jsonl"), lines(stored / "v2-completions/out.jsonl")
+    assert [x["completion"] for x in got] == [x["completion"] for x in whole] and len(sampled[0].prompts) == 2
+
+
+def test_a_stored_file_of_completions_is_scored_again(tmp_path):
+    out = Path(shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy"), "out.jsonl")
+    os.utime(f"{out}.metrics.json")  # git keeps no times
+    before, [saved] = lines(out), lines(f"{out}.metrics.json")
+    assert run("--output_file", out, "--metrics", "f1")["f1_pass@2"] == saved["f1_pass@2"]
+    assert lines(out) == before and lines(f"{out}.metrics.json") == [saved]
 
 
 @pytest.mark.slow
@@ -279,14 +413,20 @@ def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
     command = ["--model", model_dir, "--data", str(data), "--temperature", "1", "--metrics", "dist", *SHORT]
     command += ["--precision", "fp32"]
     run(*command, "--output_file", tmp_path / "one")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", generate.__file__]
-    done = subprocess.run(
-        [*launch, *command, "--output_file", tmp_path / "two"],
-        capture_output=True, text=True, timeout=600, env=jobs.ENV,
-    )  # fmt: skip
-    assert done.returncode == 0, done.stderr
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
+    command += ["--output_file", tmp_path / "two"]
+    ranks = [jobs.start(tmp_path / "log", as_rank, env | {"RANK": rank}, *command) for rank in "01"]
+    for rank in ranks:
+        rank.join(300)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0], (tmp_path / "log").read_text()
     assert lines(tmp_path / "two") == lines(tmp_path / "one")
-    assert done.stdout.count("dist_1") == 1
+    assert (tmp_path / "log").read_text().count("dist_1") == 1
+
+
+def as_rank(env, *flags):
+    os.environ.update(env)
+    jobs.as_script("generate", *flags)
 
 
 @pytest.mark.slow
@@ -297,12 +437,12 @@ def test_diffusion_gives_a_line_and_a_row_for_each_step_count(diffusion_dir, dat
     assert [(r["prompt"], r["diffusion_steps"]) for r in records] == [(text, n) for text in QUESTIONS for n in (1, 3)]
     expected = metrics.score(["dist"], QUESTIONS, [record["completion"] for record in records[1::2]], [[]] * 5)
     assert {key: scores[key]["3"] for key in expected} == expected
-    header, *rows = [row.split() for row in capsys.readouterr().out.splitlines()[-3:]]
-    assert header == ["diffusion_steps", "seconds", *expected] and [row[0] for row in rows] == ["1", "3"]
+    shown = [line.split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
+    assert shown == [f"{key}/{n}" for n in (1, 3) for key in ("seconds", *expected)]
 
     run("--output_file", out, "--metrics", "dist")
     assert lines(f"{out}.metrics.json") == [scores]
-    run(*command, 3, "--output_file", tmp_path / "alone", "--batch_size", 1)
+    run(*command, 3, "--output_file", tmp_path / "alone", "--batch_size", 1, "--metrics", "dist")
     assert lines(tmp_path / "alone") == records[1::2]
 
 
@@ -330,7 +470,7 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
     for flag in ("--num_inference_diffusion_steps", "--guidance_scale"):
         with pytest.raises(cli.UserError, match=f"{flag} is for diffusion"):
             run("--model", model_dir, "--prompt", "x", flag, 2)
-    for flag in ("--num_beams", "--top_k"):
+    for flag in ("--num_beams", "--top_k", "--repetition_penalty"):
         with pytest.raises(cli.UserError, match=f"{flag} is not for .* simplex"):
             run("--model", diffusion_dir, "--prompt", "x", flag, 2)
 
@@ -346,6 +486,10 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
         ("--model m --prompt x --batch_size 2", "--batch_size needs --data"),
         ("--model m --prompt x --text_column t", "--text_column needs --data"),
         ("--model m --data d --system_prompt x", "--system_column"),
+        ("--model m --prompt x --num_return_sequences 2 --temperature 0", "greedy"),
+        ("--model m --data d --min_reward 1", "need --reward_funcs"),
+        ("--model m --reward_funcs f1", "needs --data or --prompt"),
+        ("--model m --repetition_penalty 0", "above 0"),
         ("--model m --metrics f1", "need --data or --prompt"),
         ("--output_file o --metrics f1 --temperature 1", "--temperature does nothing"),
         ("--output_file o --metrics f1 --model m", "--model does nothing"),
@@ -355,3 +499,11 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
 def test_flags_that_would_do_nothing_are_refused(flags, message):
     with pytest.raises(cli.UserError, match=message):
         cli.parse(generate.Args, flags.split())
+
+
+def test_a_log_gets_a_line_of_progress_at_the_start_and_at_the_end(capsys):
+    with terminal.progress_bar(1200) as bar:
+        for _ in range(1100):
+            bar.update()
+    lines = [line.partition(" after ")[0] for line in capsys.readouterr().err.split("\n")]
+    assert lines == ["0 of 1,200 completions", "1,100 of 1,200 completions", ""]

@@ -1,8 +1,11 @@
 """The wheel, the editable install and the launcher."""
 
 import ast
+import functools
+import graphlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -13,7 +16,7 @@ import pytest
 import cli
 
 MODULES = sorted(jobs.ROOT.glob("*.py"))
-NAMES = [path.stem for path in MODULES if path.stem not in ("packtrain", "hatch_build")]
+NAMES = [path.stem for path in MODULES if path.stem != "packtrain"]
 
 
 def unpacked(folder, kind):
@@ -47,7 +50,45 @@ def write_namesakes(folder):
 
 def test_the_wheel_has_every_file_under_one_name(site):
     assert {path.name for path in site.iterdir()} == {"packtrain", f"packtrain-{cli.VERSION}.dist-info"}
-    assert {path.stem for path in (site / "packtrain").iterdir()} - {"__pycache__"} == {"__init__", *NAMES}
+    files = {name + suffix for name in ("__init__", *NAMES) for suffix in (".py", ".pyi")}
+    assert {path.name for path in (site / "packtrain").iterdir()} - {"__pycache__"} == {"py.typed", *files}
+
+
+IDENTITY = """
+import importlib, sys
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+import arguments, cli, packtrain.arguments
+from packtrain.cli import UserError
+assert arguments is packtrain.arguments and cli is packtrain.cli is arguments.cli and UserError is cli.UserError
+assert importlib.reload(arguments) is packtrain.arguments
+"""
+
+
+@pytest.mark.parametrize(
+    "first", ["arguments", "packtrain.arguments", "cli packtrain.arguments", "packtrain arguments"]
+)
+def test_in_a_clone_both_names_give_one_module_whichever_comes_first(tmp_path, first):
+    done = python(jobs.ROOT, tmp_path, "-c", IDENTITY, *first.split())
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "clone"])
+def test_mypy_follows_the_package(site, tmp_path, kind):
+    if kind == "clone":  # of the light files alone, since mypy takes minutes over torch
+        (site := tmp_path / "clone").mkdir()
+        for name in ("packtrain", "cli", "peers", "arguments"):
+            shutil.copy(jobs.ROOT / f"{name}.py", site)
+        (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {site}\nfollow_imports = silent")
+    lines = ["from packtrain import arguments", "reveal_type(arguments.ModelArguments.from_config('a').changed())"]
+    done = python(site, tmp_path, "-m", "mypy", "--cache-dir", os.devnull, "-c", "\n".join(lines))
+    assert done.returncode == 0 and re.search(r'Revealed type is "(builtins.)?list\[(builtins.)?str]"', done.stdout)
+
+
+def test_type_checkers_are_told_of_every_module_that_offers_a_name():
+    offering = {path.stem for path in MODULES if re.search(r'^__all__.* = \[\s*"', path.read_text(), re.MULTILINE)}
+    assert not offering - imports(jobs.ROOT / "packtrain.py"), "name it under TYPE_CHECKING in packtrain.py"
 
 
 NOTEBOOK = """
@@ -109,7 +150,7 @@ def test_torchrun_trains_from_the_wheel_beside_files_of_the_same_names(site, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "script", ["pack_data", "train", "train_diffusion", "train_dpo", "train_masked", "generate", "export"]
+    "script", ["pack_data", "train", "train_diffusion", "train_dpo", "train_grpo", "train_masked", "generate", "export"]
 )
 def test_help_and_typos_answer_without_loading_torch(site, tmp_path, script):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
@@ -134,15 +175,15 @@ def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
 
 # A module imports from its own group and those after it.
 GROUPS = {
-    "scripts": "train train_diffusion train_dpo train_masked pack_data generate export census bench "
-    "launcher packtrain hatch_build bench_train bench_loss bench_data bench_diffusion bench_dpo",
-    "benchmarks' helpers": "bench_shapes",
+    "scripts": "train train_diffusion train_distill train_dpo train_masked pack_data generate export census "
+    "launcher packtrain bench_train bench_loss bench_data bench_diffusion bench_dpo bench_generate train_grpo",
+    "benchmarks' helpers": "bench",
     "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation masking unmasking",
-    "training": "runs run_folder planning speedups fused losses batches optimization evaluation measure progress "
-    "preference twins",
-    "inference": "decoding metrics outputs terminal publishing",
-    "data, model": "inputs records record_fields shapes chat_formats token_files templates tokenizing tokenize_records "
-    "prompts sources cache packing packed_folder vocabulary models lora",
+    "training": "runs run_folder planning speedups fused optimization evaluation measure progress "
+    "preference rollouts packing_check",
+    "inference": "decoding sampling rewarding metrics outputs terminal",
+    "data, model": "inputs records shapes chat_formats token_files templates tokenizing tokenize_records "
+    "prompts sources cache packing packed_folder vocabulary models lora losses batches packing_check",
     "distributed": "parallel model_parallel checkpoint nets compiling families quantization",
     "flags": "arguments data_arguments diffusion_arguments",
     "cli": "cli peers disk",
@@ -150,19 +191,25 @@ GROUPS = {
 }
 
 
+@functools.cache
+def imports(path):
+    """The project's files that this one imports: at its top, in functions or under TYPE_CHECKING."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return (names | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}) & {"packtrain", *NAMES}
+
+
 @pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
 def test_imports_point_down(path):
     level = {name: index for index, names in enumerate(GROUPS.values()) for name in names.split()}
-    tree, imported = ast.parse(path.read_text()), set()
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]  # never run
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            imported |= {node.module} if isinstance(node, ast.ImportFrom) else {name.name for name in node.names}
-    assert not [name for name in imported & level.keys() if level[name] < level[path.stem]]
     assert path.stem in level, "give the new module a group"
+    assert not [name for name in imports(path) if level[name] < level[path.stem]]
+
+
+def test_imports_have_no_cycle():
+    graph = {path.stem: imports(path) for path in MODULES}
+    graphlib.TopologicalSorter(graph).prepare()  # its error names the cycle
 
 
 def test_patches_imports_nothing_of_the_project():
-    nodes = ast.walk(ast.parse((jobs.ROOT / "patches.py").read_text()))
-    imports = [ast.unparse(node).split()[1] for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert "torch" in imports and not set(imports) & {path.stem for path in MODULES}
+    assert imports(jobs.ROOT / "cli.py") == {"peers"} and not imports(jobs.ROOT / "patches.py")

@@ -25,11 +25,18 @@ def opened(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "targets", "stops"),
-    [("llama", [], [2, 5]), ("gpt2", [], [2]), ("gemma2", [], [5]), ("phi", [], [5]), ("mistral", ["lm_head"], [])],
+    ("family", "flags", "stops"),
+    [
+        ("llama", {}, [2, 5]),
+        ("gpt2", {"use_dora": True}, [2]),
+        ("gemma2", {"use_rslora": True}, [5]),
+        ("phi", {}, [5]),
+        ("mistral", {"lora_target_modules": ["lm_head"]}, []),
+        ("mistral", {"lora_target_modules": ["lm_head", "q_proj"], "use_dora": True}, []),
+    ],
 )
-def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, targets, stops, tmp_path):
-    args = train.Args(model=tiny.save(tmp_path, family), output_dir="-", use_lora=True, lora_target_modules=targets)
+def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops, tmp_path):
+    args = train.Args(model=tiny.save(tmp_path, family), output_dir="-", use_lora=True, **flags)
 
     def adapter():
         model = models.load_model(args, tiny.config(family), tiny.tokenizer(), stops)
@@ -67,6 +74,46 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
     assert tiny.error(opened(tmp_path / "more")(IDS).logits, expected) < 1e-5
     with pytest.raises(UserError, match="--lora_rank can't change"):
         jobs.run("--model", run, *flags, "--output_dir", tmp_path / "other", "--lora_rank", 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
+def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(model_dir, chats, tmp_path, held, capsys):
+    flags = ["--model", model_dir, *chats, "--split", "8,2", *held]
+    before = jobs.run(*flags, "--eval_only")["eval_loss"]
+    flags += ["--use_lora", "--max_steps", 2, "--learning_rate", 1e-2, "--eval_on_start", "--output_dir", tmp_path]
+    after = jobs.run(*flags, "--use_dora", "--use_rslora")["eval_loss"]
+    assert "has not learned: '<|im_end|>'." in capsys.readouterr().out
+    assert jobs.records(tmp_path, "validation")[0]["eval_loss"] == pytest.approx(before, rel=1e-6) and after < before
+    jobs.run("--model", tmp_path, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
+    merged = jobs.run("--model", tmp_path / "merged", *chats, "--split", "8,2", "--eval_only")
+    assert merged["eval_loss"] == pytest.approx(after, rel=1e-5)
+    with pytest.raises(UserError, match="--use_rslora was True and is now False"):
+        jobs.run(*flags, "--use_dora", "--max_steps", 3)
+    if not held:
+        stock = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+        layer = stock.base_model.model.model.layers[0].mlp.up_proj
+        assert layer.scaling["default"] == 32 / 16**0.5 and layer.use_dora["default"]
+        assert tiny.error(opened(tmp_path)(IDS[:, :4]).logits, stock(IDS[:, :4]).logits) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
+def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chats, tmp_path, held):
+    flags, targets = [*chats, "--split", "8,2", "--max_steps", 1], ["--lora_target_modules", r".*\.[qv]_proj"]
+    adapter, full = tmp_path / "adapter", tmp_path / "full"
+    end = jobs.run("--model", model_dir, *flags, *targets, *held, "--use_lora", "--output_dir", adapter)["eval_loss"]
+    jobs.run("--model", adapter, *flags, *targets, "--dry_run")
+    with pytest.raises(UserError, match="--lora_target_modules can't change"):
+        jobs.run("--model", adapter, *flags, "--lora_target_modules", "q_proj", "--dry_run")
+    flags += ["--model", adapter, "--use_lora", "false"]
+    jobs.run(*flags, "--dry_run")
+    jobs.run(*flags, "--eval_on_start", "--output_dir", full)
+    assert jobs.records(full, "validation")[0]["eval_loss"] == pytest.approx(end, rel=1e-6)
+    assert jobs.records(full)[0]["learning_rate"] == 2e-5 and "--use_lora false" in (full / "README.md").read_text()
+    before, after = opened(adapter).state_dict(), jobs.weights(full)
+    assert after.keys() == jobs.weights(model_dir).keys()
+    assert held or not any(torch.equal(before[name], after[name]) for name in after)
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_other_models_run_one_example_at_a_time(family, changes, capsys):
 def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(family, monkeypatch, capsys):
     monkeypatch.setattr(patches, "_EXACT_FAMILIES", {family})
     monkeypatch.setattr(families, "_fit_ramp", lambda model: families.AfterHead())
-    monkeypatch.setattr(families, "_is_mixer", lambda module: False)
+    monkeypatch.setattr(families, "is_mixer", lambda module: False)
     changes = {"intermediate_size": 48, "num_key_value_heads": 2}
     changes |= {"logits_scaling": 1.1} if family == "granite" else {"layer_types": ["conv", "full_attention"]}
     net, batcher = fast(tiny.model(family, **changes))

@@ -232,7 +232,7 @@ def write(model, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 800)])
+@pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 600)])
 def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, steps):  # noqa: F811
     sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16,rope_theta=10,num_hidden_layers=3" * (
         family == "llama"
@@ -240,6 +240,8 @@ def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, s
     flags = f"--from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
     flags += f" --max_target_length 8 --max_seq_length 56 --global_batch_size 8 --max_steps {steps}"
     flags += f" --learning_rate 4e-3 --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
+    if family == "llama":  # without these, whether it learns depends on the seed, and on how the CPU rounds
+        flags += " --optim muon --warmup_steps 150"
     scores = train(home, tmp_path / "run", flags, family, "train")
     assert scores["eval_exact_match"] >= 0.95 and 1 < scores["eval_perplexity"] < 1.1
     wanted = [record["completion"] for record in read(home / "test.jsonl")]

@@ -1,12 +1,19 @@
+import json
 import math
+import statistics
 import sys
 
 import pytest
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_templates import TEMPLATES, tokenizer_for
 
 import cli
-from metrics import MetricArguments, check_metrics, greater_is_better, score, score_names
+import templates
+from metrics import MetricArguments, check_metrics, greater_is_better, score, score_names, tool_calls
+from shapes import Chat
 
 TOKENIZER = tiny.tokenizer()
 
@@ -40,6 +47,52 @@ def test_exact_match_and_f1_are_squads():
 )
 def test_final_number(text, number):
     assert one("final_number", [text, text, "no idea"], [f"1 + 1\n#### {number}", "#### 999", "#### 0"]) == 1 / 3
+
+
+def call(arguments, name="f"):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("metric", ["tool_call", "exact_match", "f1", "accuracy"])
+def test_calls_are_compared_as_values(metric):
+    for ours, theirs in [({"a": -1.5}, {"a": 15}), ({"a": "The X"}, {"a": "x"}), ({"a": 1}, {"a": True})]:
+        assert one(metric, [call(ours)], [call(theirs)]) == 0
+    assert one(metric, [call({"a": "1"}), call({}, "g"), call({"a": 1})[:-15], "f a 1"], [call({"a": 1})] * 4) == 0
+    assert one(metric, [call({"b": [2.0], "a": 1})], [call({"a": 1, "b": [2]})]) == 1
+    assert one(metric, [call({}) + call({}, "g")], [call({}, "g") + call({})]) == 1
+
+
+def test_a_mean_has_its_count_its_error_and_each_value():
+    found = one("tool_call", [call({}), "no", call({}), call({})], [call({}), call({}), "prose", call({})])
+    assert (found, found.count) == (2 / 3, 3) and str(found.each) == "[1.0, 0.0, nan, 1.0]"
+    assert found.stderr == pytest.approx(statistics.stdev([1, 0, 1]) / math.sqrt(3))
+    assert math.isnan(one("f1", ["a"], ["a"]).stderr)
+
+
+FORMS = "qwen3 qwen3_coder qwen3_coder_v2 llama3_1 glm4moe glm5 gemma4 gptoss lfm2_2_5 lfm2_2_5_v3 olmo3_instruct_v2"
+
+
+@pytest.mark.parametrize("name", [*FORMS.split(), "mistral_large_4", "deepseekv3", "deepseekv4_1_flash", "inkling"])
+def test_a_call_is_read_back_as_its_template_writes_it(name):
+    if name not in TEMPLATES:
+        pytest.skip("needs trl's templates")
+    made = {"name": "get_tide", "arguments": {"a": -1.5, "b": "x: {y}", "c": [1, {"d": True}]}}
+    messages = [{"role": "user", "content": "?"}]
+    messages += [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": made}]}]
+    template = templates.own_template(tokenizer_for(TEMPLATES[name].read_text()))
+    chat = Chat(messages)
+    [ids] = template.encoder.encode([template.for_chat(chat).reply(chat, set())], [None])
+    assert tool_calls(template.split_reply(template.decode(ids.tolist()))[1]) == [made]
+
+
+@given(
+    st.lists(
+        st.sampled_from(['{"', '"name"', ":", "}", "<tool_call>", "f", "(", ")", "<function_calls>", "=", "1e999"])
+    )
+)
+def test_any_text_can_be_searched_for_calls(parts):
+    text = "".join(parts)
+    assert one("exact_match", [text], [[text]]) == 1
 
 
 def test_a_reference_without_a_number_is_refused():
@@ -81,7 +134,7 @@ def test_correlations(capsys):
     assert one("pearson", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(8 / math.sqrt(2 * 38))
     assert math.isnan(one("pearson", ["2", "2"], ["1", "3"]))
     assert one("pearson", ["none", "0", "1"], ["1", "2", "3"]) == pytest.approx(1)
-    assert "1 completion(s) hold no number" in capsys.readouterr().err
+    assert "1 of 3 completions hold no number" in capsys.readouterr().err
 
 
 def test_dist_divides_by_words():
@@ -107,14 +160,14 @@ def stock_nll(model, text):
     return model(ids, labels=ids).loss.item() * len(text) if text else 0.0
 
 
-def test_perplexity_is_of_the_completion_given_the_prompt(model_dir, capsys):
+def test_perplexity_is_of_the_completion_given_the_prompt(model_dir):
     model, prompts, texts = tiny.model(), ["Once upon", "", "x"], [" a time", "Hi", ""]
     nll = [stock_nll(model, p + t) - stock_nll(model, p) for p, t in zip(prompts, texts, strict=True)]
     judges = MetricArguments(["perplexity"], autoregressive_eval_model=model_dir)
     scores = score(["perplexity"], prompts, texts, [[]] * 3, judges=judges)
     assert scores["judge_perplexity"] == pytest.approx((math.exp(nll[0] / 7) + math.exp(nll[1] / 2)) / 2, rel=1e-4)
     assert scores["judge_perplexity_pooled"] == pytest.approx(math.exp(sum(nll) / 9), rel=1e-4)
-    assert "1 completion(s) add no token" in capsys.readouterr().err
+    assert [value.count for value in scores.values()] == [2, 2]  # the third adds no token
 
 
 def test_perplexity_reads_past_the_judges_context(tmp_path):

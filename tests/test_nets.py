@@ -18,6 +18,7 @@ import losses
 import optimization
 import parallel
 import patches
+import planning
 import speedups
 import train
 from arguments import RunArguments
@@ -98,6 +99,66 @@ def test_a_rows_other_keys_reach_a_forks_collator():
     row |= {"own": np.arange(len(row["input_ids"])), "step": 3, "language": ["en"] * 6}
     batch = batches.Batcher(WORLD, Weighing(), size=1).collate([row])
     assert batch["own"].tolist() == row["own"].tolist() and not batch.columns
+
+
+@given(st.lists(EXAMPLE, min_size=1, max_size=9), st.booleans(), st.integers(1, 3))
+def test_a_scripts_own_examples_keep_their_numbers_through_packing_and_sharing(lists, share, ranks):
+    examples = [batches.example(ids, ids, number=n, own=100 * n + np.arange(len(ids))) for n, ids in enumerate(lists)]
+    rows, found = batches.pack(examples, 20), []
+    assert all(len(row["input_ids"]) <= 20 for row in rows)
+    for rank in range(ranks):
+        world = parallel.World(rank=rank, size=ranks)
+        for batch in batches.Batcher(world, patches.PackingCollator(True, share), 1, share, row_length=20)(
+            rows
+        ).batches:
+            assert torch.equal(batch.per_target["own"], 100 * batch.columns["number"][batch.examples] + batch.positions)
+            found += zip(batch.per_target["own"].tolist(), batch.targets.tolist(), strict=True)
+    assert sorted(found) == [(100 * n + i, token) for n, ids in enumerate(lists) for i, token in enumerate(ids) if i]
+
+
+def test_an_example_whose_numbers_do_not_line_up_is_refused():
+    with pytest.raises(ValueError, match="3 tokens and 2 advantages"):
+        batches.example([1, 2, 3], [1, 2, 3], advantages=[0.5, 0.5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("student", "frozen"), [("llama", "gemma2"), ("llama", "bloom"), ("bloom", "gpt2")])
+def test_a_frozen_model_gives_stock_log_probabilities_on_the_same_batch(student, frozen, chats, tmp_path):
+    folders = [tiny.save(tmp_path / name, name) for name in (student, frozen)]
+    args = cli.parse(train.Args, ["--model", folders[0], *chats, "--output_dir", str(tmp_path / "run")])
+    args.teacher, pairs = folders[1], tiny.examples(prefix=8)
+    with planning.open_run(args) as setup:
+        second = setup.load_frozen("teacher")
+        run, batcher = setup.prepare(losses.CausalLoss(setup.load_model(), train.token_loss), train.forward_backward)
+        step, stock = batcher([tiny.row(pairs)]), tiny.model(frozen).eval()
+        assert bool(step.shared) == ("bloom" not in (student, frozen)) and run.identity["--teacher"] and run.beside
+        for batch in step.batches:
+            for number, got in enumerate(second.token_log_probs(batch, 0.7).split(batch.examples.bincount().tolist())):
+                ids, labels = map(torch.tensor, pairs[batch.example_ids[number]])
+                each = -F.cross_entropy(stock(ids[None]).logits[0, :-1] / 0.7, labels[1:], reduction="none")
+                assert tiny.error(got, each[labels[1:] != -100]) < 1e-5 and not got.requires_grad
+
+
+def test_muon_is_torchs_for_the_layers_matrices_and_adamw_for_the_rest():
+    args = train.Args(model="-", dry_run=True, optim="muon", adam_beta1=0.5, learning_rate=1e-2, weight_decay=0.5)
+    (net, _), stock, start = packed("phi"), tiny.model("phi"), tiny.model("phi")
+    net.weights = net.named_weights()
+    named = dict(stock.named_parameters())
+    matrices = {name for name, p in named.items() if p.dim() == 2 and ".layers." in name}
+    rest = [{"params": [p], "weight_decay": 0.5 * (p.dim() > 1)} for name, p in named.items() if name not in matrices]
+    optimizers = [
+        train.build_optimizer(net, args),
+        torch.optim.Muon([named[name] for name in matrices], 1e-2, 0.5, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 1e-2, betas=(0.5, 0.999)),
+    ]
+    for _ in range(3):
+        for name, weight in named.items():
+            weight.grad = torch.randn_like(weight)
+            net.weights[name].grad = weight.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for name, before in start.named_parameters():  # torch orthogonalizes in bf16
+        assert tiny.error(net.weights[name] - before, named[name] - before) < (5e-2 if name in matrices else 1e-4), name
 
 
 class Tempered(losses.CausalLoss):

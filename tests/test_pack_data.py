@@ -1,6 +1,9 @@
 import json
 import os
+import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tiny
 from samples import examples, load, pairs, shown, write
@@ -61,6 +64,10 @@ def test_output_is_whole_or_absent_and_never_replaced_silently(tmp_path, pack, m
     pack()
     with pytest.raises(UserError, match="--overwrite_output_dir"):
         pack()
+    (folder / "train/dataset_info.json").write_text('{"description": "my own"}')
+    with pytest.raises(UserError, match=r"dataset_info\.json is in the way"):
+        pack("--overwrite_output_dir")
+    (folder / "train/dataset_info.json").unlink()
     pack("--overwrite_output_dir", records=pairs(2))
 
     def full_disk(descriptor):
@@ -161,3 +168,14 @@ def test_extra_columns_that_are_not_there_are_refused(tmp_path, pack):
             load(tmp_path, tmp_path / data, "--extra_columns", "w")
     with pytest.raises(UserError, match="key of its own"):
         DataArguments(extra_columns=["labels"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_need_not_be_utf8(tmp_path, model_dir):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    odd.mkdir()
+    with (odd / "a.parquet").open("wb") as file:
+        pq.write_table(pa.Table.from_pylist([{"text": "a"}]), file)
+    (odd / "b.jsonl.zst").write_bytes(pa.compress(b'{"text": "b"}', "zstd", asbytes=True))
+    pack_data.main(pack_data.Args(model=model_dir, data=[odd], output_dir=odd / "packed"))
+    assert shown(load(tmp_path, odd / "packed")) == ["⟦a</s>⟧", "⟦b</s>⟧"]

@@ -29,7 +29,9 @@ CASES = {
     "pipeline lora": (2, "llama", LORA, [*PIPELINE, "--gradient_checkpointing"]),
     "shard 4 bits": (2, "mistral", [*QLORA, *SCORED], ["--gradient_checkpointing"]),
     "replicate 4 bits": (2, "llama", QLORA, ["--sharding", "none"]),
-    "pipeline 4 bits": (2, "llama", QLORA, PIPELINE),
+    "pipeline 4 bits": (2, "mistral", [*QLORA, *SCORED], PIPELINE),
+    "shard 4-bit experts": (2, "mixtral", [*QLORA, *SHORT, "--lora_target_parameters", "experts.down_proj"], []),
+    "shard muon": (2, "mixtral", ["--optim", "muon"], []),
     "shard 8-bit moments": (2, "wide", ["--optim", "adamw_8bit"], []),
     "shard lora on experts": (2, "mixtral", [*LORA, "--lora_target_parameters", "experts.down_proj"], []),
     "pipeline frozen": (2, "mistral", ["--trainable_modules", "layers.1", *SCORED], PIPELINE),
@@ -38,10 +40,12 @@ CASES = {
     **{f"pipeline {name}": (2, name, SHORT, PIPELINE) for name in ("gemma2", "gpt2", "gpt_bigcode", "falcon", "phi")},
     "two nodes": (4, "llama", [], ["--sharding", "node", "--micro_batch_size", 1]),
     "shard x tensor": (4, "qwen3", SHORT, TENSOR),
-    "shard x pipeline": (4, "llama", [], [*PIPELINE, "--micro_batch_size", 1]),
+    "shard x pipeline": (4, "mistral", SCORED, [*PIPELINE, "--micro_batch_size", 1]),
     "replicate x pipeline": (4, "llama", SHORT, [*PIPELINE, "--sharding", "none"]),
     "tensor x pipeline": (4, "qwen3", ["--from_scratch", *SHORT], [*TENSOR, *PIPELINE]),
+    "tensor x pipeline tied": (4, "tied", [*SCORED, *SHORT], [*TENSOR, *PIPELINE]),
     "shard x tensor adafactor": (4, "llama", ["--optim", "adafactor", *SHORT], TENSOR),
+    "shard x tensor muon": (4, "qwen3", ["--optim", "muon", *SHORT], TENSOR),
     "four stages": (4, "deep", SHORT, ["--pipeline_parallel", 4]),
 }
 if patches.why_not_packable(tiny.config("falcon")):
@@ -64,6 +68,7 @@ def done(tmp_path_factory, chats):
     # These generate. With small weights, or a window short of the question, all prompts would get one reply.
     for family in ("mixtral", "mistral"):
         tiny.save(folder / family, family, initializer_range=0.2, sliding_window=32)
+    tiny.save(folder / "tied", initializer_range=0.2, tie_word_embeddings=True)
 
     def flags(model, name, *more):
         if not (folder / model).exists():
@@ -84,7 +89,10 @@ def done(tmp_path_factory, chats):
     for precision in ("bf16", "fp16"):
         plans[2][precision] = flags("llama", precision, "--precision", precision)
     plans[2]["bf16 lora"] = flags("llama", "bf16 lora", *LORA, "--precision", "bf16", *PIPELINE)
-    plans[2]["bf16 4 bits"] = flags("llama", "bf16 4 bits", *QLORA, "--precision", "bf16")
+    for precision in ("bf16", "fp16"):  # on a pretended GPU, whose copies change a NaN's bits
+        for name, sharding in [(f"{precision} 4 bits", "full"), (f"{precision} 4 bits whole", "none")]:
+            more = [*QLORA, *SHORT, "--precision", precision, "--sharding", sharding]
+            plans[2][name] = {"flags": flags("wide", name, *more), "card": {"kernels": False}}
     errors = jobs.launch(folder, plans[2], 2) | jobs.launch(folder, plans[4], processes=2, nodes=2)
     shutil.copytree(folder / "relay/checkpoint-3", folder / "from four processes")
     jobs.run(*flags("llama", "relay"))
@@ -132,9 +140,17 @@ def test_a_sharded_checkpoint_is_exported_on_one_machine(done):
 
 @pytest.mark.parametrize(
     ("name", "plain"),
-    [("bf16", "shard"), ("fp16", "shard"), ("bf16 lora", "shard lora"), ("bf16 4 bits", "replicate 4 bits")],
+    [("bf16", "shard"), ("fp16", "shard"), ("bf16 lora", "shard lora")],
 )
 def test_half_precision_stays_close_when_sharded(done, name, plain):
     folder, errors = done
     assert errors[name] is None
     jobs.assert_same_run(folder / name, folder / plain, tolerance=5e-2)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_sharding_leaves_every_4_bit_code_as_it_is(done, precision):
+    """Were the codes to pose as floats, those that spell a NaN would change, and the first loss with them."""
+    sharded, whole = (jobs.records(done[0] / f"{precision} 4 bits{name}")[0] for name in ("", " whole"))
+    for key in ["loss"] if precision == "fp16" else ["loss", "grad_norm"]:  # fp16's first gradient overflows
+        assert sharded[key] == pytest.approx(whole[key], rel=1e-6)

@@ -207,11 +207,11 @@ def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=to
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", pytest.param("flex", marks=pytest.mark.slow), "sdpa"])
+@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", "efficient", "flex", "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
 def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
     install(STAND_INS)
-    for softcap in {"varlen": [None], "flex": [0.8]}.get(kernel, [None, 0.8]):
+    for softcap in {"varlen": [None], "efficient": [None], "flex": [0.8]}.get(kernel, [None, 0.8]):
         assert against_the_contract(kernel, causal, window, softcap) < 1e-5
 
 
@@ -225,9 +225,8 @@ def test_dropout_reaches_the_kernel(install, kernel, softcap):
 
 def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
     x, bounds = torch.ones(200, 2, 8, requires_grad=True), torch.arange(201, dtype=torch.int32)
-    output = patches._sdpa_op(
-        x.detach(), x.detach(), x, None, bounds, bounds, torch.tensor(7), True, 1.0, None, None, 0.5
-    )
+    call = patches._Call(bounds, bounds, 1, 1, None, True, 1.0, None, None, 0.5)
+    output = patches._opaque("sdpa", x.detach(), x.detach(), x, call)
     output.sum().backward()
     assert set(output.unique().tolist()) == {0.0, 2.0} and torch.equal(x.grad, output)
 
@@ -296,16 +295,28 @@ def test_the_best_exact_kernel_is_chosen(install, caplog, packages, family, chan
     assert tiny.error(loss, tiny.stock_loss(stock, pairs)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [((7, 5), torch.float16, "efficient"), ((9, 0), torch.float32, "efficient"), ((8, 0), torch.bfloat16, "varlen")],
+)
+def test_old_gpus_and_float32_get_the_memory_efficient_kernel(monkeypatch, capability, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(patches, "_trial", lambda name, *_: patches._NO_FLASH if name.startswith("flash") else "")
+    choose = patches._choose_kernel.__wrapped__
+    assert choose("auto", torch.device("cuda"), dtype, 64, 64) == expected
+    assert choose("auto", torch.device("cuda"), dtype, 64, 64, "dropout") == expected.replace("efficient", "sdpa")
+
+
 def test_a_forced_kernel_that_cannot_run_is_refused():
     with pytest.raises(ValueError, match="needs a CUDA device"):
         patches.enable_packing(tiny.model(), "flash")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", "flex", "sdpa"])
+@pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", "efficient", "flex", "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
 def test_the_real_kernels(kernel, causal, window):
     if kernel in STAND_INS:
         pytest.importorskip(kernel)
-    for softcap in (None,) if kernel == "varlen" else (None, 0.8):
+    for softcap in (None,) if kernel in ("varlen", "efficient") else (None, 0.8):
         assert against_the_contract(kernel, causal, window, softcap, "cuda", torch.bfloat16) < 2e-2

@@ -11,6 +11,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from test_losses import fast
 
 import batches
 import cli
@@ -44,19 +45,29 @@ def run_on_a_card(shape, tokens=10**9, **flags):
     return types.SimpleNamespace(
         args=args, net=net, size=measure.Size.of(net), world=parallel.World(torch.device("cuda"), torch.bfloat16),
         data=types.SimpleNamespace(max_seq_length=2048, splits={"train": rows}),
-        steps=batches.count_steps(len(rows), args),
+        steps=batches.count_steps(len(rows), args), beside=0,
     )  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("shape", "lora", "compiled", "tokens", "measured"),
-    [("1B", False, True, 8192, 36), ("1B", False, True, 16384, 48), ("1B", False, True, 32768, 68),
-     ("8B", True, True, 8192, 58), ("8B", True, False, 8192, 79)],
-)  # fmt: skip
-def test_the_estimate_is_close_to_peaks_measured_on_an_h100(shape, lora, compiled, tokens, measured):
-    run = run_on_a_card(shape, use_lora=lora)
-    run.net.compiler.enabled = compiled
-    assert planning._memory(run).total(tokens, checkpointing=False) / 1e9 == pytest.approx(measured, rel=0.05)
+@pytest.mark.parametrize(("width", "inner"), [(64, 96), (64, 448), (128, 256)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fused by hand", "eager"])
+def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pass(width, inner, dtype):
+    net, batcher = fast(tiny.model(hidden_size=width, intermediate_size=inner), parallel.World(dtype=dtype))
+
+    def kept(tokens):
+        storages = {}
+
+        def keep(x):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+            return x
+
+        with batcher.world.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            net.hidden_states(batcher([tiny.row(tiny.examples([tokens // 2] * 2))]).batches[0])
+        return sum(storage.nbytes() for storage in storages.values())
+
+    device = torch.device("cpu" if dtype == torch.float32 else "cuda")
+    memory = measure.Memory.of(net, measure.Size.of(net), parallel.World(device, dtype), "adamw", offload=False)
+    assert memory.activations(100, checkpointing=False) == pytest.approx(kept(200) - kept(100), rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +86,7 @@ def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(monkeypatch, shape,
     monkeypatch.setattr(measure, "free_memory", lambda _: gigabytes * 1e9)
     run, batcher = run_on_a_card(shape, **flags), types.SimpleNamespace(size=1)
     run.net.compiler.enabled = True
-    planning.fit_pass_to_memory(run, batcher, None)
+    planning._fit(run, batcher, None, None)
     assert (batcher.size, run.net.checkpointing) == (rows, checkpointing)
 
 
@@ -120,6 +131,19 @@ def test_grown_passes_hold_each_example_once_within_their_room(groups, ranks, si
     assert len(counts) == 1 and max(counts) <= len(batches.deal(rows, ranks, size)[0])
 
 
+@pytest.mark.parametrize(
+    ("prefix", "share", "longest"), [(0, True, 60), (4, True, 60), (30, True, 180), (30, False, 60)]
+)
+def test_on_a_cpu_a_micro_batch_is_cut_short_unless_that_would_repeat_a_long_prefix(prefix, share, longest):
+    pairs = tiny.examples([15] * 24, prefix=prefix)
+    rows = batches.pack([tiny.row([pair]) for pair in pairs], 180)
+    batcher = batches.Batcher(
+        parallel.World(), patches.PackingCollator(True, share), 1, share, row_length=180, enough=60
+    )
+    sizes = [batch["input_ids"].numel() for batch in batcher(rows).batches]
+    assert 0.6 * longest < max(sizes) <= longest and sum(len(b.example_ids) for b in batcher(rows).batches) == 24
+
+
 def test_each_example_of_a_step_is_collated_once():
     collated = []
 
@@ -154,7 +178,7 @@ def running_out(monkeypatch, above, after=0):
 @pytest.mark.parametrize(
     ("script", "above", "after", "remedy"),
     [
-        ("train", 200, 5, r"in passes of \d row"),
+        ("train", 200, 5, r"in micro-batches of \d row"),
         ("train", 50, 0, "checkpointing"),
         ("train_diffusion", 200, 3, "1 row"),
     ],

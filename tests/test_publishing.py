@@ -3,7 +3,10 @@
 import base64
 import http.server
 import json
+import os
 import re
+import shutil
+import subprocess
 import threading
 
 import huggingface_hub
@@ -17,6 +20,7 @@ import transformers
 import cli
 import models
 from arguments import ModelArguments
+from train import Args
 
 pytestmark = pytest.mark.slow
 LENT = "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|done|>{% endfor %}"
@@ -113,8 +117,11 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, mo
         assert tiny.error(model(input_ids=ids).logits, merged(ids).logits) < 1e-5
     if family == "llama":
         given = ["--model", base, *chats, "--max_steps", 2, "--warmup_steps", 0, "--output_dir", tmp_path / "two"]
-        assert jobs.launch(tmp_path, {"two": [*given, *flags]}, 2) == {"two": None}
+        dora = [*given, *flags, "--use_dora", "--save_only_model", "--output_dir", tmp_path / "dora"]
+        assert jobs.launch(tmp_path, {"two": [*given, *flags], "dora": dora}, 2) == {"two": None, "dora": None}
+        jobs.run(*dora, "--output_dir", tmp_path / "dora alone")
         jobs.assert_same_run(tmp_path / "two", tmp_path / "run")
+        jobs.assert_same_run(tmp_path / "dora", tmp_path / "dora alone")
 
 
 def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_the_users(model_dir, chats, tmp_path):
@@ -139,18 +146,51 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
     assert not (tmp_path / "exported/README.md").exists()
 
 
-def test_a_half_precision_base_does_not_double_in_silence(chats, tmp_path, capsys):
+def test_odd_names_and_values_train_and_the_cards_command_can_be_pasted(model_dir, chats, tmp_path):
+    pytest.importorskip("tensorboard")
+    data = shutil.copy(chats[1], tmp_path / os.fsdecode(b"caf\xe9 '1'.jsonl"))
+    flags = ["--data", data, chats[1], *chats[2:], "--validation_file", data, "--report_to", "tensorboard"]
+    train(model_dir, flags, tmp_path / "run", "--added_tokens=-x", "--added_tokens", "a\n```\\é")
+    command = (tmp_path / "run/README.md").read_text().split("```")[1].removeprefix("bash\npython train.py")
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")[:-1]
+    args = cli.parse(Args, list(map(os.fsdecode, words)))
+    assert args.data == [str(data), chats[1]] and args.added_tokens == ["-x", "a\n```\\é"]
+    with pytest.raises(cli.UserError, match=r"UTF-8. Rename --output_dir .*caf"):
+        train(model_dir, chats, tmp_path / os.fsdecode(b"caf\xe9"))
+
+
+def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(chats, tmp_path, capsys):
     tiny.model().bfloat16().save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    for name, flags in {"full": [], "adapter": ["--use_lora"], "half": ["--save_dtype", "bf16"]}.items():
+    small, large, half = ["--learning_rate", 1e-6], ["--learning_rate", 1e-2], ["--save_dtype", "bf16"]
+    for name, (flags, doubled, erased) in {
+        "full": (large, True, False),
+        "slight": (small, True, True),
+        "half": ([*large, *half], False, False),
+        "erased": ([*small, *half], False, True),
+        "adapter": (["--use_lora", *small], False, False),
+    }.items():
         train(tmp_path / "base", chats, tmp_path / name, *flags)
-        assert ("--save_dtype bf16 keeps the size" in capsys.readouterr().err) == (name == "full")
-    jobs.run("--model", tmp_path / "adapter", "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
-    assert "--save_dtype bf16 keeps the size" in capsys.readouterr().err
+        said = capsys.readouterr().err
+        assert ("--save_dtype bf16 keeps the size" in said, "rounds away much" in said) == (doubled, erased)
+    for name, flags, note in [("merged", [], "keeps the size"), ("merged in half", half, "bf16 rounds away much")]:
+        flags = ["--model", tmp_path / "adapter", "--merge_lora", *flags]
+        jobs.run(*flags, "--output_dir", tmp_path / name, script="export")
+        assert note in capsys.readouterr().err
+
+
+STALE = ["adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin"]
+THERE = [*STALE, "model.safetensors", "LICENSE", "models/old.safetensors", "v1/adapter_config.json"]
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     """As much of the Hub's API as an upload of small files needs."""
+
+    def do_GET(self):
+        """The repository's files, and nothing else: the client caches some other answers in the user's home."""
+        self.send_response(200 if "/tree/" in self.path else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps([{"type": "file", "path": x, "size": 1, "oid": "1"} for x in THERE]).encode())
 
     def do_POST(self):
         body, seen = self.rfile.read(int(self.headers["Content-Length"])), self.server.seen
@@ -163,7 +203,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             files = json.loads(body)["files"]
             answer = {"files": [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in files]}
         elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = list(map(json.loads, body.splitlines()))
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            seen["deleted"] = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
             seen[self.path] = {file["path"]: base64.b64decode(file["content"]) for file in files}
             status = 403 if "locked" in self.path else 200
             answer = {"commitUrl": f"{self.server.url}/me/model/commit/1", "commitOid": "1"}
@@ -198,4 +240,4 @@ def test_export_pushes_the_whole_folder(model_dir, chats, tmp_path, monkeypatch)
     uploaded = server.seen["/api/models/me/model/commit/main"]
     assert uploaded == {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
     assert {"README.md", "model.safetensors"} <= uploaded.keys() and "private" in json.dumps(server.seen["created"])
-    assert jobs.weights(tmp_path / "locked")
+    assert jobs.weights(tmp_path / "locked") and server.seen["deleted"] == STALE

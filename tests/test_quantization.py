@@ -86,6 +86,78 @@ def test_a_model_that_reads_its_weights_without_calling_them_runs_in_4_bits(tmp_
         assert tiny.error(logits.float(), expected) < tolerance
 
 
+def with_4_bit_values(folder, auto_class):
+    """A plain model whose linear layers and experts have been through bitsandbytes and back."""
+    model = auto_class.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
+    for name, module in stock_4bit(folder, auto_class).named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(module.weight, module.quant_state)
+    for weight in (p for name, p in model.named_parameters() if p.dim() == 3 and ".experts." in name):
+        codes = bnb.functional.quantize_4bit(
+            weight.flatten(0, 1), blocksize=64, compress_statistics=True, quant_type="nf4"
+        )
+        weight.data = bnb.functional.dequantize_4bit(*codes).view_as(weight)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "adapted"),
+    [("qwen3_moe", []), ("gpt_oss", []), ("llama4", []), ("qwen3_moe", ["experts.gate_up_proj", "experts.down_proj"])],
+    ids=str,
+)
+def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, adapted, tmp_path):
+    folder, auto_class = test_whole_way.save(tmp_path, family), test_whole_way.auto_class(family)
+    ours, size = placed(folder, load_in_4bit=True, lora_target_parameters=adapted)
+    stock = peft.get_peft_model(with_4_bit_values(folder, auto_class), ours.peft_config["default"])
+    peft.set_peft_model_state_dict(stock, peft.get_peft_model_state_dict(ours, save_embedding_layers=False))
+    assert size.experts_in_4_bits == sum(
+        p.numel() for n, p in stock.named_parameters() if p.dim() == 3 and "experts" in n
+    )
+    net, batcher = fast(ours)
+    for net.checkpointing in (False, True):
+        check(stock.train(), net, batcher, with_prefixes(), 1e-4)
+    assert not any(x.dim() == 3 for x in [*parallel.layers(ours).parameters(), *parallel.layers(ours).buffers()])
+
+    marked, _ = models._open_as_stored(ModelArguments(model=str(folder), load_in_4bit=True), None, None)
+    quantization.dequantize(marked, torch.float32)
+    expected = parallel.layers(with_4_bit_values(folder, auto_class))
+    torch.testing.assert_close(parallel.layers(marked).state_dict(), expected.state_dict())
+
+
+@pytest.mark.slow
+def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
+    results = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        ours, _ = placed(tiny.save(tmp_path, "mixtral", num_hidden_layers=3), torch.bfloat16, load_in_4bit=True)
+        with card.pretending(backend=lambda graph, inputs: graph) as gpu:
+            net, batcher = fast(ours, parallel.World(dtype=torch.bfloat16))
+            args = train.Args(model="-", dry_run=True, gradient_checkpointing=True)
+            net.compiler.enable() if compiled else None
+            speedups.wrap_layers(net, args, batcher.world)
+            with batcher.world.autocast():
+                net(batcher([tiny.row(tiny.examples())]).batches[0]).backward()
+        results.append(tiny.gradient(net))
+    assert tiny.error(*results) < 1e-2 and not net.compiler.failed and not gpu.report()["breaks"]
+    assert len(gpu.layers) == 2 and all(
+        "decode_4bit" in graph.code for graph in gpu.layers
+    )  # the first has no input gradient
+
+
+def test_qwen3_30b_a3b_is_planned_to_fit_24_gb(tmp_path, chats, capsys):
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    transformers.Qwen3MoeConfig(vocab_size=151936, **sizes).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    flags = ["--model", tmp_path, *chats, "--max_seq_length", 2048, "--use_lora", "--load_in_4bit", "--dry_run"]
+    with card.pretending(free=[23.5e9]):
+        jobs.run(*flags, "--precision", "bf16", "--compile", "--global_batch_size", 1)
+    out, err = capsys.readouterr()
+    assert "29,897.0M in 4 bits" in out and "checkpointed to fit" in out and "can't fit" not in err
+    assert 17 < float(re.search(r"about ([\d.]+) GB a process", out)[1]) < 23
+
+
 def saved_shapes(node):
     """Of what the compiled graphs behind an autograd node keep for the backward pass."""
     earlier = [saved_shapes(parent) for parent, _ in node.next_functions if parent]
@@ -322,6 +394,6 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(model_di
     plan = capsys.readouterr()
     assert "125.8M in 4 bits" in plan.out and "0.1 for weights" in plan.out and "can't fit" not in plan.err
 
-    # What is certain fits here. The rest of the estimate does not, and refuses nothing.
-    with card.pretending(free=[2.03e9]), pytest.raises(UserError, match="no safetensors"):
+    # The weights and a row fit here. The rest of the estimate does not, and refuses nothing.
+    with card.pretending(free=[2.1e9]), pytest.raises(UserError, match="no safetensors"):
         jobs.run(*flags)

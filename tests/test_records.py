@@ -117,6 +117,7 @@ def test_tables_that_could_be_misread(tmp_path):
         ("a.jsonl", '{"a": \n' + LINES, 1, "not valid JSON"),
         ("a.jsonl", LINES + '{"a": 1, "a": 2}', 3, "twice"),
         ("a.json", json.dumps(CLEAN)[:-1] + ',\n{"a": 1, "a": 2}]', 2, "twice"),
+        ("a.json", json.dumps(CLEAN)[:-1] + ',\n{"a": ' + "1" * 5000 + "}]", 2, "too many digits"),
         ("a.jsonl", LINES + '{"a":' * 70 + "1" + "}" * 70, 3, "nested more than 64"),
         ("a.jsonl", LINES + "[" * 100_000, 3, "nested more than 64"),
         ("a.jsonl", LINES.encode() + b'{"a": "\xe9"}', 3, "0xe9 is not UTF-8"),

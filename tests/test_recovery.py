@@ -43,13 +43,18 @@ def base(tmp_path_factory, chats):
     return flags, folder / "unbroken"
 
 
-@pytest.fixture
-def stopped(base, tmp_path):
-    """The flags of that run, crashed after step 5."""
-    flags = [*base[0], "--output_dir", tmp_path / "run"]
+@pytest.fixture(scope="module")
+def crashed(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("crashed")
     with jobs.stopping_after(5), pytest.raises(jobs.Stopped):
-        jobs.run(*flags)
-    return flags
+        jobs.run(*base[0], "--output_dir", folder)
+    return folder
+
+
+@pytest.fixture
+def stopped(base, crashed, tmp_path):
+    """The flags of that run, crashed after step 5."""
+    return [*base[0], "--output_dir", shutil.copytree(crashed, tmp_path / "run")]
 
 
 def assert_unbroken(folder, unbroken):
@@ -71,7 +76,7 @@ def test_resuming_inside_the_second_epoch_with_dropout(base, stopped, tmp_path, 
 
 @pytest.mark.parametrize(
     ("where", "call"),
-    [("checkpoint.dcp.save", 2), ("disk.flush", 13), ("disk.flush", 14), ("disk.delete", 2),
+    [("checkpoint.dcp.save", 2), ("disk.flush", 15), ("disk.flush", 16), ("disk.delete", 2),
      ("models.export", 1), ("run_folder.mark", 2)],
 )  # fmt: skip
 def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
@@ -86,6 +91,7 @@ def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
 
     with mock.patch(where, crash), pytest.raises(jobs.Stopped):
         jobs.run(*flags)
+    assert where != "disk.flush" or names(tmp_path) == ["checkpoint-2", "checkpoint-4"][: call - 14]
     jobs.run(*flags)
     assert_unbroken(tmp_path, base[1])
     assert names(tmp_path) == ["checkpoint-7"] and not list(tmp_path.glob(".*partial"))
@@ -192,6 +198,31 @@ def test_a_finished_run_is_overwritten_only_on_request(base, tmp_path):
         jobs.run(*base[0], "--output_dir", tiny.save(tmp_path / "a model"))
 
 
+def test_save_only_model_leaves_the_result_and_its_logs(base, stopped, tmp_path, capsys):
+    jobs.run(*stopped, "--save_only_model")
+    assert "can't be extended" in capsys.readouterr().out and not list(tmp_path.glob("run/checkpoint*"))
+    assert_unbroken(tmp_path / "run", base[1])
+    with pytest.raises(UserError, match="give it as --model"):
+        jobs.run(*stopped, "--max_steps", 9)
+
+
+def test_only_a_runs_own_script_or_a_fork_of_it_carries_it_on(stopped, tmp_path, monkeypatch):
+    pairs = ["--data", jobs.ROOT / "examples/brevity.jsonl"]
+    old = shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1")  # these runs name no script
+    for folder, scripts in {
+        tmp_path / "run": ["train_dpo", "train_masked", "train_diffusion"],
+        old / "full": ["train_dpo", "train_masked"],
+        old / "diffusion": ["train", "train_masked"],
+    }.items():
+        for script in scripts:
+            with pytest.raises(UserError, match="which this one can't carry on"):
+                jobs.run(*stopped[:2], *pairs, "--output_dir", folder, "--allow_data_change", script=script)
+    source = (jobs.ROOT / "train.py").read_text().replace("    dry_run: ", "    mine: int = 0\n    dry_run: ")
+    (tmp_path / "my_fork.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert jobs.run(*stopped, "--mine", 1, script="my_fork")["step"] == 7
+
+
 def test_two_runs_cannot_share_a_folder(base, tmp_path):
     flags = [*base[0], "--output_dir", tmp_path]
     with run_folder.claim(cli.parse(train.Args, flags)), pytest.raises(UserError, match="Another run"):
@@ -267,9 +298,13 @@ def test_checkpoints_are_archived_to_s3_before_they_are_pruned(base, tmp_path, m
 def test_a_non_finite_step_changes_nothing_and_a_run_of_them_stops(base, tmp_path, monkeypatch):
     plain = train.token_loss
     monkeypatch.setattr(train, "token_loss", lambda *args: plain(*args) * torch.inf)
-    jobs.run(*base[0], "--output_dir", tmp_path / "two", "--max_steps", 2, "--weight_decay", 0.5)
+    for _ in range(2):  # the same command again finds nothing left to do, and is no success either
+        with pytest.raises(UserError, match="No step changed the weights"):
+            jobs.run(*base[0], "--output_dir", tmp_path / "two", "--max_steps", 2, "--weight_decay", 0.5)
+    assert not jobs.weights(tmp_path / "two")
+    jobs.run("--model", tmp_path / "two/checkpoint-2", "--output_dir", tmp_path / "last", script="export")
     assert [(line["loss"], line["skipped"]) for line in jobs.records(tmp_path / "two")] == [(None, True)] * 2
-    torch.testing.assert_close(jobs.weights(tmp_path / "two"), jobs.weights(base[0][1]), rtol=0, atol=0)
+    torch.testing.assert_close(jobs.weights(tmp_path / "last"), jobs.weights(base[0][1]), rtol=0, atol=0)
     with pytest.raises(UserError, match="5 steps in a row"):
         jobs.run(*base[0], "--output_dir", tmp_path / "many")
 

@@ -2,10 +2,10 @@ import json
 import re
 
 import pytest
-from samples import chat, examples, load, render, write
+from samples import chat, examples, load, render, shown, write
 
 from cli import UserError
-from data_arguments import RecordArguments
+from data_arguments import DataArguments, RecordArguments
 from records import BadRecord, parse_json
 from shapes import parse_record
 
@@ -226,3 +226,42 @@ def test_each_unread_key_is_counted_over_all_records_and_shapes(tmp_path, capsys
 def test_a_huge_conversation_is_refused_at_once(record, limit):
     with pytest.raises(BadRecord, match=f"over the limit of {limit}"):
         parse_record(record, RecordArguments())
+
+
+@pytest.mark.parametrize("texts", [["a", "word " * 900_000], "ab" * 2049], ids=["long", "many turns"])
+def test_a_conversation_that_may_fit_a_row_of_a_million_tokens_is_read(texts):
+    [item], _ = parse_record({"messages": chat(*texts)}, DataArguments(max_seq_length=1_000_000))
+    assert item.messages == chat(*texts)
+
+
+@pytest.mark.parametrize("cell", ["a hammer", '["hammer", "saw"]', "[1] see above"])
+def test_beside_named_columns_a_plain_tools_or_history_column_is_only_unread(tmp_path, capsys, cell):
+    quoted = cell.replace('"', '""')
+    (tmp_path / "a.csv").write_text(f'job,steps,tools,history\na,b,"{quoted}","{quoted}"\n')
+    data = load(tmp_path, tmp_path / "a.csv", "--prompt_column", "job", "--response_column", "steps", *PLAIN)
+    said = capsys.readouterr().out
+    assert shown(data) == ["a⟦b</s>⟧"] and "unread key 'tools'" in said and "unread key 'history'" in said
+
+
+def test_several_replies_are_noted_and_an_apis_items_are_refused(tmp_path, capsys):
+    assert render(tmp_path, [{"instruction": "a", "output": ["b", "c"]}], *PLAIN) == ["a⟦b</s>⟧", "a⟦c</s>⟧"]
+    assert "1 × it lists several replies to one prompt, and each becomes an example" in capsys.readouterr().out
+    items = [{"type": "reasoning", "summary": []}, {"type": "function_call", "name": "f", "arguments": "{}"}]
+    for asked in ("a", chat("a")):
+        with pytest.raises(UserError, match="'output' holds an API's items"):
+            render(tmp_path, [{"input": asked, "output": items}])
+
+
+def test_system_parts_are_paragraphs_and_what_is_for_a_server_is_no_tool():
+    tool, notes = {"name": "f", "input_schema": {}}, set()
+    tools = [
+        {"googleSearch": {}},
+        {"cachePoint": {}},
+        {"type": "web_search_1", "name": "w"},
+        tool | {"cache_control": {}},
+    ]
+    record = {"system": [{"text": "A."}, {"text": "B."}], "messages": chat("a", "b"), "tools": tools}
+    [item], _ = parse_record(record, RecordArguments(), notes=notes)
+    assert item.messages[0]["content"] == "A.\n\nB."
+    assert item.tools == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    assert notes == {f"unread key 'tools.{k}'" for k in ("googleSearch", "cachePoint", "web_search_1", "cache_control")}

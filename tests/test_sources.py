@@ -184,6 +184,15 @@ def test_workers_change_nothing(tmp_path):
         load(tmp_path, path, "--preprocessing_num_workers", 2)
 
 
+def test_a_worker_that_cannot_start_is_not_taken_for_a_full_disk(tmp_path, monkeypatch):
+    def no_memory():
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr("os.fork", no_memory)
+    with pytest.raises(UserError, match="could not start, likely for memory"):
+        load(tmp_path, write(tmp_path / "a.jsonl", pairs(1100)), "--preprocessing_num_workers", 2)
+
+
 @pytest.fixture
 def builds(monkeypatch):
     calls, build = [], cache._build

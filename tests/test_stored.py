@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from unittest import mock
 
 import jobs
 import pytest
+import torch
 
 import cli
 import generate
+import models
+from arguments import ModelArguments, Start
 
 pytestmark = pytest.mark.slow
 RUN = "--max_seq_length 96 --global_batch_size 2 --max_steps 4 --save_steps 2 --learning_rate 1e-2 --precision fp32"
@@ -66,6 +70,41 @@ def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(
     scored = ["--data", "chats.jsonl", "--eval_only", "--precision", "fp32", "--cache_dir", "cache"]
     scores = [jobs.run("--model", "quantized/checkpoint-2", *scored, *more) for more in ([], ["--load_in_4bit"])]
     assert scores[0] == scores[1] != jobs.run("--model", "quantized/checkpoint-2", *scored, "--load_in_4bit", "false")
+
+
+def test_a_released_run_on_an_adapter_keeps_it_although_its_flags_say_use_lora_false(stored):
+    """Its args.json has that, as the flag was not given."""
+    flags = ["--data", "chats.jsonl", *RUN.split(), "--cache_dir", "cache", "--output_dir", "more"]
+    legacy = mock.patch("run_folder.read_start", return_value=Start(legacy=True))
+    with legacy, jobs.stopping_after(2), pytest.raises(jobs.Stopped):
+        jobs.run("--model", "lora/checkpoint-2", *flags)
+    jobs.run("--model", "lora/checkpoint-2", *flags, "--use_lora", "false")
+    assert (stored / "more/adapter_model.safetensors").exists()
+
+
+def test_runs_that_know_their_models_and_their_files_resume(stored, capsys):
+    """The base is a mixture in bf16, with a norm in float32 and a weight that transformers leaves unread."""
+    shutil.copytree(jobs.ROOT / "tests/stored/v1-identified", "new")
+    for name, (script, flags, losses) in json.loads((stored / "new/expected.json").read_text()).items():
+        jobs.run(*flags.split(), "--output_dir", f"new/{name}", script=script)
+        said = capsys.readouterr()
+        assert "Resuming from" in said.out and "Computing" not in said.out and "was changed" not in said.err
+        assert [line["loss"] for line in jobs.records(f"new/{name}")] == pytest.approx(losses, rel=1e-4)
+    shutil.move("new/base", "base")
+    jobs.run("--model", "new/full/checkpoint-2", "--save_dtype", "bf16", "--output_dir", "exported", script="export")
+    kinds = [{name: x.dtype for name, x in jobs.weights(folder).items()} for folder in ("base", "exported")]
+    assert kinds[0] == kinds[1] and "mtp.weight" in kinds[1]
+    shutil.copytree("exported", "new/base")
+    with pytest.raises(cli.UserError, match="--allow_base_change"):
+        jobs.run("--model", "new/qlora/checkpoint-2", "--output_dir", "refused", script="export")
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_released_run_in_4_bits_keeps_its_experts_whole(legacy):
+    args = ModelArguments(model=jobs.ROOT / "tests/stored/v1-identified/base", load_in_4bit=True)
+    args.run_start = Start(legacy=legacy)
+    experts = models.load_for_inference(args, "cpu", torch.float32).model.layers[0].mlp.experts
+    assert (experts.down_proj is not None) == legacy
 
 
 def test_a_half_deleted_checkpoint_is_passed_over_and_pruned(stored):

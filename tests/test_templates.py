@@ -14,10 +14,11 @@ from samples import chat, examples, load, render, shown, tokenizer, write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import decoding
+import templates
 from cli import UserError
 from data_arguments import DataArguments
 from prompts import load_prompts
-from templates import own_template, with_template
+from templates import Template, own_template, with_template
 from tokenize_records import Recipe, tokenize_records
 from tokenizing import unmark
 
@@ -164,7 +165,11 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
 
     for record, (runs, outcome), prompt in zip(records, trained, prompts, strict=True):
         stock = functools.partial(saved.apply_chat_template, tools=record.get("tools"), return_dict=False)
-        given, whole = stock(record["messages"][:-1], add_generation_prompt=True), stock(record["messages"])
+        # transformers 5.17 gives reasoning to a template only under the name that it was given.
+        messages = [
+            m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in record["messages"]
+        ]
+        given, whole = stock(messages[:-1], add_generation_prompt=True), stock(messages)
         ids, reply = unmark(outcome.examples[-1].tokens)[0].tolist(), runs[-1][2]
         assert prompt.input_ids == given
         if whole[: len(given)] == given:
@@ -419,3 +424,69 @@ def test_a_template_that_cannot_work_is_refused(tmp_path, source, message):
     (tmp_path / "t.jinja").write_text(source)
     with pytest.raises(UserError, match=message):
         render(tmp_path, [{"messages": chat("a", "b")}], "--template", tmp_path / "t.jinja")
+
+
+def long_chat(exchanges):
+    """With a system prompt, calls, and replies that are not supervised or only in part."""
+    messages = [{"role": "system", "content": "Be brief"}]
+    for i in range(exchanges):
+        messages += TOOL_CHAT if i % 5 == 1 else chat(f"ask {i}", f"say {i}")
+        if i % 7 == 3:
+            messages[-1] = messages[-1] | {"weight": 0}
+        if i % 7 == 5:
+            messages[-1] = messages[-1] | {"content": [{"text": "not this ", "weight": 0}, {"text": "but this"}]}
+    return {"messages": messages, "tools": TOOLS}
+
+
+def outcome_of(record, source, length=100_000, **flags):
+    using = tokenizer_for(source)
+    [outcome] = tokenize_records([("here", record)], Recipe(DataArguments(**flags), using, length, len(using)))
+    return [example.tokens.tolist() for example in outcome.examples], outcome.notes, outcome.counts, outcome.error
+
+
+NUMBERED = TOOL_TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+SOME = ["deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3_1", "qwen2_5", "qwen3"]
+
+
+@pytest.mark.parametrize("name", ["tiny", "numbered", *(name for name in SOME if name in TEMPLATES)])
+def test_a_long_chat_gets_the_tokens_of_rendering_each_reply_after_all_its_history(name, monkeypatch):
+    source = {"tiny": TOOL_TEMPLATE, "numbered": NUMBERED}.get(name) or TEMPLATES[name].read_text(encoding="utf-8")
+    fast = outcome_of(long_chat(14), source)
+    monkeypatch.setattr("templates._STRIDE", 999)
+    assert fast == outcome_of(long_chat(14), source) and fast[0]
+
+
+def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
+    rendered, render = [], Template._render
+    monkeypatch.setattr(
+        Template, "_render", lambda *args, **more: rendered.append(len(args[1])) or render(*args, **more)
+    )
+    totals = []
+    for exchanges in (20, 200):
+        outcome_of(long_chat(exchanges), TOOL_TEMPLATE)
+        totals.append(sum(rendered) - sum(totals))
+    assert totals[1] < 12 * totals[0]
+
+
+@pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "left out"])
+def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
+    searched, shows = [], templates._shows
+    monkeypatch.setattr(templates, "_shows", lambda text, part: searched.append(len(text)) or shows(text, part))
+    messages = [message | {"reasoning_content": f"hm{i}"} for i, message in enumerate(chat(*"ab" * 50))]
+    _, notes, _, error = outcome_of({"messages": messages}, tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c"))
+    assert not error and ("the template leaves out earlier reasoning" in notes) == (not shown)
+    assert sum(size > 1000 for size in searched) <= 1
+
+
+@pytest.mark.parametrize("exchanges", ["multiturn", "sliding_window"])
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+def test_windows_too_long_for_a_row_are_counted_as_if_each_had_been_rendered(exchanges, overlong, monkeypatch):
+    fast = outcome_of(long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong)
+    monkeypatch.setattr("tokenize_records._MANY_WINDOWS", 999)
+    assert fast == outcome_of(long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong)
+    assert sum(count for note, count in fast[2].items() if "dropped" in note) == fast[0].count([]) > 5
+
+
+def test_the_summary_counts_each_dropped_example(tmp_path, capsys):
+    kept = render(tmp_path, [{"messages": chat(*"ab" * 30)}], "--exchanges", "multiturn")
+    assert f"  {30 - len(kept)} × dropped" in capsys.readouterr().out and len(kept) < 20

@@ -242,7 +242,7 @@ def test_a_dry_run_explains_and_writes_nothing(flags, tmp_path, capsys):
     jobs.run(*flags, "--dry_run", "--use_lora")
     out, err = capsys.readouterr()
     assert all(part in out for part in ("SDPA", "accumulation", "GB a process", "assistant\n⟦", "<|im_end|>⟧"))
-    assert "packing leaves only" in err and not (tmp_path / "run").exists()
+    assert "fills only 4 steps" in err and not (tmp_path / "run").exists()
 
 
 def test_pickled_weights_and_remote_code_each_take_a_flag(flags, tmp_path, model_dir):
@@ -279,7 +279,6 @@ def test_pickled_weights_and_remote_code_each_take_a_flag(flags, tmp_path, model
         (["--attention", "varlen"], "needs a CUDA device"),
         (["--use_liger_kernel"], "needs CUDA"),
         (["--tensor_parallel", 2], "does not divide the 1 process"),
-        (["--max_seq_length", 300], "256 positions"),
         (["--config_overrides", "hiden_size=8"], "Did you mean hidden_size"),
         (["--config_overrides", "hidden_size=8"], "--from_scratch"),
         (["--lr_scheduler_kwargs", '{"cycles": 2}'], "cycles"),

@@ -8,14 +8,17 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jobs
+import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 from samples import write
+from test_losses import fast
 from test_planning import running_out
 
 import batches
+import bench
 import bench_dpo
 import cli
 import models
@@ -79,14 +82,14 @@ def padded(examples, prefix=""):
     return {prefix + name: x for name, x in batch.items()}
 
 
-def by_trl(loss_type, sft_weight, model, reference, examples, folder):
+def by_trl(loss_type, sft_weight, more, model, reference, examples, folder):
     """TRL's loss and logs for these examples as one padded batch."""
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     from trl.experimental import cpo, orpo
 
     chosen, rejected, mismatched = ([e for e in examples if e["preference"] == side] for side in (1, -1, 0))
     options = {"output_dir": folder, "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "beta": 0.3}
-    options |= {"report_to": "none", "max_length": 128}
+    options |= {"report_to": "none", "max_length": 128} | more
     data = datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2)  # never used
     given = {"model": model, "train_dataset": data, "processing_class": tiny.tokenizer()}
     if loss_type in ("simpo", "orpo"):
@@ -101,25 +104,38 @@ def by_trl(loss_type, sft_weight, model, reference, examples, folder):
         trainer = trl.KTOTrainer(args=trl.KTOConfig(**options), **given)
         batch |= padded(mismatched, "KL_") | {"label": torch.arange(len(batch["input_ids"])) < len(chosen)}
     else:
-        config = trl.DPOConfig(loss_type=[loss_type, "sft"], loss_weights=[1, sft_weight], **options)
+        # TRL's sigmoid ignores label_smoothing. With e for it, its "robust" is ((1 - e) L+ - e L-) / (1 - 2e), so
+        # the smoothed (1 - e) L+ + e L- is a mixture of that and of the plain L+.
+        e = more.get("label_smoothing", 0)
+        weights = [2 * (1 - e), 2 * e - 1] if e else [1, 0]
+        config = trl.DPOConfig(loss_type=[loss_type, "robust", "sft"], loss_weights=[*weights, sft_weight], **options)
         trainer = trl.DPOTrainer(args=config, **given)
     loss = trainer.compute_loss(model.train(), batch)
     return loss, {name: values[0] for name, values in trainer._metrics["train"].items()}
 
 
 @pytest.mark.parametrize(
-    ("loss_type", "sft_weight"), [("sigmoid", 0), ("sigmoid", 0.5), ("ipo", 0), ("simpo", 0.5), ("orpo", 0), ("kto", 0)]
+    ("loss_type", "sft_weight", "more"),
+    [
+        ("sigmoid", 0, {}),
+        ("sigmoid", 0.5, {"label_smoothing": 0.2}),
+        ("ipo", 0, {}),
+        ("simpo", 0.5, {"label_smoothing": 0.1}),
+        ("orpo", 0, {}),
+        ("kto", 0, {"desirable_weight": 1.5, "undesirable_weight": 0.4}),
+    ],
 )
-def test_each_loss_and_its_gradient_are_trls(setup, model_dir, tmp_path, monkeypatch, loss_type, sft_weight):
+def test_each_loss_and_its_gradient_are_trls(setup, model_dir, tmp_path, monkeypatch, loss_type, sft_weight, more):
     flags, reference = setup
-    flags = [*flags, "--loss_type", loss_type, "--sft_weight", sft_weight, "--beta", 0.3]
+    flags = [*flags, "--loss_type", loss_type, "--sft_weight", sft_weight, "--beta", 0.3, "--template", "none"]
+    flags += [f"--{name}={value}" for name, value in more.items()]
     flags += [] if loss_type in ("simpo", "orpo") else ["--ref_model", reference]
     if loss_type == "kto":  # with replies that have no partner, too
         lone = [{"prompt": f"Say {i}.", "completion": " x" * i, "label": i != 2} for i in (1, 2, 3)]
         flags += ["--data", write(tmp_path / "lone.jsonl", lone)]
     log, gradient, examples = first_step(monkeypatch, tmp_path / "packed", *flags, "--micro_batch_size", 3)
     model = transformers.AutoModelForCausalLM.from_pretrained(model_dir)
-    loss, scores = by_trl(loss_type, sft_weight, model, reference, examples, tmp_path / "trl")
+    loss, scores = by_trl(loss_type, sft_weight, more, model, reference, examples, tmp_path / "trl")
     loss.backward()
     assert log["shared_tokens"] > 0 and log.get("kl", 1) > 0
     names = [name for name in scores if name.startswith(("rewards/", "logps/", "kl"))]
@@ -169,7 +185,7 @@ def test_out_of_memory_redoes_the_step(setup, tmp_path, monkeypatch, capsys):
     dpo(*flags, "--output_dir", tmp_path / "roomy")
     running_out(monkeypatch, above=100)
     dpo(*flags, "--output_dir", tmp_path / "tight")
-    assert "in passes of 1 row" in capsys.readouterr().err
+    assert "in micro-batches of 1 row" in capsys.readouterr().err
     assert_same(tmp_path / "tight", tmp_path / "roomy")
 
 
@@ -208,6 +224,56 @@ def test_an_adapter_goes_on_from_fine_tuning_without_dropout_and_is_its_own_refe
     assert json.loads((tmp_path / "dpo/base_config.json").read_text())["resid_pdrop"] == 0.5
 
 
+def test_a_model_is_known_by_its_content_with_its_adapter(setup, tmp_path, capsys):
+    flags, sft = [*setup[0], "--max_steps", 2, "--save_steps", 1], tmp_path / "sft"
+    dpo(*flags, "--use_lora", "--learning_rate", 0.1, "--output_dir", sft)
+    more = ["--model", sft, "--output_dir", tmp_path / "dpo"]
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):  # before any checkpoint
+        dpo(*flags, *more, "--save_steps", 9)
+    first = shutil.copytree(sft, tmp_path / "first")
+    dpo(*flags, "--use_lora", "--learning_rate", 0.2, "--output_dir", sft, "--overwrite_output_dir")
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        dpo(*flags, *more)
+    assert jobs.records(tmp_path / "dpo")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    with pytest.raises(cli.UserError, match="--model's weights changed"):
+        dpo(*flags, *more, "--model", first)
+
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        dpo(*flags, "--ref_model", sft, "--output_dir", tmp_path / "ref")
+    with pytest.raises(cli.UserError, match="--ref_model changed"):
+        dpo(*flags, "--ref_model", first, "--output_dir", tmp_path / "ref")
+    capsys.readouterr()
+    dpo(*flags, "--ref_model", f"{sft.rename(tmp_path / 'moved')}/", "--output_dir", tmp_path / "ref")
+    assert "Computing the reference" not in capsys.readouterr().out
+
+
+def test_a_reference_that_is_not_finite_is_named(setup, tmp_path):
+    broken = tiny.model()
+    broken.model.norm.weight.data[0] = math.nan
+    broken.save_pretrained(tiny.save(tmp_path / "broken"))
+    with pytest.raises(cli.UserError, match=r"The reference, .*broken, gives"):
+        dpo(*setup[0], "--ref_model", tmp_path / "broken", "--max_steps", 4, "--output_dir", tmp_path / "run")
+
+
+@pytest.mark.parametrize("kto", [False, True])
+def test_a_side_of_several_examples_is_their_sum_and_a_repeated_record_counts_twice(kto):
+    examples = tiny.examples((9, 14, 7, 11, 6, 8, 10), prefix=3)
+    sides = [(0, 1, [0, 1]), (0, -1, [2, 3, 4]), *[(1, 1, [5])] * kto, (1, 1, [5]), (1, -1, [6])]
+    row = tiny.row([examples[i] for *_, own in sides for i in own])
+    row["example_ids"], row["preference"] = np.array([side[:2] for side in sides for _ in side[2]]).T
+    net, plain = fast(tiny.model())
+    net = preference.LogProbs(net.model)
+    step = preference.Batcher.of(plain, kto, with_prompts=False)([row])
+    assert step.terms == (5 if kto else 2)
+    stock = tiny.model()
+    for sign, got in zip((1, -1), preference.replies(net, *step.batches), strict=True):
+        own = [[examples[i] for i in side[2]] for side in sides if side[1] == sign]
+        tokens = [sum((labels[1:] != -100).sum() for _, labels in side) for side in own]
+        assert got.tokens.tolist() == tokens
+        expected = [-count * tiny.stock_loss(stock, side).item() for side, count in zip(own, tokens, strict=True)]
+        assert got.logps.tolist() == pytest.approx(expected, rel=1e-5)
+
+
 def test_4_bit_weights_with_an_8_bit_optimizer_and_a_4_bit_reference(setup, model_dir, tmp_path):
     pytest.importorskip("bitsandbytes")
     flags = ["--use_lora", "--load_in_4bit", "--optim", "adamw_8bit", "--learning_rate", 1e-2, "--max_steps", 3]
@@ -244,6 +310,9 @@ def test_what_cannot_apply_is_refused(setup, tmp_path):
         (["--loss_type", "orpo", "--ref_model", "m"], "--ref_model does nothing"),
         (["--eval_only"], "needs --ref_model"),
         (["--beta", 0], "above 0"),
+        (["--label_smoothing", 0.5], "below 0.5"),
+        (["--label_smoothing", 0.1, "--loss_type", "ipo"], "--label_smoothing does nothing"),
+        (["--desirable_weight", 2], "--desirable_weight does nothing"),
         *[(flag.split(), flag.split()[0]) for flag in ("--metrics f1", "--lora_dropout 0.1", "--simpo_gamma 1")],
         *[(flag.split(), flag.split()[0]) for flag in ("--train_on all", "--text_column a", "--tensor_parallel 2")],
     ]:
@@ -253,7 +322,7 @@ def test_what_cannot_apply_is_refused(setup, tmp_path):
 
 def test_the_benchmarks_contestants_do_the_same_work(model_dir, monkeypatch, capsys):
     pytest.importorskip("trl")
-    monkeypatch.setattr(bench_dpo, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(bench_dpo, "_RATE", 1e-4)
     jobs.run("--model", model_dir, "--pairs", 4, "--prompt_length", 12, "--reply_length", 12, script="bench_dpo")
     table = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]

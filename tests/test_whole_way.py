@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from pathlib import Path
+from unittest import mock
 
 import jobs
 import peft
@@ -10,10 +10,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-import decoding
 import models
 import runs
+import sampling
 import train
 import vocabulary
 from arguments import ModelArguments
@@ -121,7 +122,7 @@ def stopped_and_resumed(folder, *flags):
     logits, export = [], runs.Run.test_and_export
 
     def keep_logits(run, score):
-        with torch.no_grad(), decoding.on_stock_attention(run.net.bare):
+        with torch.no_grad(), sampling.on_stock_attention(run.net.bare):
             logits.append(run.net.bare(IDS).logits)
         return export(run, score)
 
@@ -151,18 +152,24 @@ def generated_by_stock(model):
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 
 
+@pytest.fixture(scope="module", params=FAMILIES)
+def untrained(request, tmp_path_factory):
+    """A family's name, its folder and its logits."""
+    base = save(tmp_path_factory.mktemp("base"), request.param)
+    return request.param, base, stock(base, request.param)(IDS).logits
+
+
 @pytest.mark.parametrize("use_lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_goes_the_whole_way(family, use_lora, chats, tmp_path):
-    base = save(tmp_path / "base", family)
+def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
+    family, base, first_logits = untrained
     run, expected = stopped_and_resumed(tmp_path, "--model", base, *chats, "--use_lora", use_lora)
-    assert tiny.error(stock(base, family)(IDS).logits, expected) > 0.01
+    assert tiny.error(first_logits, expected) > 0.01
     whole = run
     if use_lora:
         adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run)
         assert tiny.error(adapter(input_ids=IDS).logits, expected) < 1e-5
         weights = jobs.weights(run)
-        assert all(x.any() for x in weights.values()), "a map that text never reaches would keep its zeros"
+        assert all(x.any() for x in weights.values()), "a linear layer that text never reaches would keep its zeros"
         assert not any(".experts." in name for name in weights)
         jobs.run("--model", run, "--merge_lora", "--output_dir", whole := tmp_path / "merged", script="export")
 
@@ -228,9 +235,13 @@ def test_overrides_reach_a_wrappers_text_model(tmp_path):
     assert config.vision_config.hidden_size == config.text_config.hidden_size == 32
 
 
-def test_a_folder_with_tekken_json_gives_transformers_own_tokenizer(tmp_path):
-    mistral_common = pytest.importorskip("mistral_common")
+def test_a_folder_with_tekken_json_gives_transformers_own_tokenizer(tmp_path, monkeypatch):
     save(tmp_path, "mistral3")
-    shutil.copy(Path(mistral_common.__file__).parent / "data/tekken_240911.json", tmp_path / "tekken.json")
+    (tmp_path / "tekken.json").write_text("{}")
+    # As if mistral-common were installed. Its class is then transformers' choice.
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral3", "MistralCommonBackend")
+    with mock.patch("transformers.tokenization_mistral_common.MistralCommonBackend.from_pretrained") as theirs:
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path) is theirs.return_value
     tokenizer = vocabulary.load_tokenizer(ModelArguments(model=str(tmp_path), added_tokens=["<new>"]))
     assert tokenizer.encode("<new>") == [tiny.VOCAB] and tokenizer.chat_template == tiny.TEMPLATE

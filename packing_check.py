@@ -11,7 +11,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-
 # The most that a config's whole number may be, by its name. The first match counts; None leaves it as it is.
 _LIMITS = {
     r"(^|_)layers?(_|$)(?!input)|_idxs$|^original_max|^seed$": None,
-    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,  # more than an example, and less than a pass
+    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,  # more than an example, and less than all of them
     r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
     r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha|_base$": None,
     r"vocab": _VOCABULARY,
@@ -56,7 +57,7 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
     config = model.config
     if reason := patches.inexact_settings(config, max_length):
         return reason
-    unusual = hasattr(config, "masked_diffusion") or (families.is_encoder(config) and model.can_generate())
+    unusual = families.kind(config) == "masked" or (families.is_encoder(config) and model.can_generate())
     if not (unusual or patches.why_not_packable(config, max_length)):
         return Packing()
     return try_twin(model)
@@ -65,13 +66,13 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
 def try_twin(model: PreTrainedModel) -> Packing | str:
     """Only the model's code and config are read, so its weights may be anywhere."""
     family, reason = model.config.model_type, ""
-    if not cast(PreTrainedModel, text_model(model))._can_set_attn_implementation():
+    if not getattr(text_model(model), "_can_set_attn_implementation", lambda: True)():  # else the twin will tell
         return f"transformers has no way to replace the attention of {family}"
     try:
         families.after_head(model)
     except ValueError as error:
         return f"the head of {family} can't be run apart: {error}"
-    with quietly():
+    with quietly(), _without_gpu_kernels(model):
         try:
             stock = shrunken(model)
             expected = _stock_gradients(copy.deepcopy(stock))
@@ -108,6 +109,17 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(level)
+
+
+@contextlib.contextmanager
+def _without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
+    """transformers 5.17 calls an installed kernel, such as causal-conv1d's, also for the twin on the CPU."""
+    with contextlib.ExitStack() as stack:
+        for home in {sys.modules[type(module).__module__] for module in model.modules() if families.is_mixer(module)}:
+            for name, function in list(vars(home).items()):
+                if inspect.isfunction(function) and re.search("conv1d_fn|delta_rule|scan", name):
+                    stack.enter_context(mock.patch.object(home, name, inspect.unwrap(function)))
+        yield
 
 
 # ---------------------------------------------------------------- shrinking
@@ -235,9 +247,10 @@ def _skipping(layer: type) -> type:
 # ---------------------------------------------------------------- comparing
 
 
-def _examples() -> list[np.ndarray]:
+def _examples(twin: PreTrainedModel) -> list[np.ndarray]:
     """Longer than any of the twin's lengths, and shorter. Three start alike, two of them for longer."""
-    tokens = np.random.RandomState(0).randint(8, _VOCABULARY // 2, size=(4, 29))
+    size = min(families.setting(twin.config.get_text_config(), "vocab_size", default=_VOCABULARY), _VOCABULARY // 2)
+    tokens = np.random.RandomState(0).randint(min(8, size // 2), size, size=(4, 29))  # the first ids are special
     tokens[1, :18], tokens[2, :7] = tokens[0, :18], tokens[0, :7]
     return [ids[:length] for ids, length in zip(tokens, (29, 21, 12, 3), strict=True)]
 
@@ -250,7 +263,7 @@ def _gradients(twin: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
 
 def _stock_gradients(twin: PreTrainedModel) -> dict[str, Tensor]:
     total = torch.zeros(())
-    for ids in (torch.tensor(example)[None] for example in _examples()):
+    for ids in (torch.tensor(example)[None] for example in _examples(twin)):
         output = twin(input_ids=ids, labels=ids, use_cache=False)
         plain = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])  # a few stock losses shift no labels
         total = total + (plain if output.get("aux_loss") is None else output.loss) * (ids.shape[1] - 1)
@@ -263,7 +276,7 @@ class _AnyLoss(losses.CausalLoss):
 
 def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) -> None:
     """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
-    rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples()]
+    rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples(twin)]
     batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
     got = _gradients(twin, _AnyLoss(twin, losses.cross_entropy).summed_loss(batch))
     floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()  # some are zero but for rounding

@@ -1,0 +1,89 @@
+"""Turn a checkpoint or a LoRA adapter into safetensors that stock libraries open, on one machine.
+
+python export.py --model runs/chat/checkpoint-500 --output_dir models/chat
+python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir models/merged
+python export.py --model runs/chat --save_dtype bf16 --output_dir models/chat --push_to_hub --hub_model_id me/chat
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal
+
+import cli
+from arguments import ModelArguments
+
+
+@dataclass
+class Args(ModelArguments):
+    """Export."""
+
+    model: str = ""  # a checkpoint-N, a run or a LoRA adapter
+    output_dir: str = ""  # a new folder for the model and its tokenizer
+    merge_lora: bool = False  # merge an adapter into its base, giving a plain model
+    save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
+
+    _: KW_ONLY
+    push_to_hub: bool = False  # then upload the folder
+    hub_model_id: str | None = None  # the repository (default: the folder's name, under yours)
+    hub_private_repo: bool = True  # of a repository that is new
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model or not self.output_dir:
+            raise cli.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
+        if not self.push_to_hub and (unused := self.changed("hub_model_id", "hub_private_repo")):
+            raise cli.UserError(f"{unused[0]} needs --push_to_hub.")
+        folder = Path(self.output_dir)
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise cli.UserError(f"--output_dir {folder} is not empty. Choose a new folder.")
+
+
+if __name__ == "__main__":
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import contextlib
+
+import torch
+
+import denoiser
+import disk
+import models
+import parallel
+import publishing
+import sampler
+import vocabulary
+
+__all__ = ["Args", "main"]
+
+
+def main(args: Args) -> None:
+    config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+    if args.merge_lora and not vocabulary.adapter_base(args):
+        raise cli.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
+    if args.load_in_4bit and not vocabulary.adapter_base(args):
+        raise cli.UserError("--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights.")
+    if args.added_tokens and vocabulary.adapter_base(args) and not args.merge_lora:
+        raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
+    opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
+    folder = Path(args.output_dir)
+    torch.manual_seed(args.seed)  # for the rows of --added_tokens
+    with contextlib.ExitStack() as stack:
+        if args.push_to_hub:
+            name = args.hub_model_id or folder.resolve().name
+            stack.enter_context(publishing.pushing(folder, name, args.hub_private_repo, args.token))
+        with disk.aside(folder) as draft:
+            draft.mkdir()
+            models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
+            tokenizer.save_pretrained(draft)
+            publishing.set_end_token(draft, tokenizer)
+            card = vocabulary.find_file(args, args.model, publishing.CARD)
+            if card and publishing.is_card(card):
+                (draft / publishing.CARD).write_bytes(card.read_bytes())
+            elif card:
+                cli.notice(f"{card} is not a card of packtrain's, so it is not copied.")
+            disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
+        cli.say(f"The model is in {args.output_dir}")
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

@@ -1,0 +1,191 @@
+"""Pretrain or fine-tune a causal language model on packed rows.
+
+Fine-tune, on a laptop or one GPU:
+    python train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --output_dir runs/chat
+
+Pretrain from scratch:
+    python train.py --model_type llama --tokenizer_name openai-community/gpt2 --data book.txt --output_dir runs/book \\
+        --config_overrides hidden_size=256,intermediate_size=768,num_hidden_layers=4,num_attention_heads=4
+
+Shard over eight GPUs:
+    torchrun --nproc_per_node 8 train.py --model M --data packed --global_batch_size 64 --output_dir runs/big
+
+The same command again resumes a run that was stopped.
+"""
+
+from dataclasses import dataclass, field
+
+import cli
+from arguments import TrainingArguments
+from data_arguments import DataArguments
+
+
+@dataclass
+class Args(TrainingArguments, DataArguments):
+    """What most runs set.
+
+    The other flags are inherited from arguments.py and data_arguments.py.
+    """
+
+    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
+    output_dir: str = ""  # the run folder; the same command again resumes from it
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
+    global_batch_size: int = 8  # rows per step, over all processes
+    num_train_epochs: float | None = None  # passes over the data (default: 1)
+    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
+    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    lora_rank: int = 16  # the adapter's rank
+    from_scratch: bool = False  # random weights; only the architecture comes from --model
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
+    save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
+    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+
+    block_diag_attn: bool = True  # false lets a row's examples see each other, as in classic pretraining
+    share_prefixes: bool = True  # compute once what a pass's examples start with, where that is exact
+    tensor_parallel: int = 1  # split each layer over this many processes
+    pipeline_parallel: int = 1  # split the stack of layers into this many stages
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "tensor_parallel", "pipeline_parallel")
+
+
+if __name__ == "__main__":
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import batches
+import evaluation
+import losses
+import measure
+import model_parallel
+import models
+import optimization
+import parallel
+import planning
+import runs
+import speedups
+import vocabulary
+from nets import Batch, Net
+
+__all__ = ["Args", "build_optimizer", "main", "token_loss", "train"]
+
+
+def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """float32 logits (n, vocabulary) and targets (n,) to losses (n,), a chunk at a time."""
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+def build_optimizer(net: Net, args: Args) -> torch.optim.Optimizer:
+    groups = optimization.parameter_groups(net, args.learning_rate, args.weight_decay)
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups)
+    if args.optim == "adafactor":  # it looks across a matrix, so it can't run on shards
+        options = {"scale_parameter": False, "relative_step": False}
+        return optimization.OnWholeTensors(transformers.Adafactor, groups, **options)
+    betas = (args.adam_beta1, args.adam_beta2)
+    if args.optim == "adamw_8bit":
+        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
+    return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
+
+
+def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> torch.Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    net, world = run.net, run.world
+    run.seed_dropout(number)
+    optimization.clear_gradients(net, world)
+    # Each pass adds its summed loss over the whole step's count, so how the step is cut up
+    # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
+    weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
+    if world.pipeline > 1:
+        run.stop_if_asked()
+        return model_parallel.pipeline_step(net, step.batches, world, weight * scale) * weight
+
+    loss = torch.zeros((), device=world.device)
+    for batch in step.batches:  # gradient accumulation
+        run.stop_if_asked()
+        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        with world.autocast():
+            part = net(batch) * weight
+        (part * scale).backward()
+        loss += part.detach()
+    return loss
+
+
+def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops: measure.Flops) -> None:
+    net, world, rows = run.net, run.world, run.data.splits["train"]
+    optimizer = build_optimizer(net, args)
+    schedule = optimization.schedule(args, steps)
+
+    def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
+        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        return batcher([rows[i] for i in chosen])
+
+    numbers = run.resume(optimizer, steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
+        with run.timing(number):
+            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
+            # The norm is the step's one wait for the device.
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            optimization.set_learning_rate(optimizer, schedule(number))
+            if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
+                optimizer.step()
+
+        work = sum(flops(batch) for batch in step.batches)
+        run.log_step(loss, grad_norm, step.tokens, work, shared_tokens=step.shared)
+        if "validation" in run.data.splits and run.due(number, args.eval_steps):
+            run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
+        run.save_if_due()
+        if run.stops_early:
+            break
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the final metrics."""
+    with (
+        parallel.launch(args, args.tensor_parallel, args.pipeline_parallel) as world,
+        runs.guarded(args, world) as stack,
+    ):
+        # The data, the model and its loss. The weights are still in their files.
+        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
+        data = runs.load_data(args, config, tokenizer)
+        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
+        net = losses.CausalLoss(model, token_loss)
+        speedups.pack_attention(net, args, world, data.max_seq_length)
+        run, flops = runs.Run(args, world, stack, net, data), measure.Flops.of(model)
+
+        # FSDP: each process loads its own part of the weights.
+        if not args.dry_run:
+            initial = models.initial_weights(model, args.seed)  # for --from_scratch
+            parallel.shard(net, world, args, initial, model_parallel.split)
+            speedups.check_packing(net, world, args)
+
+        # How a step is computed. None of this changes a result.
+        batcher = speedups.causal_batcher(net, world, args, args.block_diag_attn, args.share_prefixes)
+        planning.compile_if_it_pays(run)
+        planning.fit_pass_to_memory(run, batcher, forward_backward)
+        planning.print_plan(run, batcher)
+        if args.dry_run:
+            return {}
+
+        def score(split: str) -> dict[str, float]:
+            return evaluation.causal_scores(run, batcher, split)
+
+        if args.eval_only:
+            return run.score_only(score)
+        train(args, run, batcher, run.steps, flops)
+        return run.test_and_export(score)
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

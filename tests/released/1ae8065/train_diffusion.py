@@ -1,0 +1,256 @@
+"""Train a simplex diffusion model (TESS, TESS 2) on packed rows, from an encoder or a causal decoder.
+
+Teach RoBERTa to reply, on a laptop or one GPU:
+    python train_diffusion.py --model FacebookAI/roberta-base --data pairs.jsonl --max_target_length 64 \\
+        --self_condition logits_mean --learning_rate 1e-4 --output_dir runs/tess
+
+Adapt a decoder on plain text, sharded over eight GPUs:
+    torchrun --nproc_per_node 8 train_diffusion.py --model M --data corpus.jsonl --conditional_generation ul2 \\
+        --self_condition logits_mean --global_batch_size 64 --output_dir runs/tess2
+
+The same command again resumes a run that was stopped. generate.py samples from the result.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import cli
+from arguments import TrainingArguments
+from data_arguments import DataArguments
+from diffusion_arguments import (
+    DenoiserArguments,
+    Objective,
+    ObjectiveArguments,
+    SelfCondition,
+    read_settings,
+    store_settings,
+)
+
+
+@dataclass
+class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArguments):
+    """What most runs set.
+
+    The method's other flags are in diffusion_arguments.py; the rest, in arguments.py and data_arguments.py.
+    """
+
+    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
+    output_dir: str = ""  # the run folder; the same command again resumes from it
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
+    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
+    conditional_generation: Objective | None = None  # (default: seq2seq for an example with a prompt, else ul2)
+    self_condition: SelfCondition | None = None  # how the previous prediction joins the input (default: none)
+    global_batch_size: int = 8  # rows per step, over all processes
+    num_train_epochs: float | None = None  # passes over the data (default: 1)
+    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
+    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
+    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+
+    exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
+    pad_to_max_target_length: bool = field(default=False, init=False)  # follows from the objective
+    attention: Literal["auto", "flash", "varlen", "flex", "sdpa"] = "auto"  # the kernel
+    log_generated_texts: bool = True  # sample four examples at each evaluation, or else at each checkpoint
+    num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [10])  # for those; scores use the most
+    compute_eval_loss_with_simplex: bool = False  # also sample every evaluation example, and score its last simplex
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "timestep_embed_lr")
+        if min(self.num_inference_diffusion_steps, default=0) < 1:
+            raise cli.UserError("--num_inference_diffusion_steps takes counts of at least 1.")
+        if self.disable_timestep_embed and self.timestep_embed_lr is not None:
+            raise cli.UserError("Give either --disable_timestep_embed or --timestep_embed_lr.")
+        if self.resize_position_embeddings not in (None, "none") and not self.max_seq_length:
+            raise cli.UserError("--resize_position_embeddings needs the --max_seq_length to grow to.")
+
+
+if __name__ == "__main__":
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+import batches
+import denoiser
+import diffusion_evaluation
+import models
+import objectives
+import optimization
+import parallel
+import patches
+import planning
+import runs
+import sources
+import speedups
+import vocabulary
+from diffusion import derive_seed
+from objectives import Example
+
+__all__ = ["Args", "build_optimizer", "main", "train"]
+
+
+def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer:
+    rate = args.learning_rate or 0.0
+    rates = {"timestep_embed": rate if args.timestep_embed_lr is None else args.timestep_embed_lr, "time_warp": 1e-3}
+    if net.settings.deepmind_conditional:  # its mask is d inputs of size 1, which would drown the tokens in a step
+        rates["project_to_hidden_size"] = rate / net.model.config.hidden_size
+    groups = optimization.parameter_groups(net, rate, args.weight_decay, rates)
+    if args.optim == "sgd":
+        return torch.optim.SGD(groups)
+    if args.optim == "adafactor":
+        return optimization.OnWholeTensors(transformers.Adafactor, groups, scale_parameter=False, relative_step=False)
+    betas = (args.adam_beta1, args.adam_beta2)
+    if args.optim == "adamw_8bit":
+        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
+    return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
+
+
+def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: int) -> torch.Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    net, world = run.net, run.world
+    run.seed_dropout(number)
+    optimization.clear_gradients(net, world)
+    # Each pass adds its summed loss over the whole step's count, so how the step is cut up
+    # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
+    weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
+    # One coin for the whole step: under FSDP, all processes must run the layers equally often.
+    self_conditioned = derive_seed(run.args.seed, number, "self-condition") % 2 == 0
+
+    loss = torch.zeros((), device=world.device)
+    for examples in step.batches:  # gradient accumulation
+        run.stop_if_asked()
+        parallel.sync_gradients(net, last=examples is step.batches[-1])
+        with world.autocast():
+            part = net(examples, self_conditioned) * weight
+        (part * scale).backward()
+        loss += part.detach()
+    return loss
+
+
+def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> None:
+    net, world, rows = run.net, run.world, run.data.splits["train"]
+    assert isinstance(net, denoiser.Denoiser)
+    optimizer = build_optimizer(net, args)
+    schedule = optimization.schedule(args, steps)
+
+    def prepare(number: int) -> batches.Step[list[Example]]:  # in a thread, one step ahead
+        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        return masker([rows[i] for i in chosen], derive_seed(args.seed, number), training=True)
+
+    numbers = run.resume(optimizer, steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
+        with run.timing(number):
+            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
+            # The norm is the step's one wait for the device.
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            optimization.set_learning_rate(optimizer, schedule(number))
+            if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
+                optimizer.step()
+
+        run.log_step(loss, grad_norm, step.tokens)
+        if "validation" in run.data.splits and run.due(number, args.eval_steps):
+            run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+        if args.log_generated_texts and run.due(number, args.eval_steps or args.save_steps):
+            diffusion_evaluation.log_samples(args, run, masker)
+        run.save_if_due()
+        if run.stops_early:
+            break
+
+
+def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
+    if hasattr(config, "masked_diffusion"):
+        raise cli.UserError(f"{args.model} is a masked diffusion model. Train it further with train_masked.py.")
+    stored, shifted = read_settings(config), denoiser.is_shifted(config)
+    grows = store_settings(config, args).resize_position_embeddings != "none"
+    if reason := patches.why_not_packable(config, args.max_seq_length or 2048):
+        raise cli.UserError(
+            f"Diffusion needs packed two-way attention, and {reason}. Use a RoBERTa, Llama or the like."
+        )
+    if getattr(config, "output_router_logits", False):
+        raise cli.UserError("Diffusion has no router loss. Pass --config_overrides output_router_logits=false")
+    if args.is_causal and not shifted:
+        raise cli.UserError("--is_causal is for decoders, and this model is an encoder.")
+    if args.extra_padding_ratio and tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        raise cli.UserError("--extra_padding_ratio needs a tokenizer whose pad token is not its end token.")
+    if not (shifted or grows) and (args.max_seq_length or 0) > (limit := denoiser.position_limit(config)):
+        raise cli.UserError(
+            f"The model has {limit} positions. Lower --max_seq_length, or give --resize_position_embeddings."
+        )
+    length = (grows and args.max_seq_length) or vocabulary.sequence_limit(config, args.max_seq_length)
+
+    if args.conditional_generation in (None, "seq2seq"):
+        objectives.fill_replies(args, tokenizer, length, stored.max_target_length if stored else None)
+        store_settings(config, args)
+    return objectives.room_for_text(args, length, shifted)
+
+
+def _check_data(args: Args, data: sources.Data, config: PreTrainedConfig) -> None:
+    if args.conditional_generation == "seq2seq" and not data.has_prompts:
+        raise cli.UserError("--conditional_generation seq2seq needs prompts and replies. For plain text, use ul2.")
+    if args.metrics and not data.has_prompts:
+        raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
+    if data.has_prompts and not args.conditional_generation:
+        for flag in args.changed("extra_padding_ratio", "eval_context_size"):
+            cli.notice(f"{flag} applies only to the examples that have no prompt.")
+    longest = (data.has_prompts and args.pad_to_max_target_length and args.max_target_length) or data.max_seq_length
+    if args.truncation_length >= longest:
+        raise cli.UserError(f"--truncation_length would leave no target. Keep it below {longest}.")
+    room = objectives.room_for_text(args, denoiser.position_limit(config), denoiser.is_shifted(config))
+    if data.max_seq_length > room:
+        raise cli.UserError(f"Rows have up to {data.max_seq_length} tokens, and the model has room for {room}.")
+
+
+def _describe(args: Args, data: sources.Data, net: denoiser.Denoiser) -> str:
+    objective = args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")
+    settings = [f"{name} {value}" for name, value in vars(net.settings).items() if value not in (False, "none")]
+    return ", ".join([objective, *settings])
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the final metrics."""
+    with parallel.launch(args, float64=True) as world, runs.guarded(args, world) as stack:
+        # The data, and the model with diffusion's own modules. The weights are still in their files.
+        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
+        opening, stops = denoiser.opening(config, args.max_seq_length or 0), data.stop_token_ids
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer, **opening)
+        model = models.load_model(args, config, tokenizer, stops, rows=data.splits.get("train"), **opening)
+        _check_data(args, data, model.config)
+        net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, stops))
+        speedups.pack_attention(net, args, world, data.max_seq_length)
+        run = runs.Run(args, world, stack, net, data, **opening)
+
+        # FSDP: each process loads its own part of the weights.
+        if not args.dry_run:
+            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
+            speedups.check_packing(net, world, args, collate=net.plain_examples)
+
+        # How a step is computed. None of this changes a result.
+        masker = objectives.Masker(args, net.specials, denoiser.is_shifted(config), world.data_size, world.data_rank)
+        planning.compile_if_it_pays(run)
+        planning.fit_pass_to_memory(run, masker, forward_backward)
+        planning.print_plan(run, masker, diffusion=_describe(args, data, net))
+        if args.dry_run:
+            return {}
+
+        def score(split: str) -> dict[str, float]:
+            return diffusion_evaluation.scores(args, run, masker, split)
+
+        if args.eval_only:
+            return run.score_only(score)
+        train(args, run, masker, run.steps)
+        return run.test_and_export(score)
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

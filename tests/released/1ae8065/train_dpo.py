@@ -1,0 +1,241 @@
+"""Tune a causal language model on preferences, packed, with each prompt computed once for both replies.
+
+DPO, on a laptop or one GPU:
+    python train_dpo.py --model runs/chat --data pairs.jsonl --split 95,5 --output_dir runs/dpo
+
+KTO, whose records may each have one reply and a label:
+    python train_dpo.py --model runs/chat --data labelled.jsonl --loss_type kto --use_lora --output_dir runs/kto
+
+Shard over eight GPUs:
+    torchrun --nproc_per_node 8 train_dpo.py --model M --data pairs.jsonl --global_batch_size 32 --output_dir runs/big
+
+The same command again resumes a run that was stopped.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, cast
+
+import cli
+from arguments import TrainingArguments
+from data_arguments import DataArguments
+
+
+@dataclass
+class Args(TrainingArguments, DataArguments):
+    """What most runs set.
+
+    The other flags are inherited from arguments.py and data_arguments.py.
+    """
+
+    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # chosen and rejected replies: files, folders, globs or Hub data sets
+    output_dir: str = ""  # the run folder; the same command again resumes from it
+    loss_type: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = "sigmoid"  # sigmoid is DPO
+    beta: float = 0.1  # scales the rewards; SimPO's authors use 2 to 2.5
+    sft_weight: float = 0.0  # adds this much of the chosen replies' NLL; orpo has 1 already
+    simpo_gamma: float = 0.5  # the margin that simpo asks for
+    ref_model: str | None = None  # the reference (default: --model, as it starts); simpo and orpo have none
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    max_seq_length: int | None = None  # tokens in a row, which holds both sides of a pair (default: 2,048)
+    global_batch_size: int = 8  # rows per step, over all processes
+    num_train_epochs: float | None = None  # passes over the data (default: 1)
+    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
+    learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
+    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+    share_prefixes: bool = True  # compute a prompt once, for all of a pass's examples that start with it
+
+    preference = True  # how the records are read
+
+    def __post_init__(self) -> None:
+        if self.learning_rate is None:
+            adapter = self.use_lora or Path(str(self.model), "adapter_config.json").is_file()
+            self.learning_rate = 1e-5 if adapter else 1e-6
+        super().__post_init__()
+        self.needs_pairs = self.loss_type != "kto"
+        self.at_least(0, "sft_weight")
+        if self.beta <= 0:
+            raise cli.UserError("--beta must be above 0.")
+        unused = self.changed("metrics", "lora_dropout")
+        unused += [] if self.loss_type == "simpo" else self.changed("simpo_gamma")
+        if unused := unused + ([] if self.has_reference else self.changed("ref_model")):
+            raise cli.UserError(f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it.")
+        if self.eval_only and self.has_reference and not self.ref_model:
+            raise cli.UserError("--eval_only needs --ref_model: measured against itself, a model's rewards are all 0.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss_type not in ("simpo", "orpo")
+
+    @property
+    def nll_weight(self) -> float:
+        return self.sft_weight + (self.loss_type == "orpo")
+
+
+if __name__ == "__main__":
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import batches
+import measure
+import models
+import optimization
+import parallel
+import planning
+import preference
+import runs
+import speedups
+import vocabulary
+from nets import Batch
+from preference import Replies, Step
+from train import build_optimizer
+
+__all__ = ["Args", "main", "preference_loss", "reward", "train"]
+
+
+def reward(replies: Replies, args: Args) -> Tensor:
+    if args.has_reference:
+        return args.beta * (replies.logps - replies.reference)
+    return args.beta * replies.logps / replies.tokens
+
+
+def preference_loss(chosen: Replies, rejected: Replies, kl: float, args: Args) -> Tensor:
+    """One loss for each pair; for KTO, one for each reply."""
+    good, bad = reward(chosen, args), reward(rejected, args)
+    if args.loss_type == "ipo":
+        return ((good / chosen.tokens - bad / rejected.tokens - 0.5) / args.beta) ** 2
+    if args.loss_type == "simpo":
+        return -F.logsigmoid(good - bad - args.simpo_gamma)
+    if args.loss_type == "orpo":  # of the odds p / (1 - p), where log p is the mean over the reply's tokens
+        log_p = (torch.stack([good, bad]) / args.beta).clamp(max=-1e-12)
+        log_odds = log_p - torch.log(-torch.expm1(log_p))
+        return -args.beta * F.logsigmoid(log_odds[0] - log_odds[1])
+    if args.loss_type == "kto":
+        return torch.cat([args.beta * kl - good, bad - args.beta * kl]).sigmoid()
+    return -F.logsigmoid(good - bad)
+
+
+def one_pass(run: runs.Run, batch: Batch, step: Step, kl: float) -> Tensor:
+    """This pass's part of the step's loss. Each sum is over the whole step's count, so the cuts change nothing."""
+    args = cast(Args, run.args)
+    with run.world.autocast():
+        chosen, rejected = preference.replies(run.net, batch)
+    losses, tally = preference_loss(chosen, rejected, kl, args), step.tally
+    tally.add("preference_loss", losses)
+    tally.add("nll_loss", chosen.nll, chosen.nll_tokens)
+    for name, replies in (("chosen", chosen), ("rejected", rejected)):
+        tally.add(f"rewards/{name}", reward(replies, args))
+        tally.add(f"logps/{name}", replies.logps if args.has_reference else replies.logps / replies.tokens)
+    if args.loss_type == "kto":
+        tally.add("kl", torch.full_like(losses, kl))
+    else:
+        tally.add("rewards/accuracies", reward(chosen, args) > reward(rejected, args))
+    return losses.sum() / step.terms + args.nll_weight * chosen.nll.sum() / max(step.nll_tokens, 1)
+
+
+def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    assert isinstance(step, Step)
+    net, world = run.net, run.world
+    optimization.clear_gradients(net, world)
+    kl, step.tally = preference.estimate_kl(run, step), preference.Tally()
+    loss = torch.zeros((), device=world.device)
+    for batch in step.batches:  # gradient accumulation; a pair is never in two passes
+        run.stop_if_asked()
+        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        part = one_pass(run, batch, step, kl)
+        (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
+        loss += part.detach()
+    return loss
+
+
+def score(args: Args, run: runs.Run, batcher: preference.Batcher, split: str) -> dict[str, float]:
+    means = preference.evaluate(run, batcher, split, one_pass)
+    loss = means["preference_loss"] + args.nll_weight * means.get("nll_loss", 0.0)
+    return {f"eval_{name}": value for name, value in ({"loss": loss} | means).items()}
+
+
+def train(
+    args: Args, run: runs.Run, batcher: preference.Batcher, reference: preference.Reference, flops: measure.Flops
+) -> None:
+    net, world, rows = run.net, run.world, run.data.splits["train"]
+    optimizer = build_optimizer(net, args)  # type: ignore[arg-type]
+    schedule = optimization.schedule(args, run.steps)
+    numbers = run.resume(optimizer, run.steps)
+    reference.save()
+
+    def prepare(number: int) -> Step:  # in a thread, one step ahead
+        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        return batcher([rows[i] for i in chosen])
+
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", score(args, run, batcher, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
+        with run.timing(number):
+            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            optimization.set_learning_rate(optimizer, schedule(number))
+            if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
+                optimizer.step()
+
+        work, scores = sum(flops(batch) for batch in step.batches), step.tally.means(world)
+        run.log_step(loss, grad_norm, step.tokens, work, scores=scores, shared_tokens=step.shared)
+        if "validation" in run.data.splits and run.due(number, args.eval_steps):
+            run.report("validation", score(args, run, batcher, "validation"))
+        run.save_if_due()
+        if run.stops_early:
+            break
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the final metrics."""
+    with parallel.launch(args) as world, runs.guarded(args, world) as stack:
+        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
+        data, kto = runs.load_data(args, config, tokenizer), args.loss_type == "kto"
+        preference.prepare(data, kto)
+
+        # The reference is only ever a number for each example, so two models are never in memory.
+        reference = preference.Reference(args, world, data, kto)
+        if args.ref_model:
+            reference.use_model(args.ref_model)
+
+        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
+        net = preference.LogProbs(model)
+        speedups.pack_attention(net, args, world, data.max_seq_length)
+        run, flops = runs.Run(args, world, stack, net, data), measure.Flops.of(model)
+        run.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}  # a resume keeps these
+
+        # FSDP: each process loads its own part of the weights.
+        if not args.dry_run:
+            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
+            speedups.check_packing(net, world, args)
+
+        # How a step is computed. None of this changes a result.
+        plain = speedups.causal_batcher(net, world, args, True, args.share_prefixes)
+        batcher = preference.Batcher.of(plain, kto, with_prompts=args.loss_type == "orpo")
+        planning.compile_if_it_pays(run)
+        planning.fit_pass_to_memory(run, batcher, forward_backward)
+        against = (args.ref_model or "the starting model") if args.has_reference else "none"
+        planning.print_plan(run, batcher, loss=f"{args.loss_type}, beta {args.beta:g}", reference=against)
+        if args.dry_run:
+            return {}
+
+        if args.has_reference and not args.ref_model:
+            reference.use_start(run, batcher)
+        if args.eval_only:
+            return run.score_only(functools.partial(score, args, run, batcher))
+        train(args, run, batcher, reference, flops)
+        return run.test_and_export(functools.partial(score, args, run, batcher))
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

@@ -1,0 +1,203 @@
+"""Train a masked diffusion model (MDLM, LLaDA, Dream) on packed rows, from an encoder or a causal decoder.
+
+Teach RoBERTa to reply, on a laptop or one GPU:
+    python train_masked.py --model FacebookAI/roberta-base --data pairs.jsonl --max_target_length 64 \\
+        --learning_rate 1e-4 --output_dir runs/masked
+
+Adapt a decoder on plain text, sharded over eight GPUs:
+    torchrun --nproc_per_node 8 train_masked.py --model M --data corpus.jsonl --global_batch_size 64 --output_dir runs/m
+
+The same command again resumes a run that was stopped. generate.py samples from the result.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import cli
+from arguments import TrainingArguments
+from data_arguments import DataArguments
+
+
+@dataclass
+class Args(TrainingArguments, DataArguments):
+    """What most runs set.
+
+    The other flags are inherited from arguments.py and data_arguments.py.
+    """
+
+    model: str = ""  # a Hub name, or a folder: an encoder, a causal model, a run, a LoRA adapter or a checkpoint-N
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
+    output_dir: str = ""  # the run folder; the same command again resumes from it
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
+    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
+    global_batch_size: int = 8  # rows per step, over all processes
+    num_train_epochs: float | None = None  # passes over the data (default: 1)
+    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
+    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    use_lora: bool = False  # train a LoRA adapter; implied when --model is one
+    from_scratch: bool = False  # random weights; only the architecture comes from --model
+    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
+    eval_draws: int = 4  # masks for each held-out example; more give a steadier bound
+    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+
+    exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
+    pad_to_max_target_length: bool = field(default=False, init=False)  # true, unless --train_on is all
+    num_inference_diffusion_steps: int = 10  # of the replies that --metrics scores
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "eval_draws", "num_inference_diffusion_steps")
+        if self.changed("num_inference_diffusion_steps") and not self.metrics:
+            raise cli.UserError("--num_inference_diffusion_steps would do nothing without --metrics.")
+
+
+if __name__ == "__main__":
+    cli.start(Args)  # --help and typos answer before torch loads
+
+import dataclasses
+import functools
+import math
+import statistics
+
+import numpy as np
+import torch
+
+import batches
+import evaluation
+import masking
+import models
+import optimization
+import parallel
+import planning
+import runs
+import speedups
+import unmasking
+import vocabulary
+from nets import Batch
+from prompts import Prompt
+from train import build_optimizer, token_loss
+
+__all__ = ["Args", "bound_mask", "main", "train", "training_mask"]
+
+
+def training_mask(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Which of an example's n targets are masked, and the weight of their cross-entropy."""
+    t = rng.uniform(1e-3, 1)
+    return rng.random(n) < t, 1 / t
+
+
+def bound_mask(n: int, rng: np.random.Generator, draw: int = 0, draws: int = 1) -> tuple[np.ndarray, float]:
+    """The same expected loss, with less variance: exactly k are masked. Each draw has its own range of k."""
+    k = 1 + int(n * (draw + rng.random()) / draws)
+    return rng.permutation(n) < k, n / k
+
+
+def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> torch.Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    net, world = run.net, run.world
+    run.seed_dropout(number)
+    optimization.clear_gradients(net, world)
+    loss = torch.zeros((), device=world.device)
+    for batch in step.batches:  # gradient accumulation
+        run.stop_if_asked()
+        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        with world.autocast():
+            # Σ cross-entropy / t over the masked tokens, which alone get logits. It is divided
+            # by the whole step's count of tokens that could have been masked.
+            part = net(batch) / max(step.targets, 1)
+        (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
+        loss += part.detach()
+    return loss
+
+
+def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict[str, float]:
+    """The bound on the NLL of a token. Each example has the same masks at every evaluation, so that they compare."""
+    data, rows, each = run.data, run.data.splits[split], []
+    for draw in range(args.eval_draws):
+        mask = functools.partial(bound_mask, draw=draw, draws=args.eval_draws)
+        fixed = dataclasses.replace(masker, mask=mask, seed=f"{args.seed} bound {draw}")
+        each.append(evaluation.causal_loss(run.net, rows, fixed, args.global_batch_size, data.source_names))
+    scores = {name: statistics.fmean(one[name] for one in each) for name in each[0]}
+    scores["eval_perplexity"] = math.exp(min(scores["eval_loss"], 700))
+
+    def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
+        sampler = unmasking.Sampler(run.whole_model(), data.tokenizer, data.stop_token_ids)
+        length = args.generation_max_length if args.changed("generation_max_length") else None
+        with run.world.autocast():
+            return sampler.complete(prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length)
+
+    if args.metrics:
+        scores |= evaluation.generation_scores(args, run.world, rows, data.tokenizer, complete)
+    return scores
+
+
+def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
+    net, world, rows = run.net, run.world, run.data.splits["train"]
+    optimizer = build_optimizer(net, args)  # type: ignore[arg-type]
+    schedule = optimization.schedule(args, run.steps)
+
+    def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
+        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        # A mask depends on the step and the example alone, so any layout and any resume get the same.
+        return masker([rows[i] for i in chosen], training_mask, seed=f"{args.seed} {number}")
+
+    numbers = run.resume(optimizer, run.steps)
+    if args.eval_on_start and run.step == 0:
+        run.report("validation", score(args, run, masker, "validation"))
+
+    for number, step in batches.ahead(prepare, numbers):
+        with run.timing(number):
+            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            optimization.set_learning_rate(optimizer, schedule(number))
+            if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
+                optimizer.step()
+
+        run.log_step(loss, grad_norm, step.tokens)
+        if "validation" in run.data.splits and run.due(number, args.eval_steps):
+            run.report("validation", score(args, run, masker, "validation"))
+        run.save_if_due()
+        if run.stops_early:
+            break
+
+
+def main(args: Args) -> dict[str, float]:
+    """Returns the final metrics."""
+    with parallel.launch(args) as world, runs.guarded(args, world) as stack:
+        # The config gets two-way attention, and the tokenizer a mask token. The weights are still in their files.
+        config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
+        settings = masking.configure(args, config, tokenizer)
+        planning.refuse_what_cannot_fit(args, world, config, tokenizer)
+        data = runs.load_data(args, config, tokenizer)
+        masking.fill_with_end_tokens(data)
+        if args.metrics and not data.has_prompts:
+            raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
+        model = models.load_model(args, config, tokenizer, data.stop_token_ids, rows=data.splits.get("train"))
+        net = masking.MaskedLoss(model, token_loss)
+        speedups.pack_attention(net, args, world, data.max_seq_length)
+        run = runs.Run(args, world, stack, net, data)
+
+        # FSDP: each process loads its own part of the weights.
+        if not args.dry_run:
+            parallel.shard(net, world, args, models.initial_weights(model, args.seed))
+            speedups.check_packing(net, world, args)
+
+        # How a step is computed. None of this changes a result.
+        plain = speedups.causal_batcher(net, world, args, block_diag_attn=True, share_prefixes=False)
+        masker = masking.Masker(**vars(plain), settings=settings)
+        planning.compile_if_it_pays(run)
+        planning.fit_pass_to_memory(run, masker, forward_backward)
+        reading = "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
+        planning.print_plan(run, masker, diffusion=f"masked by {tokenizer.mask_token}; {reading}")
+        if args.dry_run:
+            return {}
+
+        if args.eval_only:
+            return run.score_only(functools.partial(score, args, run, masker))
+        train(args, run, masker)
+        return run.test_and_export(functools.partial(score, args, run, masker))
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)
