@@ -29,7 +29,7 @@ from chat_formats import is_message
 from prompts import Prompt
 from shapes import Message
 
-__all__ = ["Rewarded", "Rewards"]
+__all__ = ["Rewards"]
 
 _METRICS = ("exact_match", "f1", "final_number", "tool_call", "accuracy", "rouge", "repetition")
 _Completion = tuple[Prompt, str, list[int], list[Message]]  # its prompt, text, tokens and earlier turns

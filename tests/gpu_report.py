@@ -60,7 +60,7 @@ MODELS = {
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
 }
 QLORA, REPLY = ["--use_lora", "--load_in_4bit"], ["--max_target_length", 16]
-SAMPLES = ["--max_completion_length", 8]
+SAMPLES = ["--max_completion_length", 24]  # the sampler replays a graph only after 16 tokens
 DIFFUSION = [*REPLY, "--self_condition", "logits_mean", "--log_generated_texts", "false"]
 
 # name -> (the script, the model, the data, flags). Each runs compiled and fused, beside the eager loop over examples.
@@ -72,9 +72,11 @@ PATHS = {
     "a hybrid": ("train", "qwen3_5_text", "chats", []),
     "float32": ("train", "llama", "chats", ["--precision", "fp32"]),
     "fp16 on the kernel of a T4": ("train", "llama", "chats", ["--precision", "fp16", "--attention", "efficient"]),
+    "8-bit moments": ("train", "llama", "chats", ["--optim", "adamw_8bit"]),
     "distillation": ("train_distill", "gemma2", "chats", ["--beta", 0.5, "--sft_weight", 0.1]),
     "distillation on its own samples": ("train_distill", "llama", "prompts", ["--on_policy", *SAMPLES]),
     "GRPO": ("train_grpo", "llama", "prompts", [*SAMPLES, "--beta", 0.1, "--num_iterations", 2]),
+    "GRPO in 4 bits": ("train_grpo", "llama", "prompts", [*SAMPLES, *QLORA]),
     "a teacher in 4 bits": ("train_distill", "llama", "chats", ["--teacher_in_4bit"]),
     "tiled and offloaded": ("train", "llama", "chats", ["--tiled_mlp", "--activation_offloading"]),
     "DPO": ("train_dpo", "llama", "pairs", []),
@@ -97,7 +99,7 @@ LAYOUTS = {
     "context parallel, DPO": ("train_dpo", "pairs", [], ["--context_parallel", 2]),
 }
 LONG = "--load_in_4bit --tiled_mlp --activation_offloading"
-FALLBACK = r"failed, so|wrong result|not using the|example by example, which|one by one|one example at a time"
+FALLBACK = re.compile(r"note: .*(slow|not using the|one example at a time|each process holds all).*")
 
 
 def on_gpu():
@@ -305,7 +307,7 @@ def run_row(row, folder, context, turn, deadline):
             process.kill()
             process.join()  # so that its memory is free for the next
     log = (folder / "log").read_text(errors="replace") if (folder / "log").exists() else ""
-    if row.status == "ok" and row.function is not marked_tests and (note := re.search(f"note: .*({FALLBACK}).*", log)):
+    if row.status == "ok" and row.function is not marked_tests and (note := FALLBACK.search(log)):
         row.status, row.result = "fell back", f"{row.result}; {note[0][:200]}"
     print(f"{row.status:<12}{row.name}", file=sys.stderr, flush=True)
     if row.status == "FAILED":

@@ -9,6 +9,7 @@ import pytest
 
 import bench
 import bench_train
+import parallel
 
 pytestmark = pytest.mark.slow
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
@@ -66,6 +67,7 @@ def test_a_rehearsal_of_make_gpu_runs_every_row_and_goes_on_past_a_failure(monke
         "--lora_rank" in rows.pop("broken").result
         and "pip install flash-linear-attention" in rows.pop("a hybrid").result
     )
-    assert [(row.name, row.result) for row in rows.values() if row.status != "ok"] == []
+    expected = {} if parallel.SHARDS_INTEGERS else {"two ranks, sharded, 4 bits": "fell back"}
+    assert {row.name: row.status for row in rows.values() if row.status != "ok"} == expected
     assert all("× TRL" in rows[f"{name}, ours"].result for name in gpu_report.GOALS)
     assert capsys.readouterr().out.count("\n| ") == len(rows) + 4

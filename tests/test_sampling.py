@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from gpu_report import FALLBACK
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_decoding import lively
@@ -88,6 +89,7 @@ def test_other_models_go_through_generate_with_one_note(family, changes, note, c
     assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS)), model, 4, temperature=0)
     notes = capsys.readouterr().err
     assert notes.count("by transformers' generate") == 1 and note in notes and "share a batch" not in notes
+    assert FALLBACK.search(notes)  # so `make gpu` would show it
 
 
 def test_a_model_whose_rows_disturb_each_other_is_not_batched(capsys):
@@ -272,7 +274,8 @@ def test_a_step_that_can_not_be_replayed_runs_as_it_is(as_on_cuda, capsys):
     model = lively()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + 0 * logits.max().item())
     assert_as_stock(sample(model, PROMPTS, 20, SEEDS, Options(ENDS, temperature=1.0, batch_size=2)), model, 20)
-    assert capsys.readouterr().err.count("can't be replayed") == 1
+    notes = capsys.readouterr().err
+    assert notes.count("can't be replayed") == 1 and FALLBACK.search(notes)
 
 
 def test_a_stop_is_found_however_late_the_host_looks(as_on_cuda):
@@ -286,7 +289,8 @@ def test_flash_attention_is_used_only_if_it_passes_its_trial(as_on_cuda, monkeyp
     model = lively()
     with torch.autocast("cpu"):  # a CPU has no such kernel
         sample(model, PROMPTS, 2, SEEDS, Options())
-    assert "without flash attention" in capsys.readouterr().err and not sampling._KNOWN[model].flash
+    notes = capsys.readouterr().err
+    assert "without flash attention" in notes and FALLBACK.search(notes) and not sampling._KNOWN[model].flash
     calls, model = [], lively()
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda *x, **y: calls.append(1) or flash(*x, **y))
     with torch.autocast("cpu"):
