@@ -192,6 +192,16 @@ class DataArguments(RecordArguments):
     def only_evaluates(self) -> bool:
         return isinstance(self, RunArguments) and self.eval_only
 
+    @property
+    def sign_column(self) -> str | None:
+        """If a record is a group of examples that stays together, the key under which a row has each one's sign."""
+        return PREFERENCE if self.preference else None
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether prompts are put as the model was trained on them. Otherwise the data teaches it how they are put."""
+        return self.preference and not self.run_start.joins_pairs
+
     def names(self, split: str) -> list[str]:
         return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -126,6 +126,12 @@ def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> 
             "Use that one, or pack the data again."
         )
     return manifest
+
+
+def require_signs(name: str, manifest: Mapping[str, object]) -> None:
+    """Tokens that were stored without signs can't be given any."""
+    if not manifest.get(PREFERENCE):
+        raise UserError(f"{name} is tokenized, with no preferences. Pack them with pack_data.py --preference.")
 
 
 def holds_rows(name: str) -> bool:

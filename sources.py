@@ -18,9 +18,9 @@ import templates
 from arguments import ModelArguments
 from cache import Part, open_cached
 from cli import UserError
-from data_arguments import MOST, PREFERENCE, SHORTEST, SPLITS, DataArguments
+from data_arguments import MOST, SHORTEST, SPLITS, DataArguments
 from inputs import Source, find_files, for_role, open_sources, used_splits
-from packed_folder import holds_rows, open_packed, read_manifest
+from packed_folder import holds_rows, open_packed, read_manifest, require_signs
 from packing import Row, Rows, mix
 from prompts import Prompt, PromptFormat, split_prompts, stop_token_ids
 from token_files import is_token_file, open_token_files
@@ -98,7 +98,7 @@ class Data:
             "prompts": self.prompts and dataclasses.asdict(self.prompts),
             "max_seq_length": self.max_seq_length,
             "options": {name: getattr(args, name) for name in ("seed", *options)},
-        } | ({PREFERENCE: True} if args.preference else {})
+        } | ({args.sign_column: True} if args.sign_column else {})
 
 
 def open_data(
@@ -117,9 +117,9 @@ def open_data(
     usable = {*_FOR_ANY}  # the flags that apply to at least one source
     for role in SPLITS:
         for name, source in _entries(args.names(role), role, args, tokenizer):
-            manifest = read_manifest(name, tokenizer, args.preference)
-            if args.preference and (manifest or not source) and not manifest.get(PREFERENCE):
-                raise UserError(f"{name} is tokenized, with no preferences. Pack them with pack_data.py --preference.")
+            manifest = read_manifest(name, tokenizer, bool(args.sign_column))
+            if args.sign_column and (manifest or not source):
+                require_signs(name, manifest)
             own_names = manifest["sources"] if manifest and not source else [name]
             if role != "train" and len(weighted) == len(data.source_names) == len(own_names) == 1:
                 number = 0  # held-out files belong to the one training source; beside several, they are their own
@@ -193,8 +193,8 @@ def _prompt_rows(prompts: list[Prompt]) -> Rows:
 
 
 def _as_prompted(args: DataArguments, tokenizer: Tokenizer) -> DataArguments:
-    """Preference tuning follows the model, and so takes the flags that shaped its prompts."""
-    if not args.preference or args.run_start.joins_pairs:
+    """To follow the model is also to take the flags that shaped its prompts."""
+    if not args.follows_model:
         return args
     kept = PromptFormat.read(tokenizer).kept(args)
     for name, value in kept.items():
@@ -244,7 +244,7 @@ def _is_ready(name: str, args: DataArguments, tokenizer: Tokenizer) -> bool:
     """Whether it is token files, or rows that can be trained on as they were packed."""
     if not holds_rows(name):
         return {is_token_file(path) for paths in find_files(name).values() for path in paths} == {True}
-    manifest = read_manifest(name, tokenizer, args.preference)
+    manifest = read_manifest(name, tokenizer, bool(args.sign_column))
     if not manifest:  # someone else's rows are kept as they are, unless a flag asks for more
         return not args.changed(*(flag for flag in _OPTIONS if flag not in (*_FOR_ANY, "dataset_split")))
     # Diffusion's fill changes each example's length, so rows that were planned without it are planned again.
@@ -319,7 +319,7 @@ def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: 
     if "pair" in kinds and recipe.chat_model:
         cli.notice("prompts and replies were joined as they are. For the model's chat template, give --template chat.")
     prompts = PromptFormat.of(args, continuation=not kinds & {"chat", "pair"} and args.template == "auto")
-    if args.template == "auto" and args.preference and "pair" not in kinds:
+    if args.template == "auto" and args.follows_model and "pair" not in kinds:
         prompts.template_pairs = PromptFormat.read(data.tokenizer).template_pairs
     elif args.template in ("auto", "none"):
         prompts.template_pairs = "chat" in kinds and ("pair" not in kinds or args.template == "none")
@@ -331,11 +331,11 @@ def _open_raw(raw: list[tuple[int, Source]], recipe: Recipe, data: Data, cache: 
 
 
 def _examples(rows: Rows, args: DataArguments) -> str:
-    if not args.preference:
+    if not args.sign_column:
         return cli.counted(rows.examples, "example")
     sides = collections.Counter[int]()  # how many groups have one sign, and how many have both
     for row in rows:
-        signed = {*zip(row["source_ids"], row["example_ids"], row[PREFERENCE], strict=True)}
+        signed = {*zip(row["source_ids"], row["example_ids"], row[args.sign_column], strict=True)}
         sides.update(collections.Counter(side[:2] for side in signed).values())
     counts = [cli.counted(sides[2], "pair"), cli.counted(sides[1], "labelled reply", "labelled replies")]
     return " and ".join(count for count in counts if not count.startswith("0"))

@@ -13,7 +13,7 @@ import numpy as np
 
 from chat_formats import start_of
 from cli import UserError
-from data_arguments import PREFERENCE, DataArguments
+from data_arguments import DataArguments
 from records import BadRecord, Located, text_blocks
 from shapes import Chat, Item, Message, Text, Tokens, parse_record
 from templates import Marked, Template, is_chat_model, is_supervised, template_source
@@ -37,15 +37,12 @@ class Recipe:
             for name in (args.template, "none")
         )
         self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
-        # Fine-tuning joins a prompt and its completion. Preference tuning asks as the model was trained to be asked.
-        self.follows_model = self.chat_model and args.preference and not args.run_start.joins_pairs
+        self.follows_model, self.sign_column = self.chat_model and args.follows_model, args.sign_column
         self.continues = bool((tokenizer.init_kwargs.get("packtrain") or {}).get("continuation"))
-        # A record's examples may be a group that stays together. Each has a sign, which a row holds under this key.
-        self.sign_column = PREFERENCE if args.preference else None
 
     def identity(self) -> list[object]:
         """What decides tokens beside the flags, the tokenizer and the template, for a cache's key."""
-        reading = [self.sign_column, self.args.needs_pairs, self.args.run_start.joins_pairs]
+        reading = [self.sign_column, self.args.needs_pairs, self.args.follows_model]
         return [*reading, self.chat_model, self.continues, self.max_seq_length, self.vocab_size]
 
     def is_rendered(self, chat: Chat) -> bool:
@@ -250,7 +247,7 @@ def _example(item: Item, text: str, tokens: np.ndarray, recipe: Recipe, outcome:
 
 
 def _group(outcome: Outcome, recipe: Recipe) -> Example:
-    """A pair's sides, or a lone one, as one Example that fits a row. All its examples are cut at the same length."""
+    """A record's examples, of one sign or both, as one Example that fits a row. All are cut at the same length."""
     first, limit = outcome.examples[0], recipe.max_seq_length
     dropped = Example(first.tokens[:0], first.kind)
     if not all(len(example.tokens) for example in outcome.examples):  # _fit has said why
