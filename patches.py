@@ -240,16 +240,19 @@ class _Call:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
-    """Example by example. It runs anywhere, and the other kernels are tried against it."""
+    """Example by example, with short neighbours of one length as a batch. The others are tried against it."""
     if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
         return _opaque("sdpa", q, k, v, call)
     lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     by_hand = call.softcap or call.sinks is not None or (call.dropout and q.is_mps)  # what SDPA lacks
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    sizes = zip(lengths.queries, lengths.keys, strict=True)  # a batch of long ones would only take more memory
+    runs = [list(run) for _, run in itertools.groupby(sizes, lambda size: size if size[1] <= 256 else object())]
+    queries, keys = ([len(run) * run[0][side] for run in runs] for side in (0, 1))
     outputs = []
-    for example in zip(q.split(lengths.queries), k.split(lengths.keys), v.split(lengths.keys), strict=True):
-        query, key, value = (x.transpose(0, 1)[None] for x in example)  # (1, heads, length, dim)
+    for run, *parts in zip(runs, q.split(queries), k.split(keys), v.split(keys), strict=True):
+        query, key, value = (x.unflatten(0, (len(run), -1)).transpose(1, 2) for x in parts)  # (B, heads, length, dim)
         n_q, n_k = query.shape[2], key.shape[2]
         window = call.window if call.window and call.window < n_k else None
         mask = None
@@ -262,14 +265,14 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
             scores = torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
             scores = scores.masked_fill(~mask, -torch.inf).float()
             if call.sinks is not None:
-                scores = torch.cat([scores, call.sinks.view(1, -1, 1, 1).expand(-1, -1, n_q, 1)], -1)
+                scores = torch.cat([scores, call.sinks.view(1, -1, 1, 1).expand(len(run), -1, n_q, 1)], -1)
             output = F.dropout(scores.softmax(-1)[..., :n_k].to(value.dtype), call.dropout) @ value
         else:
             causal, grouped = call.causal and mask is None, query.shape[1] != key.shape[1]
             output = F.scaled_dot_product_attention(
                 query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=grouped
             )
-        outputs.append(output[0].transpose(0, 1))
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

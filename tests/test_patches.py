@@ -215,6 +215,23 @@ def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
         assert against_the_contract(kernel, causal, window, softcap) < 1e-5
 
 
+@given(
+    st.lists(st.sampled_from([(3, 3), (2, 3), (5, 5), (2, 257)]), min_size=2, max_size=6),
+    st.none() | st.just(2),
+    st.none() | st.just(0.8),
+    st.none() | st.just(torch.arange(4.0)),
+)
+def test_sdpa_gives_neighbours_of_one_length_what_each_gets_alone(sizes, window, softcap, sinks):
+    def attend(examples):
+        q, k, v = (torch.cat(parts) for parts in zip(*examples, strict=True))
+        lengths = patches._Lengths(*([len(example[side]) for example in examples] for side in (0, 1)))
+        return patches._sdpa(q, k, v, patches._Call(None, None, 0, 0, lengths, True, 0.3, window, softcap, 0.0, sinks))
+
+    torch.manual_seed(0)
+    examples = [(torch.randn(n_q, 4, 8), torch.randn(n_k, 2, 8), torch.randn(n_k, 2, 8)) for n_q, n_k in sizes]
+    assert tiny.error(attend(examples), torch.cat([attend([example]) for example in examples])) < 1e-6
+
+
 @pytest.mark.parametrize(("kernel", "softcap"), [("sdpa", None), ("sdpa", 0.8), ("flash_attn", None), ("varlen", None)])
 def test_dropout_reaches_the_kernel(install, kernel, softcap):
     install(STAND_INS)
