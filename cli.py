@@ -173,7 +173,7 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     # --a-b equals --a_b. A value, after "=" or on its own, is the user's and stays as it is.
     words = [re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda flag: flag[0].replace("-", "_"), str(word)) for word in argv]
     try:
-        parsed, unknown = _parser(cls).parse_known_args(words)
+        parsed, unknown = _parser(cls, "-h" in words or "--help" in words).parse_known_args(words)
     except argparse.ArgumentError as error:
         raise UserError(f"{error}. See --help.") from None
     flags, problems = vars(parsed), list[str]()
@@ -331,7 +331,7 @@ def _ending_cleanly() -> Iterator[None]:
         sys.exit(130)
 
 
-def _parser(cls: type[Arguments]) -> argparse.ArgumentParser:
+def _parser(cls: type[Arguments], with_help: bool) -> argparse.ArgumentParser:
     script = sys.modules.get(cls.__module__)
     parser = argparse.ArgumentParser(
         usage="%(prog)s [--config FILE] [--flag VALUE ...]",
@@ -342,7 +342,8 @@ def _parser(cls: type[Arguments]) -> argparse.ArgumentParser:
         add_help=False,  # it would come before the script's own flags
         exit_on_error=False,
     )
-    remarks = {name: text for owner in reversed(cls.__mro__) for name, text in _remarks(owner).items()}
+    explained = reversed(cls.__mro__) if with_help else ()  # finding a class's comments parses its whole file
+    remarks = {name: text for owner in explained for name, text in _remarks(owner).items()}
     left = {field.name: (hint, _default(field)) for field, hint in _hints(cls).items()}
     for owner in cls.__mro__:  # the script's own class is first, and takes the flags that it declares again
         title = (owner.__doc__ or "").split("\n")[0].rstrip(".")
@@ -378,7 +379,6 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, hint: _Hint, default: o
     group.add_argument(*flags, dest=name, metavar=metavar, help=remark.replace("%", "%%"), **options)
 
 
-@functools.cache  # each call parses a whole file
 def _remarks(owner: type) -> dict[str, str]:
     """The trailing comments of the fields that this class declares."""
     with contextlib.suppress(OSError, TypeError):  # a class typed at a prompt has no source
