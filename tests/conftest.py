@@ -2,6 +2,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or from vector code, which takes long to compile
 os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
 gc.set_threshold(100_000)  # torch and transformers are a million objects, and searching them for cycles is slow
+re._MAXCACHE = 100_000  # loading a model compiles more patterns than the usual 512, and so would compile them again
 
 
 def pytest_collection_modifyitems(items):

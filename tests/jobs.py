@@ -32,6 +32,14 @@ def as_script(script, *flags):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def as_torchrun(*words):
+    """What `torchrun WORDS` does, for start(). It forks its workers, so that they have nothing to import."""
+    import torch.distributed.run
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.distributed.run.main(["--start-method", "fork", "--run-path", *map(str, words)])
+
+
 def records(folder, split=None):
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [record for record in lines if record.get("split") == split]
@@ -56,9 +64,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(processes, *options):
-    meeting = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(processes), *meeting, *options]
+def on_one_node(processes):
+    """torchrun's flags for that."""
+    return ["--nproc_per_node", str(processes), "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
 
 
 def start(log, function, *args):

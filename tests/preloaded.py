@@ -1,27 +1,47 @@
-"""What every process of jobs.start() begins with. Importing it takes longer than most of their work."""
+"""What every process of jobs.start() begins with. Importing and first uses take longer than most of their work."""
 
 import contextlib
 import functools
 import gc
+import io
 import os
+import re
+import tempfile
+import uuid
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked process can't use its parent's threads
+gc.disable()
+re._MAXCACHE = 100_000  # as in conftest.py
 
 import card  # noqa: F401
+import jobs
+import tiny
+import torch
 
 import cli
 import parallel
 import progress
 import quantization
-import train  # noqa: F401
+import run_folder
 
 with contextlib.suppress(cli.UserError):
     quantization.bitsandbytes()  # before peft does, as in conftest.py
 
 import datasets  # noqa: F401
-import peft  # noqa: F401
-import transformers.models.llama.modeling_llama
-import transformers.optimization  # noqa: F401
 
 os.fsync = os.fstat
+torch.accelerator.current_accelerator = lambda check_available=False: None
 progress._plot = lambda records, path: None
 parallel.init_device_mesh = functools.cache(parallel.init_device_mesh)  # each gloo group left over keeps polling
+os.register_at_fork(after_in_child=lambda: vars(run_folder).update(_PROCESS=uuid.uuid4().hex))  # as an import would
+
+# One run, for all that the libraries import, parse and compile only when it is first used.
+with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    flags = ["--model", tiny.save(f"{folder}/model"), "--data", jobs.ROOT / "examples/pirate.jsonl", "--use_lora"]
+    flags += ["--max_train_samples", 1, "--max_steps", 1, "--cache_dir", folder, "--output_dir", f"{folder}/run"]
+    with contextlib.redirect_stderr(io.StringIO()):
+        jobs.run(*flags)
+
 gc.freeze()
+gc.set_threshold(100_000)
+gc.enable()

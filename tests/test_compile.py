@@ -1,8 +1,9 @@
 """The compiled path, on a CPU that passes for a GPU. The graphs are the ones that a card would get."""
 
 import dataclasses
+import importlib
+import pkgutil
 import re
-import subprocess
 import sys
 
 import card
@@ -218,21 +219,25 @@ def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
     same_weights(tmp_path / "caught", tmp_path / "eager")
 
 
+def run_without_private_names(*flags):
+    """The project is imported anew, and looks each up under another name, as if it had been renamed."""
+    for path in jobs.ROOT.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+    find = pkgutil.resolve_name
+    pkgutil.resolve_name = lambda path: find(path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename))
+    importlib.import_module("compiling").Compiler().enable()
+    importlib.import_module("progress")._plot = lambda records, path: None
+    jobs.run(*flags)
+
+
 def test_no_private_name_of_torch_or_transformers_can_stop_a_run(flags, tmp_path):
-    """Each is looked up under another name, as if it had been renamed."""
     flags += ["--model", tiny.save(tmp_path / "mixtral", "mixtral"), "--gradient_checkpointing", "--max_steps", 2]
     flags += ["--precision", "bf16", "--max_grad_norm", 0.01]
     jobs.run(*flags, "--output_dir", tmp_path / "known")
-    program = """
-import pkgutil, sys, torch, transformers
-find = pkgutil.resolve_name
-pkgutil.resolve_name = lambda path: find(path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename))
-import cli, compiling, train
-compiling.Compiler().enable()
-cli.run(train.main, train.Args)"""
-    command = [sys.executable, "-c", program, *map(str, flags), "--output_dir", tmp_path / "renamed"]
-    done = subprocess.run(command, env=jobs.ENV, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stderr.count("this version lacks") == 11, done.stderr
+    process = jobs.start(tmp_path / "log", run_without_private_names, *flags, "--output_dir", tmp_path / "renamed")
+    process.join(300)
+    said = (tmp_path / "log").read_text()
+    assert process.exitcode == 0 and said.count("this version lacks") == 11, said
     jobs.assert_same_run(tmp_path / "renamed", tmp_path / "known", 2e-2)
 
 

@@ -143,7 +143,8 @@ def test_an_editable_install_serves_the_clone_and_imports_in_functions_find_it(t
 def test_torchrun_trains_from_the_wheel_beside_files_of_the_same_names(site, tmp_path, model_dir, chats):
     write_namesakes(tmp_path)
     flags = ["--model", model_dir, *chats, "--max_steps", 2, "--output_dir", "run"]
-    done = launch(site, tmp_path, "train", *flags, through=jobs.torchrun(2))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *jobs.on_one_node(2)]
+    done = launch(site, tmp_path, "train", *flags, through=torchrun)
     assert done.returncode == 0, done.stderr
     assert len(jobs.records(tmp_path / "run")) == 2 and jobs.weights(tmp_path / "run")
 

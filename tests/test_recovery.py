@@ -7,8 +7,6 @@ import pickle
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 import zlib
 from pathlib import Path
@@ -378,17 +376,14 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
     psutil = pytest.importorskip("psutil")
     folder = tmp_path / "run"
     flags = [*base[0], "--max_steps", 30, "--save_steps", 4, "--config_overrides", "attention_dropout=0"]
-    command = [*jobs.torchrun(2, "--max-restarts", "1"), jobs.ROOT / "train.py", *flags, "--output_dir", folder]
-    with (tmp_path / "output").open("w") as output:
-        agent = subprocess.Popen(
-            [*map(str, command), "--overwrite_output_dir"], env=jobs.ENV, stdout=output, stderr=output
-        )
+    command = [*jobs.on_one_node(2), "--max-restarts", 1, jobs.ROOT / "train.py", *flags, "--output_dir", folder]
+    agent = jobs.start(tmp_path / "output", jobs.as_torchrun, *command, "--overwrite_output_dir")
     try:
-        wait_for_step(lambda: agent.poll() is None, folder, 6)
+        wait_for_step(agent.is_alive, folder, 6)
         psutil.Process(agent.pid).children()[-1].kill()
-        wait_for_step(lambda: agent.poll() is None, folder, 14)
+        wait_for_step(agent.is_alive, folder, 14)
         agent.terminate()
-        agent.wait(60)
+        agent.join(60)
     finally:
         agent.kill()
     said, last = (tmp_path / "output").read_text(), jobs.records(folder)[-1]["step"]
@@ -404,7 +399,7 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
 
 BLOCKING = """
 import os, pathlib, signal, sys, time
-import cli, progress, runs, train
+import cli, runs, train
 
 def save_and_block(run, save=runs.Run.save_if_due):
     save(run)
@@ -415,37 +410,30 @@ def save_and_block(run, save=runs.Run.save_if_due):
         time.sleep(300)
 
 print(f"rank {os.environ['RANK']} counts {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts", flush=True)
-runs.Run.save_if_due, progress._plot = save_and_block, lambda *_: None
+runs.Run.save_if_due = save_and_block
 cli.run(train.main, train.Args)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_two_nodes_carry_on_when_only_the_second_counts_the_restart(base, tmp_path):
     (tmp_path / "blocking.py").write_text(BLOCKING)
     flags = [*base[0], "--config_overrides", "attention_dropout=0", "--logging_steps", 3]
     for name in ("unbroken", "run"):  # the job has an old run to overwrite
         jobs.run(*flags, "--output_dir", tmp_path / name, *(["--max_steps", 1] if name == "run" else []))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--max-restarts", 1]
-    command += [
-        "--rdzv_backend",
-        "c10d",
-        "--rdzv_endpoint",
-        f"127.0.0.1:{jobs.free_port()}",
-        "--local_addr",
-        "127.0.0.1",
-    ]
+    command = ["--nnodes", 2, "--max-restarts", 1, "--local_addr", "127.0.0.1"]
+    command += ["--rdzv_backend", "c10d", "--rdzv_endpoint", f"127.0.0.1:{jobs.free_port()}"]
     command += [tmp_path / "blocking.py", *flags, "--output_dir", tmp_path / "run", "--overwrite_output_dir"]
-    env, log, notes = jobs.ENV | {"GLOO_SOCKET_IFNAME": "lo"}, tmp_path / "output", ["blocked0", "blocked1"]
-    with log.open("a") as output:
-        agents = [subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=output) for _ in range(2)]
+    log, notes = tmp_path / "output", ["blocked0", "blocked1"]
+    agents = [jobs.start(log, jobs.as_torchrun, *command) for _ in range(2)]
     try:
         deadline = time.time() + 300
         while not all((tmp_path / note).exists() and (tmp_path / note).read_text() for note in notes):
-            assert all(agent.poll() is None for agent in agents) and time.time() < deadline, log.read_text()
+            assert all(agent.is_alive() for agent in agents) and time.time() < deadline, log.read_text()
             time.sleep(0.05)
         os.kill(int((tmp_path / "blocked1").read_text()), signal.SIGKILL)
-        assert [agent.wait(300) for agent in agents] == [0, 0], log.read_text()
+        for agent in agents:
+            agent.join(300)
+        assert [agent.exitcode for agent in agents] == [0, 0], log.read_text()
     finally:
         for agent in agents:
             agent.kill()

@@ -93,8 +93,13 @@ def at_inference(using, messages):
             return text
 
 
+@pytest.fixture(scope="module", params=TEMPLATES)
+def name(request):
+    """Each of TRL's templates. Its tests run together, while transformers still has it compiled."""
+    return request.param
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TEMPLATES)
 def test_every_template_of_trl(name):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
     recipe = Recipe(DataArguments(), using, 10_000, len(using))
@@ -145,7 +150,6 @@ def test_every_template_of_trl(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TEMPLATES)
 def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
     recipe = Recipe(DataArguments(), using, 10_000, len(using))
