@@ -1,7 +1,6 @@
 """A model's loss on a packed batch, without ever holding tokens × vocabulary logits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -129,7 +128,7 @@ class CausalLoss(Net):
         else:
             hidden, targets, own, _ = self._to_head(batch)
             guesses = torch.zeros_like(targets)
-            losses = _each_loss(self.bare, hidden, targets, token_loss, None, self.compiler, guesses)
+            losses = _Head(self.bare, targets, token_loss, self.compiler, guesses).each_loss(hidden, targets)
             losses, guesses = (self._for_each_target(batch, x, own) for x in (losses, guesses))
         if counted:
             self._count(guesses, batch)
@@ -237,36 +236,11 @@ def chunked_loss(
     On a CPU it gets `piece_size` rows at a time: by default so few that they stay in the cache.
     """
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
-    head = _Head.of(model, targets, token_loss, chunk_size, compiler, guesses, piece_size)
-    if head and torch.is_grad_enabled() and not weights.requires_grad:
+    head = _Head(model, targets, token_loss, compiler or Compiler(), guesses, chunk_size, piece_size)
+    if head.by_hand and torch.is_grad_enabled() and not weights.requires_grad:
         return _SummedLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, weights, head)
-    losses = _each_loss(model, hidden, targets, token_loss, chunk_size, compiler, guesses, piece_size)
+    losses = head.each_loss(hidden, targets)
     return (losses * weights).sum(), losses.detach()
-
-
-def _each_loss(
-    model: PreTrainedModel,
-    hidden: Tensor,
-    targets: Tensor,
-    token_loss: _TokenLoss,
-    chunk_size: int | None,
-    compiler: Compiler | None,
-    guesses: Tensor | None,
-    piece_size: int | None = None,
-) -> Tensor:
-    """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
-    if head := _Head.of(model, targets, token_loss, chunk_size, compiler, guesses, piece_size):
-        return _EachLoss.apply(families.before_head(model, hidden), head.weight, head.bias, targets, head)
-
-    def one_chunk(hidden: Tensor, rows: slice) -> Tensor:
-        chunk = logits(model, hidden)
-        if guesses is not None:
-            guesses[rows] = chunk.argmax(-1)
-        return token_loss(chunk, targets[rows])
-
-    size = chunk_size or chunk_rows(model.config.get_text_config().vocab_size, hidden.device, compiled=False)
-    chunks = [(part, slice(i * size, (i + 1) * size)) for i, part in enumerate(hidden.split(size))]
-    return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def chunk_rows(vocabulary: int, device: torch.device, compiled: bool) -> int:
@@ -276,34 +250,25 @@ def chunk_rows(vocabulary: int, device: torch.device, compiled: bool) -> int:
     return max(128, 2 ** (25 if device.type == "cpu" else 27) // vocabulary)
 
 
-@dataclass
 class _Head:
-    """A linear head and a token loss, differentiated by hand so that one chunk of logits exists at a time."""
+    """A model's head and a token loss, run so that one chunk of logits exists at a time.
 
-    after: families.AfterHead
-    weight: Tensor  # (vocabulary, d)
-    bias: Tensor | None
-    dtype: torch.dtype  # of the products
-    token_loss: _TokenLoss
-    terms: torch.Size  # the shape of one token's loss
-    chunk_size: int
-    piece_size: int
-    compiler: Compiler
-    guesses: Tensor | None  # (n,), to fill with the likeliest tokens
+    They are differentiated by hand, unless the head has an adapter or the token loss has parameters of its own.
+    """
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: PreTrainedModel,
         targets: Tensor,
         token_loss: _TokenLoss,
-        chunk_size: int | None,
-        compiler: Compiler | None,
-        guesses: Tensor | None,
-        piece_size: int | None,
-    ) -> "_Head | None":
-        """None if autograd must do it: the head has an adapter, or the token loss has parameters of its own."""
-        head, compiler = model.get_output_embeddings(), compiler or Compiler()
+        compiler: Compiler,
+        guesses: Tensor | None,  # (n,), to fill with the likeliest tokens
+        chunk_size: int | None = None,
+        piece_size: int | None = None,
+    ) -> None:
+        self.model, self.token_loss, self.compiler, self.guesses = model, token_loss, compiler, guesses
+        self.chunk_size, self.piece_size = chunk_size, piece_size
+        self.by_hand, head = False, model.get_output_embeddings()
         if trained := getattr(head, "modules_to_save", None):  # peft's copy of it
             head = trained["default"]
         if type(head) is nn.Linear:
@@ -311,30 +276,43 @@ class _Head:
         elif tokens := getattr(head, "token_adapter", None):  # peft trains a few of its rows
             weight, bias = tokens.get_merged_weights(tokens.active_adapters), tokens.base_layer.bias
         else:
-            return None
+            return
         sample = token_loss(torch.zeros(len(targets[:1]), len(weight), device=weight.device), targets[:1])
-        if sample.requires_grad:
-            return None
-        chunk_size = chunk_size or chunk_rows(len(weight), weight.device, compiler.compiles(_PART))
-        # On a CPU the loss reads its input several times, so it gets pieces that stay in the cache.
-        piece_size = (piece_size or max(1, 2**19 // len(weight))) if weight.is_cpu else chunk_size
-        after, dtype, terms = families.after_head(model), product_dtype(weight), sample.shape[1:]
-        return cls(after, weight, bias, dtype, token_loss, terms, chunk_size, piece_size, compiler, guesses)
+        if not sample.requires_grad:
+            self.by_hand, self.weight, self.bias = True, weight, bias  # the weight is (vocabulary, d)
+            self.terms = sample.shape[1:]  # the shape of one token's loss
+
+    def each_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
+        if self.by_hand:
+            return _EachLoss.apply(families.before_head(self.model, hidden), self.weight, self.bias, targets, self)
+
+        def one_chunk(hidden: Tensor, rows: slice) -> Tensor:
+            chunk = logits(self.model, hidden)
+            if self.guesses is not None:
+                self.guesses[rows] = chunk.argmax(-1)
+            return self.token_loss(chunk, targets[rows])
+
+        vocabulary = self.model.config.get_text_config().vocab_size
+        size = self.chunk_size or chunk_rows(vocabulary, hidden.device, compiled=False)
+        chunks = [(part, slice(i * size, (i + 1) * size)) for i, part in enumerate(hidden.split(size))]
+        return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
     def run(
         self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
     ) -> tuple[Tensor, _Gradients]:
         """Each token's loss (n,); and with `weights`, the needed gradients of the weighted sum."""
         vocabulary, losses = len(self.weight), torch.empty(len(hidden), *self.terms, device=hidden.device)
-        weight = pad_vocabulary(self.weight.to(self.dtype), 0)
+        weight = pad_vocabulary(self.weight.to(product_dtype(self.weight)), 0)
         d_hidden, d_weight, d_bias = (
             torch.zeros_like(x, dtype=torch.float32) if x is not None and need else None
             for x, need in zip((hidden, weight, self.bias), needed, strict=False)
         )
-        hidden, compiled = hidden.to(self.dtype), self.compiler.compiles(_PART)
-        buffer = None if compiled else hidden.new_empty(min(self.chunk_size, len(hidden)), len(weight))
-        for start in range(0, len(hidden), self.chunk_size):
-            rows = slice(start, start + self.chunk_size)
+        hidden, compiled = hidden.to(weight.dtype), self.compiler.compiles(_PART)
+        size = self.chunk_size or chunk_rows(vocabulary, weight.device, compiled)
+        buffer = None if compiled else hidden.new_empty(min(size, len(hidden)), len(weight))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
             # First the chunk's logits, (rows, vocabulary), and then their gradient.
             chunk = torch.mm(hidden[rows], weight.T, out=None if buffer is None else buffer[: len(hidden[rows])])
             differentiate = self._in_one_kernel if compiled else self._in_pieces
@@ -357,7 +335,9 @@ class _Head:
         return self.compiler.run(_PART, _loss_and_gradient, self._scorer(), *operands)
 
     def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        size, score = self.piece_size, self._scorer()
+        # On a CPU the loss reads its input several times, so it gets pieces that stay in the cache.
+        size = (self.piece_size or max(1, 2**19 // len(self.weight))) if raw.is_cpu else len(raw)
+        score = self._scorer()
         losses = raw.new_empty(len(raw), *self.terms, dtype=torch.float32)
         guesses = targets.new_empty(len(raw), dtype=torch.long)
         for start in range(0, len(raw), size):
@@ -367,7 +347,7 @@ class _Head:
         return losses, guesses, raw
 
     def _scorer(self) -> _Scorer:
-        after, vocabulary, token_loss = self.after, len(self.weight), self.token_loss
+        after, vocabulary, token_loss = families.after_head(self.model), len(self.weight), self.token_loss
         bias = None if self.bias is None else self.bias.detach()
 
         def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
