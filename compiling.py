@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import cli
@@ -85,6 +85,17 @@ def map_leaves(function: Callable[[object], object], tree: _T) -> _T:
     if isinstance(tree, tuple | list) and kind in (tuple, list):
         return cast(_T, kind(map_leaves(function, x) for x in tree))
     return cast(_T, function(tree))
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """Override its methods. By a class and not on the instance, so that compiled layers still share their graphs."""
+    if not isinstance(module, mixin):
+        module.__class__ = _mixed(mixin, module.__class__)
+
+
+@functools.cache
+def _mixed(mixin: type, stock: type) -> type:
+    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
 
 
 def is_out_of_memory(error: BaseException) -> bool:

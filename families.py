@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 import parallel
 import patches
-from compiling import map_leaves
+from compiling import map_leaves, mix_in
 from diffusion_arguments import MaskedSettings, read_settings
 from patches import Bounds, Inputs
 
@@ -259,7 +259,7 @@ def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device
     model.packing, modules, masked = how, text_modules(model), kind(model.config) == "masked"
     for module in _token_mixers(modules, how.attention_apart):
         if not isinstance(module, _Apart):
-            module.__class__ = _apart(module.__class__)
+            mix_in(module, _Apart)
             vars(module).update(text_config=text, stock_attention=stock)
     for module in modules:
         if masked and hasattr(module, "is_causal"):  # some models pass no arguments on to their attention
@@ -450,12 +450,6 @@ def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -
         running.bounds = before
     close = all((fast - plain).norm() <= 0.05 * plain.norm() for fast, plain in (results[::2], results[1::2]))
     return close and not results[1][:, : lengths[0]].any()
-
-
-@functools.cache
-def _apart(stock: type) -> type:
-    """A class and not a patched instance, so that compiled layers of one kind still share their graphs."""
-    return type(stock.__name__, (_Apart, stock), {"__module__": stock.__module__})
 
 
 # ---------------------------------------------------------------- the head

@@ -5,12 +5,12 @@ A probe of the real model would be too short to reach a window or a chunk. The t
 
 import contextlib
 import copy
-import functools
 import inspect
 import re
 import sys
 import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -25,6 +25,7 @@ import families
 import losses
 import patches
 from batches import Batcher
+from compiling import mix_in
 from families import Packing
 from parallel import World, text_model
 
@@ -210,16 +211,16 @@ def _skip_repeats(modules: list[nn.Module], layer_types: list[str]) -> set[nn.Mo
     """Have each layer that is like an earlier one pass its input on. Returns the modules that then never run."""
     lists = [module for module in modules if isinstance(module, nn.ModuleList)]
     stack: Any = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
-    seen, skipped, last = set(), set[nn.Module](), _Last()
+    seen, skipped, last = set(), set[nn.Module](), SimpleNamespace(output=None)
     for index, layer in enumerate(stack):
         kind = (*layer_types[index : index + 1], index == 0, *map(_kind, layer.modules()))
         if kind in seen:
-            layer.__class__ = _skipping(layer.__class__)
+            mix_in(layer, _Skipped)
             skipped.update(layer.modules())
         seen.add(kind)
         vars(layer)["last"] = last
-        layer.register_forward_hook(_Last.keep)
-    return skipped - {part for layer in stack if not hasattr(layer, "skips") for part in layer.modules()}
+        layer.register_forward_hook(lambda layer, _, output: setattr(layer.last, "output", output))
+    return skipped - {part for layer in stack if not isinstance(layer, _Skipped) for part in layer.modules()}
 
 
 def _kind(module: nn.Module) -> tuple[object, ...]:
@@ -228,20 +229,11 @@ def _kind(module: nn.Module) -> tuple[object, ...]:
     return type(module), *((name, x if isinstance(x, str) else bool(x)) for name, x in plain.items())
 
 
-class _Last:
-    output: object = None
+class _Skipped(nn.Module):
+    last: SimpleNamespace  # has the output of the layer before
 
-    @staticmethod
-    def keep(layer: Any, args: object, output: object) -> None:
-        layer.last.output = output
-
-    def __deepcopy__(self, memo: object) -> "_Last":
-        return _Last()
-
-
-@functools.cache
-def _skipping(layer: type) -> type:
-    return type(layer.__name__, (layer,), {"skips": True, "forward": lambda self, *_, **__: self.last.output})
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.last.output
 
 
 # ---------------------------------------------------------------- comparing

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 import cli
-from compiling import is_out_of_memory
+from compiling import is_out_of_memory, mix_in
 
 __all__: list[str] = []
 
@@ -215,12 +215,6 @@ class _Unpacking(nn.Module):
         return output
 
 
-@functools.cache
-def _unpacking(stock: type) -> type:
-    """A class and not a patched instance, so that compiled layers still share their graphs."""
-    return type(stock.__name__, (_Unpacking, stock), {"__module__": stock.__module__})
-
-
 def shape_of(block: nn.Module, name: str) -> list[int]:
     """Of an experts' weight, in 4 bits or not."""
     weight = getattr(block, name)
@@ -246,8 +240,8 @@ def convert(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Callable
             plain[packed] = weight
             delattr(module, name)
             module.register_buffer(name, None, persistent=False)  # peft adapts a buffer as it does a parameter
-        outermost: Any = model.get_submodule(re.sub(r"(\.base_layer)+$", "", paths[module][0]))
-        outermost.__class__ = _unpacking(outermost.__class__)
+        outermost = model.get_submodule(re.sub(r"(\.base_layer)+$", "", paths[module][0]))
+        mix_in(outermost, _Unpacking)
     return {packed.codes: functools.partial(packed.read, weight) for packed, weight in plain.items()}
 
 
