@@ -89,8 +89,9 @@ def map_leaves(function: Callable[[object], object], tree: _T) -> _T:
 
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Override its methods. By a class and not on the instance, so that compiled layers still share their graphs."""
-    if not isinstance(module, mixin):
-        module.__class__ = _mixed(mixin, module.__class__)
+    stock: type = type(module)
+    if not issubclass(stock, mixin):
+        module.__class__ = _mixed(mixin, stock)
 
 
 @functools.cache
