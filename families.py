@@ -419,14 +419,11 @@ def join_mixers(model: PreTrainedModel, device: torch.device, dtype: torch.dtype
         for part in parts:
             part.takes_boundaries = True
         return None
-    needs = {
-        "mamba-ssm" if hasattr(part, "D") else "flash-linear-attention" for part in kinds if hasattr(part, "A_log")
-    }
-    return (
-        " ".join([*sorted(needs), "causal-conv1d"])
-        if all(hasattr(p, "conv1d") or hasattr(p, "conv") for p in kinds)
-        else ""
-    )
+    if not all(hasattr(part, "conv1d") or hasattr(part, "conv") for part in kinds):
+        return ""
+    recurrent = [part for part in kinds if hasattr(part, "A_log")]
+    needs = {"mamba-ssm" if hasattr(part, "D") else "flash-linear-attention" for part in recurrent}
+    return " ".join([*sorted(needs), "causal-conv1d"])
 
 
 def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -> bool:

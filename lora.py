@@ -65,7 +65,7 @@ def unlearned(
     added = [*args.added_tokens, *vars(tokenizer).get("to_learn", [])]
     ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(added)}
     ends = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
-    ids |= set(stop_token_ids) - set(ends if isinstance(ends, list) else [ends])
+    ids |= set(stop_token_ids) - set(cli.listed(ends))
     tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # one, if they are tied
     if not any(table.is_meta for table in tables):  # a dry run has no weights to look at
         targets = {*stop_token_ids, *(_supervised(rows) if rows else [])} - ids
@@ -105,7 +105,7 @@ def named_modules(model: nn.Module, suffixes: list[str]) -> dict[str, nn.Module]
         if not _matches(modules, wanted):
             hint = cli.nearest(wanted, {name.rpartition(".")[2] for name in modules})
             raise cli.UserError(f"--trainable_modules: the model has no module called {wanted}.{hint}")
-    return {name: module for name, module in modules.items() if any(_matches([name], end) for end in suffixes)}
+    return {name: modules[name] for name in _matches(modules, *suffixes)}
 
 
 def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftModel":
@@ -119,8 +119,7 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     leaves = {name.rpartition(".")[2] for name in linear.values()}
     # peft matches by suffix, and takes a name such as down_proj to mean the experts too.
     others = [*(name for module, name in names.items() if module not in linear), *experts.values()]
-    clash = any(_matches(others, leaf) for leaf in leaves)
-    every = sorted(set(linear.values()) if clash else leaves)
+    every = sorted(set(linear.values()) if _matches(others, *leaves) else leaves)
     targets, parameters = _targets(args.lora_target_modules, names.values(), every), _split(args.lora_target_parameters)
     matrices = [name for name, p in parallel.layers(model).named_parameters() if p.dim() > 1]
     for flag, asked, known, choices in (
@@ -142,7 +141,7 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     tables = [table for table in tables if table not in whole]
     tokens = tokens if tables else []
     for module in (embeddings, head):
-        if (tokens or tied) and any(_matches([names[module]], target) for target in targets):
+        if (tokens or tied) and _matches([names[module]], *targets):
             raise cli.UserError(
                 f"--lora_target_modules can't have {names[module]} here: "
                 + ("the embeddings and the head are tied." if tied else "some of its rows are trained whole.")
@@ -222,8 +221,10 @@ def _targets(texts: list[str], modules: Iterable[str], every: list[str]) -> list
         raise cli.UserError(f"--lora_target_modules {texts[0]} is no regular expression: {error}.") from error
 
 
-def _matches(names: Iterable[str], suffix: str) -> bool:
-    return any(f".{name}".endswith(f".{suffix}") for name in names)
+def _matches(names: Iterable[str], *suffixes: str) -> list[str]:
+    """The names whose last parts are one of these."""
+    ends = tuple(f".{suffix}" for suffix in suffixes)
+    return [name for name in names if f".{name}".endswith(ends)]
 
 
 def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel":
@@ -301,7 +302,7 @@ def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = F
     modules = dict(model.get_base_model().named_modules())
     adapted = [name for name, m in modules.items() if hasattr(m, "lora_A") and not hasattr(m, "get_param")]
     asked = _targets(args.lora_target_modules, modules, adapted)
-    if asked and adapted != [name for name in modules if any(_matches([name], end) for end in asked)]:
+    if asked and adapted != _matches(modules, *asked):
         wrong.append("--lora_target_modules")
     if set(_split(args.lora_target_parameters)) not in (set(), set(config.target_parameters or ())):
         wrong.append("--lora_target_parameters")
@@ -328,13 +329,9 @@ def merge(model: "PeftModel", cast: Callable[[nn.Module, str], object]) -> PreTr
     if modules[0].weight is modules[1].weight and any(hasattr(module, "lora_A") for module in modules):
         head = getattr(modules[1], "base_layer", modules[1])
         head.weight = nn.Parameter(head.weight.detach().clone())  # or each would get the other's update too
-    inside = set(parallel.layers(base).modules())
+    adapted = {module for module in parallel.layers(base).modules() if hasattr(module, "lora_A")}
     for name, module in list(base.named_modules()):
-        if (
-            module in inside
-            and hasattr(module, "lora_A")
-            and isinstance(module.base_layer, nn.Linear | transformers.Conv1D)
-        ):
+        if module in adapted and isinstance(module.base_layer, nn.Linear | transformers.Conv1D):
             quantization.dequantize(module, torch.float32)  # the adapter learned beside these values
             module.float().merge()
             base.set_submodule(name, module.base_layer)
