@@ -273,21 +273,14 @@ def shard(
     Their values are read a shard at a time: from the tensors they had, which map the model's files, or else from
     initial(name). split() may first divide the model in other ways, while its parameters are on the meta device.
     """
-    load = _empty_out(net, world)
-    split(net, world)
-    load(args.cpu_offload, initial)
+    with place(net, world, args, initial):
+        split(net, world)
 
 
 @contextlib.contextmanager
 def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[str], Tensor]) -> Iterator[None]:
     """shard(), with the block in place of split()."""
-    load = _empty_out(as_net(net), world)
-    yield
-    load(args.cpu_offload, initial)
-
-
-def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor]], None]:
-    """Move the parameters to the meta device. Returns the function that shards and fills them."""
+    net = as_net(net)
     quantized = quantization.convert(net, world.dtype)
     if quantized and world.tensor > 1:
         raise cli.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
@@ -303,13 +296,11 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
         return torch.empty_like(parameter, device="meta", dtype=None if parameter in quantized else dtype)
 
     _replace(net, on_meta)
-
-    @torch.no_grad()
-    @cli.working("Loading the weights")
-    def load(offload: bool, initial: Callable[[str], Tensor]) -> None:
+    yield
+    with torch.no_grad(), cli.working("Loading the weights"):
         for name, parameter in net.named_weights().items():  # some of torch's tensor-parallel styles unfreeze weights
             parameter.requires_grad_(values[names[name]].requires_grad)
-        _allocate(net, world, offload)
+        _allocate(net, world, args.cpu_offload)
         net.weights = {names[name]: parameter for name, parameter in net.named_weights().items()}
         for name, parameter in net.weights.items():
             if values[name] in quantized:
@@ -318,8 +309,6 @@ def _empty_out(net: Net, world: World) -> Callable[[bool, Callable[[str], Tensor
                 value = initial(name) if values[name].is_meta else values[name].detach()
             local(parameter).copy_(own_part(value, parameter))
         world.gather(None)  # loading may take longer than a GPU collective will wait
-
-    return load
 
 
 def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
