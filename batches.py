@@ -86,7 +86,7 @@ def join(examples: list[Row]) -> Row:
 
 def shortened(row: Row, start: int, end: int) -> Row:
     """The row's first four groups of examples, each example cut to the tokens at its two ends."""
-    examples = split_row(row | _numbered(row))
+    examples = split_row(_numbered(row))
     groups, kept = [*dict.fromkeys(one["example_ids"][0] for one in examples)][:4], []
     for one in (one for one in examples if one["example_ids"][0] in groups):
         length = len(one["input_ids"])
@@ -112,7 +112,7 @@ def _rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
 
 def _equalized(groups: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
     """Each rank's micro-batches, filled up to the same count."""
-    columns = {name: [0] if _is_column(rows[0], name) else [0, 0] for name in rows[0]} if rows else {}
+    columns = {name: [0] if _is_like(rows[0], name, "seq_lengths") else [0, 0] for name in rows[0]} if rows else {}
     filler = {name: np.array(values) for name, values in (columns | _FILLER).items()}
     count = max(map(len, groups))
     return [own + [[filler]] * (count - len(own)) for own in groups]
@@ -204,12 +204,12 @@ class Batcher:
         return [example for row in rows for example in split_row(row)] if self.collator.block_diag_attn else rows
 
     def collate(self, rows: list[Row]) -> Batch:
-        sequences = self._sequences([row | _numbered(row) for row in rows])
+        sequences = self._sequences([_numbered(row) for row in rows])
         if self.collator.share_prefixes:  # the collator's order, so that each example can be followed
             sequences = [sequences[i] for i in sort_by_prefix([row["input_ids"] for row in sequences])[0]]
         inputs = self.collator(sequences)
-        names = [name for name in sequences[0] if all(_is_column(row, name) for row in sequences)]
-        columns = {name: np.concatenate([row[name] for row in sequences]) for name in names}
+        columns = _numbers_like(sequences, "seq_lengths")
+        per_token = {name: x for name, x in _numbers_like(sequences, "input_ids").items() if name not in columns}
 
         # Places are counted over the examples' tokens, with any shared prefix written out.
         labels, lengths = inputs.pop("labels")[0].numpy(), columns.pop("seq_lengths")
@@ -230,28 +230,26 @@ class Batcher:
             _, arrays["distinct"], arrays["copies"] = np.unique(pairs, return_index=True, return_inverse=True)
         tensors = {name: torch.tensor(values) for name, values in (arrays | {"at": at}).items()}
         extra = {name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()}
-        own = [
-            name for name in sequences[0] if name not in names and all(_is_per_token(row, name) for row in sequences)
-        ]
-        each = {name: torch.tensor(np.concatenate([row[name] for row in sequences])[places]).float() for name in own}
+        each = {name: torch.tensor(values[places]).float() for name, values in per_token.items()}
         return Batch(inputs, columns=extra, per_target=each, **tensors)
 
 
 def _numbered(row: Row) -> Row:
     """A row that was made by hand may have no numbers for its examples."""
     count = len(row["seq_lengths"])
-    return {name: np.zeros(count, np.int64) for name in ("example_ids", "source_ids") if name not in row}
+    return row | {name: np.zeros(count, np.int64) for name in ("example_ids", "source_ids") if name not in row}
 
 
-def _is_column(row: Row, name: str) -> bool:
-    """A number for each example. A fork's rows may hold anything else for its own collator."""
+def _numbers_like(rows: list[Row], like: str) -> Row:
+    """Joined over the rows: those for each example if `like` is seq_lengths, or for each token if it is input_ids."""
+    names = [name for name in rows[0] if all(_is_like(row, name, like) for row in rows)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in names}
+
+
+def _is_like(row: Row, name: str, like: str) -> bool:
+    """Numbers, in the same shape. A fork's rows may hold anything else for its own collator."""
     values = np.asarray(row.get(name))
-    return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == (len(row["seq_lengths"]),)
-
-
-def _is_per_token(row: Row, name: str) -> bool:
-    values = np.asarray(row.get(name))
-    return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == np.shape(row["input_ids"])
+    return name not in _PER_TOKEN and values.dtype.kind in "biuf" and values.shape == np.shape(row[like])
 
 
 def split_row(row: Row) -> list[Row]:
