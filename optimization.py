@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 
 import cli
 import parallel
@@ -96,8 +96,7 @@ class OnWholeTensors(torch.optim.Optimizer):
                 inner.state[whole] = self.state[part]
                 inner.step()
                 if sharded:
-                    mine = distribute_tensor(whole, part.device_mesh, part.placements, src_data_rank=None)
-                    part.to_local().copy_(mine.to_local())
+                    part.to_local().copy_(parallel.own_part(whole, part))
 
 
 def adamw_8bit(net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> OnWholeTensors:
