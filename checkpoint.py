@@ -115,13 +115,12 @@ def _weights(net: Net) -> dict[str, Tensor]:
 
 def _optimizer_state(net: Net, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """Keyed by parameter name, since groups and their numbering differ between layouts."""
-    state = {
-        f"optimizer/{name}/{key}": value
+    return {
+        f"optimizer/{name}/{key}": torch.as_tensor(value)  # as tensors, nothing is pickled
         for name, parameter in net.weights.items()
         for key, value in optimizer.state.get(parameter, {}).items()
         if value is not None
     }
-    return {key: torch.as_tensor(value) for key, value in state.items()}  # as tensors, nothing is pickled
 
 
 def _cause(error: BaseException) -> str:

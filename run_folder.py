@@ -127,21 +127,18 @@ def claim(args: RunArguments, launchers: dict[str, str] | None = None) -> Iterat
     """Hold the folder against other runs, or refuse it. Nothing in it changes yet. `launchers` are all the ranks'."""
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
-    lock = filelock.FileLock(folder / ".lock")  # the kernel frees it when its process dies
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / ".lock").is_file() and (folder / ".lock").stat().st_size:  # ours is empty
             disk.check_free(folder, [".lock"], [])
-        lock.acquire(timeout=2)
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=2)  # the kernel frees it when its process dies
     except filelock.Timeout:
         raise cli.UserError(f"Another run is using {folder}. Stop it, or choose another --output_dir.") from None
     except OSError as error:
         raise cli.UserError(f"--output_dir {folder} can't be written: {error.strerror}.") from error
-    try:
+    with held:
         _check(args, folder, launchers or own_launchers())
         yield
-    finally:
-        lock.release()
 
 
 def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
