@@ -1,10 +1,8 @@
 """What a diffusion run reports between steps: its loss on a split, scores of its replies, and a few samples."""
 
-import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterator
 from typing import Protocol, cast
 
 import numpy as np
@@ -37,7 +35,7 @@ class _Flags(Protocol):
 def scores(args: _Flags, run: Run, masker: Masker, split: str) -> dict[str, float]:
     """Each example has the same mask, timestep and noise at every evaluation, so that they compare."""
     net, data, rows = cast(Denoiser, run.net), run.data, run.data.splits[split]
-    steps = max(args.num_inference_diffusion_steps)
+    drawer, steps = _drawer(run), max(args.num_inference_diffusion_steps)
     totals = torch.zeros(3, len(data.source_names), dtype=torch.float64)  # losses, counts and simplex losses
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
@@ -59,7 +57,7 @@ def scores(args: _Flags, run: Run, masker: Masker, split: str) -> dict[str, floa
             parts = torch.stack([losses, torch.ones_like(losses), simplex_losses[scored]]).double()
             totals.index_add_(1, torch.from_numpy(sources), parts)
 
-    with _evaluating(run) as drawer:
+    with evaluation.evaluating(net), run.world.autocast():
         evaluation.evaluate(net, rows, run.args.global_batch_size, add)
         totals = run.world.sum(totals)
         if not totals[1].sum():
@@ -77,12 +75,11 @@ def log_samples(args: _Flags, run: Run, masker: Masker) -> None:
     """Denoise the first examples of the validation split, or else of the training split, into samples.jsonl."""
     rows, records = run.data.splits["validation" if "validation" in run.data.splits else "train"], []
     examples = masker.mask([rows[i] for i in range(min(_SAMPLES, len(rows)))], run.args.seed, False)[:_SAMPLES]
-    with _evaluating(run) as drawer:  # every rank draws the same
+    drawer, infills = _drawer(run), [args.conditional_generation == "span_infilling"] * len(examples)
+    with evaluation.evaluating(run.net), run.world.autocast():  # every rank draws the same
         for steps in args.num_inference_diffusion_steps:
             tokens, _ = drawer.denoiser.call(functools.partial(sampler.denoise, drawer, examples, steps))
-            texts = sampler.decode(
-                drawer, examples, tokens, [args.conditional_generation == "span_infilling"] * len(examples)
-            )
+            texts = sampler.decode(drawer, examples, tokens, infills)
             for example, text in zip(examples, texts, strict=True):
                 given, truth = (example.tokens[mask].tolist() for mask in (~example.is_target, example.is_target))
                 prompt, reference = drawer.tokenizer.batch_decode([given, truth], skip_special_tokens=True)
@@ -99,8 +96,6 @@ def log_samples(args: _Flags, run: Run, masker: Masker) -> None:
     run.world.on_first(write)
 
 
-@contextlib.contextmanager
-def _evaluating(run: Run) -> Iterator[sampler.Sampler]:
+def _drawer(run: Run) -> sampler.Sampler:
     """Sampling runs on the model as it is sharded, so it needs no whole copy."""
-    with evaluation.evaluating(run.net), run.world.autocast():
-        yield sampler.Sampler(cast(Denoiser, run.net), run.data.tokenizer, SamplerArguments(gap_marker=""))
+    return sampler.Sampler(cast(Denoiser, run.net), run.data.tokenizer, SamplerArguments(gap_marker=""))
