@@ -24,7 +24,7 @@ __all__ = ["Source", "choose_split", "find_files", "open_sources", "read_json"]
 _Reader = Callable[[], Iterator[Located]]
 _Split = TypeVar("_Split")
 _Args = TypeVar("_Args", bound=RecordArguments)
-_SPLIT_WORDS = {"train": "train|training", "validation": "val|valid|validation|dev|eval", "test": "test|testing"}
+_ALIASES = {"training": "train", "testing": "test"} | dict.fromkeys(["val", "valid", "dev", "eval"], "validation")
 _NOT_DATA = re.compile(r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json")
 _GLUE = ("cola", "wnli", "rte", "mrpc", "stsb", "qnli", "qqp", "sst2", "mnli")
 
@@ -60,7 +60,7 @@ def find_files(name: str) -> dict[str, list[Path]]:
         return {"train": [path]}
     if (path / "dataset_dict.json").is_file():
         splits = read_json(path / "dataset_dict.json", "splits")["splits"]
-        return {_split_name(split, True) or split: _saved_files(path / split) for split in splits}
+        return {_ALIASES.get(split, split): _saved_files(path / split) for split in splits}
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return {"train": _saved_files(path)}
     if path.is_dir():
@@ -94,8 +94,8 @@ def for_role(args: _Args, names: list[str], role: str) -> _Args:
 
 
 def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
-    for spelling in (wanted, _split_name(wanted, whole=True)):
-        if spelling and spelling in splits:
+    for spelling in (wanted, _ALIASES.get(wanted, wanted)):
+        if spelling in splits:
             return splits[spelling]
     raise UserError(f"{name} has no {wanted} split, only {', '.join(splits)}. Choose one with --dataset_split.")
 
@@ -134,11 +134,11 @@ def _saved_files(folder: Path) -> list[Path]:
     return files
 
 
-def _split_name(name: str, whole: bool = False) -> str | None:
-    pattern = "^({})$" if whole else "(?<![a-z])({})(?![a-z])"
-    if not whole and (mnli := re.search("(validation|test)_(mis)?matched", name)):
+def _split_name(name: str) -> str | None:
+    if mnli := re.search("(validation|test)_(mis)?matched", name):
         return mnli[0]
-    return next((split for split, words in _SPLIT_WORDS.items() if re.search(pattern.format(words), name)), None)
+    words = {_ALIASES.get(word, word) for word in re.findall("[a-z]+", name)}
+    return next((split for split in SPLITS if split in words), None)
 
 
 def _folder(folder: Path) -> dict[str, list[Path]]:
@@ -211,7 +211,7 @@ def _from_dataset(name: DatasetName) -> Source:
     for split, part in name.parts.items():
         if part.format["type"] not in (None, "custom"):  # plain values, not tensors; a transform is kept
             part = part.with_format(None)
-        splits[_split_name(split, True) or str(split)] = functools.partial(table_rows, f"{name}, {split}", part)
+        splits[_ALIASES.get(split, str(split))] = functools.partial(table_rows, f"{name}, {split}", part)
     return Source(name, splits, lambda: [part._fingerprint for part in name.parts.values()])
 
 
@@ -272,7 +272,7 @@ def _from_hub(name: str, args: RecordArguments) -> Source:
             return [_identify(file) for files in _folder(Path(name)).values() for file in files]
         return [name, revision, [getattr(part, "_fingerprint", None) for part in parts.values()]]
 
-    names = {split: split if args.dataset_split else _split_name(split, True) or split for split in parts}
+    names = {split: split if args.dataset_split else _ALIASES.get(split, split) for split in parts}
     return Source(name, {names[split]: functools.partial(read, split) for split in parts}, identity)
 
 
