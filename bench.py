@@ -40,7 +40,7 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
@@ -81,10 +81,10 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def seconds(work: Callable[[], object]) -> float:
+def timed(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
+    """function(*args), and the seconds that it took."""
     started = clock()
-    work()
-    return clock() - started
+    return function(*args), clock() - started
 
 
 def apart(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
@@ -120,43 +120,58 @@ class _Done(Exception):
     pass
 
 
-def our_steps(script: ModuleType, flags: Sequence[object], steps: int, rate: float, folder: Path) -> Steps:
-    """A training script itself, set up for a long run and stopped after the timed steps."""
-    started, ends, times = clock(), [], []
+@dataclass
+class Contest:
+    """What all contestants get alike."""
 
-    def stop_when_done(run: runs.Run) -> None:
-        ends.append(clock())
-        times.append(run.seconds)
-        if run.step > steps:
-            raise _Done
+    examples: Sequence[Mapping[str, object]]
+    folder: Path
+    world: parallel.World
+    steps: int  # to time, after the first
+    rate: float
 
-    common = ["--output_dir", folder / "run", "--overwrite_output_dir", "--max_steps", 10**6]
-    common += ["--learning_rate", rate, "--lr_scheduler_type", "constant"]
-    with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
-        script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
-    log = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+    def ours(self, script: ModuleType, flags: Sequence[object]) -> Steps:
+        """A training script itself, set up for a long run and stopped after the timed steps."""
+        if not (data := self.folder / "examples.jsonl").exists():  # once, so that later turns find it in the cache
+            data.write_text("\n".join(map(json.dumps, self.examples)))
+        started, ends, times = clock(), [], []
 
-
-def their_steps(make: Callable[..., transformers.Trainer], steps: int, rate: float, world: parallel.World) -> Steps:
-    """A trainer of TRL's, which make(**the options of its config) builds."""
-    started, begins, ends = clock(), list[float](), list[float]()
-
-    class Timer(transformers.TrainerCallback):
-        def on_step_begin(self, *_: object, **__: object) -> None:
-            begins.append(clock())
-
-        def on_step_end(self, *_: object, **__: object) -> None:
+        def stop_when_done(run: runs.Run) -> None:
             ends.append(clock())
+            times.append(run.seconds)
+            if run.step > self.steps:
+                raise _Done
 
-    options = {"max_steps": steps + 1, "learning_rate": rate, "lr_scheduler_type": "constant", "logging_steps": 1}
-    options |= {"bf16": world.dtype == torch.bfloat16, "fp16": world.dtype == torch.float16}
-    trainer = make(**options, use_cpu=world.device.type == "cpu", save_strategy="no", report_to="none")
-    trainer.add_callback(Timer())
-    trainer.train()
-    log = [line for line in trainer.state.log_history if "grad_norm" in line]
-    times = [end - begin for begin, end in zip(begins, ends, strict=True)]
-    return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+        common = ["--data", data, "--output_dir", self.folder / "run", "--overwrite_output_dir", "--max_steps", 10**6]
+        common += ["--learning_rate", self.rate, "--lr_scheduler_type", "constant"]
+        with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
+            script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
+        log = [json.loads(line) for line in (self.folder / "run/metrics.jsonl").read_text().splitlines()]
+        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+
+    def trl(self, method: str, given: Mapping[str, object], options: Mapping[str, object], **methods: object) -> Steps:
+        """The trainer of a method such as trl.SFT. `options` are its config's, and `methods` replace its own."""
+        module, _, name = method.rpartition(".")
+        trl, data = cli.require(module, "bench"), cli.require("datasets", "bench").Dataset.from_list(self.examples)
+        started, begins, ends = clock(), list[float](), list[float]()
+
+        class Timer(transformers.TrainerCallback):
+            def on_step_begin(self, *_: object, **__: object) -> None:
+                begins.append(clock())
+
+            def on_step_end(self, *_: object, **__: object) -> None:
+                ends.append(clock())
+
+        common = {"max_steps": self.steps + 1, "learning_rate": self.rate, "lr_scheduler_type": "constant"}
+        common |= {"bf16": self.world.dtype == torch.bfloat16, "fp16": self.world.dtype == torch.float16}
+        common |= {"use_cpu": self.world.device.type == "cpu", "save_strategy": "no", "report_to": "none"}
+        config = getattr(trl, f"{name}Config")(str(self.folder / "trl"), logging_steps=1, **common, **options)
+        trainer = getattr(trl, f"{name}Trainer")(args=config, train_dataset=data, callbacks=[Timer()], **given)
+        vars(trainer).update(methods)
+        trainer.train()
+        log = [line for line in trainer.state.log_history if "grad_norm" in line]
+        times = [end - begin for begin, end in zip(begins, ends, strict=True)]
+        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
 
 
 # ---------------------------------------------------------------- models and work

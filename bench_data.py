@@ -40,7 +40,7 @@ if __name__ == "__main__":
 
 import numpy as np
 
-from bench import apart, seconds, table
+from bench import apart, table, timed
 from packed_folder import write_packed
 from packing import plan_rows
 from records import Json
@@ -71,12 +71,10 @@ def _write_chats(path: Path, count: int, tokenizer: Tokenizer, seed: int) -> Non
             file.write(json.dumps({"messages": [message(*turn) for turn in turns]}) + "\n")
 
 
-def _timed(work: Callable[[Path], int], repeats: int = 1) -> tuple[float, int]:
-    """The best seconds, and the count that `work` returns. Each time it gets an empty folder, for any cache."""
-    counts = list[int]()
+def _best(work: Callable[[Path], int], repeats: int = 1) -> tuple[int, float]:
+    """The count that `work` returns, and its best seconds. Each time it gets an empty folder, for any cache."""
     with tempfile.TemporaryDirectory() as scratch:
-        best = min(seconds(lambda: counts.append(work(Path(tempfile.mkdtemp(dir=scratch))))) for _ in range(repeats))
-    return best, counts[0]
+        return min(timed(work, Path(tempfile.mkdtemp(dir=scratch))) for _ in range(repeats))
 
 
 def _with_packtrain(path: Path, tokenizer: Tokenizer, scratch: Path) -> int:
@@ -115,9 +113,9 @@ def _speed(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
         "TRL, 2 processes": partial(_with_trl, path, tokenizer, 2),
         "packtrain": partial(_with_packtrain, path, tokenizer),
     }
-    best = {name: _timed(way, args.repeats) for name, way in ways.items()}
-    ours = best["packtrain"][0]
-    rows = [(name, f"{n:,}", f"{n / time / 1000:,.0f}", f"{time / ours:.2f}×") for name, (time, n) in best.items()]
+    best = {name: _best(way, args.repeats) for name, way in ways.items()}
+    ours = best["packtrain"][1]
+    rows = [(name, f"{n:,}", f"{n / time / 1000:,.0f}", f"{time / ours:.2f}×") for name, (n, time) in best.items()]
     table(["", "tokens", "thousand tokens/s", "packtrain's lead"], rows)
 
 
@@ -125,7 +123,7 @@ def _scale(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     """The memory is that of the main process, its imports included."""
     for count in (args.chats, 10 * args.chats):
         _write_chats(path := folder / "chats.jsonl", count, tokenizer, args.seed)
-        (time, _), peak = apart(_timed, partial(_with_packtrain, path, tokenizer))
+        (_, time), peak = apart(_best, partial(_with_packtrain, path, tokenizer))
         cli.say(f"{count:,} chats: {time:.1f} s, {peak:.2f} GB at the peak")
 
 
@@ -141,13 +139,13 @@ def _turns(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
         row = 1 << 20 if exchanges == "all" else _ROW
         recipe = Recipe(cli.parse(DataArguments, ["--exchanges", exchanges]), tokenizer, row, len(tokenizer))
         for turns in lengths:
-            time, tokens = _timed(partial(tokenize, turns, recipe), args.repeats)
+            tokens, time = _best(partial(tokenize, turns, recipe), args.repeats)
             cli.say(f"--exchanges {exchanges}, a chat of {turns:,} turns: {tokens:,} tokens in {time:.3f} s")
 
 
 def _plan(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     lengths = np.random.default_rng(args.seed).lognormal(5.1, 0.7, 1_000_000).clip(16, _ROW).astype(np.int32)
-    time, rows = _timed(lambda _: plan_rows(lengths, _ROW).max() + 1)
+    rows, time = timed(lambda: plan_rows(lengths, _ROW).max() + 1)
     cli.say(f"planning {len(lengths):,} examples: {time:.1f} s, {lengths.sum() / rows / _ROW:.2%} full")
 
 
@@ -162,7 +160,7 @@ def _start(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
             np.random.default_rng(args.seed).integers(0, min(len(tokenizer), 2**16), 500_000, np.uint16).tofile(file)
             file.truncate(int(size) // 2 * 2)
         flags = ["--data", str(path), "--output_dir", str(folder / "run"), "--overwrite_output_dir"]
-        time = seconds(partial(subprocess.run, command + flags, check=True, stdout=subprocess.DEVNULL))
+        _, time = timed(partial(subprocess.run, command + flags, check=True, stdout=subprocess.DEVNULL))
         cli.say(f"one step on a token file of {size / 1e9:g} GB: {time:.1f} s")
 
 

@@ -6,7 +6,6 @@ python bench.py diffusion --cases masked --batch_size 8
 
 import copy
 import dataclasses
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,8 +47,7 @@ import parallel
 import speedups
 import vocabulary
 from arguments import RunArguments
-from batches import Step
-from bench import seconds
+from bench import clock, timed
 from denoiser import Denoiser, extend, is_shifted
 from diffusion import alpha_bars, derive_seed, sampling_times
 from diffusion_arguments import DenoiserArguments, MaskedSettings, Settings, store_settings
@@ -130,29 +128,35 @@ def _peak_megabytes(work: Callable[[], object]) -> float:
     return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max() / 1e6
 
 
-def _report(case: str, times: list[list[float]], remark: str = "") -> None:
-    dense, ours = (statistics.median(side[1:]) for side in times)
+def _report(case: str, times: np.ndarray, remark: str = "") -> None:
+    dense, ours = np.median(times[1:], axis=0)  # from (turns, sides)
     cli.say(f"{case}: dense {dense:.2f} s, packtrain {ours:.2f} s, {dense / ours:.2f}x{remark}")
+
+
+def _train(optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Tensor], repeats: int) -> np.ndarray:
+    """Each side steps in turn. Returns (3, turns, sides): the losses, and the seconds without and with the update."""
+    found = np.zeros((3, repeats + 1, 2))
+    for turn, side in np.ndindex(repeats + 1, 2):
+        started, loss = clock(), loss_of(turn, side)
+        loss.backward()
+        passes = clock() - started
+        optimizers[side].step()
+        optimizers[side].zero_grad()
+        found[:, turn, side] = loss.item(), passes, clock() - started
+    return found
 
 
 def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case: str, repeats: int) -> None:
     """Forward and backward passes. The updates between them are not timed; they show that both sides learn."""
     dense, count = _Dense(stock, examples), sum(int(example.is_target.sum()) for example in examples)
     optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True) for model in (stock, denoiser)]
-    seen: list[list[float]] = [[], []]
 
-    def step(side: int, self_conditioned: bool) -> None:
-        loss = (denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)) / count
-        loss.backward()
-        seen[side].append(loss.item())
+    def loss(self_conditioned: bool, turn: int, side: int) -> Tensor:
+        return (denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)) / count
 
     for self_conditioned in (False, True):
-        times: list[list[float]] = [[], []]
-        for side in [0, 1] * (repeats + 1):
-            times[side].append(seconds(partial(step, side, self_conditioned)))
-            optimizers[side].step()
-            optimizers[side].zero_grad()
-        falls = " and ".join(f"{side[-repeats - 1]:.2f} to {side[-1]:.2f}" for side in seen)
+        seen, times, _ = _train(optimizers, partial(loss, self_conditioned), repeats)
+        falls = " and ".join(f"{side[0]:.2f} to {side[-1]:.2f}" for side in seen.T)
         _report(f"train, {case}{', self-conditioned' * self_conditioned}", times, f"; loss {falls}")
 
 
@@ -169,8 +173,7 @@ def _time_masked(stock: PreTrainedModel, examples: list[Example], world: paralle
         for e in examples
     ]
     optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)]
-    times: list[list[float]] = [[], []]
-    seen: list[list[float]] = [[], []]
+    steps = [masker(rows, training_mask, str(turn)) for turn in range(repeats + 1)]
 
     def padded(batch: Batch) -> Tensor:
         texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)
@@ -179,17 +182,11 @@ def _time_masked(stock: PreTrainedModel, examples: list[Example], world: paralle
         each = F.cross_entropy(logits[batch.examples, batch.positions], batch.targets, reduction="none")
         return (each * batch.weights).sum()
 
-    def take(side: int, step: Step[Batch]) -> None:
-        loss = (net if side else padded)(step.batches[0]) / step.targets
-        loss.backward()
-        optimizers[side].step()
-        optimizers[side].zero_grad()
-        seen[side].append(loss.item())
+    def loss(turn: int, side: int) -> Tensor:
+        return (net if side else padded)(steps[turn].batches[0]) / steps[turn].targets
 
-    for number in range(repeats + 1):
-        for side in (0, 1):
-            times[side].append(seconds(partial(take, side, masker(rows, training_mask, str(number)))))
-    _report("masked, uneven rows", times, f"; mean loss {np.mean(seen[0]):.2f} and {np.mean(seen[1]):.2f}")
+    seen, _, times = _train(optimizers, loss, repeats)
+    _report("masked, uneven rows", times, f"; mean loss {seen[:, 0].mean():.2f} and {seen[:, 1].mean():.2f}")
 
 
 def main(args: Args) -> None:
@@ -222,12 +219,11 @@ def _compare(args: Args, world: parallel.World) -> None:
                 partial(dense.sample, temperature),
                 partial(denoise, sampler, equal, _SAMPLING_STEPS, temperature, _TOP_P),
             ]
-            times = np.array([[seconds(side) for side in sides] for _ in range(args.repeats + 1)])
-            _report(f"sample, {_SAMPLING_STEPS} steps, {name}", times.T.tolist())
-    if not cases or "equal" in cases:
-        _time_training(stock, denoiser, equal, "equal rows", args.repeats)
-    if not cases or "uneven" in cases:
-        _time_training(stock, denoiser, uneven, "uneven rows", args.repeats)
+            times = np.array([[timed(side)[1] for side in sides] for _ in range(args.repeats + 1)])
+            _report(f"sample, {_SAMPLING_STEPS} steps, {name}", times)
+    for case, examples in (("equal", equal), ("uneven", uneven)):
+        if not cases or case in cases:
+            _time_training(stock, denoiser, examples, f"{case} rows", args.repeats)
     if not cases or "memory" in cases:  # without gradients, so that the layers' activations don't hide the rest
         sizes = (denoiser.chunk_size, denoiser.chunk_size // 4)
         for examples in (equal, _make_examples([args.length] * 4 * size, vocab_size)):

@@ -7,11 +7,32 @@ Every step is one AdamW update on the same pairs, so the first gradient norm and
 The speed is that of one epoch: a step, and the reference's pass over its pairs.
 """
 
+import math
+import statistics
+import tempfile
+import typing
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
+from unittest import mock
 
+import numpy as np
+import torch
+import transformers
+
+import bench
 import cli
+import preference
+import train_dpo
+import vocabulary
+from arguments import ModelArguments
+from bench import Steps, clock
 
+__all__ = ["Args", "main"]
+
+_Pair = dict[str, str]
+_RATE = 1e-6
 _Name = Literal["ours", "trl_single", "trl_batched", "trl_default"]
 
 
@@ -33,60 +54,28 @@ class Args(cli.Arguments):
         self.at_least(1, "pairs", "prompt_length", "reply_length", "steps", "batch_size")
 
 
-import json
-import math
-import statistics
-import tempfile
-import typing
-from collections.abc import Iterator
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
-import torch
-import transformers
-
-import bench
-import preference
-import train_dpo
-import vocabulary
-from arguments import ModelArguments
-from bench import Steps, clock
-
-__all__ = ["Args", "main"]
-
-_Pair = dict[str, str]
-_RATE = 1e-6
+def _ours(args: Args, contest: bench.Contest) -> Steps:
+    flags = ["--model", args.model, "--global_batch_size", args.pairs, "--precision", args.precision]
+    return contest.ours(train_dpo, [*flags, "--overlong", "error", "--template", "none"])
 
 
-def _ours(args: Args, pairs: list[_Pair], folder: Path) -> Steps:
-    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-    flags = ["--model", args.model, "--data", folder / "pairs.jsonl", "--global_batch_size", len(pairs)]
-    flags += ["--overlong", "error", "--template", "none", "--precision", args.precision]
-    return bench.our_steps(train_dpo, flags, args.steps, _RATE, folder)
-
-
-def _trl(args: Args, pairs: list[_Pair], folder: Path, size: int, **options: object) -> Steps:
-    trl, data = cli.require("trl", "bench"), cli.require("datasets", "bench").Dataset.from_list(pairs)
-    options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": math.ceil(len(pairs) / size)}
-    options |= {"max_length": None, "model_init_kwargs": {"dtype": torch.float32}}
-
-    def make(**common: object) -> transformers.Trainer:
-        return trl.DPOTrainer(args.model, args=trl.DPOConfig(str(folder), **common, **options), train_dataset=data)
-
-    return bench.their_steps(make, args.steps, _RATE, bench.world_of(args.precision))
+def _trl(args: Args, contest: bench.Contest, name: str) -> Steps:
+    size = {"trl_single": 1, "trl_batched": args.batch_size, "trl_default": 8}[name]
+    options: dict[str, object] = {"max_length": None, "model_init_kwargs": {"dtype": torch.float32}}
+    options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": math.ceil(args.pairs / size)}
+    if name != "trl_default":
+        options |= {"precompute_ref_log_probs": True, "gradient_checkpointing": False}
+    return contest.trl("trl.DPO", {"model": args.model}, options)
 
 
 def _turn(name: str, args: Args, pairs: list[_Pair]) -> tuple[Steps, float]:
     """The steps, and the seconds that the reference took before them."""
-    lean, seconds = {"precompute_ref_log_probs": True, "gradient_checkpointing": False}, [0.0]
     owner, method = (
         (preference.Reference, "_compute")
         if name == "ours"
         else (cli.require("trl", "bench").DPOTrainer, "_precompute_ref_logps")
     )
-
-    untimed = getattr(owner, method)
+    untimed, seconds = getattr(owner, method), [0.0]
 
     def timed(*given: object, **named: object) -> object:
         started, result = clock(), untimed(*given, **named)
@@ -94,12 +83,8 @@ def _turn(name: str, args: Args, pairs: list[_Pair]) -> tuple[Steps, float]:
         return result
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(owner, method, timed):
-        steps = {
-            "ours": lambda: _ours(args, pairs, Path(folder)),
-            "trl_single": lambda: _trl(args, pairs, Path(folder), 1, **lean),
-            "trl_batched": lambda: _trl(args, pairs, Path(folder), args.batch_size, **lean),
-            "trl_default": lambda: _trl(args, pairs, Path(folder), 8),
-        }[name]()
+        contest = bench.Contest(pairs, Path(folder), bench.world_of(args.precision), args.steps, _RATE)
+        steps = _ours(args, contest) if name == "ours" else _trl(args, contest, name)
     return steps, sum(seconds)
 
 

@@ -8,7 +8,6 @@ python bench.py grpo --shape llama-1b --prompts 16 --max_completion_length 256 -
 """
 
 import importlib.util
-import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 import transformers
 
@@ -28,7 +28,7 @@ import sampling
 import train_grpo
 import vocabulary
 from arguments import ModelArguments
-from bench import Steps, clock
+from bench import Steps
 from data_arguments import RecordArguments
 
 __all__: list[str] = []
@@ -88,8 +88,7 @@ def main(args: Args) -> None:
     def speed(name: str, run: Callable[[list[list[int]], int], int]) -> float:
         run(*((work[:1], 2) if on_cpu else (work, args.max_new_tokens)))
         torch.manual_seed(0)
-        started = clock()
-        tokens, seconds = run(work, args.max_new_tokens), clock() - started
+        tokens, seconds = bench.timed(run, work, args.max_new_tokens)
         print(f"{name:28} {tokens:8,} tokens {seconds:8.1f} s {tokens / seconds:10,.1f} tokens/s", flush=True)
         return tokens / seconds
 
@@ -125,34 +124,26 @@ class GrpoArgs(cli.Arguments):
 
 
 def _grpo_turn(name: str, args: GrpoArgs, folder: Path) -> Steps:
-    model, data, reward = (str(folder / x) for x in ("model", "prompts.jsonl", "reward.py"))
-    world, length = bench.world_of("auto"), args.max_completion_length
+    model, reward, length = str(folder / "model"), str(folder / "reward.py"), args.max_completion_length
+    asked = np.random.default_rng(0).integers(3, 10, (args.prompts * (args.steps + 1), 4 * length))  # one token each
+    examples = [{"prompt": " ".join(map(str, ids))} for ids in asked]
+    contest = bench.Contest(examples, folder, bench.world_of("auto"), args.steps, 1e-6)
     if name == "ours":
-        flags = ["--model", model, "--data", data, "--template", "none", "--reward_funcs", f"{reward}:reward"]
+        flags = ["--model", model, "--template", "none", "--reward_funcs", f"{reward}:reward"]
         flags += ["--global_batch_size", str(args.prompts), "--max_completion_length", str(length)]
-        return bench.our_steps(train_grpo, flags, args.steps, 1e-6, folder)
-    trl, rows = cli.require("trl", "bench"), list(map(json.loads, Path(data).read_text().splitlines()))
+        return contest.ours(train_grpo, flags)
     options: dict[str, object] = {"max_completion_length": length, "model_init_kwargs": {"dtype": torch.float32}}
     options |= {"per_device_train_batch_size": args.batch_size, "gradient_checkpointing": False}
     options |= {"gradient_accumulation_steps": 8 * args.prompts // args.batch_size, "use_vllm": name == "vllm"}
     options["use_transformers_continuous_batching"] = name == "generate_batch"
-    if world.device.type == "cpu":  # or it pads to 128 tokens, and fills half the memory with its cache
+    if contest.world.device.type == "cpu":  # or it pads to 128 tokens, and fills half the memory with its cache
         room = {"num_blocks": 8 * args.prompts * (5 * length // 256 + 2), "max_batch_tokens": 512}
         options |= {"pad_to_multiple_of": None, "transformers_continuous_batching_config": room}
-
-    def make(**common: object) -> transformers.Trainer:
-        config, dataset = trl.GRPOConfig(str(folder), **common, **options), cli.require("datasets", "bench").Dataset
-        return trl.GRPOTrainer(model, rewarding.import_file(reward).reward, config, dataset.from_list(rows))
-
-    return bench.their_steps(make, args.steps, 1e-6, world)
+    return contest.trl("trl.GRPO", {"model": model, "reward_funcs": rewarding.import_file(reward).reward}, options)
 
 
 def _grpo_files(args: GrpoArgs, folder: Path) -> None:
-    sizes = bench.SHAPES[args.shape].config
-    bench.save_random_model(sizes, folder / "model", bench.world_of("auto").device)
-    asked = torch.randint(3, 10, (args.prompts * (args.steps + 1), 4 * args.max_completion_length))  # one token each
-    lines = (json.dumps({"prompt": " ".join(map(str, ids))}) for ids in asked.tolist())
-    (folder / "prompts.jsonl").write_text("\n".join(lines))
+    bench.save_random_model(bench.SHAPES[args.shape].config, folder / "model", bench.world_of("auto").device)
     (folder / "reward.py").write_text("def reward(completion_ids, **_): return [sum(x) % 97 for x in completion_ids]")
 
 

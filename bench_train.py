@@ -8,12 +8,36 @@ python bench.py train --teacher random              # distillation into four lay
 Every step is one AdamW update on the same examples, so the first loss and gradient norm should agree.
 """
 
+import copy
+import importlib.util
+import math
+import shlex
+import statistics
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+import torch
+import transformers
+
+import batches
+import bench
 import cli
+import measure
+import models
+import parallel
+import patches
+import sources
+import train
+import train_distill
+import vocabulary
+from bench import Example, Shape, Steps, clock
 from data_arguments import DataArguments
 
+__all__ = ["Args", "main"]
+
+_RATE = 2e-5
 _Name = Literal[
     "ours", "ours_eager", "ours_checkpointing", "trl_tuned", "trl_default", "trl_packing", "trl_single", "plain",
     "trl_distill", "trl_gkd",
@@ -51,42 +75,11 @@ class Args(DataArguments):
                 raise cli.UserError(f"{name} can't be a contestant {'with' if self.teacher else 'without'} --teacher.")
 
 
-import copy
-import importlib.util
-import json
-import math
-import shlex
-import statistics
-import tempfile
-from pathlib import Path
-
-import torch
-import transformers
-
-import batches
-import bench
-import measure
-import models
-import parallel
-import patches
-import sources
-import train
-import train_distill
-import vocabulary
-from bench import Example, Shape, Steps, clock
-
-__all__ = ["Args", "main"]
-
-_RATE = 2e-5
-
-
 @dataclass
-class _Job:
-    args: Args
-    folder: Path
+class _Job(bench.Contest):
     examples: list[Example]
+    args: Args
     length: int
-    world: parallel.World
     shape: Shape
 
 
@@ -95,11 +88,11 @@ class _Job:
 
 def _ours(job: _Job, *more: str) -> Steps:
     args = job.args
-    flags = ["--model", args.model, "--data", job.folder / "examples.jsonl", "--max_seq_length", job.length]
+    flags = ["--model", args.model, "--max_seq_length", job.length]
     flags += ["--use_lora", job.shape.lora, "--global_batch_size", len(job.examples), "--precision", args.precision]
     flags += ["--cache_dir", args.cache_dir] if args.cache_dir else []
     flags += [*more, *shlex.split(args.train_flags), *(["--teacher", args.teacher] if args.teacher else [])]
-    return bench.our_steps(train_distill if args.teacher else train, flags, args.steps, _RATE, job.folder)
+    return job.ours(train_distill if args.teacher else train, flags)
 
 
 def _stock_model(job: _Job, frozen: str = "") -> transformers.PreTrainedModel:
@@ -121,20 +114,18 @@ def _plain(job: _Job) -> Steps:
     optimizer = torch.optim.AdamW(model.parameters(), lr=_RATE, weight_decay=0, fused=True)
     targets = sum(label != -100 for example in job.examples for label in example["labels"][1:])
 
-    def padded(rows: list[list[int]], value: int) -> torch.Tensor:
+    def padded(examples: list[Example], name: str, value: int) -> torch.Tensor:
+        rows = [example[name] for example in examples]
         return torch.tensor([row + [value] * (max(map(len, rows)) - len(row)) for row in rows], device=device)
 
     steps = Steps([], [], [], 0.0)
     for _ in range(job.args.steps + 1):
         started, loss = clock(), torch.zeros((), device=device)
         for start in range(0, len(job.examples), size):
-            ids, labels = (
-                [row[name] for row in job.examples[start : start + size]] for name in ("input_ids", "labels")
-            )
+            examples = job.examples[start : start + size]
+            ids, labels = padded(examples, "input_ids", 0), padded(examples, "labels", -100)
             with job.world.autocast():  # padding on the right needs no mask, which leaves SDPA its causal kernel
-                part = model(
-                    padded(ids, 0), labels=padded(labels, -100), num_items_in_batch=targets, use_cache=False
-                ).loss
+                part = model(ids, labels=labels, num_items_in_batch=targets, use_cache=False).loss
             part.backward()
             loss += part.detach()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -148,14 +139,8 @@ def _plain(job: _Job) -> Steps:
 
 
 def _trl(job: _Job, model: transformers.PreTrainedModel, **options: object) -> Steps:
-    trl, data = cli.require("trl", "bench"), cli.require("datasets", "bench").Dataset.from_list(job.examples)
     options |= {"max_length": job.length, "gradient_accumulation_steps": len(job.examples)}
-
-    def make(**common: object) -> transformers.Trainer:
-        config = trl.SFTConfig(str(job.folder / "trl"), **common, **options)
-        return trl.SFTTrainer(model, config, train_dataset=data, processing_class=vocabulary.load_tokenizer(job.args))
-
-    return bench.their_steps(make, job.args.steps, _RATE, job.world)
+    return job.trl("trl.SFT", {"model": model, "processing_class": vocabulary.load_tokenizer(job.args)}, options)
 
 
 def _trl_tuned(job: _Job) -> Steps:
@@ -184,11 +169,11 @@ def _trl_tuned(job: _Job) -> Steps:
 
 def _trl_distilling(job: _Job, gkd: bool) -> Steps:
     """Forward KL, one example at a time and so with no padding. GKD holds whole logits; the other trainer, tiles."""
-    trl, examples = cli.require("trl.experimental.gkd" if gkd else "trl", "bench"), job.examples
-    data = cli.require("datasets", "bench").Dataset.from_dict({"prompt": list(map(str, range(len(examples))))})
-    pair = _stock_model(job), _stock_model(job, job.args.teacher)
-    given = {"train_dataset": data, "processing_class": vocabulary.load_tokenizer(job.args)}
-    options = {"beta": 0.0, "temperature": 1.0, "gradient_checkpointing": False, "output_dir": str(job.folder / "trl")}
+    examples = job.examples
+    contest = bench.Contest([{"prompt": str(n)} for n in range(len(examples))], job.folder, job.world, job.steps, _RATE)
+    given = {"model": _stock_model(job), "teacher_model": _stock_model(job, job.args.teacher)}
+    given["processing_class"] = vocabulary.load_tokenizer(job.args)
+    options = {"beta": 0.0, "temperature": 1.0, "gradient_checkpointing": False}
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(examples)}
 
     def collate(records: list[dict[str, str]]) -> dict[str, torch.Tensor]:
@@ -202,15 +187,12 @@ def _trl_distilling(job: _Job, gkd: bool) -> Steps:
         replies[:] = [x["input_ids"][start:] for x, start in zip(chosen, starts, strict=True)]
         return [x["input_ids"][:start] for x, start in zip(chosen, starts, strict=True)], None, {}
 
-    def make(**common: object) -> transformers.Trainer:
-        if gkd:
-            return trl.GKDTrainer(*pair, trl.GKDConfig(lmbda=0.0, **common, **options), collate, **given)
-        trainer = trl.DistillationTrainer(*pair, trl.DistillationConfig(**common, **options), **given)
-        trainer._tokenize_prompts, trainer._generate_single_turn = replay, lambda *_: replies
-        return trainer
-
+    if gkd:
+        return contest.trl("trl.experimental.gkd.GKD", given | {"data_collator": collate}, options | {"lmbda": 0.0})
     replies: list[list[int]] = []
-    return bench.their_steps(make, job.args.steps, _RATE, job.world)
+    return contest.trl(
+        "trl.Distillation", given, options, _tokenize_prompts=replay, _generate_single_turn=lambda *_: replies
+    )
 
 
 def _turn(name: str, job: _Job) -> Steps:
@@ -261,7 +243,7 @@ def _arithmetic(job: _Job, shared: bool) -> int:
 def _matrix_rate(world: parallel.World) -> float:
     size = 2048 if world.device.type == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, device=world.device, dtype=world.dtype)
-    return 2 * size**3 / statistics.median(bench.seconds(lambda: torch.mm(a, b, out=product)) for _ in range(21))
+    return 2 * size**3 / statistics.median(bench.timed(lambda: torch.mm(a, b, out=product))[1] for _ in range(21))
 
 
 def _job(args: Args, shape: Shape, world: parallel.World, folder: Path) -> _Job:
@@ -273,8 +255,7 @@ def _job(args: Args, shape: Shape, world: parallel.World, folder: Path) -> _Job:
     config = vocabulary.load_config(args)
     length = vocabulary.sequence_limit(config, args.max_seq_length)
     examples = _examples(args, shape, config.vocab_size, length)
-    (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
-    return _Job(args, folder, examples, length, world, shape)
+    return _Job(examples, folder, world, args.steps, _RATE, args, length, shape)
 
 
 def _contest(args: Args, shape: Shape, world: parallel.World, names: list[_Name]) -> dict[_Name, float]:
