@@ -67,10 +67,8 @@ def main(args: Args) -> None:
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    with contextlib.ExitStack() as stack:
-        if args.push_to_hub:
-            name = args.hub_model_id or folder.resolve().name
-            stack.enter_context(vocabulary.pushing(folder, name, args.hub_private_repo, args.token))
+    pushing = vocabulary.pushing(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token)
+    with pushing if args.push_to_hub else contextlib.nullcontext():
         with disk.aside(folder) as draft:
             draft.mkdir()
             models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)

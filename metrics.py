@@ -265,8 +265,7 @@ def _rouge(pairs: _Pairs) -> list[Score]:
 
 def _bleu(completions: list[str], references: list[list[str]]) -> float:
     # sacreBLEU takes one stream per reference, with None where an input has fewer.
-    streams = [[row[n] if n < len(row) else None for row in references] for n in range(max(map(len, references)))]
-    return cli.require("sacrebleu", "eval").corpus_bleu(completions, streams).score
+    return cli.require("sacrebleu", "eval").corpus_bleu(completions, list(itertools.zip_longest(*references))).score
 
 
 def _labels(pairs: _Pairs) -> tuple[list[str], list[str]]:
