@@ -90,7 +90,7 @@ def map_leaves(function: Callable[[object], object], tree: _T) -> _T:
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Override its methods. By a class and not on the instance, so that compiled layers still share their graphs."""
     stock: type = type(module)
-    if not issubclass(stock, mixin):
+    if mixin not in stock.__mro__:
         module.__class__ = _mixed(mixin, stock)
 
 
