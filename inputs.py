@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cli
 from cli import UserError
 from data_arguments import SPLITS, DataArguments, DatasetName, RecordArguments
-from records import Located, file_kind, read_aligned, read_file, table_rows
+from records import Located, file_kind, read_aligned, read_file, table_rows, unpacked_name
 from shapes import is_record, known_columns
 from token_files import is_token_file
 
@@ -225,8 +225,9 @@ def _from_files(name: str, files: dict[str, list[Path]], args: RecordArguments) 
 
 
 def _aligned(pair: list[Path], args: RecordArguments) -> Source:
-    ends = [rf"(?i)(?<![a-z]){re.escape(str(x))}(\.txt)?(\.gz|\.zst)?$" for x in (args.target_lang, args.source_lang)]
-    if all(re.search(end, path.name) for end, path in zip(ends, pair, strict=True)):  # the target's file came first
+    names = [name.stem if file_kind(name) else name.name for name in map(unpacked_name, pair)]
+    ends = [rf"(?i)(?<![a-z]){re.escape(str(language))}$" for language in (args.target_lang, args.source_lang)]
+    if all(map(re.search, ends, names)):  # the target's file came first
         pair.reverse()
     reader = functools.partial(read_aligned, pair[0], pair[1], args)
     return Source(str(pair[0]), {"train": reader}, lambda: [_identify(path) for path in pair])

@@ -86,9 +86,14 @@ def column_key(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
+def unpacked_name(path: Path) -> Path:
+    """In lower case, and without the suffix of a compression."""
+    return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", path.name.lower()))
+
+
 def file_kind(path: Path) -> str | None:
     """json, csv, text or arrow, by the name."""
-    return _KINDS.get(Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", path.name.lower())).suffix)
+    return _KINDS.get(unpacked_name(path).suffix)
 
 
 def read_file(
@@ -128,16 +133,20 @@ def read_file(
 
 def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[Located]:
     """Two text files whose lines translate each other."""
-    with _reading(source):
-        for number, pair in enumerate(itertools.zip_longest(*(_lines(x, args.encoding) for x in (source, target))), 1):
-            where, sides = f"{source} and {target}, line {number}", [(line or "").rstrip("\n") for line in pair]
-            if not "".join(sides).strip():
-                continue
-            if None in pair:
-                raise UserError(f"{where}: one file ends before the other, so their lines are not aligned.")
-            record: Json = {"translation": {str(args.source_lang): sides[0], str(args.target_lang): sides[1]}}
-            blank = None if all(side.strip() for side in sides) else BadRecord("only one of the two lines has text")
-            yield where, blank or _undecodable("".join(sides)) or record
+
+    def lines(path: Path) -> Iterator[str]:
+        with _reading(path):
+            yield from _lines(path, args.encoding)
+
+    for number, pair in enumerate(itertools.zip_longest(lines(source), lines(target)), 1):
+        where, sides = f"{source} and {target}, line {number}", [(line or "").rstrip("\n") for line in pair]
+        if not "".join(sides).strip():
+            continue
+        if None in pair:
+            raise UserError(f"{where}: one file ends before the other, so their lines are not aligned.")
+        record: Json = {"translation": {str(args.source_lang): sides[0], str(args.target_lang): sides[1]}}
+        blank = None if all(side.strip() for side in sides) else BadRecord("only one of the two lines has text")
+        yield where, blank or _undecodable("".join(sides)) or record
 
 
 @contextlib.contextmanager

@@ -165,6 +165,26 @@ def test_aligned_files_must_be_aligned(tmp_path):
         next(lines)
 
 
+@pytest.mark.parametrize("ending", ["", ".txt", ".TEXT", ".md", ".gz", ".txt.xz", ".bz2"])
+@pytest.mark.parametrize("order", [["en", "ro"], ["ro", "en"]], ids=" ".join)
+def test_aligned_files_are_told_apart_by_their_names(tmp_path, ending, order):
+    library = {"gz": gzip, "xz": lzma, "bz2": bz2}.get(ending.rpartition(".")[2], io)
+    for language, line in [("en", b"one"), ("ro", b"unu")]:
+        with library.open(tmp_path / f"news.{language}{ending}", "wb") as file:
+            file.write(line)
+    names = [str(tmp_path / f"news.{language}{ending}") for language in order]
+    [source] = open_sources(names, RecordArguments(source_lang="en", target_lang="ro"))
+    assert [record for _, record in source.splits["train"]()] == [{"translation": {"en": "one", "ro": "unu"}}]
+
+
+@pytest.mark.parametrize("damaged", ["en", "ro"])
+def test_of_two_aligned_files_the_damaged_one_is_named(tmp_path, damaged):
+    for name in ("en", "ro"):
+        (tmp_path / name).write_bytes(gzip.compress(b"one\n" * 99)[: -9 if name == damaged else None])
+    with pytest.raises(UserError, match=f"{damaged} can't be read"):
+        list(read_aligned(tmp_path / "en", tmp_path / "ro", RecordArguments(source_lang="en", target_lang="ro")))
+
+
 def by_source(folder, name, content):
     (folder / name).write_text(content)
     [source] = open_sources([str(folder / name)], RecordArguments())
