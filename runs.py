@@ -182,7 +182,7 @@ class Run:
         self.identity = _identity(args, self.net.model, data)
         self.loss_scale = LossScale(dynamic=world.dtype == torch.float16)
         self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
-        self.step = self.saved_step = self.signal = 0  # step counts those that are complete
+        self.step = self.saved_step = self.resumed_at = self.signal = 0  # step counts those that are complete
         self.skipped = 0  # those of them that changed nothing, for a gradient that was not finite
         self.best: dict[str, Any] | None = None
         self.stale = self.validated = 0  # the validations since the best, and the step of the last
@@ -265,7 +265,7 @@ class Run:
                 f"{path} is past this run's {self.steps} steps. Raise --max_steps or --num_train_epochs."
             )
         checkpoint.restore(path, self.net, self.optimizer, self.world)
-        self.step = self.saved_step = record["step"]
+        self.step = self.saved_step = self.resumed_at = record["step"]
         self.best, self.window = record["best"], record.get("window", [])
         self.skipped = record.get("skipped", 0)
         if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
@@ -316,8 +316,7 @@ class Run:
     @contextlib.contextmanager
     def timing(self, number: int) -> Iterator[None]:
         """Time the block as step `number`, which is complete when it ends. With --profile, trace one step."""
-        watch = self.args.profile and self.world.rank == 0 and number == min(self.saved_step + 2, self.steps)
-        self.args.profile &= not watch
+        watch = self.args.profile and self.world.rank == 0 and number == min(self.resumed_at + 2, self.steps)
         with measure.profiled(self.folder / "trace.json", self.world.device) if watch else contextlib.nullcontext():
             started = time.perf_counter()
             yield

@@ -131,6 +131,17 @@ def test_a_sweep_holds_the_split_fixed(train):
 
 
 @pytest.mark.slow
+def test_the_second_step_of_each_start_is_profiled(train, tmp_path, capsys):
+    flags = ["--profile", "--max_steps", 5, "--save_steps", 1]
+    for last in (2, 4):
+        with jobs.stopping_after(last), pytest.raises(jobs.Stopped):
+            train("run", *flags)
+        assert capsys.readouterr().out.count("Self CPU time total") == 1
+    train("run", *flags)
+    assert "checkpoint-4.\n" in capsys.readouterr().out, "no flag has changed"
+
+
+@pytest.mark.slow
 def test_a_run_speaks_before_torch_loads(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     command = [sys.executable, jobs.ROOT / "train.py", "--model", "m", "--dry_run"]
