@@ -153,6 +153,7 @@ class Contest:
         """The trainer of a method such as trl.SFT. `options` are its config's, and `methods` replace its own."""
         module, _, name = method.rpartition(".")
         trl, data = cli.require(module, "bench"), cli.require("datasets", "bench").Dataset.from_list(self.examples)
+        torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which pick_device() changes
         started, begins, ends = clock(), list[float](), list[float]()
 
         class Timer(transformers.TrainerCallback):
