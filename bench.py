@@ -42,7 +42,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing import get_context
 from pathlib import Path
 from types import ModuleType
@@ -109,7 +109,7 @@ class Steps:
     seconds: list[float]
     losses: list[float]
     norms: list[float]
-    start_up: float  # the seconds until the first had ended
+    start_up: float  # the seconds until the first had ended, loading the model included
 
     @property
     def median(self) -> float:
@@ -129,12 +129,13 @@ class Contest:
     world: parallel.World
     steps: int  # to time, after the first
     rate: float
+    began: float = field(default_factory=clock, init=False)  # when the contestant's turn did
 
     def ours(self, script: ModuleType, flags: Sequence[object]) -> Steps:
         """A training script itself, set up for a long run and stopped after the timed steps."""
         if not (data := self.folder / "examples.jsonl").exists():  # once, so that later turns find it in the cache
             data.write_text("\n".join(map(json.dumps, self.examples)))
-        started, ends, times = clock(), [], []
+        ends, times = [], []
 
         def stop_when_done(run: runs.Run) -> None:
             ends.append(clock())
@@ -147,14 +148,14 @@ class Contest:
         with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
             script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
         log = [json.loads(line) for line in (self.folder / "run/metrics.jsonl").read_text().splitlines()]
-        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - self.began)
 
     def trl(self, method: str, given: Mapping[str, object], options: Mapping[str, object], **methods: object) -> Steps:
         """The trainer of a method such as trl.SFT. `options` are its config's, and `methods` replace its own."""
         module, _, name = method.rpartition(".")
         trl, data = cli.require(module, "bench"), cli.require("datasets", "bench").Dataset.from_list(self.examples)
         torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which pick_device() changes
-        started, begins, ends = clock(), list[float](), list[float]()
+        begins, ends = list[float](), list[float]()
 
         class Timer(transformers.TrainerCallback):
             def on_step_begin(self, *_: object, **__: object) -> None:
@@ -172,7 +173,7 @@ class Contest:
         trainer.train()
         log = [line for line in trainer.state.log_history if "grad_norm" in line]
         times = [end - begin for begin, end in zip(begins, ends, strict=True)]
-        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - started)
+        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - self.began)
 
 
 # ---------------------------------------------------------------- models and work

@@ -58,6 +58,8 @@ def _write_chats(path: Path, count: int, tokenizer: Tokenizer, seed: int) -> Non
     """Words of the vocabulary at Zipf's frequencies; uneven lengths; a quarter of the chats have two exchanges."""
     random = np.random.default_rng(seed)
     words = [text for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]) if text[1:].isalpha()]
+    if not words:
+        raise cli.UserError("The tokenizer of --model has no words to make chats of. Give one with a real vocabulary.")
     shares = np.cumsum(1 / np.arange(10, len(words) + 10))
 
     def message(role: str, typical: int) -> dict[str, str]:

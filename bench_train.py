@@ -110,7 +110,7 @@ def _stock_model(job: _Job, frozen: str = "") -> transformers.PreTrainedModel:
 
 def _plain(job: _Job) -> Steps:
     """Padded batches, transformers' own loss, fused AdamW."""
-    opened, model, device, size = clock(), _stock_model(job), job.world.device, job.args.plain_batch_size
+    model, device, size = _stock_model(job), job.world.device, job.args.plain_batch_size
     optimizer = torch.optim.AdamW(model.parameters(), lr=_RATE, weight_decay=0, fused=True)
     targets = sum(label != -100 for example in job.examples for label in example["labels"][1:])
 
@@ -134,7 +134,7 @@ def _plain(job: _Job) -> Steps:
         steps.seconds.append(clock() - started)
         steps.losses.append(float(loss))
         steps.norms.append(float(norm))
-        steps.start_up = steps.start_up or clock() - opened
+        steps.start_up = steps.start_up or clock() - job.began
     return steps
 
 
@@ -196,6 +196,7 @@ def _trl_distilling(job: _Job, gkd: bool) -> Steps:
 
 
 def _turn(name: str, job: _Job) -> Steps:
+    job.began = clock()
     lean = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
     if job.args.memory_cap_gb:
         total = torch.cuda.mem_get_info(job.world.device)[1]

@@ -1,14 +1,18 @@
 """The benchmarks run, and their contestants do the same work. Nothing here looks at a time."""
 
+import time
+import types
 import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import gpu_report
 import jobs
 import pytest
+import transformers
 
 import bench
 import bench_train
+import cli
 import parallel
 
 pytestmark = pytest.mark.slow
@@ -40,6 +44,24 @@ def test_all_contestants_get_the_same_loss_and_gradient(tables):
     results = [[float(cell) for cell in row[-3:]] for row in table]
     for first, norm, last in results:
         assert [first, norm, last] == pytest.approx(results[0], rel=1e-3) and norm > 0 and last < first
+
+
+def test_every_contestants_start_up_counts_the_loading_of_its_model(tables, monkeypatch):
+    now, load = [0], transformers.AutoModelForCausalLM.from_pretrained
+
+    def load_in_an_hour(*args, **options):
+        now[0] += 3600
+        return load(*args, **options)
+
+    monkeypatch.setattr(bench, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + now[0]))
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load_in_an_hour)
+    (table,) = tables("--contestants", "trl_single", "plain", "--steps", 1)
+    assert [int(row[-4]) // 3600 for row in table] == [1, 1]
+
+
+def test_a_tokenizer_without_words_is_refused(model_dir):
+    with pytest.raises(cli.UserError, match="--model has no words"):
+        jobs.run("--model", model_dir, "--parts", "scale", script="bench_data")
 
 
 def test_one_command_gives_a_table_of_every_shape_beside_the_tuned_trl(tables):
