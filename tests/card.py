@@ -122,8 +122,7 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
 
     def counting(graph, inputs):
         card.graphs.append(graph)
-        is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-        return backend(graph, inputs) if is_last else graph  # the other processes would trace the same code
+        return backend(graph, inputs)
 
     def memory_during(device, work):
         run, step, _ = work.args
