@@ -240,15 +240,16 @@ class _Call:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
-    """Example by example, with short neighbours of one length as a batch. The others are tried against it."""
+    """Example by example. It runs anywhere, and the other kernels are tried against it."""
     if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
         return _opaque("sdpa", q, k, v, call)
     lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     by_hand = call.softcap or call.sinks is not None or (call.dropout and q.is_mps)  # what SDPA lacks
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)
-    sizes = zip(lengths.queries, lengths.keys, strict=True)  # a batch of long ones would only take more memory
-    runs = [list(run) for _, run in itertools.groupby(sizes, lambda size: size if size[1] <= 256 else object())]
+    # On a CPU, short neighbours of one length run as a batch. A batch of long ones would only take more memory.
+    sizes, short = zip(lengths.queries, lengths.keys, strict=True), 256 if q.is_cpu else 0
+    runs = [list(run) for _, run in itertools.groupby(sizes, lambda size: size if size[1] <= short else object())]
     queries, keys = ([len(run) * run[0][side] for run in runs] for side in (0, 1))
     outputs = []
     for run, *parts in zip(runs, q.split(queries), k.split(keys), v.split(keys), strict=True):

@@ -194,8 +194,9 @@ def install(monkeypatch):
 
 def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(*shape, 64, device=device, requires_grad=True) for shape in [(20, 4), (27, 2), (27, 2)])
-    cu_q, cu_k = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 11, 12, 20], [0, 11, 12, 27]))
+    q, k, v = (torch.randn(*shape, 64, device=device, requires_grad=True) for shape in [(39, 4), (53, 2), (53, 2)])
+    bounds = [0, 11, 22, 23, 31, 39], [0, 11, 22, 23, 38, 53]  # two pairs of equal neighbours, and a lone token
+    cu_q, cu_k = (torch.tensor(x, dtype=torch.int32, device=device) for x in bounds)
     reach = window - 1 if window else -1
     expected = contract(q, k, v, cu_q, cu_k, 11, 15, 0.2, reach, 0 if causal else reach, softcap)
     call = patches._Call(cu_q, cu_k, 11, 15, None, causal, 0.2, window, softcap, 0.0)
