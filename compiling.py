@@ -44,11 +44,28 @@ def _multiply_each(tensors: list[Tensor], factor: float) -> None:
 
 multiply_all = _private("torch:_foreach_mul_", _multiply_each)
 dynamic_int = _private("torch.fx.experimental.sym_node:DynamicInt", int)
+_backward_fills_grad: Callable[[], bool] | None = _private("torch.autograd:_is_checkpoint_valid", None)
+TELLS_BACKWARDS_APART = _backward_fills_grad is not None
 _mark_dynamic = _private("torch._dynamo:maybe_mark_dynamic", _ignore)
 # Where transformers gathers outputs such as router logits.
 collector = _private(
     "transformers.utils.output_capturing:_active_collector", SimpleNamespace(get=dict, set=_ignore, reset=_ignore)
 )
+
+
+def is_plain_backward() -> bool:
+    """In a backward pass: whether it is known to be .backward(), which fills .grad, and not torch.autograd.grad()."""
+    return _backward_fills_grad is not None and _backward_fills_grad()
+
+
+@functools.cache
+def onednn_operators() -> tuple[Callable[..., Tensor], Callable[..., Tensor]] | None:
+    """The operator that lays out a linear layer's weight for oneDNN, and the one that then multiplies by it."""
+    pack: Callable[..., Tensor] | None = _private("torch:ops.mkldnn._reorder_linear_weight.default", None)
+    linear: Callable[..., Tensor] | None = _private("torch:ops.mkldnn._linear_pointwise.default", None)
+    return (pack, linear) if pack and linear else None
+
+
 _SETTINGS = {
     # Or sizes that happen to match at first would be taken to always.
     "torch.fx.experimental._config:use_duck_shape": False,

@@ -37,6 +37,7 @@ def complete(
     repetition_penalty: float = 1.0,
     samples: Sequence[int] | None = None,
     on_reply: Callable[[int, str, Reply], object] | None = None,
+    attention: str = "auto",
 ) -> list[str]:
     """What the model writes after each prompt, up to its end token. With no batch_size, the sampler chooses one.
 
@@ -69,6 +70,7 @@ def complete(
 
     options = sampling.Options(ends, temperature, probabilities, repetition_penalty, num_beams, batch_size)
     options.top_k, options.top_p = top_k, top_p
+    options.attention = attention
     options.stop, options.on_reply = watch if on_text or stop_strings else None, finish
     # numpy ignores a seed's trailing zero, so a prompt's first sample is the one that it gets alone.
     seeds = [(seed, index, n) for index, n in zip(indices, samples or [0] * len(prompts), strict=True)]

@@ -28,6 +28,7 @@ from nets import Net
 from objectives import Example, Specials
 from packing import Row
 from patches import Inputs, PackingCollator
+from products import add_product, product_dtype
 
 __all__ = ["Denoiser", "embedding_table", "extend", "is_shifted", "opening", "position_limit", "special_tokens"]
 
@@ -291,7 +292,7 @@ class Denoiser(Net):
 
 
 def _for_products(distributions: list[Tensor], table: Tensor) -> list[Tensor]:
-    return [losses.pad_vocabulary(p.to(losses.product_dtype(table)), 1) for p in distributions]
+    return [losses.pad_vocabulary(p.to(product_dtype(table)), 1) for p in distributions]
 
 
 class _Embed(torch.autograd.Function):
@@ -300,7 +301,7 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Callable[[Chunk], list[Tensor]], chunks: list[Chunk]) -> Tensor:
         ctx.weights, ctx.chunks, ctx.autocast = weights, chunks, losses.current_autocast(table.device)
-        padded, products = losses.pad_vocabulary(table.to(losses.product_dtype(table)), 0), []
+        padded, products = losses.pad_vocabulary(table.to(product_dtype(table)), 0), []
         ctx.shape, ctx.vocabulary = padded.shape, len(table)
         for chunk in chunks:
             ctx.last = None  # so that two chunks never exist at once
@@ -317,7 +318,7 @@ class _Embed(torch.autograd.Function):
             with ctx.autocast:
                 weights, ctx.last = ctx.last or ctx.weights(chunk), None
             for w, g in zip(weights, grad[:, chunk.rows], strict=True):
-                losses.add_product(total, w.T, g.sum_to_size(len(w), g.shape[1]))
+                add_product(total, w.T, g.sum_to_size(len(w), g.shape[1]))
         return total[: ctx.vocabulary], None, None
 
 

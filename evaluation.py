@@ -78,7 +78,9 @@ def causal_scores(run: _Run, batcher: Batcher, split: str) -> dict[str, float]:
         model = run.net.model if run.world.pipeline == 1 else run.whole_model()  # a stage has only some layers
         ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length
         with run.world.autocast():
-            return decoding.complete(model, data.tokenizer, ids, length, None, stop_token_ids=data.stop_token_ids)
+            return decoding.complete(
+                model, data.tokenizer, ids, length, None, stop_token_ids=data.stop_token_ids, attention=args.attention
+            )
 
     if args.metrics:
         scores |= generation_scores(args, run.world, rows, data.tokenizer, complete)

@@ -1,86 +1,141 @@
-"""Leaner RMSNorm, SwiGLU and rotary embedding for float32 on a CPU, where torch.compile needs a C++ compiler.
+"""Leaner forward passes for Llama's RMSNorm, MLP and attention, which several families share.
 
-The arithmetic is the stock modules'. They keep fewer tensors for the backward pass, and work in place.
+On every device, the linear layers that read one input can run as one product. On a CPU, where torch.compile needs a
+C++ compiler, the elementwise work is also done in place, and keeps fewer tensors for the backward pass.
 """
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
+from compiling import mix_in
 from families import has_llama_forward
+from projections import Joined
 
 __all__ = ["fuse"]
 
+_ATTENTION = AttentionInterface()
 
-def fuse(model: Any) -> None:
-    """Replace the forward of the modules that have a leaner twin here."""
-    for name, module in model.named_modules():
-        if has_llama_forward(module, "RMSNorm") and not name.endswith(("q_norm", "k_norm")):
-            module.forward = functools.partial(_norm, module)
-        elif has_llama_forward(module, "MLP") and module.config.hidden_act == "silu":
-            module.forward = functools.partial(_mlp, module)
+
+def fuse(model: nn.Module) -> None:
+    """Replace the forward pass of the modules that have a leaner one here."""
+    for module in model.modules():
+        if has_llama_forward(module, "RMSNorm"):
+            mix_in(module, _Norm)
+        elif has_llama_forward(module, "MLP") and getattr(module.config, "hidden_act", None) == "silu":
+            mix_in(module, _MLP)
         elif has_llama_forward(module, "Attention"):
-            module.forward = functools.partial(_attention, module)
+            mix_in(module, _Attention)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+def _in_place(x: Tensor) -> bool:
+    """A compiler fuses the plain formulas better."""
+    return not torch.compiler.is_compiling() and x.is_cpu
 
 
-def _mlp(module: Any, x: Tensor) -> Tensor:
-    down = module.down_proj  # it may have an adapter, or be split over processes
-    if type(down) is not nn.Linear or down.bias is not None or isinstance(down.weight, DTensor):
-        return type(module).forward(module, x)
-    return _GatedDown.apply(module.gate_proj(x), module.up_proj(x), down.weight)
+class _Norm(nn.Module):
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if not _in_place(x) or isinstance(weight, DTensor) or not x.dtype == weight.dtype == torch.float32:
+            return super().forward(x)
+        if not torch.is_grad_enabled():
+            return torch.rms_norm(x, weight.shape, weight, self.variance_epsilon)
+        return _RMSNorm.apply(x, weight, self.variance_epsilon)
 
 
-def _attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **kwargs: Any) -> Any:
-    if module.config._attn_implementation != "packed":  # generating, with a cache
-        return type(module).forward(module, hidden_states, position_embeddings, **kwargs)
-    q, k, v = (getattr(module, f"{x}_proj")(hidden_states).unflatten(-1, (-1, module.head_dim)) for x in "qkv")
-    if hasattr(module, "q_norm"):
-        q, k = module.q_norm(q), module.k_norm(k)
-    q, k = (_Rotary.apply(x, *position_embeddings) for x in (q, k))
-    kwargs |= {"scaling": module.scaling, "dropout": module.attention_dropout if module.training else 0.0}
-    output, _ = AttentionInterface()["packed"](module, *(x.transpose(1, 2) for x in (q, k, v)), **kwargs)
-    return module.o_proj(output.flatten(2)), None
+class _MLP(Joined):
+    inputs = ("gate_proj", "up_proj")
+    down_proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.project(x)
+        if not _in_place(x):
+            return self.down_proj(F.silu(gate) * up)
+        return self.down_proj(_SwiGLU.apply(gate, up))
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """x (B, T, heads, dim) with each pair (i, i + dim / 2) turned by ± its angle; cos and sin are (B, T, dim)."""
-    rotated, sin = x * cos[:, :, None], sin[:, :, None].chunk(2, -1)[0]
-    (first, second), (new_first, new_second) = x.chunk(2, -1), rotated.chunk(2, -1)
+class _Attention(Joined):
+    inputs = ("q_proj", "k_proj", "v_proj")
+    config: PreTrainedConfig
+    head_dim: int
+    scaling: float
+    attention_dropout: float
+    o_proj: nn.Module
+    q_norm: nn.Module
+    k_norm: nn.Module
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: object
+    ) -> tuple[Tensor, None]:
+        implementation = self.config._attn_implementation
+        if implementation not in ("packed", "sampling"):  # stock attention, which may have a cache
+            return super().forward(hidden_states, position_embeddings, **kwargs)
+        # Each is (B, T, heads, dim).
+        q, k, v = (x.view(*x.shape[:-1], -1, self.head_dim) for x in self.project(hidden_states))
+        if "q_norm" in self._modules:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        rotate: Callable[..., Tensor] = _Rotary.apply if _in_place(q) else _rotate
+        q = rotate(q, *position_embeddings)
+        k = rotate(k, *position_embeddings)
+
+        kwargs["scaling"] = self.scaling
+        kwargs["dropout"] = self.attention_dropout if self.training else 0.0
+        output, _ = _ATTENTION[implementation](self, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **kwargs)
+        return self.o_proj(output.flatten(2)), None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x (B, T, heads, dim) with each pair (i, i + dim / 2) turned by its angle. cos and sin are (B, T, dim)."""
+    first, second = x.chunk(2, -1)
+    return x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
+
+
+def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """_rotate() by ± the angles, with one new tensor."""
+    rotated = x * cos.unsqueeze(2)
+    sin = sin[:, :, None, : x.shape[-1] // 2]  # its two halves are equal
+    first, second = x.chunk(2, -1)
+    new_first, new_second = rotated.chunk(2, -1)
     new_first.addcmul_(second, sin, value=-sign)
     new_second.addcmul_(first, sin, value=sign)
     return rotated
 
 
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+
+
 class _Rotary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1)
+        return _rotate_in_place(x, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotate(gradient, cos, sin, -1), None, None
+        return _rotate_in_place(gradient, cos, sin, -1), None, None
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
         product = (gradient * x).flatten(0, -2)  # (T, d); both reductions are of this
         d_weight = scale.flatten() @ product
@@ -89,20 +144,17 @@ class _RMSNorm(torch.autograd.Function):
         return d_x, d_weight, None
 
 
-class _GatedDown(torch.autograd.Function):
-    """down(silu(gate) * up), keeping two of the four (T, intermediate) tensors that autograd would."""
+class _SwiGLU(torch.autograd.Function):
+    """silu(gate) * up, without keeping silu(gate)."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return F.linear(F.silu(gate).mul_(up), weight)
+    def forward(ctx: _Context, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        gate, up, weight = ctx.saved_tensors
-        active = F.silu(gate)
-        d_weight = gradient.flatten(0, -2).T @ (active * up).flatten(0, -2) if ctx.needs_input_grad[2] else None
-        d_product = gradient @ weight
-        d_up = active.mul_(d_product)
-        d_gate = torch.ops.aten.silu_backward.grad_input(d_product.mul_(up), gate, grad_input=d_product)
-        return d_gate, d_up, d_weight
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        d_gate = gradient * up
+        torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
+        return d_gate, F.silu(gate).mul_(gradient)

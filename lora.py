@@ -21,6 +21,7 @@ import cli
 import families
 import parallel
 import quantization
+import token_rows
 import vocabulary
 from arguments import ModelArguments, RunArguments
 from packing import Rows
@@ -240,6 +241,7 @@ def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel
         for original, trained in zip(wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True):
             if "config" in vars(original):  # or the copy would never switch to packed attention
                 trained.config = original.config
+    token_rows.install(model)
     if getattr(model.config, "ties_trained_copies", False):
         _copy_in(model.get_output_embeddings()).weight = _copy_in(model.get_input_embeddings()).weight
     model.peft_config["default"].base_model_name_or_path, model.carried = base, {}

@@ -13,6 +13,8 @@ import families
 from cli import UserError
 from compiling import Compiler, mark_dynamic
 from nets import Batch, Net
+from products import add_product, product_dtype
+from projections import add_scaled_gradient
 
 __all__ = ["CausalLoss", "WithoutDropout", "chunked_loss", "cross_entropy", "logits"]
 
@@ -189,12 +191,6 @@ def _router_loss(model: PreTrainedModel, router_logits: Sequence[Tensor], batch:
 # ---------------------------------------------------------------- the head
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """What a matrix product with this weight runs in."""
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-
-
 def pad_vocabulary(x: Tensor, dim: int) -> Tensor:
     """With zeros up to a size that tensor cores take. At 50,257, half-precision products get slow kernels."""
     size = x.shape[dim]
@@ -271,16 +267,18 @@ class _Head:
         self.by_hand, head = False, model.get_output_embeddings()
         if trained := getattr(head, "modules_to_save", None):  # peft's copy of it
             head = trained["default"]
-        if type(head) is nn.Linear:
-            weight, bias = head.weight, head.bias
-        elif tokens := getattr(head, "token_adapter", None):  # peft trains a few of its rows
-            weight, bias = tokens.get_merged_weights(tokens.active_adapters), tokens.base_layer.bias
-        else:
+        adapter = getattr(head, "token_adapter", None)  # peft trains a few of its rows
+        head = head if adapter is None else adapter.base_layer
+        if type(head) is not nn.Linear:
             return
-        sample = token_loss(torch.zeros(len(targets[:1]), len(weight), device=weight.device), targets[:1])
-        if not sample.requires_grad:
-            self.by_hand, self.weight, self.bias = True, weight, bias  # the weight is (vocabulary, d)
-            self.terms = sample.shape[1:]  # the shape of one token's loss
+        self.table, self.bias = head.weight, head.bias  # (vocabulary, d)
+        self.weight: Tensor = self.table  # what gets the gradient: the table, or the rows that replace some of it
+        self.tokens: Tensor | None = None  # those rows' places in the table
+        if adapter is not None and adapter.rows is not None:
+            self.weight, self.tokens = adapter.rows, adapter.tokens
+        sample = token_loss(torch.zeros(len(targets[:1]), len(self.table), device=self.table.device), targets[:1])
+        self.by_hand = not sample.requires_grad
+        self.terms = sample.shape[1:]  # the shape of one token's loss
 
     def each_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
@@ -302,32 +300,38 @@ class _Head:
         self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
     ) -> tuple[Tensor, _Gradients]:
         """Each token's loss (n,); and with `weights`, the needed gradients of the weighted sum."""
-        vocabulary, losses = len(self.weight), torch.empty(len(hidden), *self.terms, device=hidden.device)
-        weight = pad_vocabulary(self.weight.to(product_dtype(self.weight)), 0)
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and need else None
-            for x, need in zip((hidden, weight, self.bias), needed, strict=False)
-        )
-        hidden, compiled = hidden.to(weight.dtype), self.compiler.compiles(_PART)
-        size = self.chunk_size or chunk_rows(vocabulary, weight.device, compiled)
-        buffer = None if compiled else hidden.new_empty(min(size, len(hidden)), len(weight))
+        vocabulary, losses = len(self.table), torch.empty(len(hidden), *self.terms, device=hidden.device)
+        table = pad_vocabulary(self.table.to(product_dtype(self.table)), 0)
+        weight = table if self.tokens is None else self.weight.to(table.dtype)
+        allocate = torch.empty_like if len(hidden) else torch.zeros_like  # the chunks overwrite them, if there are any
+        d_hidden = allocate(hidden, dtype=torch.float32) if needed[0] else None
+        d_weight = allocate(weight, dtype=torch.float32) if needed[1] else None
+        d_bias = torch.zeros_like(self.bias, dtype=torch.float32) if needed[2] else None
+        hidden, compiled = hidden.to(table.dtype), self.compiler.compiles(_PART)
+        size = self.chunk_size or chunk_rows(vocabulary, table.device, compiled)
+        buffer = None if compiled else hidden.new_empty(min(size, len(hidden)), len(table))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             # First the chunk's logits, (rows, vocabulary), and then their gradient.
-            chunk = torch.mm(hidden[rows], weight.T, out=None if buffer is None else buffer[: len(hidden[rows])])
+            chunk = torch.mm(hidden[rows], table.T, out=None if buffer is None else buffer[: len(hidden[rows])])
+            if self.tokens is not None:
+                chunk.index_copy_(1, self.tokens, hidden[rows] @ weight.T)
             differentiate = self._in_one_kernel if compiled else self._in_pieces
             losses[rows], guesses, chunk = differentiate(
                 chunk, targets[rows], None if weights is None else weights[rows]
             )
             if self.guesses is not None:
                 self.guesses[rows] = guesses
-            if d_hidden is not None:
-                d_hidden[rows] = chunk @ weight
-            if d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
-                add_product(d_weight, chunk.T, hidden[rows], headroom=64)
             if d_bias is not None:
                 d_bias += chunk.sum(0, dtype=torch.float32)[:vocabulary]
-        return losses, [d_hidden, None if d_weight is None else d_weight[:vocabulary], d_bias]
+            columns = chunk if self.tokens is None else chunk.index_select(1, self.tokens)  # those of `weight`
+            if d_hidden is not None:
+                d_hidden[rows] = columns @ weight
+                if self.tokens is not None:
+                    d_hidden[rows] += chunk.index_fill_(1, self.tokens, 0) @ table
+            if d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
+                add_product(d_weight, columns.T, hidden[rows], headroom=64, overwrite=start == 0)
+        return losses, [d_hidden, None if d_weight is None else d_weight[: len(self.weight)], d_bias]
 
     def _in_one_kernel(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         operands = raw, targets.clone(), None if weights is None else weights.clone()  # a view would compile anew
@@ -336,7 +340,7 @@ class _Head:
 
     def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         # On a CPU the loss reads its input several times, so it gets pieces that stay in the cache.
-        size = (self.piece_size or max(1, 2**19 // len(self.weight))) if raw.is_cpu else len(raw)
+        size = (self.piece_size or max(1, 2**19 // len(self.table))) if raw.is_cpu else len(raw)
         score = self._scorer()
         losses = raw.new_empty(len(raw), *self.terms, dtype=torch.float32)
         guesses = targets.new_empty(len(raw), dtype=torch.long)
@@ -347,7 +351,7 @@ class _Head:
         return losses, guesses, raw
 
     def _scorer(self) -> _Scorer:
-        after, vocabulary, token_loss = families.after_head(self.model), len(self.weight), self.token_loss
+        after, vocabulary, token_loss = families.after_head(self.model), len(self.table), self.token_loss
         bias = None if self.bias is None else self.bias.detach()
 
         def score(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -372,20 +376,6 @@ def _loss_and_gradient(
     return losses.detach(), guesses, torch.autograd.grad(losses, leaf, weights)[0]
 
 
-def _widens_products(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor, headroom: int = 1) -> None:
-    """total += a @ b, where total is float32 and the others may be in half precision."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif _widens_products(total.device):
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-    else:
-        total.add_(a @ (b / headroom), alpha=headroom)
-
-
 class _SummedLoss(torch.autograd.Function):
     """The loss is a sum, so each chunk's gradients can be taken while its logits exist. None is computed twice."""
 
@@ -394,13 +384,20 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor, head: _Head
     ) -> tuple[Tensor, Tensor]:
         losses, ctx.gradients = head.run(hidden, targets, weights, ctx.needs_input_grad)
+        ctx.weight = weight
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None  # scaled in place, so good for one backward pass only
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        d_hidden, d_weight, d_bias = ctx.gradients
+        ctx.gradients = None  # they are scaled in place, and so good for one backward pass only
+        if d_weight is not None:
+            d_weight = add_scaled_gradient(ctx.weight, d_weight, scale)
+        for gradient in (d_hidden, d_bias):
+            if gradient is not None:
+                gradient.mul_(scale)
+        return d_hidden, d_weight, d_bias, None, None, None
 
 
 class _EachLoss(torch.autograd.Function):

@@ -171,8 +171,9 @@ class Memory:
         share = 0 if offload else 1 / (world.pipeline * world.tensor * shards)
 
         if world.mesh:  # FSDP gathers all but the layers, and two of those, each with its gradient
-            gathered = size.outside_layers + 2 * (size.weights - size.outside_layers) / depth / world.tensor
-            working = gathered * (item + (item + 4) * size.trained / size.weights)
+            two_layers = 2 * (size.weights - size.outside_layers) / depth / world.tensor
+            working = two_layers * (item + (item + 4) * size.trained / size.weights)
+            working += size.outside_layers * (12 if size.trains_head else frozen_item)  # these are not rounded
         else:  # autocast keeps a half-precision copy of each float32 weight
             working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
         # One linear layer at a time is dequantized, but all of a layer's experts are at once.
@@ -190,9 +191,9 @@ class Memory:
         working += 4 * vocabulary * width * size.trains_head
 
         # The tensors that a layer keeps, as wide as the model and as its MLP. Fusion leaves fewer.
-        in_float32 = size.trains_head and not world.mesh  # the hidden states, as the embeddings are
+        in_float32 = size.trains_head  # the hidden states, as the embeddings are
         by_hand = world.device.type == "cpu" and item == 4
-        wide, deep = (8, 3) if compiled else (8, 2 if size.trains_head else 4) if by_hand else (14 + 4 * in_float32, 4)
+        wide, deep = (8, 3) if compiled else (8, 3) if by_hand else (14 + 4 * in_float32, 4)
         inner = item * deep * shape.inner / world.tensor
         layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (0 if net.tiled_mlp else inner)
         working += 2 * inner * width * net.tiled_mlp  # one tile, with its gradients

@@ -141,6 +141,7 @@ def split_layers(net: Net, world: World) -> None:
         return net.received.new_zeros(*ids.shape, model.config.hidden_size)
 
     embeddings = model.get_input_embeddings()
+    net.hidden_dtype = embeddings.weight.dtype
     for name, child in list(model.base_model.named_children()):
         if child is embeddings or isinstance(child, nn.Embedding):
             if world.stage > 0:
@@ -199,7 +200,7 @@ def _hidden_like(net: Net, batch: Batch) -> Tensor:
 
 def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -> Tensor:
     if received is not None:
-        net.received = received.requires_grad_(torch.is_grad_enabled()).to(world.dtype)
+        net.received = received.requires_grad_(torch.is_grad_enabled()).to(net.hidden_dtype)
     with world.autocast():
         return net(batch)
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from compiling import Compiler
 from patches import Inputs
+from projections import StepWeights
 
 __all__ = ["Batch", "Net"]
 
@@ -45,6 +46,7 @@ class Net(nn.Module):
 
     # Set by planning. Each layer reads them at each call.
     compiler: Compiler
+    step_weights: StepWeights
     checkpointing: bool = False
     tiled_mlp: bool = False
     activation_offloading: bool = False
@@ -58,12 +60,15 @@ class Net(nn.Module):
     tied: Sequence[str] = ()  # weights that the first and last stage both hold
     ends_group: ProcessGroup | None = None  # those two stages
     received: Tensor  # the previous stage's hidden states
+    hidden_dtype: torch.dtype  # theirs, which is that of the embeddings
     unsplit: PreTrainedModel  # all stages' modules, on the meta device
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        self.compiler, self.weights = Compiler(), {}
+        self.compiler = Compiler()
+        self.step_weights = StepWeights()
+        self.weights = {}
 
     @property
     def bare(self) -> PreTrainedModel:
@@ -102,7 +107,7 @@ def as_net(module: nn.Module) -> Net:
         own = {name: value for name, value in module.named_children() if hasattr(Net, name)}
         bases = (Net,) if type(module) is nn.Module else (type(module), Net)
         module.__class__ = type(type(module).__name__, bases, own)
-        vars(module).update({"compiler": Compiler(), "weights": {}} | vars(module))
+        vars(module).update({"compiler": Compiler(), "step_weights": StepWeights(), "weights": {}} | vars(module))
     assert isinstance(module, Net)
     return module
 

@@ -229,6 +229,7 @@ def clear_gradients(net: Net, world: World) -> None:
     among the activations and fragment the heap. Only a packed model is known to give every weight a gradient.
     """
     net.guesses = None
+    net.step_weights.begin_step()
     keep = world.device.type == "cpu" and world.mesh is None and net.model.config._attn_implementation == "packed"
     for name, parameter in net.weights.items():
         if keep and parameter.requires_grad and not name.startswith(OWN):
@@ -237,11 +238,15 @@ def clear_gradients(net: Net, world: World) -> None:
             parameter.grad = None
 
 
-def clip_gradients(net: Net, world: World, max_norm: float, loss_scale: float = 1.0) -> float:
+def clip_gradients(
+    net: Net, world: World, max_norm: float, loss_scale: float = 1.0, optimizer: torch.optim.Optimizer | None = None
+) -> float:
     """Unscale the gradients and clip them; a max_norm of 0 doesn't clip. Returns the whole model's norm before.
 
+    Given the optimizer, it leaves the multiplication to fused AdamW, which reads each gradient anyway.
     torch's clip_grad_norm_ fails on a mix of meshes and knows nothing of pipeline stages.
     """
+    net.step_weights.end_step()
     by_copies = defaultdict(list)  # a part that several ranks hold must count once
     for name, parameter in net.weights.items():
         if parameter.grad is not None:
@@ -250,10 +255,20 @@ def clip_gradients(net: Net, world: World, max_norm: float, loss_scale: float = 
     square = sum(_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items())
     norm = math.sqrt(world.sum(square) * world.tensor * world.context) / loss_scale  # the host waits here
     factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
-    if factor != 1 and math.isfinite(norm):
+    is_needed = factor != 1 and math.isfinite(norm)
+    if _scales_gradients(optimizer, world):
+        divisor = torch.full((), 1 / factor, device=world.device) if is_needed else None
+        vars(optimizer)["grad_scale"] = divisor  # as torch's GradScaler hands it over
+    elif is_needed:
         for gradients in by_copies.values():
             multiply_all(gradients, factor)
     return norm
+
+
+def _scales_gradients(optimizer: torch.optim.Optimizer | None, world: World) -> bool:
+    if type(optimizer) is not torch.optim.AdamW or world.mesh is not None or world.device.type not in ("cpu", "cuda"):
+        return False
+    return all(group["fused"] for group in optimizer.param_groups)
 
 
 def _pieces(parameter: Tensor) -> int:

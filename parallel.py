@@ -26,7 +26,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
 import cli
 import quantization
@@ -361,24 +361,43 @@ def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
 
 
 def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> None:
-    half = None if world.dtype == torch.float32 else world.dtype
-    options: dict[str, Any] = {
-        "mesh": mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
-        "mp_policy": MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy(),
-        "ignored_params": _kept_whole(net),
-    }
-    if options["ignored_params"] and (offload or mesh["shard"].size() > 1):
+    """The layers' matrices are gathered in the products' dtype. All else stays in float32, as in one process."""
+    kept_whole = _kept_whole(net)
+    if kept_whole and (offload or mesh["shard"].size() > 1):
         cli.notice("torch before 2.13 can't shard or offload 4-bit weights, so each process holds all of them.")
-    models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]  # a teacher too
-    stack = dict.fromkeys(layer for model in models for layer in layers(model) if list(layer.parameters()))
-    # The root keeps the embeddings and the head together: they may be tied.
-    for module in [*stack, net]:
-        sharded = fully_shard(module, **options)
+    on_host = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+
+    def shard_module(module: nn.Module, dtype: torch.dtype | None, ignored: set[nn.Parameter]) -> None:
+        sharded = fully_shard(
+            module,
+            mesh=mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
+            mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=on_host if offload else OffloadPolicy(),
+            ignored_params=ignored,
+        )
         # The loss is already divided by the whole step's count, so gradients add up.
         sharded.set_force_sum_reduction_for_comms(True)
         sharded.set_gradient_divide_factor(1.0)
+
+    half = None if world.dtype == torch.float32 else world.dtype
+    models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]  # a teacher too
+    stack = dict.fromkeys(layer for model in models for layer in layers(model) if list(layer.parameters()))
+    unrounded = [weight for layer in stack for weight in _outside_products(layer)] if half else []
+    for layer in stack:
+        shard_module(layer, half, kept_whole | set(unrounded))
+    # The root keeps the embeddings and the head together, since they may be tied. It takes the layers' norms too,
+    # which FSDP finds only in a module that is not sharded yet.
+    net.unrounded = nn.ParameterList(unrounded)
+    shard_module(net, None, kept_whole)
+    del net.unrounded
     register_fsdp_forward_method(net, "call")
+
+
+def _outside_products(layer: nn.Module) -> list[nn.Parameter]:
+    """Its small float32 weights that autocast would not round: norms, gates, sinks and routers."""
+    others = [module for module in layer.modules() if not isinstance(module, nn.Linear | Conv1D)]
+    weights = [weight for module in others for weight in module.parameters(recurse=False)]
+    return [weight for weight in weights if weight.dtype == torch.float32 and weight.numel() <= 2**20]
 
 
 def reshard(net: nn.Module) -> None:

@@ -16,7 +16,7 @@ import inspect
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -277,6 +277,88 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
+def _blocks(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    """For a CPU whose matrix products are faster than those inside its SDPA. It also skips more of a causal mask."""
+    is_plain = not (call.softcap or call.dropout or call.sinks is not None)
+    has_window = call.window is not None and call.window < call.max_k
+    if torch.compiler.is_compiling() or not is_plain or has_window or call.max_k not in _KEYS_FOR_BLOCKS:
+        return _sdpa(q, k, v, call)
+    # In float32 at any precision, as SDPA's scores are.
+    return _Blocks.apply(q.float(), k.float(), v.float(), call).to(q.dtype)
+
+
+_BLOCK = 128  # queries
+_KEYS_FOR_BLOCKS = range(160, 4097)  # with fewer, the calls cost too much; with more, the scores leave the cache
+
+
+def _each_block(q: Tensor, k: Tensor, call: _Call) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """Each block's place among the queries, the keys that it sees, its scaled queries, and their softmax.
+
+    k is (kv_heads, K, dim). The heads that share their keys are folded into the rows: (kv_heads, rows, ...).
+    """
+    lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
+    future = torch.full((_BLOCK, _BLOCK), -torch.inf, device=q.device).triu(1)
+    first_query = first_key = 0
+    for n_q, n_k in zip(lengths.queries, lengths.keys, strict=True):
+        for start in range(0, n_q, _BLOCK):
+            size = min(_BLOCK, n_q - start)
+            seen = n_k - n_q + start + size if call.causal else n_k
+            queries = slice(first_query + start, first_query + start + size)
+            keys = slice(first_key, first_key + seen)
+            scaled = _fold_heads(q[queries] * call.scale, len(k))
+            scores = torch.bmm(scaled, k[:, keys].contiguous().mT)
+            if call.causal:
+                scores.view(len(k), size, -1, seen)[..., -size:].add_(future[:size, None, :size])
+            yield queries, keys, scaled, torch.softmax(scores, -1, out=scores)
+        first_query += n_q
+        first_key += n_k
+
+
+def _fold_heads(x: Tensor, kv_heads: int) -> Tensor:
+    """(T, heads, dim) to (kv_heads, T * heads / kv_heads, dim)."""
+    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
+
+
+def _unfold_heads(folded: Tensor, out: Tensor) -> None:
+    by_group = out.unflatten(1, (len(folded), -1)).transpose(0, 1)
+    by_group.copy_(folded.view(by_group.shape))
+
+
+class _BlocksContext(torch.autograd.function.FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    call: _Call
+
+
+class _Blocks(torch.autograd.Function):
+    """Attention as plain products, a block of queries at a time. The backward pass computes the softmax again."""
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def forward(ctx: _BlocksContext, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.call = call
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
+        output = q.new_empty(*q.shape[:2], v.shape[2])
+        for queries, keys, _, softmax in _each_block(q, k, call):
+            _unfold_heads(torch.bmm(softmax, v[:, keys].contiguous()), output[queries])
+        return output
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: _BlocksContext, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v = ctx.saved_tensors
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
+        d_q, d_k, d_v = q.new_empty(q.shape), torch.zeros_like(k), torch.zeros_like(v)
+        for queries, keys, scaled, softmax in _each_block(q, k, ctx.call):
+            d_output = _fold_heads(gradient[queries], len(k))
+            d_v[:, keys].add_(torch.bmm(softmax.mT, d_output))
+            d_scores = torch.bmm(d_output, v[:, keys].contiguous().mT)
+            torch.ops.aten._softmax_backward_data.out(d_scores, softmax, -1, q.dtype, grad_input=d_scores)
+            d_k[:, keys].add_(torch.bmm(d_scores.mT, scaled))
+            _unfold_heads(torch.bmm(d_scores, k[:, keys].contiguous()), d_q[queries])
+        return d_q.mul_(ctx.call.scale), d_k.transpose(0, 1), d_v.transpose(0, 1), None
+
+
 # A kernel as one operator, which a compiled layer calls and does not look into. Its backward pass recomputes it.
 
 
@@ -392,11 +474,15 @@ def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     """flex_attention, which has a softcap. Uncompiled, it would hold all T × K scores."""
-    if not torch.compiler.is_compiling():
-        for x in (q, k, v, call.cu_q, call.cu_k):  # if these private names are gone, the kernel fails its trial
-            torch._dynamo.maybe_mark_dynamic(x, 0)
-        with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # only those sizes vary
-            return torch.compile(_flex, fullgraph=True, dynamic=False)(q, k, v, call)
+    if torch.compiler.is_compiling():
+        return _traced_flex(q, k, v, call)
+    for x in (q, k, v, call.cu_q, call.cu_k):  # if these private names are gone, the kernel fails its trial
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # only those sizes vary
+        return torch.compile(_traced_flex, fullgraph=True, dynamic=False)(q, k, v, call)
+
+
+def _traced_flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     cap, mask = call.softcap, _block_mask(len(q), len(k), call)
     softcap = (lambda score, *_: torch.tanh(score / cap) * cap) if cap else None
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
@@ -440,12 +526,15 @@ def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:
 _KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, _Call], Tensor]] = {  # best first
     "flash_attn_interface": functools.partial(_flash, "flash_attn_interface"),  # flash-attn 3
     "flash_attn": functools.partial(_flash, "flash_attn"),
-    "flash_attn.cute": torch.compiler.disable(functools.partial(_flash, "flash_attn.cute")),  # 4 can't be traced
     "varlen": _varlen,
     "efficient": _efficient,
     "flex": _flex,
+    # flash-attn 4 can't be traced, and a layer that is compiled in pieces loses more than the kernel gains.
+    "flash_attn.cute": torch.compiler.disable(functools.partial(_flash, "flash_attn.cute")),
+    "blocks": _blocks,
     "sdpa": _sdpa,
 }
+_PLAIN = ("blocks", "sdpa")  # made of torch's ordinary operators
 _FEATURES = ("softcap", "dropout", "sinks")
 # The other fused kernels lack sinks and dropout. On packed examples, efficient's two passes would draw differently.
 _LACKING = {"flash_attn": "sinks", "varlen": "softcap", "efficient": "softcap sinks dropout"}
@@ -453,7 +542,7 @@ _NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isol
 
 
 def _run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
-    if name == "sdpa" or q.shape[2] == v.shape[2]:
+    if name in _PLAIN or q.shape[2] == v.shape[2]:
         return _KERNELS[name](q, k, v, call)
     size = max(q.shape[2], v.shape[2])  # the fused kernels take one head size, and zeros change no product
     padded = [F.pad(x, (0, size - x.shape[2])) for x in (q, k, v)]
@@ -463,17 +552,24 @@ def _run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tens
 def _runs_on(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cuda":
         return False
-    if name.startswith(("flash", "varlen")):
-        return dtype in (torch.float16, torch.bfloat16) and torch.cuda.get_device_capability(device) >= (8, 0)
-    return True
+    if not name.startswith(("flash", "varlen")):
+        return True
+    generation = torch.cuda.get_device_capability(device)[0]
+    # On a GPU that it was not built for, flash-attn 3 ends the process, so no trial could tell.
+    newest = 9 if name == "flash_attn_interface" else generation
+    return dtype in (torch.float16, torch.bfloat16) and 8 <= generation <= newest
 
 
 @functools.cache
 def _choose_kernel(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *needs: str) -> str:
     """The best kernel that has what the model needs, and passes its trial."""
-    wanted = [name for name in _KERNELS if name != "sdpa" and (asked == "auto" or name.startswith(asked))]
+    if asked == "blocks" and device.type != "cpu":
+        raise ValueError("The blocks attention kernel can't be used: it is for a CPU.")
+    if asked in _PLAIN:
+        return asked
+    wanted = [name for name in _KERNELS if name not in _PLAIN and (asked == "auto" or name.startswith(asked))]
     names, problems = [name for name in wanted if _runs_on(name, device, dtype)], list[str]()
-    if not names and asked in ("auto", "sdpa"):
+    if not names and asked == "auto":
         return "sdpa"
     if not names:
         more = " from Ampere on, and bf16 or fp16" if asked in ("flash", "varlen") else ""
@@ -670,8 +766,8 @@ def enable_packing(
 ) -> str:
     """Give the model packed attention, or raise ValueError if that would not be exact.
 
-    kernel is "auto", "flash", "varlen", "efficient", "flex" or "sdpa". Returns the one that training will use
-    on the given device and dtype, which default to the model's own.
+    kernel is "auto", "flash", "varlen", "efficient", "flex", "blocks" or "sdpa". Returns the one that training will
+    use on the given device and dtype, which default to the model's own.
     """
     inner: PreTrainedModel = getattr(model, "get_base_model", lambda: model)()  # peft
     if reason := why_not_packable(inner.config, max_length):
@@ -681,7 +777,7 @@ def enable_packing(
 
 def install(model: PreTrainedModel, kernel: str, device: torch.device, dtype: torch.dtype) -> str:
     """enable_packing(), for a caller that has its own evidence that this is exact."""
-    if kernel not in (choices := ("auto", "flash", "varlen", "efficient", "flex", "sdpa")):
+    if kernel not in (choices := ("auto", "flash", "varlen", "efficient", "flex", "blocks", "sdpa")):
         raise ValueError(f"There is no attention kernel {kernel!r}; choose from {', '.join(choices)}.")
     config, chosen = model.config.get_text_config(), set()
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
@@ -705,6 +801,7 @@ def install(model: PreTrainedModel, kernel: str, device: torch.device, dtype: to
     AttentionInterface.register("packed", _attention)
     AttentionMaskInterface.register("packed", _mask)
     use_attention(model, "packed")
+    model.attention_breaks_graphs = "flash_attn.cute" in chosen
     return max(chosen, key=list(_KERNELS).index, default="sdpa").partition("_")[0]  # the slowest, if layers differ
 
 

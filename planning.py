@@ -29,6 +29,7 @@ import model_parallel
 import models
 import optimization
 import parallel
+import products
 import runs
 import sampling
 import speedups
@@ -80,6 +81,7 @@ def open_run(
 ) -> Iterator["Setup"]:
     """Join the other processes, hold the run folder, and read the model's config and tokenizer."""
     with parallel.launch(args, tensor, pipeline, float64, context) as world, runs.guarded(args, world) as stack:
+        stack.enter_context(products.at_full_rate(world.device))
         yield Setup(args, world, stack)
 
 
@@ -526,6 +528,8 @@ def print_plan(run: Run, batcher: _Batcher[_T], **more: str) -> None:
         wanted = vars(args).get("share_prefixes", True)
         unshared = speedups.why_not_shared(net) or ("the frozen model can't" if wanted else "--share_prefixes is false")
         lines["prefixes"] = "shared" if batcher.collator.share_prefixes else f"not shared: {unshared}"
+    if net.compiler.enabled and getattr(net.bare, "attention_breaks_graphs", False):
+        lines["layers"] += " in pieces around flash-attn 4, which can't be traced"
     if net.compiler.failed:
         lines["layers"] += f", but for {' and '.join(sorted(net.compiler.failed))}"
     for name, word in zip(speedups.SAVINGS, ("checkpointed", "MLPs tiled", "inputs in host memory"), strict=True):

@@ -209,10 +209,11 @@ class _Unpacking(nn.Module):
         block: Any = self.get_base_layer() if hasattr(self, "get_base_layer") else self  # type: ignore[operator]
         for name, packed in block.packed.items():
             setattr(block, name, packed.weight)
-        output = super().forward(*args, **kwargs)
-        for name in block.packed:
-            setattr(block, name, None)
-        return output
+        try:
+            return super().forward(*args, **kwargs)
+        finally:  # a checkpoint stops its recomputation early by raising
+            for name in block.packed:
+                setattr(block, name, None)
 
 
 def shape_of(block: nn.Module, name: str) -> list[int]:

@@ -80,7 +80,8 @@ def replies(
     """From the model that is being trained, as far as a row has room. Each process writes a share, and gets all."""
     mine = np.array_split(range(len(prompts)), run.world.size)[run.world.rank]
     rooms = [min(most[i], run.data.max_seq_length - len(prompts[i])) for i in mine]
-    options = replace(options, ends=run.net.model.generation_config.eos_token_id or [], compile=run.args.compile)
+    ends = run.net.model.generation_config.eos_token_id or []
+    options = replace(options, ends=ends, compile=run.args.compile, attention=run.args.attention)
     parallel.reshard(run.net)  # a forward pass with no backward may have left some weights gathered
     with evaluation.evaluating(run.net), run.world.autocast():
         own = sampling.sample(run.net.model, [prompts[i] for i in mine], rooms, [seeds[i] for i in mine], options)

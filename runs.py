@@ -31,6 +31,7 @@ import metrics
 import model_parallel
 import models
 import optimization
+import products
 import progress
 import run_folder
 import sources
@@ -123,7 +124,7 @@ def announce(args: RunArguments, world: World, net: nn.Module, data: Data, steps
     lines = {
         "model": f"{args.model or args.model_type}: {measure.Size.of(net.model)}",
         "device": _describe_device(world),
-        "precision": {dtype: name for name, dtype in DTYPES.items()}[world.dtype],
+        "precision": _describe_precision(world),
         **({"template": data.template_name} if data.template_name else {}),
         **more,
     }
@@ -152,6 +153,13 @@ def announce(args: RunArguments, world: World, net: nn.Module, data: Data, steps
             f"the data fills only {cli.counted(steps, 'step')}, which may be too few to learn from. "
             "Lower --global_batch_size or --max_seq_length, or raise --num_train_epochs."
         )
+
+
+def _describe_precision(world: World) -> str:
+    name = next(name for name, dtype in DTYPES.items() if dtype == world.dtype)
+    if name == "fp32" and world.device.type == "cpu" and products.has_fast_bf16():
+        return "fp32; on this CPU, --precision bf16 is less exact and much faster"
+    return name
 
 
 def _describe_device(world: World) -> str:
@@ -329,6 +337,11 @@ class Run:
         return number == self.steps or (every is not None and number % every == 0)
 
     @property
+    def logs_step(self) -> bool:
+        """Whether the last step gets a line in the log. Only then are its scores worth a wait for the device."""
+        return self.due(self.step, self.args.logging_steps)
+
+    @property
     def stops_early(self) -> bool:
         return self.stale >= (vars(self.args).get("early_stopping_patience") or math.inf)
 
@@ -351,7 +364,7 @@ class Run:
             self.log.advance()
         if self.args.logging_steps > 1 and math.isfinite(grad_norm):
             self.unsummed.append(torch.as_tensor(loss).detach().clone())
-        if not self.due(self.step, self.args.logging_steps):
+        if not self.logs_step:
             return
         world, rate = self.world, self.optimizer.param_groups[0]["lr"]
         parts = [float(loss), *(value / world.pipeline for value in (flops, *counts.values()))]

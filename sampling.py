@@ -26,17 +26,21 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 import cli
+import cpu_weights
 import families
 import packing_check
 import parallel
 import patches
+import products
 from compiling import Compiler, is_out_of_memory
 
 __all__ = ["Options", "Reply", "sample"]
 
-_GRAPHS_ON = "cuda"  # the device whose steps keep their shapes, to be compiled and replayed
 _KEYS_A_PRODUCT = 128  # on a CPU, one more product in attention takes about as long as reading this many keys
 _STEPS_TO_COMPILE = 10_000  # by estimate, compiling takes 20 seconds, and saves 2 ms a step
+_STEPS_TO_CAPTURE = 16  # by then all is compiled, and a short job is over
+_LAYERS, _DRAWS = "the sampler's layers", "the draws"  # the parts that are compiled
+_WITH_FLASH = ("auto", "flash", "varlen")  # the values of --attention that allow torch's flash attention in a step
 
 
 @dataclass
@@ -59,6 +63,7 @@ class Options:
     on_reply: Callable[[int, Reply], object] | None = None  # gets each as it ends, in any order
     top_k: int | None = None  # with a temperature: draw from this many tokens
     top_p: float | None = None  # and from the likeliest that hold this much probability
+    attention: str = "auto"  # the kernel, as --attention names it
 
 
 @dataclass
@@ -102,7 +107,12 @@ def sample(
     ]
     replies = {request.index: Reply([], [], "length") for request in requests}  # some may have no room
     finished = _replies(model, [request for request in requests if request.budget > 0], options)
-    with whole_weights(model), on_stock_attention(model), contextlib.closing(finished):
+    with (
+        whole_weights(model),
+        on_stock_attention(model),
+        products.at_full_rate(model.device),
+        contextlib.closing(finished),
+    ):
         for index, replies[index] in finished:
             if options.on_reply:
                 options.on_reply(index, replies[index])
@@ -228,16 +238,27 @@ class _Work:
     cache_size: tuple[int, int]  # slots, and tokens in each
     slots: Tensor  # (T,)
     positions: Tensor  # (T,)
+    dtype: torch.dtype  # of the arithmetic
     spans: Sequence[_Span] = ()  # in a step
     flash: bool = False
     prompts: "tuple[patches.Inputs, Tensor, Tensor] | None" = None  # their boundaries; each key's slot and position
+    kernel: str = "auto"  # for prompts
     window: int | None = None
+    masks: Sequence[Tensor] = ()  # for each span, (slots, 1, 1, width): 0 for a key that is seen, and else -inf
 
 
 def _mask(attention_mask: Tensor, config: PreTrainedConfig, local_size: int | None = None, **_: object) -> _Work:
+    """transformers' mask function, which it calls once for all the layers of a kind."""
     if local_size and local_size == getattr(config, "attention_chunk_size", None):
         raise ValueError("it attends in chunks")
-    return replace(vars(attention_mask)["work"], window=local_size)
+    work: _Work = vars(attention_mask)["work"]
+    window = local_size if local_size and local_size < work.cache_size[1] else None
+    masks = []
+    for start, stop, width in work.spans:
+        behind = work.positions[start:stop, None, None, None] - torch.arange(width, device=work.positions.device)
+        unseen = (behind < 0) | (behind >= window) if window else behind < 0
+        masks.append(torch.zeros_like(unseen, dtype=work.dtype).masked_fill_(unseen, -torch.inf))
+    return replace(work, window=window, masks=masks)
 
 
 def _attention(
@@ -245,19 +266,20 @@ def _attention(
     softcap: float | None = None, s_aux: Tensor | None = None, **_: object,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """transformers' attention function: (1, heads, T, dim) in, (1, T, heads, dim) out."""
-    work, scale, dtype = attention_mask, scaling or query.shape[3] ** -0.5, _arithmetic(query.device.type, value.dtype)
+    work, scale, dtype = attention_mask, scaling or query.shape[3] ** -0.5, attention_mask.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     (slots, length), (rows, heads, dim), sinks = work.cache_size, k.shape, None if s_aux is None else s_aux.float()
     if not hasattr(module, "slot_cache"):
         vars(module)["slot_cache"] = [x.new_zeros(slots, heads, length, x.shape[2]) for x in (k, v)]
     keys, values = cast(list[Tensor], module.slot_cache)
     keys[work.slots, :, work.positions], values[work.slots, :, work.positions] = k, v
-    window = work.window if work.window and work.window < length else None
+    window = work.window
 
     if work.prompts:
         bounds, homes, places = work.prompts
         call = patches._Call(**bounds, causal=True, scale=scale, window=window, softcap=softcap, dropout=0, sinks=sinks)
-        kernel = patches._kernel_for("auto", q.device, dtype, dim, v.shape[2], bool(softcap), False, sinks is not None)
+        uses = bool(softcap), False, sinks is not None
+        kernel = patches._kernel_for(work.kernel, q.device, dtype, dim, v.shape[2], *uses)
         return patches._run_kernel(kernel, q, keys[homes, :, places], values[homes, :, places], call)[None], None
 
     q = q.reshape(rows, heads, -1, dim)  # the heads of one key-value head are its queries, so its keys are read once
@@ -268,15 +290,30 @@ def _attention(
         output = torch.ops.aten._flash_attention_forward(*operands, 0.0, False, False, scale=scale, seqused_k=used)[0]
         return output.reshape(1, rows, -1, dim), None
     outputs = []
-    for start, stop, width in work.spans:
-        scores = (q[start:stop] @ keys[start:stop, :, :width].mT).float() * scale  # (slots, heads, queries, width)
-        scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-        behind = work.positions[start:stop, None, None, None] - torch.arange(width, device=q.device)
-        scores = scores.masked_fill((behind < 0) | (behind >= window) if window else behind < 0, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.view(1, heads, -1, 1).expand(stop - start, -1, -1, 1)], -1)
-        outputs.append(scores.softmax(-1)[..., :width].to(dtype) @ values[start:stop, :, :width])
-    return torch.cat(outputs).reshape(1, rows, -1, v.shape[2]), None
+    for (start, stop, width), mask in zip(work.spans, work.masks, strict=True):
+        seen = q[start:stop], keys[start:stop, :, :width], values[start:stop, :, :width]
+        if softcap or sinks is not None:
+            outputs.append(_attention_by_hand(*seen, mask, scale, softcap, sinks))
+        else:
+            outputs.append(F.scaled_dot_product_attention(*seen, mask, scale=scale))
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return output.reshape(1, rows, -1, v.shape[2]), None
+
+
+def _attention_by_hand(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """What SDPA lacks. Each of q, keys and values is (slots, key-value heads, queries or keys, dim)."""
+    if q.dtype == torch.float16:  # a score can be past its range
+        q, keys = q.float(), keys.float()
+    with torch.autocast(q.device.type, enabled=False):
+        scores = (q @ keys.mT).float() * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, q.shape[1], -1, 1).expand(len(q), -1, -1, 1)], -1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
 
 
 def _spans(widths: list[int], worth: float) -> list[_Span]:
@@ -327,6 +364,9 @@ class _Slots:
         self.uniforms = zeros(count, length, dtype=torch.float64, device=_with_float64(model.device))
         self.at, self.last = zeros(count), zeros(count)  # the newest token's position, and the reply's final one
         self.ends = torch.tensor([-1, *options.ends], device=model.device)
+        self.dtype = _arithmetic(model.device.type, model.dtype)
+        self.fixed = _keeps_shapes(model.device)
+        self.some_logits: Tensor | None = None  # (slots, a few hundred) of the last step's, on CUDA, for the checks
         self.busy: dict[int, _Request] = {}
         self.newest, self.held = 0, np.zeros(0)  # the slot that was filled last, and the tokens whose keys it got
         self.steps, self.eager = 0, True
@@ -335,9 +375,9 @@ class _Slots:
     def run(self, requests: list[_Request]) -> _Replies:
         order, _ = patches.sort_by_prefix([np.array(request.prompt) for request in requests])
         waiting = collections.deque(requests[i] for i in order)
-        fixed = self.model.device.type == _GRAPHS_ON
+        fixed = self.fixed
         steps = 1 if self.tokens.is_cpu and not fixed else 16  # between the host's waits for the device
-        with self._installed():
+        with self._installed(steps=sum(request.budget for request in requests) // self.size[0]):
             while waiting or self.busy:
                 while waiting and len(self.busy) < self.size[0]:
                     self._admit(waiting)
@@ -349,7 +389,7 @@ class _Slots:
                 yield from self._finished(before)
 
     @contextlib.contextmanager
-    def _installed(self) -> Iterator[None]:
+    def _installed(self, steps: int) -> Iterator[None]:
         """Our attention, and the layers' own forward: training wraps that, to compile it for other shapes."""
         with contextlib.ExitStack() as undo:
             undo.callback(patches.use_attention, self.model, attention_for(self.model))
@@ -358,19 +398,19 @@ class _Slots:
                 undo.enter_context(patch.object(layer, "forward", functools.partial(self._run_layer, layer)))
             for module in self.model.modules():
                 undo.callback(vars(module).pop, "slot_cache", None)
-                if type(module) is nn.Linear and self.model.device.type != _GRAPHS_ON and module.weight.is_cpu:
-                    undo.enter_context(patch.object(module, "forward", functools.partial(_linear_on_cpu, module)))
+            if self.tokens.is_cpu and not self.fixed:
+                undo.enter_context(cpu_weights.for_few_rows(self.model, self.size[0], steps))
             yield
 
     def _run_layer(self, layer: nn.Module, /, *args: object, **kwargs: object) -> object:
         if self.eager:
             return _layer(layer, args, kwargs)
-        return self.known.compiler.run("the sampler's layers", _layer, layer, args, kwargs)
+        return self.known.compiler.run(_LAYERS, _layer, layer, args, kwargs)
 
-    def _call(self, model: nn.Module, tokens: Tensor, work: _Work) -> transformers.utils.ModelOutput:
+    def _call(self, model: nn.Module, tokens: Tensor, work: _Work, eager: bool) -> transformers.utils.ModelOutput:
         mask = torch.ones(1, 1, 1, 1, len(tokens), dtype=torch.bool, device=tokens.device)  # as in patches.py
         vars(mask)["work"] = work
-        self.eager = bool(work.prompts) or not self.steps  # the first step may have to make the cache
+        self.eager = eager
         inputs = {"input_ids": tokens[None], "position_ids": work.positions[None], "attention_mask": mask}
         return model(**inputs, use_cache=False, **_no_router_loss(self.model))
 
@@ -403,8 +443,9 @@ class _Slots:
             cu_q, cu_k = (torch.tensor([0, *n], device=slots.device).cumsum(0).int() for n in (n_q, n_k))
             bounds = {"cu_q": cu_q, "cu_k": cu_k, "max_q": max(n_q), "max_k": max(n_k)}
             bounds["lengths"] = patches._Lengths(n_q, n_k)
-            work = _Work(self.size, slots, positions, prompts=(bounds, homes, places))
-            self._call(self.model.base_model, self.tokens[slots, positions], work)
+            kernel = "sdpa" if self.options.attention == "stock" else self.options.attention
+            work = _Work(self.size, slots, positions, self.dtype, prompts=(bounds, homes, places), kernel=kernel)
+            self._call(self.model.base_model, self.tokens[slots, positions], work, eager=True)
         slots, places, homes = joined([part[:, :shared] for part, shared in parts])
         for cache in self.caches():
             cache[slots, :, places] = cache[homes, :, places]
@@ -419,28 +460,107 @@ class _Slots:
         return self.at[: len(self.busy)].tolist()
 
     def _advance(self, spans: list[_Span], graph: bool) -> None:
+        """Take one step. Compiled code and a graph are each compared with the way before, when they are first used."""
         step = functools.partial(self._step, spans)
-        if graph and self.steps == 16:  # by now all is compiled, and a short job is over
-            try:
-                self.replay = _capture(step)
-            except Exception as error:  # such as a mixture's, which reads on the host which experts were chosen
-                self.known.graphs = False
-                cli.notice(
-                    f"the sampler's step can't be replayed as a graph, so it is slower: {packing_check.brief(error)}."
-                )
-        (self.replay or step)()
+        if self.steps == 0:
+            self._check_draws()
+            step(eager=True)  # it may have to make the cache
+        elif self.steps == 1 and self.known.compiler.compiles(_LAYERS):
+            if not self._take_checked_step(functools.partial(step, eager=True), step, same_kernels=False):
+                self._stop_compiling(_LAYERS)
+        elif self.steps == _STEPS_TO_CAPTURE and graph:
+            self._start_replaying(step)
+        else:
+            (self.replay or step)()
         self.steps += 1
 
-    def _step(self, spans: list[_Span]) -> None:
+    def _check_draws(self) -> None:
+        if not self.known.compiler.compiles(_DRAWS):
+            return
+        count, vocabulary = self.size[0], self.model.config.get_text_config().vocab_size
+        # A few tokens have all the probability, so that rounding can't change a draw.
+        random, device = np.random.default_rng(0), self.at.device
+        likely = torch.tensor(random.integers(vocabulary, size=(count, 1)), device=device)
+        likely = (likely + torch.arange(8, device=device) * (vocabulary // 8)) % vocabulary
+        values = torch.tensor(random.random((count, 8)), dtype=torch.float32, device=device)
+        logits = torch.full((count, vocabulary), -100.0, device=device).scatter_(1, likely, values)
+        uniforms = torch.tensor(random.random(count), device=device)
+        tokens, log_probs = _choose(logits.clone(), uniforms, self.options)
+        compiled = self.known.compiler.run(_DRAWS, _choose, logits, uniforms, self.options)
+        if not (torch.equal(compiled[0], tokens) and torch.allclose(compiled[1], log_probs, atol=1e-3)):
+            self._stop_compiling(_DRAWS)
+
+    def _stop_compiling(self, part: str) -> None:
+        self.known.compiler.failed.add(part)
+        cli.notice(f"compiling {part} gave a wrong result here, so the sampler goes on without, more slowly.")
+
+    def _start_replaying(self, step: Callable[[], None]) -> None:
+        """Take a step, and capture the next. The graph then does the first again, so a value frozen into it shows."""
+        graph = torch.cuda.CUDAGraph()
+        start = self.at.clone(), self.last.clone()
+        try:
+            if self._take_checked_step(step, graph.replay, same_kernels=True, between=lambda: _capture(graph, step)):
+                self.replay = graph.replay
+                return
+            problem = "its result was wrong"
+        except Exception as error:  # such as a mixture's, which reads on the host which experts were chosen
+            problem = packing_check.brief(error)
+            self._rewind(*start)
+            step()
+        self.known.graphs = False
+        cli.notice(f"the sampler's step can't be replayed as a graph, so it is slower: {problem}.")
+
+    def _take_checked_step(
+        self,
+        plain: Callable[[], None],
+        fast: Callable[[], None],
+        same_kernels: bool,
+        between: Callable[[], None] = lambda: None,
+    ) -> bool:
+        """Take one step both ways, and say whether they agree. If they don't, it is the plain one's that stays."""
+        start = self.at.clone(), self.last.clone()
+        plain()
+        expected = self._outcome()
+        between()
+        self._rewind(*start)
+        fast()
+        if self._outcome().agrees_with(expected, self.dtype, same_kernels):
+            return True
+        self._rewind(*start)
+        plain()
+        return False
+
+    def _outcome(self) -> "_Outcome":
+        assert self.some_logits is not None
+        newest = self.at[:, None]
+        drawn = self.tokens.gather(1, newest)[:, 0], self.log_probs.gather(1, newest)[:, 0]
+        return _Outcome(self.at.clone(), self.some_logits.clone(), *drawn)
+
+    def _rewind(self, at: Tensor, last: Tensor) -> None:
+        """Go back to where the slots were, and wipe what the next step must write."""
+        assert self.some_logits is not None
+        self.at.copy_(at)
+        self.last.copy_(last)
+        self.some_logits.zero_()
+        for values in (self.tokens, self.log_probs):
+            values.scatter_(1, at[:, None] + 1, 0)
+        for cache in self.caches():  # (slots, heads, length, dim)
+            cache.scatter_(2, at.view(-1, 1, 1, 1).expand(-1, cache.shape[1], 1, cache.shape[3]), 0)
+
+    def _step(self, spans: list[_Span], eager: bool = False) -> None:
         count, width = spans[-1][1], max(width for _, _, width in spans)
         at, last, rows = self.at[:count], self.last[:count], torch.arange(count, device=self.at.device)
-        work = _Work(self.size, rows, at, spans, self.known.flash)
-        logits = self._call(self.model, self.tokens[rows, at], work).logits[0].float()
+        flash = self.known.flash and self.options.attention in _WITH_FLASH
+        work = _Work(self.size, rows, at, self.dtype, spans, flash)
+        logits = self._call(self.model, self.tokens[rows, at], work, eager).logits[0].float()
+        if self.fixed:
+            some = logits[:, :: logits.shape[1] // 256 + 1]
+            self.some_logits = some.clone() if self.some_logits is None else self.some_logits.copy_(some)
         if (penalty := float(self.options.repetition_penalty)) != 1:
             history = self.tokens[:count].gather(1, torch.arange(width, device=at.device).minimum(at[:, None]))
             logits = transformers.RepetitionPenaltyLogitsProcessor(penalty)(history, logits)
         uniforms = self.uniforms[:count].gather(1, at[:, None].to(self.uniforms.device))[:, 0]
-        drawn, log_probs = self.known.compiler.run("the draws", _choose, logits, uniforms, self.options)
+        drawn, log_probs = self.known.compiler.run(_DRAWS, _choose, logits, uniforms, self.options)
         self.tokens[rows, at + 1], self.log_probs[rows, at + 1] = drawn, log_probs
         going = at < last  # a finished slot stays where it is, and what it draws is never read
         last.copy_(torch.where(going & (drawn[:, None] == self.ends).any(-1), at + 1, last))
@@ -462,33 +582,46 @@ def _layer(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _linear_on_cpu(layer: nn.Linear, x: Tensor) -> Tensor:
-    """For a step's few rows, W xᵀ is faster than x Wᵀ: by a fifth at 64, and twice as fast at 4."""
-    if not 1 < (count := x.shape[:-1].numel()) <= 128 or layer.bias is not None:
-        return F.linear(x, layer.weight, layer.bias)
-    spare = -count % 8 if count > 6 else 0  # the kernel is slow on a remainder
-    columns = F.pad(x.flatten(0, -2), (0, 0, 0, spare)).T if spare else x.flatten(0, -2).T
-    output = x.new_empty(count, len(layer.weight), dtype=_arithmetic("cpu", layer.weight.dtype))
-    for part, weight in zip(output.split(2048, 1), layer.weight.split(2048), strict=True):  # turned while in the cache
-        part.copy_((weight @ columns).T[:count])
-    return output.unflatten(0, x.shape[:-1])
+@dataclass
+class _Outcome:
+    """What a step left in each slot."""
+
+    at: Tensor
+    logits: Tensor
+    tokens: Tensor
+    log_probs: Tensor
+
+    def agrees_with(self, expected: "_Outcome", dtype: torch.dtype, same_kernels: bool) -> bool:
+        if not expected.logits.isfinite().all():  # that is the model's fault, and is reported as such
+            return True
+        tolerance = 0.01 if dtype == torch.float32 else 0.25  # as for the training step
+        spread = (expected.logits - expected.logits.mean(1, keepdim=True)).norm()
+        if not (torch.equal(self.at, expected.at) and (self.logits - expected.logits).norm() <= tolerance * spread):
+            return False
+        if same_kernels and torch.equal(self.logits, expected.logits):  # or else rounding may change a draw
+            return torch.equal(self.tokens, expected.tokens) and torch.allclose(self.log_probs, expected.log_probs)
+        return True
+
+
+def _keeps_shapes(device: torch.device) -> bool:
+    """Whether every step runs all slots at their full length, so that it can be compiled and replayed."""
+    return device.type == "cuda"
 
 
 def _with_float64(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def _capture(step: Callable[[], None]) -> Callable[[], None]:
-    """Takes a step, and returns a graph of the next."""
+def _capture(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
+    """Takes a step, and captures the next."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")  # a step that waits for the GPU fails here, and not inside the capture
     try:
         step()
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()
-    return graph.replay
 
 
 def _in_slots(model: PreTrainedModel, requests: list[_Request], options: Options) -> _Replies:
@@ -501,7 +634,7 @@ def _in_slots(model: PreTrainedModel, requests: list[_Request], options: Options
     each = known.token_bytes * length + 40 * model.config.get_text_config().vocab_size  # with copies of its logits
     count = min(len(requests), options.batch_size or max(1, min(most, int(free / each))))
     known.steps += sum(request.budget for request in requests) // count
-    if model.device.type != _GRAPHS_ON or options.compile is False:
+    if not _keeps_shapes(model.device) or options.compile is False:
         known.compiler.enabled = False
     elif options.compile or known.steps > _STEPS_TO_COMPILE:
         known.compiler.enable()
@@ -569,7 +702,7 @@ def _replies(model: PreTrainedModel, requests: list[_Request], options: Options)
     reason = patches.inexact_settings(model.config, max(request.length for request in requests))
     by_length = reason if reason != patches.inexact_settings(model.config, 0) else None  # as dynamic RoPE is
     if options.num_beams == 1:
-        if not (reason := reason or once("slots", lambda: _why_not_slots(model))):
+        if not (reason := reason or once("slots", lambda: _why_not_slots(model, options.attention))):
             while requests:  # every slot is as long as the longest, so far shorter ones get a cache of their own
                 least = longest // 4 if (longest := max(x.length for x in requests)) > 1024 else 0
                 yield from _in_slots(model, [x for x in requests if x.length > least], options)
@@ -586,30 +719,32 @@ def _replies(model: PreTrainedModel, requests: list[_Request], options: Options)
     yield from _in_batches(model, requests, options, padded=not reason)
 
 
-def _why_not_slots(model: PreTrainedModel) -> str | None:
+def _why_not_slots(model: PreTrainedModel, attention: str) -> str | None:
     if families.has_mixers(model):
         return "it has recurrent or convolutional layers"
-    if problem := _problem(model, _in_slots, twin=True):
+    if problem := _problem(model, _in_slots, twin=True, attention=attention):
         return problem
-    if model.device.type == _GRAPHS_ON and _arithmetic(model.device.type, model.dtype) != torch.float32:
+    in_half = _arithmetic(model.device.type, model.dtype) != torch.float32
+    if model.device.type == "cuda" and in_half and attention in _WITH_FLASH:
         _KNOWN[model].flash = True
-        if problem := _problem(model, _in_slots):
+        if problem := _problem(model, _in_slots, attention=attention):
             _KNOWN[model].flash = False
             cli.notice(f"the sampler does without flash attention, more slowly: {problem}.")
     return None
 
 
 @cli.working("Comparing the sampler with stock code")
-def _problem(model: PreTrainedModel, way: _Way, twin: bool = False, lengths: Sequence[int] = (10, 5)) -> str | None:
+def _problem(
+    model: PreTrainedModel, way: _Way, twin: bool = False, lengths: Sequence[int] = (10, 5), attention: str = "auto"
+) -> str | None:
     """A trial of the model is too short to reach a window. So a family that is not known is tried on a twin too."""
     try:
-        with torch.compiler.set_stance("force_eager"):
-            _compare(model, way, lengths)
-            if twin and patches.why_not_packable(model.config, 0):
-                with packing_check.quietly():
-                    small = packing_check.shrunken(model)
-                with torch.autocast("cpu", enabled=False), on_stock_attention(small):
-                    _compare(small, way, (29, 21, 12, 1))
+        _compare(model, way, lengths, attention)
+        if twin and patches.why_not_packable(model.config, 0):
+            with packing_check.quietly():
+                small = packing_check.shrunken(model)
+            with torch.autocast("cpu", enabled=False), on_stock_attention(small):
+                _compare(small, way, (29, 21, 12, 1), "auto")  # on the CPU
     except Exception as error:  # an unknown model can fail in any way
         if isinstance(error, cli.UserError) or is_out_of_memory(error):
             raise
@@ -617,16 +752,18 @@ def _problem(model: PreTrainedModel, way: _Way, twin: bool = False, lengths: Seq
     return None
 
 
-def _compare(model: PreTrainedModel, way: _Way, lengths: Sequence[int]) -> None:
+def _compare(model: PreTrainedModel, way: _Way, lengths: Sequence[int], attention: str) -> None:
     """Raises ValueError unless replies to prompts that start alike have stock code's log-probabilities."""
     tokens = np.random.RandomState(0).randint(8, 48, (len(lengths), max(lengths)))
     tokens[:, :3] = tokens[0, :3]
     tokens %= model.config.get_text_config().vocab_size
     requests = [_Request(i, tokens[i, :length].tolist(), 3, [i]) for i, length in enumerate(lengths)]
     exact = _arithmetic(model.device.type, model.dtype).itemsize >= 4
-    for index, reply in list(way(model, requests, Options(temperature=1.0, batch_size=len(lengths), compile=False))):
+    options = Options(temperature=1.0, batch_size=len(lengths), compile=False, attention=attention)
+    for index, reply in list(way(model, requests, options)):
         ids = torch.tensor(requests[index].prompt + reply.ids, device=model.device)
-        logits = model(input_ids=ids[None, :-1], use_cache=False, **_no_router_loss(model)).logits[0, -3:].float()
+        with torch.compiler.set_stance("force_eager"):  # training may have wrapped the layers
+            logits = model(input_ids=ids[None, :-1], use_cache=False, **_no_router_loss(model)).logits[0, -3:].float()
         gap = -F.cross_entropy(logits, ids[-3:], reduction="none").cpu() - torch.tensor(reply.log_probs)
         if not gap.abs().mean() < (5e-4 if exact else 0.4):
             raise ValueError("the log-probabilities differed")

@@ -17,11 +17,12 @@ from transformers import Cache, PreTrainedModel
 import cli
 import families
 import fused
-import losses
 import model_parallel
 import packing_check
 import parallel
 import patches
+import products
+import projections
 import quantization
 from arguments import RunArguments
 from batches import Batcher, to_device
@@ -39,6 +40,7 @@ _KERNELS = {
     "varlen": "torch varlen_attn",
     "efficient": "torch's memory-efficient attention",
     "flex": "torch flex_attention",
+    "blocks": "products over blocks of queries, example by example",
     "sdpa": "SDPA, example by example",
 }
 # The flags that save memory for time, the cheapest first.
@@ -61,7 +63,7 @@ def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length:
         _run_on_stock_code(net, args, how)
         return net.attention
     try:
-        kernel = families.pack(net.bare, how, args.attention, world.device, world.dtype)
+        kernel = families.pack(net.bare, how, _kernel_to_ask_for(args, world), world.device, world.dtype)
     except ValueError as error:
         raise cli.UserError(f"{error} Leave out --attention to get the best one that works.") from error
     if kernel is None and args.attention != "auto":
@@ -77,6 +79,13 @@ def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length:
             )
     net.unpackable, net.attention = None, "; ".join(filter(None, [kernel and _KERNELS[kernel], mixers]))
     return net.attention
+
+
+def _kernel_to_ask_for(args: RunArguments, world: World) -> str:
+    """The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention that is made of them."""
+    if args.attention == "auto" and world.device.type == "cpu" and products.prefers_onednn():
+        return "blocks"
+    return args.attention
 
 
 def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
@@ -177,8 +186,7 @@ def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
     model, net.checkpointing = net.bare, False
     if args.use_liger_kernel:
         _apply_liger(model, world)
-    by_hand = world.device.type == "cpu" and world.dtype == torch.float32 and args.attention != "stock"
-    if by_hand and not net.compiler.enabled:
+    elif args.attention != "stock":
         fused.fuse(model)
     if world.dtype != torch.float32:
         _group_experts(model, world)
@@ -186,7 +194,11 @@ def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
     if not stack and (flags := [name for name in ("compile", *SAVINGS) if vars(args)[name]]):
         raise cli.UserError(f"--{flags[0]} works layer by layer, and this model has no list of layers.")
     for layer in stack:  # replacing forward keeps it inside FSDP's hooks, and the weights' names as they are
-        layer.forward = functools.partial(_run_layer, net, layer.forward, families.runs_apart(layer))
+        layer.forward = functools.partial(_run_layer, net, layer, layer.forward, families.runs_apart(layer))
+    if world.mesh is None and args.attention != "stock":  # FSDP gathers, casts and sums for itself
+        projections.add_rows_in_place(model.get_input_embeddings())
+        for layer in stack:
+            net.step_weights.add_layer(layer, world.dtype)
     if args.tiled_mlp and not families.mlps(parallel.layers(model)):
         raise cli.UserError(
             "--tiled_mlp found no dense MLP in this model's layers, and experts are not tiled. Drop it."
@@ -262,7 +274,10 @@ def _apply_liger(model: PreTrainedModel, world: World) -> None:
     liger._apply_liger_kernel_to_instance(model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False)
 
 
-def _run_layer(net: Net, forward: Callable[..., object], apart: bool, /, *args: object, **kwargs: object) -> object:
+def _run_layer(
+    net: Net, module: nn.Module, forward: Callable[..., object], apart: bool, /, *args: object, **kwargs: object
+) -> object:
+    net.step_weights.refresh(module)
     if not (net.compiler.enabled or net.checkpointing):
         return forward(*args, **kwargs)
     leaves: list[object] = []
@@ -286,13 +301,23 @@ def _run_layer(net: Net, forward: Callable[..., object], apart: bool, /, *args: 
     layer: tuple[Any, ...] = (_layer_in_parts, families.running.bounds) if broken else (_layer,)
     if not args and "hidden_states" in kwargs:  # a checkpoint saves, and so offloads, only positional tensors
         args = (kwargs.pop("hidden_states"),)
-    on_host = torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available())
+    on_host = torch.autograd.graph.saved_tensors_hooks(_offload, _fetch)
     with set_checkpoint_early_stop(not broken), on_host if recompute and net.activation_offloading else nullcontext():
         output, collected = net.compiler.run("the layers", *layer, forward, wanted, kwargs, *args, recompute=recompute)
     collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
     for name in wanted:
         so_far[name] += collected[name]
     return output
+
+
+def _offload(x: Tensor) -> tuple[Tensor, torch.device]:
+    """From a GPU the copy goes to pinned memory, and the host does not wait for it, as torch's save_on_cpu would."""
+    return x.to("cpu", non_blocking=x.is_cuda), x.device
+
+
+def _fetch(offloaded: tuple[Tensor, torch.device]) -> Tensor:
+    x, device = offloaded
+    return x.to(device, non_blocking=device.type == "cuda")
 
 
 def _layer(
@@ -362,4 +387,4 @@ class _Autocast:
 
     def __getattr__(self, name: str) -> object:
         value = getattr(self.module, name)
-        return value.to(losses.product_dtype(value)) if isinstance(value, Tensor) else value
+        return value.to(products.product_dtype(value)) if isinstance(value, Tensor) else value

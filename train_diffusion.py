@@ -144,7 +144,7 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> N
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
             # The norm is the step's one wait for the device.
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()

@@ -192,12 +192,13 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
             chosen, lengths = own_replies(run, chosen, number) if args.on_policy else (chosen, {})
             step = ready or batcher(chosen)
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work, scores = sum(map(run.flops, step.batches)), net.tally.means(world) | lengths
+        work = sum(map(run.flops, step.batches))
+        scores = net.tally.means(world) | lengths if run.logs_step else {}
         run.log_step(loss, grad_norm, step.tokens, work, scores=scores, shared_tokens=step.shared)
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
             run.report("validation", score(args, run, batcher, "validation"))

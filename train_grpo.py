@@ -10,7 +10,7 @@ Shard over eight GPUs:
 The same command again resumes a run that was stopped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
@@ -83,6 +83,7 @@ class Args(TrainingArguments, DataArguments):
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
+import contextlib
 import functools
 import time
 
@@ -167,20 +168,33 @@ def worst_rows(length: int, vocabulary: int, count: int) -> list[Row]:
 
 
 class Policy(losses.WithoutDropout):
-    """The model. Its reference is itself, for as long as the weights that it started with are swapped in."""
+    """The model. Its reference is itself, with the weights that it started with."""
 
     start: tuple[tuple[Tensor, Tensor], ...] = ()  # each trained weight, and in host memory its first value
 
     def remember_start(self) -> None:
-        trained = (weight for weight in self.weights.values() if weight.requires_grad)
-        self.start = tuple((x, parallel.local(x).detach().to("cpu", copy=True)) for x in trained)
+        trained = [weight for weight in self.weights.values() if weight.requires_grad]
+        self.start = tuple((weight, _on_host(parallel.local(weight).detach())) for weight in trained)
 
-    def swap(self) -> None:
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Without gradients. The current weights wait on the device meanwhile, in the room that those will take."""
         parallel.reshard(self)
-        for weight, other in self.start:
-            held = parallel.local(weight).to("cpu", copy=True)
-            parallel.local(weight).copy_(other)
-            other.copy_(held)
+        with torch.no_grad():
+            current = [parallel.local(weight).clone() for weight, _ in self.start]
+            try:
+                for weight, first in self.start:
+                    parallel.local(weight).copy_(first, non_blocking=True)
+                yield
+            finally:
+                parallel.reshard(self)
+                for (weight, _), value in zip(self.start, current, strict=True):
+                    parallel.local(weight).copy_(value)
+
+
+def _on_host(weight: Tensor) -> Tensor:
+    """A copy. Pinned, it goes back to a GPU without holding up the host."""
+    return torch.empty(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=weight.is_cuda).copy_(weight)
 
 
 def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
@@ -193,13 +207,9 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
 
     optimization.clear_gradients(net, world)
     if args.beta and "reference" not in step.batches[-1].per_target:
-        with torch.no_grad():
-            net.swap()
-            try:
-                for batch in step.batches:
-                    batch.per_target["reference"] = log_probs(batch)
-            finally:
-                net.swap()
+        with net.as_reference():
+            for batch in step.batches:
+                batch.per_target["reference"] = log_probs(batch)
 
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation
@@ -250,12 +260,13 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, task: rollouts.Ta
             for _ in range(args.num_iterations):
                 loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
                 step.recut = None  # from here on, its micro-batches hold the old log-probabilities
-                grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value)
+                grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
                 optimization.set_learning_rate(optimizer, schedule(number))
                 if run.loss_scale.accepts(grad_norm):  # all processes skip an update that is not finite
                     optimizer.step()
 
-        scores |= drift(step, world)
+        if run.logs_step:
+            scores |= drift(step, world)
         scores |= {"sampling_seconds": sampling_seconds, "training_seconds": run.seconds - sampling_seconds}
         run.log_step(loss, grad_norm, sum(len(x.prompt.input_ids) + len(x.ids) for x in completions), scores=scores)
         task.log(run, completions, advantage)

@@ -1,4 +1,7 @@
-"""A CPU that passes for a GPU: plain kernels under torch's CUDA-only operators, so that the same graphs are traced."""
+"""Plain kernels under torch's CUDA-only operators, so that a CPU traces the graphs that a GPU would get.
+
+emulated_gpu.py runs the eager CUDA branches on the same kernels.
+"""
 
 import contextlib
 import os
@@ -10,10 +13,10 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
 
-import losses
 import measure
 import patches
 import planning
+import products
 
 
 def visible(cu_q, cu_k, left, right):
@@ -39,7 +42,12 @@ def _by_head(*tensors):
 
 
 @torch.autocast("cpu", enabled=False)
-def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, seqused_k=None, **options):
+    options = {"window_size_left": -1, "window_size_right": -1} | options
+    if seqused_k is not None:  # only so many of each example's keys count
+        assert seqused_k.dtype == torch.int32 and cu_k[-1] == len(k) and max_k >= cu_k.diff().max()
+        used = torch.cat([start + torch.arange(count) for start, count in zip(cu_k[:-1], seqused_k, strict=True)])
+        k, v, cu_k = k[used], v[used], patches._cumulative(seqused_k)
     seed, (query, key, value) = int(torch.randint(2**31, ())) if dropout else 0, _by_head(q, k, v)
     scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options)
     output = ((scores.softmax(-1) * kept) @ value).transpose(0, 1).to(q.dtype).contiguous()
@@ -88,8 +96,19 @@ def _copy_through_float(targets, sources, non_blocking=False):
 
 def _addmm_in_float32(total, a, b, out_dtype, *, beta=1, alpha=1, out):
     assert total.dtype == out_dtype == torch.float32 and a.dtype == b.dtype != torch.float32
-    assert len(total) % 8 == 0, "the vocabulary is padded for the products"
-    return torch.addmm(total, a.float(), b.float(), out=out)
+    assert len(total) % 8 == 0 or len(total) < 64, "the vocabulary is padded for the products"
+    return torch.addmm(total, a.float(), b.float(), beta=beta, alpha=alpha, out=out)
+
+
+@contextlib.contextmanager
+def cuda_kernels():
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        aten.impl("_flash_attention_forward", _flash_forward, "CPU")
+        aten.impl("_flash_attention_backward", _flash_backward, "CPU")
+        aten.impl("_efficient_attention_forward", _efficient_forward, "CPU")
+        aten.impl("_efficient_attention_backward", _efficient_backward, "CPU")
+        aten.impl("addmm.dtype_out", _addmm_in_float32, "CPU")
+        yield
 
 
 @dataclass
@@ -139,18 +158,14 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
         counters.clear()
         patches._choose_kernel.cache_clear()
         stack.callback(patches._choose_kernel.cache_clear)
-        patch(torch, "compile", lambda function, **options: compile(function, backend=counting, **options))
+        patch(torch, "compile", lambda function, **options: compile(function, **{"backend": counting} | options))
         patch(torch, "_foreach_copy_", _copy_through_float)
         if kernels:
-            aten = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-            aten.impl("_flash_attention_forward", _flash_forward, "CPU")
-            aten.impl("_flash_attention_backward", _flash_backward, "CPU")
-            aten.impl("_efficient_attention_forward", _efficient_forward, "CPU")
-            aten.impl("_efficient_attention_backward", _efficient_backward, "CPU")
-            aten.impl("addmm.dtype_out", _addmm_in_float32, "CPU")
+            stack.enter_context(cuda_kernels())
             patch(flex_attention, "_validate_device", lambda *_: None)
             patch(patches, "_runs_on", lambda name, *_: not old or name in ("efficient", "flex"))
-            patch(losses, "_widens_products", lambda _: True)
+            patch(products, "_widens_products", lambda *_: True)
+            patch(products, "prefers_onednn", lambda: False)
             patch(planning, "_compiles_by_default", lambda _: True)
         if free:
             patch(measure, "free_memory", lambda _: free[int(os.environ.get("RANK", 0))])

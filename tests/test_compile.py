@@ -72,6 +72,7 @@ def compiled_net(model, dtype=torch.float32, token_loss=losses.cross_entropy, at
 
 def loss_of(net, batcher, pairs):
     step = batcher([tiny.row(pairs)])
+    net.step_weights.begin_step()
     with batcher.world.autocast():
         loss = sum(net(batch) for batch in step.batches) / step.targets
     loss.backward()
@@ -237,7 +238,7 @@ def test_no_private_name_of_torch_or_transformers_can_stop_a_run(flags, tmp_path
     process = jobs.start(tmp_path / "log", run_without_private_names, *flags, "--output_dir", tmp_path / "renamed")
     process.join(300)
     said = (tmp_path / "log").read_text()
-    assert process.exitcode == 0 and said.count("this version lacks") == 11, said
+    assert process.exitcode == 0 and said.count("this version lacks") == 12, said
     jobs.assert_same_run(tmp_path / "renamed", tmp_path / "known", 2e-2)
 
 

@@ -180,12 +180,13 @@ GROUPS = {
     "launcher packtrain bench_train bench_loss bench_data bench_diffusion bench_dpo bench_generate train_grpo",
     "benchmarks' helpers": "bench",
     "diffusion": "diffusion denoiser objectives sampler diffusion_evaluation masking unmasking",
-    "training": "runs run_folder planning speedups fused optimization evaluation measure progress "
+    "training": "runs run_folder planning speedups optimization evaluation measure progress "
     "preference rollouts packing_check",
-    "inference": "decoding sampling rewarding metrics outputs terminal",
+    "inference": "decoding sampling cpu_weights rewarding metrics outputs terminal",
     "data, model": "inputs records shapes chat_formats token_files templates tokenizing tokenize_records "
     "prompts sources cache packing packed_folder vocabulary models lora losses batches packing_check",
-    "distributed": "parallel model_parallel checkpoint nets compiling families quantization",
+    "distributed": "parallel model_parallel checkpoint nets compiling families quantization "
+    "products projections fused token_rows",
     "flags": "arguments data_arguments diffusion_arguments",
     "cli": "cli peers disk",
     "patches": "patches",

@@ -46,8 +46,8 @@ def host(monkeypatch):
         shapes.append(tuple(x.shape))
         return x.detach().numpy().copy()
 
-    hooks = torch.autograd.graph.saved_tensors_hooks
-    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", lambda pin_memory: hooks(to_host, torch.tensor))
+    monkeypatch.setattr(speedups, "_offload", to_host)
+    monkeypatch.setattr(speedups, "_fetch", torch.tensor)
     return shapes
 
 

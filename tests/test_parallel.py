@@ -88,6 +88,10 @@ def done(tmp_path_factory, chats):
     plans[4]["relay"] = {"flags": flags("llama", "relay", "--save_steps", 1, *TENSOR), "stop": 3}
     for precision in ("bf16", "fp16"):
         plans[2][precision] = flags("llama", precision, "--precision", precision)
+    unrounded = ["--precision", "bf16", "--max_steps", 1, "--share_prefixes", "false"]
+    jobs.run(*flags("llama", "unrounded alone", *unrounded))
+    for name, layout in [("unrounded shards", []), ("unrounded stages", PIPELINE)]:
+        plans[2][name] = flags("llama", name, *unrounded, *layout)
     plans[2]["bf16 lora"] = flags("llama", "bf16 lora", *LORA, "--precision", "bf16", *PIPELINE)
     for precision in ("bf16", "fp16"):  # on a pretended GPU, whose copies change a NaN's bits
         for name, sharding in [(f"{precision} 4 bits", "full"), (f"{precision} 4 bits whole", "none")]:
@@ -146,6 +150,13 @@ def test_half_precision_stays_close_when_sharded(done, name, plain):
     folder, errors = done
     assert errors[name] is None
     jobs.assert_same_run(folder / name, folder / plain, tolerance=5e-2)
+
+
+@pytest.mark.parametrize("name", ["unrounded shards", "unrounded stages"])
+def test_a_layout_rounds_nothing_to_bf16_that_one_process_keeps(done, name):
+    """The embeddings, the norms and the hidden states between layers stay in float32."""
+    (split,), (alone,) = (jobs.records(done[0] / run) for run in (name, "unrounded alone"))
+    assert split["loss"] == pytest.approx(alone["loss"], rel=5e-6)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

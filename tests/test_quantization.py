@@ -132,12 +132,12 @@ def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
         torch.manual_seed(0)
         ours, _ = placed(tiny.save(tmp_path, "mixtral", num_hidden_layers=3), torch.bfloat16, load_in_4bit=True)
         with card.pretending(backend=lambda graph, inputs: graph) as gpu:
-            net, batcher = fast(ours, parallel.World(dtype=torch.bfloat16))
             args = train.Args(model="-", dry_run=True, gradient_checkpointing=True)
+            net, batcher = fast(ours, parallel.World(dtype=torch.bfloat16), args=args)
             net.compiler.enable() if compiled else None
-            speedups.wrap_layers(net, args, batcher.world)
             with batcher.world.autocast():
                 net(batcher([tiny.row(tiny.examples())]).batches[0]).backward()
+        assert not any(x.dim() == 3 for x in parallel.layers(ours).buffers())
         results.append(tiny.gradient(net))
     assert tiny.error(*results) < 1e-2 and not net.compiler.failed and not gpu.report()["breaks"]
     assert len(gpu.layers) == 2 and all(

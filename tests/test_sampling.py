@@ -6,6 +6,7 @@ import os
 import weakref
 from unittest import mock
 
+import card
 import jobs
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from gpu_report import FALLBACK
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_decoding import lively
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import evaluation
 import models
@@ -241,79 +241,28 @@ def as_rank(flags, env):
         jobs.run(*flags[0], "--pipeline_parallel", 2, "--overwrite_output_dir")
 
 
-# ---------------------------------------------------------------- CUDA's path, with stand-ins on a CPU
-
-
-def flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, scale, seqused_k):
-    assert cu_q.dtype == cu_k.dtype == seqused_k.dtype == torch.int32 and not causal
-    assert (cu_q.diff().max(), cu_k.diff().max(), cu_q[-1], cu_k[-1]) == (max_q, max_k, len(q), len(k))
-    spans = zip(q.split(cu_q.diff().tolist()), cu_k[:-1], seqused_k, strict=True)
-    weights = [((x[:, 0] @ k[at : at + n, 0].T * scale).softmax(-1), v[at : at + n, 0]) for x, at, n in spans]
-    return [torch.cat([weight @ values for weight, values in weights])[:, None]]
-
-
-def traced(step):
-    """Like a CUDA graph, a trace keeps the tensors and numbers that it saw, and fails if a value is read."""
-    return make_fx(step)()
-
-
-@pytest.fixture
-def as_on_cuda(monkeypatch, own_way):
-    monkeypatch.setattr(sampling, "_GRAPHS_ON", "cpu")
-    monkeypatch.setattr(sampling, "_capture", traced)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_replayed_step_gives_the_same_replies(family, as_on_cuda, capsys):
-    model = lively(family)
-    assert_as_stock(sample(model, PROMPTS, 20, SEEDS, Options(ENDS, temperature=1.0, batch_size=2)), model, 20)
-    assert "note" not in capsys.readouterr().err
-
-
-def test_a_step_that_can_not_be_replayed_runs_as_it_is(as_on_cuda, capsys):
-    model = lively()
-    model.lm_head.register_forward_hook(lambda _, __, logits: logits + 0 * logits.max().item())
-    assert_as_stock(sample(model, PROMPTS, 20, SEEDS, Options(ENDS, temperature=1.0, batch_size=2)), model, 20)
-    notes = capsys.readouterr().err
-    assert notes.count("can't be replayed") == 1 and FALLBACK.search(notes)
-
-
-def test_a_stop_is_found_however_late_the_host_looks(as_on_cuda):
-    whole = plain(MODEL, PROMPTS[0], 24, ends=())[0]
-    for length in (1, 5, 16, 17, 24):
-        [reply] = sample(MODEL, PROMPTS[:1], 24, SEEDS[:1], Options(stop=lambda _, ids, n=length: len(ids) >= n))
-        assert (reply.ids, reply.finish_reason) == (whole[:length], "stop")
-
-
-def test_flash_attention_is_used_only_if_it_passes_its_trial(as_on_cuda, monkeypatch, capsys):
-    model = lively()
-    with torch.autocast("cpu"):  # a CPU has no such kernel
-        sample(model, PROMPTS, 2, SEEDS, Options())
-    notes = capsys.readouterr().err
-    assert "without flash attention" in notes and FALLBACK.search(notes) and not sampling._KNOWN[model].flash
-    calls, model = [], lively()
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda *x, **y: calls.append(1) or flash(*x, **y))
-    with torch.autocast("cpu"):
-        sample(model, PROMPTS, 2, SEEDS, Options())
-    calls.clear()
-    assert_as_stock(sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0)), model)
-    assert calls
+# ---------------------------------------------------------------- compiled; test_emulated_gpu.py has the rest for CUDA
 
 
 @pytest.mark.slow
-def test_compiled_layers_share_one_graph(as_on_cuda, monkeypatch, capsys):
-    graphs, stock, model = [], torch.compile, lively()
+def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
+    monkeypatch.setattr(sampling, "_keeps_shapes", lambda device: True)
+    model = lively()
+    with card.pretending(kernels=False) as gpu:
+        for _ in range(2):
+            replies = sample(model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=4, compile=True))
+            assert_as_stock(replies, model, 5)
+    assert len(gpu.graphs) == 2 and not gpu.report()["breaks"]  # the layers, and the draws
+    assert "note" not in capsys.readouterr().err
 
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda function: stock(function, backend=backend, fullgraph=True))
-    monkeypatch.setattr(sampling, "_capture", lambda step: step)
-    for _ in range(2):
-        replies = sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0, batch_size=3, compile=True))
-        assert_as_stock(replies, model)
-    assert len(graphs) == 2 and "failed" not in capsys.readouterr().err  # the layers, and the draws
+@pytest.mark.slow
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
+    model = lively("gemma2")
+    with card.pretending(), torch.compiler.set_stance(stance):
+        replies = sample(model, PROMPTS[:1], 2, SEEDS[:1], Options(ENDS, temperature=1.0, attention="flex"))
+    assert_as_stock(replies, model, 2, prompts=PROMPTS[:1])
 
 
 @pytest.mark.gpu
