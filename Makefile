@@ -3,6 +3,8 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
 WORKERS ?= 2
+# transformers 4.57, in which tests/test_transformers_4.py opens saved models. It borrows torch from the environment.
+VERSION_4 = $(dir $(BIN))transformers-4
 PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo quick test oldest gpu lint
@@ -17,10 +19,10 @@ demo: .venv/.core
 	@echo "After:"
 	$(BIN)/python generate.py --model runs/demo $(ASK)
 
-quick: .venv/.dev
+quick: .venv/.dev $(VERSION_4)/.installed
 	$(PYTEST) -m "not slow"
 
-test: .venv/.dev
+test: .venv/.dev $(VERSION_4)/.installed
 	$(PYTEST)
 
 # The suite on the oldest versions that pyproject.toml accepts, in an environment of its own.
@@ -49,4 +51,9 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.core
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(VERSION_4)/.installed: Makefile | .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@

@@ -25,6 +25,7 @@ import checkpoint
 import cli
 import families
 import lora
+import older_transformers
 import parallel
 import quantization
 import vocabulary
@@ -525,19 +526,33 @@ def describe(model: Model, folder: Path) -> None:
         safetensors.torch.save_file({key: x.clone() for key, x in carried.items()}, folder / _CARRIED)
 
 
-def _write_configs(model: Model, folder: Path) -> None:
+def _write_configs(model: Model, folder: Path, is_result: bool = False) -> None:
     if lora.is_adapter(model):
         model.peft_config["default"].save_pretrained(folder)
     elif not type(model).__module__.startswith("transformers."):
         transformers.dynamic_module_utils.custom_object_save(model, folder, model.config)  # remote code goes along
-    # Beside an adapter, a config.json would make from_pretrained look for whole weights.
-    model.config.to_json_file(folder / (vocabulary.BASE_CONFIG if lora.is_adapter(model) else "config.json"))
+    if lora.is_adapter(model):  # beside it, a config.json would make from_pretrained look for whole weights
+        model.config.to_json_file(folder / vocabulary.BASE_CONFIG)
+    else:
+        _write_model_config(model, folder, is_result)
     for name, content in getattr(model, "base_files", {}).items():
         (folder / name).write_bytes(content)
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
         generation._from_model_config = False  # or its stop tokens would give way to the config's
         generation.to_json_file(folder / "generation_config.json")
+
+
+def _write_model_config(model: PreTrainedModel, folder: Path, is_result: bool) -> None:
+    """config.json, for transformers 4.57 too."""
+    tied = None
+    head = model.get_output_embeddings()
+    if is_result and head is not None:  # while it trains, a rank may hold only one of the two
+        tied = head.weight is model.get_input_embeddings().weight
+    with _silenced():
+        lost = older_transformers.write_config(model.config, folder / "config.json", tied)
+    if lost and is_result:
+        cli.notice(f"serve this model with transformers 5: version 4 would not follow {' or '.join(lost)}.")
 
 
 def export(
@@ -555,7 +570,7 @@ def export(
     else:
         model = _save_whole(model, folder, dtype)
     model.base_files = vocabulary.base_files(args)
-    _write_configs(model, folder)
+    _write_configs(model, folder, is_result=True)
 
 
 def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -576,6 +591,7 @@ def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedMod
     generation = getattr(model, "generation_config", None)
     if generation is not None:
         model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
+    older_transformers.arrange_weights(model)
     with _silenced():
         model.save_pretrained(folder)
     model.generation_config, model.config.dtype = generation, dtype

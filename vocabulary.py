@@ -251,6 +251,9 @@ def load_config(args: ModelArguments) -> PreTrainedConfig:
         else:
             hint = cli.nearest(key, config.to_dict() | text.to_dict())
             raise cli.UserError(f"--config_overrides: {config.model_type} has no {key}.{hint}")
+    # Some types keep this beside rope_parameters too, and transformers 5.17 lets that copy undo an override.
+    if "partial_rotary_factor" in of_text and "partial_rotary_factor" in (of_text.get("rope_parameters") or {}):
+        of_text["partial_rotary_factor"] = of_text["rope_parameters"]["partial_rotary_factor"]
     with loading("the config with --config_overrides"):
         changed = type(config).from_dict(values)  # built anew, so that derived values follow
     changed.name_or_path = config.name_or_path

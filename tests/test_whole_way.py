@@ -13,6 +13,7 @@ import transformers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import models
+import older_transformers
 import runs
 import sampling
 import train
@@ -104,6 +105,7 @@ def save(folder, family):
     model = auto_class(family).from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
+    older_transformers.arrange_weights(model)  # as the published models have them
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     if "text_config" in FAMILIES[family]:

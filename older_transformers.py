@@ -1,0 +1,218 @@
+"""Saving a model so that transformers 4.57 computes the same with it as transformers 5.
+
+Version 5 renamed some settings, RoPE's above all, and a few weights. Version 4.57 passes over a name that it does not
+know and takes a default or a random value, so it computes something else without an error. Version 5 still reads the
+old names, so one folder can serve both. The old names are derived anew at every save, and never kept from the base.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+_Settings = dict[str, Any]
+
+_NEOX = ("gpt_neox", "gpt_neox_japanese")
+_PHI3 = ("phi3", "phi4_multimodal")
+# In 4.57 these refuse a scaling that names its kind as "rope_type", and not as "type".
+_SCALING_BY_TYPE = (*_PHI3, "chameleon", "fuyu", "olmo", "olmo2")
+# For the types with a RoPE for each kind of layer: the old names of the bases of full and of sliding attention.
+_BASES_BY_LAYER = {
+    "gemma3_text": ("rope_theta", "rope_local_base_freq"),
+    "gemma3n_text": ("rope_theta", "rope_local_base_freq"),
+    "modernbert": ("global_rope_theta", "local_rope_theta"),
+    "modernbert-decoder": ("global_rope_theta", "local_rope_theta"),
+    "olmo3": ("rope_theta", "rope_theta"),
+}
+_COUNTS_NUM_EXPERTS = ("qwen3_moe", "qwen3_vl_moe_text")
+# For the hybrids: the key that lists their layers, and the old names of the kinds in it.
+_LAYER_KINDS = {
+    "granitemoehybrid": ("layer_types", {"linear_attention": "mamba", "full_attention": "attention"}),
+    "zamba": ("layers_block_type", {"linear_attention": "mamba"}),
+    "zamba2": ("layers_block_type", {"linear_attention": "mamba"}),
+}
+# In 4.57 these types have their vision tower's weights one level deeper, under "vision_model".
+_DEEPER_TOWERS = (
+    "aya_vision", "cohere2_vision", "deepseek_vl", "deepseek_vl_hybrid", "gemma3", "lfm2_vl", "llava", "llava_next",
+    "llava_next_video", "llava_onevision", "paligemma", "vipllava",
+)  # fmt: skip
+_TOWER_CLASSES = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
+
+
+# ---------------------------------------------------------------- weights
+
+
+def arrange_weights(model: PreTrainedModel) -> None:
+    """Lay the weights out as 4.57 has them, for save_pretrained. The model may be unfit to run afterwards."""
+    if model.config.model_type == "qwen3_vl_moe":
+        _transpose_experts(model)
+    if model.config.model_type in _DEEPER_TOWERS:
+        _deepen_towers(model)
+
+
+def _deepen_towers(model: PreTrainedModel) -> None:
+    """save_pretrained puts this level back only if the model was opened from files that had it, as no checkpoint is."""
+    for path, module in list(model.named_modules()):
+        if type(module).__name__ in _TOWER_CLASSES and not hasattr(module, "vision_model"):
+            model.set_submodule(path, nn.ModuleDict({"vision_model": module}))
+
+
+def _transpose_experts(model: PreTrainedModel) -> None:
+    """Version 5 transposes these as it reads them, and not back. It gives them their parameters' shape as it saves."""
+    names = ("experts.gate_up_proj", "experts.down_proj")
+    experts = [weight for name, weight in model.named_parameters() if name.endswith(names)]
+    if any(weight.shape[1] == weight.shape[2] for weight in experts):
+        return  # version 5 tells the two layouts apart by their shapes, so it would misread a square one
+    for weight in experts:
+        weight.data = weight.data.transpose(1, 2).contiguous()
+
+
+# ---------------------------------------------------------------- the config
+
+
+def write_config(config: PreTrainedConfig, path: Path, tied: bool | None = None) -> list[str]:
+    """Write the config for both versions. Returns the settings that 4.57 will nevertheless not follow.
+
+    `tied` says whether the saved weights have one matrix for the embeddings and the head, if that is known.
+    """
+    settings = json.loads(config.to_json_string())
+    lost = _add_old_names(config, settings)
+
+    # Version 5 looks to a multimodal wrapper for whether to tie, and 4.57 to its language model.
+    text = settings.get("text_config")
+    if text and tied is not None and text.get("tie_word_embeddings", False) != tied:
+        text["tie_word_embeddings"] = tied
+
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return lost
+
+
+def _add_old_names(config: PreTrainedConfig, settings: _Settings) -> list[str]:
+    """Change `settings`, the config as JSON, and those of the configs inside it. Returns what has no old name."""
+    lost = []
+    for name, part in vars(config).items():
+        if isinstance(part, PreTrainedConfig) and name in settings:
+            lost += _add_old_names(part, settings[name])
+
+    settings |= _old_architecture(config, settings)
+    old_rope = _old_rope(config, settings)
+    if not old_rope:
+        return lost
+    if not _changes_nothing(config, settings, old_rope):
+        return [*lost, "its RoPE settings"]
+    settings |= old_rope
+    return lost + _rope_without_old_names(config.model_type, settings)
+
+
+def _old_architecture(config: PreTrainedConfig, settings: _Settings) -> _Settings:
+    """All but RoPE that 4.57 needs in another form."""
+    old: _Settings = {}
+    if config.model_type in _COUNTS_NUM_EXPERTS:
+        old["num_experts"] = config.num_experts
+    if config.model_type in _LAYER_KINDS:
+        key, old_kinds = _LAYER_KINDS[config.model_type]
+        old[key] = [old_kinds.get(kind, kind) for kind in settings[key]]
+    if config.model_type == "mamba2":
+        old["time_step_limit"] = list(config.time_step_limit)  # version 5 writes infinity as an object
+    return old
+
+
+# ---------------------------------------------------------------- RoPE
+
+
+def _old_rope(config: PreTrainedConfig, settings: _Settings) -> _Settings:
+    """The keys in which 4.57 has what `rope_parameters` says."""
+    if settings.get("text_config"):  # a wrapper may have a copy of its language model's, which nothing uses
+        return {}
+    rope = settings.get("rope_parameters") or {}
+    if config.model_type in _BASES_BY_LAYER:
+        full_name, sliding_name = _BASES_BY_LAYER[config.model_type]
+        old = {sliding_name: rope["sliding_attention"]["rope_theta"]}
+        old[full_name] = rope["full_attention"]["rope_theta"]
+        old["rope_scaling"] = _old_scaling(config, rope["full_attention"])
+        return old
+    if "rope_theta" not in rope:  # it has no RoPE, or it has one for each kind of layer and is newer than 4.57
+        return {}
+
+    old = {"rope_theta": rope["rope_theta"]}
+    if "partial_rotary_factor" in rope:
+        old["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if config.model_type in _NEOX:
+        # 4.57 saves the usual names beside these, and prefers them when it reads. So any that are there must follow.
+        old = {name: value for name, value in old.items() if name in settings}
+        old["rotary_emb_base"] = rope["rope_theta"]
+        old["rotary_pct"] = rope["partial_rotary_factor"]
+    if config.model_type in _PHI3 and rope["partial_rotary_factor"] == 1 and "partial_rotary_factor" not in settings:
+        del old["partial_rotary_factor"]  # it is the default, and version 5 would keep it as one more attribute
+    old["rope_scaling"] = _old_scaling(config, rope)  # even if None: some types are scaled by default
+    return old
+
+
+def _old_scaling(config: PreTrainedConfig, rope: _Settings) -> _Settings | None:
+    """Version 5 takes this in place of `rope_parameters`, so it holds all that has no key of its own."""
+    scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    kind = scaling.get("rope_type", "default")
+    is_plain = kind in ("default", getattr(config, "default_rope_type", "default"))
+    if is_plain and scaling.keys() <= {"rope_type"}:
+        return None
+    if config.model_type in _SCALING_BY_TYPE:
+        scaling["type"] = scaling.pop("rope_type")
+    if config.model_type in _PHI3:
+        scaling.pop("original_max_position_embeddings", None)  # it is beside the scaling, and refused inside it
+    return scaling
+
+
+def _changes_nothing(config: PreTrainedConfig, settings: _Settings, old: _Settings) -> bool:
+    """Whether the transformers at hand reads the same config with the old keys as without them."""
+    readings = []
+    for candidate in (settings, settings | old):
+        try:
+            reading = type(config).from_dict(_with_floats(candidate)).to_dict()
+        except Exception:  # a model's own code can fail in any way
+            return False
+        for name in old:  # some types keep a copy of one as an attribute, which no model of version 5 prefers
+            reading.pop(name, None)
+        if config.model_type in _SCALING_BY_TYPE:
+            reading["rope_parameters"].pop("type", None)
+        readings.append(reading)
+    return readings[0] == readings[1]
+
+
+def _with_floats(settings: _Settings) -> _Settings:
+    """A copy in which the objects that stand for infinity are floats again."""
+
+    def decode(value: _Settings) -> _Settings | float:
+        return float(value["__float__"]) if "__float__" in value else value
+
+    return json.loads(json.dumps(settings), object_hook=decode)
+
+
+def _rope_without_old_names(model_type: str, settings: _Settings) -> list[str]:
+    """What version 5 can say about RoPE and 4.57 can't."""
+    rope = settings["rope_parameters"]
+    lost = []
+    if model_type in _BASES_BY_LAYER:
+        full, sliding = rope["full_attention"], rope["sliding_attention"]
+        if sliding["rope_type"] != "default" and not model_type.startswith("modernbert"):
+            lost.append("the RoPE scaling of its sliding layers")
+        if model_type == "olmo3" and sliding["rope_theta"] != full["rope_theta"]:
+            lost.append("the RoPE base of its sliding layers")
+        rope = full
+    if model_type in ("bamba", "nemotron") and rope["rope_type"] != "default":
+        lost.append("its RoPE scaling")
+    if model_type == "bamba" and (rope["rope_theta"], rope.get("partial_rotary_factor")) != (10_000, 0.5):
+        lost.append("its RoPE frequencies")
+    if rope.get("rope_type") == "longrope" and not _longrope_agrees(rope, settings):
+        lost.append("its longrope settings")
+    return lost
+
+
+def _longrope_agrees(rope: _Settings, settings: _Settings) -> bool:
+    """4.57 looks for the original length only beside the scaling. If it is there, it also decides the factor."""
+    limit = settings.get("max_position_embeddings")
+    original = settings.get("original_max_position_embeddings")
+    if not (limit and original):
+        return rope.get("original_max_position_embeddings", limit) == limit
+    return "attention_factor" in rope or rope.get("factor") in (None, limit / original)
