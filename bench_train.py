@@ -28,6 +28,7 @@ import measure
 import models
 import parallel
 import patches
+import products
 import sources
 import train
 import train_distill
@@ -242,9 +243,12 @@ def _arithmetic(job: _Job, shared: bool) -> int:
 
 
 def _matrix_rate(world: parallel.World) -> float:
+    """FLOP/s of a large product, on the device's fastest library."""
     size = 2048 if world.device.type == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, device=world.device, dtype=world.dtype)
-    return 2 * size**3 / statistics.median(bench.timed(lambda: torch.mm(a, b, out=product))[1] for _ in range(21))
+    with products.at_full_rate(world.device):
+        seconds = [bench.timed(lambda: torch.mm(a, b, out=product))[1] for _ in range(21)]
+    return 2 * size**3 / statistics.median(seconds)
 
 
 def _job(args: Args, shape: Shape, world: parallel.World, folder: Path) -> _Job:

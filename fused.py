@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from compiling import mix_in
 from families import has_llama_forward
-from projections import Joined
+from projections import Joined, add_weight_gradients, is_plain
 
 __all__ = ["fuse"]
 
@@ -53,13 +53,16 @@ class _Norm(nn.Module):
 
 class _MLP(Joined):
     inputs = ("gate_proj", "up_proj")
-    down_proj: nn.Module
+    down_proj: nn.Linear
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.project(x)
-        if not _in_place(x):
+        if not (_in_place(x) and torch.is_grad_enabled()):
             return self.down_proj(F.silu(gate) * up)
-        return self.down_proj(_SwiGLU.apply(gate, up))
+        down = self.down_proj  # it may have an adapter, or be split over processes
+        if is_plain(down) and down.bias is None and type(down.weight) is nn.Parameter and gate.dtype == torch.float32:
+            return _GatedDown.apply(gate, up, down.weight)
+        return down(_SwiGLU.apply(gate, up))
 
 
 class _Attention(Joined):
@@ -112,6 +115,7 @@ def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
 
 class _Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
+    weight: Tensor
 
 
 class _Rotary(torch.autograd.Function):
@@ -155,6 +159,30 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        d_gate = gradient * up
-        torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
-        return d_gate, F.silu(gate).mul_(gradient)
+        return _swiglu_gradients(gradient.clone(), gate, up, F.silu(gate))
+
+
+class _GatedDown(torch.autograd.Function):
+    """down(silu(gate) * up), keeping two of the four (T, intermediate) tensors that autograd would."""
+
+    @staticmethod
+    def forward(ctx: _Context, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.weight = weight  # the parameter itself: a checkpoint would hand back a copy, which has no .grad
+        return F.linear(F.silu(gate).mul_(up), weight)
+
+    @staticmethod
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up = ctx.saved_tensors
+        active = F.silu(gate)
+        d_weight = None
+        if ctx.weight.requires_grad:
+            (d_weight,) = add_weight_gradients([ctx.weight], gradient, active * up)
+        return *_swiglu_gradients(gradient @ ctx.weight, gate, up, active), d_weight
+
+
+def _swiglu_gradients(gradient: Tensor, gate: Tensor, up: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+    """Of gate and up. They overwrite `gradient`, and `active`, which is silu(gate)."""
+    d_up = active.mul_(gradient)
+    d_gate = torch.ops.aten.silu_backward.grad_input(gradient.mul_(up), gate, grad_input=gradient)
+    return d_gate, d_up

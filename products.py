@@ -6,7 +6,6 @@ same wheel and uses all of it. The choice follows the CPU and the shapes, never 
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -84,7 +83,8 @@ def _routed_to_onednn() -> Iterator[None]:
 
     def product(stock: Callable[..., Tensor], keys: object, *operands: Tensor, **options: object) -> Tensor:
         a, b = operands[-2:]
-        if a.dtype != torch.float32 or a.numel() * math.prod(b.shape[-1:]) < _SMALLEST:
+        columns = b.shape[-1] if b.dim() else 0
+        if a.dtype != torch.float32 or columns <= 2 or a.numel() * columns < _SMALLEST:
             return stock(keys, *operands, **options)
         setting.fp32_precision = "bf16"
         try:

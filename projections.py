@@ -96,6 +96,26 @@ def add_scaled_gradient(weight: Tensor, gradient: Tensor, scale: Tensor) -> Tens
     return None
 
 
+def add_weight_gradients(weights: Sequence[Tensor], gradient: Tensor, x: Tensor) -> list[Tensor | None]:
+    """In the backward pass of linear layers with input x (..., inputs) and a gradient (..., all outputs).
+
+    Each weight's product adds to its .grad, or else is returned for autograd to add.
+    """
+    x = x.reshape(-1, x.shape[-1])
+    parts = gradient.reshape(-1, gradient.shape[-1]).split([len(weight) for weight in weights], 1)
+    returned: list[Tensor | None] = []
+    for weight, part in zip(weights, parts, strict=True):
+        if not (_is_trained(weight) and is_plain_backward()):
+            returned.append(part.T @ x)
+            continue
+        is_first = weight.grad is None
+        if weight.grad is None:
+            weight.grad = torch.empty_like(weight)
+        add_product(weight.grad, part.T, x, overwrite=is_first)
+        returned.append(None)
+    return returned
+
+
 class _RowGradients(nn.Embedding):
     """An embedding whose backward pass adds to the rows that were read, and makes no table of zeros."""
 
@@ -215,23 +235,7 @@ class _Product(torch.autograd.Function):
         d_bias = gradient.reshape(-1, len(joined)).sum(0) if ctx.needs_input_grad[2] else None
         if not ctx.weights:
             return _compiled_backward(gradient, x, joined), None, d_bias
-        if is_plain_backward():
-            _add_gradients(ctx.weights, gradient, x)
-            return gradient @ joined, None, d_bias, *(None for _ in ctx.weights)
-        # torch.autograd.grad() wants the gradients back, and .grad left alone.
-        d_joined = gradient.reshape(-1, len(joined)).T @ x.reshape(-1, x.shape[-1])
-        return gradient @ joined, None, d_bias, *d_joined.split([len(weight) for weight in ctx.weights])
-
-
-def _add_gradients(weights: Sequence[Tensor], gradient: Tensor, x: Tensor) -> None:
-    """gradient is (..., all outputs), and x is (..., inputs)."""
-    x = x.reshape(-1, x.shape[-1])
-    parts = gradient.reshape(-1, gradient.shape[-1]).split([len(weight) for weight in weights], 1)
-    for weight, part in zip(weights, parts, strict=True):
-        is_first = weight.grad is None
-        if weight.grad is None:
-            weight.grad = torch.empty_like(weight)
-        add_product(weight.grad, part.T, x, overwrite=is_first)
+        return gradient @ joined, None, d_bias, *add_weight_gradients(ctx.weights, gradient, x)
 
 
 # It writes to .grad, which no graph reads. Its result is what keeps it in the graph.
@@ -240,7 +244,7 @@ def _compiled_backward(gradient: Tensor, x: Tensor, joined: Tensor) -> Tensor:
     if not is_plain_backward():
         raise RuntimeError("Compiled layers add their gradients to .grad. For torch.autograd.grad: --compile false.")
     layers = _BY_ADDRESS[joined.data_ptr()].layers()
-    _add_gradients([layer.weight for layer in layers], gradient, x)
+    add_weight_gradients([layer.weight for layer in layers], gradient, x)
     return gradient @ joined
 
 

@@ -124,7 +124,7 @@ def test_fused_layers_keep_less_for_the_backward_pass(family):
     model = tiny.model(family)
     stock = kept(model)
     fused.fuse(model)
-    assert kept(model) < 0.75 * stock
+    assert kept(model) < 0.6 * stock
 
 
 @pytest.mark.parametrize("family", ["phi", "gemma2", "cohere", "roberta"])

@@ -127,10 +127,10 @@ def test_the_plan_says_when_bf16_would_be_faster(has_bf16, flags, says, model_di
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "phi3", "mixtral"])
-@pytest.mark.parametrize(("slots", "packs"), [(1, True), (7, True), (1, False), (3, False), (7, False)])
+@pytest.mark.parametrize(("slots", "packs"), [(1, True), (2, True), (7, True), (1, False), (7, False)])
 def test_replies_are_stock_codes_with_the_weights_packed_or_in_place(family, slots, packs, monkeypatch):
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
-    monkeypatch.setattr(cpu_weights, "_STEPS_TO_PACK", 0 if packs else 1000)
+    monkeypatch.setattr(cpu_weights, "_STEPS_TO_COPY", 0 if packs else 1000)
     model, kinds = lively(family), set()
     before = [(type(module), set(vars(module))) for module in parallel.layers(model).modules()]
 
@@ -138,17 +138,21 @@ def test_replies_are_stock_codes_with_the_weights_packed_or_in_place(family, slo
         kinds.update(type(module.projection).__name__ for module in model.modules() if "projection" in vars(module))
 
     replies = sample(model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=slots, on_reply=look))
-    assert kinds and (packs or "_Packed" not in kinds)
+    assert kinds and (packs or slots == 1 or kinds == {"_Transposed"})
     assert [(type(module), set(vars(module))) for module in parallel.layers(model).modules()] == before
     assert_as_stock(replies, model, 5)
 
 
-def test_weights_are_not_packed_without_room_or_without_the_operators(monkeypatch):
+def test_weights_are_not_copied_without_room_or_packed_without_the_operators(monkeypatch):
+    def kinds():
+        with cpu_weights.for_few_rows(model, rows=8, steps=100):
+            block = model.model.layers[0].mlp
+            return [type(getattr(x, "projection", None)).__name__ for x in (block, block.up_proj, block.down_proj)]
+
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
-    model = lively()
-    assert cpu_weights._can_pack(model) == products.cpu_has("avx2")
-    with monkeypatch.context() as patch:
-        patch.setattr(cpu_weights.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**5}))
-        assert not cpu_weights._can_pack(model)
+    model, fastest = lively().requires_grad_(False), "_OneDnn" if products.cpu_has("avx2") else "_Transposed"
+    assert kinds() == [fastest, "NoneType", fastest]
     monkeypatch.setattr(cpu_weights, "onednn_operators", lambda: None)
-    assert not cpu_weights._can_pack(model)
+    assert kinds() == ["_Transposed", "NoneType", "_Transposed"]
+    monkeypatch.setattr(cpu_weights.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**5}))
+    assert kinds() == ["NoneType", "_Transposed", "_Transposed"]
