@@ -4,6 +4,7 @@ python bench.py diffusion                                 # RoBERTa-base, every 
 python bench.py diffusion --cases masked --batch_size 8
 """
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -44,6 +45,7 @@ from transformers import PreTrainedModel
 import losses
 import masking
 import parallel
+import products
 import speedups
 import vocabulary
 from arguments import RunArguments
@@ -133,13 +135,19 @@ def _report(case: str, times: np.ndarray, remark: str = "") -> None:
     cli.say(f"{case}: dense {dense:.2f} s, packtrain {ours:.2f} s, {dense / ours:.2f}x{remark}")
 
 
+def _products_of(side: int) -> contextlib.AbstractContextManager[None]:
+    """Side 0 is the dense one, on torch as it is. Side 1 gets the library that our scripts do."""
+    return products.at_full_rate(parallel.pick_device()) if side else contextlib.nullcontext()
+
+
 def _train(optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Tensor], repeats: int) -> np.ndarray:
     """Each side steps in turn. Returns (3, turns, sides): the losses, and the seconds without and with the update."""
     found = np.zeros((3, repeats + 1, 2))
     for turn, side in np.ndindex(repeats + 1, 2):
-        started, loss = clock(), loss_of(turn, side)
-        loss.backward()
-        passes = clock() - started
+        with _products_of(side):
+            started, loss = clock(), loss_of(turn, side)
+            loss.backward()
+            passes = clock() - started
         optimizers[side].step()
         optimizers[side].zero_grad()
         found[:, turn, side] = loss.item(), passes, clock() - started
@@ -219,7 +227,10 @@ def _compare(args: Args, world: parallel.World) -> None:
                 partial(dense.sample, temperature),
                 partial(denoise, sampler, equal, _SAMPLING_STEPS, temperature, _TOP_P),
             ]
-            times = np.array([[timed(side)[1] for side in sides] for _ in range(args.repeats + 1)])
+            times = np.zeros((args.repeats + 1, 2))
+            for turn, side in np.ndindex(*times.shape):
+                with _products_of(side):
+                    times[turn, side] = timed(sides[side])[1]
             _report(f"sample, {_SAMPLING_STEPS} steps, {name}", times)
     for case, examples in (("equal", equal), ("uneven", uneven)):
         if not cases or case in cases:

@@ -142,6 +142,7 @@ import metrics
 import models
 import outputs
 import parallel
+import products
 import rewarding
 import sampler
 import templates
@@ -238,14 +239,15 @@ class Generator:
         order = sorted(range(len(jobs)), key=lambda row: -len(jobs[row][0].input_ids))
         for start in range(0, len(order), args.batch_size):
             rows = order[start : start + args.batch_size]
-            batch = self.complete(
-                [jobs[row][0] for row in rows],
-                steps or 1,  # there is none with --confidence_threshold
-                seeds=[(args.seed << 32) + (jobs[row][2] << 24) + jobs[row][1] for row in rows],
-                max_new_tokens=args.max_new_tokens,
-                batch_size=args.batch_size,
-                watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
-            )
+            with products.at_full_rate(parallel.pick_device()):
+                batch = self.complete(
+                    [jobs[row][0] for row in rows],
+                    steps or 1,  # there is none with --confidence_threshold
+                    seeds=[(args.seed << 32) + (jobs[row][2] << 24) + jobs[row][1] for row in rows],
+                    max_new_tokens=args.max_new_tokens,
+                    batch_size=args.batch_size,
+                    watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
+                )
             for row, text in zip(rows, batch, strict=True):
                 texts[row] = decoding.before_stop(text, args.stop_strings)
                 done(row, texts[row], None)
@@ -395,10 +397,12 @@ def _print_records(records: list[Record], with_steps: bool) -> None:
 def _score(args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase | None) -> Scores:
     """For each number of diffusion steps. Each record gets its own scores too."""
     scores: Scores = {}
+    device = parallel.pick_device()
     for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
         chosen = [record for record in records if record.get("diffusion_steps") == steps]
         prompts, texts, references = ([x[key] for x in chosen] for key in ("prompt", "completion", "references"))
-        found = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, parallel.pick_device())
+        with products.at_full_rate(device):  # for a judge
+            found = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
         for key, score in found.items():
             for record, value in zip(chosen, score.each, strict=False):
                 record.setdefault("scores", {})[key] = value if math.isfinite(value) else None

@@ -184,7 +184,8 @@ GROUPS = {
     "preference rollouts packing_check",
     "inference": "decoding sampling cpu_weights rewarding metrics outputs terminal",
     "data, model": "inputs records shapes chat_formats token_files templates tokenizing tokenize_records "
-    "prompts sources cache packing packed_folder vocabulary models lora losses batches packing_check older_transformers",
+    "prompts sources cache packing packed_folder vocabulary models lora losses batches packing_check "
+    "older_transformers",
     "distributed": "parallel model_parallel checkpoint nets compiling families quantization "
     "products projections fused token_rows",
     "flags": "arguments data_arguments diffusion_arguments",
