@@ -27,7 +27,7 @@ def fuse(model: nn.Module) -> None:
     for module in model.modules():
         if has_llama_forward(module, "RMSNorm"):
             mix_in(module, _Norm)
-        elif has_llama_forward(module, "MLP") and getattr(module.config, "hidden_act", None) == "silu":
+        elif has_llama_forward(module, "MLP") and type(module.act_fn).__name__.startswith("SiLU"):
             mix_in(module, _MLP)
         elif has_llama_forward(module, "Attention"):
             mix_in(module, _Attention)

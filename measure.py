@@ -192,8 +192,14 @@ class Memory:
 
         # The tensors that a layer keeps, as wide as the model and as its MLP. Fusion leaves fewer.
         in_float32 = size.trains_head  # the hidden states, as the embeddings are
-        by_hand = world.device.type == "cpu" and item == 4
-        wide, deep = (8, 3) if compiled else (8, 2 if size.trains_head else 3) if by_hand else (14 + 4 * in_float32, 4)
+        if compiled:
+            wide, deep = 8, 3
+        elif world.device.type != "cpu":
+            wide, deep = 14 + 4 * in_float32, 4
+        elif item == 4:  # fused.py works in place
+            wide, deep = 8, 2 if size.trains_head else 3
+        else:
+            wide, deep = 14, 3
         inner = item * deep * shape.inner / world.tensor
         layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (0 if net.tiled_mlp else inner)
         working += 2 * inner * width * net.tiled_mlp  # one tile, with its gradients

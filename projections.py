@@ -202,7 +202,7 @@ class StepProjection:
     def takes(self, x: Tensor) -> bool:
         # A compiler would drop the whole backward operator if nothing read the input's gradient.
         is_differentiated = torch.is_grad_enabled() and x.requires_grad
-        return self.weight is not None and is_differentiated and product_dtype(x) == self.dtype
+        return is_differentiated and self.weight is not None and product_dtype(x) == self.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         layers = self.layers()

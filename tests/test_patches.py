@@ -288,7 +288,7 @@ DROPOUT = {"attention_dropout": 0.1}
     [
         ({"flash_attn": flash_2}, "gemma2", {}, "flash", None),
         ({"flash_attn_interface": flash_3}, "gemma2", {}, "flash", None),
-        ({"flash_attn.cute": flash_4}, "mistral", {}, "flash", None),
+        ({"flash_attn.cute": flash_4}, "mistral", {}, "varlen", None),
         ({"flash_attn_interface": broken, "flash_attn": flash_2}, "llama", {}, "flash", "undefined symbol"),
         ({}, "mistral", {}, "varlen", None),
         ({"flash_attn": broken}, "llama", {}, "varlen", "undefined symbol"),
@@ -304,6 +304,8 @@ def test_the_best_exact_kernel_is_chosen(install, caplog, packages, family, chan
     stock, model = tiny.model(family, **changes).eval(), tiny.model(family, **changes).eval()
     logging.getLogger("packtrain").disabled = False
     assert patches.enable_packing(model) == kernel
+    if "flash_attn.cute" in packages:  # it has to be asked for
+        assert patches.enable_packing(model, "flash") == "flash"
     assert all("\n" not in message for message in caplog.messages)
     assert notice in caplog.text if notice else not caplog.messages
     pairs = tiny.examples(prefix=6)

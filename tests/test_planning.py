@@ -16,6 +16,7 @@ from test_losses import fast
 import batches
 import cli
 import losses
+import fused
 import measure
 import parallel
 import patches
@@ -50,8 +51,11 @@ def run_on_a_card(shape, tokens=10**9, **flags):
 
 
 @pytest.mark.parametrize(("width", "inner"), [(64, 96), (64, 448), (128, 256)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fused by hand", "eager"])
-def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pass(width, inner, dtype):
+@pytest.mark.parametrize(("kind", "dtype"), [("cpu", torch.float32), ("cpu", torch.bfloat16), ("cuda", torch.bfloat16)])
+def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pass(
+    width, inner, kind, dtype, monkeypatch
+):
+    monkeypatch.setattr(fused, "_in_place", lambda x: kind == "cpu")
     net, batcher = fast(tiny.model(hidden_size=width, intermediate_size=inner), parallel.World(dtype=dtype))
 
     def kept(tokens):
@@ -65,7 +69,7 @@ def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pa
             net.hidden_states(batcher([tiny.row(tiny.examples([tokens // 2] * 2))]).batches[0])
         return sum(storage.nbytes() for storage in storages.values())
 
-    device = torch.device("cpu" if dtype == torch.float32 else "cuda")
+    device = torch.device(kind)
     memory = measure.Memory.of(net, measure.Size.of(net), parallel.World(device, dtype), "adamw", offload=False)
     assert memory.activations(100, checkpointing=False) == pytest.approx(kept(200) - kept(100), rel=0.2)
 
@@ -164,12 +168,12 @@ def running_out(monkeypatch, above, after=0):
     """From the layers' call `after` on, one that would keep more than `above` tokens runs out of memory."""
     run_layer, calls = speedups._run_layer, []
 
-    def limited(net, forward, apart, hidden, *args, **kwargs):
+    def limited(net, layer, forward, apart, hidden, *args, **kwargs):
         calls.append(1)
         kept = hidden.shape[1] * torch.is_grad_enabled() / (10 if net.checkpointing else 1)
         if len(calls) > after and kept > above:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return run_layer(net, forward, apart, hidden, *args, **kwargs)
+        return run_layer(net, layer, forward, apart, hidden, *args, **kwargs)
 
     monkeypatch.setattr(speedups, "_run_layer", limited)
 

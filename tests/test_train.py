@@ -241,7 +241,9 @@ def test_validation_loss_for_each_source(flags, tmp_path, chats):
 def test_a_dry_run_explains_and_writes_nothing(flags, tmp_path, capsys):
     jobs.run(*flags, "--dry_run", "--use_lora")
     out, err = capsys.readouterr()
-    assert all(part in out for part in ("SDPA", "accumulation", "GB a process", "assistant\n⟦", "<|im_end|>⟧"))
+    assert all(
+        part in out for part in ("example by example", "accumulation", "GB a process", "assistant\n⟦", "<|im_end|>⟧")
+    )
     assert "fills only 4 steps" in err and not (tmp_path / "run").exists()
 
 
