@@ -256,7 +256,7 @@ def clip_gradients(
     norm = math.sqrt(world.sum(square) * world.tensor * world.context) / loss_scale  # the host waits here
     factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
     is_needed = factor != 1 and math.isfinite(norm)
-    if _scales_gradients(optimizer, world):
+    if _scales_gradients(optimizer, world, count=sum(map(len, by_copies.values()))):
         divisor = torch.full((), 1 / factor, device=world.device) if is_needed else None
         vars(optimizer)["grad_scale"] = divisor  # as torch's GradScaler hands it over
     elif is_needed:
@@ -265,10 +265,12 @@ def clip_gradients(
     return norm
 
 
-def _scales_gradients(optimizer: torch.optim.Optimizer | None, world: World) -> bool:
+def _scales_gradients(optimizer: torch.optim.Optimizer | None, world: World, count: int) -> bool:
+    """Whether it is a fused AdamW that reads all `count` gradients."""
     if type(optimizer) is not torch.optim.AdamW or world.mesh is not None or world.device.type not in ("cpu", "cuda"):
         return False
-    return all(group["fused"] for group in optimizer.param_groups)
+    fused = [weight for group in optimizer.param_groups if group["fused"] for weight in group["params"]]
+    return sum(weight.grad is not None for weight in fused) == count
 
 
 def _pieces(parameter: Tensor) -> int:

@@ -210,7 +210,9 @@ class StepProjection:
         if bias is not None:
             bias = bias.to(self.dtype)
         weights = [] if torch.compiler.is_compiling() else [layer.weight for layer in layers]
-        return _Product.apply(x.to(self.dtype), self.weight, bias, *weights)
+        rows = x.to(self.dtype).reshape(-1, x.shape[-1])
+        # Shaped out here, since a view that is made inside a Function can't be changed in place.
+        return _Product.apply(rows, self.weight, bias, *weights).unflatten(0, x.shape[:-1])
 
 
 class _ProductContext(FunctionCtx):
@@ -220,7 +222,7 @@ class _ProductContext(FunctionCtx):
 
 
 class _Product(torch.autograd.Function):
-    """x joinedᵀ + bias, where `joined` is the cast copy of `weights`."""
+    """x joinedᵀ + bias, where x is (T, inputs) and `joined` is the cast copy of `weights`."""
 
     @staticmethod
     def forward(ctx: _ProductContext, x: Tensor, joined: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
@@ -232,7 +234,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: _ProductContext, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, joined = ctx.saved_tensors
         gradient = gradient.contiguous()
-        d_bias = gradient.reshape(-1, len(joined)).sum(0) if ctx.needs_input_grad[2] else None
+        d_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         if not ctx.weights:
             return _compiled_backward(gradient, x, joined), None, d_bias
         return gradient @ joined, None, d_bias, *add_weight_gradients(ctx.weights, gradient, x)
@@ -280,9 +282,14 @@ class StepWeights:
         self.end_step()
         self.in_step = True
 
-    def refresh(self, layer: nn.Module) -> None:
-        if self.in_step and torch.is_grad_enabled():
-            for projection in self.by_layer.get(layer, ()):
+    def refresh(self, layer: nn.Module, saves_memory: bool) -> None:
+        """With `saves_memory`, no cast copy is kept: they take 2 bytes for each weight, throughout the step."""
+        if not (self.in_step and torch.is_grad_enabled()):
+            return
+        for projection in self.by_layer.get(layer, ()):
+            if saves_memory and projection.dtype != torch.float32:
+                projection.release()
+            else:
                 projection.refresh()
 
     def end_step(self) -> None:

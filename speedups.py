@@ -250,6 +250,7 @@ def compare_with_eager(net: Net, world: World, step: Callable[[], Tensor]) -> st
                 found[f"the gradient of {name}"] = whole[:: len(whole) // 2**15 | 1].float().to("cpu", copy=True)
         results.append(found)
     net.zero_grad()
+    net.step_weights.end_step()
     (eager, compiled), half = results, world.dtype != torch.float32
     # Compiled dropout draws other numbers, and in half precision a near tie picks another expert. Sizes still agree.
     by_size = families.has_dropout(net.bare) or (half and families.Shape.of(net.model.config).active < 1)
@@ -277,7 +278,7 @@ def _apply_liger(model: PreTrainedModel, world: World) -> None:
 def _run_layer(
     net: Net, module: nn.Module, forward: Callable[..., object], apart: bool, /, *args: object, **kwargs: object
 ) -> object:
-    net.step_weights.refresh(module)
+    net.step_weights.refresh(module, saves_memory=net.checkpointing)
     if not (net.compiler.enabled or net.checkpointing):
         return forward(*args, **kwargs)
     leaves: list[object] = []

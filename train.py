@@ -137,7 +137,7 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops
     for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
-            # The norm is the step's one wait for the device.
+            # The norm is the step's one wait for the device. The optimizer may do the clipping, as it reads .grad.
             grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite

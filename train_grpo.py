@@ -93,6 +93,7 @@ from torch import Tensor
 
 import batches
 import losses
+import measure
 import optimization
 import parallel
 import planning
@@ -174,27 +175,30 @@ class Policy(losses.WithoutDropout):
 
     def remember_start(self) -> None:
         trained = [weight for weight in self.weights.values() if weight.requires_grad]
-        self.start = tuple((weight, _on_host(parallel.local(weight).detach())) for weight in trained)
+        parts = [parallel.local(weight).detach() for weight in trained]
+        # Pinned, a copy goes back to a GPU without holding up the host. It may take twice its size.
+        has_room = 2 * sum(part.nbytes for part in parts) < measure.free_host_memory()
+        copies = [torch.empty(part.shape, pin_memory=part.is_cuda and has_room).copy_(part) for part in parts]
+        self.start = tuple(zip(trained, copies, strict=True))
 
     @contextlib.contextmanager
-    def as_reference(self) -> Iterator[None]:
-        """Without gradients. The current weights wait on the device meanwhile, in the room that those will take."""
-        parallel.reshard(self)
+    def as_reference(self, device: torch.device) -> Iterator[None]:
+        """Without gradients. The current weights wait beside it meanwhile, in the room that those will take."""
         with torch.no_grad():
             current = [parallel.local(weight).clone() for weight, _ in self.start]
             try:
-                for weight, first in self.start:
-                    parallel.local(weight).copy_(first, non_blocking=True)
+                self._set_weights([first for _, first in self.start], device)
                 yield
             finally:
-                parallel.reshard(self)
-                for (weight, _), value in zip(self.start, current, strict=True):
-                    parallel.local(weight).copy_(value)
+                self._set_weights(current, device)
 
-
-def _on_host(weight: Tensor) -> Tensor:
-    """A copy. Pinned, it goes back to a GPU without holding up the host."""
-    return torch.empty(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=weight.is_cuda).copy_(weight)
+    def _set_weights(self, values: list[Tensor], device: torch.device) -> None:
+        parallel.reshard(self)
+        parts = [parallel.local(weight) for weight, _ in self.start]
+        if parts[0].device.type != device.type:  # with --cpu_offload, the GPU may still be fetching them
+            torch.accelerator.synchronize()
+        for part, value in zip(parts, values, strict=True):
+            part.copy_(value, non_blocking=True)
 
 
 def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
@@ -207,7 +211,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
 
     optimization.clear_gradients(net, world)
     if args.beta and "reference" not in step.batches[-1].per_target:
-        with net.as_reference():
+        with net.as_reference(world.device):
             for batch in step.batches:
                 batch.per_target["reference"] = log_probs(batch)
 

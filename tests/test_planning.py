@@ -15,8 +15,8 @@ from test_losses import fast
 
 import batches
 import cli
-import losses
 import fused
+import losses
 import measure
 import parallel
 import patches

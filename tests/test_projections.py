@@ -96,6 +96,29 @@ def test_hooks_on_layers_and_weights_still_run():
     assert not layer.mlp.up_proj.weight.grad.any() and not table.grad.any()
 
 
+def test_a_projections_output_can_be_changed_in_place():
+    net, batcher = in_a_step("phi")
+    net.model.model.layers[0].mlp.activation_fn = torch.nn.ReLU(inplace=True)
+    loss_of(net, batcher).backward()
+    assert net.model.model.layers[0].mlp.fc1.weight.grad.any()
+
+
+def test_checkpointing_keeps_no_cast_weights():
+    net, batcher = in_a_step()
+    for net.checkpointing in (False, True):
+        loss_of(net, batcher).backward()
+        assert (net.model.model.layers[0].mlp.projection.weight is None) == net.checkpointing
+    assert tiny.error(tiny.gradient(net), 2 * stock_gradient(net)) < 5e-2
+
+
+def test_gradients_that_another_optimizer_reads_are_clipped_at_once():
+    net, batcher = in_a_step(world=parallel.World())
+    loss_of(net, batcher).backward()
+    optimizer = torch.optim.AdamW(parallel.layers(net.model).parameters(), fused=True)
+    optimization.clip_gradients(net, batcher.world, 0.01, optimizer=optimizer)
+    assert tiny.gradient(net).norm() == pytest.approx(0.01, rel=1e-3)
+
+
 def test_the_padding_tokens_row_is_not_trained():
     pairs = [(ids.clip(max=9), labels) for ids, labels in PAIRS]
     stock, model = (tiny.model("mistral", pad_token_id=9) for _ in range(2))
