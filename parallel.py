@@ -208,8 +208,8 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 def tune_process(device: torch.device, sharded: bool = False) -> None:
     if device.type == "cpu":
         # oneDNN keeps a kernel for each shape, and lengths seldom come again. Its usual 1,024 would fragment the heap.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "192")  # torch's own cache of them
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "128")  # torch's own cache of them
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)

@@ -59,7 +59,7 @@ _SECONDS_TO_REPAY = 150
 # Eager, small models are bound by launching kernels, and large ones reach about 30% of the GPU's peak.
 _EAGER_TOKENS_PER_SECOND, _EAGER_SHARE_OF_PEAK = 45_000, 0.3
 # On a CPU, products run at full speed from here on, and a longer micro-batch only takes more memory.
-_ENOUGH_ON_CPU = 768
+_ENOUGH_ON_CPU = 640
 _USABLE = 0.9  # of the free memory; the rest is for fragmentation
 
 
