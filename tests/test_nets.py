@@ -222,7 +222,7 @@ def test_a_plain_module_with_a_model_serves_as_a_net():
 @pytest.mark.parametrize("more", [[], ["--use_lora"]], ids=str)
 def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats, tmp_path, more):
     flags = ["--model", model_dir, *chats, "--split", "8,1,1", "--max_steps", 4, "--save_steps", 2, *more]
-    flags += ["--learning_rate", 1e-2]
+    flags += ["--learning_rate", 1e-2, "--micro_batch_size", 8]  # one micro-batch a step, which `passes` counts
     metrics = jobs.run(*flags, "--output_dir", tmp_path / "whole", script=__name__)
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
