@@ -262,9 +262,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
             mask = mask.tril(n_k - n_q + (0 if call.causal else (window or n_k) - 1))
             mask = mask.triu(n_k - n_q - window + 1) if window else mask
         if mask is not None and by_hand:
-            scores = query @ key.mT * call.scale
+            scores = attention_scores(query, key, call.scale)
             scores = torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
-            scores = scores.masked_fill(~mask, -torch.inf).float()
+            scores = scores.masked_fill(~mask, -torch.inf)
             if call.sinks is not None:
                 scores = torch.cat([scores, call.sinks.view(1, -1, 1, 1).expand(len(run), -1, n_q, 1)], -1)
             output = F.dropout(scores.softmax(-1)[..., :n_k].to(value.dtype), call.dropout) @ value
@@ -275,6 +275,14 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
             )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def attention_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """q kᵀ * scale in float32. In fp16 the product is in float32 too, since a score can be past that range."""
+    if q.dtype == torch.float16:
+        with torch.autocast(q.device.type, enabled=False):
+            return q.float() @ k.float().mT * scale
+    return (q @ k.mT).float() * scale
 
 
 def _blocks(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:

@@ -304,10 +304,7 @@ def _attention_by_hand(
     q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """What SDPA lacks. Each of q, keys and values is (slots, key-value heads, queries or keys, dim)."""
-    if q.dtype == torch.float16:  # a score can be past its range
-        q, keys = q.float(), keys.float()
-    with torch.autocast(q.device.type, enabled=False):
-        scores = (q @ keys.mT).float() * scale
+    scores = patches.attention_scores(q, keys, scale)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + mask

@@ -70,6 +70,7 @@ PATHS = {
     "a softcap and a window": ("train", "gemma2", "chats", []),
     "sinks": ("train", "gpt_oss", "chats", []),
     "a hybrid": ("train", "qwen3_5_text", "chats", []),
+    "token rows": ("train", "llama", "chats", ["--use_lora", "--added_tokens", "<extra>"]),
     "float32": ("train", "llama", "chats", ["--precision", "fp32"]),
     "fp16 on the kernel of a T4": ("train", "llama", "chats", ["--precision", "fp16", "--attention", "efficient"]),
     "8-bit moments": ("train", "llama", "chats", ["--optim", "adamw_8bit"]),

@@ -73,7 +73,6 @@ RUNS = gpu_report.PATHS | {
     "plain": ("train", "llama", "chats", []),
     "accumulation": ("train", "llama", "chats", ["--micro_batch_size", 1, "--gradient_checkpointing"]),
     "LoRA": ("train", "llama", "chats", ["--use_lora"]),
-    "token rows": ("train", "llama", "chats", TOKEN_ROWS),
     "Muon": ("train", "llama", "chats", ["--optim", "muon"]),
     "GRPO with token rows": ("train_grpo", "llama", "prompts", [*gpu_report.SAMPLES, *TOKEN_ROWS]),
 }
@@ -315,11 +314,10 @@ def test_the_sampler_follows_the_flag_for_attention(attention, has_flash, tmp_pa
     assert ("_flash_attention_forward" in names) == has_flash
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])  # on SDPA; by hand, for its sinks
 def test_scores_past_the_range_of_fp16_do_not_overflow(family):
     """As in Qwen2, whose biases make q and k large. Stock SDPA keeps such scores in float32."""
-    changes = {"attention_bias": True, "attn_logit_softcapping": 50.0} if family == "gemma2" else {}
-    stock = lively(family, **changes)
+    stock = lively(family, **OTHERS.get(family, {}))
     with torch.no_grad():
         for layer in parallel.layers(stock):
             layer.self_attn.q_proj.bias[3::8] = 300
