@@ -134,3 +134,13 @@ def test_a_run_on_a_packed_folder_of_pairs_resumes_with_its_stored_reference(sto
     assert "Resuming from" in said and "Computing the reference" not in said
     expected = json.loads((stored / "losses.json").read_text())
     assert [line["loss"] for line in jobs.records("dpo")] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["text", "on_policy"])
+def test_a_run_of_distillation_resumes(stored, name, capsys):
+    """Commit 6f824cb wrote these, and stopped them after step 2."""
+    shutil.copytree(jobs.ROOT / "tests/stored/v1-distill", "distill")
+    flags, losses = json.loads((stored / "distill/expected.json").read_text())[name]
+    jobs.run(*flags.split(), "--output_dir", f"distill/{name}", script="train_distill")
+    assert "Resuming from distill" in capsys.readouterr().out
+    assert [line["loss"] for line in jobs.records(f"distill/{name}")] == pytest.approx(losses, rel=1e-4)
