@@ -1,13 +1,11 @@
 """The flags that scripts share. Each script's own dataclass inherits them, so on the command line all are flat."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self, cast
+from typing import Literal
 
 import cli
-
-__all__ = ["ModelArguments", "RunArguments", "TrainingArguments"]
 
 INTERVALS = ("eval_steps", "save_steps", "logging_steps")
 ACCESS = ("cache_dir", "token", "trust_remote_code", "allow_pickle", "allow_base_change")  # hold for every model
@@ -45,17 +43,8 @@ class Start:
     legacy: bool = False  # it began before models had an identity, experts took 4 bits, or --use_lora false merged
 
 
-class _Named(cli.Arguments):  # a class of its own, or __new__ would hide the dataclass's signature
-    named: frozenset[str]  # the flags that were given, even if at their default
-
-    def __new__(cls, *_: object, **flags: object) -> Self:
-        made = super().__new__(cls)
-        made.named = frozenset(flags)
-        return made
-
-
-@dataclass
-class ModelArguments(_Named):
+@dataclass(kw_only=True)
+class ModelArguments(cli.Arguments):
     """Model and tokenizer."""
 
     model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -68,8 +57,8 @@ class ModelArguments(_Named):
     token: str | bool | None = None  # a Hub token; never written to a run folder
     trust_remote_code: bool = False  # run Python code that comes with the model
     allow_pickle: bool = False  # load weights that are not safetensors, and so could run code
-    load_in_4bit: bool | None = field(default=None, kw_only=True)  # frozen layers in NF4 (default: as --model was)
-    allow_base_change: bool = field(default=False, kw_only=True)  # open an adapter although its base has changed
+    load_in_4bit: bool | None = None  # frozen layers in NF4 (default: as --model was)
+    allow_base_change: bool = False  # open an adapter although its base has changed
     seed: int = 42  # for everything random
 
     run_start = Start()  # not a flag: runs.guarded() sets it for a run
@@ -85,7 +74,7 @@ class ModelArguments(_Named):
             raise cli.UserError("Give either --tokenizer_name or --vocab_file with --merge_file.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MetricArguments(cli.Arguments):
     """Scores."""
 
@@ -103,13 +92,13 @@ class MetricArguments(cli.Arguments):
                 raise cli.UserError(f"--{flag} does nothing without --metrics {name}.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunArguments(MetricArguments, ModelArguments):
     """The run: what is trained, where, and what is kept."""
 
     output_dir: str = ""  # the run folder; the same command again resumes from it
     overwrite_output_dir: bool = False  # start afresh, deleting the run that is there
-    allow_data_change: bool = field(default=False, kw_only=True)  # resume on data that has changed; not exact
+    allow_data_change: bool = False  # resume on data that has changed; not exact
     eval_only: bool = False  # score the validation and test splits, and train nothing
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
@@ -124,21 +113,21 @@ class RunArguments(MetricArguments, ModelArguments):
     freeze_embedding: bool = False  # don't train the token embeddings
     freeze_model: bool = False  # train only what packtrain adds to the model, and --trainable_modules
     trainable_modules: list[str] = field(default_factory=list)  # train only these, or these beside LoRA: lm_head
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     lora_rank: int = 16  # the adapter's rank
     lora_alpha: float = 32.0  # its update is scaled by alpha / rank
     lora_dropout: float = 0.0  # dropout on its input
-    use_rslora: bool = field(default=False, kw_only=True)  # scale the update by alpha / sqrt(rank) instead
-    use_dora: bool = field(default=False, kw_only=True)  # DoRA: also learn the magnitude of each output's weights
+    use_rslora: bool = False  # scale the update by alpha / sqrt(rank) instead
+    use_dora: bool = False  # DoRA: also learn the magnitude of each output's weights
     lora_target_modules: list[str] = field(default_factory=list)  # such as q_proj (default: all linear layers)
-    lora_target_parameters: list[str] = field(default_factory=list, kw_only=True)  # such as experts.down_proj
+    lora_target_parameters: list[str] = field(default_factory=list)  # such as experts.down_proj
     merge_lora: bool = False  # end with a plain model in place of the adapter
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # of the arithmetic; trained weights stay float32
     attention: Literal["auto", "flash", "varlen", "efficient", "flex", "sdpa", "stock"] = "auto"  # stock: no packing
     gradient_checkpointing: bool | None = None  # recompute layers in the backward pass (default: if a row needs it)
-    tiled_mlp: bool | None = field(default=None, kw_only=True)  # run MLPs on slices of a row (default: if it must)
-    activation_offloading: bool | None = field(default=None, kw_only=True)  # layers' inputs in host memory (likewise)
+    tiled_mlp: bool | None = None  # run MLPs on slices of a row (default: if it must)
+    activation_offloading: bool | None = None  # layers' inputs in host memory (likewise)
     compile: bool | None = None  # torch.compile the layers and the loss (default: on CUDA, unless the run is short)
     use_liger_kernel: bool = False  # Liger's Triton norms and MLPs, on CUDA
     sharding: Literal["full", "node", "none"] = "full"  # shard over all processes, within each node, or not at all
@@ -149,13 +138,13 @@ class RunArguments(MetricArguments, ModelArguments):
     profile: bool = False  # trace the second step into the run folder, and print its top operators
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     max_eval_generations: int = 64  # how many prompts --metrics scores at each evaluation
-    generation_max_length: int = 256  # the most new tokens for each (in diffusion, 256 means the trained length)
+    generation_max_length: int | None = None  # the most new tokens for each (default: 256; in diffusion, as trained)
     save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
     save_total_limit: int | None = None  # keep only this many checkpoints, and the best
     metric_for_best_model: str | None = None  # keep the best checkpoint by loss or one of --metrics, and end with it
     archive_url: str | None = None  # copy each checkpoint to this fsspec URL, such as s3://bucket/run
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the final model
-    save_only_model: bool = field(default=False, kw_only=True)  # delete the checkpoints once the run has finished
+    save_only_model: bool = False  # delete the checkpoints once the run has finished
 
     script = ""  # not a flag: a script names itself here, so that only it and its copies resume its runs
     main_score = "loss"  # not a flag: what every validation gives, whatever --metrics says
@@ -175,7 +164,8 @@ class RunArguments(MetricArguments, ModelArguments):
                 setattr(self, name, int(every))
         self.trainable_modules = [name for text in self.trainable_modules for name in text.split(",")]
         self.from_scratch = self.from_scratch or self.model_type is not None
-        self.use_lora = self.trains_adapter
+        if self.trains_adapter:
+            self.use_lora = True
         self.metric_for_best_model = self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
         best = self.metric_for_best_model
         unscored = self.changed("max_eval_generations", "generation_max_length")
@@ -206,20 +196,17 @@ class RunArguments(MetricArguments, ModelArguments):
     @property
     def trains_adapter(self) -> bool:
         """As far as the flags and a local --model tell."""
-        implied = "use_lora" not in self.named and not self.from_scratch
-        return self.use_lora or (implied and Path(str(self.model), "adapter_config.json").is_file())
+        if self.use_lora is not None or self.from_scratch:
+            return bool(self.use_lora)
+        return Path(str(self.model), "adapter_config.json").is_file()
 
     @property
     def rows_per_step(self) -> int:
         """The most that a step trains on. A script that makes several rows of each in the data overrides this."""
         return self.global_batch_size
 
-    def check_optimizer(self) -> None:
-        """For a class that declares the optimizer's flags itself."""
-        TrainingArguments._check(cast(TrainingArguments, self))
 
-
-@dataclass
+@dataclass(kw_only=True)
 class TrainingArguments(RunArguments):
     """The optimizer, and when to validate and stop."""
 
@@ -237,7 +224,6 @@ class TrainingArguments(RunArguments):
     weight_decay: float = 0.0  # never on norms, biases or diffusion's time embedding
     max_grad_norm: float = 1.0  # clip the gradient to this norm; 0 does not clip
 
-    _: KW_ONLY
     eval_strategy: Literal["no", "steps", "epoch"] | None = None  # epoch: in place of --eval_steps
     save_strategy: Literal["steps", "epoch"] = "steps"  # epoch: in place of --save_steps
     eval_on_start: bool = False  # also validate before the first step

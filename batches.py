@@ -18,11 +18,6 @@ from packing import Row
 from parallel import World
 from patches import PackingCollator, sort_by_prefix
 
-__all__ = [
-    "Batcher", "Step", "ahead", "count_steps", "deal", "example", "pack", "rows_per_pass", "split_row", "step_rows",
-    "to_device",
-]  # fmt: skip
-
 _T = TypeVar("_T")
 _PER_TOKEN = ("input_ids", "labels")
 
@@ -129,8 +124,8 @@ class Step(Generic[_T]):
     @property
     def shared(self) -> int:
         """The tokens that this rank did not have to compute."""
-        inputs = (batch for batch in self.batches if isinstance(batch, Mapping) and "key_index" in batch)
-        return sum(len(batch["key_index"]) - batch["input_ids"].numel() for batch in inputs)
+        inputs = (batch.inputs for batch in self.batches if isinstance(batch, Batch))
+        return sum(len(x["key_index"]) - x["input_ids"].numel() for x in inputs if "key_index" in x)
 
 
 @dataclass

@@ -13,8 +13,6 @@ import sys
 
 import cli
 
-__all__ = ["main"]
-
 _BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo", "generate", "grpo")
 
 

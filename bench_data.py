@@ -19,7 +19,7 @@ from arguments import ModelArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(ModelArguments):
     """Data benchmark."""
 
@@ -48,8 +48,6 @@ from sources import open_data
 from tokenize_records import Recipe, tokenize_records
 from tokenizing import Tokenizer
 from vocabulary import load_tokenizer
-
-__all__ = ["Args", "main"]
 
 _ROW = 2048
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import cli
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(cli.Arguments):
     """The benchmark."""
 
@@ -58,8 +58,6 @@ from objectives import Example, Specials
 from patches import PackingCollator, enable_packing
 from sampler import Sampler, denoise
 from train_masked import training_mask
-
-__all__ = ["Args", "main"]
 
 _K, _LEVELS = Settings.simplex_value, Settings.num_diffusion_steps
 _SAMPLING_STEPS, _TOP_P = 4, 0.99

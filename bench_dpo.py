@@ -29,14 +29,12 @@ import vocabulary
 from arguments import ModelArguments
 from bench import Steps, clock
 
-__all__ = ["Args", "main"]
-
 _Pair = dict[str, str]
 _RATE = 1e-6
 _Name = Literal["ours", "trl_single", "trl_batched", "trl_default"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(cli.Arguments):
     """Preference tuning benchmark."""
 

@@ -31,12 +31,10 @@ from arguments import ModelArguments
 from bench import Steps
 from data_arguments import RecordArguments
 
-__all__: list[str] = []
-
 _PEERS = ["generate", "generate_batch", *["vllm"] * bool(importlib.util.find_spec("vllm"))]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(cli.Arguments):
     """Sampling at temperature 1. Loading and a short warm-up are not timed."""
 
@@ -111,7 +109,7 @@ def main(args: Args) -> None:
     print("packtrain is " + ", ".join(f"{own / theirs:.2f}× {name}" for name, theirs in found.items()))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GrpoArgs(cli.Arguments):
     """Whole steps of GRPO on random weights, so all completions are as long. No group has equal rewards to skip."""
 

@@ -14,10 +14,8 @@ import losses
 import measure
 import parallel
 
-__all__ = ["Args", "main"]
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Args(cli.Arguments):
     """Loss benchmark."""
 

@@ -36,8 +36,6 @@ import vocabulary
 from bench import Example, Shape, Steps, clock
 from data_arguments import DataArguments
 
-__all__ = ["Args", "main"]
-
 _RATE = 2e-5
 _Name = Literal[
     "ours", "ours_eager", "ours_checkpointing", "trl_tuned", "trl_default", "trl_packing", "trl_single", "plain",
@@ -47,7 +45,7 @@ _DISTILLERS: list[_Name] = ["trl_distill", "trl_gkd"]
 _Shape = Literal["all", "llama-1b", "llama-1b-text", "llama-1b-tools", "qwen3-0.6b", "smollm2-135m", "llama-8b-lora"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(DataArguments):
     """Training benchmark."""
 
@@ -60,7 +58,7 @@ class Args(DataArguments):
     train_flags: str = ""  # more flags for train.py, as in --train_flags="--compile"
     shape: list[_Shape] = field(default_factory=list)  # random weights of these shapes, each with its kind of work
     memory_cap_gb: float | None = None  # on CUDA, let each contestant use no more than this
-    teacher: str = field(default="", kw_only=True)  # time distillation from this model; with no --model: random
+    teacher: str = ""  # time distillation from this model; with no --model: random
 
     def __post_init__(self) -> None:
         super().__post_init__()

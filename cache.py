@@ -32,8 +32,6 @@ from records import Located
 from tokenize_records import Example, Outcome, Recipe, digest, tokenize_records
 from tokenizing import unmark
 
-__all__ = ["Part", "open_cached"]
-
 _VERSION = 1
 _CODE = (
     "records", "inputs", "shapes", "chat_formats", "templates", "tokenizing", "tokenize_records", "packing", "cache",
@@ -291,9 +289,6 @@ def _select(table: np.ndarray, args: DataArguments, notes: dict[str, Any]) -> np
         keep[short] = False
         keep[np.flatnonzero(here & ~short)[args.max_samples(split) or len(table) :]] = False
     return table[keep]
-
-
-# Only for forks that were written when every flag of their own was in the key, and so mark none.
 
 
 def _read_by_a_fork(args: DataArguments) -> set[str]:

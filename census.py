@@ -12,7 +12,7 @@ from pathlib import Path
 import cli
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(cli.Arguments):
     """Census."""
 
@@ -30,8 +30,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import packing_check
 import patches
 from families import Packing
-
-__all__ = ["Args", "main"]
 
 _TITLE = "# The census"
 # What these types' default configs leave unset, and can't be built without.

@@ -17,11 +17,8 @@ from torch import Tensor
 
 import cli
 import disk
-from disk import flush
 from nets import OWN, Net
 from parallel import World
-
-__all__ = ["archive", "damage", "flush", "is_checkpoint", "listed", "load", "read_record", "remove", "restore", "save"]
 
 _VERSION = 1
 _RECORD = "checkpoint.json"

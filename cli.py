@@ -27,9 +27,8 @@ from tqdm import tqdm
 
 import peers
 
-__all__ = ["Arguments", "UserError", "nearest", "notice", "parse", "require", "run", "say", "start"]
-
 VERSION = "0.1.0"  # the build reads it from here
+FLAGS_VERSION = 2  # of a run's args.json
 
 _SPELLINGS = {"model": ["model_name_or_path"], "data": ["data_path"]}  # these two mix freely with their flags
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -43,7 +42,7 @@ class UserError(Exception):
         return harmless(super().__str__())
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Arguments:
     """The root of every dataclass of flags. A field's trailing comment is its help."""
 
@@ -466,6 +465,19 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
+def upgraded(flags: Mapping[str, object]) -> dict[str, object]:
+    """A run's stored flags as they are meant today. Any other config is returned as it is."""
+    flags = dict(flags)
+    if not flags.keys() >= {"global_batch_size", "archive_url", "overwrite_output_dir"}:
+        return flags
+    version = str(flags.pop("format_version", 1))
+    if version not in ("1", str(FLAGS_VERSION)):
+        raise UserError(f"These flags are stored in version {version}. Upgrade packtrain to read them.")
+    if version == "1" and str(flags.get("generation_max_length")) == "256":  # it stood for "not given"
+        flags["generation_max_length"] = None
+    return flags
+
+
 def _read_config(config: object) -> dict[str, object]:
     settings = {} if config is None else config
     if not isinstance(settings, Mapping):
@@ -478,20 +490,6 @@ def _read_config(config: object) -> dict[str, object]:
     if not isinstance(settings, Mapping):
         raise UserError(f"--config {config} must map the names of flags to values.")
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
+    settings = upgraded(settings)
     nested = settings.pop("trl") if isinstance(settings.get("trl"), dict) else {}  # as Axolotl has TRL's keys
     return settings | nested
-
-
-# What follows serves only copies of released scripts, which import files that have since been renamed or merged.
-_RENAMED = {"twins": "packing_check", "bench_shapes": "bench", "publishing": "vocabulary"}
-
-
-class _OldNames(importlib.abc.Loader):
-    def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _RENAMED else None
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        sys.modules[module.__name__] = sibling(_RENAMED[module.__name__])
-
-
-sys.meta_path.append(_OldNames())  # last, so that a user's own file of that name comes first

@@ -18,8 +18,6 @@ from torch.utils.checkpoint import checkpoint
 
 import cli
 
-__all__: list[str] = []
-
 _T = TypeVar("_T")
 
 # ---------------------------------------------------------------- private names

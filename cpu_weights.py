@@ -15,8 +15,6 @@ import products
 from compiling import onednn_operators
 from projections import Joined, Projection, is_plain, joined_bias, project
 
-__all__: list[str] = []
-
 _STEPS_TO_COPY = 12  # copying the weights takes about as long as it saves in this many steps
 _SMALLEST = 2**16  # weights in a layer. A smaller one stays in the cache, and gains nothing
 

@@ -14,8 +14,6 @@ from cli import UserError, listed
 if TYPE_CHECKING:
     import datasets
 
-__all__ = ["SPLITS", "DataArguments", "RecordArguments"]
-
 SPLITS = ("train", "validation", "test")
 # The flags that limit each split's examples: their number, and their least length.
 MOST = dict(zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True))
@@ -45,7 +43,7 @@ def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> Dat
     return name
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RecordArguments(ModelArguments):
     """Reading records."""
 
@@ -108,7 +106,7 @@ class RecordArguments(ModelArguments):
             setattr(self, flag, names)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataArguments(RecordArguments):
     """Making rows."""
 
@@ -129,9 +127,9 @@ class DataArguments(RecordArguments):
     max_predict_samples: int | None = None  # likewise for the test split
     token_dtype: Literal["uint16", "uint32"] | None = None  # of a .bin file with no header or index (default: uint16)
     preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
-    extra_columns: list[str] = field(default_factory=list, kw_only=True)  # numeric columns, for a script's own loss
-    split_seed: int | None = field(default=None, kw_only=True)  # of --split, to hold it fixed (default: --seed)
-    rejected_column: str | None = field(default=None, kw_only=True)  # preference data: the rejected reply's column
+    extra_columns: list[str] = field(default_factory=list)  # numeric columns, for a script's own loss
+    split_seed: int | None = None  # of --split, to hold it fixed (default: --seed)
+    rejected_column: str | None = None  # preference data: the rejected reply's column
 
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")

@@ -11,9 +11,7 @@ import cli
 import families
 import sampling
 import templates
-from sampling import Reply, attention_for, context_length
-
-__all__ = ["attention_for", "before_stop", "check_causal", "complete", "context_length", "decode"]
+from sampling import Reply, context_length
 
 
 def complete(
@@ -31,7 +29,6 @@ def complete(
     stop_token_ids: Sequence[int] = (),
     stop_strings: Sequence[str] = (),
     on_text: Callable[[str], None] | None = None,
-    on_batch: Callable[[int], object] | None = None,
     probabilities: Callable[[torch.Tensor], torch.Tensor] | None = None,
     *,
     repetition_penalty: float = 1.0,
@@ -42,7 +39,7 @@ def complete(
     """What the model writes after each prompt, up to its end token. With no batch_size, the sampler chooses one.
 
     A prompt's draws depend on the seed, its entry in indices (by default its place in the list) and in samples (0).
-    on_text gets the text so far as it grows (one prompt, no beams); on_batch, a count of newly finished completions;
+    on_text gets the text so far as it grows (one prompt, no beams);
     on_reply, each one's place in the list, its text and its tokens.
     `probabilities` turns logits (rows, vocabulary) into what is sampled, in place of temperature, top_k and top_p.
     """
@@ -65,8 +62,6 @@ def complete(
         texts[row] = before_stop(to_text(prompts[row], reply.ids), stop_strings)
         if on_reply:
             on_reply(row, texts[row], reply)
-        if on_batch:
-            on_batch(1)
 
     options = sampling.Options(ends, temperature, probabilities, repetition_penalty, num_beams, batch_size)
     options.top_k, options.top_p = top_k, top_p

@@ -30,8 +30,6 @@ from packing import Row
 from patches import Inputs, PackingCollator
 from products import add_product, product_dtype
 
-__all__ = ["Denoiser", "embedding_table", "extend", "is_shifted", "opening", "position_limit", "special_tokens"]
-
 _BINS = 100  # of a time warp
 _CONTEXT_DROPOUT = 0.1  # the share of examples that classifier-free training shows no context
 

@@ -16,11 +16,6 @@ from torch import Tensor
 
 from diffusion_arguments import Settings
 
-__all__ = [
-    "Chunk", "Curve", "alpha_bars", "derive_seed", "draw", "fit_loss", "loss_curve", "noisy_simplex", "pick_tokens",
-    "sampling_times", "simplex", "split_targets", "warp",
-]  # fmt: skip
-
 _BLOCK = 32  # targets that share a random stream. Chunks hold whole blocks, so their size never changes the noise.
 _MAX_DRAWS = 64  # a redraw discards half of the remaining mass on average, so these are never used up
 

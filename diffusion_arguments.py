@@ -9,8 +9,6 @@ from cli import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-__all__ = ["DenoiserArguments", "ObjectiveArguments", "SamplerArguments", "Settings", "read_settings", "store_settings"]
-
 _VERSION = 1
 
 _Schedule = Literal["linear", "scaled_linear", "squaredcos_cap_v2", "squaredcos_improved_ddpm"]
@@ -73,7 +71,7 @@ class Settings:
                 raise UserError("--self_condition_zeros_after_softmax would multiply the input by 0. Leave it out.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DenoiserArguments(cli.Arguments):
     """The diffusion model (one that is trained further keeps its own values, where these are not given)."""
 
@@ -99,7 +97,7 @@ class DenoiserArguments(cli.Arguments):
         _above_zero(simplex_value=self.simplex_value, multiply_factor=self.multiply_factor)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ObjectiveArguments(cli.Arguments):
     """Which tokens are generated."""
 
@@ -128,7 +126,7 @@ class ObjectiveArguments(cli.Arguments):
             raise UserError(f"{unused[0]} does nothing with --conditional_generation {mode or 'unset'}. See --help.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SamplerArguments(cli.Arguments):
     """Sampling from a diffusion model."""
 

@@ -19,8 +19,6 @@ from packing import Row
 from prompts import Prompt
 from runs import Run
 
-__all__ = ["log_samples", "scores"]
-
 _SAMPLES = 4
 
 
@@ -39,7 +37,7 @@ def scores(args: _Flags, run: Run, masker: Masker, split: str) -> dict[str, floa
     totals = torch.zeros(3, len(data.source_names), dtype=torch.float64)  # losses, counts and simplex losses
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
-        length = run.args.generation_max_length if run.args.changed("generation_max_length") else None
+        length = run.args.generation_max_length
         asked, seeds = prompts or [Prompt("", [])], [(run.args.seed << 32) + n for n in numbers or [0]]
         # One batch on every rank, also on one with no prompt: under FSDP each micro-batch is a collective.
         texts = net.call(
@@ -79,7 +77,7 @@ def log_samples(args: _Flags, run: Run, masker: Masker) -> None:
     with evaluation.evaluating(run.net), run.world.autocast():  # every rank draws the same
         for steps in args.num_inference_diffusion_steps:
             tokens, _ = drawer.denoiser.call(functools.partial(sampler.denoise, drawer, examples, steps))
-            texts = sampler.decode(drawer, examples, tokens, infills)
+            texts = drawer.layout.decode(examples, tokens, infills)
             for example, text in zip(examples, texts, strict=True):
                 given, truth = (example.tokens[mask].tolist() for mask in (~example.is_target, example.is_target))
                 prompt, reference = drawer.tokenizer.batch_decode([given, truth], skip_special_tokens=True)

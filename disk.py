@@ -16,8 +16,6 @@ import filelock
 
 import cli
 
-__all__: list[str] = []
-
 _DATA_FLAG = re.compile("data$|_files?$")  # these take globs, and read all of a folder; others read the model in it
 _WRITTEN_TO = ("output_dir", "output_file", "cache_dir", "archive_url")
 _MODEL_FILES = ("*config.json", "*.safetensors*", "token*", "*.jinja")

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 import cli
 import decoding
@@ -23,8 +23,6 @@ from packing import Row, Rows
 from parallel import World
 from sources import Data
 
-__all__ = ["causal_loss", "causal_scores", "check_splits", "evaluate", "generation_scores", "loss_scores"]
-
 _NEED_VALIDATION = ("eval_steps", "eval_strategy", "eval_on_start", "early_stopping_patience", "metric_for_best_model")
 _T = TypeVar("_T")
 
@@ -34,8 +32,6 @@ class _Run(Protocol):
     world: World
     data: Data
     net: Net
-
-    def whole_model(self) -> PreTrainedModel: ...
 
 
 @contextlib.contextmanager
@@ -75,8 +71,10 @@ def causal_scores(run: _Run, batcher: Batcher, split: str) -> dict[str, float]:
     scores = causal_loss(run.net, rows, batcher, args.global_batch_size, data.source_names)
 
     def complete(asked: list[prompts.Prompt], numbers: list[int]) -> list[str]:
-        model = run.net.model if run.world.pipeline == 1 else run.whole_model()  # a stage has only some layers
-        ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length
+        model = run.net.model
+        if run.world.pipeline > 1:  # a stage has only some layers
+            model = model_parallel.all_stages(run.net, run.world)
+        ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length or 256
         with run.world.autocast():
             return decoding.complete(
                 model, data.tokenizer, ids, length, None, stop_token_ids=data.stop_token_ids, attention=args.attention
@@ -99,7 +97,7 @@ def causal_loss(
         for batch, losses in results:  # only now does the host wait for the device
             if losses is not None:
                 parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
-                totals.index_add_(1, batch["sources"].cpu(), parts)
+                totals.index_add_(1, batch.source_ids[batch.examples].cpu(), parts)
 
     net.guesses = None
     evaluate(net, rows, batch_size, add)

@@ -5,7 +5,7 @@ python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir m
 python export.py --model runs/chat --save_dtype bf16 --output_dir models/chat --push_to_hub --hub_model_id me/chat
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +13,7 @@ import cli
 from arguments import ModelArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(ModelArguments):
     """Export."""
 
@@ -22,7 +22,6 @@ class Args(ModelArguments):
     merge_lora: bool = False  # merge an adapter into its base, giving a plain model
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
 
-    _: KW_ONLY
     push_to_hub: bool = False  # then upload the folder
     hub_model_id: str | None = None  # the repository (default: the folder's name, under yours)
     hub_private_repo: bool = True  # of a repository that is new
@@ -51,8 +50,6 @@ import models
 import parallel
 import sampler
 import vocabulary
-
-__all__ = ["Args", "main"]
 
 
 def main(args: Args) -> None:

@@ -21,8 +21,6 @@ from compiling import map_leaves, mix_in
 from diffusion_arguments import MaskedSettings, read_settings
 from patches import Bounds, Inputs
 
-__all__: list[str] = []
-
 
 def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
     """How a model writes: token by token, or by one of the two diffusions."""

@@ -17,8 +17,6 @@ from compiling import mix_in
 from families import has_llama_forward
 from projections import Joined, add_weight_gradients, is_plain
 
-__all__ = ["fuse"]
-
 _ATTENTION = AttentionInterface()
 
 

@@ -12,7 +12,7 @@ torchrun --nproc_per_node 8 generate.py --model runs/diffusion --data test.jsonl
 
 import inspect
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, cast
 
 import cli
@@ -23,11 +23,7 @@ from diffusion_arguments import SamplerArguments, UnmaskingArguments
 from metrics import needs_tokenizer
 
 
-class _Unset(int):
-    """A default that can be told from the same number, given."""
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArguments):
     """Generating.
 
@@ -48,10 +44,9 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     top_k: int | None = None  # causal and masked models: sample from this many tokens
     num_beams: int = 1  # causal models: the width of a beam search
     stop_strings: list[str] = field(default_factory=list)  # end a completion before any of these
-    batch_size: int = _Unset(8)  # completions at a time in a process; unless given, a causal model takes what fits
+    batch_size: int | None = None  # completions at a time in a process (default: what fits; 8 in diffusion)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: fp32 on CPU; on a GPU bf16, or else fp16
     tools: str | None = None  # a JSON file of the tools that the model may call
-    _: KW_ONLY
     num_return_sequences: int = 1  # samples of each prompt; the metrics then have pass@k
     repetition_penalty: float = 1.0  # causal models: above 1, a token that has come before is less likely
     reward_funcs: list[str | Callable] = field(default_factory=list)  # names of metrics, and FILE.py:FUNCTION
@@ -149,12 +144,10 @@ import templates
 import terminal
 import unmasking
 import vocabulary
+from chat_formats import Message
 from outputs import Record, Scores
 from prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
 from sampling import Reply
-from shapes import Message
-
-__all__ = ["Args", "Generator", "main", "next_token_probabilities"]
 
 _Job = tuple[Prompt, int, int]  # a prompt, its place in the whole input, and which of its samples this is
 _Done = Callable[[int, str, Reply | None], None]  # takes a job's place in the list, its text and any tokens
@@ -225,7 +218,7 @@ class Generator:
             return self.complete(
                 [prompt.input_ids for prompt, _, _ in jobs],
                 max_new_tokens=args.max_new_tokens or 256,
-                batch_size=None if isinstance(args.batch_size, _Unset) else args.batch_size,
+                batch_size=args.batch_size,
                 repetition_penalty=args.repetition_penalty,
                 num_beams=args.num_beams,
                 seed=args.seed,
@@ -237,15 +230,16 @@ class Generator:
             )
         # The longest first, so that a prompt that doesn't fit shows at once.
         order = sorted(range(len(jobs)), key=lambda row: -len(jobs[row][0].input_ids))
-        for start in range(0, len(order), args.batch_size):
-            rows = order[start : start + args.batch_size]
+        batch_size = args.batch_size or 8
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
             with products.at_full_rate(parallel.pick_device()):
                 batch = self.complete(
                     [jobs[row][0] for row in rows],
                     steps or 1,  # there is none with --confidence_threshold
                     seeds=[(args.seed << 32) + (jobs[row][2] << 24) + jobs[row][1] for row in rows],
                     max_new_tokens=args.max_new_tokens,
-                    batch_size=args.batch_size,
+                    batch_size=batch_size,
                     watch=terminal.draw_draft if show and sys.stdout.isatty() else None,
                 )
             for row, text in zip(rows, batch, strict=True):

@@ -19,8 +19,6 @@ from records import Located, file_kind, read_aligned, read_file, table_rows, unp
 from shapes import is_record, known_columns
 from token_files import is_token_file
 
-__all__ = ["Source", "choose_split", "find_files", "open_sources", "read_json"]
-
 _Reader = Callable[[], Iterator[Located]]
 _Split = TypeVar("_Split")
 _Args = TypeVar("_Args", bound=RecordArguments)

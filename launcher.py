@@ -6,8 +6,6 @@ from pathlib import Path
 
 import cli
 
-__all__ = ["main"]
-
 
 def _scripts() -> list[str]:
     """The files that can be run. The benchmarks go through bench."""

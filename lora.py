@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
     from peft.utils import ModulesToSaveWrapper
 
-__all__ = ["add", "check_continued", "is_adapter", "reopen", "save", "unlearned"]
-
 SETTINGS = {  # each flag's name in peft's LoraConfig
     "lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "use_rslora": "use_rslora",
     "use_dora": "use_dora",

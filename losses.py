@@ -1,6 +1,6 @@
 """A model's loss on a packed batch, without ever holding tokens × vocabulary logits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,8 +15,6 @@ from compiling import Compiler, mark_dynamic
 from nets import Batch, Net
 from products import add_product, product_dtype
 from projections import add_scaled_gradient
-
-__all__ = ["CausalLoss", "WithoutDropout", "chunked_loss", "cross_entropy", "logits"]
 
 _TokenLoss = Callable[[Tensor, Tensor], Tensor]  # float32 logits (n, vocabulary), targets (n,) -> losses (n,)
 _Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the head's product, targets -> losses, likeliest tokens
@@ -39,9 +37,8 @@ class CausalLoss(Net):
             raise UserError(f"{model.name_or_path} is a masked diffusion model. Train it further with train_masked.py.")
         self.token_loss = token_loss
 
-    def forward(self, batch: Batch | Mapping[str, object]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         """In evaluation mode: each target's plain cross-entropy (N,), whatever the training loss is."""
-        batch = Batch.of(batch)
         if self.bare.get_output_embeddings() is None:  # an earlier stage of a pipeline
             return self.bare.base_model(**batch.inputs).last_hidden_state
         if self.training:

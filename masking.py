@@ -25,8 +25,6 @@ from nets import Batch
 from packing import Row, Rows
 from sources import Data
 
-__all__ = ["MaskedLoss", "Masker", "configure", "fill_with_end_tokens"]
-
 # From an example's count of targets, to which of them are masked and the weight of their loss.
 _Mask = Callable[[int, np.random.Generator], tuple[np.ndarray, float]]
 _WEIGHT = "masked/weight"  # a column, under a name that no --extra_columns is likely to have

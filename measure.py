@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +19,8 @@ import families
 import losses
 import parallel
 import quantization
-from arguments import RunArguments
 from nets import Batch, Net
 from parallel import World
-
-__all__ = ["Flops", "estimate_memory", "peak_flops", "peak_memory_gb", "profiled"]
 
 # Dense half-precision TFLOP/s, from the makers' data sheets. The first match counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
@@ -53,12 +50,11 @@ class Flops:
             [(12 * shape.heads * shape.head_dim, shape.window if "sliding" in kind else None) for kind in attending],
         )
 
-    def __call__(self, batch: Batch | Mapping[str, object]) -> int:
+    def __call__(self, batch: Batch) -> int:
         def pairs(length: int, window: int | None) -> int:
             ramp = min(length, window or length)
             return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
 
-        batch = Batch.of(batch)
         lengths = batch.inputs["host_lengths"]
         total = self.per_token * sum(lengths.queries)
         total += self.per_target * len(batch.targets if batch.distinct is None else batch.distinct)
@@ -242,14 +238,6 @@ class Memory:
             f"{self.activations(tokens, checkpointing) / 1e9:.1f} for activations, "
             f"{self.working / 1e9:.1f} for copies and the loss"
         )
-
-
-def estimate_memory(model: PreTrainedModel, args: RunArguments, world: World, tokens: int) -> str:
-    """A line on the memory of one process that runs `tokens` a micro-batch, by the flags alone."""
-    net = Net(model)
-    net.compiler.enabled = bool(args.compile)
-    memory = Memory.of(net, Size.of(model), world, vars(args)["optim"], args.cpu_offload)
-    return memory.describe(tokens, bool(args.gradient_checkpointing))
 
 
 @contextlib.contextmanager

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-__all__ = ["MetricArguments", "check_metrics", "greater_is_better", "needs_tokenizer", "score", "score_names"]
-
 _LIBRARIES = {
     "rouge": "rouge_score.rouge_scorer",
     "bleu": "sacrebleu",
@@ -332,6 +330,7 @@ def _judge(flag: str, judges: MetricArguments, device: "torch.device | str") -> 
 
     import decoding
     import models
+    import sampling
     import vocabulary
 
     hub = {name: value for name, value in vars(judges).items() if name in ("cache_dir", "token", "allow_pickle")}
@@ -341,7 +340,7 @@ def _judge(flag: str, judges: MetricArguments, device: "torch.device | str") -> 
         model, tokenizer = models.load_for_inference(args, device, torch.float32), vocabulary.load_tokenizer(args)
     except cli.UserError as error:
         raise cli.UserError(f"--{flag} can't be used: {error}") from error
-    return model, tokenizer, decoding.context_length(model.config) or 2048
+    return model, tokenizer, sampling.context_length(model.config) or 2048
 
 
 def _perplexity(prompts: list[str], completions: list[str], judge: _Judge) -> list[float]:

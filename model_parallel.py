@@ -29,8 +29,6 @@ import patches
 from nets import Batch, Net
 from parallel import World
 
-__all__ = ["forward", "pipeline_step", "split", "split_layers", "split_tensors"]
-
 
 def split(net: Net, world: World) -> None:
     """Divide the model as --tensor_parallel, --pipeline_parallel and --context_parallel say, if they do."""
@@ -195,7 +193,7 @@ def _exchange(world: World, direction: int, send: Tensor | None = None, like: Te
 
 def _hidden_like(net: Net, batch: Batch) -> Tensor:
     # Every stage collates the same rows, so each knows the shape that is coming.
-    return torch.empty(*batch["input_ids"].shape, net.model.config.hidden_size, device="meta")
+    return torch.empty(*batch.inputs["input_ids"].shape, net.model.config.hidden_size, device="meta")
 
 
 def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -> Tensor:

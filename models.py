@@ -1,6 +1,6 @@
 """Opening a model from a Hub name, folder, adapter or checkpoint; starting one from scratch; saving one.
 
-Weights stay mapped from their files, or on the meta device, until parallel.place() gives each rank its part.
+Weights stay mapped from their files, or on the meta device, until parallel.shard() gives each rank its part.
 """
 
 import contextlib
@@ -34,8 +34,6 @@ from packing import Rows
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-__all__ = ["describe", "export", "initial_weights", "load_for_inference", "load_model", "vocabulary_size"]
 
 Model: TypeAlias = "PreTrainedModel | PeftModel"
 _AutoClass: TypeAlias = "type[transformers.models.auto.auto_factory._BaseAutoModelClass]"
@@ -75,7 +73,7 @@ def load_model(
     weights = not (args.from_scratch or args.dry_run)
     model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
     identity = vocabulary.model_identity(args) if weights else None
-    if lora.is_adapter(model) and "use_lora" in args.named and not (args.use_lora or args.run_start.legacy):
+    if lora.is_adapter(model) and args.use_lora is False and not args.run_start.legacy:
         cli.say("--use_lora is false, so the adapter is merged into its base, and all weights are trained.")
         quantization.take_settings(model.config)
         model = (_merged(model, lambda *_: None) if weights else model.unload()).requires_grad_(True)
@@ -373,7 +371,7 @@ def _pretrained(
             use_safetensors=None if args.allow_pickle else True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            use_kernels=False,  # else transformers may fetch code from the Hub, and it undoes speed_up_layers()
+            use_kernels=False,  # else transformers may fetch code from the Hub, and it undoes wrap_layers()
             **options | vocabulary.hub_options(args, name),
         )
     if quantization.is_4bit(on_disk):
@@ -632,9 +630,6 @@ def _note_precision(weights: Tensor, dtype: torch.dtype, base_dtype: torch.dtype
         cli.notice(f"{saved}. --save_dtype {name} keeps the size{cost}")
     elif lost > 0.5:
         cli.notice(f"--save_dtype {name} {erased}. Save in fp32, or train longer or with a higher --learning_rate.")
-
-
-# ---------------------------------------------------------------- what serves only old callers
 
 
 def first_numbers(model: nn.Module) -> int:

@@ -1,9 +1,8 @@
 """What a training script's loss module is, and what it is given."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +12,6 @@ from transformers import PreTrainedModel
 from compiling import Compiler
 from patches import Inputs
 from projections import StepWeights
-
-__all__ = ["Batch", "Net"]
 
 _T = TypeVar("_T")
 OWN = "net."  # starts the name of a weight that is on the net and not in its model
@@ -101,19 +98,8 @@ class Net(nn.Module):
         return {OWN + name: tensor for name, tensor in state.items() if tensor not in elsewhere}
 
 
-def as_net(module: nn.Module) -> Net:
-    """Any module with a .model serves as a net. It becomes one in place, keeping what it has."""
-    if not isinstance(module, Net):
-        own = {name: value for name, value in module.named_children() if hasattr(Net, name)}
-        bases = (Net,) if type(module) is nn.Module else (type(module), Net)
-        module.__class__ = type(type(module).__name__, bases, own)
-        vars(module).update({"compiler": Compiler(), "step_weights": StepWeights(), "weights": {}} | vars(module))
-    assert isinstance(module, Net)
-    return module
-
-
 @dataclass(eq=False)
-class Batch(MutableMapping[str, Any]):
+class Batch:
     """One micro-batch of a causal model: T tokens to compute, which predict N targets in E examples."""
 
     inputs: Inputs  # the model's: model(**batch.inputs)
@@ -145,70 +131,3 @@ class Batch(MutableMapping[str, Any]):
         if name in ("targets", "at"):  # new ones need not repeat where the old ones did
             vars(self).update(distinct=None, copies=None)
         super().__setattr__(name, value)
-
-    # A batch is also one flat dict, in which the weights are called counts.
-
-    _popped = frozenset[str]()
-    _sources = None  # if they were set
-
-    @classmethod
-    def of(cls, batch: Mapping[str, Any]) -> "Batch":
-        if isinstance(batch, Batch):
-            return batch
-        inputs = {name: value for name, value in batch.items() if name not in _FLAT}
-        none = batch["at"][:0]
-        numbers = torch.arange(len(inputs["host_lengths"].keys), device=none.device)
-        made = cls(inputs, none, none, none, none, none, none, example_ids=numbers, source_ids=0 * numbers)
-        made |= {name: batch[name] for name in ("at", "targets", "counts")}
-        if "per_example" in batch and sum(batch["per_example"]) == len(made.at):
-            made["per_example"] = batch["per_example"]
-        return made
-
-    def __getitem__(self, name: str) -> Any:
-        if name == "sources":
-            return self.source_ids[self.examples] if self._sources is None else self._sources
-        if name == "per_example":
-            return self.sequences.bincount(minlength=len(self.inputs["host_lengths"].keys)).tolist()
-        return getattr(self, _FLAT[name]) if name in _FLAT else self.inputs[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name == "at" and len(value) != len(self.at):  # other targets: each goes to the sequence that computes it
-            self.sequences = self.examples = torch.searchsorted(self.inputs["cu_seq_lens_q"], value, right=True) - 1
-            self.positions = self.inputs["position_ids"][0, value] + 1
-        if name == "per_example":
-            sizes = torch.tensor(value, device=self.at.device)
-            self.sequences = torch.arange(len(sizes), device=sizes.device).repeat_interleave(sizes)
-        elif name in _FLAT:
-            setattr(self, _FLAT[name], value)
-        else:
-            self.inputs[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        if name in _FLAT:
-            self._popped |= {name}
-        else:
-            del self.inputs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self.inputs, *(name for name in _FLAT if name not in self._popped)])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def copy(self) -> "Batch":
-        copied = dataclasses.replace(self, inputs=dict(self.inputs))
-        copied._popped, copied._sources = self._popped, self._sources
-        return copied
-
-    __copy__ = copy
-
-    def __or__(self, changes: Mapping[str, object]) -> "Batch":
-        changed = self.copy()
-        changed.update(changes)
-        return changed
-
-    def __ror__(self, defaults: Mapping[str, object]) -> dict[str, object]:
-        return {**defaults, **self}
-
-
-_FLAT = {"at": "at", "targets": "targets", "counts": "weights", "sources": "_sources", "per_example": ""}

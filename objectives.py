@@ -18,8 +18,6 @@ from packing import Row
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["Example", "Masker", "Specials", "room_for_text", "span_mask"]
-
 _MIXTURES = {
     "ul2": ["prefix_lm", "short_spans", "long_spans"],
     "ul2_with_unconditional": ["prefix_lm", "short_spans", "long_spans", "unconditional"],

@@ -21,18 +21,6 @@ from compiling import multiply_all
 from nets import OWN, Net
 from parallel import World
 
-__all__ = [
-    "LossScale",
-    "Muon",
-    "OnWholeTensors",
-    "adamw_8bit",
-    "clear_gradients",
-    "clip_gradients",
-    "parameter_groups",
-    "schedule",
-    "set_learning_rate",
-]
-
 
 def parameter_groups(
     net: Net, learning_rate: float | None, weight_decay: float, rates: Mapping[str, float] | None = None

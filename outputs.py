@@ -12,8 +12,6 @@ import disk
 from cli import UserError
 from metrics import Score
 
-__all__ = ["Record", "Scores", "check_output", "read_records", "save_scores", "table", "write_records"]
-
 Record = dict[str, Any]  # a line of the output file
 Scores = dict[int | None, dict[str, float]]  # by the number of diffusion steps; None for a causal model
 _ABOUT = ("model", "data", "count")  # in the scores' file, what is no score

@@ -19,7 +19,7 @@ import cli
 from data_arguments import PREFERENCE, DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(DataArguments):
     """Packing.
 
@@ -31,7 +31,7 @@ class Args(DataArguments):
     output_dir: str = ""  # the packed folder; it appears whole or not at all
     overwrite_output_dir: bool = False  # replace the packed folder that is there
     show: int = 0  # print the first N training examples, with the supervised parts between ⟦ and ⟧
-    preference: bool = field(default=False, kw_only=True)  # read chosen and rejected replies, for train_dpo.py
+    preference: bool = False  # read chosen and rejected replies, for train_dpo.py
 
     max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
     split: str | None = None  # train, validation and test proportions, such as 98,1,1
@@ -60,8 +60,6 @@ import numpy as np
 from packed_folder import drafting, write_packed
 from sources import Data, open_data
 from vocabulary import load_config, load_tokenizer, sequence_limit
-
-__all__ = ["Args", "main"]
 
 
 def _show(data: Data, count: int) -> None:

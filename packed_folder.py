@@ -25,8 +25,6 @@ from tokenizing import Tokenizer, vocabulary_digest
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["MANIFEST", "drafting", "holds_rows", "open_packed", "read_manifest", "write_packed"]
-
 MANIFEST = "packtrain.json"
 # A folder has the lowest version that can hold it, so that only a release which would misread it refuses it.
 _VERSION = 3  # 2 has preferences; 3 also has sides of several examples

@@ -11,8 +11,6 @@ import numpy as np
 
 from cli import UserError
 
-__all__ = ["Row", "Rows", "assign_splits", "mix", "plan_rows"]
-
 # 1-D int64: input_ids and labels by token; seq_lengths, example_ids and source_ids by example.
 # Any other key is one of --extra_columns, with a float for each example.
 Row = dict[str, np.ndarray]

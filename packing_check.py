@@ -29,8 +29,6 @@ from compiling import mix_in
 from families import Packing
 from parallel import World, text_model
 
-__all__: list[str] = []
-
 _VOCABULARY = 96
 _MOST_NUMBERS = 50_000_000  # in a twin; checked before any has memory
 _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-1

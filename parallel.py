@@ -31,21 +31,7 @@ from transformers import Conv1D, PreTrainedModel
 import cli
 import quantization
 from arguments import RunArguments
-from nets import OWN, Net, as_net
-
-__all__ = [
-    "DTYPES",
-    "World",
-    "launch",
-    "layers",
-    "local",
-    "pick_device",
-    "pick_dtype",
-    "place",
-    "reshard",
-    "shard",
-    "sync_gradients",
-]
+from nets import OWN, Net
 
 _T = TypeVar("_T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -277,14 +263,6 @@ def shard(
     Their values are read a shard at a time: from the tensors they had, which map the model's files, or else from
     initial(name). split() may first divide the model in other ways, while its parameters are on the meta device.
     """
-    with place(net, world, args, initial):
-        split(net, world)
-
-
-@contextlib.contextmanager
-def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[str], Tensor]) -> Iterator[None]:
-    """shard(), with the block in place of split()."""
-    net = as_net(net)
     quantized = quantization.convert(net, world.dtype)
     if quantized and world.tensor > 1:
         raise cli.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
@@ -300,7 +278,7 @@ def place(net: nn.Module, world: World, args: RunArguments, initial: Callable[[s
         return torch.empty_like(parameter, device="meta", dtype=None if parameter in quantized else dtype)
 
     _replace(net, on_meta)
-    yield
+    split(net, world)
     with torch.no_grad(), cli.working("Loading the weights"):
         for name, parameter in net.named_weights().items():  # some of torch's tensor-parallel styles unfreeze weights
             parameter.requires_grad_(values[names[name]].requires_grad)

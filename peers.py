@@ -8,8 +8,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-__all__: list[str] = []
-
 Settings = Mapping[str, object]
 _Entry = TypeVar("_Entry")
 WHY = "#"  # among the flags that a setting becomes: a sentence on how they differ from it, or on why there are none

@@ -44,11 +44,6 @@ from parallel import World
 from runs import Run
 from sources import Data
 
-__all__ = [
-    "Frozen", "Setup", "compile_if_it_pays", "fit_pass_to_memory", "open_run", "print_plan", "refuse_what_cannot_fit",
-    "shrinking_on_out_of_memory",
-]  # fmt: skip
-
 _T = TypeVar("_T")
 _ForwardBackward = Callable[[Run, Step[_T], int], Tensor]  # a script's, given the step and its number
 

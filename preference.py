@@ -8,14 +8,14 @@ import gc
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
@@ -33,14 +33,10 @@ import speedups
 import vocabulary
 from arguments import RunArguments
 from data_arguments import PREFERENCE
-from nets import Batch, Net, as_net
+from nets import Batch, Net
 from packing import Row, Rows
 from parallel import World
 from sources import Data
-
-__all__ = [
-    "Batcher", "LogProbs", "Reference", "Replies", "Step", "Tally", "estimate_kl", "evaluate", "prepare", "replies",
-]  # fmt: skip
 
 # Columns that are added on the way to a batch, under names that no --extra_columns is likely to have.
 _REFERENCE, _PROMPT, _PLACE, _NUMBER = "dpo/reference", "dpo/prompt", "dpo/place", "dpo/number"
@@ -224,10 +220,8 @@ class LogProbs(losses.WithoutDropout):
         if getattr(model.config.get_text_config(), "output_router_logits", False):
             cli.notice("the model's config asks for a router loss, which preference tuning leaves out.")
 
-    def forward(self, batch: Batch | Mapping[str, object]) -> Tensor:
-        return (
-            self.summed_loss(batch) if isinstance(batch, Batch) and _FIRST in batch.columns else super().forward(batch)
-        )
+    def forward(self, batch: Batch) -> Tensor:
+        return self.summed_loss(batch) if _FIRST in batch.columns else super().forward(batch)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         apart = dataclasses.replace(batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2))
@@ -313,7 +307,7 @@ class Reference:
         net, world, length = LogProbs(model), self.world, self.data.max_seq_length
         self.model_key = _model_key(runs.Run(args, world, contextlib.ExitStack(), net, self.data))
 
-        def ready() -> tuple[nn.Module, batches.Batcher]:
+        def ready() -> tuple[Net, batches.Batcher]:
             planning.place(net, args, world, length)
             batcher = speedups.causal_batcher(net, world, args, True, vars(self.args).get("share_prefixes", True))
             return net, dataclasses.replace(batcher, size=batches.rows_per_pass(args, world, length))
@@ -324,7 +318,7 @@ class Reference:
         """Take the run's own model as the reference, with its adapter as it starts. Call before run.resume()."""
         self._use(_model_key(run), lambda: (run.net, batcher))
 
-    def _use(self, model_key: str, ready: Callable[[], tuple[nn.Module, batches.Batcher]]) -> None:
+    def _use(self, model_key: str, ready: Callable[[], tuple[Net, batches.Batcher]]) -> None:
         args, splits = self.args, self.data.splits
         names = evaluation.check_splits(args, self.data) if args.eval_only else list(splits)
         key = _digest([model_key, self.kto, [(name, splits[name].digest) for name in names]])
@@ -354,7 +348,7 @@ class Reference:
             cli.notice(f"{self.path} is damaged, or is of other data or another model. It is computed again.")
         return None
 
-    def _compute(self, net: nn.Module, like: batches.Batcher, split: str) -> list[list[float]]:
+    def _compute(self, net: Net, like: batches.Batcher, split: str) -> list[list[float]]:
         """For each row, one number for each example: its side's if it is the side's first, or else 0."""
         world, rows = self.world, self.data.splits[split]
         plain = {field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)}
@@ -372,7 +366,7 @@ class Reference:
             return [found[start:end].tolist() for start, end in edges]
 
         with tqdm(desc=split, total=len(rows), unit=" rows", leave=False, disable=world.rank > 0 or None) as bar:
-            return list(itertools.chain(*evaluation.evaluate(as_net(net), rows, self.args.global_batch_size, measure)))
+            return list(itertools.chain(*evaluation.evaluate(net, rows, self.args.global_batch_size, measure)))
 
     def save(self) -> None:
         """Call after run.resume(), which makes the folder this run's."""

@@ -14,8 +14,6 @@ from torch import Tensor
 
 import cli
 
-__all__: list[str] = []
-
 # Each has its two factors as its last positional arguments. Every linear layer, matmul and einsum ends in one.
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm_", "addmm.out", "bmm", "bmm.out", "baddbmm")
 # In multiplications. Below this, what a call to oneDNN costs is more than it saves.

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
     from wandb import Run
 
-__all__ = ["Progress", "check_reporters", "to_json", "write_whole"]
-
 _Record = dict[str, Any]
 _REPORTERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 _SHOWN = {  # in a step's line, each where the record has it

@@ -16,8 +16,6 @@ from torch.autograd.function import FunctionCtx
 from compiling import TELLS_BACKWARDS_APART, is_plain_backward, mix_in
 from products import add_product, product_dtype
 
-__all__: list[str] = []
-
 
 class Projection(Protocol):
     """A faster way to run one linear layer, or several that read the same input."""

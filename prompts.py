@@ -12,19 +12,18 @@ import numpy as np
 
 import chat_formats
 import cli
+from chat_formats import Message
 from cli import UserError
 from data_arguments import SPLITS, DataArguments, RecordArguments
 from inputs import Source, choose_split, find_files, for_role, notice_once, open_sources, used_splits
 from packed_folder import read_manifest
 from packing import Rows, assign_splits
 from records import BadRecord, Block, Fields, Json, Located, as_record, column_key, read_file
-from shapes import Chat, Item, Message, Text, Tokens, ground_truth, parse_messages, parse_record, unweighted
+from shapes import Chat, Item, Text, Tokens, ground_truth, parse_messages, parse_record, unweighted
 from templates import Template, Tools, is_chat_model, own_template, template_source, with_template
 from token_files import check_ids, is_token_file
 from tokenize_records import prompt_digest, reply_spans
 from tokenizing import Tokenizer, mark, unmark
-
-__all__ = ["Prompt", "PromptFormat", "load_prompts", "prompts_from_rows", "render_prompt", "stop_token_ids"]
 
 _VERSION = 1
 _CARRIED = ("source_prefix", "max_source_length", "add_t5_tags", "split_special_tokens")

@@ -22,8 +22,6 @@ from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 import cli
 from compiling import is_out_of_memory, mix_in
 
-__all__: list[str] = []
-
 Settings = dict[str, Any]  # a config's quantization_config
 NF4_WITHOUT_EXPERTS: Settings = {  # as transformers quantizes
     "quant_method": "bitsandbytes",

@@ -26,11 +26,6 @@ import cli
 from cli import UserError
 from data_arguments import RecordArguments
 
-__all__ = [
-    "MAX_RECORD", "BadRecord", "Block", "Located", "column_key", "file_kind", "parse_json", "read_aligned", "read_file",
-    "without_nulls",
-]  # fmt: skip
-
 MAX_RECORD = 16 << 20  # characters
 _MAX_DEPTH = 64
 _BLOCK = 1 << 16  # characters read at a time from a file that is not read by lines

@@ -25,11 +25,8 @@ from transformers.utils import get_json_schema
 import cli
 import metrics
 import templates
-from chat_formats import is_message
+from chat_formats import Message, is_message
 from prompts import Prompt
-from shapes import Message
-
-__all__ = ["Rewards"]
 
 _METRICS = ("exact_match", "f1", "final_number", "tool_call", "accuracy", "rouge", "repetition")
 _Completion = tuple[Prompt, str, list[int], list[Message]]  # its prompt, text, tokens and earlier turns

@@ -19,15 +19,13 @@ import sampling
 import sources
 import templates
 import vocabulary
+from chat_formats import Message
 from data_arguments import DataArguments
 from inputs import notice_once
 from planning import Setup
 from prompts import Prompt
 from records import BadRecord
 from runs import Run
-from shapes import Message
-
-__all__ = ["FILE", "Completion", "Task", "load_prompts", "replies"]
 
 FILE = "completions.jsonl"
 _PATIENCE = 5  # steps in a row with nothing to learn from, before the run says so

@@ -28,8 +28,6 @@ import vocabulary
 from arguments import RunArguments, Start, TrainingArguments
 from data_arguments import DataArguments
 
-__all__ = ["claim", "mark", "prepare", "publish"]
-
 _RECORD = "run.json"
 _CONFIGS = ["config.json", "adapter_config.json"]  # without one, a folder is no model
 _MODEL = [
@@ -296,7 +294,7 @@ def publish(aside: Path, folder: Path) -> None:
     mark(folder, True, names)
 
 
-# ---------------------------------------------------------------- what serves only old callers
+# ---------------------------------------------------------------- the folders of earlier releases
 
 
 def _unlisted_logs(folder: Path) -> list[str]:
@@ -317,5 +315,5 @@ def _is_same_script(args: RunArguments, script: str, flags: Mapping[str, object]
     if script and args.script:
         return script == args.script
     shared = {item.name for kind in (TrainingArguments, DataArguments) for item in dataclasses.fields(kind)}
-    then, now = flags.keys() - shared, {item.name for item in dataclasses.fields(args)} - shared
+    then, now = cli.upgraded(flags).keys() - shared, {item.name for item in dataclasses.fields(args)} - shared
     return not (then and now) or 2 * len(then & now) > min(len(then), len(now))

@@ -18,7 +18,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import batches
@@ -28,7 +27,6 @@ import disk
 import evaluation
 import measure
 import metrics
-import model_parallel
 import models
 import optimization
 import products
@@ -39,12 +37,10 @@ import vocabulary
 from arguments import ACCESS, INTERVALS, ModelArguments, RunArguments, TrainingArguments
 from compiling import is_out_of_memory
 from data_arguments import DataArguments
-from nets import OWN, as_net
+from nets import OWN, Net
 from optimization import LossScale
 from parallel import DTYPES, World
 from sources import Data
-
-__all__ = ["Run", "announce", "guarded", "load_data"]
 
 _OUT_OF_MEMORY = (
     "Out of memory. These help, and change no result: --micro_batch_size 1, --gradient_checkpointing, more "
@@ -110,6 +106,8 @@ def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[st
     flags += ["block_diag_attn", "metric_for_best_model", *([] if args.run_start.legacy else ["use_lora"])]
     config = model.config.to_dict()
     identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
+    if "--use_lora" in identity:
+        identity["--use_lora"] = bool(args.use_lora)
     identity["--load_in_4bit"] = "quantization_config" in config
     identity |= {f"the model's {key}": value for key, value in config.items() if key not in vocabulary.VOLATILE}
     known = None if args.run_start.legacy else getattr(model, "identity", None)
@@ -118,9 +116,8 @@ def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[st
     return json.loads(json.dumps(identity, default=str))
 
 
-def announce(args: RunArguments, world: World, net: nn.Module, data: Data, steps: int, size: int, **more: str) -> None:
+def announce(args: RunArguments, world: World, net: Net, data: Data, steps: int, size: int, **more: str) -> None:
     """Print a plan of `steps` steps, with `size` rows in a micro-batch. `more` adds lines, or replaces them."""
-    net = as_net(net)
     lines = {
         "model": f"{args.model or args.model_type}: {measure.Size.of(net.model)}",
         "device": _describe_device(world),
@@ -142,8 +139,6 @@ def announce(args: RunArguments, world: World, net: nn.Module, data: Data, steps
             )
         lines["steps"] = f"{steps:,} ({steps / per_epoch:.2f} epochs of {per_epoch:,})"
     if args.dry_run:
-        if "memory" not in lines:
-            lines["memory"] = measure.estimate_memory(net.model, args, world, size * data.max_seq_length)
         example = batches.split_row(next(iter(data.splits.values()))[0])[0]
         text = data.format_example(example["input_ids"], example["labels"])
         lines["example"] = f"the supervised part is between ⟦ and ⟧\n{text}"
@@ -178,11 +173,11 @@ class Run:
     flops: measure.Flops  # set by planning
 
     def __init__(
-        self, args: RunArguments, world: World, stack: contextlib.ExitStack, net: nn.Module, data: Data, **opening: Any
+        self, args: RunArguments, world: World, stack: contextlib.ExitStack, net: Net, data: Data, **opening: Any
     ) -> None:
         """Call before parallel.shard(). `opening` is the auto_class and extend that the model was loaded with."""
         self.args, self.world, self.stack, self.data, self.opening = args, world, stack, data, opening
-        self.net, self.size = as_net(net), measure.Size.of(net)
+        self.net, self.size = net, measure.Size.of(net)
         self.beside = 0.0  # the bytes that frozen models take on the device
         self.notes: dict[str, str] = {}  # lines for the plan
         self.metrics: dict[str, float] = {}  # the latest of each that was logged
@@ -196,7 +191,7 @@ class Run:
         self.stale = self.validated = 0  # the validations since the best, and the step of the last
         self.given = {name: getattr(args, name) for name in INTERVALS}  # before they are counted in steps
         changed = [item.name for item in dataclasses.fields(args) if item.init and args.changed(item.name)]
-        named = {*changed, *args.named & {"use_lora"}} - {"overwrite_output_dir"}  # a model card's command gets pasted
+        named = {*changed} - {"overwrite_output_dir"}  # a model card's command gets pasted
         self.command = {name: value for name, value in self._flags().items() if name in named}
         self.log: progress.Progress | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
@@ -279,7 +274,8 @@ class Run:
         if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
             vars(self.loss_scale).update(record["loss_scale"])
         flags = self._flags().items()  # None and False both leave a flag off
-        changed = [f"--{name}" for name, now in flags if (record["args"].get(name, now) or None) != (now or None)]
+        then = cli.upgraded(record["args"])
+        changed = [f"--{name}" for name, now in flags if (then.get(name, now) or None) != (now or None)]
         cli.say(f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else "."))
         self.metrics = record.get("metrics", {})
         if record.get("steps") == self.steps:
@@ -302,7 +298,9 @@ class Run:
             checkpoint.set_aside(path, "damaged")
         flags_file, config = self.folder / "args.json", vars(self.args).get("config")
         if not (config and Path(config).resolve() == flags_file.resolve()):  # what is read is never replaced
-            progress.write_whole(flags_file, json.dumps(self._flags(), indent=1))
+            progress.write_whole(
+                flags_file, json.dumps({"format_version": cli.FLAGS_VERSION, **self._flags()}, indent=1)
+            )
         if self.args.profile:
             run_folder.add_log(self.folder / "trace.json")
         self.log = progress.Progress(self.folder, self.step, self.steps, list(self.args.report_to), self._flags())
@@ -315,11 +313,6 @@ class Run:
         """By the step and this process's place, so that a checkpoint needs no random state."""
         place = self.world.rank if self.world.context > 1 else self.world.data_rank
         torch.manual_seed(zlib.crc32(f"{self.args.seed} {number} {place} {self.world.stage}".encode()))
-
-    def timed_step(self, number: int) -> contextlib.AbstractContextManager[None]:
-        """seed_dropout(), then timing()."""
-        self.seed_dropout(number)
-        return self.timing(number)
 
     @contextlib.contextmanager
     def timing(self, number: int) -> Iterator[None]:
@@ -403,7 +396,7 @@ class Run:
             shown = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
             cli.say(f"{'data' if split == 'train' else split}: {', '.join(shown)}")
             if self.args.output_dir:
-                run_folder.append_scores(self.folder, progress.to_json(record))
+                run_folder.append_scores(self.folder, disk.to_json(record))
         if split == "validation" and self.step and (name := self.args.metric_for_best_model):  # step 0 is not saved
             value = scores[f"eval_{name}"]
             sign = 1 if metrics.greater_is_better(name) else -1
@@ -442,7 +435,7 @@ class Run:
             "best": self.best,
             "loss_scale": vars(self.loss_scale),
             "identity": self.identity,
-            "args": self._flags(),
+            "args": {"format_version": cli.FLAGS_VERSION, **self._flags()},
             "script": self.args.script,
             "skipped": self.skipped,
             **{name: vars(self.args.run_start)[name] for name in ("date", "joins_pairs", "legacy")},
@@ -489,22 +482,6 @@ class Run:
         source = ModelArguments(model=str(folder), **{flag: vars(self.args)[flag] for flag in ACCESS})
         source.checked = source.model
         return source
-
-    def whole_model(self) -> PreTrainedModel:
-        """The current weights, unsplit, to generate with. With several processes that is a copy on each."""
-        if self.world.mesh is None:
-            return self.net.model
-        if hasattr(self.net, "unsplit"):
-            return model_parallel.all_stages(self.net, self.world)
-        if self.args.eval_only:
-            return models.load_for_inference(self.args, self.world.device, self.world.dtype, **self.opening)
-        with contextlib.ExitStack() as stack:
-            path = self.world.on_first(lambda: stack.enter_context(disk.aside(self.folder / "weights")))
-            checkpoint.save(path, self.net, None, self.world, {}, self._describe)
-            source = self._as_model(path)
-            model = models.load_for_inference(source, self.world.device, self.world.dtype, **self.opening)
-            self.world.gather(None)  # all have read it
-        return model
 
     def score_only(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
         """--eval_only: report score(split) for each held-out split, or else for all the data. Returns the metrics."""

@@ -25,8 +25,6 @@ from objectives import Example, Specials
 from patches import enable_packing
 from prompts import Prompt, stop_token_ids
 
-__all__ = ["Sampler", "complete", "decode", "denoise", "is_diffusion", "load_sampler"]
-
 _GAP_LENGTH = 8
 _TARGET = -1  # among a prompt's ids, a token to generate
 _CONFIDENT = 0.99  # --use_model confidence: above this top probability, a token gets next to no noise
@@ -96,7 +94,7 @@ def complete(
 
     def run(batch: slice) -> list[str]:
         def texts(tokens: Tensor) -> list[str]:
-            return decode(sampler, examples[batch], tokens, infills[batch])
+            return sampler.layout.decode(examples[batch], tokens, infills[batch])
 
         report = (lambda step, tokens: watch(step, steps, texts(tokens))) if watch else None
         generated, _ = denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, report)
@@ -165,11 +163,6 @@ def denoise(
         if watch:
             watch(step, best)
     return best, simplex_loss
-
-
-def decode(sampler: Sampler, examples: Sequence[Example], generated: Tensor, infills: Sequence[bool]) -> list[str]:
-    """Each example's targets up to the end token; or for an infill, its whole text with each gap cut there."""
-    return sampler.layout.decode(examples, generated, infills)
 
 
 def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor) -> Tensor:

@@ -34,8 +34,6 @@ import patches
 import products
 from compiling import Compiler, is_out_of_memory
 
-__all__ = ["Options", "Reply", "sample"]
-
 _KEYS_A_PRODUCT = 128  # on a CPU, one more product in attention takes about as long as reading this many keys
 _STEPS_TO_COMPILE = 10_000  # by estimate, compiling takes 20 seconds, and saves 2 ms a step
 _STEPS_TO_CAPTURE = 16  # by then all is compiled, and a short job is over

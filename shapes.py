@@ -14,8 +14,6 @@ from chat_formats import CHATS, MEDIA, SYSTEM, Message, is_masked, is_message, r
 from data_arguments import RecordArguments
 from records import MAX_RECORD, WRAPPERS, BadRecord, Block, Cell, Fields, Json, as_text, brief, column_key, is_null
 
-__all__ = ["Chat", "Item", "Message", "Text", "Tokens", "known_columns", "parse_messages", "parse_record"]
-
 _MAX_CHAT = 2 << 20  # bytes: a conversation is tokenized whole, which takes up to 300 times its size
 _MAX_MESSAGES = 4096  # a template that rewrites earlier turns renders it again for each reply
 

@@ -28,8 +28,6 @@ from tokenize_records import Recipe
 from tokenizing import Encoder, Tokenizer
 from vocabulary import load_config, sequence_limit
 
-__all__ = ["Data", "open_data", "open_prompts"]
-
 _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
 _FOR_ANY = ("data", "validation_file", "test_file", "data_weights", "max_seq_length", "extra_columns")

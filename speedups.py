@@ -1,6 +1,5 @@
 """Switches on the fast paths that are exact for the model in hand, and checks them against its stock code."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -27,13 +26,9 @@ import quantization
 from arguments import RunArguments
 from batches import Batcher, to_device
 from compiling import collector, dynamic_int, grouped_experts, map_leaves, mark_dynamic
-from nets import Net, as_net
+from nets import Net
 from packing import Row
 from parallel import World
-
-__all__ = [
-    "causal_batcher", "check_packing", "compare_with_stock", "pack_attention", "speed_up_layers", "why_not_shared",
-]  # fmt: skip
 
 _KERNELS = {
     "flash": "flash-attn varlen",
@@ -51,9 +46,8 @@ _DIFFERENT = "packed and separate examples gave different losses"
 
 
 @cli.working("Checking that packing is exact")
-def pack_attention(net: nn.Module, args: RunArguments, world: World, max_length: int) -> str:
+def pack_attention(net: Net, args: RunArguments, world: World, max_length: int) -> str:
     """Give the model packed attention, or set net.unpackable to the reason not to. Returns what it will run."""
-    net = as_net(net)
     net.stock_attention = net.model.config.get_text_config()._attn_implementation
     how = "--attention is stock" if args.attention == "stock" else packing_check.how_to_pack(net.bare, max_length)
     how = world.gather(how)[0]  # machines may round a twin differently
@@ -94,9 +88,8 @@ def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
     cli.notice(f"{reason}, so the model runs one example at a time on its stock code{whatever}.")
 
 
-def why_not_shared(net: nn.Module) -> str | None:
+def why_not_shared(net: Net) -> str | None:
     """Why a prefix can't be computed once for several examples; None if it can."""
-    net = as_net(net)
     if families.kind(net.model.config) == "masked":
         return "with two-way attention, a prefix depends on what follows"
     if net.unpackable:
@@ -159,23 +152,7 @@ def causal_batcher(
     return Batcher(world, patches.PackingCollator(block_diag_attn, share), 1, grow, one_by_one=bool(net.unpackable))
 
 
-def compare_with_stock(net: nn.Module, batcher: Batcher, args: RunArguments) -> None:
-    """check_packing(), for a batcher that was made before it."""
-    check_packing(as_net(net), batcher.world, args)
-    if net.unpackable:
-        batcher.one_by_one, batcher.grow = True, False
-        batcher.collator = dataclasses.replace(batcher.collator, share_prefixes=False)
-
-
 # ---------------------------------------------------------------- layers
-
-
-def speed_up_layers(model: PreTrainedModel, args: RunArguments, world: World) -> None:
-    """wrap_layers() for a model alone, by the flags alone."""
-    net = Net(model)
-    if args.compile:
-        net.compiler.enable()
-    wrap_layers(net, args, world)
 
 
 def wrap_layers(net: Net, args: RunArguments, world: World) -> None:

@@ -15,12 +15,11 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from chat_formats import Message
 from cli import UserError, nearest
 from records import BadRecord
-from shapes import Chat, Message
+from shapes import Chat
 from tokenizing import ESCAPE, Encoder, Span, Tokenizer
-
-__all__ = ["Template", "template_source"]
 
 Tools = Sequence[dict[str, Any]]
 Marked = tuple[str, list[Span]]  # a text, and the spans of its replies

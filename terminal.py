@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-__all__ = ["Show", "chat_lines", "draw_draft", "printable", "progress_bar", "stream"]
-
 Show = Callable[[str], None]  # takes the whole text so far
 _CLEAR_BELOW = "\033[J"
 

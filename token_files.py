@@ -22,8 +22,6 @@ from packing import Row, Rows, mix
 from records import refuse_pointer
 from tokenizing import Tokenizer
 
-__all__ = ["check_ids", "is_token_file", "open_token_files", "scan_ids"]
-
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _BLOCK = 1 << 20  # tokens

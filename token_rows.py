@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from compiling import mix_in
 
-__all__: list[str] = []
-
 
 class TokenRows(nn.Module):
     """peft's TrainableTokensLayer: the frozen table, with a few rows replaced."""

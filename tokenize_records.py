@@ -11,16 +11,14 @@ from typing import cast
 
 import numpy as np
 
-from chat_formats import start_of
+from chat_formats import Message, start_of
 from cli import UserError
 from data_arguments import DataArguments
 from records import BadRecord, Located, text_blocks
-from shapes import Chat, Item, Message, Text, Tokens, parse_record
+from shapes import Chat, Item, Text, Tokens, parse_record
 from templates import Marked, Template, is_chat_model, is_supervised, template_source
 from token_files import check_ids
 from tokenizing import Encoder, Span, Tokenizer, mark
-
-__all__ = ["Example", "Outcome", "Recipe", "digest", "tokenize_records"]
 
 _AT_ONCE = 1 << 20  # characters
 _MANY_WINDOWS = 8

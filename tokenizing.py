@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     import tokenizers
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["ESCAPE", "Encoder", "Span", "mark", "unmark", "vocabulary_digest"]
-
 Span = tuple[int, int]
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # quoted, since importing transformers takes seconds
 # Pairs of Unicode noncharacters, which no text holds. Both are removed on the way to tokens.

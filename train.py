@@ -20,7 +20,7 @@ from arguments import TrainingArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -36,7 +36,7 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     lora_rank: int = 16  # the adapter's rank
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
@@ -47,7 +47,7 @@ class Args(TrainingArguments, DataArguments):
     share_prefixes: bool = True  # compute once what a micro-batch's examples start with, where that is exact
     tensor_parallel: int = 1  # split each layer over this many processes
     pipeline_parallel: int = 1  # split the stack of layers into this many stages
-    context_parallel: int = field(default=1, kw_only=True)  # split each row's tokens over this many processes
+    context_parallel: int = 1  # split each row's tokens over this many processes
 
     script = "train.py"  # a copy that keeps this line resumes this script's runs
 
@@ -66,15 +66,12 @@ import transformers
 import batches
 import evaluation
 import losses
-import measure
 import model_parallel
 import optimization
 import parallel
 import planning
 import runs
 from nets import Batch, Net
-
-__all__ = ["Args", "build_optimizer", "main", "token_loss", "train"]
 
 
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -121,16 +118,16 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     return loss
 
 
-def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops: measure.Flops) -> None:
+def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
-    schedule = optimization.schedule(args, steps)
+    schedule = optimization.schedule(args, run.steps)
 
     def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return batcher([rows[i] for i in chosen])
 
-    numbers = run.resume(optimizer, steps)
+    numbers = run.resume(optimizer, run.steps)
     if args.eval_on_start and run.step == 0:
         run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
 
@@ -143,7 +140,7 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, steps: int, flops
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work = sum(flops(batch) for batch in step.batches)
+        work = sum(run.flops(batch) for batch in step.batches)
         run.log_step(loss, grad_norm, step.tokens, work, shared_tokens=step.shared)
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
             run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
@@ -166,7 +163,7 @@ def main(args: Args) -> dict[str, float]:
 
         if args.eval_only:
             return run.score_only(score)
-        train(args, run, batcher, run.steps, run.flops)
+        train(args, run, batcher)
         return run.test_and_export(score)
 
 

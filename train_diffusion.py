@@ -27,7 +27,7 @@ from diffusion_arguments import (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -47,7 +47,7 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArgumen
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     timestep_embed_lr: float | None = None  # the time embedding's peak (default: --learning_rate)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
 
@@ -93,8 +93,6 @@ from diffusion import derive_seed
 from objectives import Example
 from train import build_optimizer as build_plain_optimizer
 
-__all__ = ["Args", "build_optimizer", "main", "train"]
-
 
 def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer:
     rate = args.learning_rate or 0.0
@@ -126,17 +124,17 @@ def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: i
     return loss
 
 
-def train(args: Args, run: runs.Run, masker: objectives.Masker, steps: int) -> None:
+def train(args: Args, run: runs.Run, masker: objectives.Masker) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     assert isinstance(net, denoiser.Denoiser)
     optimizer = build_optimizer(net, args)
-    schedule = optimization.schedule(args, steps)
+    schedule = optimization.schedule(args, run.steps)
 
     def prepare(number: int) -> batches.Step[list[Example]]:  # in a thread, one step ahead
         chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
         return masker([rows[i] for i in chosen], derive_seed(args.seed, number), training=True)
 
-    numbers = run.resume(optimizer, steps)
+    numbers = run.resume(optimizer, run.steps)
     if args.eval_on_start and run.step == 0:
         run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
 
@@ -230,7 +228,7 @@ def main(args: Args) -> dict[str, float]:
 
         if args.eval_only:
             return run.score_only(score)
-        train(args, run, masker, run.steps)
+        train(args, run, masker)
         return run.test_and_export(score)
 
 

@@ -20,7 +20,7 @@ from arguments import TrainingArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -84,8 +84,6 @@ from compiling import mark_dynamic
 from nets import Batch
 from packing import Row
 from preference import Tally
-
-__all__ = ["Args", "Student", "divergence", "main", "train"]
 
 _REMEDY = "Have the teacher write the replies with generate.py, and fine-tune on its output with train.py."
 _PIECE = 32  # on a CPU, the targets at a time: enough for the teacher's head to run near full speed

@@ -20,7 +20,7 @@ from arguments import TrainingArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -41,14 +41,14 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
     share_prefixes: bool = True  # compute a prompt once, for all of a micro-batch's examples that start with it
-    label_smoothing: float = field(default=0.0, kw_only=True)  # sigmoid, simpo: the chance that a pair is mislabelled
-    desirable_weight: float = field(default=1.0, kw_only=True)  # kto: weighs the loss of each chosen reply
-    undesirable_weight: float = field(default=1.0, kw_only=True)  # kto: and of each rejected one
-    context_parallel: int = field(default=1, kw_only=True)  # split each row's tokens over this many processes
+    label_smoothing: float = 0.0  # sigmoid, simpo: the chance that a pair is mislabelled
+    desirable_weight: float = 1.0  # kto: weighs the loss of each chosen reply
+    undesirable_weight: float = 1.0  # kto: and of each rejected one
+    context_parallel: int = 1  # split each row's tokens over this many processes
 
     script = "train_dpo.py"  # a copy that keeps this line resumes this script's runs
     preference = True  # how the records are read
@@ -92,7 +92,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import batches
-import measure
 import optimization
 import parallel
 import planning
@@ -101,8 +100,6 @@ import runs
 from nets import Batch
 from preference import Replies, Step
 from train import build_optimizer
-
-__all__ = ["Args", "main", "preference_loss", "reward", "train"]
 
 
 def reward(replies: Replies, args: Args) -> Tensor:
@@ -167,9 +164,7 @@ def score(args: Args, run: runs.Run, batcher: preference.Batcher, split: str) ->
     return {f"eval_{name}": value for name, value in ({"loss": loss} | means).items()}
 
 
-def train(
-    args: Args, run: runs.Run, batcher: preference.Batcher, reference: preference.Reference, flops: measure.Flops
-) -> None:
+def train(args: Args, run: runs.Run, batcher: preference.Batcher, reference: preference.Reference) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
@@ -191,7 +186,7 @@ def train(
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work = sum(flops(batch) for batch in step.batches)
+        work = sum(run.flops(batch) for batch in step.batches)
         scores = step.tally.means(world) if run.logs_step else {}
         run.log_step(loss, grad_norm, step.tokens, work, scores=scores, shared_tokens=step.shared)
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
@@ -227,7 +222,7 @@ def main(args: Args) -> dict[str, float]:
             reference.use_start(run, batcher)
         if args.eval_only:
             return run.score_only(functools.partial(score, args, run, batcher))
-        train(args, run, batcher, reference, run.flops)
+        train(args, run, batcher, reference)
         return run.test_and_export(functools.partial(score, args, run, batcher))
 
 

@@ -19,7 +19,7 @@ from arguments import TrainingArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -38,7 +38,7 @@ class Args(TrainingArguments, DataArguments):
     max_seq_length: int | None = None  # the most in a prompt and its completion (default: the model's limit)
     temperature: float = 1.0  # of the sampler, and of the probabilities in the loss
     learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"  # docs/grpo.md has the formulas
     scale_rewards: Literal["group", "batch", "none"] = "group"  # divide advantages by that standard deviation
     beta: float = 0.0  # weighs the KL divergence from the model as it starts
@@ -105,8 +105,6 @@ from nets import Batch
 from packing import Row
 from rollouts import Completion
 from train import build_optimizer
-
-__all__ = ["Args", "Policy", "advantages", "main", "policy_loss", "train"]
 
 
 def advantages(rewards: Tensor, args: Args) -> Tensor:

@@ -18,7 +18,7 @@ from arguments import TrainingArguments
 from data_arguments import DataArguments
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(TrainingArguments, DataArguments):
     """What most runs set.
 
@@ -35,7 +35,7 @@ class Args(TrainingArguments, DataArguments):
     num_train_epochs: float | None = None  # passes over the data (default: 1)
     max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
     learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool = False  # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
     from_scratch: bool = False  # random weights; only the architecture comes from --model
     eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
     eval_draws: int = 4  # masks for each held-out example; more give a steadier bound
@@ -77,8 +77,6 @@ import unmasking
 from nets import Batch
 from prompts import Prompt
 from train import build_optimizer, token_loss
-
-__all__ = ["Args", "bound_mask", "main", "train", "training_mask"]
 
 
 def training_mask(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
@@ -123,7 +121,7 @@ def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
         sampler = unmasking.Sampler(run.net.model, data.tokenizer, data.stop_token_ids)
-        length = args.generation_max_length if args.changed("generation_max_length") else None
+        length = args.generation_max_length
         with run.world.autocast(), sampling.whole_weights(run.net.model):
             return sampler.complete(prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length)
 

@@ -18,8 +18,6 @@ from objectives import Example
 from prompts import Prompt
 from sampler import Layout
 
-__all__ = ["Sampler"]
-
 
 def reveal_counts(masks: int, steps: int, block_length: int | None) -> list[int]:
     """How many tokens each step reveals. The blocks share the steps, and each gets at least one."""

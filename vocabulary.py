@@ -27,11 +27,6 @@ from arguments import ACCESS, ModelArguments, RunArguments
 from data_arguments import DataArguments, RecordArguments
 from diffusion_arguments import MaskedSettings, read_settings
 
-__all__ = [
-    "BASE_CONFIG", "adapter_base", "find_file", "hub_options", "load_config", "load_tokenizer", "loading",
-    "sequence_limit", "stored_config",
-]  # fmt: skip
-
 BASE_CONFIG = "base_config.json"  # beside an adapter: the base model's config as it was trained
 EXTRA = "extra.safetensors"  # beside an adapter: the other weights that were trained with it
 VOLATILE = (  # the keys of a config that say where it is and who wrote it, not what it computes

@@ -146,7 +146,7 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
     def memory_during(device, work):
         run, step, _ = work.args
         work()
-        card.trials.append([max(batch["input_ids"].numel() for batch in step.batches), run.net.checkpointing])
+        card.trials.append([max(batch.inputs["input_ids"].numel() for batch in step.batches), run.net.checkpointing])
         return 0, card.trials[-1][0] * token_bytes / (10 if run.net.checkpointing else 1)
 
     with contextlib.ExitStack() as stack:

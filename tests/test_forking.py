@@ -45,12 +45,6 @@ def fork(heading, *where):
     return patched(jobs.ROOT / "train.py", diff, heading.split()[-1], *where)
 
 
-def released_fork(name, *where):
-    """A release's train.py, with a recipe from that release's page."""
-    folder = jobs.ROOT / "tests/released/1ae8065"
-    return patched(folder / "train.py", (folder / f"{name}.diff").read_text(), name, *where)
-
-
 @pytest.fixture
 def packed(model_dir, chats, tmp_path):
     jobs.run("--model", model_dir, *chats, "--output_dir", tmp_path / "packed", script="pack_data")
@@ -166,35 +160,6 @@ def test_a_second_model(model_dir, chats, packed, tmp_path, monkeypatch):
     flags += ["--reference", tiny.save(tmp_path / "reference", "gemma2", hidden_size=64)]
     got = trained(fork("A second model", tmp_path, monkeypatch), flags, tmp_path)
     assert got == pytest.approx(plain_loop(pairs_of(packed), selective), rel=1e-5) and got[-1] > 0
-
-
-def test_the_released_recipe_for_distillation(model_dir, chats, packed, tmp_path, monkeypatch):
-    teacher = tiny.model("gemma2", hidden_size=64).eval()
-
-    def kl(number, ids, logits, scored, targets):
-        wanted = teacher(ids).logits[0, :-1][scored].softmax(-1).detach()
-        return F.kl_div(logits.log_softmax(-1), wanted, reduction="none").sum(-1)
-
-    flags = ["--model", model_dir, *chats, "--optim", "sgd"]
-    flags += ["--teacher", tiny.save(tmp_path / "teacher", "gemma2", hidden_size=64)]
-    got = trained(released_fork("distillation", tmp_path, monkeypatch), flags, tmp_path)
-    assert got == pytest.approx(plain_loop(pairs_of(packed), kl), rel=1e-5)
-    assert jobs.weights(tmp_path / "run").keys() == jobs.weights(model_dir).keys()  # the teacher is not saved
-
-
-def test_the_released_recipe_for_muon(model_dir, chats, packed, tmp_path, monkeypatch):
-    def optimizers(model):
-        matrices = [p for p in model.model.layers.parameters() if p.dim() == 2]
-        rest = [p for p in model.parameters() if p not in set(matrices)]
-        muon = torch.optim.Muon(matrices, lr=1e-2, weight_decay=0, adjust_lr_fn="match_rms_adamw")
-        return [muon, torch.optim.AdamW(rest, lr=1e-2, weight_decay=0)]
-
-    def plain(number, ids, logits, scored, targets):
-        return F.cross_entropy(logits, targets, reduction="none")
-
-    got = trained(released_fork("muon", tmp_path, monkeypatch), ["--model", model_dir, *chats], tmp_path)
-    # Muon orthogonalises in bf16, which magnifies the last digit of a gradient.
-    assert got == pytest.approx(plain_loop(pairs_of(packed), plain, optimizers), rel=2e-4)
 
 
 def test_patches_alone_gives_trainer_exact_packing(packed, tmp_path):

@@ -55,7 +55,7 @@ def host(monkeypatch):
 @pytest.mark.parametrize("flags", [{"tiled_mlp": True}, ALL], ids=["tiled", "all"])
 def test_tiling_and_offloading_give_stocks_loss_and_gradients(family, flags, host):
     step = check(tiny.model(family), *saving(tiny.model(family), flags), with_prefixes())
-    states = [(1, batch["input_ids"].shape[1], 32) for batch in step.batches for _ in range(2)]
+    states = [(1, batch.inputs["input_ids"].shape[1], 32) for batch in step.batches for _ in range(2)]
     assert [shape for shape in host if shape[2:] == (32,)] == (states if flags == ALL else [])
 
 

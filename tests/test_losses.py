@@ -26,9 +26,9 @@ def fast(model, world=None, size=2, args=ARGS):
     world = world or parallel.World()
     net = losses.CausalLoss(model, train.token_loss)
     speedups.pack_attention(net, ARGS, world, 256)
+    speedups.check_packing(net, world, ARGS)
     collator = patches.PackingCollator(share_prefixes=not speedups.why_not_shared(net))
     batcher = batches.Batcher(world, collator, size, one_by_one=bool(net.unpackable))
-    speedups.compare_with_stock(net, batcher, ARGS)
     speedups.wrap_layers(net, args, world)
     return net, batcher
 

@@ -1,7 +1,5 @@
 """What a fork can count on: a Batch that knows its examples, and a Net whose own parameters are trained and saved."""
 
-import copy
-
 import jobs
 import numpy as np
 import pytest
@@ -70,26 +68,6 @@ def test_any_function_of_an_examples_log_probability_is_exact(family):
     assert tiny.error(got, expected) < 1e-5 and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["mixtral", "bloom"])
-def test_a_batch_is_also_the_flat_dict_of_the_first_release(family):
-    net, batcher = packed(family)
-    batch = batcher([tiny.row(tiny.examples(prefix=8))]).batches[0]
-    loss, doubled = net(batch), {"counts": 2 * batch["counts"]}
-    assert sum(batch["per_example"]) == len(batch["targets"]) == len(batch["sources"]) == len(batch["at"])
-    for changed in (batch | doubled, {**batch, **doubled}):
-        assert tiny.error(net(changed), 2 * loss) < 1e-6
-    kept = torch.arange(len(batch["at"])) % 2 == 0
-    halves = [{name: batch[name][mask] for name in ("at", "targets", "counts", "sources")} for mask in (kept, ~kept)]
-    assert len((batch | halves[0])["sources"]) == kept.sum()
-    if family != "mixtral":  # its router loss would move to the sequence that computes a shared target
-        assert tiny.error(net(batch | halves[0]) + net({**batch, **halves[1]}), loss) < 1e-6
-    for copied in (copy.copy(batch), batch.copy(), {} | batch):
-        copied["input_ids"] = None
-        assert batch["input_ids"] is not None
-    batch["targets"] = torch.arange(len(batch["targets"])) % 9
-    assert tiny.error(net(batch), net(dict(batch))) < 1e-6 < tiny.error(net(batch), loss)
-
-
 def test_a_rows_other_keys_reach_a_forks_collator():
     class Weighing(patches.PackingCollator):
         def __call__(self, rows):
@@ -98,7 +76,7 @@ def test_a_rows_other_keys_reach_a_forks_collator():
     row = tiny.row(tiny.examples())
     row |= {"own": np.arange(len(row["input_ids"])), "step": 3, "language": ["en"] * 6}
     batch = batches.Batcher(WORLD, Weighing(), size=1).collate([row])
-    assert batch["own"].tolist() == row["own"].tolist() and not batch.columns
+    assert batch.inputs["own"].tolist() == row["own"].tolist() and not batch.columns
 
 
 @given(st.lists(EXAMPLE, min_size=1, max_size=9), st.booleans(), st.integers(1, 3))
@@ -206,16 +184,6 @@ def test_a_parameter_that_could_not_be_trained_is_refused():
     for world, message in [(parallel.World(mesh=object()), "the shape"), (parallel.World(pipeline=2), "no stage")]:
         with pytest.raises(cli.UserError, match=message):
             parallel.shard(net, world, ARGS, initial=None)
-
-
-def test_a_plain_module_with_a_model_serves_as_a_net():
-    net = nn.Module()
-    net.model, net.scale = tiny.model(), nn.Parameter(torch.full((2,), 3.0))
-    with parallel.place(net, WORLD, ARGS, initial=None):
-        pass
-    assert net.weights["net.scale"] is net.scale and net.scale.tolist() == [3, 3]
-    net.scale.grad = torch.tensor([3.0, 4.0])
-    assert optimization.clip_gradients(net, WORLD, 1.0) == 5
 
 
 @pytest.mark.slow

@@ -128,9 +128,9 @@ def test_grown_passes_hold_each_example_once_within_their_room(groups, ranks, si
         step = batches.Batcher(parallel.World(rank=rank, size=ranks), collator, size, True, row_length=48)(rows)
         counts.add(len(step.batches))
         for batch in (batch for batch in step.batches if len(batch.targets)):
-            ids, lengths = batch["input_ids"][0], batch["host_lengths"].keys
+            ids, lengths = batch.inputs["input_ids"][0], batch.inputs["host_lengths"].keys
             assert len(ids) + (sum(lengths) - len(ids)) / 16 <= size * 48
-            seen += [part.tolist() for part in ids[batch.get("key_index", slice(None))].split(lengths)]
+            seen += [part.tolist() for part in ids[batch.inputs.get("key_index", slice(None))].split(lengths)]
     assert sorted(seen) == sorted(ids for group in groups for ids in group)
     assert len(counts) == 1 and max(counts) <= len(batches.deal(rows, ranks, size)[0])
 
@@ -144,7 +144,7 @@ def test_on_a_cpu_a_micro_batch_is_cut_short_unless_that_would_repeat_a_long_pre
     batcher = batches.Batcher(
         parallel.World(), patches.PackingCollator(True, share), 1, share, row_length=180, enough=60
     )
-    sizes = [batch["input_ids"].numel() for batch in batcher(rows).batches]
+    sizes = [batch.inputs["input_ids"].numel() for batch in batcher(rows).batches]
     assert 0.6 * longest < max(sizes) <= longest and sum(len(b.example_ids) for b in batcher(rows).batches) == 24
 
 

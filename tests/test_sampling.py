@@ -18,10 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_decoding import lively
 
+import checkpoint
 import evaluation
 import models
 import patches
-import runs
 import sampling
 from sampling import Options, sample
 
@@ -193,6 +193,15 @@ def test_a_model_is_left_as_it_was_after_an_error():
 # ---------------------------------------------------------------- the model that is being trained
 
 
+def copy_of(run):
+    """The run's present weights in a stock model, by way of a checkpoint."""
+    if run.world.mesh is None:
+        return run.net.model
+    path = run.folder.with_name(f"{run.folder.name}-copy-{run.step}")
+    checkpoint.save(path, run.net, None, run.world, {}, run._describe)
+    return models.load_for_inference(run._as_model(path), run.world.device, run.world.dtype)
+
+
 def train_and_compare(flags):
     """At each evaluation, before the first step too, the model in place against a copy from a checkpoint."""
     loss, compared = evaluation.causal_scores, []
@@ -201,10 +210,10 @@ def train_and_compare(flags):
         prompts = PROMPTS[: 0 if (run.world.rank, run.step) == (1, 1) else 7 - 4 * run.world.rank]  # uneven work
         options = Options(ENDS, temperature=1.0, batch_size=3)
         replies = sample(run.net.model, prompts, 8, SEEDS[: len(prompts)], options)
-        with sampling.on_stock_attention(stock := run.whole_model()), torch.compiler.set_stance("force_eager"):
+        with sampling.on_stock_attention(stock := copy_of(run)), torch.compiler.set_stance("force_eager"):
             assert_as_stock(replies, stock, prompts=prompts)
         compared.append(replies)
-        with mock.patch.object(runs.Run, "whole_model", None):  # no weights go to disk
+        with mock.patch.object(checkpoint, "save", None):  # no weights go to disk
             return loss(run, *args)
 
     with mock.patch.object(evaluation, "causal_scores", compare), mock.patch.object(sampling, "_generate", None):
