@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import cli
-from arguments import ModelArguments
+from packtrain import cli, console
+from packtrain.flags.run import ModelArguments
 
 
 @dataclass(kw_only=True)
@@ -29,12 +29,12 @@ class Args(ModelArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.model or not self.output_dir:
-            raise cli.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
+            raise console.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
         if not self.push_to_hub and (unused := self.changed("hub_model_id", "hub_private_repo")):
-            raise cli.UserError(f"{unused[0]} needs --push_to_hub.")
+            raise console.UserError(f"{unused[0]} needs --push_to_hub.")
         folder = Path(self.output_dir)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise cli.UserError(f"--output_dir {folder} is not empty. Choose a new folder.")
+            raise console.UserError(f"--output_dir {folder} is not empty. Choose a new folder.")
 
 
 if __name__ == "__main__":
@@ -44,40 +44,39 @@ import contextlib
 
 import torch
 
-import denoiser
-import disk
-import models
-import parallel
-import sampler
-import vocabulary
+from packtrain import disk, distributed
+from packtrain.methods import simplex_model, simplex_sampler
+from packtrain.model import configs, model_card, model_files, saving, tokenization
 
 
 def main(args: Args) -> None:
-    config, tokenizer = vocabulary.load_config(args), vocabulary.load_tokenizer(args)
-    if args.merge_lora and not vocabulary.adapter_base(args):
-        raise cli.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
-    if args.load_in_4bit and not vocabulary.adapter_base(args):
-        raise cli.UserError("--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights.")
-    if args.added_tokens and vocabulary.adapter_base(args) and not args.merge_lora:
-        raise cli.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
-    opening = denoiser.opening(config) if sampler.is_diffusion(config) else {}
+    config, tokenizer = configs.load_config(args), tokenization.load_tokenizer(args)
+    if args.merge_lora and not model_files.adapter_base(args):
+        raise console.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
+    if args.load_in_4bit and not model_files.adapter_base(args):
+        raise console.UserError(
+            "--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights."
+        )
+    if args.added_tokens and model_files.adapter_base(args) and not args.merge_lora:
+        raise console.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
+    opening = simplex_model.opening(config) if simplex_sampler.is_diffusion(config) else {}
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    pushing = vocabulary.pushing(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token)
+    pushing = model_card.pushing(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token)
     with pushing if args.push_to_hub else contextlib.nullcontext():
         with disk.aside(folder) as draft:
             draft.mkdir()
-            models.export(args, draft, parallel.DTYPES[args.save_dtype], args.merge_lora, **opening)
+            saving.export(args, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, **opening)
             tokenizer.save_pretrained(draft)
-            vocabulary.set_end_token(draft, tokenizer)
-            card = vocabulary.find_file(args, args.model, vocabulary.CARD)
-            if card and vocabulary.is_card(card):
-                (draft / vocabulary.CARD).write_bytes(card.read_bytes())
+            tokenization.set_end_token(draft, tokenizer)
+            card = model_files.find_file(args, args.model, model_card.CARD)
+            if card and model_card.is_card(card):
+                (draft / model_card.CARD).write_bytes(card.read_bytes())
             elif card:
-                cli.notice(f"{card} is not a card of packtrain's, so it is not copied.")
+                console.notice(f"{card} is not a card of packtrain's, so it is not copied.")
             disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
-        cli.say(f"The model is in {args.output_dir}")
+        console.say(f"The model is in {args.output_dir}")
 
 
 if __name__ == "__main__":

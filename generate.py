@@ -15,12 +15,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Literal, cast
 
-import cli
-from arguments import MetricArguments, ModelArguments
-from cli import UserError
-from data_arguments import RecordArguments
-from diffusion_arguments import SamplerArguments, UnmaskingArguments
-from metrics import needs_tokenizer
+from packtrain import cli, console
+from packtrain.console import UserError
+from packtrain.flags.data import RecordArguments
+from packtrain.flags.diffusion import SamplerArguments, UnmaskingArguments
+from packtrain.flags.run import MetricArguments, ModelArguments
+from packtrain.inference.metrics import needs_tokenizer
 
 
 @dataclass(kw_only=True)
@@ -59,7 +59,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
             1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size", "num_return_sequences"
         )
         self.at_least(0, "temperature")
-        self.reward_funcs = cast(list[str | Callable], cli.listed(self.reward_funcs))
+        self.reward_funcs = cast(list[str | Callable], console.listed(self.reward_funcs))
         sampled = self.changed("top_p", "top_k", "num_return_sequences")
         counted = self.changed("num_inference_diffusion_steps")
         chat = not (self.has_input or self.rescores)
@@ -75,7 +75,7 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         reading += ["max_predict_samples"] if chat else ["max_predict_samples", "batch_size"]  # Python may ask many
         if not self.data and (unused := self.changed(*reading)):
             raise UserError(f"{unused[0]} needs --data.")
-        cli.refuse(
+        console.refuse(
             (not self.model and not self.rescores, "Give --model: a Hub name or a folder."),
             (self.data and self.prompt is not None, "Give either --prompt or --data."),
             (self.data and self.system_prompt is not None, "--data has its own system messages; see --system_column."),
@@ -131,23 +131,15 @@ import torch.distributed as dist
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-import decoding
-import families
-import metrics
-import models
-import outputs
-import parallel
-import products
-import rewarding
-import sampler
-import templates
-import terminal
-import unmasking
-import vocabulary
-from chat_formats import Message
-from outputs import Record, Scores
-from prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
-from sampling import Reply
+from packtrain import distributed
+from packtrain.data import templates
+from packtrain.data.chat_formats import Message
+from packtrain.data.prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
+from packtrain.inference import completions_file, decoding, metrics, rewarding, terminal
+from packtrain.inference.completions_file import Record, Scores
+from packtrain.inference.sampling import Reply
+from packtrain.methods import masked_sampler, simplex_sampler
+from packtrain.model import configs, families, loading, model_files, products, tokenization
 
 _Job = tuple[Prompt, int, int]  # a prompt, its place in the whole input, and which of its samples this is
 _Done = Callable[[int, str, Reply | None], None]  # takes a job's place in the list, its text and any tokens
@@ -172,9 +164,9 @@ class Generator:
     """A model that is loaded once, at the first call: Generator(Args(model="runs/demo"))(["Why is the sea salty?"])."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.tokenizer = args, prompt_tokenizer(args, vocabulary.load_tokenizer(args))
+        self.args, self.tokenizer = args, prompt_tokenizer(args, tokenization.load_tokenizer(args))
         self.tools = [] if args.tools is None else read_tools(args.tools)
-        self.kind = families.kind(vocabulary.load_config(args))
+        self.kind = families.kind(configs.load_config(args))
         simplex, masked = _own_flags(SamplerArguments), _own_flags(UnmaskingArguments)
         if self.kind == "causal" and (unused := args.changed(*simplex, *masked)):
             raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
@@ -194,21 +186,23 @@ class Generator:
     @functools.cached_property
     def complete(self) -> Callable[..., list[str]]:
         """Loads the model, and gives it to its kind's way of writing."""
-        args, tokenizer, device = self.args, self.tokenizer, parallel.pick_device(float64=self.kind == "simplex")
-        dtype = parallel.pick_dtype(args.precision, device)
+        args, tokenizer, device = self.args, self.tokenizer, distributed.pick_device(float64=self.kind == "simplex")
+        dtype = distributed.pick_dtype(args.precision, device)
         if self.kind == "simplex":
-            loaded = sampler.load_sampler(args, tokenizer, device, dtype)
-            return functools.partial(sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p)
+            loaded = simplex_sampler.load_sampler(args, tokenizer, device, dtype)
+            return functools.partial(
+                simplex_sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p
+            )
         if self.kind == "causal":
-            decoding.check_causal(vocabulary.load_config(args), f"--model {args.model}")
-        model, ends = models.load_for_inference(args, device, dtype), stop_token_ids(args, tokenizer)
+            decoding.check_causal(configs.load_config(args), f"--model {args.model}")
+        model, ends = loading.load_for_inference(args, device, dtype), stop_token_ids(args, tokenizer)
         sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
         if self.kind == "masked":
-            return unmasking.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete
+            return masked_sampler.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete
         defaults = model.generation_config.to_diff_dict()
         ignored = ", ".join(f"{key}={defaults[key]}" for key in _SUGGESTIONS if key in defaults)
         if ignored and not args.changed("temperature", "num_beams"):
-            cli.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {ignored}.")
+            console.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {ignored}.")
         return functools.partial(decoding.complete, model, tokenizer, stop_token_ids=ends, probabilities=sampling)
 
     def write(self, jobs: list[_Job], steps: int | None, done: _Done, show: terminal.Show | None = None) -> list[str]:
@@ -233,7 +227,7 @@ class Generator:
         batch_size = args.batch_size or 8
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
-            with products.at_full_rate(parallel.pick_device()):
+            with products.at_full_rate(distributed.pick_device()):
                 batch = self.complete(
                     [jobs[row][0] for row in rows],
                     steps or 1,  # there is none with --confidence_threshold
@@ -269,7 +263,7 @@ def _chat(generator: Generator) -> None:
     if len(generator.counts) > 1:
         raise UserError("A chat takes one value of --num_inference_diffusion_steps.")
     if not (remembers := bool(generator.render("?").messages)):
-        cli.notice("This model continues plain text, so each line stands alone.")
+        console.notice("This model continues plain text, so each line stands alone.")
     history: list[Message] = []
     generator.complete  # noqa: B018  (loads the model before the user is asked to type)
     for turn, text in enumerate(terminal.chat_lines()):
@@ -287,7 +281,7 @@ def _chat(generator: Generator) -> None:
             except UserError as error:
                 if not (history and sys.stdin.isatty()):
                     raise
-                cli.notice(f"{error} /new starts a new conversation.")
+                console.notice(f"{error} /new starts a new conversation.")
 
 
 def _digest(args: Args, prompts: list[Prompt]) -> str:
@@ -296,18 +290,18 @@ def _digest(args: Args, prompts: list[Prompt]) -> str:
     free |= {*_REWARDING, *_own_flags(MetricArguments)}
     flags = {item.name: getattr(args, item.name) for item in fields(args) if item.name not in free}
     flags = {name: value for name, value in flags.items() if args.changed(name)}
-    job = vocabulary.model_identity(args), sorted(flags.items()), [prompt.input_ids for prompt in prompts]
+    job = model_files.model_identity(args), sorted(flags.items()), [prompt.input_ids for prompt in prompts]
     return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
 
 
 def _complete(
-    generator: Generator, jobs: list[_Job], world: parallel.World, progress: outputs.Progress | None
+    generator: Generator, jobs: list[_Job], world: distributed.World, progress: completions_file.Progress | None
 ) -> tuple[list[Record], Scores]:
     """An entry for each job and number of diffusion steps, in input order; and the seconds of each number."""
     args, times = generator.args, {}
     entries = world.on_first(lambda: progress.read(args.overwrite_output_file)) if progress else []
     if entries:
-        cli.say(f"Going on after the {len(entries):,} completions of a job that was stopped.")
+        console.say(f"Going on after the {len(entries):,} completions of a job that was stopped.")
     found = {(entry["number"], entry["steps"]): entry for entry in entries}
 
     def done(numbers: list[int], row: int, text: str, reply: Reply | None) -> None:
@@ -341,10 +335,12 @@ def _record(job: _Job, entry: Record, tokenizer: PreTrainedTokenizerBase) -> Rec
     record = {"prompt_index": place, "prompt": prompt.text, "completion": answer, "references": prompt.references}
     optional = {"reasoning": thought, "finish_reason": entry["finish_reason"], "diffusion_steps": entry["steps"]}
     optional |= {"messages": prompt.messages, "tools": prompt.tools}
-    return outputs.with_columns(record | {key: value for key, value in optional.items() if value}, prompt.columns)
+    return completions_file.with_columns(
+        record | {key: value for key, value in optional.items() if value}, prompt.columns
+    )
 
 
-def _generate(generator: Generator, world: parallel.World, path: Path | None) -> Scores:
+def _generate(generator: Generator, world: distributed.World, path: Path | None) -> Scores:
     args, tokenizer = generator.args, generator.tokenizer
     prompts = load_prompts(args, tokenizer, generator.tools) if args.data else [generator.render(args.prompt or "")]
     prompts = prompts[: args.max_predict_samples]
@@ -352,7 +348,7 @@ def _generate(generator: Generator, world: parallel.World, path: Path | None) ->
     rewards = rewarding.Rewards(args.reward_funcs, args.reward_weights, tokenizer)
     rewards.check(prompts)
     jobs = generator.jobs(prompts)
-    progress = outputs.Progress(path, _digest(args, prompts)) if path and args.data else None
+    progress = completions_file.Progress(path, _digest(args, prompts)) if path and args.data else None
     entries, times = _complete(generator, jobs, world, progress)
     if world.rank > 0:  # the first process scores and writes
         return {}
@@ -365,19 +361,19 @@ def _generate(generator: Generator, world: parallel.World, path: Path | None) ->
         records[n] |= {"reward": total, "scores": parts | {key: values[n] for key, values in rewarded.columns.items()}}
     if args.min_reward is not None:
         kept = [record for record in records if record["reward"] is not None and record["reward"] >= args.min_reward]
-        cli.say(f"{len(kept):,} of {len(records):,} completions have a reward of {args.min_reward:g} or more.")
+        console.say(f"{len(kept):,} of {len(records):,} completions have a reward of {args.min_reward:g} or more.")
     try:
         scores = _score(args, records, tokenizer)
     finally:  # the completions outlive a failure in scoring
         if path:
-            outputs.write_records(path, kept)
+            completions_file.write_records(path, kept)
         elif args.data:
             _print_records(kept, with_steps=len(times) > 1)
         if progress:
             progress.path.unlink(missing_ok=True)
     scores = {steps: times[steps] | found for steps, found in scores.items()}
     if path and (args.metrics or args.reward_funcs or len(scores) > 1):
-        outputs.save_scores(path, scores, {"model": args.model, "data": args.data, "count": len(jobs)})
+        completions_file.save_scores(path, scores, {"model": args.model, "data": args.data, "count": len(jobs)})
     return scores
 
 
@@ -391,7 +387,7 @@ def _print_records(records: list[Record], with_steps: bool) -> None:
 def _score(args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase | None) -> Scores:
     """For each number of diffusion steps. Each record gets its own scores too."""
     scores: Scores = {}
-    device = parallel.pick_device()
+    device = distributed.pick_device()
     for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
         chosen = [record for record in records if record.get("diffusion_steps") == steps]
         prompts, texts, references = ([x[key] for x in chosen] for key in ("prompt", "completion", "references"))
@@ -411,27 +407,27 @@ def main(args: Args) -> dict[str, float]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     path = Path(args.output_file) if args.output_file else None
-    world = parallel.World(rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1)))
+    world = distributed.World(rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1)))
     if world.size > 1 and not args.data:
         raise UserError("Several processes need --data to share. Run this with plain python.")
     if path and args.rescores:
-        records = outputs.read_records(path)
-        scores = _score(args, records, vocabulary.load_tokenizer(args) if needs_tokenizer(args.metrics) else None)
-        outputs.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
+        records = completions_file.read_records(path)
+        scores = _score(args, records, tokenization.load_tokenizer(args) if needs_tokenizer(args.metrics) else None)
+        completions_file.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
     elif not args.has_input:
         _chat(Generator(args))
         return {}
     else:
         if path:
-            outputs.check_output(path, args, args.overwrite_output_file)
+            completions_file.check_output(path, args, args.overwrite_output_file)
         if world.size > 1:  # only text is exchanged, and one process may finish long before another
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
-        parallel.tune_process(parallel.pick_device())
+        distributed.tune_process(distributed.pick_device())
         scores = _generate(Generator(args), world, path)
         if world.size > 1:
             dist.destroy_process_group()
     if scores and (args.metrics or args.reward_funcs or len(scores) > 1):
-        print(outputs.table(scores))
+        print(completions_file.table(scores))
     several = len(scores) > 1
     return {f"{key}/{steps}" if several else key: float(x) for steps, row in scores.items() for key, x in row.items()}
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import cli
-from data_arguments import PREFERENCE, DataArguments
+from packtrain import cli, console
+from packtrain.flags.data import PREFERENCE, DataArguments
 
 
 @dataclass(kw_only=True)
@@ -45,11 +45,11 @@ class Args(DataArguments):
         super().__post_init__()
         self.at_least(0, "show")
         if not self.data:
-            raise cli.UserError("Give --data: files, folders, globs or a Hub data set.")
+            raise console.UserError("Give --data: files, folders, globs or a Hub data set.")
         if self.changed("load_in_4bit"):
-            raise cli.UserError("--load_in_4bit is for training and generating. Packing reads no weights.")
+            raise console.UserError("--load_in_4bit is for training and generating. Packing reads no weights.")
         if not (self.output_dir or self.show):
-            raise cli.UserError("Give --output_dir to keep the rows, or --show N to look at them.")
+            raise console.UserError("Give --output_dir to keep the rows, or --show N to look at them.")
 
 
 if __name__ == "__main__":
@@ -57,9 +57,10 @@ if __name__ == "__main__":
 
 import numpy as np
 
-from packed_folder import drafting, write_packed
-from sources import Data, open_data
-from vocabulary import load_config, load_tokenizer, sequence_limit
+from packtrain.data.packed_folder import drafting, write_packed
+from packtrain.data.sources import Data, open_data
+from packtrain.model.configs import load_config, sequence_limit
+from packtrain.model.tokenization import load_tokenizer
 
 
 def _show(data: Data, count: int) -> None:
@@ -76,8 +77,8 @@ def _show(data: Data, count: int) -> None:
             ids, labels = row["input_ids"][start:end], row["labels"][start:end]
             side = "" if PREFERENCE not in row else ", chosen" if row[PREFERENCE][place] > 0 else ", rejected"
             sizes = f"{len(ids):,} tokens, {(labels != -100).sum():,} supervised"
-            cli.say(f"\n--- example {number} of {data.source_names[source]}{side}: {sizes}")
-            cli.say(data.format_example(ids, labels))
+            console.say(f"\n--- example {number} of {data.source_names[source]}{side}: {sizes}")
+            console.say(data.format_example(ids, labels))
 
 
 def main(args: Args) -> None:
@@ -96,7 +97,7 @@ def main(args: Args) -> None:
         if args.output_dir:
             write_packed(Path(scratch, "packed"), data.splits, tokenizer, data.about(args))
     if args.output_dir:
-        cli.say(f"Wrote {folder}")
+        console.say(f"Wrote {folder}")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ Inputs = dict[str, Any]  # a model's keyword arguments
 # What this file packs by itself, checked against stock eager attention with windows and softcaps that bite.
 # A probe of the real model can't replace the list: it is too short to reach a window, and would pass a model
 # that ignores one.
-_EXACT_FAMILIES = frozenset(
+EXACT_FAMILIES = frozenset(
     {"cohere", "falcon", "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_bigcode", "gpt_neox"}
     | {"llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen3", "roberta", "starcoder2"}
 )
@@ -49,7 +49,7 @@ _EXACT_FAMILIES = frozenset(
 
 
 @dataclass
-class _Lengths:
+class Lengths:
     """Each example's query and key count, on the host, so that looping over them never waits for a GPU."""
 
     queries: list[int]
@@ -89,13 +89,13 @@ class PackingCollator:
             key_index.append(index)
             computed += len(ids) - shared
 
-        lengths = _Lengths([len(part) for part in tokens], [len(part) for part in key_index])
+        lengths = Lengths([len(part) for part in tokens], [len(part) for part in key_index])
         batch = {
             "input_ids": _joined(tokens)[None],
             "position_ids": _joined(positions)[None],
             "labels": _joined([labels for _, labels in examples])[None],
-            "cu_seq_lens_q": _cumulative(torch.tensor(lengths.queries)),
-            "cu_seq_lens_k": _cumulative(torch.tensor(lengths.keys)),
+            "cu_seq_lens_q": cumulative(torch.tensor(lengths.queries)),
+            "cu_seq_lens_k": cumulative(torch.tensor(lengths.keys)),
             "max_length_q": max(lengths.queries),
             "max_length_k": max(lengths.keys),
             "host_lengths": lengths,
@@ -135,7 +135,7 @@ def _joined(parts: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))
 
 
-def _cumulative(lengths: Tensor) -> Tensor:
+def cumulative(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0)).int()
 
 
@@ -152,7 +152,7 @@ def get_seqlens_in_batch(mask: Tensor) -> Tensor:
 def get_unpad_data(mask: Tensor) -> tuple[Tensor, Tensor, int]:
     """The flat indices of the real tokens, the examples' cu_seqlens, and the longest example's length."""
     lengths = get_seqlens_in_batch(mask)
-    return mask.flatten().nonzero().flatten(), _cumulative(lengths), int(lengths.max()) if len(lengths) else 0
+    return mask.flatten().nonzero().flatten(), cumulative(lengths), int(lengths.max()) if len(lengths) else 0
 
 
 def _is_padded(module: PreTrainedModel, kwargs: Inputs) -> bool:
@@ -225,12 +225,12 @@ def _separate_labels(module: PreTrainedModel, args: tuple, kwargs: Inputs) -> tu
 
 
 @dataclass
-class _Call:
+class AttentionCall:
     cu_q: Tensor
     cu_k: Tensor
     max_q: int
     max_k: int
-    lengths: _Lengths | None
+    lengths: Lengths | None
     causal: bool
     scale: float
     window: int | None  # a token sees itself and window - 1 neighbours
@@ -239,11 +239,11 @@ class _Call:
     sinks: Tensor | None = None  # (heads,): the score of one more key, whose value is zero
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """Example by example. It runs anywhere, and the other kernels are tried against it."""
     if torch.compiler.is_compiling():  # traced, the loop would compile again for each count of examples
         return _opaque("sdpa", q, k, v, call)
-    lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
+    lengths = call.lengths or Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     by_hand = call.softcap or call.sinks is not None or (call.dropout and q.is_mps)  # what SDPA lacks
     if by_hand or not q.is_cpu:  # on a GPU, SDPA with grouped heads may drop to its slowest kernel
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)
@@ -285,7 +285,7 @@ def attention_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
     return (q @ k.mT).float() * scale
 
 
-def _blocks(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _blocks(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """For a CPU whose matrix products are faster than those inside its SDPA. It also skips more of a causal mask."""
     is_plain = not (call.softcap or call.dropout or call.sinks is not None)
     has_window = call.window is not None and call.window < call.max_k
@@ -299,12 +299,12 @@ _BLOCK = 128  # queries
 _KEYS_FOR_BLOCKS = range(160, 4097)  # with fewer, the calls cost too much; with more, the scores leave the cache
 
 
-def _each_block(q: Tensor, k: Tensor, call: _Call) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+def _each_block(q: Tensor, k: Tensor, call: AttentionCall) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """Each block's place among the queries, the keys that it sees, its scaled queries, and their softmax.
 
     k is (kv_heads, K, dim). The heads that share their keys are folded into the rows: (kv_heads, rows, ...).
     """
-    lengths = call.lengths or _Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
+    lengths = call.lengths or Lengths(call.cu_q.diff().tolist(), call.cu_k.diff().tolist())
     future = torch.full((_BLOCK, _BLOCK), -torch.inf, device=q.device).triu(1)
     first_query = first_key = 0
     for n_q, n_k in zip(lengths.queries, lengths.keys, strict=True):
@@ -334,7 +334,7 @@ def _unfold_heads(folded: Tensor, out: Tensor) -> None:
 
 class _BlocksContext(torch.autograd.function.FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
-    call: _Call
+    call: AttentionCall
 
 
 class _Blocks(torch.autograd.Function):
@@ -342,7 +342,7 @@ class _Blocks(torch.autograd.Function):
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
-    def forward(ctx: _BlocksContext, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: _BlocksContext, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
         ctx.save_for_backward(q, k, v)
         ctx.call = call
         k, v = k.transpose(0, 1), v.transpose(0, 1)
@@ -370,7 +370,7 @@ class _Blocks(torch.autograd.Function):
 # A kernel as one operator, which a compiled layer calls and does not look into. Its backward pass recomputes it.
 
 
-def _opaque(kernel: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _opaque(kernel: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     seed = torch.randint(2**62, (), device=q.device) if call.dropout else None
     options = (call.causal, call.scale, call.window, call.softcap, call.dropout)
     return _kernel_op(q, k, v, call.sinks, call.cu_q, call.cu_k, seed, kernel, call.max_q, call.max_k, *options)
@@ -381,7 +381,7 @@ def _seeded_kernel(*operands: Any) -> Tensor:
     with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=seed is not None):
         if seed is not None:  # so that the backward pass draws the same dropout
             torch.manual_seed(int(seed))
-        return _KERNELS[kernel](q, k, v, _Call(cu_q, cu_k, max_q, max_k, None, *[*options, sinks])).contiguous()
+        return _KERNELS[kernel](q, k, v, AttentionCall(cu_q, cu_k, max_q, max_k, None, *[*options, sinks])).contiguous()
 
 
 def _kernel_gradients(grad: Tensor, *operands: object) -> list[Tensor]:
@@ -415,7 +415,7 @@ _kernel_op.register_autograd(
 )
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _varlen(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """The flash attention that is built into torch."""
     operands = (q.contiguous(), k.contiguous(), v.contiguous(), call.cu_q, call.cu_k, call.max_q, call.max_k)
     left = call.window - 1 if call.window else -1
@@ -453,7 +453,7 @@ class _Sinks(torch.autograd.Function):
 _GROUPED: Inputs = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
-def _efficient(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _efficient(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """torch's memory-efficient attention, which also runs in float32 and on GPUs as old as the T4."""
     if torch.compiler.is_compiling():  # torch can't trace its backward pass
         return _opaque("efficient", q, k, v, call)
@@ -465,7 +465,7 @@ def _efficient(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
     return outputs[0][0]
 
 
-def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     options: Inputs = {"softmax_scale": call.scale, "causal": call.causal}
     if call.window:  # the versions spell "no window" differently, so leave that to their defaults
         options["window_size"] = (call.window - 1, 0 if call.causal else call.window - 1)
@@ -480,7 +480,7 @@ def _flash(package: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor
     return output[0] if isinstance(output, tuple) else output
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _flex(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """flex_attention, which has a softcap. Uncompiled, it would hold all T × K scores."""
     if torch.compiler.is_compiling():
         return _traced_flex(q, k, v, call)
@@ -490,7 +490,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
         return torch.compile(_traced_flex, fullgraph=True, dynamic=False)(q, k, v, call)
 
 
-def _traced_flex(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def _traced_flex(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     cap, mask = call.softcap, _block_mask(len(q), len(k), call)
     softcap = (lambda score, *_: torch.tanh(score / cap) * cap) if cap else None
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
@@ -513,7 +513,7 @@ def _key_ranges(cu_q: Tensor, cu_k: Tensor, queries: int, padded: int, causal: b
 _key_ranges.register_fake(lambda cu_q, cu_k, queries, padded, *_: [cu_q.new_empty(padded).int() for _ in range(2)])
 
 
-def _block_mask(queries: int, keys: int, call: _Call, size: int = 128) -> flex_attention.BlockMask:
+def _block_mask(queries: int, keys: int, call: AttentionCall, size: int = 128) -> flex_attention.BlockMask:
     """Each query sees one run of keys, so the blocks to visit follow from the boundaries, with no T × K mask."""
     padded = (queries + size - 1) // size * size
     first, last = _key_ranges(call.cu_q, call.cu_k, queries, padded, call.causal, call.window or 0)
@@ -531,7 +531,7 @@ def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-_KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, _Call], Tensor]] = {  # best first
+_KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, AttentionCall], Tensor]] = {  # best first
     "flash_attn_interface": functools.partial(_flash, "flash_attn_interface"),  # flash-attn 3
     "flash_attn": functools.partial(_flash, "flash_attn"),
     "varlen": _varlen,
@@ -549,7 +549,7 @@ _LACKING = {"flash_attn": "sinks", "varlen": "softcap", "efficient": "softcap si
 _NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isolation)"
 
 
-def _run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+def run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     if name in _PLAIN or q.shape[2] == v.shape[2]:
         return _KERNELS[name](q, k, v, call)
     size = max(q.shape[2], v.shape[2])  # the fused kernels take one head size, and zeros change no product
@@ -599,7 +599,7 @@ def _choose_kernel(asked: str, device: torch.device, dtype: torch.dtype, qk_dim:
 
 
 @torch.compiler.assume_constant_result  # chosen while a layer is traced, and no part of its graph
-def _kernel_for(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *uses: bool) -> str:
+def kernel_for(asked: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, *uses: bool) -> str:
     return _choose_kernel(asked, device, dtype, qk_dim, v_dim, *itertools.compress(_FEATURES, uses))
 
 
@@ -607,7 +607,9 @@ def _trial(name: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_d
     """What goes wrong when the kernel runs beside SDPA on a small case, or nothing."""
     random = torch.Generator().manual_seed(0)
     cu_q, cu_k = torch.tensor([0, 150, 180]), torch.tensor([0, 150, 290])  # the second example shares a prefix
-    call = _Call(cu_q.int().to(device), cu_k.int().to(device), 150, 150, None, True, qk_dim**-0.5, None, None, 0.0)
+    call = AttentionCall(
+        cu_q.int().to(device), cu_k.int().to(device), 150, 150, None, True, qk_dim**-0.5, None, None, 0.0
+    )
     call.softcap = 2.0 if "softcap" in needs else None
     try:
         if name.startswith("flash") and not hasattr(importlib.import_module(name), "flash_attn_varlen_func"):
@@ -624,13 +626,13 @@ def _trial(name: str, device: torch.device, dtype: torch.dtype, qk_dim: int, v_d
             if "sinks" in needs:
                 call.sinks = torch.arange(4.0, device=device, requires_grad=True)
                 leaves.append(call.sinks)
-            outputs = _run_kernel(name, q, k, v, call), _sdpa(q, k, v, call)
+            outputs = run_kernel(name, q, k, v, call), _sdpa(q, k, v, call)
             gradients = [torch.autograd.grad(output.sin().sum(), leaves) for output in outputs]
             for fast, plain in [outputs, *zip(*gradients, strict=True)]:
                 if not (fast - plain).norm() < 0.05 * plain.norm():
                     return "its result differs from SDPA's"
             if "dropout" in needs:
-                _run_kernel(name, q, k, v, replace(call, dropout=0.1)).sum().backward()
+                run_kernel(name, q, k, v, replace(call, dropout=0.1)).sum().backward()
     except Exception as error:  # a compiled extension can fail in any way
         if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or "?"):
             return _NO_FLASH
@@ -652,7 +654,7 @@ class Bounds:
     cu_k: Tensor
     max_q: int
     max_k: int
-    lengths: _Lengths | None
+    lengths: Lengths | None
     key_index: Tensor | None
     positions: Tensor | None  # (1, T)
     window: int | None = None
@@ -701,7 +703,8 @@ def _attention(
     """transformers' attention function: (B, heads, L, dim) in, (B, L, heads, dim) out."""
     if query.shape[2] != key.shape[2]:
         raise ValueError(_NO_CACHE)
-    if not isinstance(bounds := attention_mask, Bounds):
+    bounds = cast(Bounds, attention_mask)  # perhaps the class of another copy of this file
+    if not hasattr(bounds, "cu_q"):
         raise ValueError("This model's attention is given a mask of its own, or none.")
     for name, x in kwargs.items():
         if isinstance(x, Tensor) and x.dim() > 2 and name != "position_ids":  # a bias, or a choice of keys
@@ -719,7 +722,7 @@ def _attention(
     if bounds.key_index is not None:
         k, v = k.index_select(0, bounds.key_index), v.index_select(0, bounds.key_index)
 
-    call = _Call(
+    call = AttentionCall(
         bounds.cu_q, bounds.cu_k, int(bounds.max_q), int(bounds.max_k), bounds.lengths,
         causal=bool(getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]),
         scale=kwargs.get("scaling") or head_dim**-0.5,
@@ -729,14 +732,14 @@ def _attention(
         sinks=sinks,
     )  # fmt: skip
     uses = bool(call.softcap), bool(call.dropout), call.sinks is not None
-    kernel = _kernel_for(str(module.packed_kernel), device, dtype, head_dim, v.shape[2], *uses)
-    output = _run_kernel(kernel, q, k, v, call)
+    kernel = kernel_for(str(module.packed_kernel), device, dtype, head_dim, v.shape[2], *uses)
+    output = run_kernel(kernel, q, k, v, call)
     return (split.by_tokens(output, query.shape[1]) if split else output).unflatten(0, (size, length)), None
 
 
 def why_not_packable(config: PreTrainedConfig, max_length: int | None = None) -> str | None:
     """Why packing examples of up to max_length tokens could change this model's results; None if it can't."""
-    if type(config).__module__.startswith("transformers.") and config.model_type not in _EXACT_FAMILIES:
+    if type(config).__module__.startswith("transformers.") and config.model_type not in EXACT_FAMILIES:
         return f"{config.model_type} is not among the families known to pack exactly"
     return inexact_settings(config, max_length)
 
@@ -795,7 +798,7 @@ def install(model: PreTrainedModel, kernel: str, device: torch.device, dtype: to
         if qk_dim and hasattr(module, "is_causal") and type(getattr(module, "config", config)) is type(config):
             softcap, sinks = getattr(module, "attn_logit_softcapping", None), getattr(module, "sinks", None)
             sizes = qk_dim, getattr(module, "v_head_dim", qk_dim)
-            chosen.add(_kernel_for(kernel, device, dtype, *sizes, bool(softcap), dropout, sinks is not None))
+            chosen.add(kernel_for(kernel, device, dtype, *sizes, bool(softcap), dropout, sinks is not None))
 
     if not hasattr(model, "packed_kernel"):
         model.register_forward_pre_hook(_separate_labels, with_kwargs=True)

@@ -15,9 +15,9 @@ The same command again resumes a run that was stopped.
 
 from dataclasses import dataclass, field
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
+from packtrain import cli
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -61,38 +61,17 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
-import transformers
 
-import batches
-import evaluation
-import losses
-import model_parallel
-import optimization
-import parallel
-import planning
-import runs
-from nets import Batch, Net
+from packtrain.data import batches
+from packtrain.data.batches import Batch
+from packtrain.model import losses
+from packtrain.parallel import fsdp, pipelining
+from packtrain.training import evaluation, optimization, planning, runs
 
 
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """float32 logits (n, vocabulary) and targets (n,) to losses (n,), a chunk at a time."""
     return F.cross_entropy(logits, targets, reduction="none")
-
-
-def build_optimizer(net: Net, args: TrainingArguments, rates: dict[str, float] | None = None) -> torch.optim.Optimizer:
-    """`rates` gives some modules a peak learning rate of their own."""
-    groups = optimization.parameter_groups(net, args.learning_rate, args.weight_decay, rates)
-    if args.optim == "sgd":
-        return torch.optim.SGD(groups)
-    if args.optim == "adafactor":  # it looks across a matrix, so it can't run on shards
-        options = {"scale_parameter": False, "relative_step": False}
-        return optimization.OnWholeTensors(transformers.Adafactor, groups, **options)
-    betas = (args.adam_beta1, args.adam_beta2)
-    if args.optim == "adamw_8bit":
-        return optimization.adamw_8bit(net, groups, betas, args.adam_epsilon)
-    if args.optim == "muon":
-        return optimization.Muon(net, groups, betas, args.adam_epsilon)
-    return torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
 def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> torch.Tensor:
@@ -105,17 +84,20 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
     if world.pipeline > 1:
         run.stop_if_asked()
-        return model_parallel.pipeline_step(net, step.batches, world, weight * scale) * weight
+        return pipelining.pipeline_step(net, step.batches, world, weight * scale) * weight
 
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation
         run.stop_if_asked()
-        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        fsdp.sync_gradients(net, last=batch is step.batches[-1])
         with world.autocast():
             part = net(batch) * weight
         (part * scale).backward()
         loss += part.detach()
     return loss
+
+
+from packtrain.training.optimization import build_optimizer
 
 
 def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:

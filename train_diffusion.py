@@ -14,10 +14,9 @@ The same command again resumes a run that was stopped. generate.py samples from 
 from dataclasses import dataclass, field
 from typing import Literal
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
-from diffusion_arguments import (
+from packtrain import cli, console
+from packtrain.flags.data import DataArguments
+from packtrain.flags.diffusion import (
     DenoiserArguments,
     Objective,
     ObjectiveArguments,
@@ -25,6 +24,7 @@ from diffusion_arguments import (
     read_settings,
     store_settings,
 )
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -64,11 +64,11 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments, DataArgumen
         super().__post_init__()
         self.at_least(0, "timestep_embed_lr")
         if min(self.num_inference_diffusion_steps, default=0) < 1:
-            raise cli.UserError("--num_inference_diffusion_steps takes counts of at least 1.")
+            raise console.UserError("--num_inference_diffusion_steps takes counts of at least 1.")
         if self.disable_timestep_embed and self.timestep_embed_lr is not None:
-            raise cli.UserError("Give either --disable_timestep_embed or --timestep_embed_lr.")
+            raise console.UserError("Give either --disable_timestep_embed or --timestep_embed_lr.")
         if self.resize_position_embeddings not in (None, "none") and not self.max_seq_length:
-            raise cli.UserError("--resize_position_embeddings needs the --max_seq_length to grow to.")
+            raise console.UserError("--resize_position_embeddings needs the --max_seq_length to grow to.")
 
 
 if __name__ == "__main__":
@@ -77,24 +77,18 @@ if __name__ == "__main__":
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-import batches
-import denoiser
-import diffusion_evaluation
-import families
-import objectives
-import optimization
-import parallel
-import patches
-import planning
-import runs
-import sources
-import vocabulary
-from diffusion import derive_seed
-from objectives import Example
-from train import build_optimizer as build_plain_optimizer
+from packtrain import patches
+from packtrain.data import batches, sources
+from packtrain.methods import diffusion_objectives, simplex_evaluation, simplex_model
+from packtrain.methods.diffusion_objectives import Example
+from packtrain.methods.simplex_noise import derive_seed
+from packtrain.model import configs, families
+from packtrain.parallel import fsdp
+from packtrain.training import optimization, planning, runs
+from packtrain.training.optimization import build_optimizer as build_plain_optimizer
 
 
-def build_optimizer(net: denoiser.Denoiser, args: Args) -> torch.optim.Optimizer:
+def build_optimizer(net: simplex_model.Denoiser, args: Args) -> torch.optim.Optimizer:
     rate = args.learning_rate or 0.0
     rates = {"timestep_embed": rate if args.timestep_embed_lr is None else args.timestep_embed_lr, "time_warp": 1e-3}
     if net.settings.deepmind_conditional:  # its mask is d inputs of size 1, which would drown the tokens in a step
@@ -116,7 +110,7 @@ def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: i
     loss = torch.zeros((), device=world.device)
     for examples in step.batches:  # gradient accumulation
         run.stop_if_asked()
-        parallel.sync_gradients(net, last=examples is step.batches[-1])
+        fsdp.sync_gradients(net, last=examples is step.batches[-1])
         with world.autocast():
             part = net(examples, self_conditioned) * weight
         (part * scale).backward()
@@ -124,9 +118,9 @@ def forward_backward(run: runs.Run, step: batches.Step[list[Example]], number: i
     return loss
 
 
-def train(args: Args, run: runs.Run, masker: objectives.Masker) -> None:
+def train(args: Args, run: runs.Run, masker: diffusion_objectives.Masker) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
-    assert isinstance(net, denoiser.Denoiser)
+    assert isinstance(net, simplex_model.Denoiser)
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
 
@@ -136,7 +130,7 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker) -> None:
 
     numbers = run.resume(optimizer, run.steps)
     if args.eval_on_start and run.step == 0:
-        run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+        run.report("validation", simplex_evaluation.scores(args, run, masker, "validation"))
 
     for number, step in batches.ahead(prepare, numbers):
         with run.timing(number):
@@ -149,9 +143,9 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker) -> None:
 
         run.log_step(loss, grad_norm, step.tokens)
         if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", diffusion_evaluation.scores(args, run, masker, "validation"))
+            run.report("validation", simplex_evaluation.scores(args, run, masker, "validation"))
         if args.log_generated_texts and run.due(number, args.eval_steps or args.save_steps):
-            diffusion_evaluation.log_samples(args, run, masker)
+            simplex_evaluation.log_samples(args, run, masker)
         run.save_if_due()
         if run.stops_early:
             break
@@ -160,48 +154,50 @@ def train(args: Args, run: runs.Run, masker: objectives.Masker) -> None:
 def _configure(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
     """Put the diffusion settings in the config, and the reply's fill in the flags. Returns the length of a row."""
     if families.kind(config) == "masked":
-        raise cli.UserError(f"{args.model} is a masked diffusion model. Train it further with train_masked.py.")
-    stored, shifted = read_settings(config), denoiser.is_shifted(config)
+        raise console.UserError(f"{args.model} is a masked diffusion model. Train it further with train_masked.py.")
+    stored, shifted = read_settings(config), simplex_model.is_shifted(config)
     grows = store_settings(config, args).resize_position_embeddings != "none"
     if reason := patches.why_not_packable(config, args.max_seq_length or 2048):
-        raise cli.UserError(
+        raise console.UserError(
             f"Diffusion needs packed two-way attention, and {reason}. Use a RoBERTa, Llama or the like."
         )
     if getattr(config, "output_router_logits", False):
-        raise cli.UserError("Diffusion has no router loss. Pass --config_overrides output_router_logits=false")
+        raise console.UserError("Diffusion has no router loss. Pass --config_overrides output_router_logits=false")
     if args.is_causal and not shifted:
-        raise cli.UserError("--is_causal is for decoders, and this model is an encoder.")
+        raise console.UserError("--is_causal is for decoders, and this model is an encoder.")
     if args.extra_padding_ratio and tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
-        raise cli.UserError("--extra_padding_ratio needs a tokenizer whose pad token is not its end token.")
-    if not (shifted or grows) and (args.max_seq_length or 0) > (limit := denoiser.position_limit(config)):
-        raise cli.UserError(
+        raise console.UserError("--extra_padding_ratio needs a tokenizer whose pad token is not its end token.")
+    if not (shifted or grows) and (args.max_seq_length or 0) > (limit := simplex_model.position_limit(config)):
+        raise console.UserError(
             f"The model has {limit} positions. Lower --max_seq_length, or give --resize_position_embeddings."
         )
-    length = (grows and args.max_seq_length) or vocabulary.sequence_limit(config, args.max_seq_length)
+    length = (grows and args.max_seq_length) or configs.sequence_limit(config, args.max_seq_length)
 
     if args.conditional_generation in (None, "seq2seq"):
-        objectives.fill_replies(args, tokenizer, length, stored.max_target_length if stored else None)
+        diffusion_objectives.fill_replies(args, tokenizer, length, stored.max_target_length if stored else None)
         store_settings(config, args)
-    return objectives.room_for_text(args, length, shifted)
+    return diffusion_objectives.room_for_text(args, length, shifted)
 
 
 def _check_data(args: Args, data: sources.Data, config: PreTrainedConfig) -> None:
     if args.conditional_generation == "seq2seq" and not data.has_prompts:
-        raise cli.UserError("--conditional_generation seq2seq needs prompts and replies. For plain text, use ul2.")
+        raise console.UserError("--conditional_generation seq2seq needs prompts and replies. For plain text, use ul2.")
     if args.metrics and not data.has_prompts:
-        raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
+        raise console.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
     if data.has_prompts and not args.conditional_generation:
         for flag in args.changed("extra_padding_ratio", "eval_context_size"):
-            cli.notice(f"{flag} applies only to the examples that have no prompt.")
+            console.notice(f"{flag} applies only to the examples that have no prompt.")
     longest = (data.has_prompts and args.pad_to_max_target_length and args.max_target_length) or data.max_seq_length
     if args.truncation_length >= longest:
-        raise cli.UserError(f"--truncation_length would leave no target. Keep it below {longest}.")
-    room = objectives.room_for_text(args, denoiser.position_limit(config), denoiser.is_shifted(config))
+        raise console.UserError(f"--truncation_length would leave no target. Keep it below {longest}.")
+    room = diffusion_objectives.room_for_text(
+        args, simplex_model.position_limit(config), simplex_model.is_shifted(config)
+    )
     if data.max_seq_length > room:
-        raise cli.UserError(f"Rows have up to {data.max_seq_length} tokens, and the model has room for {room}.")
+        raise console.UserError(f"Rows have up to {data.max_seq_length} tokens, and the model has room for {room}.")
 
 
-def _describe(args: Args, data: sources.Data, net: denoiser.Denoiser) -> str:
+def _describe(args: Args, data: sources.Data, net: simplex_model.Denoiser) -> str:
     objective = args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")
     settings = [f"{name} {value}" for name, value in vars(net.settings).items() if value not in (False, "none")]
     return ", ".join([objective, *settings])
@@ -212,11 +208,15 @@ def main(args: Args) -> dict[str, float]:
     with planning.open_run(args, float64=True) as setup:
         world, config, tokenizer = setup.world, setup.config, setup.tokenizer
         data = setup.data = runs.load_data(args, config, tokenizer, _configure(args, config, tokenizer))
-        model = setup.load_model(**denoiser.opening(config, args.max_seq_length or 0))  # with diffusion's own modules
+        model = setup.load_model(
+            **simplex_model.opening(config, args.max_seq_length or 0)
+        )  # with diffusion's own modules
         _check_data(args, data, model.config)
 
-        net = denoiser.Denoiser(model, denoiser.special_tokens(tokenizer, data.stop_token_ids))
-        masker = objectives.Masker(args, net.specials, denoiser.is_shifted(config), world.data_size, world.data_rank)
+        net = simplex_model.Denoiser(model, simplex_model.special_tokens(tokenizer, data.stop_token_ids))
+        masker = diffusion_objectives.Masker(
+            args, net.specials, simplex_model.is_shifted(config), world.data_size, world.data_rank
+        )
         run, _ = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
             net, forward_backward, lambda _: masker, check_rows=net.plain_examples, diffusion=_describe(args, data, net)
         )
@@ -224,7 +224,7 @@ def main(args: Args) -> dict[str, float]:
             return {}
 
         def score(split: str) -> dict[str, float]:
-            return diffusion_evaluation.scores(args, run, masker, split)
+            return simplex_evaluation.scores(args, run, masker, split)
 
         if args.eval_only:
             return run.score_only(score)

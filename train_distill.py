@@ -15,9 +15,9 @@ The same command again resumes a run that was stopped.
 from dataclasses import dataclass, field
 from typing import cast
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
+from packtrain import cli, console
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -50,7 +50,7 @@ class Args(TrainingArguments, DataArguments):
         self.at_least(0, "sft_weight")
         self.at_least(1, "max_completion_length")
         unfit = self.changed("sft_weight", "metrics") if self.on_policy else self.changed("max_completion_length")
-        cli.refuse(
+        console.refuse(
             (not self.teacher, "Give --teacher, the model to learn from."),
             (not 0 <= self.beta <= 1, "--beta must be from 0 to 1."),
             (not self.temperature > 0, "--temperature must be above 0."),
@@ -68,22 +68,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-import batches
-import evaluation
-import families
-import losses
-import measure
-import optimization
-import planning
-import rollouts
-import runs
-import sampling
-import train as plain
-import vocabulary
-from compiling import mark_dynamic
-from nets import Batch
-from packing import Row
-from preference import Tally
+from packtrain import train as plain
+from packtrain.data import batches
+from packtrain.data.batches import Batch
+from packtrain.data.rows import Row
+from packtrain.inference import sampling
+from packtrain.methods import rollouts
+from packtrain.model import lm_head, losses, model_files
+from packtrain.model.compiling import mark_dynamic
+from packtrain.training import costs, evaluation, optimization, planning, runs
+from packtrain.training.evaluation import Tally
 
 _REMEDY = "Have the teacher write the replies with generate.py, and fine-tune on its output with train.py."
 _PIECE = 32  # on a CPU, the targets at a time: enough for the teacher's head to run near full speed
@@ -105,14 +99,14 @@ class Student(losses.CausalLoss):
     teacher: planning.Frozen
 
     def __init__(self, model: PreTrainedModel, teacher: planning.Frozen, args: Args) -> None:
-        super().__init__(model, losses.cross_entropy)
+        super().__init__(model, lm_head.cross_entropy)
         vars(self)["teacher"] = teacher  # not a submodule, which would be sharded and counted with the student
         self.args, self.tally = args, Tally()
         for net in (self, teacher):
             try:
-                families.after_head(net.bare)
+                lm_head.after_head(net.bare)
             except ValueError as error:
-                raise cli.UserError(f"Can't distill with {net.bare.name_or_path}: {error}. {_REMEDY}") from error
+                raise console.UserError(f"Can't distill with {net.bare.name_or_path}: {error}. {_REMEDY}") from error
 
     def softened(self, logits: Tensor) -> Tensor:
         """Log-probabilities at the temperature, over the tokens that both models have. Padding is cut off."""
@@ -126,14 +120,14 @@ class Student(losses.CausalLoss):
 
         def terms(logits: Tensor, rows: Tensor) -> Tensor:
             """A chunk's divergence, plain loss and agreement, (n, 3). The teacher's logits exist only here."""
-            log_q, log_p = self.softened(logits), self.softened(losses.logits(teacher.bare, states[rows]))
-            nll = losses.cross_entropy(logits if sft_weight else logits.detach(), targets[rows])
+            log_q, log_p = self.softened(logits), self.softened(lm_head.logits(teacher.bare, states[rows]))
+            nll = lm_head.cross_entropy(logits if sft_weight else logits.detach(), targets[rows])
             return torch.stack([divergence(log_q, log_p, beta), nll, log_q.argmax(-1) == log_p.argmax(-1)], 1)
 
         rows = torch.arange(len(targets), device=targets.device)
         shares = torch.stack([weights, sft_weight * weights, 0 * weights], 1)
-        size = losses.chunk_rows(teacher.shared_tokens, rows.device, self.compiler.enabled) // 2  # two sets of logits
-        total, each = losses.chunked_loss(
+        size = lm_head.chunk_rows(teacher.shared_tokens, rows.device, self.compiler.enabled) // 2  # two sets of logits
+        total, each = lm_head.chunked_loss(
             self.bare, hidden, rows, terms, shares, size, compiler=self.compiler, piece_size=_PIECE
         )
         for name, values in zip(("divergence", "nll_loss", "agreement"), each.T, strict=True):
@@ -206,8 +200,8 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
 
 
 def end_tokens(args: Args, model: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    saved = vocabulary.read_json(args, model, "generation_config.json").get("eos_token_id")
-    return set(cast(list[int], cli.listed(tokenizer.eos_token_id) + cli.listed(saved)))
+    saved = model_files.read_json(args, model, "generation_config.json").get("eos_token_id")
+    return set(cast(list[int], console.listed(tokenizer.eos_token_id) + console.listed(saved)))
 
 
 def main(args: Args) -> dict[str, float]:
@@ -216,7 +210,7 @@ def main(args: Args) -> dict[str, float]:
         teacher, tokenizer = setup.load_frozen("teacher", args.teacher_in_4bit, _REMEDY), setup.tokenizer
         own, its = end_tokens(args, args.model, tokenizer), end_tokens(args, args.teacher, teacher.tokenizer)
         if own != its:
-            cli.notice(
+            console.notice(
                 f"the student ends a reply with {tokenizer.convert_ids_to_tokens(sorted(own))}, and the teacher with "
                 f"{teacher.tokenizer.convert_ids_to_tokens(sorted(its))}, so the student may not learn to stop. "
                 "Fine-tune it on the teacher's template first, with train.py --template TEACHER."
@@ -229,7 +223,7 @@ def main(args: Args) -> dict[str, float]:
             Student(setup.load_model(), teacher, args),
             forward_backward,
             a_step=f"a reply to each of up to {args.global_batch_size} prompts" if args.on_policy else "",
-            teacher=f"{args.teacher}: {measure.Size.of(teacher)}",
+            teacher=f"{args.teacher}: {costs.Size.of(teacher)}",
             loss=f"beta {args.beta:g}, temperature {args.temperature:g}, over {teacher.shared_tokens:,} tokens",
         )
         if args.dry_run:

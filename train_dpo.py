@@ -15,9 +15,9 @@ The same command again resumes a run that was stopped.
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
+from packtrain import cli, console
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -61,17 +61,21 @@ class Args(TrainingArguments, DataArguments):
         self.needs_pairs = self.loss_type != "kto"
         self.at_least(0, "sft_weight", "desirable_weight", "undesirable_weight")
         if not 0 <= self.label_smoothing < 0.5:
-            raise cli.UserError("--label_smoothing must be at least 0 and below 0.5.")
+            raise console.UserError("--label_smoothing must be at least 0 and below 0.5.")
         if self.beta <= 0:
-            raise cli.UserError("--beta must be above 0.")
+            raise console.UserError("--beta must be above 0.")
         unused = self.changed("metrics", "lora_dropout")
         unused += [] if self.loss_type == "simpo" else self.changed("simpo_gamma")
         unused += [] if self.loss_type in ("sigmoid", "simpo") else self.changed("label_smoothing")
         unused += [] if self.loss_type == "kto" else self.changed("desirable_weight", "undesirable_weight")
         if unused := unused + ([] if self.has_reference else self.changed("ref_model")):
-            raise cli.UserError(f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it.")
+            raise console.UserError(
+                f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it."
+            )
         if self.eval_only and self.has_reference and not self.ref_model:
-            raise cli.UserError("--eval_only needs --ref_model: measured against itself, a model's rewards are all 0.")
+            raise console.UserError(
+                "--eval_only needs --ref_model: measured against itself, a model's rewards are all 0."
+            )
 
     @property
     def has_reference(self) -> bool:
@@ -91,15 +95,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import batches
-import optimization
-import parallel
-import planning
-import preference
-import runs
-from nets import Batch
-from preference import Replies, Step
-from train import build_optimizer
+from packtrain.data import batches
+from packtrain.data.batches import Batch
+from packtrain.methods import preference, reference_cache
+from packtrain.methods.preference import Replies, Step
+from packtrain.parallel import fsdp
+from packtrain.training import evaluation, optimization, planning, runs
+from packtrain.training.optimization import build_optimizer
 
 
 def reward(replies: Replies, args: Args) -> Tensor:
@@ -147,11 +149,11 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     assert isinstance(step, Step)
     net, world = run.net, run.world
     optimization.clear_gradients(net, world)
-    kl, step.tally = preference.estimate_kl(run, step), preference.Tally()
+    kl, step.tally = preference.estimate_kl(run, step), evaluation.Tally()
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation; a pair is never in two micro-batches
         run.stop_if_asked()
-        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        fsdp.sync_gradients(net, last=batch is step.batches[-1])
         part = one_pass(run, batch, step, kl)
         (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
         loss += part.detach()
@@ -164,7 +166,7 @@ def score(args: Args, run: runs.Run, batcher: preference.Batcher, split: str) ->
     return {f"eval_{name}": value for name, value in ({"loss": loss} | means).items()}
 
 
-def train(args: Args, run: runs.Run, batcher: preference.Batcher, reference: preference.Reference) -> None:
+def train(args: Args, run: runs.Run, batcher: preference.Batcher, reference: reference_cache.Reference) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
@@ -203,7 +205,7 @@ def main(args: Args) -> dict[str, float]:
         preference.prepare(setup.data, kto)
 
         # The reference is only ever a number for each example, so two models are never in memory.
-        reference = preference.Reference(args, setup.world, setup.data, kto)
+        reference = reference_cache.Reference(args, setup.world, setup.data, kto)
         if args.ref_model:
             reference.use_model(args.ref_model)
         setup.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}  # a resume keeps these

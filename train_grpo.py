@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
+from packtrain import cli, console
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -60,13 +60,13 @@ class Args(TrainingArguments, DataArguments):
             self.learning_rate = 1e-5 if self.trains_adapter else 1e-6
         self.functions: dict[str, list[str | Callable]] = {}  # Python may give functions, and flags are saved as JSON
         for flag in ("reward_funcs", "tool_funcs"):
-            given = self.functions[flag] = cast(list[str | Callable], cli.listed(getattr(self, flag)))
+            given = self.functions[flag] = cast(list[str | Callable], console.listed(getattr(self, flag)))
             setattr(self, flag, [getattr(x, "__name__", type(x).__name__) if callable(x) else str(x) for x in given])
         super().__post_init__()
         self.at_least(2, "num_generations")
         self.at_least(1, "num_generations_eval", "max_completion_length", "num_iterations")
         self.at_least(0, "beta", "epsilon", "epsilon_high", "max_tool_calling_iterations")
-        cli.refuse(
+        console.refuse(
             (not self.reward_funcs, "Give --reward_funcs: metrics such as final_number, or FILE.py:FUNCTION."),
             (self.temperature <= 0, "--temperature must be above 0, or a prompt's completions would all be the same."),
             (self.metrics, "To log a metric, add it to --reward_funcs with a weight of 0, in place of --metrics."),
@@ -91,20 +91,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import batches
-import losses
-import measure
-import optimization
-import parallel
-import planning
-import progress
-import rollouts
-import run_folder
-import runs
-from nets import Batch
-from packing import Row
-from rollouts import Completion
-from train import build_optimizer
+from packtrain import distributed
+from packtrain.data import batches
+from packtrain.data.batches import Batch
+from packtrain.data.rows import Row
+from packtrain.methods import rollouts
+from packtrain.methods.rollouts import Completion
+from packtrain.model import losses
+from packtrain.parallel import fsdp
+from packtrain.training import costs, optimization, planning, reporting, run_folder, runs
+from packtrain.training.optimization import build_optimizer
 
 
 def advantages(rewards: Tensor, args: Args) -> Tensor:
@@ -173,9 +169,9 @@ class Policy(losses.WithoutDropout):
 
     def remember_start(self) -> None:
         trained = [weight for weight in self.weights.values() if weight.requires_grad]
-        parts = [parallel.local(weight).detach() for weight in trained]
+        parts = [distributed.local(weight).detach() for weight in trained]
         # Pinned, a copy goes back to a GPU without holding up the host. It may take twice its size.
-        has_room = 2 * sum(part.nbytes for part in parts) < measure.free_host_memory()
+        has_room = 2 * sum(part.nbytes for part in parts) < costs.free_host_memory()
         copies = [torch.empty(part.shape, pin_memory=part.is_cuda and has_room).copy_(part) for part in parts]
         self.start = tuple(zip(trained, copies, strict=True))
 
@@ -183,7 +179,7 @@ class Policy(losses.WithoutDropout):
     def as_reference(self, device: torch.device) -> Iterator[None]:
         """Without gradients. The current weights wait beside it meanwhile, in the room that those will take."""
         with torch.no_grad():
-            current = [parallel.local(weight).clone() for weight, _ in self.start]
+            current = [distributed.local(weight).clone() for weight, _ in self.start]
             try:
                 self._set_weights([first for _, first in self.start], device)
                 yield
@@ -191,8 +187,8 @@ class Policy(losses.WithoutDropout):
                 self._set_weights(current, device)
 
     def _set_weights(self, values: list[Tensor], device: torch.device) -> None:
-        parallel.reshard(self)
-        parts = [parallel.local(weight) for weight, _ in self.start]
+        distributed.reshard(self)
+        parts = [distributed.local(weight) for weight, _ in self.start]
         if parts[0].device.type != device.type:  # with --cpu_offload, the GPU may still be fetching them
             torch.accelerator.synchronize()
         for part, value in zip(parts, values, strict=True):
@@ -217,7 +213,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     for batch in step.batches:  # gradient accumulation
         if "old" not in batch.per_target:  # after a step's first update, the weights are no checkpoint's
             run.stop_if_asked()
-        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        fsdp.sync_gradients(net, last=batch is step.batches[-1])
         now = log_probs(batch)
         batch.per_target.setdefault("old", now.detach())
         part = (policy_loss(now, batch, args) * batch.columns["weight"][batch.examples]).sum()
@@ -226,7 +222,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     return loss
 
 
-def drift(step: batches.Step[Batch], world: parallel.World) -> dict[str, float]:
+def drift(step: batches.Step[Batch], world: distributed.World) -> dict[str, float]:
     """How far the model was from the sampler and from the reference, as means over the tokens that were trained on."""
     each = {name: torch.cat([x.per_target[name] for x in step.batches]) for name in step.batches[0].per_target}
     gaps = {"sampler_mismatch": (each["old"] - each["sampled"]).abs()}
@@ -243,7 +239,7 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher, task: rollouts.Ta
     world.on_first(lambda: run_folder.check_writable(args, [rollouts.FILE]))
     numbers = run.resume(optimizer, run.steps)
     if world.rank == 0:
-        task.file = run.stack.enter_context(progress.open_log(run.folder / rollouts.FILE, run.step))
+        task.file = run.stack.enter_context(reporting.open_log(run.folder / rollouts.FILE, run.step))
     if args.eval_on_start and run.step == 0:
         run.report("validation", task.score(run, "validation"))
 

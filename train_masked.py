@@ -13,9 +13,9 @@ The same command again resumes a run that was stopped. generate.py samples from 
 from dataclasses import dataclass, field
 from typing import Literal
 
-import cli
-from arguments import TrainingArguments
-from data_arguments import DataArguments
+from packtrain import cli, console
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import TrainingArguments
 
 
 @dataclass(kw_only=True)
@@ -51,7 +51,7 @@ class Args(TrainingArguments, DataArguments):
         super().__post_init__()
         self.at_least(1, "eval_draws", "num_inference_diffusion_steps")
         if self.changed("num_inference_diffusion_steps") and not self.metrics:
-            raise cli.UserError("--num_inference_diffusion_steps would do nothing without --metrics.")
+            raise console.UserError("--num_inference_diffusion_steps would do nothing without --metrics.")
 
 
 if __name__ == "__main__":
@@ -65,18 +65,15 @@ import statistics
 import numpy as np
 import torch
 
-import batches
-import evaluation
-import masking
-import optimization
-import parallel
-import planning
-import runs
-import sampling
-import unmasking
-from nets import Batch
-from prompts import Prompt
-from train import build_optimizer, token_loss
+from packtrain.data import batches
+from packtrain.data.batches import Batch
+from packtrain.data.prompts import Prompt
+from packtrain.inference import sampling
+from packtrain.methods import masked_model, masked_sampler
+from packtrain.model.lm_head import cross_entropy as token_loss
+from packtrain.parallel import fsdp
+from packtrain.training import evaluation, optimization, planning, runs
+from packtrain.training.optimization import build_optimizer
 
 
 def training_mask(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
@@ -99,7 +96,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation
         run.stop_if_asked()
-        parallel.sync_gradients(net, last=batch is step.batches[-1])
+        fsdp.sync_gradients(net, last=batch is step.batches[-1])
         with world.autocast():
             # Σ cross-entropy / t over the masked tokens, which alone get logits. It is divided
             # by the whole step's count of tokens that could have been masked.
@@ -109,7 +106,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     return loss
 
 
-def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict[str, float]:
+def score(args: Args, run: runs.Run, masker: masked_model.Masker, split: str) -> dict[str, float]:
     """The bound on the NLL of a token. Each example has the same masks at every evaluation, so that they compare."""
     data, rows, each = run.data, run.data.splits[split], []
     for draw in range(args.eval_draws):
@@ -120,7 +117,7 @@ def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict
     scores["eval_perplexity"] = math.exp(min(scores["eval_loss"], 700))
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
-        sampler = unmasking.Sampler(run.net.model, data.tokenizer, data.stop_token_ids)
+        sampler = masked_sampler.Sampler(run.net.model, data.tokenizer, data.stop_token_ids)
         length = args.generation_max_length
         with run.world.autocast(), sampling.whole_weights(run.net.model):
             return sampler.complete(prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length)
@@ -130,7 +127,7 @@ def score(args: Args, run: runs.Run, masker: masking.Masker, split: str) -> dict
     return scores
 
 
-def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
+def train(args: Args, run: runs.Run, masker: masked_model.Masker) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
@@ -163,16 +160,18 @@ def train(args: Args, run: runs.Run, masker: masking.Masker) -> None:
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
     with planning.open_run(args) as setup:
-        settings = masking.configure(args, setup.config, setup.tokenizer)  # two-way attention, and a mask token
-        masking.fill_with_end_tokens(setup.data)
+        settings = masked_model.configure(args, setup.config, setup.tokenizer)  # two-way attention, and a mask token
+        masked_model.fill_with_end_tokens(setup.data)
         if args.metrics and not setup.data.has_prompts:
-            raise cli.UserError("--metrics scores replies to prompts, and this data is plain text. Use generate.py.")
+            raise console.UserError(
+                "--metrics scores replies to prompts, and this data is plain text. Use generate.py."
+            )
 
         reading = "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
         run, masker = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
-            masking.MaskedLoss(setup.load_model(), token_loss),
+            masked_model.MaskedLoss(setup.load_model(), token_loss),
             forward_backward,
-            lambda plain: masking.Masker(**vars(plain), settings=settings),
+            lambda plain: masked_model.Masker(**vars(plain), settings=settings),
             diffusion=f"masked by {setup.tokenizer.mask_token}; {reading}",
         )
         if args.dry_run:

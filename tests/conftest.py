@@ -31,16 +31,16 @@ def pytest_runtest_protocol(item):
     """Only tests marked gpu see an accelerator: the others compare runs bit for bit, or with CPU processes."""
     import torch
 
-    import cli
-    import quantization
+    from packtrain import console
+    from packtrain.model import quantization
 
-    with contextlib.suppress(cli.UserError):
+    with contextlib.suppress(console.UserError):
         quantization.bitsandbytes()  # before stock peft imports it, and it turns to the Hub
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
             patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
         if not item.get_closest_marker("plot"):  # drawing loss.png would be most of a tiny run
-            patch.setattr("progress._plot", lambda records, path: None)
+            patch.setattr("packtrain.training.reporting._plot", lambda records, path: None)
         return (yield)
 
 

@@ -26,18 +26,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+TESTS = Path(__file__).resolve().parent
+sys.path[1:1] = [str(TESTS.parent), str(TESTS / "support")]
 
 import filelock
 import jobs
 import torch
 
-import bench
-import bench_dpo
-import bench_generate
-import bench_train
-import measure
-import vocabulary
+from packtrain.bench import bench_dpo, bench_generate, bench_train, harness
+from packtrain.model import tokenization
+from packtrain.training import costs
 
 GOALS = {
     "llama-1b": 1.25,
@@ -123,9 +121,9 @@ def marked_tests(folder):
 def make_small(folder, family, data):
     """Two random two-layer models, and records of random numbers whose prompts start alike."""
     sizes, length = (SMALL, 128) if on_gpu() else (TINY, 8)
-    sizes, device = {"model_type": family} | sizes | MODELS[family], bench.world_of("auto").device
+    sizes, device = {"model_type": family} | sizes | MODELS[family], harness.world_of("auto").device
     for name in ("model", "teacher"):
-        bench.save_random_model(sizes, folder / name, device)
+        harness.save_random_model(sizes, folder / name, device)
     numbers = torch.randint(10, 90, (24, 3, length), generator=torch.Generator().manual_seed(0))
     numbers[:, 0, : length * 2 // 3] = numbers[0, 0, : length * 2 // 3]
     names = {"chats": ["prompt", "completion"], "pairs": ["prompt", "chosen", "rejected"], "prompts": ["prompt"]}[data]
@@ -184,12 +182,12 @@ def layout(folder, script, data, both, flags, rank, port):
 
 def model_of(folder, shape, layers):
     """The folder of a timed shape's random weights. Rows share it, and the first to ask makes it."""
-    sizes = bench.SHAPES[shape].config | ({} if on_gpu() else TINY)
+    sizes = harness.SHAPES[shape].config | ({} if on_gpu() else TINY)
     sizes |= {"num_hidden_layers": layers} if layers else {}
     home = folder.parent / "-".join(map(str, sizes.values()))
     with filelock.FileLock(f"{home}.lock"):
         if not home.exists():
-            Path(bench.save_random_model(sizes, folder / "model", bench.world_of("auto").device)).rename(home)
+            Path(harness.save_random_model(sizes, folder / "model", harness.world_of("auto").device)).rename(home)
     if on_gpu():
         torch.cuda.reset_peak_memory_stats()
     return str(home)
@@ -197,13 +195,13 @@ def model_of(folder, shape, layers):
 
 def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
     """Tokens a second, peak GB and the seconds to the first step."""
-    if cap and on_gpu() and measure.free_memory(torch.device("cuda")) < cap * 1e9:
+    if cap and on_gpu() and costs.free_memory(torch.device("cuda")) < cap * 1e9:
         return f"skipped: this GPU has less than {cap} GB free"
-    model, world = model_of(folder, "llama-1b" if name == "DPO" else name, layers), bench.world_of("auto")
+    model, world = model_of(folder, "llama-1b" if name == "DPO" else name, layers), harness.world_of("auto")
     if name == "DPO":
         pairs, prompt, reply = (64, 256, 192) if on_gpu() else (2, 9, 9)
         args = bench_dpo.Args(model=model, steps=2, pairs=pairs, prompt_length=prompt, reply_length=reply)
-        pairs = bench_dpo._pairs(args, vocabulary.load_tokenizer(bench_train.Args(model=model)))
+        pairs = bench_dpo._pairs(args, tokenization.load_tokenizer(bench_train.Args(model=model)))
         steps, reference = bench_dpo._turn("ours" if contestant == "ours" else "trl_batched", args, pairs)
         tokens = sum(len(f"{pair['prompt'] * 2}{pair['chosen']}{pair['rejected']}".split()) for pair in pairs)
         speed = tokens / (steps.median + reference)
@@ -214,11 +212,11 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
             model=model, steps=2, train_flags=flags, memory_cap_gb=cap if on_gpu() else None, **small
         )
         args.cache_dir = str(folder / "cache")
-        shape = bench.SHAPES[name]
+        shape = harness.SHAPES[name]
         job = bench_train._job(args, dataclasses.replace(shape, work="text") if row else shape, world, folder)
         steps = bench_train._turn(contestant, job)
         speed = sum(len(example["input_ids"]) for example in job.examples) / steps.median
-    return f"{speed:,.0f} tokens/s, {measure.peak_memory_gb(world.device):.1f} GB, step 1 after {steps.start_up:.0f} s"
+    return f"{speed:,.0f} tokens/s, {costs.peak_memory_gb(world.device):.1f} GB, step 1 after {steps.start_up:.0f} s"
 
 
 def sampled(folder, prompts, samples):
@@ -233,7 +231,7 @@ def sampled(folder, prompts, samples):
 def reinforced(folder):
     prompts, reply, size = (8, 128, 16) if on_gpu() else (1, 3, 8)
     args = bench_generate.GrpoArgs(shape="llama-1b", prompts=prompts, max_completion_length=reply, batch_size=size)
-    with mock.patch.dict(bench.SHAPES["llama-1b"].config, {} if on_gpu() else TINY):
+    with mock.patch.dict(harness.SHAPES["llama-1b"].config, {} if on_gpu() else TINY):
         bench_generate._grpo_files(args, folder)
     ours, theirs = (bench_generate._grpo_turn(name, args, folder).median for name in ("ours", "generate"))
     return f"{ours:.1f} s a step; {theirs / ours:.2f}× TRL"
@@ -370,7 +368,7 @@ def main(argv=None):
     context = multiprocessing.get_context("forkserver" if options.rehearse else "spawn")  # CUDA can't be forked
     if options.rehearse:
         context.set_forkserver_preload(["preloaded"])
-        env |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(map(str, [jobs.ROOT / "tests", jobs.ROOT]))}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "support", jobs.ROOT]))}
     gigabytes = 80 if options.rehearse else torch.cuda.get_device_properties(0).total_memory / 1e9
     at_once = max(1, min(cores, int(gigabytes // 5))), 2 if gigabytes > 40 else 1, 1
     phases = [[row for row in rows if any(word in row.name for word in options.only)] for rows in plan()]
@@ -379,8 +377,8 @@ def main(argv=None):
         for rows, count, share in zip(phases, at_once, (0.5, 0.62, 1), strict=True):
             run_rows(rows, count, Path(folder), context, started + share * options.seconds)
     rows = with_leads([row for rows in phases for row in rows])
-    bench.table(["path", "status", "result"], [(row.name, row.status, row.result) for row in rows])
-    machine = bench.machine(bench.world_of("auto"))
+    harness.table(["path", "status", "result"], [(row.name, row.status, row.result) for row in rows])
+    machine = harness.machine(harness.world_of("auto"))
     print(f"\n{machine}, torch {torch.__version__}, {time.monotonic() - started:.0f} s")
     return rows
 

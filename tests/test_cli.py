@@ -1,7 +1,6 @@
 """Flags and config files."""
 
 import dataclasses
-import importlib
 import inspect
 import math
 import os
@@ -12,13 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import jobs
+import launcher
 import numpy as np
 import pytest
 
-import cache
-import cli
-import launcher
-from data_arguments import DataArguments
+from packtrain import cli, console
+from packtrain.data import cache
+from packtrain.flags.data import DataArguments
 
 SCRIPTS = [name for name in launcher._scripts() if name != "bench"]
 
@@ -67,14 +67,14 @@ def test_flags_override_a_config_whose_text_stays_text(tmp_path, name, text):
 )
 def test_a_mistake_is_named(tmp_path, words, config, message):
     (tmp_path / "a.yaml").write_text(config)
-    with pytest.raises(cli.UserError) as caught:
+    with pytest.raises(console.UserError) as caught:
         cli.parse(Args, ["--config", tmp_path / "a.yaml", *words.split()])
     assert message in str(caught.value)
 
 
 def test_a_mistake_ends_with_status_2_and_a_bug_with_its_traceback(monkeypatch, capsys):
     def refuse(args):
-        raise cli.UserError("no")
+        raise console.UserError("no")
 
     monkeypatch.setattr("sys.argv", ["script"])
     with pytest.raises(SystemExit, match="2"):
@@ -87,9 +87,9 @@ def test_a_mistake_ends_with_status_2_and_a_bug_with_its_traceback(monkeypatch, 
 def test_escape_codes_and_bytes_that_are_not_utf8_are_spelled_out(capsys):
     text = "\x1b[2J\x9b\a\r" + os.fsdecode(b"caf\xe9") + "\n\t⟦é⟧"
     shown = r"\x1b[2J\x9b\x07\rcaf\udce9" + "\n\t⟦é⟧"
-    cli.say(text)
-    cli.notice(text)
-    assert capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n") and str(cli.UserError(text)) == shown
+    console.say(text)
+    console.notice(text)
+    assert capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n") and str(console.UserError(text)) == shown
 
 
 def test_help_shows_comments_choices_and_defaults(capsys):
@@ -150,7 +150,7 @@ def test_python_values_become_what_a_flag_would_give(name, given, expected):
     ],
 )
 def test_a_mistake_in_python_is_named(given, message):
-    with pytest.raises(cli.UserError, match=re.escape(message)):
+    with pytest.raises(console.UserError, match=re.escape(message)):
         Args(**given)
 
 
@@ -166,20 +166,20 @@ def test_a_forks_fields_are_checked_where_the_command_line_knows_their_type():
 
     odd = {"reward": len, "size": "auto", "betas": ((0.9, 0.99),), "teacher": 3}
     assert vars(Fork(layers=2, **odd)) == vars(Args()) | {"layers": [2], "limit": None} | odd
-    with pytest.raises(cli.UserError, match="--layers takes a whole number"):
+    with pytest.raises(console.UserError, match="--layers takes a whole number"):
         Fork(layers=["last"])
 
 
 def test_data_takes_a_path_and_a_token_may_be_a_switch_as_on_the_hub():
     args = DataArguments(data=Path("a"), validation_file="b", token=True)
     assert (args.data, args.validation_file, args.token) == (["a"], ["b"], True)
-    with pytest.raises(cli.UserError, match=r"test_file takes names of files or a datasets\.Dataset, not a dict"):
+    with pytest.raises(console.UserError, match=r"test_file takes names of files or a datasets\.Dataset, not a dict"):
         DataArguments(test_file=[{"text": "a"}])
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_opens_with_the_scripts_own_flags(script, capsys):
-    cls = importlib.import_module(script).Args
+    cls = jobs.script_module(script).Args
     with pytest.raises(SystemExit):
         cli.parse(cls, ["--help"])
     shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
@@ -198,7 +198,7 @@ def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
         item = owner.__dataclass_fields__[name]
         return typing.get_type_hints(owner)[name], cli._default(item), item.init
 
-    cls = importlib.import_module(script).Args
+    cls = jobs.script_module(script).Args
     pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
     pairs = [(base, name) for base, name in pairs if name in getattr(base, "__dataclass_fields__", ())]
     differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}

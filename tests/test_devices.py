@@ -9,21 +9,21 @@ import pytest
 import tiny
 import torch
 
-import cli
-import parallel
-from arguments import RunArguments
+from packtrain import console, distributed
+from packtrain.flags.run import RunArguments
+from packtrain.parallel import process_groups
 
 
 def test_mps_is_passed_over_for_work_that_it_cannot_do(monkeypatch, capsys):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-    assert parallel.pick_device().type == "mps"
-    assert parallel.pick_device(float64=True).type == "cpu" and "no float64" in capsys.readouterr().err
+    assert distributed.pick_device().type == "mps"
+    assert distributed.pick_device(float64=True).type == "cpu" and "no float64" in capsys.readouterr().err
     offloading = RunArguments(model="unused", dry_run=True, cpu_offload=True)
-    with pytest.raises(cli.UserError, match="--cpu_offload"), parallel.launch(offloading):
+    with pytest.raises(console.UserError, match="--cpu_offload"), process_groups.launch(offloading):
         pass
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert parallel.pick_device().type == "cpu"
+    assert distributed.pick_device().type == "cpu"
 
 
 @pytest.mark.gpu
@@ -40,7 +40,7 @@ def test_mps_is_passed_over_for_work_that_it_cannot_do(monkeypatch, capsys):
 )
 def test_a_stopped_and_resumed_gpu_run_follows_the_cpu_run(model_dir, chats, tmp_path, capsys, change, tolerance):
     flags = ["--model", model_dir, *chats, "--split", "9,1", "--max_steps", 4, "--save_steps", 2]
-    with mock.patch.object(parallel, "pick_device", return_value=torch.device("cpu")):
+    with mock.patch.object(distributed, "pick_device", return_value=torch.device("cpu")):
         jobs.run(*flags, "--output_dir", tmp_path / "cpu")
     flags += [*change.split(), "--output_dir", tmp_path / "gpu"]
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):

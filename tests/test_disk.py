@@ -15,12 +15,10 @@ import pytest
 import tiny
 from samples import pairs, write
 
-import checkpoint
-import cli
-import disk
-import run_folder
-import train
-from cli import UserError
+from packtrain import cli, disk, train
+from packtrain.console import UserError
+from packtrain.model import checkpoint
+from packtrain.training import run_folder
 
 OVERWRITE = "--overwrite_output_dir"
 
@@ -67,7 +65,7 @@ def run(finished, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_killed_draft_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
-    code = "import disk, os, pathlib\nwith disk.aside(pathlib.Path('out')) as draft:\n"
+    code = "import os, pathlib\nfrom packtrain import disk\nwith disk.aside(pathlib.Path('out')) as draft:\n"
     code += "    draft.mkdir(); (draft / 'old').touch(); os._exit(9)"
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=jobs.ENV).returncode == 9
     (killed,) = tmp_path.iterdir()
@@ -131,7 +129,7 @@ def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     old = contents(tmp_path)
     assert {"samples.jsonl", "loss.png"} < old.keys() and any(name.startswith("tensorboard/") for name in old)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("runs.Run._open_log", lambda *_: 1 / 0)
+        patch.setattr("packtrain.training.runs.Run._open_log", lambda *_: 1 / 0)
         jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
     assert contents(tmp_path).keys() == {"run.json"}
 

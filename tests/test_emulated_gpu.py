@@ -13,15 +13,13 @@ import pytest
 import tiny
 import torch
 from emulated_gpu import GPU, h100, moved
-from test_decoding import lively
-from test_sampling import ENDS, OTHERS, PROMPTS, SEEDS, assert_as_stock, plain
+from stock_sampling import ENDS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively, plain
 
-import parallel
-import patches
-import products
-import runs
-import sampling
-from sampling import Options, sample
+from packtrain import patches
+from packtrain.inference import sampling
+from packtrain.inference.sampling import Options, sample
+from packtrain.model import families, products
+from packtrain.training import runs
 
 T4 = (7, 5)
 
@@ -319,7 +317,7 @@ def test_scores_past_the_range_of_fp16_do_not_overflow(family):
     """As in Qwen2, whose biases make q and k large. Stock SDPA keeps such scores in float32."""
     stock = lively(family, **OTHERS.get(family, {}))
     with torch.no_grad():
-        for layer in parallel.layers(stock):
+        for layer in families.layers(stock):
             layer.self_attn.q_proj.bias[3::8] = 300
             layer.self_attn.k_proj.bias[3::8] = 300
     with h100(T4), torch.autocast("cuda", torch.float16):

@@ -5,7 +5,7 @@ import logging
 import sys
 import types
 
-import card
+import fake_gpu
 import numpy as np
 import pytest
 import tiny
@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import patches
+from packtrain import patches
 
 # A small alphabet, so that prefixes, duplicates and examples inside others all turn up.
 EXAMPLE = st.builds(
@@ -188,7 +188,7 @@ def install(monkeypatch):
         if "flash_attn.cute" in functions and "flash_attn" not in functions:
             monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())
 
-    with card.pretending():
+    with fake_gpu.pretending():
         yield install
 
 
@@ -199,7 +199,7 @@ def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=to
     cu_q, cu_k = (torch.tensor(x, dtype=torch.int32, device=device) for x in bounds)
     reach = window - 1 if window else -1
     expected = contract(q, k, v, cu_q, cu_k, 11, 15, 0.2, reach, 0 if causal else reach, softcap)
-    call = patches._Call(cu_q, cu_k, 11, 15, None, causal, 0.2, window, softcap, 0.0)
+    call = patches.AttentionCall(cu_q, cu_k, 11, 15, None, causal, 0.2, window, softcap, 0.0)
     got = patches._KERNELS[kernel](q.to(dtype), k.to(dtype), v.to(dtype), call).float()
     gradients = [
         torch.cat([g.flatten() for g in torch.autograd.grad(x.sin().sum(), (q, k, v))]) for x in (got, expected)
@@ -225,8 +225,10 @@ def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
 def test_sdpa_gives_neighbours_of_one_length_what_each_gets_alone(sizes, window, softcap, sinks):
     def attend(examples):
         q, k, v = (torch.cat(parts) for parts in zip(*examples, strict=True))
-        lengths = patches._Lengths(*([len(example[side]) for example in examples] for side in (0, 1)))
-        return patches._sdpa(q, k, v, patches._Call(None, None, 0, 0, lengths, True, 0.3, window, softcap, 0.0, sinks))
+        lengths = patches.Lengths(*([len(example[side]) for example in examples] for side in (0, 1)))
+        return patches._sdpa(
+            q, k, v, patches.AttentionCall(None, None, 0, 0, lengths, True, 0.3, window, softcap, 0.0, sinks)
+        )
 
     torch.manual_seed(0)
     examples = [(torch.randn(n_q, 4, 8), torch.randn(n_k, 2, 8), torch.randn(n_k, 2, 8)) for n_q, n_k in sizes]
@@ -237,13 +239,13 @@ def test_sdpa_gives_neighbours_of_one_length_what_each_gets_alone(sizes, window,
 def test_dropout_reaches_the_kernel(install, kernel, softcap):
     install(STAND_INS)
     x, bounds = torch.ones(200, 2, 8), torch.arange(201, dtype=torch.int32)  # each token sees itself alone
-    call = patches._Call(bounds, bounds, 1, 1, None, True, 1.0, None, softcap, 0.5)
+    call = patches.AttentionCall(bounds, bounds, 1, 1, None, True, 1.0, None, softcap, 0.5)
     assert set(patches._KERNELS[kernel](x, x, x, call).unique().tolist()) == {0.0, 2.0}
 
 
 def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
     x, bounds = torch.ones(200, 2, 8, requires_grad=True), torch.arange(201, dtype=torch.int32)
-    call = patches._Call(bounds, bounds, 1, 1, None, True, 1.0, None, None, 0.5)
+    call = patches.AttentionCall(bounds, bounds, 1, 1, None, True, 1.0, None, None, 0.5)
     output = patches._opaque("sdpa", x.detach(), x.detach(), x, call)
     output.sum().backward()
     assert set(output.unique().tolist()) == {0.0, 2.0} and torch.equal(x.grad, output)
@@ -257,8 +259,8 @@ def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
 def test_flex_visits_the_blocks_that_its_mask_reaches_and_none_beyond(sizes, causal, window):
     queries, keys = np.array([(own, own + shared * causal) for own, shared in sizes]).T
     cu_q, cu_k = (torch.tensor([0, *np.cumsum(x)], dtype=torch.int32) for x in (queries, keys))
-    call, reach = patches._Call(cu_q, cu_k, 0, 0, None, causal, 1.0, window, None, 0.0), (window or 0) - 1
-    expected = card.visible(cu_q, cu_k, reach, 0 if causal else reach)
+    call, reach = patches.AttentionCall(cu_q, cu_k, 0, 0, None, causal, 1.0, window, None, 0.0), (window or 0) - 1
+    expected = fake_gpu.visible(cu_q, cu_k, reach, 0 if causal else reach)
     mask = patches._block_mask(*expected.shape, call, size=4)
     rows, columns = (torch.arange(n) for n in expected.shape)
     assert torch.equal(mask.mask_mod(0, 0, rows[:, None], columns), expected)

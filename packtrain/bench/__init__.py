@@ -1,0 +1,1 @@
+"""The benchmarks. Only this folder may import a script."""

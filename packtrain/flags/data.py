@@ -1,0 +1,208 @@
+"""The flags that say which data to read and how it becomes rows. Light: no torch, no transformers."""
+
+import codecs
+import copy
+import math
+import sys
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TYPE_CHECKING, Literal, Self
+
+from packtrain.console import UserError, listed
+from packtrain.flags.run import ModelArguments, RunArguments
+
+if TYPE_CHECKING:
+    import datasets
+
+
+SPLITS = ("train", "validation", "test")
+# The flags that limit each split's examples: their number, and their least length.
+MOST = dict(zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True))
+SHORTEST = dict(zip(SPLITS, ("min_train_seq_length", "min_eval_seq_length", "min_eval_seq_length"), strict=True))
+ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
+PREFERENCE = "preference"  # one more in preference data: 1 for a chosen reply, -1 for a rejected one
+
+
+class DatasetName(str):
+    """A datasets.Dataset or DatasetDict, standing among file names: it prints, compares and is saved as its name."""
+
+    parts: dict[str, "datasets.Dataset"]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # dataclasses.asdict would copy the data
+
+
+def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> DatasetName:
+    library, kind = sys.modules.get("datasets"), type(dataset).__name__  # whoever has a Dataset has imported it
+    if library and isinstance(dataset, library.IterableDataset | library.IterableDatasetDict):
+        raise UserError("An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it)).")
+    if not (library and isinstance(dataset, library.Dataset | library.DatasetDict)):
+        raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {kind}.")
+    parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
+    name = DatasetName(f"<{kind} {'+'.join(part._fingerprint[:8] for part in parts.values())}>")
+    name.parts = parts
+    return name
+
+
+@dataclass(kw_only=True)
+class RecordArguments(ModelArguments):
+    """Reading records."""
+
+    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
+    template: str = "auto"  # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    text_column: str | None = None  # the column of plain text
+    prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
+    response_column: str | None = None  # the reply's column
+    system_column: str | None = None  # the system prompt's column, if it is not called system
+    messages_column: str | None = None  # the column that holds a list of messages
+    source_lang: str | None = None  # translation: the key, column or line-aligned file to translate from
+    target_lang: str | None = None  # translation: the one to translate into
+    source_prefix: str = ""  # text to put before each prompt, such as "Summarise: "
+    max_source_length: int | None = None  # cut each prompt's own text to this many tokens, before the template
+    add_t5_tags: bool = False  # put its column's name before each part of a prompt: "premise: ... hypothesis: ..."
+    split_glue: bool = False  # make labelled validation and test splits for a GLUE task, as TESS does
+    glue_split_seed: int = 42  # the seed of --split_glue
+    line_by_line: bool = False  # each line of a text file is a document, rather than the whole file
+    by_paragraph: bool = False  # each paragraph of a text file is a document
+    encoding: str | None = None  # of text files that are neither UTF-8 nor UTF-16, such as cp1252
+    split_special_tokens: bool = True  # a control token spelled in the data stays text; false makes it the token
+    skip_bad_records: bool = False  # count and skip records that can't be read, rather than stop at the first
+    dataset_config_name: str | None = None  # the config of a Hub data set
+    dataset_split: str | None = None  # use only this split of a Hub data set or folder
+    dataset_revision: str | None = None  # the branch, tag or commit of a Hub data set
+    streaming: bool = False  # read a Hub data set as it arrives, without downloading it
+
+    # Not flags: a script that reads preference data sets them.
+    preference = False
+    needs_pairs = False  # a lone reply with a label is then a bad record
+
+    def __post_init__(self) -> None:
+        self._accept_datasets("data")
+        super().__post_init__()
+        self.at_least(1, "max_source_length")
+        if len(shapes := self.changed("text_column", "prompt_column", "messages_column", "source_lang")) > 1:
+            raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
+        if self.response_column and not (self.prompt_column or self.preference):
+            raise UserError("--response_column needs --prompt_column.")
+        if (self.source_lang is None) != (self.target_lang is None):
+            raise UserError("--source_lang and --target_lang go together.")
+        if self.line_by_line and self.by_paragraph:
+            raise UserError("Give --line_by_line or --by_paragraph, not both.")
+        if self.changed("glue_split_seed") and not self.split_glue:
+            raise UserError("--glue_split_seed needs --split_glue.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030.") from None
+
+    def with_values(self, **values: object) -> Self:
+        """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
+
+    def _accept_datasets(self, *flags: str) -> None:
+        for flag in flags:
+            names = [x if isinstance(x, str | PathLike) else _named(x, flag) for x in listed(getattr(self, flag))]
+            setattr(self, flag, names)
+
+
+@dataclass(kw_only=True)
+class DataArguments(RecordArguments):
+    """Making rows."""
+
+    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
+    split: str | None = None  # train, validation and test proportions, such as 98,1,1
+    validation_file: list[str] = field(default_factory=list)  # validation data, in any form that --data takes
+    test_file: list[str] = field(default_factory=list)  # test data, likewise
+    data_weights: list[float] = field(default_factory=list)  # each source's share of the training rows
+    train_on: Literal["replies", "last", "all"] = "replies"  # what is supervised: replies, the last one, or all tokens
+    exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"  # how a chat becomes examples
+    overlong: Literal["truncate", "drop", "error"] = "truncate"  # for an example over a row; plain text is split
+    max_target_length: int | None = None  # cut each reply to this many tokens, its end token included
+    pad_to_max_target_length: bool = False  # fill the last reply out to that length, supervised; for diffusion
+    min_train_seq_length: int = 0  # drop training examples with fewer tokens
+    min_eval_seq_length: int = 0  # drop validation and test examples with fewer tokens
+    max_train_samples: int | None = None  # keep the first N training examples of each source
+    max_eval_samples: int | None = None  # likewise for validation
+    max_predict_samples: int | None = None  # likewise for the test split
+    token_dtype: Literal["uint16", "uint32"] | None = None  # of a .bin file with no header or index (default: uint16)
+    preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
+    extra_columns: list[str] = field(default_factory=list)  # numeric columns, for a script's own loss
+    split_seed: int | None = None  # of --split, to hold it fixed (default: --seed)
+    rejected_column: str | None = None  # preference data: the rejected reply's column
+
+    def __post_init__(self) -> None:
+        self._accept_datasets("validation_file", "test_file")
+        super().__post_init__()
+        self.at_least(2, "max_seq_length")
+        self.at_least(1, "max_target_length", "preprocessing_num_workers", *MOST.values())
+        self.at_least(0, *SHORTEST.values(), "split_seed")
+        if self.split_seed is not None and not self.split:
+            raise UserError("--split_seed needs --split.")
+        self.extra_columns = list(dict.fromkeys(self.extra_columns))
+        if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
+            raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
+        if self.rejected_column and not self.preference:
+            raise UserError("--rejected_column is for train_dpo.py, and pack_data.py --preference.")
+        if self.preference:
+            unfit = self.changed("text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph")
+            unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
+            if unfit := unfit + ["--train_on all"] * (self.train_on == "all"):
+                raise UserError(f"{unfit[0]} can't apply to preference data. Leave it out.")
+        if self.pad_to_max_target_length and self.max_target_length is None:
+            raise UserError("--pad_to_max_target_length needs --max_target_length.")
+        if self.train_on == "all" and self.pad_to_max_target_length:
+            raise UserError("--train_on all leaves no reply for --pad_to_max_target_length to fill. Leave one out.")
+        if self.streaming and self.max_train_samples is None:
+            raise UserError("--streaming needs --max_train_samples, to know when to stop.")
+        if any(weight <= 0 for weight in self.data_weights):
+            raise UserError("--data_weights must be above zero. To leave a source out, take it off --data.")
+        if self.split and self.split_glue:
+            raise UserError("--split and --split_glue both make the splits. Give one of them.")
+        for split, share in zip(SPLITS[1:], self.shares()[1:], strict=True):
+            if share and self.names(split):
+                raise UserError(f"--split {self.split} and --{split}_file both make the {split} split. Give one.")
+
+    def shares(self) -> list[float]:
+        """--split as three fractions that sum to one."""
+        try:
+            parts = [float(part) for part in (self.split or "1").split(",")]
+        except ValueError:
+            parts = []
+        if not 1 <= len(parts) <= 3 or min(parts) < 0 or not 0 < sum(parts) < math.inf:
+            raise UserError(
+                f"--split takes up to three proportions, such as 98,1,1, not {self.split!r}. "
+                "For a named split of a data set, use --dataset_split."
+            )
+        if len(parts) == 1 and parts[0] not in (1, 100):
+            held = parts[0] if parts[0] < 1 else parts[0] / 100 if parts[0] < 100 else 0.1
+            raise UserError(
+                f"--split {self.split} would hold nothing out. Give the training share first, "
+                f"then the validation share: --split {1 - held:g},{held:g}"
+            )
+        return [part / sum(parts) for part in (*parts, 0, 0)][:3]
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
+    @property
+    def only_evaluates(self) -> bool:
+        return isinstance(self, RunArguments) and self.eval_only
+
+    @property
+    def sign_column(self) -> str | None:
+        """If a record is a group of examples that stays together, the key under which a row has each one's sign."""
+        return PREFERENCE if self.preference else None
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether prompts are put as the model was trained on them. Otherwise the data teaches it how they are put."""
+        return self.preference and not self.run_start.joins_pairs
+
+    def names(self, split: str) -> list[str]:
+        return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]
+
+    def max_samples(self, split: str) -> int | None:
+        return getattr(self, MOST[split])

@@ -1,0 +1,1 @@
+"""Sampling from a causal model, and scoring what it writes."""

@@ -1,0 +1,1 @@
+"""What only some scripts need: preferences, rollouts and diffusion."""

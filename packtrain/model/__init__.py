@@ -1,0 +1,1 @@
+"""Opening, adapting, checking and saving a transformers model, and its loss."""

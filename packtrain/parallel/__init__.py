@@ -1,0 +1,1 @@
+"""Spreading a model over processes: FSDP, and tensor, pipeline and context parallelism."""

@@ -1,0 +1,255 @@
+"""The sampler against stock transformers, one prompt at a time."""
+
+import copy
+import gc
+import os
+import weakref
+from unittest import mock
+
+import fake_gpu
+import jobs
+import pytest
+import tiny
+import torch
+import transformers
+from gpu_report import FALLBACK
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stock_sampling import ENDS, HEADS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively
+
+from packtrain import patches
+from packtrain.inference import sampling
+from packtrain.inference.sampling import Options, sample
+from packtrain.model import checkpoint, loading
+from packtrain.training import evaluation
+
+
+@pytest.fixture
+def own_way(monkeypatch):
+    monkeypatch.delattr(sampling, "_generate")
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *OTHERS])
+def test_replies_and_log_probabilities_are_stock_codes(family, own_way, monkeypatch):
+    monkeypatch.setattr(sampling, "_KEYS_A_PRODUCT", 4)  # so that some slots share a product, and some don't
+    model = lively(family, **OTHERS.get(family, {}))
+    if reason := patches.inexact_settings(model.config, 30):
+        pytest.skip(reason)
+    replies = sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=0.8, batch_size=3))
+    assert_as_stock(replies, model, temperature=0.8)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "note"),
+    [
+        ("mamba", {"state_size": 4}, "recurrent"),
+        ("bloom", {}, "failed a trial"),
+        ("llama4_text", HEADS | {"num_local_experts": 2, "intermediate_size_mlp": 48}, "in chunks"),
+    ],
+)
+def test_other_models_go_through_generate_with_one_note(family, changes, note, capsys):
+    model = lively(family, **changes)
+    assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS, temperature=1.0)), model, 4)
+    assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS)), model, 4, temperature=0)
+    notes = capsys.readouterr().err
+    assert notes.count("by transformers' generate") == 1 and note in notes and "share a batch" not in notes
+    assert FALLBACK.search(notes)  # so `make gpu` would show it
+
+
+def test_a_model_whose_rows_disturb_each_other_is_not_batched(capsys):
+    model = lively("rwkv", attention_hidden_size=32, intermediate_size=48, rescale_every=0)
+    assert_as_stock(sample(model, PROMPTS, 3, SEEDS, Options(ENDS)), model, 3, temperature=0)
+    assert "share a batch" in capsys.readouterr().err
+
+
+def test_a_window_that_only_the_twin_reaches_is_checked(monkeypatch, capsys):
+    monkeypatch.setitem(
+        transformers.AttentionMaskInterface._global_mapping, "sampling", lambda **x: x["attention_mask"].work
+    )
+    model = lively("ministral", **HEADS, sliding_window=16)
+    assert_as_stock(sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0)), model)
+    assert "failed a trial" in capsys.readouterr().err
+
+
+MODEL = lively().eval()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(6, 7), min_size=1, max_size=7), min_size=1, max_size=7), st.integers(1, 4))
+def test_any_prompts_in_any_number_of_slots(prompts, slots):
+    ends, seeds = range(100, 200), [(3, place) for place in range(len(prompts))]
+    replies = sample(MODEL, prompts, 3, seeds, Options(ends, temperature=1.0, batch_size=slots))
+    assert_as_stock(replies, MODEL, 3, prompts=prompts, ends=ends)
+
+
+def test_what_prompts_share_is_computed_once_and_no_slot_idles():
+    sample(MODEL, [[6]], 1, [[0]], Options())  # its check is not counted
+    sizes = []
+    with MODEL.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel())):
+        replies = sample(MODEL, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0, batch_size=2))
+    starts = {tuple(prompt[:length]) for prompt in PROMPTS for length in range(1, len(prompt))}
+    assert len({len(reply.ids) for reply in replies}) > 2
+    assert sum(sizes) == len(starts) + sum(len(reply.ids) for reply in replies)
+
+
+def test_each_prompt_has_its_own_limit_and_the_context_has_the_last_word():
+    model = lively("gpt2", max_position_embeddings=17)
+    replies = sample(model, PROMPTS[:4], [5, 2, 5, 9], SEEDS[:4], Options())
+    assert [(len(reply.ids), reply.finish_reason) for reply in replies] == [(n, "length") for n in (0, 2, 0, 3)]
+    assert sample(model, [], 5, [], Options()) == []
+
+
+@pytest.mark.parametrize(("family", "beams"), [("llama", 1), ("llama", 2), ("bloom", 1)])
+def test_the_repetition_penalty_is_that_of_transformers(family, beams):
+    model, flags = tiny.model(family).eval(), {"num_beams": beams, "repetition_penalty": 1.7}
+    stock = [model.generate(torch.tensor([p]), max_new_tokens=6, **flags)[0, len(p) :].tolist() for p in PROMPTS]
+    assert [reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], **flags))] == stock
+    assert [reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], num_beams=beams))] != stock
+
+
+@given(st.integers(1, 700), st.integers(0, 9))
+def test_a_draw_is_where_the_running_sum_passes_it(vocabulary, seed):
+    generator = torch.Generator().manual_seed(seed)
+    chances = torch.rand(6, vocabulary, generator=generator) * (torch.rand(6, vocabulary, generator=generator) < 0.02)
+    chances[:, vocabulary // 3] += 0.1
+    uniforms = torch.tensor([0, 1 - 2**-53, *torch.rand(4, generator=generator)], dtype=torch.float64)
+    sums = chances.double().cumsum(-1)
+    assert torch.equal(sampling.pick(chances, uniforms), (sums <= uniforms[:, None] * sums[:, -1:]).sum(-1))
+
+
+def test_the_slots_fit_the_free_memory_and_are_freed(monkeypatch):
+    model, seen = lively(), []
+
+    def look(*_):
+        seen.append((weakref.ref(cache := model.model.layers[0].self_attn.slot_cache[0]), len(cache)))
+
+    each = 64 * 2 * 2 * 2 * 8 * 4 + 40 * tiny.VOCAB  # tokens, layers, keys and values, heads, their size, bytes
+    monkeypatch.setattr(sampling.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2 * 3.5 * each}))
+    gc.disable()
+    try:
+        for batch_size, slots in ((None, 3), (5, 5)):
+            sample(model, PROMPTS, 4, SEEDS, Options(batch_size=batch_size, on_reply=look))
+            assert seen[-1][0]() is None and seen[-1][1] == slots
+    finally:
+        gc.enable()
+
+
+def test_one_long_prompt_does_not_lengthen_every_slot():
+    model, sizes, prompts = lively(max_position_embeddings=2048), set(), [[7, 8] * 520, *PROMPTS[1:]]
+    options = Options(ENDS, on_reply=lambda *_: sizes.add(model.model.layers[0].self_attn.slot_cache[0].shape[::2]))
+    assert_as_stock(sample(model, prompts, 2, SEEDS, options), model, 2, temperature=0, prompts=prompts)
+    assert sizes == {(1, 1088), (6, 64)}
+
+
+def test_a_model_is_left_as_it_was_after_an_error():
+    model = lively().train()
+    patches.enable_packing(model)
+    model.model.layers[0].forward = wrapped = model.model.layers[0].forward
+    weights = list(model.parameters())
+    with pytest.raises(ZeroDivisionError), torch.autocast("cpu"):
+        sample(model, PROMPTS, 4, SEEDS, Options(on_reply=lambda *_: 1 / 0))
+    assert all(now is then for now, then in zip(model.parameters(), weights, strict=True))
+    assert model.training and model.config._attn_implementation == "packed"
+    assert [vars(layer).get("forward") for layer in model.model.layers] == [wrapped, None]
+    assert not any(hasattr(module, "slot_cache") for module in model.modules())
+
+
+# ---------------------------------------------------------------- the model that is being trained
+
+
+def copy_of(run):
+    """The run's present weights in a stock model, by way of a checkpoint."""
+    if run.world.mesh is None:
+        return run.net.model
+    path = run.folder.with_name(f"{run.folder.name}-copy-{run.step}")
+    checkpoint.save(path, run.net, None, run.world, {}, run._describe)
+    return loading.load_for_inference(run._as_model(path), run.world.device, run.world.dtype)
+
+
+def train_and_compare(flags):
+    """At each evaluation, before the first step too, the model in place against a copy from a checkpoint."""
+    loss, compared = evaluation.causal_scores, []
+
+    def compare(run, *args):
+        prompts = PROMPTS[: 0 if (run.world.rank, run.step) == (1, 1) else 7 - 4 * run.world.rank]  # uneven work
+        options = Options(ENDS, temperature=1.0, batch_size=3)
+        replies = sample(run.net.model, prompts, 8, SEEDS[: len(prompts)], options)
+        with sampling.on_stock_attention(stock := copy_of(run)), torch.compiler.set_stance("force_eager"):
+            assert_as_stock(replies, stock, prompts=prompts)
+        compared.append(replies)
+        with mock.patch.object(checkpoint, "save", None):  # no weights go to disk
+            return loss(run, *args)
+
+    with mock.patch.object(evaluation, "causal_scores", compare), mock.patch.object(sampling, "_generate", None):
+        for each in flags:
+            compared.clear()
+            jobs.run(*each)
+            assert len(compared) == 3 and compared[0] != compared[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_model_is_sampled_in_place_as_it_is_trained(processes, chats, tmp_path):
+    common = ["--model", tiny.save(tmp_path / "model", initializer_range=0.2), *chats, "--split", "9,1"]
+    common += ["--max_steps", 2, "--eval_steps", 1, "--eval_on_start", "--learning_rate", 1e-2, "--warmup_steps", 0]
+    common += ["--metrics", "f1", "--generation_max_length", 2]
+    cases = [["--gradient_checkpointing"], ["--use_lora"], ["--use_lora", "--load_in_4bit"]]
+    cases += [["--tensor_parallel", 2]] * (processes - 1)
+    flags = [[*common, *more, "--output_dir", tmp_path / str(n)] for n, more in enumerate(cases)]
+    if processes == 1:
+        return train_and_compare(flags)
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
+    ranks = [jobs.start(tmp_path / "log", as_rank, flags, env | {"RANK": rank}) for rank in "01"]
+    for rank in ranks:
+        rank.join(300)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0], (tmp_path / "log").read_text()[-6000:]
+
+
+def as_rank(flags, env):
+    os.environ.update(env)
+    torch.distributed.init_process_group("gloo")
+    train_and_compare(flags)
+    with mock.patch.object(loading, "load_for_inference", None):  # a pipeline's stages are not joined on disk either
+        jobs.run(*flags[0], "--pipeline_parallel", 2, "--overwrite_output_dir")
+
+
+# ---------------------------------------------------------------- compiled; test_emulated_gpu.py has the rest for CUDA
+
+
+@pytest.mark.slow
+def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
+    monkeypatch.setattr(sampling, "_keeps_shapes", lambda device: True)
+    model = lively()
+    with fake_gpu.pretending(kernels=False) as gpu:
+        for _ in range(2):
+            replies = sample(model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=4, compile=True))
+            assert_as_stock(replies, model, 5)
+    assert len(gpu.graphs) == 2 and not gpu.report()["breaks"]  # the layers, and the draws
+    assert "note" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
+    model = lively("gemma2")
+    with fake_gpu.pretending(), torch.compiler.set_stance(stance):
+        replies = sample(model, PROMPTS[:1], 2, SEEDS[:1], Options(ENDS, temperature=1.0, attention="flex"))
+    assert_as_stock(replies, model, 2, prompts=PROMPTS[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "compile"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_on_a_gpu_graphs_and_kernels_give_stock_log_probabilities(family, dtype, compile, own_way, capsys):
+    stock = tiny.model(family, hidden_size=128, head_dim=32).cuda().eval()
+    with torch.autocast("cuda", torch.bfloat16, enabled=dtype != torch.float32):
+        options = Options(temperature=1.0, batch_size=3, compile=compile)
+        replies = sample(copy.deepcopy(stock), PROMPTS, 40, SEEDS, options)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        ids = torch.tensor([prompt + reply.ids]).cuda()
+        expected = stock(ids[:, :-1]).logits[0, -40:].log_softmax(-1).gather(1, ids[0, -40:, None])[:, 0]
+        assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4 if dtype == torch.float32 else 0.15)
+    assert "note" not in capsys.readouterr().err

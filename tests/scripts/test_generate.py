@@ -1,0 +1,505 @@
+import io
+import itertools
+import json
+import os
+import shutil
+import statistics
+import sys
+import types
+from pathlib import Path
+
+import datasets
+import jobs
+import pytest
+import tiny
+import torch
+import transformers
+from real_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, tokenizer_for
+from samples import chat
+
+from packtrain import cli, console, generate
+from packtrain.inference import completions_file, metrics, sampling, terminal
+
+QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
+LIVELY = {"tie_word_embeddings": False, "initializer_range": 0.3}  # else a random model repeats one token
+SHORT = ["--max_new_tokens", "6"]
+
+
+def run(*words):
+    return generate.main(cli.parse(generate.Args, [str(word) for word in words]))
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def stock_reply(*texts, system=None):
+    """transformers' own greedy reply to user and assistant texts in turn."""
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    messages = [{"role": "system", "content": system}] * bool(system) + messages
+    tokenizer = tiny.tokenizer()
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ends = tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
+    output = tiny.model(**LIVELY).generate(inputs["input_ids"], max_new_tokens=6, eos_token_id=ends)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def model_dir(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("causal"), **LIVELY)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return jsonl(tmp_path / "data.jsonl", [{"question": text, "answer": str(n)} for n, text in enumerate(QUESTIONS)])
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The sampler's calls."""
+    calls, sample = [], sampling.sample
+
+    def spy(model, prompts, count, seeds, options):
+        calls.append(types.SimpleNamespace(model=model, prompts=prompts, options=options))
+        return sample(model, prompts, count, seeds, options)
+
+    monkeypatch.setattr(sampling, "sample", spy)
+    return calls
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "new" / "out.jsonl"
+
+
+@pytest.fixture(scope="module")
+def diffusion_dir(tmp_path_factory):
+    from packtrain.flags.diffusion import DenoiserArguments, store_settings
+    from packtrain.methods import simplex_model
+
+    model, folder = tiny.model("roberta"), tmp_path_factory.mktemp("diffusion")
+    store_settings(model.config, DenoiserArguments())
+    simplex_model.extend(model)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_one_prompt_prints_the_reply_alone(model_dir, capsys):
+    run("--model", model_dir, "--prompt", "Why?", "--system_prompt", "Be brief.", *SHORT)
+    assert capsys.readouterr().out == stock_reply("Why?", system="Be brief.") + "\n"
+
+
+def test_a_reply_is_printed_as_it_comes(capsys):
+    def write(show):
+        for text, printed in (("A", "A"), ("A", ""), ("A b", " b")):
+            show(text)
+            assert capsys.readouterr().out == printed
+        return "A bc"
+
+    assert terminal.stream(write) == "A bc"
+    assert capsys.readouterr().out == "c\n"
+
+
+def test_a_file_is_answered_in_order_and_scored(model_dir, data, out, capsys):
+    replies = [stock_reply(text) for text in QUESTIONS]
+    assert len(set(replies)) == len(QUESTIONS)
+    jsonl(data, [*lines(data)[:4], {"question": "Hi", "answer": ["no", replies[4]]}])
+    run("--model", model_dir, "--data", data, "--output_file", out, "--metrics", "accuracy", "--batch_size", 2, *SHORT)
+    references = [["0"], ["1"], ["2"], ["3"], ["no", replies[4]]]
+    written = lines(out)
+    assert [line.pop("finish_reason") for line in written] == ["length"] * 5
+    assert written == [
+        {"prompt_index": n, "prompt": QUESTIONS[n], "completion": replies[n], "references": references[n]}
+        | {"messages": chat(QUESTIONS[n]), "scores": {"accuracy": n == 4}, **record}
+        for n, record in enumerate(lines(data))
+    ]
+    [saved], printed = lines(f"{out}.metrics.json"), capsys.readouterr()
+    assert saved.pop("seconds") > 0 and saved.pop("accuracy_stderr") == pytest.approx(0.2)
+    assert saved == {"model": model_dir, "data": [str(data)], "count": 5, "accuracy": 0.2, "accuracy_count": 5}
+    assert "0.2000 ± 0.2000  of 5" in printed.out
+    assert "0 of 5 completions" in printed.err and "5 of 5 completions" in printed.err and "\r" not in printed.err
+
+
+def test_only_a_file_of_completions_is_replaced(model_dir, data, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    training = jsonl(tmp_path / "train.jsonl", [{"prompt": "a", "reasoning": "hm", "completion": "b"}])
+    for path in (tmp_path / "pipe", training, tmp_path):
+        with pytest.raises(console.UserError, match="did not write it"):
+            run("--model", model_dir, "--data", data, "--output_file", path, "--overwrite_output_file")
+    with pytest.raises(console.UserError, match="not a file"):
+        run("--output_file", tmp_path / "pipe", "--metrics", "f1")
+
+
+def test_without_an_output_file_the_replies_are_printed(model_dir, data, capsys):
+    run("--model", model_dir, "--data", data, "--max_predict_samples", 1, *SHORT)
+    assert capsys.readouterr().out.endswith(f"> Why?\n{stock_reply('Why?')}\n\n")
+
+
+def test_an_output_file_is_replaced_only_on_request(model_dir, data, out):
+    command = ["--model", model_dir, "--data", data, "--output_file", out, *SHORT]
+    run(*command, "--metrics", "dist")
+    before = out.read_bytes()
+    with pytest.raises(console.UserError, match="--overwrite_output_file"):
+        run(*command, "--top_k", 9)
+    with pytest.raises(console.UserError, match=r"--data .* would be overwritten"):
+        run(*command, "--output_file", data, "--overwrite_output_file")
+    with pytest.raises(console.UserError, match="can't be written"):
+        run(*command, "--output_file", data / "inside.jsonl")
+    assert out.read_bytes() == before
+    run(*command, "--top_k", 9, "--overwrite_output_file")
+    assert out.read_bytes() != before
+    assert list(out.parent.iterdir()) == [out]  # the old scores are gone
+
+
+def test_completions_outlive_a_failure_in_scoring(model_dir, data, out):
+    jsonl(data, [{"question": "Why?", "answer": "no number"}])
+    with pytest.raises(console.UserError, match="needs a number"):
+        run("--model", model_dir, "--data", data, "--output_file", out, "--metrics", "final_number", *SHORT)
+    assert len(lines(out)) == 1
+
+
+def test_scoring_again_needs_no_model_and_adds_to_the_scores(tmp_path, model_dir):
+    records = [{"prompt": "?", "completion": text, "references": ["red fox"]} for text in ("Red fox!", "foxfoxfox")]
+    out = jsonl(tmp_path / "out.jsonl", records)
+    run("--output_file", out, "--metrics", "exact_match")
+    run("--output_file", out, "--metrics", "repetition", "--model", model_dir)
+    assert lines(out) == records
+
+    def half(name):
+        return {"count": 2, name: 0.5, f"{name}_stderr": pytest.approx(0.5), f"{name}_count": 2}
+
+    assert lines(f"{out}.metrics.json") == [half("exact_match") | half("repetition")]
+    os.utime(f"{out}.metrics.json", (0, 0))  # as if the completions had been edited since
+    run("--output_file", out, "--metrics", "f1")
+    assert lines(f"{out}.metrics.json") == [half("f1")]
+
+
+@pytest.mark.parametrize("line", ["{", "[1]", '{"prompt": "x"}', '{"completion": "x", "references": "x"}'])
+def test_a_bad_line_to_score_is_named(tmp_path, line):
+    (tmp_path / "out.jsonl").write_text(f'{{"completion": "x"}}\n\n{line}\n')
+    with pytest.raises(console.UserError, match="line 3"):
+        run("--output_file", tmp_path / "out.jsonl", "--metrics", "dist")
+
+
+def test_a_chat_remembers_until_told_to_forget(model_dir, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n\nAnd then?\n/new\nAnd then?\n/quit\nunread\n"))
+    run("--model", model_dir, *SHORT)
+    first = stock_reply("Why?")
+    replies = [first, stock_reply("Why?", first.strip(), "And then?"), stock_reply("And then?")]
+    assert replies[1] != replies[2]
+    assert capsys.readouterr().out == "".join(reply + "\n" for reply in replies)
+
+
+@pytest.mark.slow
+def test_a_chat_with_a_plain_text_model_continues_each_line(tmp_path, capsys, monkeypatch):
+    folder = tiny.save(tmp_path, **LIVELY)
+    (tmp_path / "chat_template.jinja").unlink()
+    run("--model", folder, "--prompt", "Once upon", *SHORT)
+    alone = capsys.readouterr().out
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Once upon\nOnce upon\n"))
+    run("--model", folder, *SHORT)
+    printed = capsys.readouterr()
+    assert printed.out == alone * 2 and "stands alone" in printed.err
+
+
+def test_a_models_own_sampling_defaults_are_named_and_unused(tmp_path, capsys):
+    folder = tiny.save(tmp_path, **LIVELY)
+    transformers.GenerationConfig(do_sample=True, temperature=9.0, eos_token_id=2).save_pretrained(folder)
+    run("--model", folder, "--prompt", "Why?", *SHORT)
+    printed = capsys.readouterr()
+    assert printed.out == stock_reply("Why?") + "\n"
+    assert "temperature=9.0" in printed.err
+
+
+@pytest.mark.slow
+def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
+    def texts(*flags):
+        run(
+            "--model",
+            model_dir,
+            "--data",
+            data,
+            "--output_file",
+            tmp_path / "o",
+            "--overwrite_output_file",
+            *SHORT,
+            *flags,
+        )
+        return tuple(record["completion"] for record in lines(tmp_path / "o"))
+
+    greedy = texts()
+    choices = [["--temperature", 1], ["--temperature", 1, "--seed", 1], ["--top_p", 0.5], ["--top_k", 3]]
+    choices += [["--num_beams", 4], ["--stop_strings", greedy[0][1]], ["--max_new_tokens", 2]]
+    choices += [["--repetition_penalty", 0.1]]
+    assert len({greedy, *(texts(*flags) for flags in choices)}) == 1 + len(choices)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.6), (999, 1.0), (20, 0.3)])
+def test_the_scripts_sampling_is_that_of_transformers(top_k, top_p):
+    logits = 3 * torch.randn(4, 50, generator=torch.Generator().manual_seed(0))
+    args = generate.Args(model="m", temperature=0.7, top_k=top_k, top_p=top_p)
+    expected = transformers.TopKLogitsWarper(top_k or 50)(None, logits / 0.7)
+    expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, expected).softmax(-1)
+    torch.testing.assert_close(generate.next_token_probabilities(logits, args), expected)
+
+
+def test_main_returns_the_scores(model_dir, diffusion_dir, data):
+    jsonl(data, [{"question": "Hi", "answer": stock_reply("Hi")}, {"question": "Why?", "answer": "no"}])
+    scores = run("--model", model_dir, "--data", data, "--metrics", "accuracy", *SHORT)
+    assert scores.pop("seconds") > 0 and scores == {"accuracy": 0.5}
+    scores = run("--model", diffusion_dir, "--prompt", "x", *SHORT, "--num_inference_diffusion_steps", 1, 2)
+    assert list(scores) == ["seconds/1", "seconds/2"]
+
+
+@pytest.mark.parametrize("mode", ["prompt", "data", "chat"])
+def test_tools_reach_the_prompt(tmp_path, data, monkeypatch, sampled, mode):
+    folder = tiny.save(tmp_path / "model", max_position_embeddings=1024)
+    (tmp_path / "model/chat_template.jinja").write_text("{{ tools | tojson if tools }}" + TOOL_TEMPLATE)
+    (tmp_path / "tools.json").write_text(json.dumps([TOOLS[0]["function"]], indent=1))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n"))
+    flags = {"prompt": ["--prompt", "Why?"], "data": ["--data", data, "--max_predict_samples", 1], "chat": []}
+    run("--model", folder, "--tools", tmp_path / "tools.json", *flags[mode], *SHORT)
+    stock = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
+    assert sampled[0].prompts == [stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]]
+
+
+@pytest.mark.parametrize("text", [None, "", "{", "[1]", '[{"description": "no name"}]', '{"tools": []}'])
+def test_a_bad_file_of_tools_is_named(model_dir, tmp_path, text):
+    if text is not None:
+        (tmp_path / "tools.json").write_text(text)
+    with pytest.raises(console.UserError, match=r"tools\.json"):
+        run("--model", model_dir, "--prompt", "x", "--tools", tmp_path / "tools.json")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
+def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, out):
+    tokenizer = tokenizer_for(TEMPLATES["qwen3"].read_text())
+    tiny.model(vocab_size=len(tokenizer), **LIVELY).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
+    conversations = [chat("sky?", "blue"), chat("coal", "<think>hm</think>black"), [*chat("tide now"), call]]
+    data = jsonl(tmp_path / "data.jsonl", [{"messages": messages} for messages in conversations])
+    flags = ["--data", data, "--metrics", "accuracy", "--cache_dir", tmp_path]
+    jobs.run(
+        "--model", tmp_path / "base", *flags, "--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2,
+        "--logging_steps", 120, "--output_dir", tmp_path / "run",
+    )  # fmt: skip
+    logged = jobs.records(tmp_path / "run", "validation")[-1]
+    assert (logged["eval_accuracy"], logged["eval_generations"]) == (1, 3)
+    assert run("--model", tmp_path / "run", *flags, "--output_file", out)["accuracy"] == 1
+    called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    written = [(record.get("reasoning"), record["completion"]) for record in lines(out)]
+    assert written == [(None, "blue"), ("hm", "black"), (None, called)]
+    assert run("--output_file", out, "--metrics", "f1") == {"f1": 1}
+    run("--model", tmp_path / "run", "--prompt", "sky?", "--output_file", out, "--overwrite_output_file")
+
+
+def test_precision_and_batch_size_reach_the_sampler(model_dir, data, sampled):
+    for flags in (["--precision", "fp32"], ["--precision", "bf16", "--batch_size", 8]):
+        run("--model", model_dir, "--data", data, *flags, *SHORT)
+    assert [(x.model.dtype, x.options.batch_size) for x in sampled] == [(torch.float32, None), (torch.bfloat16, 8)]
+
+
+def test_several_samples_start_with_the_one_and_have_pass_at_k(model_dir, data, out, tmp_path):
+    command = ["--model", model_dir, "--data", data, *SHORT, "--output_file"]
+    run(*command, tmp_path / "one", "--temperature", 1)
+    run(*command, out, "--num_return_sequences", 3)
+    texts = [line["completion"] for line in lines(out)]
+    assert texts[::3] == [line["completion"] for line in lines(tmp_path / "one")] and len(set(texts)) == 15
+    answers = [texts[:2], texts[3:4], ["none"], ["none"], ["none"]]
+    jsonl(data, [{"question": text, "answer": answer} for text, answer in zip(QUESTIONS, answers, strict=True)])
+    scores = run(*command, out, "--overwrite_output_file", "--num_return_sequences", 3, "--metrics", "accuracy")
+    expected = {"accuracy_pass@1": 3 / 15, "accuracy_pass@2": (1 + 2 / 3) / 5, "accuracy_pass@3": 2 / 5}
+    assert scores == pytest.approx(expected | {"accuracy": 3 / 15, "seconds": scores["seconds"]})
+    error = statistics.stdev([2 / 3, 1 / 3, 0, 0, 0]) / 5**0.5  # of five prompts, not of fifteen lines
+    assert lines(f"{out}.metrics.json")[0]["accuracy_stderr"] == pytest.approx(error)
+    assert run("--output_file", out, "--metrics", "exact_match")["exact_match_pass@3"] == 2 / 5
+    assert lines(out)[0]["scores"] == {"accuracy": 1, "exact_match": 1}
+
+
+def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
+    (tmp_path / "rewards.py").write_text("def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]")
+    asked = [[{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello", "Why?")], chat("2 + 2")]
+    data = jsonl(tmp_path / "data.jsonl", [{"prompt": x, "label": False, "reward": "theirs"} for x in asked])
+    flags = ["--model", model_dir, "--data", data, "--num_return_sequences", 6, *SHORT]
+    flags += ["--reward_funcs", f"{tmp_path}/rewards.py:even", "--reward_weights", 2]
+    scores = run(*flags, "--output_file", tmp_path / "all")
+    assert run(*flags, "--min_reward", 2, "--output_file", out)["reward"] == scores["reward"] == len(lines(out)) / 6
+    kept = lines(out)
+    assert kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2] and 0 < len(kept) < 12
+    assert (kept[0]["label"], kept[0]["data_reward"], kept[0]["scores"]) == (False, "theirs", {"rewards/even": 1})
+
+    jobs.run("--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data")
+    trained, tokenizer = [], tiny.tokenizer()
+    for row in datasets.load_from_disk(tmp_path / "packed")["train"]:
+        for end, length in zip(itertools.accumulate(row["seq_lengths"]), row["seq_lengths"], strict=True):
+            ids, labels = (row[key][end - length : end] for key in ("input_ids", "labels"))
+            start = [label == -100 for label in labels].index(False)
+            trained.append((ids[:start], tokenizer.decode(ids[start:], skip_special_tokens=True).strip()))
+    prompts = sampled[0].prompts[::6]
+    assert sorted(trained) == sorted((prompts[line["prompt_index"]], line["completion"].strip()) for line in kept)
+
+
+def test_a_stopped_job_goes_on_from_where_it_was(model_dir, data, out, tmp_path, monkeypatch, sampled):
+    command = ["--model", model_dir, "--data", data, "--num_return_sequences", 2, *SHORT, "--output_file"]
+    run(*command, tmp_path / "whole")
+    add, progress = completions_file.Progress.add, out.with_name("out.jsonl.progress")
+
+    def add_then_stop(self, entry):
+        add(self, entry)
+        if progress.read_text().count("\n") == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(completions_file.Progress, "add", add_then_stop)
+        run(*command, out)
+    progress.write_bytes(progress.read_bytes()[:-9])  # as a kill may leave it
+    for other in (["--seed", 1], ["--model", tiny.save(tmp_path / "other")], ["--max_predict_samples", 4]):
+        with pytest.raises(console.UserError, match="3 completions of a stopped job"):
+            run(*command, out, *other)
+    (tmp_path / "rewards.py").write_text("def broken(**_): 1 / 0")
+    with pytest.raises(console.UserError, match="broken failed"):
+        run(*command, out, "--batch_size", 2, "--reward_funcs", f"{tmp_path}/rewards.py:broken")
+    run(*command, out)
+    assert [len(call.prompts) for call in sampled] == [10, 10, 7, 0]
+    assert out.read_bytes() == (tmp_path / "whole").read_bytes() and list(out.parent.iterdir()) == [out]
+    progress.write_text("my notes")
+    with pytest.raises(console.UserError, match="in the way"):
+        run(*command, out, "--overwrite_output_file")
+
+
+def test_from_python_a_model_is_loaded_once_and_rewards_are_functions(model_dir, data, sampled):
+    generator = generate.Generator(generate.Args(model=model_dir, max_new_tokens=6))
+    assert generator(["Why?", chat("Hi", "Hello", "2 + 2")]) == [
+        stock_reply("Why?"),
+        stock_reply("Hi", "Hello", "2 + 2"),
+    ]
+    assert generator(["Hi"]) == [stock_reply("Hi")] and sampled[0].model is sampled[1].model
+    reward = lambda answer, **_: list(map(int, answer))  # noqa: E731
+    args = generate.Args(model=model_dir, data=[str(data)], max_new_tokens=1, reward_funcs=[reward])
+    assert generate.main(args)["reward"] == 2
+
+
+def test_a_stored_job_goes_on(tmp_path, sampled):
+    stored = jobs.ROOT / "tests/stored"
+    shutil.copy(stored / "v2-completions/stopped.jsonl.progress", tmp_path)
+    flags = ["--model", stored / "v1/model", "--data", stored / "v1/chats.jsonl", "--max_predict_samples", 2]
+    run(*flags, "--max_new_tokens", 4, "--num_return_sequences", 2, "--output_file", tmp_path / "stopped.jsonl")
+    got, whole = lines(tmp_path / "stopped.jsonl"), lines(stored / "v2-completions/out.jsonl")
+    assert [x["completion"] for x in got] == [x["completion"] for x in whole] and len(sampled[0].prompts) == 2
+
+
+def test_a_stored_file_of_completions_is_scored_again(tmp_path):
+    out = Path(shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy"), "out.jsonl")
+    os.utime(f"{out}.metrics.json")  # git keeps no times
+    before, [saved] = lines(out), lines(f"{out}.metrics.json")
+    assert run("--output_file", out, "--metrics", "f1")["f1_pass@2"] == saved["f1_pass@2"]
+    assert lines(out) == before and lines(f"{out}.metrics.json") == [saved]
+
+
+@pytest.mark.slow
+def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
+    command = ["--model", model_dir, "--data", str(data), "--temperature", "1", "--metrics", "dist", *SHORT]
+    command += ["--precision", "fp32"]
+    run(*command, "--output_file", tmp_path / "one")
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
+    command += ["--output_file", tmp_path / "two"]
+    ranks = [jobs.start(tmp_path / "log", as_rank, env | {"RANK": rank}, *command) for rank in "01"]
+    for rank in ranks:
+        rank.join(300)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0], (tmp_path / "log").read_text()
+    assert lines(tmp_path / "two") == lines(tmp_path / "one")
+    assert (tmp_path / "log").read_text().count("dist_1") == 1
+
+
+def as_rank(env, *flags):
+    os.environ.update(env)
+    jobs.as_script("generate", *flags)
+
+
+@pytest.mark.slow
+def test_diffusion_gives_a_line_and_a_row_for_each_step_count(diffusion_dir, data, out, tmp_path, capsys):
+    command = ["--model", diffusion_dir, "--data", data, "--top_p", 0.9, *SHORT, "--num_inference_diffusion_steps"]
+    run(*command, 1, 3, "--output_file", out, "--metrics", "dist")
+    records, [scores] = lines(out), lines(f"{out}.metrics.json")
+    assert [(r["prompt"], r["diffusion_steps"]) for r in records] == [(text, n) for text in QUESTIONS for n in (1, 3)]
+    expected = metrics.score(["dist"], QUESTIONS, [record["completion"] for record in records[1::2]], [[]] * 5)
+    assert {key: scores[key]["3"] for key in expected} == expected
+    shown = [line.split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
+    assert shown == [f"{key}/{n}" for n in (1, 3) for key in ("seconds", *expected)]
+
+    run("--output_file", out, "--metrics", "dist")
+    assert lines(f"{out}.metrics.json") == [scores]
+    run(*command, 3, "--output_file", tmp_path / "alone", "--batch_size", 1, "--metrics", "dist")
+    assert lines(tmp_path / "alone") == records[1::2]
+
+
+def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
+    command = ["--model", diffusion_dir, "--prompt", "A <gap:3> b", "--num_inference_diffusion_steps", 2]
+    run(*command)
+    plain = capsys.readouterr().out
+    assert plain.startswith("A") and plain.endswith(" b\n") and "[step" not in plain
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    run(*command)
+    *drafts, final = capsys.readouterr().out.split("\033[J")[1:]
+    assert ["[step 1/2]" in drafts[0], "[step 2/2]" in drafts[1]] == [True, True]
+    assert final == terminal.printable(plain)
+
+
+def test_an_encoder_is_neither_a_writer_nor_a_judge(tmp_path):
+    folder, out = tiny.save(tmp_path, "roberta"), jsonl(tmp_path / "out.jsonl", [{"completion": "x"}])
+    with pytest.raises(console.UserError, match="is an encoder"):
+        run("--model", folder, "--prompt", "x")
+    with pytest.raises(console.UserError, match="is an encoder"):
+        run("--output_file", out, "--metrics", "perplexity", "--autoregressive_eval_model", folder)
+
+
+def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir):
+    for flag in ("--num_inference_diffusion_steps", "--guidance_scale"):
+        with pytest.raises(console.UserError, match=f"{flag} is for diffusion"):
+            run("--model", model_dir, "--prompt", "x", flag, 2)
+    for flag in ("--num_beams", "--top_k", "--repetition_penalty"):
+        with pytest.raises(console.UserError, match=f"{flag} is not for .* simplex"):
+            run("--model", diffusion_dir, "--prompt", "x", flag, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prompt x", "Give --model"),
+        ("--model m --prompt x --data d", "either --prompt or --data"),
+        ("--model m --prompt x --top_p 0.9 --temperature 0", "greedy"),
+        ("--model m --prompt x --top_p 1.5", "at most 1"),
+        ("--model m --prompt x --num_beams 2 --temperature 1", "either --num_beams"),
+        ("--model m --prompt x --batch_size 2", "--batch_size needs --data"),
+        ("--model m --prompt x --text_column t", "--text_column needs --data"),
+        ("--model m --data d --system_prompt x", "--system_column"),
+        ("--model m --prompt x --num_return_sequences 2 --temperature 0", "greedy"),
+        ("--model m --data d --min_reward 1", "need --reward_funcs"),
+        ("--model m --reward_funcs f1", "needs --data or --prompt"),
+        ("--model m --repetition_penalty 0", "above 0"),
+        ("--model m --metrics f1", "need --data or --prompt"),
+        ("--output_file o --metrics f1 --temperature 1", "--temperature does nothing"),
+        ("--output_file o --metrics f1 --model m", "--model does nothing"),
+        ("--output_file o --metrics zipf", "count tokens"),
+    ],
+)
+def test_flags_that_would_do_nothing_are_refused(flags, message):
+    with pytest.raises(console.UserError, match=message):
+        cli.parse(generate.Args, flags.split())
+
+
+def test_a_log_gets_a_line_of_progress_at_the_start_and_at_the_end(capsys):
+    with terminal.progress_bar(1200) as bar:
+        for _ in range(1100):
+            bar.update()
+    lines = [line.partition(" after ")[0] for line in capsys.readouterr().err.split("\n")]
+    assert lines == ["0 of 1,200 completions", "1,100 of 1,200 completions", ""]
