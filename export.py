@@ -17,19 +17,28 @@ from packtrain.flags.run import ModelArguments
 class Args(ModelArguments):
     """Export."""
 
-    model: str = ""  # a checkpoint-N, a run or a LoRA adapter
-    output_dir: str = ""  # a new folder for the model and its tokenizer
-    merge_lora: bool = False  # merge an adapter into its base, giving a plain model
-    save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
+    # a checkpoint-N, a run or a LoRA adapter
+    model: str = ""
+    # a new folder for the model and its tokenizer
+    output_dir: str = ""
+    # merge an adapter into its base, giving a plain model
+    merge_lora: bool = False
+    # of the weights
+    save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
 
-    push_to_hub: bool = False  # then upload the folder
-    hub_model_id: str | None = None  # the repository (default: the folder's name, under yours)
-    hub_private_repo: bool = True  # of a repository that is new
+    # then upload the folder
+    push_to_hub: bool = False
+    # the repository (default: the folder's name, under yours)
+    hub_model_id: str | None = None
+    # of a repository that is new
+    hub_private_repo: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.model or not self.output_dir:
-            raise console.UserError("Give --model, a checkpoint or an adapter, and --output_dir, a new folder.")
+            raise console.UserError(
+                "Give --model, a checkpoint or an adapter, and --output_dir, a new folder."
+            )
         if not self.push_to_hub and (unused := self.changed("hub_model_id", "hub_private_repo")):
             raise console.UserError(f"{unused[0]} needs --push_to_hub.")
         folder = Path(self.output_dir)
@@ -52,22 +61,30 @@ from packtrain.model import configs, model_card, model_files, saving, tokenizati
 def main(args: Args) -> None:
     config, tokenizer = configs.load_config(args), tokenization.load_tokenizer(args)
     if args.merge_lora and not model_files.adapter_base(args):
-        raise console.UserError(f"--merge_lora needs an adapter, and {args.model} is a whole model.")
+        raise console.UserError(
+            f"--merge_lora needs an adapter, and {args.model} is a whole model."
+        )
     if args.load_in_4bit and not model_files.adapter_base(args):
         raise console.UserError(
             "--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights."
         )
     if args.added_tokens and model_files.adapter_base(args) and not args.merge_lora:
-        raise console.UserError("An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora.")
-    opening = simplex_model.opening(config) if simplex_sampler.is_diffusion(config) else {}
+        raise console.UserError(
+            "An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora."
+        )
+    opening = simplex_model.load_options(config) if simplex_sampler.is_diffusion(config) else {}
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    pushing = model_card.pushing(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token)
+    pushing = model_card.pushing(
+        folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token
+    )
     with pushing if args.push_to_hub else contextlib.nullcontext():
-        with disk.aside(folder) as draft:
+        with disk.temporary_path(folder) as draft:
             draft.mkdir()
-            saving.export(args, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, **opening)
+            saving.export(
+                args, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, **opening
+            )
             tokenizer.save_pretrained(draft)
             tokenization.set_end_token(draft, tokenizer)
             card = model_files.find_file(args, args.model, model_card.CARD)

@@ -30,33 +30,61 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     The flags that name columns and templates are in data_arguments.py, and diffusion's in diffusion_arguments.py.
     """
 
-    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
-    data: list[str] = field(default_factory=list)  # prompts, in any form that training reads; replies are references
-    metrics: list[str] = field(default_factory=list)  # such as exact_match,rouge; docs/evaluation.md lists them
-    prompt: str | None = None  # one prompt, in place of --data; with neither, a chat
-    system_prompt: str | None = None  # the system message for --prompt or the chat
-    output_file: str | None = None  # JSON lines to write; with only --metrics beside it, the file to score again
-    overwrite_output_file: bool = False  # replace it if it exists
-    max_predict_samples: int | None = None  # use only the first N prompts of --data
-    max_new_tokens: int | None = None  # (default: 256, or the reply length that a diffusion model was trained with)
-    temperature: float | None = None  # 0 is greedy (default: 0, or 1 with --top_p, --top_k or several samples)
-    top_p: float | None = None  # sample from the likeliest tokens that hold this much probability
-    top_k: int | None = None  # causal and masked models: sample from this many tokens
-    num_beams: int = 1  # causal models: the width of a beam search
-    stop_strings: list[str] = field(default_factory=list)  # end a completion before any of these
-    batch_size: int | None = None  # completions at a time in a process (default: what fits; 8 in diffusion)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: fp32 on CPU; on a GPU bf16, or else fp16
-    tools: str | None = None  # a JSON file of the tools that the model may call
-    num_return_sequences: int = 1  # samples of each prompt; the metrics then have pass@k
-    repetition_penalty: float = 1.0  # causal models: above 1, a token that has come before is less likely
-    reward_funcs: list[str | Callable] = field(default_factory=list)  # names of metrics, and FILE.py:FUNCTION
-    reward_weights: list[float] = field(default_factory=list)  # one for each of them (default: 1)
-    min_reward: float | None = None  # keep only the completions with at least this reward
+    # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    model: str = ""
+    # prompts, in any form that training reads; replies are references
+    data: list[str] = field(default_factory=list)
+    # such as exact_match,rouge; docs/evaluation.md lists them
+    metrics: list[str] = field(default_factory=list)
+    # one prompt, in place of --data; with neither, a chat
+    prompt: str | None = None
+    # the system message for --prompt or the chat
+    system_prompt: str | None = None
+    # JSON lines to write; with only --metrics beside it, the file to score again
+    output_file: str | None = None
+    # replace it if it exists
+    overwrite_output_file: bool = False
+    # use only the first N prompts of --data
+    max_predict_samples: int | None = None
+    # (default: 256, or the reply length that a diffusion model was trained with)
+    max_new_tokens: int | None = None
+    # 0 is greedy (default: 0, or 1 with --top_p, --top_k or several samples)
+    temperature: float | None = None
+    # sample from the likeliest tokens that hold this much probability
+    top_p: float | None = None
+    # causal and masked models: sample from this many tokens
+    top_k: int | None = None
+    # causal models: the width of a beam search
+    num_beams: int = 1
+    # end a completion before any of these
+    stop_strings: list[str] = field(default_factory=list)
+    # completions at a time in a process (default: what fits; 8 in diffusion)
+    batch_size: int | None = None
+    # auto: fp32 on CPU; on a GPU bf16, or else fp16
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # a JSON file of the tools that the model may call
+    tools: str | None = None
+    # samples of each prompt; the metrics then have pass@k
+    num_return_sequences: int = 1
+    # causal models: above 1, a token that has come before is less likely
+    repetition_penalty: float = 1.0
+    # names of metrics, and FILE.py:FUNCTION
+    reward_funcs: list[str | Callable] = field(default_factory=list)
+    # one for each of them (default: 1)
+    reward_weights: list[float] = field(default_factory=list)
+    # keep only the completions with at least this reward
+    min_reward: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(
-            1, "max_predict_samples", "max_new_tokens", "top_k", "num_beams", "batch_size", "num_return_sequences"
+            1,
+            "max_predict_samples",
+            "max_new_tokens",
+            "top_k",
+            "num_beams",
+            "batch_size",
+            "num_return_sequences",
         )
         self.at_least(0, "temperature")
         self.reward_funcs = cast(list[str | Callable], console.listed(self.reward_funcs))
@@ -64,33 +92,70 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         counted = self.changed("num_inference_diffusion_steps")
         chat = not (self.has_input or self.rescores)
         if self.rescores:
-            useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
+            useful = [
+                "output_file",
+                "cache_dir",
+                "token",
+                "allow_pickle",
+                *_own_flags(MetricArguments),
+            ]
             if needs_tokenizer(self.metrics):
                 useful += [name for name in _own_flags(ModelArguments) if name != "load_in_4bit"]
                 if not (self.model or self.tokenizer_name or self.vocab_file):
-                    raise UserError("repetition and zipf count tokens. Give the --model that wrote the file.")
-            if unused := self.changed(*(item.name for item in fields(self) if item.name not in useful)):
-                raise UserError(f"{unused[0]} does nothing when a file is scored again. To generate, give --data.")
+                    raise UserError(
+                        "repetition and zipf count tokens. Give the --model that wrote the file."
+                    )
+            if unused := self.changed(
+                *(item.name for item in fields(self) if item.name not in useful)
+            ):
+                raise UserError(
+                    f"{unused[0]} does nothing when a file is scored again. To generate, give --data."
+                )
         reading = [name for name in _own_flags(RecordArguments) if name not in _RENDERING]
-        reading += ["max_predict_samples"] if chat else ["max_predict_samples", "batch_size"]  # Python may ask many
+        # Python may ask many
+        reading += ["max_predict_samples"] if chat else ["max_predict_samples", "batch_size"]
         if not self.data and (unused := self.changed(*reading)):
             raise UserError(f"{unused[0]} needs --data.")
         console.refuse(
             (not self.model and not self.rescores, "Give --model: a Hub name or a folder."),
             (self.data and self.prompt is not None, "Give either --prompt or --data."),
-            (self.data and self.system_prompt is not None, "--data has its own system messages; see --system_column."),
-            (chat and (self.output_file or self.metrics), "--output_file and --metrics need --data or --prompt."),
+            (
+                self.data and self.system_prompt is not None,
+                "--data has its own system messages; see --system_column.",
+            ),
+            (
+                chat and (self.output_file or self.metrics),
+                "--output_file and --metrics need --data or --prompt.",
+            ),
             (chat and self.reward_funcs, "--reward_funcs needs --data or --prompt."),
-            (not self.reward_funcs and self.changed(*_REWARDING[1:]), "Weights and --min_reward need --reward_funcs."),
-            (not 0 < self.repetition_penalty < float("inf"), "--repetition_penalty must be above 0."),
-            (self.overwrite_output_file and not self.output_file, "--overwrite_output_file needs --output_file."),
-            (self.top_p is not None and not 0 < self.top_p <= 1, "--top_p must be above 0 and at most 1."),
+            (
+                not self.reward_funcs and self.changed(*_REWARDING[1:]),
+                "Weights and --min_reward need --reward_funcs.",
+            ),
+            (
+                not 0 < self.repetition_penalty < float("inf"),
+                "--repetition_penalty must be above 0.",
+            ),
+            (
+                self.overwrite_output_file and not self.output_file,
+                "--overwrite_output_file needs --output_file.",
+            ),
+            (
+                self.top_p is not None and not 0 < self.top_p <= 1,
+                "--top_p must be above 0 and at most 1.",
+            ),
             (
                 sampled and self.temperature == 0,
                 f"--temperature 0 is greedy. Raise it, or drop {' and '.join(sampled)}.",
             ),
-            (self.num_beams > 1 and (sampled or self.temperature), "Give either --num_beams or sampling flags."),
-            (counted and self.changed("confidence_threshold"), "--confidence_threshold sets the count of steps."),
+            (
+                self.num_beams > 1 and (sampled or self.temperature),
+                "Give either --num_beams or sampling flags.",
+            ),
+            (
+                counted and self.changed("confidence_threshold"),
+                "--confidence_threshold sets the count of steps.",
+            ),
             ("" in self.stop_strings, "--stop_strings can't hold an empty string."),
         )
         if self.temperature is None and sampled:
@@ -106,7 +171,8 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
 
 
 _REWARDING = ("reward_funcs", "reward_weights", "min_reward")
-_RENDERING = ("template", "source_prefix", "max_source_length", "split_special_tokens")  # these need no --data
+# These need no --data.
+_RENDERING = ("template", "source_prefix", "max_source_length", "split_special_tokens")
 
 
 def _own_flags(cls: type) -> list[str]:
@@ -134,16 +200,32 @@ from transformers import PreTrainedTokenizerBase
 from packtrain import distributed
 from packtrain.data import templates
 from packtrain.data.chat_formats import Message
-from packtrain.data.prompts import Prompt, load_prompts, prompt_tokenizer, read_tools, render_prompt, stop_token_ids
+from packtrain.data.prompts import (
+    Prompt,
+    load_prompts,
+    prompt_tokenizer,
+    read_tools,
+    render_prompt,
+    stop_token_ids,
+)
 from packtrain.inference import completions_file, decoding, metrics, rewarding, terminal
 from packtrain.inference.completions_file import Record, Scores
 from packtrain.inference.sampling import Reply
 from packtrain.methods import masked_sampler, simplex_sampler
 from packtrain.model import configs, families, loading, model_files, products, tokenization
 
-_Job = tuple[Prompt, int, int]  # a prompt, its place in the whole input, and which of its samples this is
-_Done = Callable[[int, str, Reply | None], None]  # takes a job's place in the list, its text and any tokens
-_SUGGESTIONS = ("temperature", "top_p", "top_k", "num_beams", "repetition_penalty", "no_repeat_ngram_size")
+# A prompt, its place in the whole input, and which of its samples this is.
+_Job = tuple[Prompt, int, int]
+# Takes a job's place in the list, its text and any tokens.
+_Done = Callable[[int, str, Reply | None], None]
+_SUGGESTIONS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "num_beams",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+)
 
 
 def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
@@ -155,7 +237,8 @@ def next_token_probabilities(logits: torch.Tensor, args: Args) -> torch.Tensor:
         logits = logits.masked_fill(logits < kth_best, -torch.inf)
     if args.top_p and args.top_p < 1:
         ranked, order = logits.softmax(-1).sort(descending=True)
-        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # the likelier tokens hold enough without it
+        # The likelier tokens hold enough without it.
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p
         logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
     return logits.softmax(-1)
 
@@ -169,43 +252,75 @@ class Generator:
         self.kind = families.kind(configs.load_config(args))
         simplex, masked = _own_flags(SamplerArguments), _own_flags(UnmaskingArguments)
         if self.kind == "causal" and (unused := args.changed(*simplex, *masked)):
-            raise UserError(f"{unused[0]} is for diffusion models, and {args.model} is a causal one.")
+            raise UserError(
+                f"{unused[0]} is for diffusion models, and {args.model} is a causal one."
+            )
         guidance = sorted({*simplex} - {"num_inference_diffusion_steps", "gap_marker"})
         others = guidance if self.kind == "masked" else ["top_k", *masked]
-        if self.kind != "causal" and (unused := args.changed("num_beams", "repetition_penalty", *others)):
-            raise UserError(f"{unused[0]} is not for {args.model}, which is a {self.kind} diffusion model.")
+        if self.kind != "causal" and (
+            unused := args.changed("num_beams", "repetition_penalty", *others)
+        ):
+            raise UserError(
+                f"{unused[0]} is not for {args.model}, which is a {self.kind} diffusion model."
+            )
         counted = self.kind != "causal" and args.confidence_threshold is None
-        self.counts: list[int | None] = list(dict.fromkeys(args.num_inference_diffusion_steps)) if counted else [None]
+        self.counts: list[int | None] = (
+            list(dict.fromkeys(args.num_inference_diffusion_steps)) if counted else [None]
+        )
 
     def __call__(self, prompts: Sequence[str | list[Message]]) -> list[str]:
         """The completions of texts or conversations, in order, with each one's samples side by side."""
         if isinstance(prompts, str) or len(self.counts) > 1:
-            raise UserError("A Generator takes a list of prompts, and one value of --num_inference_diffusion_steps.")
-        return self.write(self.jobs([self.render(prompt) for prompt in prompts]), self.counts[0], lambda *_: None)
+            raise UserError(
+                "A Generator takes a list of prompts, and one value of --num_inference_diffusion_steps."
+            )
+        return self.write(
+            self.jobs([self.render(prompt) for prompt in prompts]), self.counts[0], lambda *_: None
+        )
 
     @functools.cached_property
     def complete(self) -> Callable[..., list[str]]:
         """Loads the model, and gives it to its kind's way of writing."""
-        args, tokenizer, device = self.args, self.tokenizer, distributed.pick_device(float64=self.kind == "simplex")
+        args, tokenizer, device = (
+            self.args,
+            self.tokenizer,
+            distributed.pick_device(float64=self.kind == "simplex"),
+        )
         dtype = distributed.pick_dtype(args.precision, device)
         if self.kind == "simplex":
             loaded = simplex_sampler.load_sampler(args, tokenizer, device, dtype)
             return functools.partial(
-                simplex_sampler.complete, loaded, temperature=args.temperature or 0.0, top_p=args.top_p
+                simplex_sampler.complete,
+                loaded,
+                temperature=args.temperature or 0.0,
+                top_p=args.top_p,
             )
         if self.kind == "causal":
             decoding.check_causal(configs.load_config(args), f"--model {args.model}")
-        model, ends = loading.load_for_inference(args, device, dtype), stop_token_ids(args, tokenizer)
-        sampling = functools.partial(next_token_probabilities, args=args) if args.temperature else None
+        model, ends = (
+            loading.load_for_inference(args, device, dtype),
+            stop_token_ids(args, tokenizer),
+        )
+        sampling = (
+            functools.partial(next_token_probabilities, args=args) if args.temperature else None
+        )
         if self.kind == "masked":
-            return masked_sampler.Sampler(model, tokenizer, ends, args, args.gap_marker, sampling).complete
+            return masked_sampler.MaskedSampler(
+                model, tokenizer, ends, args, args.gap_marker, sampling
+            ).complete
         defaults = model.generation_config.to_diff_dict()
         ignored = ", ".join(f"{key}={defaults[key]}" for key in _SUGGESTIONS if key in defaults)
         if ignored and not args.changed("temperature", "num_beams"):
-            console.notice(f"Decoding is greedy, as the flags say. The model's own defaults are unused: {ignored}.")
-        return functools.partial(decoding.complete, model, tokenizer, stop_token_ids=ends, probabilities=sampling)
+            console.notice(
+                f"Decoding is greedy, as the flags say. The model's own defaults are unused: {ignored}."
+            )
+        return functools.partial(
+            decoding.complete, model, tokenizer, stop_token_ids=ends, probabilities=sampling
+        )
 
-    def write(self, jobs: list[_Job], steps: int | None, done: _Done, show: terminal.Show | None = None) -> list[str]:
+    def write(
+        self, jobs: list[_Job], steps: int | None, done: _Done, show: terminal.Show | None = None
+    ) -> list[str]:
         """done() takes each completion as it ends, and show() the text so far."""
         args, texts = self.args, [""] * len(jobs)
         if self.kind == "causal":
@@ -250,7 +365,9 @@ class Generator:
 
     def jobs(self, prompts: list[Prompt]) -> list[_Job]:
         samples = range(self.args.num_return_sequences)
-        return [(prompt, place, sample) for place, prompt in enumerate(prompts) for sample in samples]
+        return [
+            (prompt, place, sample) for place, prompt in enumerate(prompts) for sample in samples
+        ]
 
     def stream(self, job: _Job, steps: int | None, done: _Done = lambda *_: None) -> str:
         """Complete one prompt, printing the text as it comes."""
@@ -272,10 +389,19 @@ def _chat(generator: Generator) -> None:
         elif text.strip():
             try:
                 asked = [*history, {"role": "user", "content": text}]
-                reply = generator.stream((generator.render(asked if history else text), turn, 0), generator.counts[0])
+                reply = generator.stream(
+                    (generator.render(asked if history else text), turn, 0), generator.counts[0]
+                )
                 thought, answer = templates.own_template(generator.tokenizer).split_reply(reply)
                 if remembers:
-                    history = [*asked, {"role": "assistant", "content": answer.strip(), "reasoning_content": thought}]
+                    history = [
+                        *asked,
+                        {
+                            "role": "assistant",
+                            "content": answer.strip(),
+                            "reasoning_content": thought,
+                        },
+                    ]
             except KeyboardInterrupt:
                 print("\n[stopped, and left out of the conversation]")
             except UserError as error:
@@ -286,28 +412,49 @@ def _chat(generator: Generator) -> None:
 
 def _digest(args: Args, prompts: list[Prompt]) -> str:
     """Of all that decides the text. So a job can go on with another batch size, or with a mended reward."""
-    free = {"model", "data", "output_file", "overwrite_output_file", "batch_size", "cache_dir", "token"}
+    free = {
+        "model",
+        "data",
+        "output_file",
+        "overwrite_output_file",
+        "batch_size",
+        "cache_dir",
+        "token",
+    }
     free |= {*_REWARDING, *_own_flags(MetricArguments)}
     flags = {item.name: getattr(args, item.name) for item in fields(args) if item.name not in free}
     flags = {name: value for name, value in flags.items() if args.changed(name)}
-    job = model_files.model_identity(args), sorted(flags.items()), [prompt.input_ids for prompt in prompts]
+    job = (
+        model_files.model_identity(args),
+        sorted(flags.items()),
+        [prompt.input_ids for prompt in prompts],
+    )
     return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
 
 
 def _complete(
-    generator: Generator, jobs: list[_Job], world: distributed.World, progress: completions_file.Progress | None
+    generator: Generator,
+    jobs: list[_Job],
+    world: distributed.World,
+    progress: completions_file.ProgressFile | None,
 ) -> tuple[list[Record], Scores]:
     """An entry for each job and number of diffusion steps, in input order; and the seconds of each number."""
     args, times = generator.args, {}
-    entries = world.on_first(lambda: progress.read(args.overwrite_output_file)) if progress else []
+    entries = (
+        world.on_rank_zero(lambda: progress.read(args.overwrite_output_file)) if progress else []
+    )
     if entries:
         console.say(f"Going on after the {len(entries):,} completions of a job that was stopped.")
     found = {(entry["number"], entry["steps"]): entry for entry in entries}
 
     def done(numbers: list[int], row: int, text: str, reply: Reply | None) -> None:
         entry: Record = {"number": numbers[row], "steps": steps, "text": text}
-        entry["ids"] = reply.ids if reply else generator.tokenizer.encode(text, add_special_tokens=False)
-        found[numbers[row], steps] = entry = entry | {"finish_reason": reply and reply.finish_reason}
+        entry["ids"] = (
+            reply.ids if reply else generator.tokenizer.encode(text, add_special_tokens=False)
+        )
+        found[numbers[row], steps] = entry = entry | {
+            "finish_reason": reply and reply.finish_reason
+        }
         if progress:
             progress.add(entry)
         bar.update()
@@ -315,7 +462,11 @@ def _complete(
     generator.complete  # noqa: B018  (loads the model before the clock starts)
     for steps in generator.counts:
         # Each process takes every nth prompt, with all its samples.
-        mine = [n for n, job in enumerate(jobs) if job[1] % world.size == world.rank and (n, steps) not in found]
+        mine = [
+            n
+            for n, job in enumerate(jobs)
+            if job[1] % world.size == world.rank and (n, steps) not in found
+        ]
         started = time.perf_counter()
         with terminal.progress_bar(len(mine) if args.data else 0) as bar:
             if args.data:
@@ -331,9 +482,21 @@ def _complete(
 
 def _record(job: _Job, entry: Record, tokenizer: PreTrainedTokenizerBase) -> Record:
     """A line of the output, which train.py reads as a chat that ends in the completion."""
-    (prompt, place, _), (thought, answer) = job, templates.own_template(tokenizer).split_reply(entry["text"])
-    record = {"prompt_index": place, "prompt": prompt.text, "completion": answer, "references": prompt.references}
-    optional = {"reasoning": thought, "finish_reason": entry["finish_reason"], "diffusion_steps": entry["steps"]}
+    (prompt, place, _), (thought, answer) = (
+        job,
+        templates.own_template(tokenizer).split_reply(entry["text"]),
+    )
+    record = {
+        "prompt_index": place,
+        "prompt": prompt.text,
+        "completion": answer,
+        "references": prompt.references,
+    }
+    optional = {
+        "reasoning": thought,
+        "finish_reason": entry["finish_reason"],
+        "diffusion_steps": entry["steps"],
+    }
     optional |= {"messages": prompt.messages, "tools": prompt.tools}
     return completions_file.with_columns(
         record | {key: value for key, value in optional.items() if value}, prompt.columns
@@ -342,26 +505,45 @@ def _record(job: _Job, entry: Record, tokenizer: PreTrainedTokenizerBase) -> Rec
 
 def _generate(generator: Generator, world: distributed.World, path: Path | None) -> Scores:
     args, tokenizer = generator.args, generator.tokenizer
-    prompts = load_prompts(args, tokenizer, generator.tools) if args.data else [generator.render(args.prompt or "")]
+    prompts = (
+        load_prompts(args, tokenizer, generator.tools)
+        if args.data
+        else [generator.render(args.prompt or "")]
+    )
     prompts = prompts[: args.max_predict_samples]
     metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
     rewards = rewarding.Rewards(args.reward_funcs, args.reward_weights, tokenizer)
     rewards.check(prompts)
     jobs = generator.jobs(prompts)
-    progress = completions_file.Progress(path, _digest(args, prompts)) if path and args.data else None
+    progress = (
+        completions_file.ProgressFile(path, _digest(args, prompts)) if path and args.data else None
+    )
     entries, times = _complete(generator, jobs, world, progress)
     if world.rank > 0:  # the first process scores and writes
         return {}
 
     owners = [jobs[entry["number"]] for entry in entries]
-    kept = records = [_record(job, entry, tokenizer) for job, entry in zip(owners, entries, strict=True)]
-    rewarded = rewards([job[0] for job in owners], [x["text"] for x in entries], [x["ids"] for x in entries])
+    kept = records = [
+        _record(job, entry, tokenizer) for job, entry in zip(owners, entries, strict=True)
+    ]
+    rewarded = rewards(
+        [job[0] for job in owners], [x["text"] for x in entries], [x["ids"] for x in entries]
+    )
     for n, total in enumerate(rewarded.total):
         parts = {f"rewards/{name}": values[n] for name, values in rewarded.by_function.items()}
-        records[n] |= {"reward": total, "scores": parts | {key: values[n] for key, values in rewarded.columns.items()}}
+        records[n] |= {
+            "reward": total,
+            "scores": parts | {key: values[n] for key, values in rewarded.columns.items()},
+        }
     if args.min_reward is not None:
-        kept = [record for record in records if record["reward"] is not None and record["reward"] >= args.min_reward]
-        console.say(f"{len(kept):,} of {len(records):,} completions have a reward of {args.min_reward:g} or more.")
+        kept = [
+            record
+            for record in records
+            if record["reward"] is not None and record["reward"] >= args.min_reward
+        ]
+        console.say(
+            f"{len(kept):,} of {len(records):,} completions have a reward of {args.min_reward:g} or more."
+        )
     try:
         scores = _score(args, records, tokenizer)
     finally:  # the completions outlive a failure in scoring
@@ -373,7 +555,9 @@ def _generate(generator: Generator, world: distributed.World, path: Path | None)
             progress.path.unlink(missing_ok=True)
     scores = {steps: times[steps] | found for steps, found in scores.items()}
     if path and (args.metrics or args.reward_funcs or len(scores) > 1):
-        completions_file.save_scores(path, scores, {"model": args.model, "data": args.data, "count": len(jobs)})
+        completions_file.save_scores(
+            path, scores, {"model": args.model, "data": args.data, "count": len(jobs)}
+        )
     return scores
 
 
@@ -390,15 +574,23 @@ def _score(args: Args, records: list[Record], tokenizer: PreTrainedTokenizerBase
     device = distributed.pick_device()
     for steps in dict.fromkeys(record.get("diffusion_steps") for record in records):
         chosen = [record for record in records if record.get("diffusion_steps") == steps]
-        prompts, texts, references = ([x[key] for x in chosen] for key in ("prompt", "completion", "references"))
+        prompts, texts, references = (
+            [x[key] for x in chosen] for key in ("prompt", "completion", "references")
+        )
         with products.at_full_rate(device):  # for a judge
             found = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
         for key, score in found.items():
             for record, value in zip(chosen, score.each, strict=False):
                 record.setdefault("scores", {})[key] = value if math.isfinite(value) else None
         if args.reward_funcs:
-            found["reward"] = metrics.Score.mean(math.nan if x["reward"] is None else x["reward"] for x in chosen)
-        scores[steps] = {**metrics.by_prompt(found, [x.get("prompt_index", -1 - n) for n, x in enumerate(chosen)])}
+            found["reward"] = metrics.Score.mean(
+                math.nan if x["reward"] is None else x["reward"] for x in chosen
+            )
+        scores[steps] = {
+            **metrics.by_prompt(
+                found, [x.get("prompt_index", -1 - n) for n, x in enumerate(chosen)]
+            )
+        }
     return scores
 
 
@@ -407,12 +599,18 @@ def main(args: Args) -> dict[str, float]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     path = Path(args.output_file) if args.output_file else None
-    world = distributed.World(rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1)))
+    world = distributed.World(
+        rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1))
+    )
     if world.size > 1 and not args.data:
         raise UserError("Several processes need --data to share. Run this with plain python.")
     if path and args.rescores:
         records = completions_file.read_records(path)
-        scores = _score(args, records, tokenization.load_tokenizer(args) if needs_tokenizer(args.metrics) else None)
+        scores = _score(
+            args,
+            records,
+            tokenization.load_tokenizer(args) if needs_tokenizer(args.metrics) else None,
+        )
         completions_file.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
     elif not args.has_input:
         _chat(Generator(args))
@@ -429,7 +627,11 @@ def main(args: Args) -> dict[str, float]:
     if scores and (args.metrics or args.reward_funcs or len(scores) > 1):
         print(completions_file.table(scores))
     several = len(scores) > 1
-    return {f"{key}/{steps}" if several else key: float(x) for steps, row in scores.items() for key, x in row.items()}
+    return {
+        f"{key}/{steps}" if several else key: float(x)
+        for steps, row in scores.items()
+        for key, x in row.items()
+    }
 
 
 if __name__ == "__main__":

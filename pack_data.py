@@ -26,20 +26,33 @@ class Args(DataArguments):
     The other flags about records are in data_arguments.py, and the tokenizer's in arguments.py.
     """
 
-    model: str = ""  # a Hub name or a folder; only its tokenizer and config are read
-    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
-    output_dir: str = ""  # the packed folder; it appears whole or not at all
-    overwrite_output_dir: bool = False  # replace the packed folder that is there
-    show: int = 0  # print the first N training examples, with the supervised parts between ⟦ and ⟧
-    preference: bool = False  # read chosen and rejected replies, for train_dpo.py
+    # a Hub name or a folder; only its tokenizer and config are read
+    model: str = ""
+    # files, folders, globs or Hub data sets; each is one source
+    data: list[str] = field(default_factory=list)
+    # the packed folder; it appears whole or not at all
+    output_dir: str = ""
+    # replace the packed folder that is there
+    overwrite_output_dir: bool = False
+    # print the first N training examples, with the supervised parts between ⟦ and ⟧
+    show: int = 0
+    # read chosen and rejected replies, for train_dpo.py
+    preference: bool = False
 
-    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
-    split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    template: str = "auto"  # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
-    train_on: Literal["replies", "last", "all"] = "replies"  # what is supervised: replies, the last one, or all tokens
-    text_column: str | None = None  # the column of plain text
-    prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
-    response_column: str | None = None  # the reply's column
+    # tokens in a row (default: 2,048, or the model's limit if lower)
+    max_seq_length: int | None = None
+    # train, validation and test proportions, such as 98,1,1
+    split: str | None = None
+    # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    template: str = "auto"
+    # what is supervised: replies, the last one, or all tokens
+    train_on: Literal["replies", "last", "all"] = "replies"
+    # the column of plain text
+    text_column: str | None = None
+    # the prompt's column; several are joined; a.b looks inside
+    prompt_column: list[str] = field(default_factory=list)
+    # the reply's column
+    response_column: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,9 +60,13 @@ class Args(DataArguments):
         if not self.data:
             raise console.UserError("Give --data: files, folders, globs or a Hub data set.")
         if self.changed("load_in_4bit"):
-            raise console.UserError("--load_in_4bit is for training and generating. Packing reads no weights.")
+            raise console.UserError(
+                "--load_in_4bit is for training and generating. Packing reads no weights."
+            )
         if not (self.output_dir or self.show):
-            raise console.UserError("Give --output_dir to keep the rows, or --show N to look at them.")
+            raise console.UserError(
+                "Give --output_dir to keep the rows, or --show N to look at them."
+            )
 
 
 if __name__ == "__main__":
@@ -72,10 +89,17 @@ def _show(data: Data, count: int) -> None:
             found[key] = index
     for (source, number), index in sorted(found.items())[:count]:
         row = rows[index]
-        for place in np.flatnonzero((row["source_ids"] == source) & (row["example_ids"] == number)):  # a pair has two
+        # A pair has two.
+        for place in np.flatnonzero((row["source_ids"] == source) & (row["example_ids"] == number)):
             start, end = np.cumsum([0, *row["seq_lengths"]])[place : place + 2]
             ids, labels = row["input_ids"][start:end], row["labels"][start:end]
-            side = "" if PREFERENCE not in row else ", chosen" if row[PREFERENCE][place] > 0 else ", rejected"
+            side = (
+                ""
+                if PREFERENCE not in row
+                else ", chosen"
+                if row[PREFERENCE][place] > 0
+                else ", rejected"
+            )
             sizes = f"{len(ids):,} tokens, {(labels != -100).sum():,} supervised"
             console.say(f"\n--- example {number} of {data.source_names[source]}{side}: {sizes}")
             console.say(data.format_example(ids, labels))
@@ -89,7 +113,11 @@ def main(args: Args) -> None:
     length = sequence_limit(config, args.max_seq_length) if config else args.max_seq_length or 2048
     vocab_size = max(len(tokenizer), config.get_text_config().vocab_size if config else 0)
     folder = Path(args.output_dir)
-    room = drafting(folder, args.overwrite_output_dir, args) if args.output_dir else tempfile.TemporaryDirectory()
+    room = (
+        drafting(folder, args.overwrite_output_dir, args)
+        if args.output_dir
+        else tempfile.TemporaryDirectory()
+    )
     with room as scratch:
         data = open_data(args, tokenizer, length, vocab_size, cache=Path(scratch))
         if args.show:

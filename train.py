@@ -27,27 +27,47 @@ class Args(TrainingArguments, DataArguments):
     The other flags are inherited from arguments.py and data_arguments.py.
     """
 
-    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
-    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
-    output_dir: str = ""  # the run folder; the same command again resumes from it
-    split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
-    global_batch_size: int = 8  # rows per step, over all processes
-    num_train_epochs: float | None = None  # passes over the data (default: 1)
-    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
-    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
-    lora_rank: int = 16  # the adapter's rank
-    from_scratch: bool = False  # random weights; only the architecture comes from --model
-    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
-    save_steps: float = 500  # steps between checkpoints, or a share of the run; the last step always leaves one
-    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+    # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    model: str = ""
+    # files, folders, globs or Hub data sets
+    data: list[str] = field(default_factory=list)
+    # the run folder; the same command again resumes from it
+    output_dir: str = ""
+    # train, validation and test proportions, such as 98,1,1
+    split: str | None = None
+    # tokens in a row (default: 2,048, or the model's limit)
+    max_seq_length: int | None = None
+    # rows per step, over all processes
+    global_batch_size: int = 8
+    # passes over the data (default: 1)
+    num_train_epochs: float | None = None
+    # optimizer steps, in place of --num_train_epochs
+    max_steps: int | None = None
+    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    learning_rate: float | None = None
+    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None
+    # the adapter's rank
+    lora_rank: int = 16
+    # random weights; only the architecture comes from --model
+    from_scratch: bool = False
+    # steps between validations, or a share of the run (default: only at the end)
+    eval_steps: float | None = None
+    # steps between checkpoints, or a share of the run; the last step always leaves one
+    save_steps: float = 500
+    # print the plan, an example and a memory estimate, and train nothing
+    dry_run: bool = False
 
-    block_diag_attn: bool = True  # false lets a row's examples see each other, as in classic pretraining
-    share_prefixes: bool = True  # compute once what a micro-batch's examples start with, where that is exact
-    tensor_parallel: int = 1  # split each layer over this many processes
-    pipeline_parallel: int = 1  # split the stack of layers into this many stages
-    context_parallel: int = 1  # split each row's tokens over this many processes
+    # false lets a row's examples see each other, as in classic pretraining
+    block_diag_attn: bool = True
+    # compute once what a micro-batch's examples start with, where that is exact
+    share_prefixes: bool = True
+    # split each layer over this many processes
+    tensor_parallel: int = 1
+    # split the stack of layers into this many stages
+    pipeline_parallel: int = 1
+    # split each row's tokens over this many processes
+    context_parallel: int = 1
 
     script = "train.py"  # a copy that keeps this line resumes this script's runs
 
@@ -113,11 +133,13 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
     if args.eval_on_start and run.step == 0:
         run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
 
-    for number, step in batches.ahead(prepare, numbers):
+    for number, step in batches.prefetch(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
             # The norm is the step's one wait for the device. The optimizer may do the clipping, as it reads .grad.
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
+            grad_norm = optimization.clip_gradients(
+                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+            )
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
@@ -133,10 +155,13 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with planning.open_run(args, args.tensor_parallel, args.pipeline_parallel, args.context_parallel) as setup:
+    with planning.open_run(
+        args, args.tensor_parallel, args.pipeline_parallel, args.context_parallel
+    ) as setup:
         model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)
-        run, batcher = setup.prepare(net, forward_backward)  # pack, shard, compile, fit the memory, print the plan
+        # Pack, shard, compile, fit the memory, print the plan.
+        run, batcher = setup.prepare(net, forward_backward)
         if args.dry_run:
             return {}
 

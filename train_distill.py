@@ -27,17 +27,28 @@ class Args(TrainingArguments, DataArguments):
     The other flags are inherited from arguments.py and data_arguments.py.
     """
 
-    model: str = ""  # the student: a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
-    teacher: str = ""  # a Hub name or a folder; it must have the student's tokenizer
-    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
-    output_dir: str = ""  # the run folder; the same command again resumes from it
-    teacher_in_4bit: bool | None = None  # hold its layers in NF4 (default: as it was saved)
-    on_policy: bool = False  # --data has prompts, and the student learns on its own replies to them
-    beta: float | None = None  # 0 is forward KL, 1 reverse KL, and between is JSD (default: 0; 1 with --on_policy)
-    temperature: float = 1.0  # of both distributions, and of the student's sampling
-    sft_weight: float = 0.0  # adds this much of the plain loss on the text
-    max_completion_length: int = 512  # with --on_policy: the most tokens in a reply
-    share_prefixes: bool = True  # compute once, in both models, what a micro-batch's examples start with
+    # the student: a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    model: str = ""
+    # a Hub name or a folder; it must have the student's tokenizer
+    teacher: str = ""
+    # files, folders, globs or Hub data sets
+    data: list[str] = field(default_factory=list)
+    # the run folder; the same command again resumes from it
+    output_dir: str = ""
+    # hold its layers in NF4 (default: as it was saved)
+    teacher_in_4bit: bool | None = None
+    # --data has prompts, and the student learns on its own replies to them
+    on_policy: bool = False
+    # 0 is forward KL, 1 reverse KL, and between is JSD (default: 0; 1 with --on_policy)
+    beta: float | None = None
+    # of both distributions, and of the student's sampling
+    temperature: float = 1.0
+    # adds this much of the plain loss on the text
+    sft_weight: float = 0.0
+    # with --on_policy: the most tokens in a reply
+    max_completion_length: int = 512
+    # compute once, in both models, what a micro-batch's examples start with
+    share_prefixes: bool = True
 
     script = "train_distill.py"  # a copy that keeps this line resumes this script's runs
     main_score = "divergence"
@@ -49,12 +60,19 @@ class Args(TrainingArguments, DataArguments):
         self.beta = float(self.on_policy) if self.beta is None else self.beta
         self.at_least(0, "sft_weight")
         self.at_least(1, "max_completion_length")
-        unfit = self.changed("sft_weight", "metrics") if self.on_policy else self.changed("max_completion_length")
+        unfit = (
+            self.changed("sft_weight", "metrics")
+            if self.on_policy
+            else self.changed("max_completion_length")
+        )
         console.refuse(
             (not self.teacher, "Give --teacher, the model to learn from."),
             (not 0 <= self.beta <= 1, "--beta must be from 0 to 1."),
             (not self.temperature > 0, "--temperature must be above 0."),
-            (unfit, f"{' and '.join(unfit)} can't be used {'with' if self.on_policy else 'without'} --on_policy."),
+            (
+                unfit,
+                f"{' and '.join(unfit)} can't be used {'with' if self.on_policy else 'without'} --on_policy.",
+            ),
         )
 
 
@@ -77,7 +95,7 @@ from packtrain.methods import rollouts
 from packtrain.model import lm_head, losses, model_files
 from packtrain.model.compiling import mark_dynamic
 from packtrain.training import costs, evaluation, optimization, planning, runs
-from packtrain.training.evaluation import Tally
+from packtrain.training.evaluation import RunningMeans
 
 _REMEDY = "Have the teacher write the replies with generate.py, and fine-tune on its output with train.py."
 _PIECE = 32  # on a CPU, the targets at a time: enough for the teacher's head to run near full speed
@@ -100,13 +118,16 @@ class Student(losses.CausalLoss):
 
     def __init__(self, model: PreTrainedModel, teacher: planning.Frozen, args: Args) -> None:
         super().__init__(model, lm_head.cross_entropy)
-        vars(self)["teacher"] = teacher  # not a submodule, which would be sharded and counted with the student
-        self.args, self.tally = args, Tally()
+        # Not a submodule, which would be sharded and counted with the student.
+        vars(self)["teacher"] = teacher
+        self.args, self.tally = args, RunningMeans()
         for net in (self, teacher):
             try:
                 lm_head.after_head(net.bare)
             except ValueError as error:
-                raise console.UserError(f"Can't distill with {net.bare.name_or_path}: {error}. {_REMEDY}") from error
+                raise console.UserError(
+                    f"Can't distill with {net.bare.name_or_path}: {error}. {_REMEDY}"
+                ) from error
 
     def softened(self, logits: Tensor) -> Tensor:
         """Log-probabilities at the temperature, over the tokens that both models have. Padding is cut off."""
@@ -114,19 +135,26 @@ class Student(losses.CausalLoss):
 
     def summed_loss(self, batch: Batch) -> Tensor:
         teacher, beta, sft_weight = self.teacher, self.args.beta or 0.0, self.args.sft_weight
-        states = teacher.call(lambda: teacher.head_inputs(batch)[0])  # first, while no activations are held
+        # First, while no activations are held.
+        states = teacher.call(lambda: teacher.head_inputs(batch)[0])
         hidden, targets, weights, router_loss = self.head_inputs(batch)
         mark_dynamic(0, states, targets)
 
         def terms(logits: Tensor, rows: Tensor) -> Tensor:
             """A chunk's divergence, plain loss and agreement, (n, 3). The teacher's logits exist only here."""
-            log_q, log_p = self.softened(logits), self.softened(lm_head.logits(teacher.bare, states[rows]))
+            log_q, log_p = (
+                self.softened(logits),
+                self.softened(lm_head.logits(teacher.bare, states[rows])),
+            )
             nll = lm_head.cross_entropy(logits if sft_weight else logits.detach(), targets[rows])
-            return torch.stack([divergence(log_q, log_p, beta), nll, log_q.argmax(-1) == log_p.argmax(-1)], 1)
+            return torch.stack(
+                [divergence(log_q, log_p, beta), nll, log_q.argmax(-1) == log_p.argmax(-1)], 1
+            )
 
         rows = torch.arange(len(targets), device=targets.device)
         shares = torch.stack([weights, sft_weight * weights, 0 * weights], 1)
-        size = lm_head.chunk_rows(teacher.shared_tokens, rows.device, self.compiler.enabled) // 2  # two sets of logits
+        # Two sets of logits.
+        size = lm_head.chunk_rows(teacher.shared_tokens, rows.device, self.compiler.enabled) // 2
         total, each = lm_head.chunked_loss(
             self.bare, hidden, rows, terms, shares, size, compiler=self.compiler, piece_size=_PIECE
         )
@@ -136,7 +164,7 @@ class Student(losses.CausalLoss):
 
 
 def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
-    cast(Student, run.net).tally = Tally()  # a step that ran out of memory comes again
+    cast(Student, run.net).tally = RunningMeans()  # a step that ran out of memory comes again
     return plain.forward_backward(run, step, number)
 
 
@@ -145,11 +173,17 @@ def own_replies(run: runs.Run, rows: list[Row], number: int) -> tuple[list[Row],
     net, prompts = cast(Student, run.net), [row["input_ids"].tolist() for row in rows]
     seeds = [(run.args.seed, number, row["example_ids"][0]) for row in rows]
     options = sampling.Options(probabilities=lambda logits: net.softened(logits).exp())
-    replies = rollouts.replies(run, prompts, [net.args.max_completion_length] * len(rows), seeds, options)
-    made = [batches.example(x + y.ids, [-100] * len(x) + y.ids) for x, y in zip(prompts, replies, strict=True)]
+    replies = rollouts.replies(
+        run, prompts, [net.args.max_completion_length] * len(rows), seeds, options
+    )
+    made = [
+        batches.example(x + y.ids, [-100] * len(x) + y.ids)
+        for x, y in zip(prompts, replies, strict=True)
+    ]
     return made, {
         "completions/mean_length": sum(len(reply.ids) for reply in replies) / len(rows),
-        "completions/clipped_ratio": sum(reply.finish_reason == "length" for reply in replies) / len(rows),
+        "completions/clipped_ratio": sum(reply.finish_reason == "length" for reply in replies)
+        / len(rows),
     }
 
 
@@ -161,9 +195,12 @@ def score(args: Args, run: runs.Run, batcher: batches.Batcher, split: str) -> di
             with run.world.autocast():
                 net.call(functools.partial(net.summed_loss, batch))
 
-    net.tally = Tally()
+    net.tally = RunningMeans()
     evaluation.evaluate(net, run.data.splits[split], args.global_batch_size, add)
-    scores = {f"eval_{name.removeprefix('nll_')}": value for name, value in net.tally.means(run.world).items()}
+    scores = {
+        f"eval_{name.removeprefix('nll_')}": value
+        for name, value in net.tally.means(run.world).items()
+    }
     return scores if args.on_policy else scores | evaluation.causal_scores(run, batcher, split)
 
 
@@ -171,20 +208,25 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
     net, world, rows = cast(Student, run.net), run.world, run.data.splits["train"]
     optimizer, schedule = plain.build_optimizer(net, args), optimization.schedule(args, run.steps)
 
-    def prepare(number: int) -> tuple[list[Row], batches.Step[Batch] | None]:  # in a thread, one step ahead
-        chosen = [rows[i] for i in batches.step_rows(len(rows), number, args.global_batch_size, args.seed)]
+    # In a thread, one step ahead.
+    def prepare(number: int) -> tuple[list[Row], batches.Step[Batch] | None]:
+        chosen = [
+            rows[i] for i in batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
+        ]
         return chosen, None if args.on_policy else batcher(chosen)
 
     numbers = run.resume(optimizer, run.steps)
     if args.eval_on_start and run.step == 0:
         run.report("validation", score(args, run, batcher, "validation"))
 
-    for number, (chosen, ready) in batches.ahead(prepare, numbers):
+    for number, (chosen, ready) in batches.prefetch(prepare, numbers):
         with run.timing(number):
             chosen, lengths = own_replies(run, chosen, number) if args.on_policy else (chosen, {})
             step = ready or batcher(chosen)
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
+            grad_norm = optimization.clip_gradients(
+                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+            )
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
@@ -207,8 +249,14 @@ def end_tokens(args: Args, model: str, tokenizer: PreTrainedTokenizerBase) -> se
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
     with planning.open_run(args) as setup:
-        teacher, tokenizer = setup.load_frozen("teacher", args.teacher_in_4bit, _REMEDY), setup.tokenizer
-        own, its = end_tokens(args, args.model, tokenizer), end_tokens(args, args.teacher, teacher.tokenizer)
+        teacher, tokenizer = (
+            setup.load_frozen("teacher", args.teacher_in_4bit, _REMEDY),
+            setup.tokenizer,
+        )
+        own, its = (
+            end_tokens(args, args.model, tokenizer),
+            end_tokens(args, args.teacher, teacher.tokenizer),
+        )
         if own != its:
             console.notice(
                 f"the student ends a reply with {tokenizer.convert_ids_to_tokens(sorted(own))}, and the teacher with "
@@ -217,12 +265,15 @@ def main(args: Args) -> dict[str, float]:
             )
         if args.on_policy:
             rollouts.load_prompts(setup, args.max_completion_length)
-        setup.data.stop_token_ids += sorted(x for x in its if x < teacher.shared_tokens)  # it learns to write these
+        # It learns to write these.
+        setup.data.stop_token_ids += sorted(x for x in its if x < teacher.shared_tokens)
 
         run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
             Student(setup.load_model(), teacher, args),
             forward_backward,
-            a_step=f"a reply to each of up to {args.global_batch_size} prompts" if args.on_policy else "",
+            a_step=f"a reply to each of up to {args.global_batch_size} prompts"
+            if args.on_policy
+            else "",
             teacher=f"{args.teacher}: {costs.Size.of(teacher)}",
             loss=f"beta {args.beta:g}, temperature {args.temperature:g}, over {teacher.shared_tokens:,} tokens",
         )

@@ -27,28 +27,50 @@ class Args(TrainingArguments, DataArguments):
     The other flags are inherited from arguments.py and data_arguments.py.
     """
 
-    model: str = ""  # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
-    data: list[str] = field(default_factory=list)  # chosen and rejected replies: files, folders, globs or Hub data sets
-    output_dir: str = ""  # the run folder; the same command again resumes from it
-    loss_type: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = "sigmoid"  # sigmoid is DPO
-    beta: float = 0.1  # scales the rewards; SimPO's authors use 2 to 2.5
-    sft_weight: float = 0.0  # adds this much of the chosen replies' NLL; orpo has 1 already
-    simpo_gamma: float = 0.5  # the margin that simpo asks for
-    ref_model: str | None = None  # the reference (default: --model, as it starts); simpo and orpo have none
-    split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    max_seq_length: int | None = None  # tokens in a row, which holds both sides of a pair (default: 2,048)
-    global_batch_size: int = 8  # rows per step, over all processes
-    num_train_epochs: float | None = None  # passes over the data (default: 1)
-    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
-    learning_rate: float | None = None  # the peak (default: 1e-6; 1e-5 with LoRA)
-    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
-    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
-    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
-    share_prefixes: bool = True  # compute a prompt once, for all of a micro-batch's examples that start with it
-    label_smoothing: float = 0.0  # sigmoid, simpo: the chance that a pair is mislabelled
-    desirable_weight: float = 1.0  # kto: weighs the loss of each chosen reply
-    undesirable_weight: float = 1.0  # kto: and of each rejected one
-    context_parallel: int = 1  # split each row's tokens over this many processes
+    # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
+    model: str = ""
+    # chosen and rejected replies: files, folders, globs or Hub data sets
+    data: list[str] = field(default_factory=list)
+    # the run folder; the same command again resumes from it
+    output_dir: str = ""
+    # sigmoid is DPO
+    loss_type: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = "sigmoid"
+    # scales the rewards; SimPO's authors use 2 to 2.5
+    beta: float = 0.1
+    # adds this much of the chosen replies' NLL; orpo has 1 already
+    sft_weight: float = 0.0
+    # the margin that simpo asks for
+    simpo_gamma: float = 0.5
+    # the reference (default: --model, as it starts); simpo and orpo have none
+    ref_model: str | None = None
+    # train, validation and test proportions, such as 98,1,1
+    split: str | None = None
+    # tokens in a row, which holds both sides of a pair (default: 2,048)
+    max_seq_length: int | None = None
+    # rows per step, over all processes
+    global_batch_size: int = 8
+    # passes over the data (default: 1)
+    num_train_epochs: float | None = None
+    # optimizer steps, in place of --num_train_epochs
+    max_steps: int | None = None
+    # the peak (default: 1e-6; 1e-5 with LoRA)
+    learning_rate: float | None = None
+    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None
+    # steps between validations, or a share of the run (default: only at the end)
+    eval_steps: float | None = None
+    # print the plan, an example and a memory estimate, and train nothing
+    dry_run: bool = False
+    # compute a prompt once, for all of a micro-batch's examples that start with it
+    share_prefixes: bool = True
+    # sigmoid, simpo: the chance that a pair is mislabelled
+    label_smoothing: float = 0.0
+    # kto: weighs the loss of each chosen reply
+    desirable_weight: float = 1.0
+    # kto: and of each rejected one
+    undesirable_weight: float = 1.0
+    # split each row's tokens over this many processes
+    context_parallel: int = 1
 
     script = "train_dpo.py"  # a copy that keeps this line resumes this script's runs
     preference = True  # how the records are read
@@ -67,7 +89,11 @@ class Args(TrainingArguments, DataArguments):
         unused = self.changed("metrics", "lora_dropout")
         unused += [] if self.loss_type == "simpo" else self.changed("simpo_gamma")
         unused += [] if self.loss_type in ("sigmoid", "simpo") else self.changed("label_smoothing")
-        unused += [] if self.loss_type == "kto" else self.changed("desirable_weight", "undesirable_weight")
+        unused += (
+            []
+            if self.loss_type == "kto"
+            else self.changed("desirable_weight", "undesirable_weight")
+        )
         if unused := unused + ([] if self.has_reference else self.changed("ref_model")):
             raise console.UserError(
                 f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it."
@@ -115,7 +141,8 @@ def preference_loss(chosen: Replies, rejected: Replies, kl: float, args: Args) -
     good, bad = reward(chosen, args), reward(rejected, args)
     if args.loss_type == "ipo":
         return ((good / chosen.tokens - bad / rejected.tokens - 0.5) / args.beta) ** 2
-    if args.loss_type == "orpo":  # of the odds p / (1 - p), where log p is the mean over the reply's tokens
+    # Of the odds p / (1 - p), where log p is the mean over the reply's tokens.
+    if args.loss_type == "orpo":
         log_p = (torch.stack([good, bad]) / args.beta).clamp(max=-1e-12)
         log_odds = log_p - torch.log(-torch.expm1(log_p))
         return -args.beta * F.logsigmoid(log_odds[0] - log_odds[1])
@@ -123,7 +150,9 @@ def preference_loss(chosen: Replies, rejected: Replies, kl: float, args: Args) -
         desirable, undesirable = (args.beta * kl - good).sigmoid(), (bad - args.beta * kl).sigmoid()
         return torch.cat([args.desirable_weight * desirable, args.undesirable_weight * undesirable])
     margin = good - bad - (args.simpo_gamma if args.loss_type == "simpo" else 0)
-    return -(1 - args.label_smoothing) * F.logsigmoid(margin) - args.label_smoothing * F.logsigmoid(-margin)
+    return -(1 - args.label_smoothing) * F.logsigmoid(margin) - args.label_smoothing * F.logsigmoid(
+        -margin
+    )
 
 
 def one_pass(run: runs.Run, batch: Batch, step: Step, kl: float) -> Tensor:
@@ -136,7 +165,9 @@ def one_pass(run: runs.Run, batch: Batch, step: Step, kl: float) -> Tensor:
     tally.add("nll_loss", chosen.nll, chosen.nll_tokens)
     for name, replies in (("chosen", chosen), ("rejected", rejected)):
         tally.add(f"rewards/{name}", reward(replies, args))
-        tally.add(f"logps/{name}", replies.logps if args.has_reference else replies.logps / replies.tokens)
+        tally.add(
+            f"logps/{name}", replies.logps if args.has_reference else replies.logps / replies.tokens
+        )
     if args.loss_type == "kto":
         tally.add("kl", torch.full_like(losses, kl))
     else:
@@ -149,7 +180,7 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     assert isinstance(step, Step)
     net, world = run.net, run.world
     optimization.clear_gradients(net, world)
-    kl, step.tally = preference.estimate_kl(run, step), evaluation.Tally()
+    kl, step.tally = preference.estimate_kl(run, step), evaluation.RunningMeans()
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation; a pair is never in two micro-batches
         run.stop_if_asked()
@@ -166,7 +197,9 @@ def score(args: Args, run: runs.Run, batcher: preference.Batcher, split: str) ->
     return {f"eval_{name}": value for name, value in ({"loss": loss} | means).items()}
 
 
-def train(args: Args, run: runs.Run, batcher: preference.Batcher, reference: reference_cache.Reference) -> None:
+def train(
+    args: Args, run: runs.Run, batcher: preference.Batcher, reference: reference_cache.Reference
+) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
@@ -180,10 +213,12 @@ def train(args: Args, run: runs.Run, batcher: preference.Batcher, reference: ref
     if args.eval_on_start and run.step == 0:
         run.report("validation", score(args, run, batcher, "validation"))
 
-    for number, step in batches.ahead(prepare, numbers):
+    for number, step in batches.prefetch(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
+            grad_norm = optimization.clip_gradients(
+                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+            )
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
@@ -208,7 +243,8 @@ def main(args: Args) -> dict[str, float]:
         reference = reference_cache.Reference(args, setup.world, setup.data, kto)
         if args.ref_model:
             reference.use_model(args.ref_model)
-        setup.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}  # a resume keeps these
+        # A resume keeps these.
+        setup.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}
 
         run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
             preference.LogProbs(setup.load_model()),

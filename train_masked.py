@@ -25,25 +25,43 @@ class Args(TrainingArguments, DataArguments):
     The other flags are inherited from arguments.py and data_arguments.py.
     """
 
-    model: str = ""  # a Hub name, or a folder: an encoder, a causal model, a run, a LoRA adapter or a checkpoint-N
-    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets
-    output_dir: str = ""  # the run folder; the same command again resumes from it
-    split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit)
-    max_target_length: int | None = None  # replies are cut or filled to this (default: 128, at most half a row)
-    global_batch_size: int = 8  # rows per step, over all processes
-    num_train_epochs: float | None = None  # passes over the data (default: 1)
-    max_steps: int | None = None  # optimizer steps, in place of --num_train_epochs
-    learning_rate: float | None = None  # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    use_lora: bool | None = None  # train a LoRA adapter; implied when --model is one, unless false: that merges it
-    from_scratch: bool = False  # random weights; only the architecture comes from --model
-    eval_steps: float | None = None  # steps between validations, or a share of the run (default: only at the end)
-    eval_draws: int = 4  # masks for each held-out example; more give a steadier bound
-    dry_run: bool = False  # print the plan, an example and a memory estimate, and train nothing
+    # a Hub name, or a folder: an encoder, a causal model, a run, a LoRA adapter or a checkpoint-N
+    model: str = ""
+    # files, folders, globs or Hub data sets
+    data: list[str] = field(default_factory=list)
+    # the run folder; the same command again resumes from it
+    output_dir: str = ""
+    # train, validation and test proportions, such as 98,1,1
+    split: str | None = None
+    # tokens in a row (default: 2,048, or the model's limit)
+    max_seq_length: int | None = None
+    # replies are cut or filled to this (default: 128, at most half a row)
+    max_target_length: int | None = None
+    # rows per step, over all processes
+    global_batch_size: int = 8
+    # passes over the data (default: 1)
+    num_train_epochs: float | None = None
+    # optimizer steps, in place of --num_train_epochs
+    max_steps: int | None = None
+    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    learning_rate: float | None = None
+    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    use_lora: bool | None = None
+    # random weights; only the architecture comes from --model
+    from_scratch: bool = False
+    # steps between validations, or a share of the run (default: only at the end)
+    eval_steps: float | None = None
+    # masks for each held-out example; more give a steadier bound
+    eval_draws: int = 4
+    # print the plan, an example and a memory estimate, and train nothing
+    dry_run: bool = False
 
-    exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"  # how a chat becomes examples
-    pad_to_max_target_length: bool = field(default=False, init=False)  # true, unless --train_on is all
-    num_inference_diffusion_steps: int = 10  # of the replies that --metrics scores
+    # how a chat becomes examples
+    exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"
+    # true, unless --train_on is all
+    pad_to_max_target_length: bool = field(default=False, init=False)
+    # of the replies that --metrics scores
+    num_inference_diffusion_steps: int = 10
 
     script = "train_masked.py"  # a copy that keeps this line resumes this script's runs
 
@@ -51,7 +69,9 @@ class Args(TrainingArguments, DataArguments):
         super().__post_init__()
         self.at_least(1, "eval_draws", "num_inference_diffusion_steps")
         if self.changed("num_inference_diffusion_steps") and not self.metrics:
-            raise console.UserError("--num_inference_diffusion_steps would do nothing without --metrics.")
+            raise console.UserError(
+                "--num_inference_diffusion_steps would do nothing without --metrics."
+            )
 
 
 if __name__ == "__main__":
@@ -82,7 +102,9 @@ def training_mask(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     return rng.random(n) < t, 1 / t
 
 
-def bound_mask(n: int, rng: np.random.Generator, draw: int = 0, draws: int = 1) -> tuple[np.ndarray, float]:
+def bound_mask(
+    n: int, rng: np.random.Generator, draw: int = 0, draws: int = 1
+) -> tuple[np.ndarray, float]:
     """The same expected loss, with less variance: exactly k are masked. Each draw has its own range of k."""
     k = 1 + int(n * (draw + rng.random()) / draws)
     return rng.permutation(n) < k, n / k
@@ -106,28 +128,34 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     return loss
 
 
-def score(args: Args, run: runs.Run, masker: masked_model.Masker, split: str) -> dict[str, float]:
+def score(
+    args: Args, run: runs.Run, masker: masked_model.MaskedBatcher, split: str
+) -> dict[str, float]:
     """The bound on the NLL of a token. Each example has the same masks at every evaluation, so that they compare."""
     data, rows, each = run.data, run.data.splits[split], []
     for draw in range(args.eval_draws):
         mask = functools.partial(bound_mask, draw=draw, draws=args.eval_draws)
         fixed = dataclasses.replace(masker, mask=mask, seed=f"{args.seed} bound {draw}")
-        each.append(evaluation.causal_loss(run.net, rows, fixed, args.global_batch_size, data.source_names))
+        each.append(
+            evaluation.causal_loss(run.net, rows, fixed, args.global_batch_size, data.source_names)
+        )
     scores = {name: statistics.fmean(one[name] for one in each) for name in each[0]}
     scores["eval_perplexity"] = math.exp(min(scores["eval_loss"], 700))
 
     def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
-        sampler = masked_sampler.Sampler(run.net.model, data.tokenizer, data.stop_token_ids)
+        sampler = masked_sampler.MaskedSampler(run.net.model, data.tokenizer, data.stop_token_ids)
         length = args.generation_max_length
         with run.world.autocast(), sampling.whole_weights(run.net.model):
-            return sampler.complete(prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length)
+            return sampler.complete(
+                prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length
+            )
 
     if args.metrics:
         scores |= evaluation.generation_scores(args, run.world, rows, data.tokenizer, complete)
     return scores
 
 
-def train(args: Args, run: runs.Run, masker: masked_model.Masker) -> None:
+def train(args: Args, run: runs.Run, masker: masked_model.MaskedBatcher) -> None:
     net, world, rows = run.net, run.world, run.data.splits["train"]
     optimizer = build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
@@ -141,10 +169,12 @@ def train(args: Args, run: runs.Run, masker: masked_model.Masker) -> None:
     if args.eval_on_start and run.step == 0:
         run.report("validation", score(args, run, masker, "validation"))
 
-    for number, step in batches.ahead(prepare, numbers):
+    for number, step in batches.prefetch(prepare, numbers):
         with run.timing(number):
             loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
-            grad_norm = optimization.clip_gradients(net, world, args.max_grad_norm, run.loss_scale.value, optimizer)
+            grad_norm = optimization.clip_gradients(
+                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+            )
             optimization.set_learning_rate(optimizer, schedule(number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
@@ -160,18 +190,21 @@ def train(args: Args, run: runs.Run, masker: masked_model.Masker) -> None:
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
     with planning.open_run(args) as setup:
-        settings = masked_model.configure(args, setup.config, setup.tokenizer)  # two-way attention, and a mask token
+        # Two-way attention, and a mask token.
+        settings = masked_model.configure(args, setup.config, setup.tokenizer)
         masked_model.fill_with_end_tokens(setup.data)
         if args.metrics and not setup.data.has_prompts:
             raise console.UserError(
                 "--metrics scores replies to prompts, and this data is plain text. Use generate.py."
             )
 
-        reading = "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
+        reading = (
+            "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
+        )
         run, masker = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
             masked_model.MaskedLoss(setup.load_model(), token_loss),
             forward_backward,
-            lambda plain: masked_model.Masker(**vars(plain), settings=settings),
+            lambda plain: masked_model.MaskedBatcher(**vars(plain), settings=settings),
             diffusion=f"masked by {setup.tokenizer.mask_token}; {reading}",
         )
         if args.dry_run:

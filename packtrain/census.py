@@ -16,8 +16,10 @@ from packtrain import cli, console
 class Args(cli.Arguments):
     """Census."""
 
-    model_types: list[str] = field(default_factory=list)  # those to try (default: all, which takes a few minutes)
-    output_file: str | None = None  # write the list here, as Markdown
+    # those to try (default: all, which takes a few minutes)
+    model_types: list[str] = field(default_factory=list)
+    # write the list here, as Markdown
+    output_file: str | None = None
 
 
 if __name__ == "__main__":
@@ -34,7 +36,10 @@ from packtrain.model.packed_layers import Packing
 _TITLE = "# The census"
 # What these types' default configs leave unset, and can't be built without.
 _UNSET: dict[str, dict[str, object]] = {
-    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 2048},
+    },
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_shared_experts": 2, "n_routed_experts": 128, "num_experts_per_tok": 6},
     "hunyuan_v1_dense": {"head_dim": 128},
@@ -54,13 +59,17 @@ def verdict(model_type: str) -> Packing | str:
     """For the type's default config, as a decoder and with any router loss. No weights of the real size are made."""
     try:
         with tiny_copy.quietly(), torch.device("meta"):
-            config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_UNSET.get(model_type, {})))
+            config = transformers.AutoConfig.for_model(
+                model_type, **copy.deepcopy(_UNSET.get(model_type, {}))
+            )
             fields = vars(config.get_text_config())
-            fields.update({name: True for name in ("is_decoder", "output_router_logits") if name in fields})
+            fields.update(
+                {name: True for name in ("is_decoder", "output_router_logits") if name in fields}
+            )
             model = transformers.AutoModelForCausalLM.from_config(config)
     except Exception as error:  # an unknown model can fail in any way
         return f"its default config builds no model ({tiny_copy.brief(error)})"
-    return patches.inexact_settings(model.config, 2048) or packing_check.try_twin(model)
+    return patches.inexact_settings(model.config, 2048) or packing_check.try_tiny_copy(model)
 
 
 def _describe(how: Packing | str) -> str:
@@ -79,8 +88,14 @@ def main(args: Args) -> None:
     path = Path(args.output_file) if args.output_file else None
     if path and not path.parent.is_dir():
         raise console.UserError(f"--output_file: there is no folder {path.parent}. Make it first.")
-    if path and path.exists() and not (path.is_file() and path.read_bytes().startswith(_TITLE.encode())):
-        raise console.UserError(f"--output_file {path} exists, and is not a census. Choose another name.")
+    if (
+        path
+        and path.exists()
+        and not (path.is_file() and path.read_bytes().startswith(_TITLE.encode()))
+    ):
+        raise console.UserError(
+            f"--output_file {path} exists, and is not a census. Choose another name."
+        )
 
     found = {}
     for name in args.model_types or model_types():
@@ -90,12 +105,25 @@ def main(args: Args) -> None:
     count = f"{len(packed)} of {len(found)} model types are packed, on transformers {transformers.__version__}."
     console.say(count)
     if path:
-        parts = [_TITLE, f"{count} `python census.py` wrote this page; [models.md](models.md) says what it tests."]
+        parts = [
+            _TITLE,
+            f"{count} `python census.py` wrote this page; [models.md](models.md) says what it tests.",
+        ]
         for kind in sorted(set(packed.values())):
             names = [name for name, text in packed.items() if text == kind]
-            parts += [f"## {kind}: {len(names)}", textwrap.fill(", ".join(names), 120, break_on_hyphens=False)]
-        rows = [f"| {name} | {text.partition(': ')[2]} |" for name, text in found.items() if name not in packed]
-        parts += [f"## Not packed: {len(rows)}", "\n".join(["| type | why |", "| --- | --- |", *rows])]
+            parts += [
+                f"## {kind}: {len(names)}",
+                textwrap.fill(", ".join(names), 120, break_on_hyphens=False),
+            ]
+        rows = [
+            f"| {name} | {text.partition(': ')[2]} |"
+            for name, text in found.items()
+            if name not in packed
+        ]
+        parts += [
+            f"## Not packed: {len(rows)}",
+            "\n".join(["| type | why |", "| --- | --- |", *rows]),
+        ]
         path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 

@@ -24,7 +24,9 @@ class UserError(Exception):
 
 def harmless(text: str) -> str:
     """Spell out control codes, which a terminal would obey, and the bytes of a file name that are not UTF-8."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text
+    )
 
 
 def say(message: str) -> None:
@@ -69,14 +71,18 @@ def require(module: str, extra: str) -> types.ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f'This needs {module} ({error}). In a clone, run: pip install -e ".[{extra}]"') from error
+        raise UserError(
+            f'This needs {module} ({error}). In a clone, run: pip install -e ".[{extra}]"'
+        ) from error
 
 
 def listed(value: object) -> list[object]:
     """What Python gave for a list of values. Anything but a plain collection is one value."""
     if hasattr(value, "tolist"):  # numpy's arrays and scalars
         value = value.tolist()
-    if isinstance(value, Sequence | Set | Iterator | ValuesView) and not isinstance(value, str | bytes):
+    if isinstance(value, Sequence | Set | Iterator | ValuesView) and not isinstance(
+        value, str | bytes
+    ):
         return list(value)
     return [] if value is None else [value]
 

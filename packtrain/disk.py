@@ -16,7 +16,8 @@ import filelock
 
 from packtrain import console
 
-_DATA_FLAG = re.compile("data$|_files?$")  # these take globs, and read all of a folder; others read the model in it
+# These take globs, and read all of a folder; others read the model in it.
+_DATA_FLAG = re.compile("data$|_files?$")
 _WRITTEN_TO = ("output_dir", "output_file", "cache_dir", "archive_url")
 _MODEL_FILES = ("*config.json", "*.safetensors*", "token*", "*.jinja")
 
@@ -39,11 +40,13 @@ def writing(target: Path) -> Iterator[None]:
         if isinstance(error, console.UserError) or not (code or isinstance(error, OSError)):
             raise
         cause = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
-        raise WriteError(f"Can't write {target}: {cause}. Make room, or write elsewhere.") from error
+        raise WriteError(
+            f"Can't write {target}: {cause}. Make room, or write elsewhere."
+        ) from error
 
 
 @contextlib.contextmanager
-def aside(target: Path) -> Iterator[Path]:
+def temporary_path(target: Path) -> Iterator[Path]:
     """An unused path beside `target`, to make a file or folder at. Whatever publish() doesn't take is removed."""
     with writing(target):
         target = _place(target)
@@ -60,7 +63,9 @@ def aside(target: Path) -> Iterator[Path]:
 
 def check_utf8(folder: Path) -> None:
     if re.search("[\ud800-\udfff]", str(folder.resolve())):
-        raise console.UserError(f"safetensors writes only to paths in UTF-8. Rename --output_dir {folder.resolve()}")
+        raise console.UserError(
+            f"safetensors writes only to paths in UTF-8. Rename --output_dir {folder.resolve()}"
+        )
 
 
 def _place(target: Path) -> Path:
@@ -79,11 +84,14 @@ def sweep(folder: Path, name: str = "") -> None:
 
 
 def _discard(scratch: Path) -> None:
-    shutil.rmtree(scratch / "draft", ignore_errors=True)  # first, so that a kill leaves the record for sweep()
+    # First, so that a kill leaves the record for sweep().
+    shutil.rmtree(scratch / "draft", ignore_errors=True)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def publish(draft: Path, target: Path, replaces: Collection[str] = (), last: Collection[str] = ()) -> None:
+def publish(
+    draft: Path, target: Path, replaces: Collection[str] = (), last: Collection[str] = ()
+) -> None:
     """Sync a draft, and give it the target's name.
 
     A folder that exists loses the files in `replaces` and keeps its others. The files in `last` go
@@ -98,7 +106,11 @@ def publish(draft: Path, target: Path, replaces: Collection[str] = (), last: Col
     names = sorted(files_in(draft), key=lambda name: name in last)
     check_free(target, names, replaces)
     # A file that is about to be replaced stays until then: it may be the folder's record.
-    delete(target, [name for name in last if name in replaces] + [name for name in replaces if name not in names])
+    delete(
+        target,
+        [name for name in last if name in replaces]
+        + [name for name in replaces if name not in names],
+    )
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(target / name)
@@ -106,7 +118,7 @@ def publish(draft: Path, target: Path, replaces: Collection[str] = (), last: Col
 
 
 def write(path: Path, content: str | bytes) -> None:
-    with aside(path) as draft:
+    with temporary_path(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
         publish(draft, path)
 
@@ -157,7 +169,9 @@ def fingerprint(path: Path) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+    )
 
 
 def delete(folder: Path, names: Iterable[str]) -> None:
@@ -187,7 +201,9 @@ def check_unread(paths: Iterable[Path], flags: dict[str, object]) -> None:
     doomed = {path.resolve() for path in paths if path.exists()}
     for flag, name, path in _inputs(flags) if doomed else ():
         if path.resolve() in doomed:
-            raise console.UserError(f"--{flag} {name} reads {path}, which would be overwritten. Write elsewhere.")
+            raise console.UserError(
+                f"--{flag} {name} reads {path}, which would be overwritten. Write elsewhere."
+            )
 
 
 def _inputs(flags: dict[str, object]) -> Iterator[tuple[str, str, Path]]:
@@ -216,5 +232,9 @@ def _model_files(folder: Path) -> list[Path]:
     """A model's own files, and its base's if it is an adapter. A run or completions may lie among them."""
     folders = [folder]
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        folders.append(Path(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]))
+        folders.append(
+            Path(
+                json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            )
+        )
     return [path for each in folders for pattern in _MODEL_FILES for path in each.glob(pattern)]

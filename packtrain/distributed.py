@@ -13,9 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import (
-    FSDPModule,
-)
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from packtrain import console
@@ -35,17 +33,18 @@ class World:
     pipeline: int = 1
     tensor: int = 1
     mesh: DeviceMesh | None = None  # (pipeline, replica, shard, tensor)
-    host_group: dist.ProcessGroup | None = None  # gloo: decisions don't wait for the GPU, and may wait long for a disk
+    # Gloo: decisions don't wait for the GPU, and may wait long for a disk.
+    host_group: dist.ProcessGroup | None = None
     context: int = 1  # neighbouring ranks that split each row's tokens. FSDP shards over them too
 
     @property
-    def data_size(self) -> int:
+    def dp_size(self) -> int:
         """How many processes get different rows."""
         return self.size // (self.pipeline * self.tensor * self.context)
 
     @property
-    def data_rank(self) -> int:
-        return self.rank // (self.tensor * self.context) % self.data_size
+    def dp_rank(self) -> int:
+        return self.rank // (self.tensor * self.context) % self.dp_size
 
     @property
     def stage(self) -> int:
@@ -70,7 +69,7 @@ class World:
             dist.all_reduce(total, group=self.host_group)
         return total
 
-    def on_first(self, work: Callable[[], _T]) -> _T:
+    def on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """Run on rank 0 alone. All ranks get the result, or the error."""
         result: Any = None
         if self.rank == 0:
@@ -91,13 +90,18 @@ def pick_device(float64: bool = False) -> torch.device:
     if accelerator is None:
         return torch.device("cpu")
     if accelerator.type == "mps" and (float64 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
-        console.notice(f"MPS has no {'float64' if float64 else 'collectives'}, so this runs on the CPU.")
+        console.notice(
+            f"MPS has no {'float64' if float64 else 'collectives'}, so this runs on the CPU."
+        )
         return torch.device("cpu")
     if index >= (count := torch.accelerator.device_count()):
-        raise console.UserError(f"This machine has {console.counted(count, 'GPU')}. Lower --nproc_per_node.")
+        raise console.UserError(
+            f"This machine has {console.counted(count, 'GPU')}. Lower --nproc_per_node."
+        )
     if accelerator.type != "mps":
         torch.accelerator.set_device_index(index)
-    if accelerator.type == "cuda":  # cuDNN's SDPA plans anew for each length, and here no two are alike
+    # cuDNN's SDPA plans anew for each length, and here no two are alike
+    if accelerator.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(accelerator.type, index)
 
@@ -119,12 +123,17 @@ def tune_process(device: torch.device, sharded: bool = False) -> None:
         return
     libc = ctypes.CDLL(None)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: a killed torchrun must leave no worker holding the run
+        # PR_SET_PDEATHSIG: a killed torchrun must leave no worker holding the run
+        libc.prctl(1, signal.SIGKILL)
     if device.type != "cpu" or not hasattr(libc, "mallopt"):
         return
-    if sharded:  # FSDP's buffers come and go between the activations; on the heap, their holes would undo the saving
+    # FSDP's buffers come and go between the activations; on the heap, their holes would undo the
+    # saving
+    if sharded:
         libc.mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
-    else:  # glibc hands big blocks back to the kernel, so every micro-batch would fault in its activations anew
+    # glibc hands big blocks back to the kernel, so every micro-batch would fault in its activations
+    # anew
+    else:
         libc.mallopt(-4, 0)  # M_MMAP_MAX
         libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD
 
@@ -139,7 +148,11 @@ def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
     if not isinstance(parameter, DTensor):
         return whole
     (part,) = parameter.__create_chunk_list__()
-    return whole[tuple(slice(start, start + size) for start, size in zip(part.offsets, part.sizes, strict=True))]
+    return whole[
+        tuple(
+            slice(start, start + size) for start, size in zip(part.offsets, part.sizes, strict=True)
+        )
+    ]
 
 
 def reshard(net: nn.Module) -> None:

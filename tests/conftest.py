@@ -10,10 +10,13 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or from vector code, which takes long to compile
+# Or from vector code, which takes long to compile.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
-gc.set_threshold(100_000)  # torch and transformers are a million objects, and searching them for cycles is slow
-re._MAXCACHE = 100_000  # loading a model compiles more patterns than the usual 512, and so would compile them again
+# torch and transformers are a million objects, and searching them for cycles is slow
+gc.set_threshold(100_000)
+# Loading a model compiles more patterns than the usual 512, and so would compile them again.
+re._MAXCACHE = 100_000
 
 
 def pytest_collection_modifyitems(items):
@@ -38,7 +41,9 @@ def pytest_runtest_protocol(item):
         quantization.bitsandbytes()  # before stock peft imports it, and it turns to the Hub
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
-            patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+            patch.setattr(
+                torch.accelerator, "current_accelerator", lambda check_available=False: None
+            )
         if not item.get_closest_marker("plot"):  # drawing loss.png would be most of a tiny run
             patch.setattr("packtrain.training.reporting._plot", lambda records, path: None)
         return (yield)
@@ -57,9 +62,23 @@ def chats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chats")
     with (folder / "chats.jsonl").open("w") as file:
         for i in range(30):
-            turns = [("system", "Be brief."), ("user", f"{i} + {i}?"), ("assistant", f"{2 * i}" + " yes" * (i % 7))]
-            print(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file)
-    return ["--data", str(folder / "chats.jsonl"), "--max_seq_length", "160", "--cache_dir", str(folder / "cache")]
+            turns = [
+                ("system", "Be brief."),
+                ("user", f"{i} + {i}?"),
+                ("assistant", f"{2 * i}" + " yes" * (i % 7)),
+            ]
+            print(
+                json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}),
+                file=file,
+            )
+    return [
+        "--data",
+        str(folder / "chats.jsonl"),
+        "--max_seq_length",
+        "160",
+        "--cache_dir",
+        str(folder / "cache"),
+    ]
 
 
 @pytest.fixture(scope="session")

@@ -46,16 +46,35 @@ GOALS = {
     "DPO": 2,
 }
 SMALL = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 32000}
-SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 8192}
+SMALL |= {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 8192,
+}
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 99}
-TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256}
+TINY |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+}
 MODELS = {
     "llama": {},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "gemma2": {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0, "sliding_window": 64},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "default"},
+    },
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
 }
 QLORA, REPLY = ["--use_lora", "--load_in_4bit"], ["--max_target_length", 16]
 SAMPLES = ["--max_completion_length", 24]  # the sampler replays a graph only after 16 tokens
@@ -70,10 +89,20 @@ PATHS = {
     "a hybrid": ("train", "qwen3_5_text", "chats", []),
     "token rows": ("train", "llama", "chats", ["--use_lora", "--added_tokens", "<extra>"]),
     "float32": ("train", "llama", "chats", ["--precision", "fp32"]),
-    "fp16 on the kernel of a T4": ("train", "llama", "chats", ["--precision", "fp16", "--attention", "efficient"]),
+    "fp16 on the kernel of a T4": (
+        "train",
+        "llama",
+        "chats",
+        ["--precision", "fp16", "--attention", "efficient"],
+    ),
     "8-bit moments": ("train", "llama", "chats", ["--optim", "adamw_8bit"]),
     "distillation": ("train_distill", "gemma2", "chats", ["--beta", 0.5, "--sft_weight", 0.1]),
-    "distillation on its own samples": ("train_distill", "llama", "prompts", ["--on_policy", *SAMPLES]),
+    "distillation on its own samples": (
+        "train_distill",
+        "llama",
+        "prompts",
+        ["--on_policy", *SAMPLES],
+    ),
     "GRPO": ("train_grpo", "llama", "prompts", [*SAMPLES, "--beta", 0.1, "--num_iterations", 2]),
     "GRPO in 4 bits": ("train_grpo", "llama", "prompts", [*SAMPLES, *QLORA]),
     "a teacher in 4 bits": ("train_distill", "llama", "chats", ["--teacher_in_4bit"]),
@@ -85,7 +114,12 @@ PATHS = {
 # name -> (the script, the data, flags for both runs, flags for the two ranks). Each is compared with one process.
 LAYOUTS = {
     "sharded": ("train", "chats", [], []),
-    "sharded, compiled and checkpointed": ("train", "chats", [], ["--compile", "--gradient_checkpointing"]),
+    "sharded, compiled and checkpointed": (
+        "train",
+        "chats",
+        [],
+        ["--compile", "--gradient_checkpointing"],
+    ),
     "sharded, 4 bits": ("train", "chats", QLORA, []),
     "sharded, Muon": ("train", "chats", ["--optim", "muon"], []),
     "sharded, with a teacher": ("train_distill", "chats", ["--beta", 1], []),
@@ -98,7 +132,9 @@ LAYOUTS = {
     "context parallel, DPO": ("train_dpo", "pairs", [], ["--context_parallel", 2]),
 }
 LONG = "--load_in_4bit --tiled_mlp --activation_offloading"
-FALLBACK = re.compile(r"note: .*(slow|not using the|one example at a time|each process holds all).*")
+FALLBACK = re.compile(
+    r"note: .*(slow|not using the|one example at a time|each process holds all).*"
+)
 
 
 def on_gpu():
@@ -109,7 +145,17 @@ def on_gpu():
 
 
 def marked_tests(folder):
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--basetemp", folder / "pytest"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "--tb=short",
+        "--basetemp",
+        folder / "pytest",
+    ]
     command += ["--numprocesses", "4"] if on_gpu() else ["tests/test_devices.py"]
     done = subprocess.run(command, cwd=jobs.ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)
@@ -126,17 +172,37 @@ def make_small(folder, family, data):
         harness.save_random_model(sizes, folder / name, device)
     numbers = torch.randint(10, 90, (24, 3, length), generator=torch.Generator().manual_seed(0))
     numbers[:, 0, : length * 2 // 3] = numbers[0, 0, : length * 2 // 3]
-    names = {"chats": ["prompt", "completion"], "pairs": ["prompt", "chosen", "rejected"], "prompts": ["prompt"]}[data]
+    names = {
+        "chats": ["prompt", "completion"],
+        "pairs": ["prompt", "chosen", "rejected"],
+        "prompts": ["prompt"],
+    }[data]
     with (folder / "data.jsonl").open("w") as file:
         for i, record in enumerate(numbers):
             texts = ["".join(f" {n}" for n in text[: length - i % 3]) for text in record]
             print(json.dumps(dict(zip(names, texts, strict=False))), file=file)
-    (folder / "odd.py").write_text("def odd(completion_ids, **_):\n    return [sum(ids) % 2 for ids in completion_ids]")
+    (folder / "odd.py").write_text(
+        "def odd(completion_ids, **_):\n    return [sum(ids) % 2 for ids in completion_ids]"
+    )
 
 
 def run_small(folder, script, *more):
-    flags = ["--model", folder / "model", "--data", folder / "data.jsonl", "--cache_dir", folder / "cache"]
-    flags += ["--template", "none", "--max_seq_length", 1024 if on_gpu() else 64, "--global_batch_size", 4]
+    flags = [
+        "--model",
+        folder / "model",
+        "--data",
+        folder / "data.jsonl",
+        "--cache_dir",
+        folder / "cache",
+    ]
+    flags += [
+        "--template",
+        "none",
+        "--max_seq_length",
+        1024 if on_gpu() else 64,
+        "--global_batch_size",
+        4,
+    ]
     flags += ["--teacher", folder / "teacher"] if script == "train_distill" else []
     flags += ["--reward_funcs", f"{folder / 'odd.py'}:odd"] if script == "train_grpo" else []
     jobs.run(*flags, "--max_steps", 3, "--learning_rate", 1e-4, *more, script=script)
@@ -145,11 +211,17 @@ def run_small(folder, script, *more):
 def agreement(folder, data):
     """How far the run `fast` is from the run `plain`. Rounding to bf16 moves a loss by about a thousandth."""
     fast, plain = (jobs.records(folder / name) for name in ("fast", "plain"))
-    steps = [(a, b) for a, b in zip(fast, plain, strict=True) if not (a.get("skipped") or b.get("skipped"))]
+    steps = [
+        (a, b)
+        for a, b in zip(fast, plain, strict=True)
+        if not (a.get("skipped") or b.get("skipped"))
+    ]
     assert steps and all(a["grad_norm"] > 0 for a, _ in steps), "no step had a gradient"
     if data == "prompts":  # one draw that rounding changes gives other text from there on
         mismatch = max(line.get("sampler_mismatch", 0) for line in fast)
-        assert mismatch < 0.05, f"the sampler's log-probabilities are {mismatch:.2g} from training's"
+        assert mismatch < 0.05, (
+            f"the sampler's log-probabilities are {mismatch:.2g} from training's"
+        )
         return f"{len(steps)} steps on its own samples"
     errors = {key: max(abs(a[key] / b[key] - 1) for a, b in steps) for key in ("loss", "grad_norm")}
     result = f"loss within {errors['loss']:.1e}, gradient norm within {errors['grad_norm']:.1e}"
@@ -160,7 +232,17 @@ def agreement(folder, data):
 def path(folder, script, family, data, flags):
     make_small(folder, family, data)
     fast = ["--compile"] if on_gpu() else ["--attention", "auto"]
-    run_small(folder, script, *flags, "--compile", "false", "--attention", "sdpa", "--output_dir", folder / "plain")
+    run_small(
+        folder,
+        script,
+        *flags,
+        "--compile",
+        "false",
+        "--attention",
+        "sdpa",
+        "--output_dir",
+        folder / "plain",
+    )
     run_small(folder, script, *flags, *fast, "--output_dir", folder / "fast")
     return agreement(folder, data)
 
@@ -170,7 +252,13 @@ def layout(folder, script, data, both, flags, rank, port):
     if rank == 0:  # the other waits for it to join
         make_small(folder, "llama", data)
         run_small(folder, script, *both, "--output_dir", folder / "plain")
-    env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    env = {
+        "RANK": rank,
+        "WORLD_SIZE": 2,
+        "LOCAL_RANK": rank,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
     if torch.cuda.device_count() == 1:
         env |= {"LOCAL_RANK": 0, "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
         env |= dict.fromkeys(["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"], 1)
@@ -187,7 +275,9 @@ def model_of(folder, shape, layers):
     home = folder.parent / "-".join(map(str, sizes.values()))
     with filelock.FileLock(f"{home}.lock"):
         if not home.exists():
-            Path(harness.save_random_model(sizes, folder / "model", harness.world_of("auto").device)).rename(home)
+            Path(
+                harness.save_random_model(sizes, folder / "model", harness.world_of("auto").device)
+            ).rename(home)
     if on_gpu():
         torch.cuda.reset_peak_memory_stats()
     return str(home)
@@ -197,23 +287,38 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
     """Tokens a second, peak GB and the seconds to the first step."""
     if cap and on_gpu() and costs.free_memory(torch.device("cuda")) < cap * 1e9:
         return f"skipped: this GPU has less than {cap} GB free"
-    model, world = model_of(folder, "llama-1b" if name == "DPO" else name, layers), harness.world_of("auto")
+    model, world = (
+        model_of(folder, "llama-1b" if name == "DPO" else name, layers),
+        harness.world_of("auto"),
+    )
     if name == "DPO":
         pairs, prompt, reply = (64, 256, 192) if on_gpu() else (2, 9, 9)
-        args = bench_dpo.Args(model=model, steps=2, pairs=pairs, prompt_length=prompt, reply_length=reply)
+        args = bench_dpo.Args(
+            model=model, steps=2, pairs=pairs, prompt_length=prompt, reply_length=reply
+        )
         pairs = bench_dpo._pairs(args, tokenization.load_tokenizer(bench_train.Args(model=model)))
-        steps, reference = bench_dpo._turn("ours" if contestant == "ours" else "trl_batched", args, pairs)
-        tokens = sum(len(f"{pair['prompt'] * 2}{pair['chosen']}{pair['rejected']}".split()) for pair in pairs)
+        steps, reference = bench_dpo._turn(
+            "ours" if contestant == "ours" else "trl_batched", args, pairs
+        )
+        tokens = sum(
+            len(f"{pair['prompt'] * 2}{pair['chosen']}{pair['rejected']}".split()) for pair in pairs
+        )
         speed = tokens / (steps.median + reference)
     else:
         small = {"tokens": row or 8192, "max_seq_length": row} if cap or layers else {}
         small = small if on_gpu() else {"tokens": 300, "max_seq_length": 128}
         args = bench_train.Args(
-            model=model, steps=2, train_flags=flags, memory_cap_gb=cap if on_gpu() else None, **small
+            model=model,
+            steps=2,
+            train_flags=flags,
+            memory_cap_gb=cap if on_gpu() else None,
+            **small,
         )
         args.cache_dir = str(folder / "cache")
         shape = harness.SHAPES[name]
-        job = bench_train._job(args, dataclasses.replace(shape, work="text") if row else shape, world, folder)
+        job = bench_train._job(
+            args, dataclasses.replace(shape, work="text") if row else shape, world, folder
+        )
         steps = bench_train._turn(contestant, job)
         speed = sum(len(example["input_ids"]) for example in job.examples) / steps.median
     return f"{speed:,.0f} tokens/s, {costs.peak_memory_gb(world.device):.1f} GB, step 1 after {steps.start_up:.0f} s"
@@ -221,8 +326,24 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
 
 def sampled(folder, prompts, samples):
     prompt, reply = (200, 256) if on_gpu() else (9, 3)
-    flags = ["--prompts", prompts, "--samples", samples, "--prompt_tokens", prompt, "--max_new_tokens", reply]
-    flags += ["--model", model_of(folder, "llama-1b", None), "--peers", "generate", "--batch_sizes", 256]
+    flags = [
+        "--prompts",
+        prompts,
+        "--samples",
+        samples,
+        "--prompt_tokens",
+        prompt,
+        "--max_new_tokens",
+        reply,
+    ]
+    flags += [
+        "--model",
+        model_of(folder, "llama-1b", None),
+        "--peers",
+        "generate",
+        "--batch_sizes",
+        256,
+    ]
     with contextlib.redirect_stdout(io.StringIO()) as out:
         jobs.run(*flags, script="bench_generate")
     return out.getvalue().splitlines()[-1]
@@ -230,10 +351,14 @@ def sampled(folder, prompts, samples):
 
 def reinforced(folder):
     prompts, reply, size = (8, 128, 16) if on_gpu() else (1, 3, 8)
-    args = bench_generate.GrpoArgs(shape="llama-1b", prompts=prompts, max_completion_length=reply, batch_size=size)
+    args = bench_generate.GrpoArgs(
+        shape="llama-1b", prompts=prompts, max_completion_length=reply, batch_size=size
+    )
     with mock.patch.dict(harness.SHAPES["llama-1b"].config, {} if on_gpu() else TINY):
         bench_generate._grpo_files(args, folder)
-    ours, theirs = (bench_generate._grpo_turn(name, args, folder).median for name in ("ours", "generate"))
+    ours, theirs = (
+        bench_generate._grpo_turn(name, args, folder).median for name in ("ours", "generate")
+    )
     return f"{ours:.1f} s a step; {theirs / ours:.2f}× TRL"
 
 
@@ -278,7 +403,12 @@ def run_row(row, folder, context, turn, deadline):
         ours, theirs = context.Pipe()
         args = (*row.args, rank, port) if row.ranks > 1 else row.args
         children.append(
-            (ours, context.Process(target=_in_child, args=(theirs, folder / "log", row.function, folder, *args)))
+            (
+                ours,
+                context.Process(
+                    target=_in_child, args=(theirs, folder / "log", row.function, folder, *args)
+                ),
+            )
         )
         children[-1][1].start()
         theirs.close()
@@ -296,7 +426,9 @@ def run_row(row, folder, context, turn, deadline):
             for connection, _ in children:
                 connection.send("go")
             # A rank that fails leaves the other waiting, so the first answer counts.
-            waiting = multiprocessing.connection.wait([ours for ours, _ in children], deadline - time.monotonic())
+            waiting = multiprocessing.connection.wait(
+                [ours for ours, _ in children], deadline - time.monotonic()
+            )
             row.status, row.result = answer(waiting[0] if waiting else children[0][0])
         except TimeoutError:
             pass
@@ -322,14 +454,21 @@ def run_rows(rows, at_once, folder, context, deadline):
 def plan():
     """The rows that run together, and then those that are timed."""
     first = [Row("tests marked gpu", marked_tests)]
-    first += [Row(f"{name}, weights", weights_only, (name,)) for name in ("llama-8b-lora", "llama-1b", "qwen3-0.6b")]
+    first += [
+        Row(f"{name}, weights", weights_only, (name,))
+        for name in ("llama-8b-lora", "llama-1b", "qwen3-0.6b")
+    ]
     first += [
         Row(f"{name}, two layers, cold", timed, (name, "ours", 2, None, "--optim sgd"))
         for name in GOALS
         if "text" not in name
     ]
     first += [
-        Row("llama-8b-lora in 4 bits, two layers, cold", timed, ("llama-8b-lora", "ours", 2, 12, "--load_in_4bit"))
+        Row(
+            "llama-8b-lora in 4 bits, two layers, cold",
+            timed,
+            ("llama-8b-lora", "ours", 2, 12, "--load_in_4bit"),
+        )
     ]
     first += [Row(name, path, row) for name, row in PATHS.items()]
     first += [Row(f"two ranks, {name}", layout, row, ranks=2) for name, row in LAYOUTS.items()]
@@ -337,9 +476,15 @@ def plan():
         Row("8B with LoRA in 24 GB", timed, ("llama-8b-lora", "ours", None, 24)),
         Row("8B with QLoRA in 12 GB", timed, ("llama-8b-lora", "ours", None, 12, "--load_in_4bit")),
         # With its inputs offloaded, a row's memory does not depend on the depth. The other 30 layers would take 4 GB.
-        Row("80,000 tokens on two layers of 8B, in 20 GB", timed, ("llama-8b-lora", "ours", 2, 20, LONG, 80_000)),
+        Row(
+            "80,000 tokens on two layers of 8B, in 20 GB",
+            timed,
+            ("llama-8b-lora", "ours", 2, 20, LONG, 80_000),
+        ),
     ]
-    alone = [Row(f"{name}, {who}", timed, (name, who)) for name in GOALS for who in ("ours", "trl_tuned")]
+    alone = [
+        Row(f"{name}, {who}", timed, (name, who)) for name in GOALS for who in ("ours", "trl_tuned")
+    ]
     alone += [Row("sampling 32 × 8 replies, for a goal of 5×", sampled, (32, 8))]
     alone += [Row("sampling one reply, for a goal of 4×", sampled, (1, 1))]
     return first, capped, [*alone, Row("a step of GRPO, for a goal of 5×", reinforced)]
@@ -347,7 +492,9 @@ def plan():
 
 def with_leads(rows):
     speeds = {
-        row.name: float(found[1].replace(",", "")) for row in rows if (found := re.match(r"(\S+) tokens/s", row.result))
+        row.name: float(found[1].replace(",", ""))
+        for row in rows
+        if (found := re.match(r"(\S+) tokens/s", row.result))
     }
     for row in rows:
         name = row.name.removesuffix(", ours")
@@ -357,27 +504,44 @@ def with_leads(rows):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", default=[""], help="run the rows whose names have one of these words")
-    parser.add_argument("--seconds", type=float, default=510, help="rows that have not ended by then are stopped")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="run the rows whose names have one of these words"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=510, help="rows that have not ended by then are stopped"
+    )
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with tiny shapes")
     options, started = parser.parse_args(argv), time.monotonic()
     if not (options.rehearse or on_gpu()):
         sys.exit("error: torch sees no CUDA device. --rehearse runs the same rows on the CPU.")
-    cores, env = os.cpu_count(), {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
-    context = multiprocessing.get_context("forkserver" if options.rehearse else "spawn")  # CUDA can't be forked
+    cores, env = (
+        os.cpu_count(),
+        {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"},
+    )
+    # CUDA can't be forked
+    context = multiprocessing.get_context("forkserver" if options.rehearse else "spawn")
     if options.rehearse:
         context.set_forkserver_preload(["preloaded"])
-        env |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "support", jobs.ROOT]))}
+        env |= {
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "support", jobs.ROOT])),
+        }
     gigabytes = 80 if options.rehearse else torch.cuda.get_device_properties(0).total_memory / 1e9
     at_once = max(1, min(cores, int(gigabytes // 5))), 2 if gigabytes > 40 else 1, 1
-    phases = [[row for row in rows if any(word in row.name for word in options.only)] for rows in plan()]
+    phases = [
+        [row for row in rows if any(word in row.name for word in options.only)] for rows in plan()
+    ]
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, env):
         # A row that hangs must leave time for the later phases.
         for rows, count, share in zip(phases, at_once, (0.5, 0.62, 1), strict=True):
             run_rows(rows, count, Path(folder), context, started + share * options.seconds)
     rows = with_leads([row for rows in phases for row in rows])
-    harness.table(["path", "status", "result"], [(row.name, row.status, row.result) for row in rows])
+    harness.table(
+        ["path", "status", "result"], [(row.name, row.status, row.result) for row in rows]
+    )
     machine = harness.machine(harness.world_of("auto"))
     print(f"\n{machine}, torch {torch.__version__}, {time.monotonic() - started:.0f} s")
     return rows

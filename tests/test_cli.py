@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Literal
 
 import jobs
-import launcher
 import numpy as np
 import pytest
 
+from packtrain import __main__ as launcher
 from packtrain import cli, console
 from packtrain.data import cache
 from packtrain.flags.data import DataArguments
 
-SCRIPTS = [name for name in launcher._scripts() if name != "bench"]
+SCRIPTS = [name for name in launcher._commands() if name != "bench"]
 
 
 @dataclass
@@ -34,7 +34,16 @@ class Args(cli.Arguments):
 
 
 def test_spellings():
-    words = ["--model-name-or-path=a-b", "--data_path", "x", "y", "--learning-rate", "1e-4", "--packed", "false"]
+    words = [
+        "--model-name-or-path=a-b",
+        "--data_path",
+        "x",
+        "y",
+        "--learning-rate",
+        "1e-4",
+        "--packed",
+        "false",
+    ]
     assert cli.parse(Args, words) == Args("a-b", ["x", "y"], 1e-4, packed=False)
 
 
@@ -47,7 +56,9 @@ def test_spellings():
 )
 def test_flags_override_a_config_whose_text_stays_text(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert cli.parse(Args, ["--max_steps", "7", "--config", tmp_path / name]) == Args("no", ["010"], 1e-4, 7)
+    assert cli.parse(Args, ["--max_steps", "7", "--config", tmp_path / name]) == Args(
+        "no", ["010"], 1e-4, 7
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +100,10 @@ def test_escape_codes_and_bytes_that_are_not_utf8_are_spelled_out(capsys):
     shown = r"\x1b[2J\x9b\x07\rcaf\udce9" + "\n\t⟦é⟧"
     console.say(text)
     console.notice(text)
-    assert capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n") and str(console.UserError(text)) == shown
+    assert (
+        capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n")
+        and str(console.UserError(text)) == shown
+    )
 
 
 def test_help_shows_comments_choices_and_defaults(capsys):
@@ -108,8 +122,14 @@ def test_help_shows_a_redeclared_flag_once_and_first_and_a_switch_with_three_sta
     with pytest.raises(SystemExit):
         cli.parse(Fork, ["--help"])
     shown = " ".join(capsys.readouterr().out.split())
-    assert "Flags: --compile [true|false] --model TEXT" in shown and shown.count("what to load") == 1
-    assert [cli.parse(Fork, words).compile for words in ([], ["--compile"], ["--compile=no"])] == [None, True, False]
+    assert (
+        "Flags: --compile [true|false] --model TEXT" in shown and shown.count("what to load") == 1
+    )
+    assert [cli.parse(Fork, words).compile for words in ([], ["--compile"], ["--compile=no"])] == [
+        None,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +193,10 @@ def test_a_forks_fields_are_checked_where_the_command_line_knows_their_type():
 def test_data_takes_a_path_and_a_token_may_be_a_switch_as_on_the_hub():
     args = DataArguments(data=Path("a"), validation_file="b", token=True)
     assert (args.data, args.validation_file, args.token) == (["a"], ["b"], True)
-    with pytest.raises(console.UserError, match=r"test_file takes names of files or a datasets\.Dataset, not a dict"):
+    with pytest.raises(
+        console.UserError,
+        match=r"test_file takes names of files or a datasets\.Dataset, not a dict",
+    ):
         DataArguments(test_file=[{"text": "a"}])
 
 
@@ -183,7 +206,11 @@ def test_help_opens_with_the_scripts_own_flags(script, capsys):
     with pytest.raises(SystemExit):
         cli.parse(cls, ["--help"])
     shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
-    own = [name for name in inspect.get_annotations(cls) if name != "_" and cls.__dataclass_fields__[name].init]
+    own = [
+        name
+        for name in inspect.get_annotations(cls)
+        if name != "_" and cls.__dataclass_fields__[name].init
+    ]
     assert shown[: len(own)] == own and len(set(shown)) == len(shown)
     assert any(name.startswith("model") for name in shown[:3])
 
@@ -200,10 +227,14 @@ def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
 
     cls = jobs.script_module(script).Args
     pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
-    pairs = [(base, name) for base, name in pairs if name in getattr(base, "__dataclass_fields__", ())]
+    pairs = [
+        (base, name) for base, name in pairs if name in getattr(base, "__dataclass_fields__", ())
+    ]
     differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}
     assert differing == MEANT_TO_DIFFER.get(script, set())
     if issubclass(cls, DataArguments):
         plain = dataclasses.make_dataclass("Plain", [], bases=cls.__bases__)
         inherited = {name for _, name in pairs}
-        assert set(cache._keyed_flags(cls.__new__(cls))) & inherited == set(cache._keyed_flags(plain.__new__(plain)))
+        assert set(cache._keyed_flags(cls.__new__(cls))) & inherited == set(
+            cache._keyed_flags(plain.__new__(plain))
+        )

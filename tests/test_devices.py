@@ -15,10 +15,15 @@ from packtrain.parallel import process_groups
 
 
 def test_mps_is_passed_over_for_work_that_it_cannot_do(monkeypatch, capsys):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps"))
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps")
+    )
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     assert distributed.pick_device().type == "mps"
-    assert distributed.pick_device(float64=True).type == "cpu" and "no float64" in capsys.readouterr().err
+    assert (
+        distributed.pick_device(float64=True).type == "cpu"
+        and "no float64" in capsys.readouterr().err
+    )
     offloading = RunArguments(model="unused", dry_run=True, cpu_offload=True)
     with pytest.raises(console.UserError, match="--cpu_offload"), process_groups.launch(offloading):
         pass
@@ -38,7 +43,9 @@ def test_mps_is_passed_over_for_work_that_it_cannot_do(monkeypatch, capsys):
         ("--precision bf16 --cpu_offload --compile", 5e-2),
     ],
 )
-def test_a_stopped_and_resumed_gpu_run_follows_the_cpu_run(model_dir, chats, tmp_path, capsys, change, tolerance):
+def test_a_stopped_and_resumed_gpu_run_follows_the_cpu_run(
+    model_dir, chats, tmp_path, capsys, change, tolerance
+):
     flags = ["--model", model_dir, *chats, "--split", "9,1", "--max_steps", 4, "--save_steps", 2]
     with mock.patch.object(distributed, "pick_device", return_value=torch.device("cpu")):
         jobs.run(*flags, "--output_dir", tmp_path / "cpu")
@@ -53,9 +60,15 @@ def test_a_stopped_and_resumed_gpu_run_follows_the_cpu_run(model_dir, chats, tmp
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "changes", "kernel"),
-    [("gemma2", {"head_dim": 64}, "flex"), ("gpt2", {"attn_pdrop": 0.01}, "varlen"), ("mixtral", {}, "varlen")],
+    [
+        ("gemma2", {"head_dim": 64}, "flex"),
+        ("gpt2", {"attn_pdrop": 0.01}, "varlen"),
+        ("mixtral", {}, "varlen"),
+    ],
 )
-def test_softcaps_dropout_and_experts_compile_with_a_fused_kernel(chats, tmp_path, capsys, family, changes, kernel):
+def test_softcaps_dropout_and_experts_compile_with_a_fused_kernel(
+    chats, tmp_path, capsys, family, changes, kernel
+):
     flags = ["--model", tiny.save(tmp_path / "model", family, **changes), *chats, "--max_steps", 3]
     jobs.run(*flags, "--precision", "fp32", "--output_dir", tmp_path / "plain")
     jobs.run(*flags, "--compile", "--attention", kernel, "--output_dir", tmp_path / "fast")
@@ -66,7 +79,9 @@ def test_softcaps_dropout_and_experts_compile_with_a_fused_kernel(chats, tmp_pat
 
 @pytest.mark.gpu
 def test_a_run_fits_a_capped_card(chats, tmp_path, capsys):
-    model = tiny.save(tmp_path / "model", hidden_size=256, intermediate_size=65536, num_hidden_layers=1)
+    model = tiny.save(
+        tmp_path / "model", hidden_size=256, intermediate_size=65536, num_hidden_layers=1
+    )
     flags = ["--model", model, *chats, "--use_lora", "--global_batch_size", 13, "--max_steps", 2]
     jobs.run(*flags, "--output_dir", tmp_path / "roomy")
     torch.cuda.empty_cache()
@@ -83,11 +98,36 @@ def test_a_run_fits_a_capped_card(chats, tmp_path, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_diffusion_learns_and_samples_on_a_gpu(chats, tmp_path, family):
-    flags = ["--model", tiny.save(tmp_path / "model", family), *chats, "--max_target_length", 32, "--max_steps", 30]
-    flags += ["--self_condition", "logits_mean", "--compile", "--learning_rate", 3e-3, "--output_dir", tmp_path / "run"]
+    flags = [
+        "--model",
+        tiny.save(tmp_path / "model", family),
+        *chats,
+        "--max_target_length",
+        32,
+        "--max_steps",
+        30,
+    ]
+    flags += [
+        "--self_condition",
+        "logits_mean",
+        "--compile",
+        "--learning_rate",
+        3e-3,
+        "--output_dir",
+        tmp_path / "run",
+    ]
     jobs.run(*flags, script="train_diffusion")
     first, *_, last = jobs.records(tmp_path / "run")
     assert last["loss"] < 0.8 * first["loss"]
-    jobs.run("--model", tmp_path / "run", "--prompt", "1 + 1?", "--output_file", tmp_path / "out", script="generate")
+    jobs.run(
+        "--model",
+        tmp_path / "run",
+        "--prompt",
+        "1 + 1?",
+        "--output_file",
+        tmp_path / "out",
+        script="generate",
+    )
     completion = json.loads((tmp_path / "out").read_text())["completion"]
-    assert sum(letter in "0123456789 yes" for letter in completion) > 0.8 * len(completion) > 0  # the replies' letters
+    # The replies' letters.
+    assert sum(letter in "0123456789 yes" for letter in completion) > 0.8 * len(completion) > 0

@@ -30,7 +30,10 @@ def test_mixing_devices_raises():
     with h100():
         on_gpu = torch.ones(3, device=GPU)
         assert (on_gpu * torch.tensor(2.0)).device == GPU and on_gpu.cpu().device.type == "cpu"
-        for mixed in (lambda: on_gpu + torch.ones(3), lambda: torch.cat([torch.ones(3), on_gpu.exp()])):
+        for mixed in (
+            lambda: on_gpu + torch.ones(3),
+            lambda: torch.cat([torch.ones(3), on_gpu.exp()]),
+        ):
             with pytest.raises(RuntimeError, match="same device"):
                 mixed()
 
@@ -69,7 +72,12 @@ def test_a_graph_keeps_the_numbers_that_it_saw():
 TOKEN_ROWS = ["--use_lora", "--added_tokens", "<extra>"]
 RUNS = gpu_report.PATHS | {
     "plain": ("train", "llama", "chats", []),
-    "accumulation": ("train", "llama", "chats", ["--micro_batch_size", 1, "--gradient_checkpointing"]),
+    "accumulation": (
+        "train",
+        "llama",
+        "chats",
+        ["--micro_batch_size", 1, "--gradient_checkpointing"],
+    ),
     "LoRA": ("train", "llama", "chats", ["--use_lora"]),
     "Muon": ("train", "llama", "chats", ["--optim", "muon"]),
     "GRPO with token rows": ("train_grpo", "llama", "prompts", [*gpu_report.SAMPLES, *TOKEN_ROWS]),
@@ -85,7 +93,11 @@ def during_step(gpu, number):
         if starting == number:
             gpu.waits, gpu.operators, gpu.bytes_moved, gpu.records = [], [], 0, True
         elif starting == number + 1:
-            seen.waits, seen.operators, seen.bytes_moved = list(gpu.waits), gpu.operators, gpu.bytes_moved
+            seen.waits, seen.operators, seen.bytes_moved = (
+                list(gpu.waits),
+                gpu.operators,
+                gpu.bytes_moved,
+            )
             gpu.records = False
         return timing(run, starting)
 
@@ -97,7 +109,9 @@ def second_step(folder, script, family, data, flags, capability=(9, 0)):
     """Of a run of three, which logs only the last."""
     gpu_report.make_small(folder, family, data)
     with h100(capability) as gpu, during_step(gpu, 2) as seen:
-        gpu_report.run_small(folder, script, *flags, "--logging_steps", 3, "--output_dir", folder / "fast")
+        gpu_report.run_small(
+            folder, script, *flags, "--logging_steps", 3, "--output_dir", folder / "fast"
+        )
     return seen
 
 
@@ -106,11 +120,14 @@ def second_step(folder, script, family, data, flags, capability=(9, 0)):
 def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
     script, family, data, flags = RUNS[name]
     step = second_step(tmp_path, script, family, data, flags)
-    waits = [wait for wait in step.waits if "sampling.sample" not in wait.stack]  # it has to read its replies
+    # It has to read its replies.
+    waits = [wait for wait in step.waits if "sampling.sample" not in wait.stack]
     if "adamw_8bit" in flags:  # bitsandbytes waits after each weight, when nothing else is queued
         waits = [wait for wait in waits if wait.stack[0] != "optimization.step"]
     updates = 2 if "--num_iterations" in flags else 1
-    assert len(waits) == updates and all("optimization.clip_gradients" in wait.stack for wait in waits), waits
+    assert len(waits) == updates and all(
+        "optimization.clip_gradients" in wait.stack for wait in waits
+    ), waits
     assert "graph" not in capsys.readouterr().err
     (last,) = jobs.records(tmp_path / "fast")
     assert math.isfinite(last["loss"]) and last.get("sampler_mismatch", 0) < 0.05
@@ -119,11 +136,29 @@ def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "capability", "tolerance"),
-    [(["--precision", "fp32"], (9, 0), 1e-5), ([], (9, 0), 2e-2), ([], T4, 2e-2), (TOKEN_ROWS, (9, 0), 2e-2)],
+    [
+        (["--precision", "fp32"], (9, 0), 1e-5),
+        ([], (9, 0), 2e-2),
+        ([], T4, 2e-2),
+        (TOKEN_ROWS, (9, 0), 2e-2),
+    ],
     ids=["float32", "bf16", "fp16 on a T4", "token rows"],
 )
-def test_a_run_follows_stock_code_on_the_cpu(model_dir, chats, tmp_path, flags, capability, tolerance):
-    common = ["--model", model_dir, *chats, "--max_steps", 3, "--learning_rate", 3e-3, "--global_batch_size", 3, *flags]
+def test_a_run_follows_stock_code_on_the_cpu(
+    model_dir, chats, tmp_path, flags, capability, tolerance
+):
+    common = [
+        "--model",
+        model_dir,
+        *chats,
+        "--max_steps",
+        3,
+        "--learning_rate",
+        3e-3,
+        "--global_batch_size",
+        3,
+        *flags,
+    ]
     jobs.run(*common, "--attention", "stock", "--output_dir", tmp_path / "cpu")
     with h100(capability):
         jobs.run(*common, "--micro_batch_size", 1, "--output_dir", tmp_path / "gpu")
@@ -132,7 +167,9 @@ def test_a_run_follows_stock_code_on_the_cpu(model_dir, chats, tmp_path, flags, 
 
 @pytest.mark.slow
 def test_a_step_casts_each_weight_once_and_writes_no_gradient_twice(tmp_path):
-    step = second_step(tmp_path, "train", "llama", "chats", ["--micro_batch_size", 1, "--max_grad_norm", 1e-3])
+    step = second_step(
+        tmp_path, "train", "llama", "chats", ["--micro_batch_size", 1, "--max_grad_norm", 1e-3]
+    )
     counts = collections.Counter(name for name, _ in step.operators)
     micro_batches, layers = counts["embedding"], 2
 
@@ -142,13 +179,30 @@ def test_a_step_casts_each_weight_once_and_writes_no_gradient_twice(tmp_path):
     assert micro_batches > 1
     # Gate and up: made, cast, added to by each micro-batch's product, and read by the norm and the optimizer.
     of_gate_and_up = on_shape((48, 32))
-    assert of_gate_and_up["copy_"] == 2 * layers and of_gate_and_up["addmm"] == 2 * layers * micro_batches
-    assert not of_gate_and_up.keys() & {"_to_copy", "add_", "mul_", "zero_", "zeros_like", "_foreach_mul_"}
+    assert (
+        of_gate_and_up["copy_"] == 2 * layers
+        and of_gate_and_up["addmm"] == 2 * layers * micro_batches
+    )
+    assert not of_gate_and_up.keys() & {
+        "_to_copy",
+        "add_",
+        "mul_",
+        "zero_",
+        "zeros_like",
+        "_foreach_mul_",
+    }
     # q, k and v are one product, forward and backward.
-    assert on_shape((32, 32 + 16 + 16))["mm"] == on_shape((32 + 16 + 16, 32))["mm"] == layers * micro_batches
+    assert (
+        on_shape((32, 32 + 16 + 16))["mm"]
+        == on_shape((32 + 16 + 16, 32))["mm"]
+        == layers * micro_batches
+    )
     # The embeddings and the head.
     of_tables = on_shape((99, 32))
-    assert of_tables["zeros_like"] == of_tables["mul_"] == 1 and of_tables["addcmul_"] == micro_batches - 1
+    assert (
+        of_tables["zeros_like"] == of_tables["mul_"] == 1
+        and of_tables["addcmul_"] == micro_batches - 1
+    )
     assert not of_tables.keys() & {"embedding_dense_backward", "add_", "add"}
 
 
@@ -157,12 +211,18 @@ def test_token_rows_copy_no_table(tmp_path):
     flags = [*gpu_report.SAMPLES, *TOKEN_ROWS]
     step = second_step(tmp_path, "train_grpo", "llama", "prompts", flags)
     of_tables = {name for name, shapes in step.operators if (100, 32) in shapes}
-    assert "embedding" in of_tables and not of_tables & {"index_copy", "embedding_dense_backward", "clone"}
+    assert "embedding" in of_tables and not of_tables & {
+        "index_copy",
+        "embedding_dense_backward",
+        "clone",
+    }
 
 
 @pytest.mark.slow
 def test_the_reference_of_grpo_crosses_to_the_device_once_a_step(tmp_path):
-    step = second_step(tmp_path, "train_grpo", "llama", "prompts", ["--max_completion_length", 2, "--beta", 0.1])
+    step = second_step(
+        tmp_path, "train_grpo", "llama", "prompts", ["--max_completion_length", 2, "--beta", 0.1]
+    )
     weights = sum(4 * x.numel() for x in jobs.weights(tmp_path / "model").values())
     assert weights <= step.bytes_moved < 1.1 * weights
 
@@ -173,7 +233,10 @@ def test_a_gpu_whose_products_can_not_widen_adds_them_afterwards(monkeypatch, ca
 
     with h100():
         monkeypatch.setattr(torch, "addmm", ignores_beta)
-        total, factor = torch.ones(8, 8, device=GPU), torch.ones(8, 8, device=GPU, dtype=torch.bfloat16)
+        total, factor = (
+            torch.ones(8, 8, device=GPU),
+            torch.ones(8, 8, device=GPU, dtype=torch.bfloat16),
+        )
         products.add_product(total, factor, factor)
         assert total.unique().tolist() == [9]
     assert gpu_report.FALLBACK.search(capsys.readouterr().err)
@@ -182,7 +245,9 @@ def test_a_gpu_whose_products_can_not_widen_adds_them_afterwards(monkeypatch, ca
 # ---------------------------------------------------------------- attention kernels
 
 
-@pytest.mark.parametrize(("capability", "tried"), [((8, 0), True), ((9, 0), True), ((10, 0), False), ((12, 0), False)])
+@pytest.mark.parametrize(
+    ("capability", "tried"), [((8, 0), True), ((9, 0), True), ((10, 0), False), ((12, 0), False)]
+)
 def test_flash_attn_3_is_tried_only_where_it_runs(capability, tried):
     with h100(capability):
         assert patches._runs_on("flash_attn_interface", GPU, torch.bfloat16) == tried
@@ -191,7 +256,9 @@ def test_flash_attn_3_is_tried_only_where_it_runs(capability, tried):
 
 def test_flash_attn_4_is_used_only_if_it_is_asked_for(monkeypatch):
     installed = ("flash_attn.cute", "varlen")
-    monkeypatch.setattr(patches, "_trial", lambda name, *_: "" if name in installed else patches._NO_FLASH)
+    monkeypatch.setattr(
+        patches, "_trial", lambda name, *_: "" if name in installed else patches._NO_FLASH
+    )
     with h100((10, 0)):
         for asked, chosen in [("auto", "varlen"), ("flash", "flash")]:
             model = tiny.model()
@@ -213,7 +280,9 @@ def test_a_decoding_step_is_captured_and_replays_to_stock_codes_replies(family, 
     with h100() as gpu:
         replies = sample(on_the_gpu(family), PROMPTS, 20, SEEDS, Options(**DRAWN))
     assert_as_stock(replies, lively(family), 20)
-    assert gpu.replays > 10 and "sampler" not in capsys.readouterr().err.replace("Comparing the sampler", "")
+    assert gpu.replays > 10 and "sampler" not in capsys.readouterr().err.replace(
+        "Comparing the sampler", ""
+    )
 
 
 @pytest.mark.parametrize(
@@ -231,7 +300,9 @@ def test_in_bf16_a_graph_gives_the_eager_steps_replies(family, options):
         with h100() as gpu, torch.autocast("cuda", torch.bfloat16):
             model = on_the_gpu(family, **OTHERS.get(family, {}))
             sampling._KNOWN[model] = known = sampling._Known(graphs=graphs)
-            results.append(sample(model, PROMPTS[:3], 24, SEEDS[:3], Options(temperature=1.0, **options)))
+            results.append(
+                sample(model, PROMPTS[:3], 24, SEEDS[:3], Options(temperature=1.0, **options))
+            )
         assert known.flash and known.graphs == graphs == bool(gpu.replays)
     assert results[0] == results[1]
 
@@ -262,7 +333,9 @@ def test_a_graph_that_is_silently_wrong_is_caught_before_it_is_used(lost, monkey
 
 
 @pytest.mark.parametrize("wrong", [None, "the sampler's layers", "the draws"])
-def test_compiled_code_that_is_silently_wrong_is_caught_before_it_is_used(wrong, monkeypatch, capsys):
+def test_compiled_code_that_is_silently_wrong_is_caught_before_it_is_used(
+    wrong, monkeypatch, capsys
+):
     def compile(function):
         if function is sampling._layer and wrong == "the sampler's layers":
             return lambda *args: function(*args).roll(1, -1)
@@ -284,7 +357,13 @@ def test_a_stop_is_found_however_late_the_host_looks():
     with h100():
         model = on_the_gpu()
         for length in (1, 5, 16, 17, 24):
-            [reply] = sample(model, PROMPTS[:1], 24, SEEDS[:1], Options(stop=lambda _, ids, n=length: len(ids) >= n))
+            [reply] = sample(
+                model,
+                PROMPTS[:1],
+                24,
+                SEEDS[:1],
+                Options(stop=lambda _, ids, n=length: len(ids) >= n),
+            )
             assert (reply.ids, reply.finish_reason) == (whole[:length], "stop")
 
 
@@ -305,10 +384,14 @@ def test_flash_attention_is_used_only_if_it_passes_its_trial(monkeypatch, capsys
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("attention", "has_flash"), [("auto", True), ("efficient", False), ("stock", False)])
+@pytest.mark.parametrize(
+    ("attention", "has_flash"), [("auto", True), ("efficient", False), ("stock", False)]
+)
 def test_the_sampler_follows_the_flag_for_attention(attention, has_flash, tmp_path):
     flags = ["--max_completion_length", 2, "--attention", attention]
-    names = {name for name, _ in second_step(tmp_path, "train_grpo", "llama", "prompts", flags).operators}
+    names = {
+        name for name, _ in second_step(tmp_path, "train_grpo", "llama", "prompts", flags).operators
+    }
     assert ("_flash_attention_forward" in names) == has_flash
 
 
@@ -322,7 +405,8 @@ def test_scores_past_the_range_of_fp16_do_not_overflow(family):
             layer.self_attn.k_proj.bias[3::8] = 300
     with h100(T4), torch.autocast("cuda", torch.float16):
         model = moved(stock)
-        sampling._KNOWN[model] = sampling._Known(problems={"slots": None})  # eager attention itself overflows
+        # Eager attention itself overflows.
+        sampling._KNOWN[model] = sampling._Known(problems={"slots": None})
         replies = sample(model, PROMPTS, 3, SEEDS, Options())
     assert all(math.isfinite(value) for reply in replies for value in reply.log_probs)
 
@@ -331,10 +415,24 @@ def test_scores_past_the_range_of_fp16_do_not_overflow(family):
 @pytest.mark.parametrize("script", ["train", "train_masked", "train_diffusion"])
 def test_generate_writes_what_it_does_on_the_cpu(script, model_dir, chats, tmp_path):
     reply = [] if script == "train" else ["--max_target_length", 8]
-    jobs.run("--model", model_dir, *chats, *reply, "--max_steps", 1, "--output_dir", tmp_path / "run", script=script)
+    jobs.run(
+        "--model",
+        model_dir,
+        *chats,
+        *reply,
+        "--max_steps",
+        1,
+        "--output_dir",
+        tmp_path / "run",
+        script=script,
+    )
     flags = ["--model", tmp_path / "run", "--prompt", "1 + 1?", "--precision", "fp32"]
-    flags += ["--max_new_tokens", 20] if script == "train" else ["--num_inference_diffusion_steps", 2]
+    flags += (
+        ["--max_new_tokens", 20] if script == "train" else ["--num_inference_diffusion_steps", 2]
+    )
     jobs.run(*flags, "--output_file", tmp_path / "cpu", script="generate")
     with h100() as gpu:
         jobs.run(*flags, "--output_file", tmp_path / "gpu", script="generate")
-    assert gpu.waits and json.loads((tmp_path / "gpu").read_text()) == json.loads((tmp_path / "cpu").read_text())
+    assert gpu.waits and json.loads((tmp_path / "gpu").read_text()) == json.loads(
+        (tmp_path / "cpu").read_text()
+    )

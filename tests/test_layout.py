@@ -29,9 +29,13 @@ def imports(name):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "write the import in full"
             named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    assert not named & {*SCRIPTS, "patches"}, "import it from packtrain, so that it runs from any folder"
+    assert not named & {*SCRIPTS, "patches"}, (
+        "import it from packtrain, so that it runs from any folder"
+    )
     ours = {found.removeprefix("packtrain.") for found in named if found.startswith("packtrain.")}
-    public = {f"{packtrain._FOLDER_OF[found]}.{found}" for found in ours if found in packtrain._FOLDER_OF}
+    public = {
+        f"{packtrain._FOLDER_OF[found]}.{found}" for found in ours if found in packtrain._FOLDER_OF
+    }
     return ours & FILES.keys() | public
 
 

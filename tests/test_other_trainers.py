@@ -32,7 +32,8 @@ def converted(tmp_path, config, cls=train.Args):
     text = problems(tmp_path, config, cls=cls).partition("\n\n")[2]
     script = re.match(r"# .* python (\w+)\.py --config", text)[1]
     (tmp_path / "packtrain.yaml").write_text(text)
-    cli.parse(jobs.script_module(script).Args, ["--config", tmp_path / "packtrain.yaml"])  # it needs no edit
+    # It needs no edit.
+    cli.parse(jobs.script_module(script).Args, ["--config", tmp_path / "packtrain.yaml"])
     return script, yaml.safe_load(text), re.findall(r"^# (\w+):", text, flags=re.MULTILINE)
 
 
@@ -43,8 +44,14 @@ def has(args, **expected):
 @pytest.fixture(autouse=True)
 def dataset_info(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    info = {"identity": {"file_name": "identity.json"}, "hub": {"hf_hub_url": "a/b", "subset": "en", "split": "sft"}}
-    info["qa"] = {"file_name": "qa.csv", "columns": {"query": "context", "prompt": "q", "response": "a"}}
+    info = {
+        "identity": {"file_name": "identity.json"},
+        "hub": {"hf_hub_url": "a/b", "subset": "en", "split": "sft"},
+    }
+    info["qa"] = {
+        "file_name": "qa.csv",
+        "columns": {"query": "context", "prompt": "q", "response": "a"},
+    }
     info["wiki"] = {"file_name": "wiki.json", "columns": {"prompt": "body"}}
     info["ranked"] = {"file_name": "r.json", "ranking": True, "formatting": "sharegpt"}
     info["ranked"]["columns"] = {
@@ -58,21 +65,86 @@ def dataset_info(tmp_path, monkeypatch):
 
 
 # The keys of each tool's stock LoRA example.
-TRL = {"model_name_or_path": "m", "dataset_name": "a/b", "learning_rate": 2e-4, "num_train_epochs": 1, "packing": True}
-TRL |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}
-TRL |= {"eos_token": "<|im_end|>", "eval_strategy": "steps", "eval_steps": 100, "use_peft": True, "lora_r": 32}
+TRL = {
+    "model_name_or_path": "m",
+    "dataset_name": "a/b",
+    "learning_rate": 2e-4,
+    "num_train_epochs": 1,
+    "packing": True,
+}
+TRL |= {
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 8,
+    "gradient_checkpointing": True,
+}
+TRL |= {
+    "eos_token": "<|im_end|>",
+    "eval_strategy": "steps",
+    "eval_steps": 100,
+    "use_peft": True,
+    "lora_r": 32,
+}
 TRL |= {"lora_alpha": 16, "output_dir": "o", "push_to_hub": True}
-FACTORY = {"model_name_or_path": "m", "stage": "sft", "do_train": True, "finetuning_type": "lora", "lora_rank": 32}
-FACTORY |= {"lora_target": "all", "dataset": "identity", "template": "llama3", "cutoff_len": 2048, "max_samples": 9}
-FACTORY |= {"dataloader_num_workers": 4, "output_dir": "o", "plot_loss": True, "save_only_model": False, "bf16": True}
+FACTORY = {
+    "model_name_or_path": "m",
+    "stage": "sft",
+    "do_train": True,
+    "finetuning_type": "lora",
+    "lora_rank": 32,
+}
+FACTORY |= {
+    "lora_target": "all",
+    "dataset": "identity",
+    "template": "llama3",
+    "cutoff_len": 2048,
+    "max_samples": 9,
+}
+FACTORY |= {
+    "dataloader_num_workers": 4,
+    "output_dir": "o",
+    "plot_loss": True,
+    "save_only_model": False,
+    "bf16": True,
+}
 FACTORY |= {"report_to": "none", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
 FACTORY |= {"warmup_ratio": 0.1, "ddp_timeout": 99, "resume_from_checkpoint": None, "val_size": 0.1}
-AXOLOTL = {"base_model": "m", "model_type": "LlamaForCausalLM", "load_in_8bit": True, "load_in_4bit": False}
-AXOLOTL |= {"datasets": [{"path": "a/b", "type": "alpaca"}], "val_set_size": 0.05, "output_dir": "o", "adapter": "lora"}
-AXOLOTL |= {"sequence_len": 4096, "sample_packing": True, "lora_model_dir": None, "lora_r": 32, "wandb_name": None}
-AXOLOTL |= {"lora_target_linear": True, "lora_modules_to_save": ["lm_head"], "gradient_accumulation_steps": 8}
-AXOLOTL |= {"micro_batch_size": 2, "num_epochs": 4, "optimizer": "adamw_bnb_8bit", "lr_scheduler": "cosine"}
-AXOLOTL |= {"bf16": "auto", "tf32": False, "flash_attention": True, "evals_per_epoch": 4, "saves_per_epoch": 1}
+AXOLOTL = {
+    "base_model": "m",
+    "model_type": "LlamaForCausalLM",
+    "load_in_8bit": True,
+    "load_in_4bit": False,
+}
+AXOLOTL |= {
+    "datasets": [{"path": "a/b", "type": "alpaca"}],
+    "val_set_size": 0.05,
+    "output_dir": "o",
+    "adapter": "lora",
+}
+AXOLOTL |= {
+    "sequence_len": 4096,
+    "sample_packing": True,
+    "lora_model_dir": None,
+    "lora_r": 32,
+    "wandb_name": None,
+}
+AXOLOTL |= {
+    "lora_target_linear": True,
+    "lora_modules_to_save": ["lm_head"],
+    "gradient_accumulation_steps": 8,
+}
+AXOLOTL |= {
+    "micro_batch_size": 2,
+    "num_epochs": 4,
+    "optimizer": "adamw_bnb_8bit",
+    "lr_scheduler": "cosine",
+}
+AXOLOTL |= {
+    "bf16": "auto",
+    "tf32": False,
+    "flash_attention": True,
+    "evals_per_epoch": 4,
+    "saves_per_epoch": 1,
+}
 AXOLOTL |= {"special_tokens": {"pad_token": "<pad>"}}
 LORA = {"model": "m", "output_dir": "o", "use_lora": True, "lora_rank": 32, "global_batch_size": 16}
 LINEAR = {"lr_scheduler_type": "linear"}
@@ -83,22 +155,60 @@ LINEAR = {"lr_scheduler_type": "linear"}
     [
         (
             TRL,
-            {"data": ["a/b"], "learning_rate": 2e-4, "num_train_epochs": 1, "gradient_checkpointing": True}
-            | {"eval_strategy": "steps", "eval_steps": 100, "split": "95,5", "lora_alpha": 16, "lora_dropout": 0.05}
-            | {"lora_target_modules": ["q_proj", "v_proj"], "max_seq_length": 1024, "warmup_steps": 0, **LINEAR},
+            {
+                "data": ["a/b"],
+                "learning_rate": 2e-4,
+                "num_train_epochs": 1,
+                "gradient_checkpointing": True,
+            }
+            | {
+                "eval_strategy": "steps",
+                "eval_steps": 100,
+                "split": "95,5",
+                "lora_alpha": 16,
+                "lora_dropout": 0.05,
+            }
+            | {
+                "lora_target_modules": ["q_proj", "v_proj"],
+                "max_seq_length": 1024,
+                "warmup_steps": 0,
+                **LINEAR,
+            },
             "packing eos_token push_to_hub",
         ),
         (
             FACTORY,
-            {"data": ["data/identity.json"], "max_seq_length": 2048, "max_train_samples": 9, "save_only_model": False}
-            | {"precision": "bf16", "report_to": [], "warmup_steps": 0.1, "split": "0.9,0.1", "lora_alpha": 64}
+            {
+                "data": ["data/identity.json"],
+                "max_seq_length": 2048,
+                "max_train_samples": 9,
+                "save_only_model": False,
+            }
+            | {
+                "precision": "bf16",
+                "report_to": [],
+                "warmup_steps": 0.1,
+                "split": "0.9,0.1",
+                "lora_alpha": 64,
+            }
             | {"learning_rate": 5e-5, "num_train_epochs": 3, **LINEAR},
             "stage do_train lora_target template dataloader_num_workers plot_loss ddp_timeout",
         ),
         (
             AXOLOTL,
-            {"data": ["a/b"], "template": "alpaca", "load_in_4bit": False, "split": "0.95,0.05", "overlong": "drop"}
-            | {"max_seq_length": 4096, "trainable_modules": ["lm_head"], "num_train_epochs": 4, "optim": "adamw_8bit"}
+            {
+                "data": ["a/b"],
+                "template": "alpaca",
+                "load_in_4bit": False,
+                "split": "0.95,0.05",
+                "overlong": "drop",
+            }
+            | {
+                "max_seq_length": 4096,
+                "trainable_modules": ["lm_head"],
+                "num_train_epochs": 4,
+                "optim": "adamw_8bit",
+            }
             | {"lr_scheduler_type": "cosine", "eval_steps": 1 / 16, "save_strategy": "epoch"},
             "model_type load_in_8bit sample_packing lora_target_linear bf16 tf32 flash_attention special_tokens",
         ),
@@ -112,35 +222,89 @@ def test_a_stock_lora_example_is_converted_whole(tmp_path, config, expected, com
 
 OUT = {"data": "d", "output_dir": "o"}
 AS_TRL = {"model_name_or_path": "m", "dataset_name": "d", "output_dir": "o"}
-AS_FACTORY, AS_AXOLOTL = {"model_name_or_path": "m", "stage": "sft", **OUT}, {"base_model": "m", **OUT}
+AS_FACTORY, AS_AXOLOTL = (
+    {"model_name_or_path": "m", "stage": "sft", **OUT},
+    {"base_model": "m", **OUT},
+)
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        (AS_FACTORY, {"use_lora": True, "lora_rank": 8, "lora_alpha": 16, "learning_rate": 5e-5, "warmup_steps": 0}),
-        (AS_FACTORY | {"lora_rank": 4, "max_steps": 9}, {"lora_alpha": 8, "num_train_epochs": None}),
-        (AS_FACTORY | {"max_steps": 9, "num_train_epochs": 2}, {"max_steps": 9, "num_train_epochs": None}),
-        (AS_FACTORY | {"finetuning_type": "full", "lora_rank": 4}, {"use_lora": False, "lora_rank": 16}),
-        (AS_FACTORY | {"finetuning_type": "full", "additional_target": "lm_head"}, {"trainable_modules": []}),
-        (AS_FACTORY | {"additional_target": "lm_head,norm"}, {"trainable_modules": ["lm_head", "norm"]}),
-        (AS_FACTORY | {"adapter_name_or_path": "a", "lora_rank": 4}, {"model": "a", "lora_rank": 16, "lora_alpha": 32}),
+        (
+            AS_FACTORY,
+            {
+                "use_lora": True,
+                "lora_rank": 8,
+                "lora_alpha": 16,
+                "learning_rate": 5e-5,
+                "warmup_steps": 0,
+            },
+        ),
+        (
+            AS_FACTORY | {"lora_rank": 4, "max_steps": 9},
+            {"lora_alpha": 8, "num_train_epochs": None},
+        ),
+        (
+            AS_FACTORY | {"max_steps": 9, "num_train_epochs": 2},
+            {"max_steps": 9, "num_train_epochs": None},
+        ),
+        (
+            AS_FACTORY | {"finetuning_type": "full", "lora_rank": 4},
+            {"use_lora": False, "lora_rank": 16},
+        ),
+        (
+            AS_FACTORY | {"finetuning_type": "full", "additional_target": "lm_head"},
+            {"trainable_modules": []},
+        ),
+        (
+            AS_FACTORY | {"additional_target": "lm_head,norm"},
+            {"trainable_modules": ["lm_head", "norm"]},
+        ),
+        (
+            AS_FACTORY | {"adapter_name_or_path": "a", "lora_rank": 4},
+            {"model": "a", "lora_rank": 16, "lora_alpha": 32},
+        ),
         (AS_FACTORY | {"eval_strategy": "steps", "logging_steps": 5}, {"eval_steps": 5}),
-        (AS_AXOLOTL, {"use_lora": False, "max_seq_length": 512, "overlong": "drop", "num_train_epochs": None}),
-        (AS_AXOLOTL | {"lora_modules_to_save": ["lm_head"], "lora_r": 4}, {"trainable_modules": [], "lora_rank": 16}),
-        (AS_AXOLOTL | {"adapter": "lora", "peft_use_dora": True}, {"use_dora": True, "use_rslora": False}),
+        (
+            AS_AXOLOTL,
+            {"use_lora": None, "max_seq_length": 512, "overlong": "drop", "num_train_epochs": None},
+        ),
+        (
+            AS_AXOLOTL | {"lora_modules_to_save": ["lm_head"], "lora_r": 4},
+            {"trainable_modules": [], "lora_rank": 16},
+        ),
+        (
+            AS_AXOLOTL | {"adapter": "lora", "peft_use_dora": True},
+            {"use_dora": True, "use_rslora": False},
+        ),
         (AS_AXOLOTL | {"excess_length_strategy": "raise"}, {"overlong": "error"}),
-        (AS_AXOLOTL | {"lr_scheduler": "constant", "warmup_steps": 9}, {"lr_scheduler_type": "constant"}),
+        (
+            AS_AXOLOTL | {"lr_scheduler": "constant", "warmup_steps": 9},
+            {"lr_scheduler_type": "constant"},
+        ),
         (AS_AXOLOTL | {"warmup_steps": 9, "warmup_ratio": 0.5}, {"warmup_steps": 9}),
         (
             AS_AXOLOTL | {"lr_scheduler": "cosine", "cosine_min_lr_ratio": 0.1},
-            {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": '{"min_lr_rate": 0.1}'},
+            {
+                "lr_scheduler_type": "cosine_with_min_lr",
+                "lr_scheduler_kwargs": '{"min_lr_rate": 0.1}',
+            },
         ),
         (AS_TRL | {"max_length": None}, {"overlong": "error", "max_seq_length": None}),
-        (AS_TRL | {"lora_modules_to_save": ["lm_head"], "loss_type": "nll"}, {"trainable_modules": []}),
-        (AS_TRL | {"use_peft": True, "activation_checkpointing": True}, {"gradient_checkpointing": True}),
+        (
+            AS_TRL | {"lora_modules_to_save": ["lm_head"], "loss_type": "nll"},
+            {"trainable_modules": []},
+        ),
+        (
+            AS_TRL | {"use_peft": True, "activation_checkpointing": True},
+            {"gradient_checkpointing": True},
+        ),
         (AS_TRL | {"use_peft": True}, {"learning_rate": 2e-5, "num_train_epochs": 3}),
-        ({"model_name_or_path": "m", "use_lora": True, **OUT}, {"learning_rate": 2e-4, "num_train_epochs": None}),
+        (
+            {"model_name_or_path": "m", "use_lora": True, **OUT},
+            {"learning_rate": 2e-4, "num_train_epochs": None},
+        ),
     ],
     ids=str,
 )
@@ -149,12 +313,20 @@ def test_a_key_that_is_left_out_or_idle_is_as_it_is_there(tmp_path, config, expe
 
 
 def test_flags_override_a_peers_defaults_and_a_note_names_the_rest(tmp_path, capsys):
-    has(parse(tmp_path, AS_FACTORY, "--lora_rank", 2, "--max_steps", 5), lora_alpha=4, num_train_epochs=None)
+    has(
+        parse(tmp_path, AS_FACTORY, "--lora_rank", 2, "--max_steps", 5),
+        lora_alpha=4,
+        num_train_epochs=None,
+    )
     has(parse(tmp_path, AS_FACTORY, "--use_lora", "false"), use_lora=False, lora_rank=16)
     args = train.Args.from_config(tmp_path / "c.yaml", learning_rate=1e-3, data=Path("e"))
     has(args, learning_rate=1e-3, data=["e"], lora_rank=8, config=str(tmp_path / "c.yaml"))
     said = capsys.readouterr().err
-    assert "LLaMA-Factory's defaults apply: " in said and "--lora_rank 8" in said and "learning_rate" not in said
+    assert (
+        "LLaMA-Factory's defaults apply: " in said
+        and "--lora_rank 8" in said
+        and "learning_rate" not in said
+    )
     assert train.Args.from_config(AS_FACTORY, learning_rate=1e-3, data="e") == args
     with pytest.raises(console.UserError, match="the config: unknown key lora_rnak"):
         train.Args.from_config(BASE | {"lora_rnak": 4})
@@ -163,51 +335,119 @@ def test_flags_override_a_peers_defaults_and_a_note_names_the_rest(tmp_path, cap
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        (AS_AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, {"loss_type": "orpo", "beta": 0.2, "max_seq_length": 1024}),
-        (AS_AXOLOTL | {"rl": "simpo", "sequence_len": 64}, {"sft_weight": 1, "max_seq_length": 128}),
+        (
+            AS_AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2},
+            {"loss_type": "orpo", "beta": 0.2, "max_seq_length": 1024},
+        ),
+        (
+            AS_AXOLOTL | {"rl": "simpo", "sequence_len": 64},
+            {"sft_weight": 1, "max_seq_length": 128},
+        ),
         (AS_AXOLOTL | {"rl": "simpo", "cpo_alpha": 0}, {"loss_type": "simpo", "sft_weight": 0}),
-        (AS_AXOLOTL | {"rl": "kto", "kto_undesirable_weight": 2}, {"undesirable_weight": 2, "max_seq_length": 512}),
+        (
+            AS_AXOLOTL | {"rl": "kto", "kto_undesirable_weight": 2},
+            {"undesirable_weight": 2, "max_seq_length": 512},
+        ),
         (
             AS_AXOLOTL | {"rl": "dpo", "adapter": "lora", "lora_dropout": 0.1},
             {"loss_type": "sigmoid", "use_lora": True},
         ),
-        (AS_FACTORY | {"stage": "kto", "kto_chosen_weight": 3}, {"loss_type": "kto", "desirable_weight": 3}),
-        (AS_FACTORY | {"stage": "dpo", "pref_beta": 0.2, "pref_ftx": 0.5}, {"beta": 0.2, "sft_weight": 0.5}),
-        (AS_FACTORY | {"stage": "dpo", "dpo_label_smoothing": 0.1}, {"label_smoothing": 0.1, "ref_model": None}),
-        (AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a"}, {"model": "a", "ref_model": "m"}),
-        (AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a", "ref_model": "r"}, {"ref_model": "r"}),
-        (AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a", "pref_loss": "simpo"}, {"ref_model": None}),
-        (AS_TRL | {"loss_type": ["sigmoid"], "use_peft": True}, {"loss_type": "sigmoid", "learning_rate": 1e-6}),
-        (AS_TRL | {"loss_type": ["ipo", "sft"], "loss_weights": [1.0, 0.3]}, {"loss_type": "ipo", "sft_weight": 0.3}),
+        (
+            AS_FACTORY | {"stage": "kto", "kto_chosen_weight": 3},
+            {"loss_type": "kto", "desirable_weight": 3},
+        ),
+        (
+            AS_FACTORY | {"stage": "dpo", "pref_beta": 0.2, "pref_ftx": 0.5},
+            {"beta": 0.2, "sft_weight": 0.5},
+        ),
+        (
+            AS_FACTORY | {"stage": "dpo", "dpo_label_smoothing": 0.1},
+            {"label_smoothing": 0.1, "ref_model": None},
+        ),
+        (
+            AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a"},
+            {"model": "a", "ref_model": "m"},
+        ),
+        (
+            AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a", "ref_model": "r"},
+            {"ref_model": "r"},
+        ),
+        (
+            AS_FACTORY | {"stage": "dpo", "adapter_name_or_path": "a", "pref_loss": "simpo"},
+            {"ref_model": None},
+        ),
+        (
+            AS_TRL | {"loss_type": ["sigmoid"], "use_peft": True},
+            {"loss_type": "sigmoid", "learning_rate": 1e-6},
+        ),
+        (
+            AS_TRL | {"loss_type": ["ipo", "sft"], "loss_weights": [1.0, 0.3]},
+            {"loss_type": "ipo", "sft_weight": 0.3},
+        ),
         (AS_TRL | {"desirable_weight": 3}, {"loss_type": "kto", "desirable_weight": 3}),
-        ({"model_name_or_path": "m", "loss_type": "kto", "desirable_weight": 3, **OUT}, {"desirable_weight": 3}),
+        (
+            {"model_name_or_path": "m", "loss_type": "kto", "desirable_weight": 3, **OUT},
+            {"desirable_weight": 3},
+        ),
     ],
     ids=str,
 )
-def test_a_preference_config_runs_in_train_dpo_and_is_sent_there_by_train(tmp_path, config, expected):
+def test_a_preference_config_runs_in_train_dpo_and_is_sent_there_by_train(
+    tmp_path, config, expected
+):
     direct = parse(tmp_path, config, cls=train_dpo.Args)
     has(direct, **expected)
     assert converted(tmp_path, config)[0] == "train_dpo"
     assert train_dpo.Args.from_config(tmp_path / "packtrain.yaml") == direct
 
 
-GRPO = {"num_generations": 4, "max_completion_length": 9, "reward_funcs": ["my.rewards.tidy"], "scale_rewards": False}
-GRPO |= {"reward_weights": [2.0], "beta": 0.01, "epsilon_high": 0.28, "loss_type": "dr_grpo", "temperature": 0.9}
-GRPO |= {"num_iterations": 2, "mask_truncated_completions": True, "importance_sampling_level": "sequence"}
-NO_EQUIVALENT = {"use_vllm": True, "vllm_mode": "colocate", "top_k": 50, "num_completions_to_print": 2}
+GRPO = {
+    "num_generations": 4,
+    "max_completion_length": 9,
+    "reward_funcs": ["my.rewards.tidy"],
+    "scale_rewards": False,
+}
+GRPO |= {
+    "reward_weights": [2.0],
+    "beta": 0.01,
+    "epsilon_high": 0.28,
+    "loss_type": "dr_grpo",
+    "temperature": 0.9,
+}
+GRPO |= {
+    "num_iterations": 2,
+    "mask_truncated_completions": True,
+    "importance_sampling_level": "sequence",
+}
+NO_EQUIVALENT = {
+    "use_vllm": True,
+    "vllm_mode": "colocate",
+    "top_k": 50,
+    "num_completions_to_print": 2,
+}
 SAME = {"top_p": 1.0, "log_completions": True, "sync_ref_model": False}
 GRPO_CONFIGS = [
-    AS_AXOLOTL | {"rl": "grpo", "trl": GRPO | NO_EQUIVALENT | SAME, "micro_batch_size": 12, "adapter": "lora"},
+    AS_AXOLOTL
+    | {"rl": "grpo", "trl": GRPO | NO_EQUIVALENT | SAME, "micro_batch_size": 12, "adapter": "lora"},
     AS_TRL | GRPO | NO_EQUIVALENT | SAME | {"per_device_train_batch_size": 12, "use_peft": True},
 ]
 
 
 @pytest.mark.parametrize("config", GRPO_CONFIGS, ids=["Axolotl", "TRL"])
 def test_a_method_goes_to_its_script_if_there_is_one(tmp_path, monkeypatch, config):
-    expected = GRPO | {"reward_funcs": ["my/rewards.py:tidy"], "scale_rewards": "none", "global_batch_size": 3}
+    expected = GRPO | {
+        "reward_funcs": ["my/rewards.py:tidy"],
+        "scale_rewards": "none",
+        "global_batch_size": 3,
+    }
     for cls, more in [(train.Args, {}), (train_grpo.Args, {"lora_dropout": 0.1})]:
         name, _, comments = converted(tmp_path, config | more, cls)
-        has(train_grpo.Args.from_config(tmp_path / "packtrain.yaml"), **expected, use_lora=True, lora_dropout=0)
+        has(
+            train_grpo.Args.from_config(tmp_path / "packtrain.yaml"),
+            **expected,
+            use_lora=True,
+            lora_dropout=0,
+        )
         assert name == "train_grpo" and {*NO_EQUIVALENT, *more} <= {*comments}
         report = problems(tmp_path, config, cls=cls).partition("\n\n")[0]
         assert not [key for key in SAME if key in report]
@@ -215,27 +455,54 @@ def test_a_method_goes_to_its_script_if_there_is_one(tmp_path, monkeypatch, conf
     assert "import TRL's own rewards in a file" in problems(tmp_path, own, cls=train_grpo.Args)
 
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert problems(tmp_path, config).endswith("the method grpo, which this version of packtrain does not have.")
+    assert problems(tmp_path, config).endswith(
+        "the method grpo, which this version of packtrain does not have."
+    )
 
 
 @pytest.mark.parametrize(
     ("theirs", "expected"),
     [
-        ({"datasets": [{"path": "json", "data_files": ["a", "b"]}, {"path": "c"}]}, {"data": ["a", "b", "c"]}),
-        ({"datasets": [{"path": "a/b", "name": "c", "split": "train"}]}, {"dataset_config_name": "c"}),
-        ({"datasets": [{"path": "a", "type": "completion", "field": "body"}]}, {"text_column": "body"}),
+        (
+            {"datasets": [{"path": "json", "data_files": ["a", "b"]}, {"path": "c"}]},
+            {"data": ["a", "b", "c"]},
+        ),
+        (
+            {"datasets": [{"path": "a/b", "name": "c", "split": "train"}]},
+            {"dataset_config_name": "c"},
+        ),
+        (
+            {"datasets": [{"path": "a", "type": "completion", "field": "body"}]},
+            {"text_column": "body"},
+        ),
         (
             {"datasets": [{"path": "a", "field_messages": "turns", "field_chosen": "chosen"}]},
             {"messages_column": "turns"},
         ),
         (
-            {"datasets": [{"path": "a", "type": {"field_output": "y", "field_input": "x", "field_instruction": "w"}}]},
+            {
+                "datasets": [
+                    {
+                        "path": "a",
+                        "type": {"field_output": "y", "field_input": "x", "field_instruction": "w"},
+                    }
+                ]
+            },
             {"prompt_column": ["w", "x"], "response_column": "y"},
         ),
-        ({"datasets": ["a"], "test_datasets": [{"path": "b", "split": "train"}]}, {"validation_file": ["b"]}),
+        (
+            {"datasets": ["a"], "test_datasets": [{"path": "b", "split": "train"}]},
+            {"validation_file": ["b"]},
+        ),
         ({"datasets": ["a"], "val_set_size": 0, "evals_per_epoch": 4}, {"eval_steps": None}),
-        ({"dataset": "identity, ranked"}, {"data": ["data/identity.json", "data/r.json"], "messages_column": None}),
-        ({"dataset": "hub"}, {"data": ["a/b"], "dataset_config_name": "en", "dataset_split": "sft"}),
+        (
+            {"dataset": "identity, ranked"},
+            {"data": ["data/identity.json", "data/r.json"], "messages_column": None},
+        ),
+        (
+            {"dataset": "hub"},
+            {"data": ["a/b"], "dataset_config_name": "en", "dataset_split": "sft"},
+        ),
         ({"dataset": "qa"}, {"prompt_column": ["q", "context"], "response_column": "a"}),
         ({"dataset": "wiki", "eval_dataset": "identity"}, {"text_column": "body"}),
         ({"dataset": "a/b", "dataset_dir": "ONLINE"}, {"data": ["a/b"]}),
@@ -247,36 +514,76 @@ def test_their_data_sets_become_files_and_columns(tmp_path, theirs, expected):
 
 
 def test_what_is_left_out_of_a_converted_config_is_a_comment_and_a_secret_is_not_shown(tmp_path):
-    config = AS_AXOLOTL | {"model_type": "Gemma3ForConditionalGeneration", "optimizer": "lion_8bit", "odd": "a\nb: c"}
-    config |= {"hf_hub_token": "hf_hidden", "swanlab_api_key": "hidden", "output_dir": "\x1b: #é🙂", "seed": -1}
+    config = AS_AXOLOTL | {
+        "model_type": "Gemma3ForConditionalGeneration",
+        "optimizer": "lion_8bit",
+        "odd": "a\nb: c",
+    }
+    config |= {
+        "hf_hub_token": "hf_hidden",
+        "swanlab_api_key": "hidden",
+        "output_dir": "\x1b: #é🙂",
+        "seed": -1,
+    }
     config |= {"overwrite_output_dir": True, "resume_from_checkpoint": "o/checkpoint-5"}
     _, ours, comments = converted(tmp_path, config)
-    assert ours == {"model": "m", "data": ["d"], "output_dir": "\x1b: #é🙂", "max_seq_length": 512, "overlong": "drop"}
+    assert ours == {
+        "model": "m",
+        "data": ["d"],
+        "output_dir": "\x1b: #é🙂",
+        "max_seq_length": 512,
+        "overlong": "drop",
+    }
     assert comments == list(config)[3:] and "hidden" not in problems(tmp_path, config)
-    assert "\n" not in problems(tmp_path, BASE | {"lora_rnak": 1})  # a config of our own needs no converting
+    # A config of our own needs no converting.
+    assert "\n" not in problems(tmp_path, BASE | {"lora_rnak": 1})
 
 
 @pytest.mark.slow
 def test_converted_configs_train_what_they_would_there(tmp_path, model_dir, chats):
     def trained(config, name):
-        script, *_ = converted(tmp_path, config | {"output_dir": name, "max_steps": 2, "learning_rate": 0.01})
+        script, *_ = converted(
+            tmp_path, config | {"output_dir": name, "max_steps": 2, "learning_rate": 0.01}
+        )
         jobs.run("--config", "packtrain.yaml", *chats[4:], script=script)
-        found = {re.sub(r".*\.(\w+)\.lora_[AB].*", r"\1", key) for key in jobs.weights(name) if "lora_" in key}
+        found = {
+            re.sub(r".*\.(\w+)\.lora_[AB].*", r"\1", key)
+            for key in jobs.weights(name)
+            if "lora_" in key
+        }
         return found or jobs.weights(name)
 
-    axolotl = {"base_model": model_dir, "datasets": [{"path": "json", "data_files": chats[1]}], "micro_batch_size": 2}
-    before, after = jobs.weights(model_dir), trained(axolotl | {"lora_modules_to_save": ["norm"]}, "full")
-    assert before.keys() == after.keys() and not any(after[key].equal(before[key]) for key in before)
+    axolotl = {
+        "base_model": model_dir,
+        "datasets": [{"path": "json", "data_files": chats[1]}],
+        "micro_batch_size": 2,
+    }
+    before, after = (
+        jobs.weights(model_dir),
+        trained(axolotl | {"lora_modules_to_save": ["norm"]}, "full"),
+    )
+    assert before.keys() == after.keys() and not any(
+        after[key].equal(before[key]) for key in before
+    )
 
     axolotl |= {"adapter": "lora"}
-    union = trained(axolotl | {"lora_target_linear": True, "lora_target_modules": ["q_proj"]}, "union")
+    union = trained(
+        axolotl | {"lora_target_linear": True, "lora_target_modules": ["q_proj"]}, "union"
+    )
     assert union == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
-    assert trained(axolotl | {"lora_target_modules": r".*\.\d{1,2}\.mlp\.(up|down)_proj"}, "regex") == {
+    assert trained(
+        axolotl | {"lora_target_modules": r".*\.\d{1,2}\.mlp\.(up|down)_proj"}, "regex"
+    ) == {
         "up_proj",
         "down_proj",
     }
 
-    trl = {"model_name_or_path": model_dir, "dataset_name": chats[1], "use_peft": True, "max_length": None}
+    trl = {
+        "model_name_or_path": model_dir,
+        "dataset_name": chats[1],
+        "use_peft": True,
+        "max_length": None,
+    }
     assert trained(trl | {"gradient_accumulation_steps": 1}, "trl") == {"q_proj", "v_proj"}
 
     pair = {"conversations": [{"from": "human", "value": "Hi"}]}
@@ -286,7 +593,8 @@ def test_converted_configs_train_what_they_would_there(tmp_path, model_dir, chat
     assert len(trained(factory, "new")) == 7
     adapter = json.loads(Path("new/adapter_config.json").read_text())
     assert (adapter["r"], adapter["lora_alpha"]) == (8, 16)
-    trained(factory | {"adapter_name_or_path": "new"}, "more")  # against the base, the adapter is ahead from the start
+    # Against the base, the adapter is ahead from the start.
+    trained(factory | {"adapter_name_or_path": "new"}, "more")
     assert jobs.records("new")[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert jobs.records("more")[0]["loss"] < 0.6
 
@@ -295,14 +603,23 @@ def test_converted_configs_train_what_they_would_there(tmp_path, model_dir, chat
     ("theirs", "ours"),
     [
         ({"report_to": "none"}, {}),
-        ({"optim": "adamw_torch", "max_steps": -1, "bf16": "auto", "lora_target_modules": None}, {}),
+        (
+            {"optim": "adamw_torch", "max_steps": -1, "bf16": "auto", "lora_target_modules": None},
+            {},
+        ),
         ({"bf16": True, "fp16": False}, {"precision": "bf16"}),
         ({"bf16": False, "local_rank": None, "s2_attention": None}, {"precision": "fp32"}),
         ({"lr_scheduler_kwargs": {"power": ".5"}}, {"lr_scheduler_kwargs": '{"power": 0.5}'}),
-        ({"lora_target": ["q", "v"], "tokens": ["<a>"]}, {"lora_target_modules": "q,v", "added_tokens": "<a>"}),
+        (
+            {"lora_target": ["q", "v"], "tokens": ["<a>"]},
+            {"lora_target_modules": "q,v", "added_tokens": "<a>"},
+        ),
         ({"split": [98, 1, 1]}, {"split": "98,1,1"}),
         ({"val_set_size": 0.05}, {"split": "0.95,0.05"}),
-        ({"lr_scheduler_kwargs": {"num_cycles": 2}}, {"lr_scheduler_kwargs": '{"num_cycles": 2.0}'}),
+        (
+            {"lr_scheduler_kwargs": {"num_cycles": 2}},
+            {"lr_scheduler_kwargs": '{"num_cycles": 2.0}'},
+        ),
         ({"adapter": "qlora"}, {"use_lora": True, "load_in_4bit": True}),
         ({"evals_per_epoch": 4, "num_epochs": 2}, {"eval_steps": 0.125, "num_train_epochs": 2}),
         ({"saves_per_epoch": 1}, {"save_strategy": "epoch"}),
@@ -316,40 +633,97 @@ def test_their_spelling_gives_our_arguments(tmp_path, theirs, ours):
 
 
 def test_their_names_work_as_flags_and_their_values_from_python(tmp_path):
-    flags = ["--use-peft", "--lora_r=4", "--max_steps", -1, "--packing", "--data", "a", "--data_path", "b"]
+    flags = [
+        "--use-peft",
+        "--lora_r=4",
+        "--max_steps",
+        -1,
+        "--packing",
+        "--data",
+        "a",
+        "--data_path",
+        "b",
+    ]
     args = parse(tmp_path, BASE | {"lora_rank": 8}, *flags)
-    assert (args.use_lora, args.lora_rank, args.data, args.needless) == (True, 4, ["a", "b"], ["packing"])
+    assert (args.use_lora, args.lora_rank, args.data, args.needless) == (
+        True,
+        4,
+        ["a", "b"],
+        ["packing"],
+    )
     usual = train.Args(**BASE, optim="adamw_torch", report_to="none", split=(9, 1), eval_steps=5.0)
     assert repr(usual) == repr(train.Args(**BASE, split="9,1", eval_steps=5))
 
 
 def test_a_forks_own_flag_is_never_read_as_a_peers(tmp_path):
-    own = {"max_length": None, "dataset": "x", "warmup_ratio": 3.0, "stage": "two", "lora_model_dir": "y", "beta": 1.0}
+    own = {
+        "max_length": None,
+        "dataset": "x",
+        "warmup_ratio": 3.0,
+        "stage": "two",
+        "lora_model_dir": "y",
+        "beta": 1.0,
+    }
     fields = [(name, type(value or 1) | None, None) for name, value in own.items()]
     fork = dataclasses.make_dataclass("Fork", fields, bases=(train.Args,))
-    assert parse(tmp_path, {"model_name_or_path": "m", **OUT, **own}, cls=fork) == fork(model="m", **OUT, **own)
+    assert parse(tmp_path, {"model_name_or_path": "m", **OUT, **own}, cls=fork) == fork(
+        model="m", **OUT, **own
+    )
 
 
 def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
-    config = BASE | {"sequence_length": 9, "optim": "adam", "lora_dropout": 2, "seed": -1, "lora_r": 4, "lora_rank": 8}
+    config = BASE | {
+        "sequence_length": 9,
+        "optim": "adam",
+        "lora_dropout": 2,
+        "seed": -1,
+        "lora_r": 4,
+        "lora_rank": 8,
+    }
     report = problems(tmp_path, config | {"packing": False}, "--lerning_rate", 1)
-    wanted = ["mean sequence_len?", "mean adamw?", "both set --lora_rank", "always packed", "mean --learning_rate?"]
-    assert report.startswith("7 problems") and all(part in report for part in [*wanted, "--seed", "--lora_dropout"])
+    wanted = [
+        "mean sequence_len?",
+        "mean adamw?",
+        "both set --lora_rank",
+        "always packed",
+        "mean --learning_rate?",
+    ]
+    assert report.startswith("7 problems") and all(
+        part in report for part in [*wanted, "--seed", "--lora_dropout"]
+    )
     assert "Did you mean" not in problems(tmp_path, BASE | {"base_model_config": "m"})
 
 
 @pytest.mark.parametrize(
     ("theirs", "said"),
     [
-        ({"resume_from_checkpoint": "o/checkpoint-5", "overwrite_output_dir": True}, "deletes the checkpoints"),
-        ({"stage": "ppo"}, "asks for the method ppo, which this version of packtrain does not have."),
+        (
+            {"resume_from_checkpoint": "o/checkpoint-5", "overwrite_output_dir": True},
+            "deletes the checkpoints",
+        ),
+        (
+            {"stage": "ppo"},
+            "asks for the method ppo, which this version of packtrain does not have.",
+        ),
         ({"loss_type": ["sigmoid", "hinge"]}, "There is one --loss_type"),
-        ({"load_best_model_at_end": False, "metric_for_best_model": "loss"}, "always ends with the best"),
+        (
+            {"load_best_model_at_end": False, "metric_for_best_model": "loss"},
+            "always ends with the best",
+        ),
         ({"per_device_train_batch_size": 4}, "--global_batch_size 4."),
         ({"base_model": "m", "micro_batch_size": 2}, "--global_batch_size 2."),
-        ({"data": None, "datasets": [{"path": "a/b", "name": "c"}, {"path": "d"}]}, "without --dataset_config_name"),
-        ({"data": None, "datasets": [{"path": "a/b", "data_files": "c", "shards": 2}]}, "without data_files, shards"),
-        ({"data": None, "datasets": [{"path": "a", "type": "chatml.intel"}]}, "without type chatml.intel"),
+        (
+            {"data": None, "datasets": [{"path": "a/b", "name": "c"}, {"path": "d"}]},
+            "without --dataset_config_name",
+        ),
+        (
+            {"data": None, "datasets": [{"path": "a/b", "data_files": "c", "shards": 2}]},
+            "without data_files, shards",
+        ),
+        (
+            {"data": None, "datasets": [{"path": "a", "type": "chatml.intel"}]},
+            "without type chatml.intel",
+        ),
         ({"dataset": "unlisted"}, "dataset_info.json does not give its files"),
     ],
     ids=str,
@@ -365,19 +739,34 @@ def test_a_name_means_what_it_means_to_this_script(tmp_path):
     assert "train_dpo.py" in problems(tmp_path, dpo)
     assert parse(tmp_path, BASE | {"max_length": 512}, cls=train_dpo.Args).max_seq_length == 1024
     assert converted(tmp_path, AS_FACTORY, cls=train_dpo.Args)[0] == "train"
-    assert "unknown key cutoff_len" in problems(tmp_path, {"model": "m", "cutoff_len": 9}, cls=generate.Args)
+    assert "unknown key cutoff_len" in problems(
+        tmp_path, {"model": "m", "cutoff_len": 9}, cls=generate.Args
+    )
 
 
 def test_the_table_names_only_flags_that_exist():
-    flags = {name for script in (train, train_dpo, train_grpo) for name in script.Args.__dataclass_fields__}
+    flags = {
+        name
+        for script in (train, train_dpo, train_grpo)
+        for name in script.Args.__dataclass_fields__
+    }
     flags |= {"push_to_hub", "hub_model_id"}
     named = set(re.findall(r"--([a-z]\w+)", Path(other_trainers.__file__).read_text())) - {"show"}
-    named |= {name for choices in other_trainers._CHOICES.values() for ours in choices.values() for name in ours}
-    assert not {*named, *other_trainers.ALIASES.values(), *other_trainers._DATA_KEYS.values()} - flags
+    named |= {
+        name
+        for choices in other_trainers._CHOICES.values()
+        for ours in choices.values()
+        for name in ours
+    }
+    assert (
+        not {*named, *other_trainers.ALIASES.values(), *other_trainers._DATA_KEYS.values()} - flags
+    )
 
 
 def test_a_cosine_with_a_floor(tmp_path):
     floor = {"lr_scheduler_type": "cosine_with_min_lr", "warmup_steps": 0}
-    schedule = optimization.schedule(parse(tmp_path, BASE | floor | {"lr_scheduler_kwargs": {"min_lr": 5e-6}}), 10)
+    schedule = optimization.schedule(
+        parse(tmp_path, BASE | floor | {"lr_scheduler_kwargs": {"min_lr": 5e-6}}), 10
+    )
     assert [schedule(step) for step in (1, 6, 11)] == pytest.approx([1, 0.625, 0.25])
     assert "needs its floor" in problems(tmp_path, BASE | floor)

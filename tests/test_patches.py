@@ -17,7 +17,9 @@ from packtrain import patches
 
 # A small alphabet, so that prefixes, duplicates and examples inside others all turn up.
 EXAMPLE = st.builds(
-    lambda n, rest: [7] * n + rest, st.integers(0, 9), st.lists(st.integers(0, 1), min_size=1, max_size=8)
+    lambda n, rest: [7] * n + rest,
+    st.integers(0, 9),
+    st.lists(st.integers(0, 1), min_size=1, max_size=8),
 )
 ROWS = st.lists(st.lists(EXAMPLE, min_size=1, max_size=4), min_size=1, max_size=3)
 
@@ -32,18 +34,26 @@ def packable(family, **changes):
 @given(ROWS, st.booleans())
 def test_the_collator_keeps_every_example_whole_and_apart(rows, share):
     batch = patches.PackingCollator(share_prefixes=share)(
-        [{"input_ids": list(itertools.chain(*row)), "seq_lengths": list(map(len, row))} for row in rows]
+        [
+            {"input_ids": list(itertools.chain(*row)), "seq_lengths": list(map(len, row))}
+            for row in rows
+        ]
     )
     index = batch.get("key_index", torch.arange(batch["input_ids"].shape[1]))
     lengths = batch["cu_seq_lens_k"].diff().tolist()
-    ids, positions = (batch[name][0, index].split(lengths) for name in ("input_ids", "position_ids"))
+    ids, positions = (
+        batch[name][0, index].split(lengths) for name in ("input_ids", "position_ids")
+    )
     expected = list(itertools.chain(*rows))
     assert [example.tolist() for example in ids] == (sorted(expected) if share else expected)
     assert [part.tolist() for part in positions] == [list(range(length)) for length in lengths]
-    assert [part.tolist() for part in batch["labels"][0].split(lengths)] == [[-100, *x.tolist()[1:]] for x in ids]
+    assert [part.tolist() for part in batch["labels"][0].split(lengths)] == [
+        [-100, *x.tolist()[1:]] for x in ids
+    ]
     bounds = batch["cu_seq_lens_q"].tolist()
     for keys, start, stop in zip(index.split(lengths), bounds, bounds[1:], strict=False):
-        assert stop > start and keys[start - stop :].tolist() == list(range(start, stop))  # its own tokens come last
+        # Its own tokens come last.
+        assert stop > start and keys[start - stop :].tolist() == list(range(start, stop))
     assert (batch["max_length_q"], batch["max_length_k"]) == (max(np.diff(bounds)), max(lengths))
 
 
@@ -63,17 +73,29 @@ def test_numbered_masks():
     mask = torch.tensor([[1, 1, 1, 2, 0], [1, 2, 2, 2, 2]])
     indices, cu_seqlens, longest = patches.get_unpad_data(mask)
     assert patches.get_seqlens_in_batch(mask).tolist() == [3, 1, 1, 4]
-    assert (indices.tolist(), cu_seqlens.tolist(), longest) == ([0, 1, 2, 3, 5, 6, 7, 8, 9], [0, 3, 4, 5, 9], 4)
+    assert (indices.tolist(), cu_seqlens.tolist(), longest) == (
+        [0, 1, 2, 3, 5, 6, 7, 8, 9],
+        [0, 3, 4, 5, 9],
+        4,
+    )
     assert cu_seqlens.dtype == torch.int32
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.lists(st.integers(1, 4), max_size=4)), min_size=1, max_size=4))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 3), st.lists(st.integers(1, 4), max_size=4)),
+        min_size=1,
+        max_size=4,
+    )
+)
 def test_any_numbered_mask_gives_back_its_lengths(rows):
     mask = torch.zeros(len(rows), 20, dtype=torch.uint8)
     for row, (left, lengths) in zip(mask, rows, strict=True):
         numbers = [number for number, length in enumerate(lengths, 1) for _ in range(length)]
         row[left : left + len(numbers)] = torch.tensor(numbers)
-    assert patches.get_seqlens_in_batch(mask).tolist() == [length for _, lengths in rows for length in lengths]
+    assert patches.get_seqlens_in_batch(mask).tolist() == [
+        length for _, lengths in rows for length in lengths
+    ]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -88,7 +110,9 @@ def test_a_patched_model_equals_the_stock_one_on_separate_examples(family, form)
     if form == "numbered":
 
         def padded(parts):
-            return torch.nn.utils.rnn.pad_sequence([torch.tensor(part) for part in parts], batch_first=True)
+            return torch.nn.utils.rnn.pad_sequence(
+                [torch.tensor(part) for part in parts], batch_first=True
+            )
 
         batch = {name: padded([row[name] for row in rows]) for name in ("input_ids", "labels")}
         batch["attention_mask"] = padded([np.repeat([1, 2, 3], row["seq_lengths"]) for row in rows])
@@ -144,10 +168,14 @@ def contract(q, k, v, cu_q, cu_k, max_q, max_k, scale, left, right, softcap=0.0)
     assert cu_q.dtype == cu_k.dtype == torch.int32 and q.dtype == k.dtype == v.dtype
     assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
     outputs, group = [], q.shape[1] // k.shape[1]
-    for (a, b), (c, d) in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):
+    for (a, b), (c, d) in zip(
+        itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True
+    ):
         for i in range(a, b):
             own = d - (b - i)
-            seen = slice(c if left < 0 else max(c, own - left), d if right < 0 else min(d, own + right + 1))
+            seen = slice(
+                c if left < 0 else max(c, own - left), d if right < 0 else min(d, own + right + 1)
+            )
             keys, values = (x[seen].repeat_interleave(group, 1) for x in (k, v))
             scores = (q[i] * keys).sum(-1) * scale
             scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -161,7 +189,9 @@ def flash_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dro
         (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
         (window_size[0], 0 if causal else window_size[1]),
     )
-    return torch.nn.functional.dropout(contract(q, k, v, *sizes, softmax_scale, *window, softcap), dropout_p)
+    return torch.nn.functional.dropout(
+        contract(q, k, v, *sizes, softmax_scale, *window, softcap), dropout_p
+    )
 
 
 def flash_3(q, k, v, seqused_q=None, window_size=(-1, -1), **options):
@@ -171,7 +201,9 @@ def flash_3(q, k, v, seqused_q=None, window_size=(-1, -1), **options):
 
 def flash_4(q, k, v, qv=None, window_size=(None, None), **options):
     assert qv is None and "dropout_p" not in options and -1 not in window_size
-    return flash_2(q, k, v, window_size=[-1 if side is None else side for side in window_size], **options), None
+    return flash_2(
+        q, k, v, window_size=[-1 if side is None else side for side in window_size], **options
+    ), None
 
 
 STAND_INS = {"flash_attn_interface": flash_3, "flash_attn": flash_2, "flash_attn.cute": flash_4}
@@ -183,7 +215,11 @@ def install(monkeypatch):
 
     def install(functions):
         for name in STAND_INS:
-            package = types.SimpleNamespace(flash_attn_varlen_func=functions[name]) if name in functions else None
+            package = (
+                types.SimpleNamespace(flash_attn_varlen_func=functions[name])
+                if name in functions
+                else None
+            )
             monkeypatch.setitem(sys.modules, name, package)
         if "flash_attn.cute" in functions and "flash_attn" not in functions:
             monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace())
@@ -194,15 +230,20 @@ def install(monkeypatch):
 
 def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(*shape, 64, device=device, requires_grad=True) for shape in [(39, 4), (53, 2), (53, 2)])
-    bounds = [0, 11, 22, 23, 31, 39], [0, 11, 22, 23, 38, 53]  # two pairs of equal neighbours, and a lone token
+    q, k, v = (
+        torch.randn(*shape, 64, device=device, requires_grad=True)
+        for shape in [(39, 4), (53, 2), (53, 2)]
+    )
+    # Two pairs of equal neighbours, and a lone token.
+    bounds = ([0, 11, 22, 23, 31, 39], [0, 11, 22, 23, 38, 53])
     cu_q, cu_k = (torch.tensor(x, dtype=torch.int32, device=device) for x in bounds)
     reach = window - 1 if window else -1
     expected = contract(q, k, v, cu_q, cu_k, 11, 15, 0.2, reach, 0 if causal else reach, softcap)
     call = patches.AttentionCall(cu_q, cu_k, 11, 15, None, causal, 0.2, window, softcap, 0.0)
     got = patches._KERNELS[kernel](q.to(dtype), k.to(dtype), v.to(dtype), call).float()
     gradients = [
-        torch.cat([g.flatten() for g in torch.autograd.grad(x.sin().sum(), (q, k, v))]) for x in (got, expected)
+        torch.cat([g.flatten() for g in torch.autograd.grad(x.sin().sum(), (q, k, v))])
+        for x in (got, expected)
     ]
     return max(tiny.error(got, expected), tiny.error(*gradients))
 
@@ -225,20 +266,35 @@ def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
 def test_sdpa_gives_neighbours_of_one_length_what_each_gets_alone(sizes, window, softcap, sinks):
     def attend(examples):
         q, k, v = (torch.cat(parts) for parts in zip(*examples, strict=True))
-        lengths = patches.Lengths(*([len(example[side]) for example in examples] for side in (0, 1)))
+        lengths = patches.Lengths(
+            *([len(example[side]) for example in examples] for side in (0, 1))
+        )
         return patches._sdpa(
-            q, k, v, patches.AttentionCall(None, None, 0, 0, lengths, True, 0.3, window, softcap, 0.0, sinks)
+            q,
+            k,
+            v,
+            patches.AttentionCall(
+                None, None, 0, 0, lengths, True, 0.3, window, softcap, 0.0, sinks
+            ),
         )
 
     torch.manual_seed(0)
-    examples = [(torch.randn(n_q, 4, 8), torch.randn(n_k, 2, 8), torch.randn(n_k, 2, 8)) for n_q, n_k in sizes]
-    assert tiny.error(attend(examples), torch.cat([attend([example]) for example in examples])) < 1e-6
+    examples = [
+        (torch.randn(n_q, 4, 8), torch.randn(n_k, 2, 8), torch.randn(n_k, 2, 8))
+        for n_q, n_k in sizes
+    ]
+    assert (
+        tiny.error(attend(examples), torch.cat([attend([example]) for example in examples])) < 1e-6
+    )
 
 
-@pytest.mark.parametrize(("kernel", "softcap"), [("sdpa", None), ("sdpa", 0.8), ("flash_attn", None), ("varlen", None)])
+@pytest.mark.parametrize(
+    ("kernel", "softcap"), [("sdpa", None), ("sdpa", 0.8), ("flash_attn", None), ("varlen", None)]
+)
 def test_dropout_reaches_the_kernel(install, kernel, softcap):
     install(STAND_INS)
-    x, bounds = torch.ones(200, 2, 8), torch.arange(201, dtype=torch.int32)  # each token sees itself alone
+    # Each token sees itself alone.
+    x, bounds = (torch.ones(200, 2, 8), torch.arange(201, dtype=torch.int32))
     call = patches.AttentionCall(bounds, bounds, 1, 1, None, True, 1.0, None, softcap, 0.5)
     assert set(patches._KERNELS[kernel](x, x, x, call).unique().tolist()) == {0.0, 2.0}
 
@@ -259,13 +315,17 @@ def test_the_sdpa_operator_draws_the_same_dropout_in_its_backward_pass():
 def test_flex_visits_the_blocks_that_its_mask_reaches_and_none_beyond(sizes, causal, window):
     queries, keys = np.array([(own, own + shared * causal) for own, shared in sizes]).T
     cu_q, cu_k = (torch.tensor([0, *np.cumsum(x)], dtype=torch.int32) for x in (queries, keys))
-    call, reach = patches.AttentionCall(cu_q, cu_k, 0, 0, None, causal, 1.0, window, None, 0.0), (window or 0) - 1
+    call, reach = (
+        patches.AttentionCall(cu_q, cu_k, 0, 0, None, causal, 1.0, window, None, 0.0),
+        (window or 0) - 1,
+    )
     expected = fake_gpu.visible(cu_q, cu_k, reach, 0 if causal else reach)
     mask = patches._block_mask(*expected.shape, call, size=4)
     rows, columns = (torch.arange(n) for n in expected.shape)
     assert torch.equal(mask.mask_mod(0, 0, rows[:, None], columns), expected)
     blocks = torch.nn.functional.max_pool2d(expected[None].float(), 4, ceil_mode=True)[0]
-    between = (blocks.cumsum(1) > 0) & (blocks.flip(1).cumsum(1).flip(1) > 0)  # a window can skip part of a prefix
+    # A window can skip part of a prefix.
+    between = (blocks.cumsum(1) > 0) & (blocks.flip(1).cumsum(1).flip(1) > 0)
     assert torch.equal(mask.to_dense()[0, 0].bool(), between)
 
 
@@ -291,17 +351,32 @@ DROPOUT = {"attention_dropout": 0.1}
         ({"flash_attn": flash_2}, "gemma2", {}, "flash", None),
         ({"flash_attn_interface": flash_3}, "gemma2", {}, "flash", None),
         ({"flash_attn.cute": flash_4}, "mistral", {}, "varlen", None),
-        ({"flash_attn_interface": broken, "flash_attn": flash_2}, "llama", {}, "flash", "undefined symbol"),
+        (
+            {"flash_attn_interface": broken, "flash_attn": flash_2},
+            "llama",
+            {},
+            "flash",
+            "undefined symbol",
+        ),
         ({}, "mistral", {}, "varlen", None),
         ({"flash_attn": broken}, "llama", {}, "varlen", "undefined symbol"),
         ({"flash_attn": top_left}, "llama", {}, "varlen", "differs"),
         ({"flash_attn": no_key_gradient}, "llama", {}, "varlen", "differs"),
         ({"flash_attn_interface": flash_3}, "llama", DROPOUT, "varlen", None),
         pytest.param({}, "gemma2", {}, "flex", None, marks=pytest.mark.slow),
-        pytest.param({}, "gemma2", DROPOUT, "sdpa", "pip install flash-attn --no-build", marks=pytest.mark.slow),
+        pytest.param(
+            {},
+            "gemma2",
+            DROPOUT,
+            "sdpa",
+            "pip install flash-attn --no-build",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
-def test_the_best_exact_kernel_is_chosen(install, caplog, packages, family, changes, kernel, notice):
+def test_the_best_exact_kernel_is_chosen(
+    install, caplog, packages, family, changes, kernel, notice
+):
     install(packages)
     stock, model = tiny.model(family, **changes).eval(), tiny.model(family, **changes).eval()
     logging.getLogger("packtrain").disabled = False
@@ -313,20 +388,32 @@ def test_the_best_exact_kernel_is_chosen(install, caplog, packages, family, chan
     pairs = tiny.examples(prefix=6)
     batch = patches.PackingCollator(share_prefixes=True)([tiny.row(pairs)])
     labels = batch.pop("labels")[0]
-    loss = torch.nn.functional.cross_entropy(model(**batch).logits[0, batch["key_index"]][:-1], labels[1:])
+    loss = torch.nn.functional.cross_entropy(
+        model(**batch).logits[0, batch["key_index"]][:-1], labels[1:]
+    )
     assert tiny.error(loss, tiny.stock_loss(stock, pairs)) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "expected"),
-    [((7, 5), torch.float16, "efficient"), ((9, 0), torch.float32, "efficient"), ((8, 0), torch.bfloat16, "varlen")],
+    [
+        ((7, 5), torch.float16, "efficient"),
+        ((9, 0), torch.float32, "efficient"),
+        ((8, 0), torch.bfloat16, "varlen"),
+    ],
 )
-def test_old_gpus_and_float32_get_the_memory_efficient_kernel(monkeypatch, capability, dtype, expected):
+def test_old_gpus_and_float32_get_the_memory_efficient_kernel(
+    monkeypatch, capability, dtype, expected
+):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(patches, "_trial", lambda name, *_: patches._NO_FLASH if name.startswith("flash") else "")
+    monkeypatch.setattr(
+        patches, "_trial", lambda name, *_: patches._NO_FLASH if name.startswith("flash") else ""
+    )
     choose = patches._choose_kernel.__wrapped__
     assert choose("auto", torch.device("cuda"), dtype, 64, 64) == expected
-    assert choose("auto", torch.device("cuda"), dtype, 64, 64, "dropout") == expected.replace("efficient", "sdpa")
+    assert choose("auto", torch.device("cuda"), dtype, 64, 64, "dropout") == expected.replace(
+        "efficient", "sdpa"
+    )
 
 
 def test_a_forced_kernel_that_cannot_run_is_refused():

@@ -23,11 +23,16 @@ from packtrain.flags.run import ModelArguments
 class Args(ModelArguments):
     """Data benchmark."""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer and chat template are used
-    parts: list[Literal["speed", "scale", "turns", "plan", "start"]] = field(default_factory=list)  # (default: all)
-    chats: int = 20_000  # made-up chats of about 200 tokens; scale also runs ten times as many
-    repeats: int = 2  # of each speed timing; the best counts
-    gigabytes: float = 10.0  # the large token file of start; sparse, so it takes no disk
+    # only its tokenizer and chat template are used
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    # (default: all)
+    parts: list[Literal["speed", "scale", "turns", "plan", "start"]] = field(default_factory=list)
+    # made-up chats of about 200 tokens; scale also runs ten times as many
+    chats: int = 20_000
+    # of each speed timing; the best counts
+    repeats: int = 2
+    # the large token file of start; sparse, so it takes no disk
+    gigabytes: float = 10.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,7 +46,7 @@ if __name__ == "__main__":
 import numpy as np
 
 from packtrain.bench.harness import apart, table, timed
-from packtrain.data.examples import Recipe, tokenize_records
+from packtrain.data.examples import TokenizationConfig, tokenize_records
 from packtrain.data.packed_folder import write_packed
 from packtrain.data.records import Json
 from packtrain.data.rows import plan_rows
@@ -55,7 +60,11 @@ _ROW = 2048
 def _write_chats(path: Path, count: int, tokenizer: Tokenizer, seed: int) -> None:
     """Words of the vocabulary at Zipf's frequencies; uneven lengths; a quarter of the chats have two exchanges."""
     random = np.random.default_rng(seed)
-    words = [text for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))]) if text[1:].isalpha()]
+    words = [
+        text
+        for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))])
+        if text[1:].isalpha()
+    ]
     if not words:
         raise console.UserError(
             "The tokenizer of --model has no words to make chats of. Give one with a real vocabulary."
@@ -94,12 +103,29 @@ def _with_trl(path: Path, tokenizer: Tokenizer, workers: int | None, scratch: Pa
     import transformers
 
     trl = console.require("trl", "bench")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    chats = datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(scratch))
-    options = {"packing": True, "max_length": _ROW, "dataset_num_proc": workers, "use_cpu": True, "bf16": False}
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    )
+    chats = datasets.load_dataset(
+        "json", data_files=str(path), split="train", cache_dir=str(scratch)
+    )
+    options = {
+        "packing": True,
+        "max_length": _ROW,
+        "dataset_num_proc": workers,
+        "use_cpu": True,
+        "bf16": False,
+    }
     config = trl.SFTConfig(str(scratch), report_to=[], **options)
-    packed = trl.SFTTrainer(model, config, train_dataset=chats, processing_class=tokenizer).train_dataset
+    packed = trl.SFTTrainer(
+        model, config, train_dataset=chats, processing_class=tokenizer
+    ).train_dataset
     return pyarrow.compute.list_value_length(packed.data["input_ids"]).to_numpy().sum()
 
 
@@ -110,14 +136,19 @@ def _speed(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
     assert console.require("trl", "bench").SFTTrainer  # imported before the clock starts
     ways: dict[str, Callable[[Path], int]] = {
-        "bare tokenizer": lambda _: sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])),
+        "bare tokenizer": lambda _: sum(
+            map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])
+        ),
         "TRL": partial(_with_trl, path, tokenizer, None),
         "TRL, 2 processes": partial(_with_trl, path, tokenizer, 2),
         "packtrain": partial(_with_packtrain, path, tokenizer),
     }
     best = {name: _best(way, args.repeats) for name, way in ways.items()}
     ours = best["packtrain"][1]
-    rows = [(name, f"{n:,}", f"{n / time / 1000:,.0f}", f"{time / ours:.2f}×") for name, (n, time) in best.items()]
+    rows = [
+        (name, f"{n:,}", f"{n / time / 1000:,.0f}", f"{time / ours:.2f}×")
+        for name, (n, time) in best.items()
+    ]
     table(["", "tokens", "thousand tokens/s", "packtrain's lead"], rows)
 
 
@@ -132,43 +163,89 @@ def _scale(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
 def _turns(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     """One long chat, in a row that holds it all; and cut into windows, of which most are too long for a row."""
 
-    def tokenize(turns: int, recipe: Recipe, _: Path) -> int:
+    def tokenize(turns: int, recipe: TokenizationConfig, _: Path) -> int:
         roles = enumerate(["user", "assistant"] * (turns // 2))
-        chat: Json = [{"role": role, "content": f"This is turn {i}, of a dozen tokens."} for i, role in roles]
-        return sum(len(example.tokens) for example in tokenize_records([("chat", chat)], recipe)[0].examples)
+        chat: Json = [
+            {"role": role, "content": f"This is turn {i}, of a dozen tokens."} for i, role in roles
+        ]
+        return sum(
+            len(example.tokens)
+            for example in tokenize_records([("chat", chat)], recipe)[0].examples
+        )
 
-    for exchanges, lengths in {"all": (100, 1000), "multiturn": (400, 4000), "sliding_window": (150,)}.items():
+    for exchanges, lengths in {
+        "all": (100, 1000),
+        "multiturn": (400, 4000),
+        "sliding_window": (150,),
+    }.items():
         row = 1 << 20 if exchanges == "all" else _ROW
-        recipe = Recipe(cli.parse(DataArguments, ["--exchanges", exchanges]), tokenizer, row, len(tokenizer))
+        recipe = TokenizationConfig(
+            cli.parse(DataArguments, ["--exchanges", exchanges]), tokenizer, row, len(tokenizer)
+        )
         for turns in lengths:
             tokens, time = _best(partial(tokenize, turns, recipe), args.repeats)
-            console.say(f"--exchanges {exchanges}, a chat of {turns:,} turns: {tokens:,} tokens in {time:.3f} s")
+            console.say(
+                f"--exchanges {exchanges}, a chat of {turns:,} turns: {tokens:,} tokens in {time:.3f} s"
+            )
 
 
 def _plan(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
-    lengths = np.random.default_rng(args.seed).lognormal(5.1, 0.7, 1_000_000).clip(16, _ROW).astype(np.int32)
+    lengths = (
+        np.random.default_rng(args.seed)
+        .lognormal(5.1, 0.7, 1_000_000)
+        .clip(16, _ROW)
+        .astype(np.int32)
+    )
     rows, time = timed(lambda: plan_rows(lengths, _ROW).max() + 1)
-    console.say(f"planning {len(lengths):,} examples: {time:.1f} s, {lengths.sum() / rows / _ROW:.2%} full")
+    console.say(
+        f"planning {len(lengths):,} examples: {time:.1f} s, {lengths.sum() / rows / _ROW:.2%} full"
+    )
 
 
 def _start(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     """The wall time of a whole train.py run of one step, on a tiny model."""
     tokenizer.save_pretrained(folder / "tokenizer")
     sizes = "hidden_size=16,intermediate_size=16,num_hidden_layers=1,num_attention_heads=1,num_key_value_heads=1"
-    command = [sys.executable, "-m", "packtrain", "train", "--model_type", "llama", "--max_steps", "1"]
-    command += ["--tokenizer_name", str(folder / "tokenizer"), "--config_overrides", sizes, "--global_batch_size", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "packtrain",
+        "train",
+        "--model_type",
+        "llama",
+        "--max_steps",
+        "1",
+    ]
+    command += [
+        "--tokenizer_name",
+        str(folder / "tokenizer"),
+        "--config_overrides",
+        sizes,
+        "--global_batch_size",
+        "1",
+    ]
     for size in (1e6, 1e6, args.gigabytes * 1e9):  # the first run also warms the page cache
         with (path := folder / "train.bin").open("wb") as file:
-            np.random.default_rng(args.seed).integers(0, min(len(tokenizer), 2**16), 500_000, np.uint16).tofile(file)
+            np.random.default_rng(args.seed).integers(
+                0, min(len(tokenizer), 2**16), 500_000, np.uint16
+            ).tofile(file)
             file.truncate(int(size) // 2 * 2)
         flags = ["--data", str(path), "--output_dir", str(folder / "run"), "--overwrite_output_dir"]
-        _, time = timed(partial(subprocess.run, command + flags, check=True, stdout=subprocess.DEVNULL))
+        _, time = timed(
+            partial(subprocess.run, command + flags, check=True, stdout=subprocess.DEVNULL)
+        )
         console.say(f"one step on a token file of {size / 1e9:g} GB: {time:.1f} s")
 
 
 def main(args: Args) -> None:
     tokenizer = load_tokenizer(args)
-    for name, part in {"speed": _speed, "scale": _scale, "turns": _turns, "plan": _plan, "start": _start}.items():
+    for name, part in {
+        "speed": _speed,
+        "scale": _scale,
+        "turns": _turns,
+        "plan": _plan,
+        "start": _start,
+    }.items():
         if name in args.parts or not args.parts:
             with tempfile.TemporaryDirectory() as folder:
                 part(args, tokenizer, Path(folder))

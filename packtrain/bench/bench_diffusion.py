@@ -19,12 +19,20 @@ from packtrain import cli, console
 class Args(cli.Arguments):
     """The benchmark."""
 
-    model: str = "FacebookAI/roberta-base"  # a RoBERTa
-    cases: list[Literal["equal", "uneven", "sample", "memory", "masked"]] = field(default_factory=list)  # or all
-    batch_size: int = 4  # examples; the second half of each is its targets
-    length: int = 128  # tokens in an example; uneven ones have from a quarter of this to all of it
-    chunk_size: int | None = None  # targets at a time (default: as in training)
-    repeats: int = 3  # timed runs of each side, in turn, after one that warms up
+    # a RoBERTa
+    model: str = "FacebookAI/roberta-base"
+    # or all
+    cases: list[Literal["equal", "uneven", "sample", "memory", "masked"]] = field(
+        default_factory=list
+    )
+    # examples; the second half of each is its targets
+    batch_size: int = 4
+    # tokens in an example; uneven ones have from a quarter of this to all of it
+    length: int = 128
+    # targets at a time (default: as in training)
+    chunk_size: int | None = None
+    # timed runs of each side, in turn, after one that warms up
+    repeats: int = 3
 
     def __post_init__(self) -> None:
         self.at_least(1, "batch_size", "chunk_size", "repeats")
@@ -48,10 +56,10 @@ from packtrain.data.batches import Batch
 from packtrain.flags.diffusion import DenoiserArguments, MaskedSettings, Settings, store_settings
 from packtrain.flags.run import RunArguments
 from packtrain.methods import masked_model
-from packtrain.methods.diffusion_objectives import Example, Specials
+from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 from packtrain.methods.simplex_model import Denoiser, extend, is_shifted
 from packtrain.methods.simplex_noise import alpha_bars, derive_seed, sampling_times
-from packtrain.methods.simplex_sampler import Sampler, denoise
+from packtrain.methods.simplex_sampler import SimplexSampler, denoise
 from packtrain.model import lm_head, model_files, products
 from packtrain.parallel import process_groups
 from packtrain.train_masked import training_mask
@@ -64,14 +72,21 @@ _SAMPLING_STEPS, _TOP_P = 4, 0.99
 class _Dense:
     """TESS 2's published setup, written with care: no one-hot, one product with E, SDPA with a padding mask."""
 
-    def __init__(self, model: Any, examples: list[Example]) -> None:
+    def __init__(self, model: Any, examples: list[DiffusionExample]) -> None:
         def padded(arrays: list[np.ndarray]) -> Tensor:
-            return pad_sequence([torch.from_numpy(x) for x in arrays], batch_first=True).to(model.device)
+            return pad_sequence([torch.from_numpy(x) for x in arrays], batch_first=True).to(
+                model.device
+            )
 
         self.model, self.table = model, model.get_input_embeddings().weight
-        self.ids, self.is_target = padded([e.tokens for e in examples]), padded([e.is_target for e in examples])
+        self.ids, self.is_target = (
+            padded([e.tokens for e in examples]),
+            padded([e.is_target for e in examples]),
+        )
         self.mask = padded([np.ones_like(e.is_target) for e in examples])
-        self.t = torch.tensor([derive_seed(e.seed, "time") % _LEVELS for e in examples], device=model.device)
+        self.t = torch.tensor(
+            [derive_seed(e.seed, "time") % _LEVELS for e in examples], device=model.device
+        )
         self.shares = alpha_bars(Settings.beta_schedule, _LEVELS).float().to(model.device)
 
     def noise(self) -> Tensor:
@@ -81,7 +96,9 @@ class _Dense:
         share = self.shares[t, None, None]
         x = noise * (_K * (1 - share).sqrt())
         x.scatter_add_(2, tokens[..., None], (2 * _K * share.sqrt()).expand(*tokens.shape, 1))
-        mixed = x.softmax(-1).add_(1 / len(self.table) if previous is None else previous.softmax(-1))
+        mixed = x.softmax(-1).add_(
+            1 / len(self.table) if previous is None else previous.softmax(-1)
+        )
         noisy = mixed @ self.table / 2 + self.model.timestep_embed(t[:, None, None] / _LEVELS)
         inputs = torch.where(self.is_target[..., None], noisy, F.embedding(self.ids, self.table))
         return self.model(inputs_embeds=inputs, attention_mask=self.mask).logits
@@ -103,17 +120,19 @@ class _Dense:
                 p, order = logits.softmax(-1).sort(descending=True)
                 mass = p.cumsum(-1)
                 kept = mass.gather(-1, (mass < _TOP_P).sum(-1, keepdim=True))
-                tokens = order.gather(-1, torch.searchsorted(mass, kept * torch.rand_like(kept)))[..., 0]
+                tokens = order.gather(-1, torch.searchsorted(mass, kept * torch.rand_like(kept)))[
+                    ..., 0
+                ]
             else:
                 tokens = logits.argmax(-1)
             logits = self.logits(tokens, torch.full_like(self.t, t), self.noise(), logits)
         return logits.argmax(-1)
 
 
-def _make_examples(lengths: Any, vocab_size: int) -> list[Example]:
+def _make_examples(lengths: Any, vocab_size: int) -> list[DiffusionExample]:
     rng = np.random.default_rng(0)
     return [
-        Example.of(rng.integers(4, vocab_size, n), np.arange(n) >= n // 2, seed)
+        DiffusionExample.of(rng.integers(4, vocab_size, n), np.arange(n) >= n // 2, seed)
         for seed, n in enumerate(map(int, lengths))
     ]
 
@@ -122,8 +141,15 @@ def _peak_megabytes(work: Callable[[], object]) -> float:
     """The most that tensors made by the work hold at once."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max() / 1e6
+    events = [
+        event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
+    ]
+    return (
+        np.cumsum(
+            [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        ).max()
+        / 1e6
+    )
 
 
 def _report(case: str, times: np.ndarray, remark: str = "") -> None:
@@ -136,7 +162,9 @@ def _products_of(side: int) -> contextlib.AbstractContextManager[None]:
     return products.at_full_rate(distributed.pick_device()) if side else contextlib.nullcontext()
 
 
-def _train(optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Tensor], repeats: int) -> np.ndarray:
+def _train(
+    optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Tensor], repeats: int
+) -> np.ndarray:
     """Each side steps in turn. Returns (3, turns, sides): the losses, and the seconds without and with the update."""
     found = np.zeros((3, repeats + 1, 2))
     for turn, side in np.ndindex(repeats + 1, 2):
@@ -150,13 +178,23 @@ def _train(optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Te
     return found
 
 
-def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case: str, repeats: int) -> None:
+def _time_training(
+    stock: Any, denoiser: Denoiser, examples: list[DiffusionExample], case: str, repeats: int
+) -> None:
     """Forward and backward passes. The updates between them are not timed; they show that both sides learn."""
-    dense, count = _Dense(stock, examples), sum(int(example.is_target.sum()) for example in examples)
-    optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True) for model in (stock, denoiser)]
+    dense, count = (
+        _Dense(stock, examples),
+        sum(int(example.is_target.sum()) for example in examples),
+    )
+    optimizers = [
+        torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
+        for model in (stock, denoiser)
+    ]
 
     def loss(self_conditioned: bool, turn: int, side: int) -> Tensor:
-        return (denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)) / count
+        return (
+            denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)
+        ) / count
 
     for self_conditioned in (False, True):
         seen, times, _ = _train(optimizers, partial(loss, self_conditioned), repeats)
@@ -164,33 +202,53 @@ def _time_training(stock: Any, denoiser: Denoiser, examples: list[Example], case
         _report(f"train, {case}{', self-conditioned' * self_conditioned}", times, f"; loss {falls}")
 
 
-def _time_masked(stock: PreTrainedModel, examples: list[Example], world: distributed.World, repeats: int) -> None:
+def _time_masked(
+    stock: PreTrainedModel, examples: list[DiffusionExample], world: distributed.World, repeats: int
+) -> None:
     """Whole steps of train_masked.py's kind, AdamW included, with new masks each. Both sides get the same ones."""
-    settings, flags = MaskedSettings(3, shifted=False, max_target_length=0), RunArguments(model="-", dry_run=True)
+    settings, flags = (
+        MaskedSettings(3, shifted=False, max_target_length=0),
+        RunArguments(model="-", dry_run=True),
+    )
     settings.store(stock.config)
     net = masked_model.MaskedLoss(copy.deepcopy(stock), lm_head.cross_entropy)
     speedups.pack_attention(net, flags, world, max(len(e.tokens) for e in examples))
-    masker = masked_model.Masker(world, patches.PackingCollator(), len(examples), settings=settings)
+    masker = masked_model.MaskedBatcher(
+        world, patches.PackingCollator(), len(examples), settings=settings
+    )
     rows = [
-        {"input_ids": e.tokens, "labels": np.where(e.is_target, e.tokens, -100), "seq_lengths": np.r_[len(e.tokens)]}
+        {
+            "input_ids": e.tokens,
+            "labels": np.where(e.is_target, e.tokens, -100),
+            "seq_lengths": np.r_[len(e.tokens)],
+        }
         | {"example_ids": np.r_[e.seed], "source_ids": np.r_[0]}
         for e in examples
     ]
-    optimizers = [torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)]
+    optimizers = [
+        torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)
+    ]
     steps = [masker(rows, training_mask, str(turn)) for turn in range(repeats + 1)]
 
     def padded(batch: Batch) -> Tensor:
         texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)
         ids = pad_sequence(list(texts), batch_first=True, padding_value=stock.config.pad_token_id)
-        logits = stock(input_ids=ids, attention_mask=ids != stock.config.pad_token_id).logits  # (B, L, V)
-        each = F.cross_entropy(logits[batch.examples, batch.positions], batch.targets, reduction="none")
+        # (B, L, V)
+        logits = stock(input_ids=ids, attention_mask=ids != stock.config.pad_token_id).logits
+        each = F.cross_entropy(
+            logits[batch.examples, batch.positions], batch.targets, reduction="none"
+        )
         return (each * batch.weights).sum()
 
     def loss(turn: int, side: int) -> Tensor:
         return (net if side else padded)(steps[turn].batches[0]) / steps[turn].targets
 
     seen, _, times = _train(optimizers, loss, repeats)
-    _report("masked, uneven rows", times, f"; mean loss {seen[:, 0].mean():.2f} and {seen[:, 1].mean():.2f}")
+    _report(
+        "masked, uneven rows",
+        times,
+        f"; mean loss {seen[:, 0].mean():.2f} and {seen[:, 1].mean():.2f}",
+    )
 
 
 def main(args: Args) -> None:
@@ -202,22 +260,31 @@ def main(args: Args) -> None:
 def _compare(args: Args, world: distributed.World) -> None:
     cases, device = args.cases, world.device
     with model_files.loading(f"--model {args.model}"):
-        stock = transformers.AutoModelForMaskedLM.from_pretrained(args.model, dtype=torch.float32, use_safetensors=True)
+        stock = transformers.AutoModelForMaskedLM.from_pretrained(
+            args.model, dtype=torch.float32, use_safetensors=True
+        )
     if is_shifted(stock.config):
-        raise console.UserError(f"--model {args.model} is not a RoBERTa, which the dense side is written for.")
+        raise console.UserError(
+            f"--model {args.model} is not a RoBERTa, which the dense side is written for."
+        )
     vocab_size, size = stock.config.vocab_size, args.batch_size
     equal = _make_examples([args.length] * size, vocab_size)
     uneven = _make_examples(np.linspace(args.length // 4, args.length, size), vocab_size)
-    console.say(f"{args.model}, {size} x {args.length} tokens, float32, {device}, {torch.get_num_threads()} threads")
+    console.say(
+        f"{args.model}, {size} x {args.length} tokens, float32, {device}, {torch.get_num_threads()} threads"
+    )
     if not cases or "masked" in cases:
         _time_masked(copy.deepcopy(stock).to(device), uneven, world, args.repeats)
 
-    store_settings(stock.config, DenoiserArguments(self_condition="logits_mean", self_condition_mix="probabilities"))
+    store_settings(
+        stock.config,
+        DenoiserArguments(self_condition="logits_mean", self_condition_mix="probabilities"),
+    )
     extend(stock)
     denoiser = Denoiser(copy.deepcopy(stock.to(device)), Specials(0, 2, 1, 1, [2]), args.chunk_size)
     patches.enable_packing(denoiser.model)
     if not cases or "sample" in cases:
-        dense, sampler = _Dense(stock.eval(), equal), Sampler(denoiser.eval(), None)
+        dense, sampler = _Dense(stock.eval(), equal), SimplexSampler(denoiser.eval(), None)
         for name, temperature in (("argmax", 0.0), (f"top-p {_TOP_P}", 1.0)):
             sides: list[Callable[[], object]] = [
                 partial(dense.sample, temperature),
@@ -231,15 +298,20 @@ def _compare(args: Args, world: distributed.World) -> None:
     for case, examples in (("equal", equal), ("uneven", uneven)):
         if not cases or case in cases:
             _time_training(stock, denoiser, examples, f"{case} rows", args.repeats)
-    if not cases or "memory" in cases:  # without gradients, so that the layers' activations don't hide the rest
+    # Without gradients, so that the layers' activations don't hide the rest.
+    if not cases or "memory" in cases:
         sizes = (denoiser.chunk_size, denoiser.chunk_size // 4)
         for examples in (equal, _make_examples([args.length] * 4 * size, vocab_size)):
             with torch.no_grad():
-                peaks = [f"dense {_peak_megabytes(partial(_Dense(stock.eval(), examples).loss, True)):,.0f} MB"]
+                peaks = [
+                    f"dense {_peak_megabytes(partial(_Dense(stock.eval(), examples).loss, True)):,.0f} MB"
+                ]
                 for denoiser.chunk_size in sizes:
                     peak = _peak_megabytes(partial(denoiser.eval(), examples, True))
                     peaks.append(f"chunks of {denoiser.chunk_size} {peak:,.0f} MB")
-            console.say(f"memory, {len(examples) * args.length:,} tokens, self-conditioned loss: {', '.join(peaks)}")
+            console.say(
+                f"memory, {len(examples) * args.length:,} tokens, self-conditioned loss: {', '.join(peaks)}"
+            )
 
 
 if __name__ == "__main__":

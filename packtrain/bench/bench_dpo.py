@@ -37,14 +37,22 @@ _Name = Literal["ours", "trl_single", "trl_batched", "trl_default"]
 class Args(cli.Arguments):
     """Preference tuning benchmark."""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Hub name or a folder
-    contestants: list[_Name] = field(default_factory=list)  # (default: all)
-    pairs: int = 8  # in a step
-    prompt_length: int = 64  # the median, in tokens
-    reply_length: int = 64  # likewise
-    steps: int = 2  # timed steps, after one that warms up
-    batch_size: int = 8  # pairs in a padded batch of trl_batched
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # for all contestants
+    # a Hub name or a folder
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    # (default: all)
+    contestants: list[_Name] = field(default_factory=list)
+    # in a step
+    pairs: int = 8
+    # the median, in tokens
+    prompt_length: int = 64
+    # likewise
+    reply_length: int = 64
+    # timed steps, after one that warms up
+    steps: int = 2
+    # pairs in a padded batch of trl_batched
+    batch_size: int = 8
+    # for all contestants
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,14 +60,24 @@ class Args(cli.Arguments):
 
 
 def _ours(args: Args, contest: harness.Contest) -> Steps:
-    flags = ["--model", args.model, "--global_batch_size", args.pairs, "--precision", args.precision]
+    flags = [
+        "--model",
+        args.model,
+        "--global_batch_size",
+        args.pairs,
+        "--precision",
+        args.precision,
+    ]
     return contest.ours(train_dpo, [*flags, "--overlong", "error", "--template", "none"])
 
 
 def _trl(args: Args, contest: harness.Contest, name: str) -> Steps:
     size = {"trl_single": 1, "trl_batched": args.batch_size, "trl_default": 8}[name]
     options: dict[str, object] = {"max_length": None, "model_init_kwargs": {"dtype": torch.float32}}
-    options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": math.ceil(args.pairs / size)}
+    options |= {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": math.ceil(args.pairs / size),
+    }
     if name != "trl_default":
         options |= {"precompute_ref_log_probs": True, "gradient_checkpointing": False}
     return contest.trl("trl.DPO", {"model": args.model}, options)
@@ -80,7 +98,9 @@ def _turn(name: str, args: Args, pairs: list[_Pair]) -> tuple[Steps, float]:
         return result
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(owner, method, timed):
-        contest = harness.Contest(pairs, Path(folder), harness.world_of(args.precision), args.steps, _RATE)
+        contest = harness.Contest(
+            pairs, Path(folder), harness.world_of(args.precision), args.steps, _RATE
+        )
         steps = _ours(args, contest) if name == "ours" else _trl(args, contest, name)
     return steps, sum(seconds)
 
@@ -88,14 +108,20 @@ def _turn(name: str, args: Args, pairs: list[_Pair]) -> tuple[Steps, float]:
 def _pairs(args: Args, tokenizer: transformers.PreTrainedTokenizerBase) -> list[_Pair]:
     """Random numbers, at lengths as uneven as those of chats. Only the two sides of a pair have a prefix to share."""
     random, words = np.random.default_rng(0), list(map(str, range(10, 99)))
-    quantiles = [statistics.NormalDist(sigma=0.5).inv_cdf((i + 0.5) / args.pairs) for i in range(args.pairs)]
+    quantiles = [
+        statistics.NormalDist(sigma=0.5).inv_cdf((i + 0.5) / args.pairs) for i in range(args.pairs)
+    ]
 
     def texts(median: int) -> Iterator[str]:
         for length in np.ceil(median * np.exp(random.permutation(quantiles))).astype(int):
-            ids = tokenizer.encode(" " + " ".join(random.choice(words, length)), add_special_tokens=False)
+            ids = tokenizer.encode(
+                " " + " ".join(random.choice(words, length)), add_special_tokens=False
+            )
             yield " " + (tokenizer.decode(ids[:length]).strip() or "7")
 
-    columns = zip(texts(args.prompt_length), texts(args.reply_length), texts(args.reply_length), strict=True)
+    columns = zip(
+        texts(args.prompt_length), texts(args.reply_length), texts(args.reply_length), strict=True
+    )
     return [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in columns]
 
 
@@ -104,9 +130,19 @@ def main(args: Args) -> None:
     pairs, rows = _pairs(args, tokenizer), []
     for name in args.contestants or typing.get_args(_Name):
         (steps, reference), memory = harness.apart(_turn, name, args, pairs)
-        row = [name, f"{len(pairs) / (reference + steps.median):.3f}", f"{reference:.2f}", f"{steps.median:.2f}"]
+        row = [
+            name,
+            f"{len(pairs) / (reference + steps.median):.3f}",
+            f"{reference:.2f}",
+            f"{steps.median:.2f}",
+        ]
         rows.append([*row, f"{memory:.2f}", f"{steps.norms[0]:.4f}", f"{steps.losses[-1]:.5f}"])
-    sizes = (f"{name} {statistics.mean(len(tokenizer.encode(p[name])) for p in pairs):.0f}" for name in pairs[0])
+    sizes = (
+        f"{name} {statistics.mean(len(tokenizer.encode(p[name])) for p in pairs):.0f}"
+        for name in pairs[0]
+    )
     machine = harness.machine(harness.world_of(args.precision))
     console.say(f"{machine}. {len(pairs)} pairs; mean tokens: {', '.join(sizes)}.")
-    harness.table(["", "pairs/s", "reference, s", "step, s", "peak GB", "first norm", "last loss"], rows)
+    harness.table(
+        ["", "pairs/s", "reference, s", "step, s", "peak GB", "first norm", "last loss"], rows
+    )

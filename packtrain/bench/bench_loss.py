@@ -18,9 +18,12 @@ from packtrain.training import costs
 class Args(cli.Arguments):
     """Loss benchmark."""
 
-    vocab_size: int = 256_000  # rows of the head
-    hidden_size: int = 256  # its columns
-    tokens: list[int] = field(default_factory=lambda: [2048, 8192])  # supervised tokens, a process for each count
+    # rows of the head
+    vocab_size: int = 256_000
+    # its columns
+    hidden_size: int = 256
+    # supervised tokens, a process for each count
+    tokens: list[int] = field(default_factory=lambda: [2048, 8192])
 
 
 def _peak_before_loss(args: Args, tokens: int) -> float:
@@ -31,7 +34,9 @@ def _peak_before_loss(args: Args, tokens: int) -> float:
     model = types.SimpleNamespace(config=config, get_output_embeddings=lambda: head)
     hidden = torch.randn(tokens, args.hidden_size, device=device, requires_grad=True)
     before = costs.peak_memory_gb(device) or 0
-    lm_head.chunked_loss(model, hidden, torch.randint(args.vocab_size, (tokens,), device=device))[0].backward()
+    lm_head.chunked_loss(model, hidden, torch.randint(args.vocab_size, (tokens,), device=device))[
+        0
+    ].backward()
     return before
 
 
@@ -39,5 +44,7 @@ def main(args: Args) -> None:
     rows = []
     for tokens in args.tokens:
         before, peak = harness.apart(_peak_before_loss, args, tokens)
-        rows.append([f"{tokens:,}", f"{peak - before:.2f}", f"{tokens * args.vocab_size * 4 / 1e9:.1f}"])
+        rows.append(
+            [f"{tokens:,}", f"{peak - before:.2f}", f"{tokens * args.vocab_size * 4 / 1e9:.1f}"]
+        )
     harness.table(["tokens", "working memory, GB", "one float32 copy of the logits, GB"], rows)

@@ -35,23 +35,41 @@ _Name = Literal[
     "trl_distill", "trl_gkd",
 ]  # fmt: skip
 _DISTILLERS: list[_Name] = ["trl_distill", "trl_gkd"]
-_Shape = Literal["all", "llama-1b", "llama-1b-text", "llama-1b-tools", "qwen3-0.6b", "smollm2-135m", "llama-8b-lora"]
+_Shape = Literal[
+    "all",
+    "llama-1b",
+    "llama-1b-text",
+    "llama-1b-tools",
+    "qwen3-0.6b",
+    "smollm2-135m",
+    "llama-8b-lora",
+]
 
 
 @dataclass(kw_only=True)
 class Args(DataArguments):
     """Training benchmark."""
 
-    contestants: list[_Name] = field(default_factory=list)  # (default: with --shape, ours, ours_eager and trl_tuned)
-    tokens: int | None = None  # a step's worth of packed rows (default: 4,096, or that of the --shape)
-    rounds: int = 2  # turns for each contestant, each in a new process
-    steps: int = 3  # timed steps a turn, after one that warms up
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # for all contestants
-    plain_batch_size: int = 8  # examples in a padded batch of the plain loop
-    train_flags: str = ""  # more flags for train.py, as in --train_flags="--compile"
-    shape: list[_Shape] = field(default_factory=list)  # random weights of these shapes, each with its kind of work
-    memory_cap_gb: float | None = None  # on CUDA, let each contestant use no more than this
-    teacher: str = ""  # time distillation from this model; with no --model: random
+    # (default: with --shape, ours, ours_eager and trl_tuned)
+    contestants: list[_Name] = field(default_factory=list)
+    # a step's worth of packed rows (default: 4,096, or that of the --shape)
+    tokens: int | None = None
+    # turns for each contestant, each in a new process
+    rounds: int = 2
+    # timed steps a turn, after one that warms up
+    steps: int = 3
+    # for all contestants
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    # examples in a padded batch of the plain loop
+    plain_batch_size: int = 8
+    # more flags for train.py, as in --train_flags="--compile"
+    train_flags: str = ""
+    # random weights of these shapes, each with its kind of work
+    shape: list[_Shape] = field(default_factory=list)
+    # on CUDA, let each contestant use no more than this
+    memory_cap_gb: float | None = None
+    # time distillation from this model; with no --model: random
+    teacher: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +79,9 @@ class Args(DataArguments):
         if self.shape and self.model:
             raise console.UserError("Give either --shape or --model.")
         if self.teacher and (self.shape or (self.teacher == "random") == bool(self.model)):
-            raise console.UserError("Give --teacher with --model, or else --teacher random. Neither takes --shape.")
+            raise console.UserError(
+                "Give --teacher with --model, or else --teacher random. Neither takes --shape."
+            )
         for name in self.contestants:
             if not name.startswith("ours") and (name in _DISTILLERS) != bool(self.teacher):
                 raise console.UserError(
@@ -83,21 +103,39 @@ class _Job(harness.Contest):
 def _ours(job: _Job, *more: str) -> Steps:
     args = job.args
     flags = ["--model", args.model, "--max_seq_length", job.length]
-    flags += ["--use_lora", job.shape.lora, "--global_batch_size", len(job.examples), "--precision", args.precision]
+    flags += [
+        "--use_lora",
+        job.shape.lora,
+        "--global_batch_size",
+        len(job.examples),
+        "--precision",
+        args.precision,
+    ]
     flags += ["--cache_dir", args.cache_dir] if args.cache_dir else []
-    flags += [*more, *shlex.split(args.train_flags), *(["--teacher", args.teacher] if args.teacher else [])]
+    flags += [
+        *more,
+        *shlex.split(args.train_flags),
+        *(["--teacher", args.teacher] if args.teacher else []),
+    ]
     return job.ours(train_distill if args.teacher else train, flags)
 
 
 def _stock_model(job: _Job, frozen: str = "") -> transformers.PreTrainedModel:
     """--model, or the frozen one of that name. Trained weights are float32, as ours are."""
-    name, dtype = frozen or job.args.model, job.world.dtype if frozen or job.shape.lora else torch.float32
+    name, dtype = (
+        frozen or job.args.model,
+        job.world.dtype if frozen or job.shape.lora else torch.float32,
+    )
     options = model_files.hub_options(job.args, name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, use_safetensors=True, **options
+    )
     if job.shape.lora:
         import peft
 
-        adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        adapter = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"
+        )
         model = peft.get_peft_model(model, adapter)
     return model.to(job.world.device).train()
 
@@ -110,7 +148,9 @@ def _plain(job: _Job) -> Steps:
 
     def padded(examples: list[Example], name: str, value: int) -> torch.Tensor:
         rows = [example[name] for example in examples]
-        return torch.tensor([row + [value] * (max(map(len, rows)) - len(row)) for row in rows], device=device)
+        return torch.tensor(
+            [row + [value] * (max(map(len, rows)) - len(row)) for row in rows], device=device
+        )
 
     steps = Steps([], [], [], 0.0)
     for _ in range(job.args.steps + 1):
@@ -118,7 +158,8 @@ def _plain(job: _Job) -> Steps:
         for start in range(0, len(job.examples), size):
             examples = job.examples[start : start + size]
             ids, labels = padded(examples, "input_ids", 0), padded(examples, "labels", -100)
-            with job.world.autocast():  # padding on the right needs no mask, which leaves SDPA its causal kernel
+            # Padding on the right needs no mask, which leaves SDPA its causal kernel.
+            with job.world.autocast():
                 part = model(ids, labels=labels, num_items_in_batch=targets, use_cache=False).loss
             part.backward()
             loss += part.detach()
@@ -134,7 +175,11 @@ def _plain(job: _Job) -> Steps:
 
 def _trl(job: _Job, model: transformers.PreTrainedModel, **options: object) -> Steps:
     options |= {"max_length": job.length, "gradient_accumulation_steps": len(job.examples)}
-    return job.trl("trl.SFT", {"model": model, "processing_class": tokenization.load_tokenizer(job.args)}, options)
+    return job.trl(
+        "trl.SFT",
+        {"model": model, "processing_class": tokenization.load_tokenizer(job.args)},
+        options,
+    )
 
 
 def _trl_tuned(job: _Job) -> Steps:
@@ -143,9 +188,16 @@ def _trl_tuned(job: _Job) -> Steps:
     Padding-free needs flash-attn. Our attention override stands in, with the boundaries found once for all layers.
     """
 
-    def with_boundaries(module: torch.nn.Module, args: tuple, inputs: patches.Inputs) -> tuple[tuple, patches.Inputs]:
+    def with_boundaries(
+        module: torch.nn.Module, args: tuple, inputs: patches.Inputs
+    ) -> tuple[tuple, patches.Inputs]:
         _, bounds, longest = patches.get_unpad_data((inputs["position_ids"] == 0).cumsum(1))
-        found = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+        found = {
+            "cu_seq_lens_q": bounds,
+            "cu_seq_lens_k": bounds,
+            "max_length_q": longest,
+            "max_length_k": longest,
+        }
         return args, inputs | found
 
     model, on_cuda = _stock_model(job), job.world.device.type == "cuda"
@@ -173,21 +225,32 @@ def _trl_distilling(job: _Job, gkd: bool) -> Steps:
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(examples)}
 
     def collate(records: list[dict[str, str]]) -> dict[str, torch.Tensor]:
-        batch = {name: torch.tensor([values]) for name, values in examples[int(records[0]["prompt"])].items()}
+        batch = {
+            name: torch.tensor([values])
+            for name, values in examples[int(records[0]["prompt"])].items()
+        }
         return batch | {"attention_mask": torch.ones_like(batch["labels"])}
 
     def replay(records: list[str]) -> tuple[list[list[int]], None, dict[str, object]]:
         """That trainer only learns on what it samples. It is handed the examples' replies, which takes no time."""
         chosen = [examples[int(number)] for number in records]
-        starts = [next(at for at, label in enumerate(x["labels"]) if at and label != -100) for x in chosen]
+        starts = [
+            next(at for at, label in enumerate(x["labels"]) if at and label != -100) for x in chosen
+        ]
         replies[:] = [x["input_ids"][start:] for x, start in zip(chosen, starts, strict=True)]
         return [x["input_ids"][:start] for x, start in zip(chosen, starts, strict=True)], None, {}
 
     if gkd:
-        return contest.trl("trl.experimental.gkd.GKD", given | {"data_collator": collate}, options | {"lmbda": 0.0})
+        return contest.trl(
+            "trl.experimental.gkd.GKD", given | {"data_collator": collate}, options | {"lmbda": 0.0}
+        )
     replies: list[list[int]] = []
     return contest.trl(
-        "trl.Distillation", given, options, _tokenize_prompts=replay, _generate_single_turn=lambda *_: replies
+        "trl.Distillation",
+        given,
+        options,
+        _tokenize_prompts=replay,
+        _generate_single_turn=lambda *_: replies,
     )
 
 
@@ -196,7 +259,9 @@ def _turn(name: str, job: _Job) -> Steps:
     lean = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
     if job.args.memory_cap_gb:
         total = torch.cuda.mem_get_info(job.world.device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, job.args.memory_cap_gb * 1e9 / total), job.world.device)
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, job.args.memory_cap_gb * 1e9 / total), job.world.device
+        )
     return {
         "ours": lambda: _ours(job),
         "ours_eager": lambda: _ours(job, "--compile", "false"),
@@ -218,23 +283,32 @@ def _examples(args: Args, shape: Shape, vocab_size: int, length: int) -> list[Ex
     tokens = args.tokens or shape.tokens
     if not args.data:
         return harness.examples(shape.work, tokens, length, vocab_size, args.seed)
-    rows = sources.open_data(args, tokenization.load_tokenizer(args), length, vocab_size).splits["train"]
+    rows = sources.open_data(args, tokenization.load_tokenizer(args), length, vocab_size).splits[
+        "train"
+    ]
     chosen = batches.step_rows(len(rows), 1, math.ceil(tokens / length), args.seed)
     examples = (example for number in chosen for example in batches.split_row(rows[number]))
-    return [{name: example[name].tolist() for name in ("input_ids", "labels")} for example in examples]
+    return [
+        {name: example[name].tolist() for name in ("input_ids", "labels")} for example in examples
+    ]
 
 
 def _arithmetic(job: _Job, shared: bool) -> int:
     """The FLOPs of a step with no padding and no unsupervised logits; if shared, with each prefix counted once."""
     rows = [batches.example(**example) for example in job.examples]
-    batch = batches.Batcher(job.world, patches.PackingCollator(share_prefixes=shared), size=1).collate(rows)
+    batch = batches.Batcher(
+        job.world, patches.PackingCollator(share_prefixes=shared), size=1
+    ).collate(rows)
 
     def of(name: str) -> int:
         args = train.Args(model=name, dry_run=True, use_lora=job.shape.lora)
-        model = loading.load_model(args, configs.load_config(args), tokenization.load_tokenizer(job.args))
+        model = loading.load_model(
+            args, configs.load_config(args), tokenization.load_tokenizer(job.args)
+        )
         return costs.Flops.of(model)(batch)
 
-    return of(job.args.model) + (of(job.args.teacher) // 3 if job.args.teacher else 0)  # it has no backward pass
+    # It has no backward pass.
+    return of(job.args.model) + (of(job.args.teacher) // 3 if job.args.teacher else 0)
 
 
 def _matrix_rate(world: distributed.World) -> float:
@@ -258,7 +332,9 @@ def _job(args: Args, shape: Shape, world: distributed.World, folder: Path) -> _J
     return _Job(examples, folder, world, args.steps, _RATE, args, length, shape)
 
 
-def _contest(args: Args, shape: Shape, world: distributed.World, names: list[_Name]) -> dict[_Name, float]:
+def _contest(
+    args: Args, shape: Shape, world: distributed.World, names: list[_Name]
+) -> dict[_Name, float]:
     """Print one table for one model and its work. Returns each contestant's tokens a second."""
     turns: dict[_Name, list[tuple[Steps, float]]] = {}
     rates, rows, medians = [], [], {}
@@ -275,17 +351,27 @@ def _contest(args: Args, shape: Shape, world: distributed.World, names: list[_Na
                 console.say(f"{name}: out of memory")
                 continue
             turns.setdefault(name, []).append(turn)
-            console.say(f"{name}: {', '.join(f'{tokens / time:,.0f}' for time in turn[0].seconds[1:])} tokens/s")
+            console.say(
+                f"{name}: {', '.join(f'{tokens / time:,.0f}' for time in turn[0].seconds[1:])} tokens/s"
+            )
 
     rate, peak = statistics.median(rates), costs.peak_flops(world)
     for name, results in turns.items():
-        speeds, first = [tokens / time for steps, _ in results for time in steps.seconds[1:]], results[0][0]
+        speeds, first = (
+            [tokens / time for steps, _ in results for time in steps.seconds[1:]],
+            results[0][0],
+        )
         medians[name] = statistics.median(speeds)
         done = flops[name.startswith("ours")] * medians[name] / tokens
         share = f"{done / rate:.0%}" + (f" (MFU {done / peak:.0%})" if peak else "")
         row = [name, f"{medians[name]:,.0f}", f"{min(speeds):,.0f}-{max(speeds):,.0f}", share]
-        row += [f"{statistics.median(gigabytes for _, gigabytes in results):.2f}", f"{first.start_up:.0f}"]
-        rows.append([*row, f"{first.losses[0]:.5f}", f"{first.norms[0]:.4f}", f"{first.losses[-1]:.5f}"])
+        row += [
+            f"{statistics.median(gigabytes for _, gigabytes in results):.2f}",
+            f"{first.start_up:.0f}",
+        ]
+        rows.append(
+            [*row, f"{first.losses[0]:.5f}", f"{first.norms[0]:.4f}", f"{first.losses[-1]:.5f}"]
+        )
     work = f"{len(job.examples)} examples, {tokens:,} tokens"
     console.say(f"\n{harness.machine(world)}, {rate / 1e9:,.0f} GFLOP/s. {work}.")
     header = ["", "tokens/s", "range", "share of matrix rate", "peak GB", "seconds to step 1"]
@@ -298,10 +384,14 @@ def main(args: Args) -> None:
     if args.memory_cap_gb and world.device.type != "cuda":
         raise console.UserError("--memory_cap_gb needs CUDA.")
     if not args.shape:
-        peers: list[_Name] = _DISTILLERS if args.teacher else ["trl_single", "trl_packing", "trl_default", "plain"]
+        peers: list[_Name] = (
+            _DISTILLERS if args.teacher else ["trl_single", "trl_packing", "trl_default", "plain"]
+        )
         peers = [name for name in peers if name == "plain" or importlib.util.find_spec("trl")]
         config = harness.SMOLLM2 if world.device.type == "cpu" else harness.TINYLLAMA
-        _contest(args, Shape(config, "short", tokens=4096), world, args.contestants or ["ours", *peers])
+        _contest(
+            args, Shape(config, "short", tokens=4096), world, args.contestants or ["ours", *peers]
+        )
         return
 
     names, rows = args.contestants or ["ours", "ours_eager", "trl_tuned"], []
@@ -309,5 +399,7 @@ def main(args: Args) -> None:
         console.say(f"\n{shape}")
         medians = _contest(args, harness.SHAPES[shape], world, names)
         speeds = [medians.get(name, math.nan) for name in names]
-        rows.append([shape, *(f"{speed:,.0f}" for speed in speeds), f"{speeds[0] / speeds[-1]:.2f}×"])
+        rows.append(
+            [shape, *(f"{speed:,.0f}" for speed in speeds), f"{speeds[0] / speeds[-1]:.2f}×"]
+        )
     harness.table(["tokens/s", *names, f"{names[0]} over {names[-1]}"], rows)

@@ -36,7 +36,11 @@ def world_of(precision: str) -> distributed.World:
 
 def machine(world: distributed.World) -> str:
     on_cuda = world.device.type == "cuda"
-    name = torch.cuda.get_device_name() if on_cuda else f"{world.device}, {torch.get_num_threads()} threads"
+    name = (
+        torch.cuda.get_device_name()
+        if on_cuda
+        else f"{world.device}, {torch.get_num_threads()} threads"
+    )
     return f"{name}, {world.dtype}"
 
 
@@ -64,7 +68,12 @@ def _silently(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    console.say("\n" + "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]))
+    console.say(
+        "\n"
+        + "\n".join(
+            f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]
+        )
+    )
 
 
 @dataclass
@@ -98,7 +107,8 @@ class Contest:
 
     def ours(self, script: ModuleType, flags: Sequence[object]) -> Steps:
         """A training script itself, set up for a long run and stopped after the timed steps."""
-        if not (data := self.folder / "examples.jsonl").exists():  # once, so that later turns find it in the cache
+        # Once, so that later turns find it in the cache.
+        if not (data := self.folder / "examples.jsonl").exists():
             data.write_text("\n".join(map(json.dumps, self.examples)))
         ends, times = [], []
 
@@ -108,14 +118,36 @@ class Contest:
             if run.step > self.steps:
                 raise _Done
 
-        common = ["--data", data, "--output_dir", self.folder / "run", "--overwrite_output_dir", "--max_steps", 10**6]
+        common = [
+            "--data",
+            data,
+            "--output_dir",
+            self.folder / "run",
+            "--overwrite_output_dir",
+            "--max_steps",
+            10**6,
+        ]
         common += ["--learning_rate", self.rate, "--lr_scheduler_type", "constant"]
         with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
             script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
-        log = [json.loads(line) for line in (self.folder / "run/metrics.jsonl").read_text().splitlines()]
-        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - self.began)
+        log = [
+            json.loads(line)
+            for line in (self.folder / "run/metrics.jsonl").read_text().splitlines()
+        ]
+        return Steps(
+            times,
+            [line["loss"] for line in log],
+            [line["grad_norm"] for line in log],
+            ends[0] - self.began,
+        )
 
-    def trl(self, method: str, given: Mapping[str, object], options: Mapping[str, object], **methods: object) -> Steps:
+    def trl(
+        self,
+        method: str,
+        given: Mapping[str, object],
+        options: Mapping[str, object],
+        **methods: object,
+    ) -> Steps:
         """The trainer of a method such as trl.SFT. `options` are its config's, and `methods` replace its own."""
         module, _, name = method.rpartition(".")
         trl, data = (
@@ -132,26 +164,61 @@ class Contest:
             def on_step_end(self, *_: object, **__: object) -> None:
                 ends.append(clock())
 
-        common = {"max_steps": self.steps + 1, "learning_rate": self.rate, "lr_scheduler_type": "constant"}
-        common |= {"bf16": self.world.dtype == torch.bfloat16, "fp16": self.world.dtype == torch.float16}
-        common |= {"use_cpu": self.world.device.type == "cpu", "save_strategy": "no", "report_to": "none"}
-        config = getattr(trl, f"{name}Config")(str(self.folder / "trl"), logging_steps=1, **common, **options)
-        trainer = getattr(trl, f"{name}Trainer")(args=config, train_dataset=data, callbacks=[Timer()], **given)
+        common = {
+            "max_steps": self.steps + 1,
+            "learning_rate": self.rate,
+            "lr_scheduler_type": "constant",
+        }
+        common |= {
+            "bf16": self.world.dtype == torch.bfloat16,
+            "fp16": self.world.dtype == torch.float16,
+        }
+        common |= {
+            "use_cpu": self.world.device.type == "cpu",
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        config = getattr(trl, f"{name}Config")(
+            str(self.folder / "trl"), logging_steps=1, **common, **options
+        )
+        trainer = getattr(trl, f"{name}Trainer")(
+            args=config, train_dataset=data, callbacks=[Timer()], **given
+        )
         vars(trainer).update(methods)
         trainer.train()
         log = [line for line in trainer.state.log_history if "grad_norm" in line]
         times = [end - begin for begin, end in zip(begins, ends, strict=True)]
-        return Steps(times, [line["loss"] for line in log], [line["grad_norm"] for line in log], ends[0] - self.began)
+        return Steps(
+            times,
+            [line["loss"] for line in log],
+            [line["grad_norm"] for line in log],
+            ends[0] - self.began,
+        )
 
 
 # ---------------------------------------------------------------- models and work
 
 
 def _config(
-    kind: str, width: int, inner: int, depth: int, heads: tuple[int, int], vocabulary: int, **more: int
+    kind: str,
+    width: int,
+    inner: int,
+    depth: int,
+    heads: tuple[int, int],
+    vocabulary: int,
+    **more: int,
 ) -> dict:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": vocabulary}
-    sizes |= {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "max_position_embeddings": 8192}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": depth,
+        "vocab_size": vocabulary,
+    }
+    sizes |= {
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "max_position_embeddings": 8192,
+    }
     return {"model_type": kind, **sizes, **more}
 
 
@@ -185,24 +252,33 @@ def save_random_model(sizes: dict, folder: Path, device: torch.device) -> str:
     """In bf16, as published models are, with a tokenizer of as many words."""
     config = transformers.AutoConfig.for_model(**sizes)
     with device:  # a CPU would take minutes over 8B weights
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+            folder
+        )
     torch.cuda.empty_cache()
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0"))
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0")
+    )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="2"
+    ).save_pretrained(folder)
     return str(folder)
 
 
 def examples(work: str, tokens: int, row_length: int, vocabulary: int, seed: int) -> list[Example]:
     """Random tokens in the lengths of some real work, `tokens` of them in all."""
     random, made = np.random.default_rng(seed), list[Example]()
-    prefix = random.integers(3, vocabulary, row_length * 5 // 16).tolist() if work == "tools" else []
+    prefix = (
+        random.integers(3, vocabulary, row_length * 5 // 16).tolist() if work == "tools" else []
+    )
     while tokens > len(prefix) + 1:
         length, supervised = {
             "short": (2 + random.lognormal(5.3, 0.6), 0.5),
             "chats": (8 + random.lognormal(6, 0.8), 0.6),  # about 520 tokens
             "text": (row_length, 1.0),
-            "tools": (len(prefix) * random.uniform(1.1, 1.25) + 2, 0.08),  # 85% is one system prompt with schemas
+            # 85% is one system prompt with schemas
+            "tools": (len(prefix) * random.uniform(1.1, 1.25) + 2, 0.08),
         }[work]
         length = min(int(length), tokens, row_length)
         ids = prefix + random.integers(3, vocabulary, length - len(prefix)).tolist()

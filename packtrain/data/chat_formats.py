@@ -8,7 +8,17 @@ import itertools
 import re
 from typing import Any
 
-from packtrain.data.records import BadRecord, Fields, Json, as_json, as_list, as_object, as_text, brief, column_key
+from packtrain.data.records import (
+    BadRecord,
+    Fields,
+    Json,
+    as_json,
+    as_list,
+    as_object,
+    as_text,
+    brief,
+    column_key,
+)
 
 # role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name
 Message = dict[str, Any]
@@ -21,7 +31,8 @@ _FILES = (*MEDIA, "image_url", "document", "inlinedata", "inline_data", "filedat
 _ROLE = ("role", "from")
 _CONTENT = ("content", "value", "text", "parts")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_ASK = ("human", "user", "input", "question", "query", "prompt")  # where one object holds both turns
+# Where one object holds both turns.
+_ASK = ("human", "user", "input", "question", "query", "prompt")
 _ANSWER = ("assistant", "gpt", "bot", "output", "answer", "response")
 _CALL = ("function", "tooluse", "functioncall", "function_call")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -45,17 +56,23 @@ _PART_TYPES = {
     "text": ("text", "input_text", "output_text", "value"),
     "reasoning": ("reasoning", "thinking", "reasoningcontent"),
     "json": ("json",),
-    "opaque": ("redacted_thinking", "cachepoint", "thoughtsignature", "thought_signature"),  # no text: left unread
+    # No text: left unread.
+    "opaque": ("redacted_thinking", "cachepoint", "thoughtsignature", "thought_signature"),
 }
 # The value with which each key says "don't train on this".
-_MASKS = dict.fromkeys(["weight", "loss_weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"], False)
+_MASKS = dict.fromkeys(
+    ["weight", "loss_weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"], False
+)
 _MASKS |= {"train": False, "training": False, "trainable": False, "masked": True, "mask": True}
 
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _KINDS = {spelling: kind for kind, spellings in _PART_TYPES.items() for spelling in spellings}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_GEMINI_TYPE = re.compile('"type": "(OBJECT|STRING|NUMBER|INTEGER|BOOLEAN|ARRAY|NULL)"')  # templates want lower case
-_TAGGED_CALL = re.compile(r"(?s)\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>(.*)</tool_call>\s*|(.*))")
+# Templates want lower case.
+_GEMINI_TYPE = re.compile('"type": "(OBJECT|STRING|NUMBER|INTEGER|BOOLEAN|ARRAY|NULL)"')
+_TAGGED_CALL = re.compile(
+    r"(?s)\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>(.*)</tool_call>\s*|(.*))"
+)
 
 
 @dataclasses.dataclass
@@ -82,8 +99,11 @@ def read_messages(owner: Fields, name: str, value: Json) -> list[Message]:
         except BadRecord as bad:
             raise BadRecord(f"message {number}: {bad}") from None
         for turn in found:
-            for i, call in enumerate(piece.details for piece in turn.pieces if piece.kind == "call"):
-                call["id"] = call["id"] or f"call{number:03}{i:02}"  # Mistral's templates want nine letters or digits
+            for i, call in enumerate(
+                piece.details for piece in turn.pieces if piece.kind == "call"
+            ):
+                # Mistral's templates want nine letters or digits
+                call["id"] = call["id"] or f"call{number:03}{i:02}"
             if turn.speaker in _CALLERS and turns and _ROLES[turns[-1].speaker] == "assistant":
                 turns[-1].pieces += turn.pieces  # ShareGPT and ms-swift spell one turn as several
             else:
@@ -97,7 +117,9 @@ def read_messages(owner: Fields, name: str, value: Json) -> list[Message]:
 
 def read_system(owner: Fields, name: str, value: Json) -> str:
     """A system prompt: text, a message, or a list of parts, each of which is a paragraph."""
-    if isinstance(value, dict) and (inner := owner.open(name, value, name)).first("parts", "content"):
+    if isinstance(value, dict) and (inner := owner.open(name, value, name)).first(
+        "parts", "content"
+    ):
         inner.get(*_ROLE)  # Gemini has one here, and gives it no meaning
         owner, name, value = inner, "parts", inner.get("parts", "content")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -113,17 +135,25 @@ def read_tools(record: Fields) -> list[dict[str, Any]]:
     tools, unread = list[dict[str, Any]](), list[object]()
     for raw in as_list(owner.get("tools", "functions") or [], "tools"):
         given = as_object(raw, "a tool")
-        tool, keys = {key: x for key, x in given.items() if key != "cache_control"}, {*map(column_key, given)}
+        tool, keys = (
+            {key: x for key, x in given.items() if key != "cache_control"},
+            {*map(column_key, given)},
+        )
         unread += given.keys() - tool.keys()
         if keys & {"toolspec", *_DECLARATIONS}:
             box = owner.open("tools", given, "a tool")
             listed = as_list(box.get("toolspec", *_DECLARATIONS), "a tool")
             if box.first(*_DECLARATIONS):
-                listed = as_list(_GEMINI_TYPE.sub(lambda found: found[0].lower(), as_json(listed, "tools")), "a tool")
+                listed = as_list(
+                    _GEMINI_TYPE.sub(lambda found: found[0].lower(), as_json(listed, "tools")),
+                    "a tool",
+                )
             tools += map(_function, listed)
         elif "function" in tool:
             tools.append(tool)
-        elif "name" in tool and (tool.get("type") in (None, "function", "custom") or keys & {"parameters", *_SCHEMA}):
+        elif "name" in tool and (
+            tool.get("type") in (None, "function", "custom") or keys & {"parameters", *_SCHEMA}
+        ):
             tools.append(_function(tool))
         else:  # a server's own tool, or a mark for its cache: nothing that a model could call
             unread.append(tool.get("type") or next(iter(tool), ""))
@@ -133,7 +163,9 @@ def read_tools(record: Fields) -> list[dict[str, Any]]:
 
 def is_message(value: object) -> bool:
     items = value.items() if isinstance(value, dict) else ()
-    return any(column_key(key) in _ROLE and column_key(str(speaker)) in _ROLES for key, speaker in items)
+    return any(
+        column_key(key) in _ROLE and column_key(str(speaker)) in _ROLES for key, speaker in items
+    )
 
 
 def truth(value: Json) -> bool | None:
@@ -147,14 +179,16 @@ def is_masked(fields: Fields, reply: bool = True) -> bool:
     """Whether a key says not to train on this. Only on a reply is the opposite obeyed too, and so read."""
     masked = False
     for name in fields.values.keys() & _MASKS.keys() - fields.carried:
-        if not fields.first(name) or (not fields.path and name in fields.read):  # a column that is the text
+        # A column that is the text.
+        if not fields.first(name) or (not fields.path and name in fields.read):
             continue
         said = truth(value := fields.values[name])
         if said is None and reply and name in ("weight", "loss_weight"):
             raise BadRecord(f"its weight is {brief(value)}; only 0 and 1 are supported")
         if said == _MASKS[name] or (reply and said is not None):
             fields.get(name)
-        if said == _MASKS[name] and not fields.path:  # a table's column may mean something else by that name
+        # A table's column may mean something else by that name.
+        if said == _MASKS[name] and not fields.path:
             fields.notes.add(f"a record is left out of the loss, as its {name!r} is {brief(value)}")
         masked |= said == _MASKS[name]
     return masked
@@ -171,7 +205,8 @@ def start_of(message: Message, length: int) -> Message:
 
 
 def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
-    if isinstance(raw, dict) and len(raw) == 2:  # nearly every message, so it is spared the bookkeeping
+    # Nearly every message, so it is spared the bookkeeping.
+    if isinstance(raw, dict) and len(raw) == 2:
         speaker, content = raw.get("role"), raw.get("content")
         if speaker in ("system", "user", "assistant") and isinstance(content, str):
             return [_Turn(str(speaker), [_Piece("text", content)])]
@@ -185,17 +220,26 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
 
     speaker = column_key(fields.text(*_ROLE) or ("user" if fields.first("parts") else "missing"))
     if speaker not in _ROLES:
-        raise BadRecord(f"its role is {speaker!r}, not one of system, user, assistant, tool or their ShareGPT names")
+        raise BadRecord(
+            f"its role is {speaker!r}, not one of system, user, assistant, tool or their ShareGPT names"
+        )
     role, key = _ROLES[speaker], fields.first(*_CONTENT) or "content"
     content, pieces = fields.get(key), []
     if role == "assistant":
         if reasoning := fields.first(*_REASONING):
             thoughts = _content(fields, reasoning, fields.get(reasoning) or "")
-            pieces += [dataclasses.replace(piece, kind="reasoning") for piece in thoughts if piece.text]
+            pieces += [
+                dataclasses.replace(piece, kind="reasoning") for piece in thoughts if piece.text
+            ]
         pieces += map(_call, fields.each("tool_calls", "function_call"))
     if speaker in _CALLERS:
         pieces += _spelled_calls(fields, key, content)
-    elif role == "tool" and isinstance(content, dict | list) and key != "parts" and not _are_parts(content):
+    elif (
+        role == "tool"
+        and isinstance(content, dict | list)
+        and key != "parts"
+        and not _are_parts(content)
+    ):
         pieces.append(_Piece("text", as_json(content, key)))
     elif role == "assistant" and isinstance(content, str) and fields.first("train_detail"):
         pieces += _detailed(content, fields.each("train_detail"))
@@ -204,16 +248,22 @@ def _turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
 
     # Anthropic, Bedrock and Gemini put results inside another speaker's turn.
     turns, ids = [], _CALL_ID if role == "tool" else ()
-    for is_result, group in itertools.groupby(pieces or [_Piece("text")], lambda piece: piece.kind == "result"):
+    for is_result, group in itertools.groupby(
+        pieces or [_Piece("text")], lambda piece: piece.kind == "result"
+    ):
         if is_result:
             turns += [_Turn("tool", [_Piece("text", piece.text)], piece.details) for piece in group]
         else:
-            turns.append(_Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, *ids)))
+            turns.append(
+                _Turn(speaker, list(group), {} if speaker in _CALLERS else _names(fields, *ids))
+            )
     if role != "assistant" and any(piece.kind == "call" for piece in pieces):
         raise BadRecord(f"only the assistant can call a tool, and its role is {speaker!r}")
     if role == "user" and len(turns) == 1 and isinstance(fields.values.get("input_at"), int):
-        turns[0].details["input_at"] = fields.get("input_at")  # generate.py saves where Alpaca's input starts
-    unlabelled = fields.values.get("label") is False and fields.get("label") is False  # axolotl's segments
+        # generate.py saves where Alpaca's input starts
+        turns[0].details["input_at"] = fields.get("input_at")
+    # Axolotl's segments.
+    unlabelled = fields.values.get("label") is False and fields.get("label") is False
     if is_masked(fields, role == "assistant") | unlabelled:
         for piece in (piece for turn in turns for piece in turn.pieces):
             piece.masked = True
@@ -238,13 +288,31 @@ def _names(fields: Fields, *ids: str) -> Message:
 
 def _are_parts(value: Json) -> bool:
     """A tool may return any JSON, which is not to be taken for parts."""
-    types = ("text", "input_text", "output_text", "image", "image_url", "input_image", "audio", "input_audio")
+    types = (
+        "text",
+        "input_text",
+        "output_text",
+        "image",
+        "image_url",
+        "input_image",
+        "audio",
+        "input_audio",
+    )
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and (first.get("type") in (*types, "tool_result") or "toolResult" in first)
+    return isinstance(first, dict) and (
+        first.get("type") in (*types, "tool_result") or "toolResult" in first
+    )
 
 
 def _content(owner: Fields, name: str, value: Json, reply: bool = False) -> list[_Piece]:
-    if isinstance(value, dict) and not {*map(column_key, value)} & {"type", "text", "parts", *_FILES, *_CALL, *_RESULT}:
+    if isinstance(value, dict) and not {*map(column_key, value)} & {
+        "type",
+        "text",
+        "parts",
+        *_FILES,
+        *_CALL,
+        *_RESULT,
+    }:
         owner.notes.add("an object was written as JSON text")
         return [_Piece("text", as_json(value, name))]
     if not isinstance(value, list | dict):
@@ -253,7 +321,9 @@ def _content(owner: Fields, name: str, value: Json, reply: bool = False) -> list
     for raw in as_list(value, name):
         part = owner.open(name, {"text": raw} if isinstance(raw, str) else raw, "a content part")
         masked = is_masked(part, reply)
-        pieces += [dataclasses.replace(piece, masked=masked or piece.masked) for piece in _part(part)]
+        pieces += [
+            dataclasses.replace(piece, masked=masked or piece.masked) for piece in _part(part)
+        ]
     return pieces
 
 
@@ -268,14 +338,20 @@ def _part(part: Fields) -> list[_Piece]:
         body = part.inside("reasoningcontent").inside("reasoningtext")
         return [_Piece("reasoning", body.text("text", "value", "thinking", "reasoning"))]
     if kind == "call":  # LLaMA-Factory spells it as text
-        listed = part.each("value", "text", "tool_call", "tool_use") if not part.first("name", *_CALL) else []
+        listed = (
+            part.each("value", "text", "tool_call", "tool_use")
+            if not part.first("name", *_CALL)
+            else []
+        )
         return [_call(call) for call in listed or [part]]
     if kind == "result":
         return [_result(part.inside("tool_result", *_RESULT))]
     if kind == "json":
         return [_Piece("text", as_json(part.get("json"), "json"))]
     if kind is None:
-        raise BadRecord(f"a part has the type {spelling!r}; only text can be trained on, not images or audio")
+        raise BadRecord(
+            f"a part has the type {spelling!r}; only text can be trained on, not images or audio"
+        )
     return []
 
 
@@ -291,7 +367,11 @@ def _call(call: Fields) -> _Piece:
     body = call.inside(*_CALL)
     arguments = as_object(body.get(*_ARGUMENTS) or {}, "a tool call's arguments")
     function = {"name": as_text(body.get("name"), "name"), "arguments": arguments}
-    details = {"id": call.text("id") or body.text("id", *_CALL_ID), "type": "function", "function": function}
+    details = {
+        "id": call.text("id") or body.text("id", *_CALL_ID),
+        "type": "function",
+        "function": function,
+    }
     return _Piece("call", masked=is_masked(call) | is_masked(body), details=details)
 
 
@@ -300,8 +380,15 @@ def _spelled_calls(message: Fields, name: str, content: Json) -> list[_Piece]:
     pieces = []
     if isinstance(content, str) and (found := _TAGGED_CALL.fullmatch(content)):
         pieces = [_Piece("reasoning", (found[1] or "").strip("\n"))]
-        content = found[3] if found[2] is None else "[" + re.sub(r"</tool_call>\s*<tool_call>", ",", found[2]) + "]"
-    return pieces + [_call(message.open(name, call, "a tool call")) for call in as_list(content, "a function call")]
+        content = (
+            found[3]
+            if found[2] is None
+            else "[" + re.sub(r"</tool_call>\s*<tool_call>", ",", found[2]) + "]"
+        )
+    return pieces + [
+        _call(message.open(name, call, "a tool call"))
+        for call in as_list(content, "a function call")
+    ]
 
 
 def _result(result: Fields) -> _Piece:
@@ -320,7 +407,9 @@ def _detailed(text: str, spans: list[Fields]) -> list[_Piece]:
     for span in spans:
         start, end = span.get("begin_offset"), span.get("end_offset")
         if not (isinstance(start, int) and isinstance(end, int) and 0 <= start <= end):
-            raise BadRecord("each train_detail needs a begin_offset, and an end_offset that is not before it")
+            raise BadRecord(
+                "each train_detail needs a begin_offset, and an end_offset that is not before it"
+            )
         trained[start : end + 1] = bytes([not is_masked(span)]) * len(text[start : end + 1])
     runs = re.finditer(b"\0+|\1+", trained)
     return [_Piece("text", text[run.start() : run.end()], not trained[run.start()]) for run in runs]
@@ -330,10 +419,18 @@ def _message(turn: _Turn) -> Message:
     message: Message = {"role": _ROLES[turn.speaker], "content": ""}
     spans: list[list[int]] = []
     at = 0
-    for kind, key in [("reasoning", "reasoning_content"), ("text", "content"), ("call", "tool_calls")]:
-        pieces = [piece for piece in turn.pieces if piece.kind == kind and (piece.text or piece.details)]
+    for kind, key in [
+        ("reasoning", "reasoning_content"),
+        ("text", "content"),
+        ("call", "tool_calls"),
+    ]:
+        pieces = [
+            piece for piece in turn.pieces if piece.kind == kind and (piece.text or piece.details)
+        ]
         if pieces:
-            message[key] = [p.details for p in pieces] if kind == "call" else "".join(p.text for p in pieces)
+            message[key] = (
+                [p.details for p in pieces] if kind == "call" else "".join(p.text for p in pieces)
+            )
         for piece in pieces:
             start, at = at, at + (len(piece.text) or 1)
             if piece.masked:
@@ -363,8 +460,12 @@ def _match_results(messages: list[Message]) -> None:
 def _function(raw: Json) -> dict[str, Json]:
     """A tool in OpenAI's form. Every key goes on to the template, in its order; only the schema's name changes."""
     function = as_object(raw, "a tool")
-    name = next((key for key in function if column_key(key) in _SCHEMA and "parameters" not in function), None)
+    name = next(
+        (key for key in function if column_key(key) in _SCHEMA and "parameters" not in function),
+        None,
+    )
     function = {"parameters" if key == name else key: item for key, item in function.items()}
-    if name and isinstance(schema := function["parameters"], dict) and schema.keys() == {"json"}:  # Bedrock
+    # Bedrock
+    if name and isinstance(schema := function["parameters"], dict) and schema.keys() == {"json"}:
         function["parameters"] = as_object(schema["json"], "a tool's schema")
     return {"type": "function", "function": function}

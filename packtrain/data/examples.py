@@ -25,18 +25,28 @@ _AT_ONCE = 1 << 20  # characters
 _MANY_WINDOWS = 8
 
 
-class Recipe:
+class TokenizationConfig:
     """All that decides a record's tokens."""
 
-    def __init__(self, args: DataArguments, tokenizer: Tokenizer, max_seq_length: int, vocab_size: int) -> None:
+    def __init__(
+        self, args: DataArguments, tokenizer: Tokenizer, max_seq_length: int, vocab_size: int
+    ) -> None:
         self.args, self.max_seq_length, self.vocab_size = args, max_seq_length, vocab_size
         self.encoder = Encoder(tokenizer)
         self.template, self.joined = (
-            Template(template_source(name, self.encoder), self.encoder, args.split_special_tokens, args.run_start.date)
+            Template(
+                template_source(name, self.encoder),
+                self.encoder,
+                args.split_special_tokens,
+                args.run_start.date,
+            )
             for name in (args.template, "none")
         )
         self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
-        self.follows_model, self.sign_column = self.chat_model and args.follows_model, args.sign_column
+        self.follows_model, self.sign_column = (
+            self.chat_model and args.follows_model,
+            args.sign_column,
+        )
         self.continues = bool((tokenizer.init_kwargs.get("packtrain") or {}).get("continuation"))
 
     def identity(self) -> list[object]:
@@ -62,7 +72,8 @@ class Example:
     continues: bool = False  # the next example is more of the same document
     # A group is one Example, so that nothing parts it. These are its examples' lengths, each with its sign.
     members: list[int] = dataclasses.field(default_factory=list, kw_only=True)
-    chosen_length: int = dataclasses.field(default=0, kw_only=True)  # the tokens of those whose sign is plus
+    # The tokens of those whose sign is plus.
+    chosen_length: int = dataclasses.field(default=0, kw_only=True)
 
 
 @dataclasses.dataclass
@@ -74,8 +85,11 @@ class Outcome:
     notes: set[str] = dataclasses.field(default_factory=set)
     columns: str = ""
     error: str = ""
-    numbers: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)  # its --extra_columns
-    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter, kw_only=True)
+    # Its --extra_columns.
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
+    counts: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter, kw_only=True
+    )
 
     def count(self, note: str) -> None:
         """A note that is about one example, of which a record may have many."""
@@ -93,20 +107,32 @@ def prompt_digest(messages: list[Message]) -> int:
     return digest("\0".join(message["content"] for message in asked).encode(errors="replace"))
 
 
-def tokenize_records(records: list[Located], recipe: Recipe) -> list[Outcome]:
-    outcomes = [Outcome(where, numbers=dict.fromkeys(recipe.args.extra_columns, 0.0)) for where, _ in records]
+def tokenize_records(records: list[Located], recipe: TokenizationConfig) -> list[Outcome]:
+    outcomes = [
+        Outcome(where, numbers=dict.fromkeys(recipe.args.extra_columns, 0.0))
+        for where, _ in records
+    ]
     pieces: list[tuple[Outcome, Item, str, list[Span] | None]] = []
     for outcome, (_, record) in zip(outcomes, records, strict=True):
         try:
-            items, outcome.columns = parse_record(record, recipe.args, notes=outcome.notes, numbers=outcome.numbers)
+            items, outcome.columns = parse_record(
+                record, recipe.args, notes=outcome.notes, numbers=outcome.numbers
+            )
             items = [part for item in items for part in _in_parts(item)]
-            pieces += [(outcome, item, *piece) for item in items for piece in _render(item, recipe, outcome.notes)]
+            pieces += [
+                (outcome, item, *piece)
+                for item in items
+                for piece in _render(item, recipe, outcome.notes)
+            ]
         except BadRecord as bad:
             outcome.error = str(bad)
     # The tokenizer holds some 200 bytes for each character that it is given, so it gets a bounded batch at a time.
-    runs = [list(run) for _, run in itertools.groupby(pieces, lambda piece: piece[2:])]  # equal ones are encoded once
+    # Equal ones are encoded once.
+    runs = [list(run) for _, run in itertools.groupby(pieces, lambda piece: piece[2:])]
     ends = itertools.accumulate(len(run[0][2]) for run in runs)
-    for _, numbered in itertools.groupby(zip(ends, runs, strict=True), lambda pair: pair[0] // _AT_ONCE):
+    for _, numbered in itertools.groupby(
+        zip(ends, runs, strict=True), lambda pair: pair[0] // _AT_ONCE
+    ):
         batch = [run for _, run in numbered]
         encoded = recipe.encoder.encode([run[0][2] for run in batch], [run[0][3] for run in batch])
         for run, tokens in zip(batch, encoded, strict=True):
@@ -123,26 +149,43 @@ def _in_parts(item: Item) -> list[Item]:
     if not isinstance(item, Text) or len(item.text) <= _AT_ONCE:
         return [item]
     blocks = text_blocks(io.StringIO(item.text, newline=""))
-    return [Text(block["text"], item.first and block.first, item.last and block.last) for block in blocks]
+    return [
+        Text(block["text"], item.first and block.first, item.last and block.last)
+        for block in blocks
+    ]
 
 
-def _render(item: Item, recipe: Recipe, notes: set[str]) -> list[tuple[str, list[Span] | None]]:
+def _render(
+    item: Item, recipe: TokenizationConfig, notes: set[str]
+) -> list[tuple[str, list[Span] | None]]:
     args = recipe.args
     if isinstance(item, Tokens):
         return [("", None)]
     if isinstance(item, Text):
         return [(recipe.joined.escape(item.text, notes), None)]
     template = recipe.template_for(item)
-    series = _exchanges(item, "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges)
+    series = _exchanges(
+        item, "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges
+    )
     if args.train_on != "all":
-        return [turn for ends in series for turn in _until_overlong(item, *ends, recipe, notes)] or [("", [])]
-    if any(m.get("weight") == 0 or "masked_spans" in m for m in item.messages if m["role"] == "assistant"):
+        return [
+            turn for ends in series for turn in _until_overlong(item, *ends, recipe, notes)
+        ] or [("", [])]
+    if any(
+        m.get("weight") == 0 or "masked_spans" in m
+        for m in item.messages
+        if m["role"] == "assistant"
+    ):
         notes.add("--train_on all also trains on replies of weight 0")
     chats = (_window(item, start, end) for start, ends in series for end in ends)
-    return [(template.whole(chat, args.max_source_length, notes), None) for chat in chats] or [("", [])]
+    return [(template.whole(chat, args.max_source_length, notes), None) for chat in chats] or [
+        ("", [])
+    ]
 
 
-def _until_overlong(chat: Chat, start: int, ends: list[int | None], recipe: Recipe, notes: set[str]) -> list[Marked]:
+def _until_overlong(
+    chat: Chat, start: int, ends: list[int | None], recipe: TokenizationConfig, notes: set[str]
+) -> list[Marked]:
     """The texts of ever longer windows. Once a prompt fills a row, that text stands for the rest: all are dropped."""
     template, limit = recipe.template_for(chat), recipe.args.max_source_length
 
@@ -153,28 +196,45 @@ def _until_overlong(chat: Chat, start: int, ends: list[int | None], recipe: Reci
     last = len(ends)
     if len(ends) > _MANY_WINDOWS and fills_a_row(ends[-1]):
         # Only just after a user's turn is a history no longer than later ones: a template may hide reasoning there.
-        asked = [i for i, end in enumerate(ends) if end and chat.messages[end - 1]["role"] == "user"]
-        last = [*asked, last][bisect.bisect_left(asked, True, key=lambda i: fills_a_row(ends[i]))] + 1
-    turns = [turn for end in ends[:last] for turn in _turns(template, _window(chat, start, end), limit, notes)]
+        asked = [
+            i for i, end in enumerate(ends) if end and chat.messages[end - 1]["role"] == "user"
+        ]
+        last = [*asked, last][
+            bisect.bisect_left(asked, True, key=lambda i: fills_a_row(ends[i]))
+        ] + 1
+    turns = [
+        turn
+        for end in ends[:last]
+        for turn in _turns(template, _window(chat, start, end), limit, notes)
+    ]
     return turns + turns[-1:] * (len(ends) - last)
 
 
-def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[str]) -> list[Marked]:
+def _turns(
+    template: Template, chat: Chat, source_limit: int | None, notes: set[str]
+) -> list[Marked]:
     """The template's texts, with the masked parts of replies taken out of their spans."""
 
     def place(i: int, length: int, reply: str) -> int | None:
         """Where the first `length` units of message i end: where its reply parts from a reply of only those."""
         start = start_of(chat.messages[i], length)
         if length == 0 or start == start_of(chat.messages[i], length + 1):
-            return length and len(reply)  # the markup around a reply goes with its first part and its last
+            # The markup around a reply goes with its first part and its last.
+            return length and len(reply)
         earlier = [at for at in range(max(i - 8, 1), i) if chat.messages[at]["role"] == "assistant"]
-        opening = next(at for at, message in enumerate(chat.messages) if at and message["role"] == "assistant")
-        recent = chat.messages[:opening] + chat.messages[earlier[0] if earlier else opening : i]  # enough to place it
+        opening = next(
+            at for at, message in enumerate(chat.messages) if at and message["role"] == "assistant"
+        )
+        # Enough to place it.
+        recent = chat.messages[:opening] + chat.messages[earlier[0] if earlier else opening : i]
         history = [message | {"weight": 0} for message in recent]
-        [(text, [(a, b)])] = template.turns(Chat([*history, start], chat.tools), source_limit, set())
+        [(text, [(a, b)])] = template.turns(
+            Chat([*history, start], chat.tools), source_limit, set()
+        )
         shared = template.shared(reply, text[a:b])
         words = re.findall(r"\w+", f"{start.get('reasoning_content', '')} {start['content']}")
-        rearranged = words and words[-1] in text[a:b] and words[-1] not in shared  # as when calls go before the text
+        # As when calls go before the text.
+        rearranged = words and words[-1] in text[a:b] and words[-1] not in shared
         return None if rearranged else len(shared)
 
     replies = (i for i, m in enumerate(chat.messages) if i and is_supervised(m))
@@ -185,7 +245,9 @@ def _turns(template: Template, chat: Chat, source_limit: int | None, notes: set[
             masked = itertools.chain(*chat.messages[i].get("masked_spans", []))
             places = [place(i, length, text[start:end]) for length in masked]
             if None in places:
-                notes.add("the template rearranges a reply that is partly masked, so none of that reply is supervised")
+                notes.add(
+                    "the template rearranges a reply that is partly masked, so none of that reply is supervised"
+                )
             else:
                 edges += [start, *(start + at for at in places if at is not None), end]
         spans[:] = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
@@ -198,7 +260,11 @@ def _exchanges(chat: Chat, mode: str) -> list[tuple[int, list[int | None]]]:
         return [(0, [None])]
     messages = chat.messages
     ends = [i for i, message in enumerate(messages) if i and is_supervised(message)]
-    asks = [i for i, m in enumerate(messages) if m["role"] == "user" and i and messages[i - 1]["role"] == "assistant"]
+    asks = [
+        i
+        for i, m in enumerate(messages)
+        if m["role"] == "user" and i and messages[i - 1]["role"] == "assistant"
+    ]
     if mode in ("first", "last", "multiturn"):
         return [(0, [*{"first": ends[:1], "last": ends[-1:], "multiturn": ends}[mode]])]
     places = [bisect.bisect_left(ends, start) for start in (0, *asks, len(messages))]
@@ -215,7 +281,9 @@ def _window(chat: Chat, start: int, end: int | None) -> Chat:
     return dataclasses.replace(chat, messages=[*system, *history, chat.messages[end]])
 
 
-def _example(item: Item, text: str, tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> Example:
+def _example(
+    item: Item, text: str, tokens: np.ndarray, recipe: TokenizationConfig, outcome: Outcome
+) -> Example:
     encoder, notes = recipe.encoder, outcome.notes
     if isinstance(item, Tokens):
         check_ids(item.ids, recipe.vocab_size, outcome.where)
@@ -242,23 +310,34 @@ def _example(item: Item, text: str, tokens: np.ndarray, recipe: Recipe, outcome:
         tokens = np.concatenate([mark(template.start, recipe.args.train_on == "all"), tokens])
     is_joined = item.raw and template.joins and not recipe.is_rendered(item)
     tokens, kind = _fit(tokens, recipe, outcome), "pair" if is_joined else "chat"
-    return Example(tokens, kind, prompt_digest(item.messages), chosen_length=len(tokens) if item.chosen else 0)
+    return Example(
+        tokens, kind, prompt_digest(item.messages), chosen_length=len(tokens) if item.chosen else 0
+    )
 
 
-def _group(outcome: Outcome, recipe: Recipe) -> Example:
+def _group(outcome: Outcome, recipe: TokenizationConfig) -> Example:
     """A record's examples, of one sign or both, as one Example that fits a row. All are cut at the same length."""
     first, limit = outcome.examples[0], recipe.max_seq_length
     dropped = Example(first.tokens[:0], first.kind)
     if not all(len(example.tokens) for example in outcome.examples):  # _fit has said why
         return dropped
     # No target sees what follows the last reply.
-    members = [(1 if x.chosen_length else -1, x.tokens[: reply_spans(x.tokens)[-1][1]]) for x in outcome.examples]
+    members = [
+        (1 if x.chosen_length else -1, x.tokens[: reply_spans(x.tokens)[-1][1]])
+        for x in outcome.examples
+    ]
 
     def cut(length: int) -> list[tuple[int, np.ndarray]]:
-        return [(sign, tokens[:length]) for sign, tokens in members if tokens[1:length].max(initial=-1) >= 0]
+        return [
+            (sign, tokens[:length])
+            for sign, tokens in members
+            if tokens[1:length].max(initial=-1) >= 0
+        ]
 
     def sides(kept: list[tuple[int, np.ndarray]]) -> set[bytes]:
-        return {b"".join(tokens.tobytes() for sign, tokens in kept if sign == side) for side in (1, -1)} - {b""}
+        return {
+            b"".join(tokens.tobytes() for sign, tokens in kept if sign == side) for side in (1, -1)
+        } - {b""}
 
     count = len({sign for sign, _ in members})
     if len(sides(members)) < count:
@@ -267,13 +346,20 @@ def _group(outcome: Outcome, recipe: Recipe) -> Example:
     if (total := sum(len(tokens) for _, tokens in members)) > limit:
         if not _truncates(total, recipe, outcome):
             return dropped
-        members = cut(bisect.bisect(range(limit + 1), limit, key=lambda n: sum(len(x) for _, x in cut(n))) - 1)
+        members = cut(
+            bisect.bisect(range(limit + 1), limit, key=lambda n: sum(len(x) for _, x in cut(n))) - 1
+        )
         if len(sides(members)) < count:
-            outcome.count(f"dropped: --max_seq_length {limit}, for both sides together, leaves no replies that differ")
+            outcome.count(
+                f"dropped: --max_seq_length {limit}, for both sides together, leaves no replies that differ"
+            )
             return dropped
         outcome.count(f"truncated to --max_seq_length {limit}, for both sides together")
     lengths = [sign * len(tokens) for sign, tokens in members]
-    tokens, chosen = np.concatenate([tokens for _, tokens in members]), sum(max(length, 0) for length in lengths)
+    tokens, chosen = (
+        np.concatenate([tokens for _, tokens in members]),
+        sum(max(length, 0) for length in lengths),
+    )
     return Example(tokens, first.kind, first.group, members=lengths, chosen_length=chosen)
 
 
@@ -282,7 +368,7 @@ def reply_spans(tokens: np.ndarray) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _fit(tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> np.ndarray:
+def _fit(tokens: np.ndarray, recipe: TokenizationConfig, outcome: Outcome) -> np.ndarray:
     """Apply --max_target_length, its fill, and --overlong."""
     args, limit = recipe.args, recipe.max_seq_length
     if not (tokens[1:] >= 0).any():
@@ -290,15 +376,21 @@ def _fit(tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> np.ndarray:
         return tokens[:0]
     target = args.max_target_length
     if target and tokens.min() >= 0:
-        outcome.count("--max_target_length cut nothing: where every token is supervised, none is a reply")
+        outcome.count(
+            "--max_target_length cut nothing: where every token is supervised, none is a reply"
+        )
     elif target:
-        if cuts := [np.arange(a + target - 1, b - 1) for a, b in reply_spans(tokens) if b - a > target]:
+        if cuts := [
+            np.arange(a + target - 1, b - 1) for a, b in reply_spans(tokens) if b - a > target
+        ]:
             tokens = np.delete(tokens, np.concatenate(cuts))  # a reply's end token stays
             outcome.count("a reply was cut to --max_target_length")
         if args.pad_to_max_target_length:
             start, end = reply_spans(tokens)[-1]
             pad = recipe.encoder.tokenizer.pad_token_id
-            fill = np.full(start + target - end, recipe.encoder.end if pad is None else pad, dtype=np.int32)
+            fill = np.full(
+                start + target - end, recipe.encoder.end if pad is None else pad, dtype=np.int32
+            )
             tokens = np.concatenate([tokens[:end], fill])
     if len(tokens) <= limit or recipe.sign_column:  # _group cuts all of a group alike
         return tokens
@@ -308,13 +400,15 @@ def _fit(tokens: np.ndarray, recipe: Recipe, outcome: Outcome) -> np.ndarray:
         return tokens[:0]
     if (args.pad_to_max_target_length and tokens.min() < 0) or not (tokens[1:limit] >= 0).any():
         hint = "(see --max_source_length)"
-        outcome.count(f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} {hint}")
+        outcome.count(
+            f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} {hint}"
+        )
         return tokens[:0]
     outcome.count(f"truncated to --max_seq_length {limit}")
     return tokens[:limit]
 
 
-def _truncates(length: int, recipe: Recipe, outcome: Outcome) -> bool:
+def _truncates(length: int, recipe: TokenizationConfig, outcome: Outcome) -> bool:
     """Whether --overlong keeps the start of an example that is too long."""
     if recipe.args.overlong == "error":
         raise UserError(

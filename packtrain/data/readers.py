@@ -37,9 +37,21 @@ from packtrain.flags.data import RecordArguments
 
 _BLOCK = 1 << 16  # characters read at a time from a file that is not read by lines
 _KINDS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
-_KINDS |= {".txt": "text", ".text": "text", ".md": "text", ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow"}
-_COMPRESSED = {b"\x1f\x8b": gzip, b"BZh.1AY&SY": bz2, b"\xfd7zXZ\0": lzma}  # by a pattern for the first bytes
-_MARKS = {b"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", b"\xff\xfe|\xfe\xff": "utf-16", b"\xef\xbb\xbf": "utf-8-sig"}
+_KINDS |= {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".parquet": "arrow",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+# By a pattern for the first bytes.
+_COMPRESSED = {b"\x1f\x8b": gzip, b"BZh.1AY&SY": bz2, b"\xfd7zXZ\0": lzma}
+_MARKS = {
+    b"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    b"\xff\xfe|\xfe\xff": "utf-16",
+    b"\xef\xbb\xbf": "utf-8-sig",
+}
 
 
 def unpacked_name(path: Path) -> Path:
@@ -67,7 +79,9 @@ def read_file(
         with _open_bytes(path) as file:
             head, kind = file.read(8), file_kind(path)
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise UserError(f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
+            raise UserError(
+                f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it."
+            )
         if kind == "arrow" or head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
             yield from _read_arrow(path, head)
             return
@@ -81,10 +95,14 @@ def read_file(
             yield from _read_table(path, args.encoding, columns)
         elif kind == "text" or by_lines:
             if looks_json:
-                console.notice(f"{path} looks like JSON but is read as plain text. For its records, name it .jsonl.")
+                console.notice(
+                    f"{path} looks like JSON but is read as plain text. For its records, name it .jsonl."
+                )
             yield from _read_text(path, args) if by_lines else _read_blocks(path, args.encoding)
         else:
-            raise UserError(f"Can't tell what {path} holds. Name it .json, .jsonl, .csv, .tsv, .txt or .parquet.")
+            raise UserError(
+                f"Can't tell what {path} holds. Name it .json, .jsonl, .csv, .tsv, .txt or .parquet."
+            )
 
 
 def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[Located]:
@@ -95,13 +113,24 @@ def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[
             yield from _lines(path, args.encoding)
 
     for number, pair in enumerate(itertools.zip_longest(lines(source), lines(target)), 1):
-        where, sides = f"{source} and {target}, line {number}", [(line or "").rstrip("\n") for line in pair]
+        where, sides = (
+            f"{source} and {target}, line {number}",
+            [(line or "").rstrip("\n") for line in pair],
+        )
         if not "".join(sides).strip():
             continue
         if None in pair:
-            raise UserError(f"{where}: one file ends before the other, so their lines are not aligned.")
-        record: Json = {"translation": {str(args.source_lang): sides[0], str(args.target_lang): sides[1]}}
-        blank = None if all(side.strip() for side in sides) else BadRecord("only one of the two lines has text")
+            raise UserError(
+                f"{where}: one file ends before the other, so their lines are not aligned."
+            )
+        record: Json = {
+            "translation": {str(args.source_lang): sides[0], str(args.target_lang): sides[1]}
+        }
+        blank = (
+            None
+            if all(side.strip() for side in sides)
+            else BadRecord("only one of the two lines has text")
+        )
         yield where, blank or _undecodable("".join(sides)) or record
 
 
@@ -110,7 +139,9 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise UserError(f"{path} can't be decoded ({error}). Save it as UTF-8, or give --encoding.") from error
+        raise UserError(
+            f"{path} can't be decoded ({error}). Save it as UTF-8, or give --encoding."
+        ) from error
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"{path} can't be read, and may be cut off or damaged: {cause}") from error
@@ -137,7 +168,8 @@ def _open_text(path: Path, encoding: str | None) -> IO[str]:
     """Any line ending reads as \\n. A byte that can't be decoded reads as a surrogate, so its line can be named."""
     with _open_bytes(path) as file:
         head = file.read(256)
-    if encoding is None and head.count(0) > len(head) / 8:  # UTF-16 without a mark: the high bytes are mostly zero
+    # UTF-16 without a mark: the high bytes are mostly zero
+    if encoding is None and head.count(0) > len(head) / 8:
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     encoding = next((name for mark, name in _MARKS.items() if re.match(mark, head)), encoding)
     return io.TextIOWrapper(_open_bytes(path), encoding or "utf-8", errors="surrogateescape")
@@ -148,12 +180,16 @@ def _undecodable(text: str) -> BadRecord | None:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         byte = ord(text[error.start]) & 0xFF
-        return BadRecord(f"byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8, or give --encoding, such as cp1252")
+        return BadRecord(
+            f"byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8, or give --encoding, such as cp1252"
+        )
     return None
 
 
 def _too_long(path: Path, line: int) -> UserError:
-    return UserError(f"{path}, line {line}: a record is over the limit of {MAX_RECORD:,} characters. Split it up.")
+    return UserError(
+        f"{path}, line {line}: a record is over the limit of {MAX_RECORD:,} characters. Split it up."
+    )
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -197,7 +233,8 @@ def _read_blocks(path: Path, encoding: str | None) -> Iterator[Located]:
     line = 1
     with _open_text(path, encoding) as text:
         for block in text_blocks(text):
-            if bad := _undecodable(block["text"]):  # not skippable: it would leave a hole in the document
+            # Not skippable: it would leave a hole in the document.
+            if bad := _undecodable(block["text"]):
                 line += re.split("[\udc80-\udcff]", block["text"], maxsplit=1)[0].count("\n")
                 raise UserError(f"{path}, line {line}: {bad}.")
             yield f"{path}, line {line}", block
@@ -212,7 +249,11 @@ def _json_record(text: str) -> Json | BadRecord:
 
 
 def _read_json(
-    path: Path, encoding: str | None, start: str, columns: Collection[str], is_record: Callable[[Json], bool]
+    path: Path,
+    encoding: str | None,
+    start: str,
+    columns: Collection[str],
+    is_record: Callable[[Json], bool],
 ) -> Iterator[Located]:
     """JSON lines, an array, or indented objects one after another: the content decides, not the name."""
     first, _, rest = start.partition("\n")
@@ -221,12 +262,18 @@ def _read_json(
         chats = second.startswith("[") or re.match(r'\[\s*\{\s*"(role|from)"', first)
         by_lines = bool(chats) and first.rstrip().endswith("]")
     else:  # a damaged first line must not hide that the others are fine
-        by_lines = first.rstrip().endswith("}") or (second.startswith("{") and not first.rstrip().endswith("["))
+        by_lines = first.rstrip().endswith("}") or (
+            second.startswith("{") and not first.rstrip().endswith("[")
+        )
     if first.startswith("{") and not (by_lines and second.strip()):
         found = _read_object(path, encoding, columns, is_record)
         if record := next(found, None):
             return itertools.chain([record], found)
-    lines = ((number, _json_record(line)) for number, line in enumerate(_lines(path, encoding), 1) if line.strip())
+    lines = (
+        (number, _json_record(line))
+        for number, line in enumerate(_lines(path, encoding), 1)
+        if line.strip()
+    )
     values = lines if by_lines else _JsonStream(path, encoding).values()
     return ((f"{path}, line {line}", value) for line, value in values)
 
@@ -237,7 +284,8 @@ def _read_object(
     """The records inside a file that is one object. Nothing, if that is itself a record, or the first of several."""
     wrappers = set(WRAPPERS) - {name.partition(".")[0] for name in columns}
     outer, listed, offset = dict[str, Json](), None, 0
-    for key in (stream := _JsonStream(path, encoding)).members():  # a first pass, since a key may come after the list
+    # A first pass, since a key may come after the list.
+    for key in (stream := _JsonStream(path, encoding)).members():
         if key in outer or key == listed:
             raise UserError(f"{path}, line {stream.line}: the key {key!r} appears twice.")
         if listed is None and key in wrappers and stream.peek() == "[":
@@ -258,7 +306,11 @@ def _read_object(
     elif not is_record(outer):
         for number, (_, item) in enumerate(_JsonStream(path, encoding, offset).items(), 1):
             with contextlib.suppress(BadRecord):  # parse_record raises it again
-                item = Record(record, wrapper=outer) if isinstance(record := as_record(item), dict) else item
+                item = (
+                    Record(record, wrapper=outer)
+                    if isinstance(record := as_record(item), dict)
+                    else item
+                )
             yield f"{path}, record {number} of {listed!r}", item
 
 
@@ -268,18 +320,26 @@ def _transpose(table: dict[str, Json]) -> list[Json]:
     for column in table.values():
         if isinstance(column, dict) and all(map(str.isdigit, column)):
             columns.append(column)
-        elif isinstance(column, list) and not any(isinstance(cell, dict) for cell in column):  # those are messages
+        # Those are messages.
+        elif isinstance(column, list) and not any(isinstance(cell, dict) for cell in column):
             columns.append({str(number): cell for number, cell in enumerate(column)})
-    if not columns or len(columns) < len(table) or any(column.keys() != columns[0].keys() for column in columns):
+    if (
+        not columns
+        or len(columns) < len(table)
+        or any(column.keys() != columns[0].keys() for column in columns)
+    ):
         return []
-    return [dict(zip(table, (column[row] for column in columns), strict=True)) for row in columns[0]]
+    return [
+        dict(zip(table, (column[row] for column in columns), strict=True)) for row in columns[0]
+    ]
 
 
 class _JsonStream:
     """One value at a time, so that a file is never held in memory."""
 
     _GAP = re.compile(r"[^\s,\ufeff]|\Z")
-    _SKIPPER = json.JSONDecoder(parse_int=str, strict=False)  # finds where a value ends, even a bad record
+    # Finds where a value ends, even a bad record.
+    _SKIPPER = json.JSONDecoder(parse_int=str, strict=False)
 
     def __init__(self, path: Path, encoding: str | None, offset: int = 0) -> None:
         self.path, self.text = path, _open_text(path, encoding)
@@ -307,7 +367,9 @@ class _JsonStream:
         for _ in self._until("}", "object"):
             key = self.value()
             if not isinstance(key, str) or self.peek() != ":":
-                raise UserError(f"{self.path}, line {self.line}: not valid JSON (expecting a key and a colon).")
+                raise UserError(
+                    f"{self.path}, line {self.line}: not valid JSON (expecting a key and a colon)."
+                )
             self._advance(self.at + 1)
             yield key
 
@@ -316,14 +378,17 @@ class _JsonStream:
         while True:
             try:
                 end = self._SKIPPER.raw_decode(self.held, self.at)[1]
-                if end < len(self.held) - 2 or not self._read_more():  # a number at the end might have gone on
+                # A number at the end might have gone on.
+                if end < len(self.held) - 2 or not self._read_more():
                     return _json_record(self._advance(end))
             except json.JSONDecodeError as error:
                 cut_short = error.pos >= len(self.held) - 16 or "Unterminated" in error.msg
                 if not (cut_short and self._read_more()):
                     line = self.line + self.held.count("\n", self.at, error.pos)
                     cause = error.msg.removesuffix(" at")
-                    raise UserError(f"{self.path}, line {line}: not valid JSON ({cause}).") from None
+                    raise UserError(
+                        f"{self.path}, line {line}: not valid JSON ({cause})."
+                    ) from None
             except RecursionError:
                 raise UserError(f"{self.path}, line {self.line}: {TOO_DEEP}.") from None
 
@@ -332,7 +397,9 @@ class _JsonStream:
         self._advance(self.at + 1)
         while (following := self.peek()) != closing:
             if not following:
-                raise UserError(f"{self.path}, line {self.line}: the {what} is never closed, so the file is cut off.")
+                raise UserError(
+                    f"{self.path}, line {self.line}: the {what} is never closed, so the file is cut off."
+                )
             yield
         self._advance(self.at + 1)
 
@@ -345,7 +412,8 @@ class _JsonStream:
         size = len(self.held) - self.at
         if size > MAX_RECORD:
             raise _too_long(self.path, self.line)
-        if more := self.text.read(min(max(_BLOCK, size), MAX_RECORD + 1 - size)):  # it doubles, so time is linear
+        # It doubles, so time is linear.
+        if more := self.text.read(min(max(_BLOCK, size), MAX_RECORD + 1 - size)):
             self.held, self.at = self.held[self.at :] + more, 0
         return bool(more)
 
@@ -353,19 +421,27 @@ class _JsonStream:
 def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tuple[int, str]:
     """The header's line and the delimiter: the first line with two known names, or one, or else the widest."""
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    widest = dict.fromkeys(delimiters, 0)  # since the last blank line: what is above a header is narrower than it
+    # Since the last blank line: what is above a header is narrower than it.
+    widest = dict.fromkeys(delimiters, 0)
     best, header, known, width = (0, 0), (0, delimiters[0]), 0, 0
     for number, line in enumerate(lines):
         for delimiter in delimiters:
-            cells = [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
+            cells = [
+                cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()
+            ]
             count = len({column_key(cell.strip(' "')) for cell in cells} & {*columns})
-            fits = len(cells) > widest[delimiter] or count > 1 or count == len(cells) == widest[delimiter]
+            fits = (
+                len(cells) > widest[delimiter]
+                or count > 1
+                or count == len(cells) == widest[delimiter]
+            )
             in_cell = known and width > 1 and header[0] < number and delimiter != header[1]
             score = (count, 0 if count else len(cells))
             if fits and not in_cell and score > best:
                 best, header, known, width = score, (number, delimiter), count, len(cells)
             widest[delimiter] = max(widest[delimiter], len(cells)) if cells else 0
-        if known > 1 or (known and line.count('"') % 2):  # the lines to come are rows, or inside a quoted cell
+        # The lines to come are rows, or inside a quoted cell.
+        if known > 1 or (known and line.count('"') % 2):
             break
     return header
 
@@ -375,12 +451,16 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
     head = list(itertools.islice(_lines(path, encoding), 20))
     skip, delimiter = _find_header(path, head, columns)
     if title := next((line.strip() for line in head[:skip] if line.strip(f"{delimiter} \n")), None):
-        console.notice(f"{path}: the header is on line {skip + 1}; what is above it is left out ({title[:40]!r}).")
+        console.notice(
+            f"{path}: the header is on line {skip + 1}; what is above it is left out ({title[:40]!r})."
+        )
     spaced = bool(head) and 0 < head[skip].count(delimiter) == head[skip].count(delimiter + " ")
 
     def rows(quoting: Literal[0, 3]) -> Iterator[tuple[int, list[str] | BadRecord]]:
         lines = itertools.islice(_lines(path, encoding), skip, None)
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
+        reader = csv.reader(
+            lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced
+        )
         while True:
             line = skip + reader.line_num + 1
             try:
@@ -388,8 +468,15 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
             except StopIteration:
                 return
             except csv.Error as error:
-                cause = f"a cell is over the limit of {MAX_RECORD:,} characters" if "limit" in str(error) else error
-                yield line, BadRecord(f"a quote is not closed, or not doubled inside its cell ({cause})")
+                cause = (
+                    f"a cell is over the limit of {MAX_RECORD:,} characters"
+                    if "limit" in str(error)
+                    else error
+                )
+                yield (
+                    line,
+                    BadRecord(f"a quote is not closed, or not doubled inside its cell ({cause})"),
+                )
 
     # Spreadsheets quote tab-separated cells. GLUE and most scripts don't, and there a quote is only a character.
     bare = merges = False
@@ -397,10 +484,19 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
         if bare := isinstance(row, BadRecord):
             break
         merges |= isinstance(row, list) and any("\n" in cell and "\t" in cell for cell in row)
-    if merges and not bare:  # stray quotes may happen to pair up, but then every line is a whole row by itself
-        bare = len({len(row) for _, row in rows(csv.QUOTE_NONE) if isinstance(row, list) and row}) == 1
-        reading = "plain characters, since each line is a whole row" if bare else "the edges of cells that span lines"
-        console.notice(f"{path}: quotes are read as {reading}. If that is wrong, save it as JSON lines.")
+    # Stray quotes may happen to pair up, but then every line is a whole row by itself.
+    if merges and not bare:
+        bare = (
+            len({len(row) for _, row in rows(csv.QUOTE_NONE) if isinstance(row, list) and row}) == 1
+        )
+        reading = (
+            "plain characters, since each line is a whole row"
+            if bare
+            else "the edges of cells that span lines"
+        )
+        console.notice(
+            f"{path}: quotes are read as {reading}. If that is wrong, save it as JSON lines."
+        )
 
     names: list[str] = []
     for line, row in rows(csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL):
@@ -419,13 +515,33 @@ def _read_table(path: Path, encoding: str | None, columns: Collection[str]) -> I
                 raise UserError(f"{where}: two columns are called {twice[0]!r}. Rename one.")
             width = max(i + 1 for i, name in enumerate(names) if name)
         elif len(row) < width or "".join(row[width:]).strip():
-            yield where, BadRecord(f"{len(row)} cells under {width} column names; quote cells that hold {delimiter!r}")
-        elif column_key(row[width - 1]) == names[width - 1] and [column_key(cell) for cell in row] == names:
+            yield (
+                where,
+                BadRecord(
+                    f"{len(row)} cells under {width} column names; quote cells that hold {delimiter!r}"
+                ),
+            )
+        elif (
+            column_key(row[width - 1]) == names[width - 1]
+            and [column_key(cell) for cell in row] == names
+        ):
             yield where, BadRecord("the header appears again; remove it")
         else:
-            cells = enumerate(zip(header, (Cell(x) if x.startswith(("[", "{")) else x for x in row), strict=False), 1)
-            record: dict[str, Json] = {name or f"column_{i}": cell for i, (name, cell) in cells if name or cell.strip()}
-            yield where, record if header == names else Record({column_key(k): x for k, x in record.items()}, record)
+            cells = enumerate(
+                zip(
+                    header, (Cell(x) if x.startswith(("[", "{")) else x for x in row), strict=False
+                ),
+                1,
+            )
+            record: dict[str, Json] = {
+                name or f"column_{i}": cell for i, (name, cell) in cells if name or cell.strip()
+            }
+            yield (
+                where,
+                record
+                if header == names
+                else Record({column_key(k): x for k, x in record.items()}, record),
+            )
 
 
 def _read_arrow(path: Path, head: bytes) -> Iterator[Located]:
@@ -440,7 +556,12 @@ def _read_arrow(path: Path, head: bytes) -> Iterator[Located]:
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
     else:
         batches = pyarrow.ipc.open_stream(pyarrow.memory_map(name))
-    rows = (row for batch in batches for at in range(0, len(batch), 256) for row in batch.slice(at, 256).to_pylist())
+    rows = (
+        row
+        for batch in batches
+        for at in range(0, len(batch), 256)
+        for row in batch.slice(at, 256).to_pylist()
+    )
     return table_rows(f"{path},", rows)
 
 

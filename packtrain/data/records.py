@@ -15,11 +15,15 @@ from typing import Any, TypeAlias, cast
 
 MAX_RECORD = 16 << 20  # characters
 _MAX_DEPTH = 64
-WRAPPERS = ("data", "records", "rows", "examples", "items")  # keys under which an object lists records
-_EMPTY: tuple[object, ...] = ("", [], {})  # as merged tables fill the spellings that a record does not use
+# Keys under which an object lists records.
+WRAPPERS = ("data", "records", "rows", "examples", "items")
+# As merged tables fill the spellings that a record does not use.
+_EMPTY: tuple[object, ...] = ("", [], {})
 # numpy leaves out the commas between items, and wraps an inner list in array(..., dtype=object).
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMPY = re.compile(rf"(?P<end>(?:{_QUOTED}|[]}})])(?=\s+['\"[{{a]))|(?P<text>{_QUOTED})|array(?=\()|,\s*dtype=[^)]+")
+_NUMPY = re.compile(
+    rf"(?P<end>(?:{_QUOTED}|[]}})])(?=\s+['\"[{{a]))|(?P<text>{_QUOTED})|array(?=\()|,\s*dtype=[^)]+"
+)
 
 Json: TypeAlias = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 
@@ -37,10 +41,13 @@ class Block(dict[str, Any]):
 class Record(dict[str, Json]):
     """A record, with what else its file says of it."""
 
-    def __init__(self, fields: dict[str, Json], as_stored: Json = None, wrapper: Json = None) -> None:
+    def __init__(
+        self, fields: dict[str, Json], as_stored: Json = None, wrapper: Json = None
+    ) -> None:
         super().__init__(fields)
         self.as_stored = as_stored  # if its names or nulls were tidied for the readers
-        self.wrapper = wrapper  # the other keys of {"version": 2, "data": [...]}, to be read or named
+        # The other keys of {"version": 2, "data": [...]}, to be read or named.
+        self.wrapper = wrapper
 
 
 class Cell(str):
@@ -90,13 +97,17 @@ def parse_json(text: str) -> Json:
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise BadRecord(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+        raise BadRecord(
+            f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        ) from None
     except ValueError:
         raise BadRecord("a number has too many digits") from None
     if text.count("{") + text.count("[") > _MAX_DEPTH and isinstance(value, dict | list):
         for _ in range(_MAX_DEPTH):
             children = (node.values() if isinstance(node, dict) else node for node in level)
-            level = [child for nodes in children for child in nodes if isinstance(child, dict | list)]
+            level = [
+                child for nodes in children for child in nodes if isinstance(child, dict | list)
+            ]
         if level:
             raise BadRecord(TOO_DEEP)
     return value
@@ -105,7 +116,11 @@ def parse_json(text: str) -> Json:
 def without_nulls(value: Json, inside: bool = False) -> Json:
     """Arrow gives each object every key that any other has, as a null."""
     if isinstance(value, dict):
-        return {key: without_nulls(item, True) for key, item in value.items() if item is not None or not inside}
+        return {
+            key: without_nulls(item, True)
+            for key, item in value.items()
+            if item is not None or not inside
+        }
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [without_nulls(item, True) for item in value]
     return value
@@ -117,14 +132,19 @@ def without_nulls(value: Json, inside: bool = False) -> Json:
 class Fields:
     """One object's values under their plain names, and the objects that were opened inside it."""
 
-    def __init__(self, value: dict[str, Json], path: str = "", outer: "Fields | None" = None) -> None:
+    def __init__(
+        self, value: dict[str, Json], path: str = "", outer: "Fields | None" = None
+    ) -> None:
         self.raw, self.path, self.outer = value, path, outer
         self.values: dict[str, Json] = {column_key(name): item for name, item in value.items()}
         if len(self.values) < len(value):
-            raise BadRecord(f"two of the names {', '.join(map(str, value))} differ only in case or spacing")
+            raise BadRecord(
+                f"two of the names {', '.join(map(str, value))} differ only in case or spacing"
+            )
         self.read: dict[str, None] = {}  # a set that keeps its order
         self.asked: set[str] = set()
-        self.carried: set[str] = set()  # columns that go to the script as they are, and mean nothing to a reader
+        # Columns that go to the script as they are, and mean nothing to a reader.
+        self.carried: set[str] = set()
         self.opened: dict[int, Fields] = {}
         self.notes: set[str] = outer.notes if outer else set()
 
@@ -160,7 +180,9 @@ class Fields:
         """An object that was found under this name. With no name, its keys are named as this object's own are."""
         value = as_object(value, what)
         if id(value) not in self.opened:
-            self.opened[id(value)] = Fields(value, f"{self.path}{name}." if name else self.path, self)
+            self.opened[id(value)] = Fields(
+                value, f"{self.path}{name}." if name else self.path, self
+            )
         return self.opened[id(value)]
 
     def inside(self, *names: str) -> "Fields":
@@ -194,7 +216,9 @@ class Fields:
 
     def steps(self, path: str) -> list[str]:
         """The column that a dotted path starts at, and the keys inside it."""
-        return [column_key(path)] if column_key(path) in self.values else column_key(path).split(".")
+        return (
+            [column_key(path)] if column_key(path) in self.values else column_key(path).split(".")
+        )
 
     def need(self, path: str) -> Json:
         """A column, or with dots something inside one: answers.text."""
@@ -204,17 +228,23 @@ class Fields:
         value = owner.values.get(name)
         for step in steps:
             items = value if isinstance(value, list) else [value]
-            found = [owner.open(name, item, repr(name)).get(step) for item in items if item is not None]
+            found = [
+                owner.open(name, item, repr(name)).get(step) for item in items if item is not None
+            ]
             value = found if isinstance(value, list) else next(iter(found), None)
             name = f"{name}.{step}"
         if value is None:
-            raise BadRecord(f"{path!r} is missing or null; its columns are {', '.join(self.values)}")
+            raise BadRecord(
+                f"{path!r} is missing or null; its columns are {', '.join(self.values)}"
+            )
         return value
 
     def unread(self) -> Iterator[str]:
         """The dotted path of each key that was never read. No value under a name that was looked for loses nothing."""
         for spelled, (name, value) in zip(self.raw, self.values.items(), strict=True):
-            if name not in self.read and not (name in self.asked and (is_null(value) or value in _EMPTY)):
+            if name not in self.read and not (
+                name in self.asked and (is_null(value) or value in _EMPTY)
+            ):
                 yield f"{self.path}{spelled}"
         for inner in self.opened.values():
             yield from inner.unread()
@@ -226,7 +256,8 @@ def is_null(value: Json) -> bool:
 
 
 def as_text(value: Json, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):  # a document in sentences
+    # A document in sentences.
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = " ".join(map(str, value))
     if isinstance(value, str):
         if len(value) > MAX_RECORD:
@@ -261,7 +292,13 @@ def as_object(value: Json, what: str) -> dict[str, Json]:
 
 def _from_json(value: Json, what: str) -> Json:
     try:
-        return parse_cell(value) if isinstance(value, Cell) else parse_json(value) if isinstance(value, str) else value
+        return (
+            parse_cell(value)
+            if isinstance(value, Cell)
+            else parse_json(value)
+            if isinstance(value, str)
+            else value
+        )
     except BadRecord as bad:
         raise BadRecord(f"{what}: {bad}") from None
 

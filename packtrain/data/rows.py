@@ -44,8 +44,13 @@ def plan_rows(lengths: np.ndarray, capacity: int) -> np.ndarray:
     two examples that fill it exactly.
     """
     order = np.argsort(lengths, kind="stable")
-    sizes, firsts, counts = (a.tolist() for a in np.unique(lengths[order], return_index=True, return_counts=True))
-    waiting = {size: [first, first + count] for size, first, count in zip(sizes, firsts, counts, strict=True)}
+    sizes, firsts, counts = (
+        a.tolist() for a in np.unique(lengths[order], return_index=True, return_counts=True)
+    )
+    waiting = {
+        size: [first, first + count]
+        for size, first, count in zip(sizes, firsts, counts, strict=True)
+    }
     if sizes and sizes[-1] > capacity:
         raise ValueError(f"an example of {sizes[-1]} tokens can't fit a row of {capacity}")
     rows, row = np.empty(len(lengths), dtype=np.int64), 0
@@ -55,7 +60,9 @@ def plan_rows(lengths: np.ndarray, capacity: int) -> np.ndarray:
             size = sizes[fits - 1]
             if size < room <= min(2 * size, capacity - 1):
                 half = bisect.bisect_right(sizes, room // 2)
-                size = next((a for a in sizes[half : min(fits, half + 64)] if room - a in waiting), size)
+                size = next(
+                    (a for a in sizes[half : min(fits, half + 64)] if room - a in waiting), size
+                )
             span = waiting[size]  # the examples of this size that are left, as places in `order`
             rows[order[span[0]]], room = row, room - size
             span[0] += 1
@@ -75,7 +82,8 @@ def assign_splits(groups: np.ndarray, shares: list[float], seed: int) -> np.ndar
     order = np.argsort(keys, kind="stable")
     middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / max(len(groups), 1)
     counts = np.bincount(np.searchsorted(np.cumsum(shares)[:2], middles), minlength=3)
-    for split in np.flatnonzero(shares):  # a small share still gets a group, if another can spare one
+    # A small share still gets a group, if another can spare one.
+    for split in np.flatnonzero(shares):
         if counts[split] == 0 and counts.max() > 1:
             counts[counts.argmax()] -= 1
             counts[split] = 1
@@ -93,8 +101,12 @@ def mix(parts: list[Rows], weights: list[float] | None = None) -> tuple[Rows, li
     if weights:
         scale = max(count / weight for count, weight in zip(counts, weights, strict=True))
         if not math.isfinite(scale * sum(weights)) or scale * sum(weights) > 2**31:
-            raise UserError("--data_weights are so uneven that an epoch would have billions of rows.")
-        counts = [max(count, round(scale * weight)) for count, weight in zip(counts, weights, strict=True)]
+            raise UserError(
+                "--data_weights are so uneven that an epoch would have billions of rows."
+            )
+        counts = [
+            max(count, round(scale * weight)) for count, weight in zip(counts, weights, strict=True)
+        ]
     repeats = [count / len(part) for count, part in zip(counts, parts, strict=True)]
     if len(parts) == 1:
         return parts[0], repeats
@@ -105,7 +117,11 @@ def mix(parts: list[Rows], weights: list[float] | None = None) -> tuple[Rows, li
         return parts[at].read((index - starts[at]) * len(parts[at]) // counts[at])
 
     def total(name: str) -> int:
-        return round(sum(getattr(part, name) * repeat for part, repeat in zip(parts, repeats, strict=True)))
+        return round(
+            sum(getattr(part, name) * repeat for part, repeat in zip(parts, repeats, strict=True))
+        )
 
     digest = hashlib.sha256(repr([counts, [part.digest for part in parts]]).encode()).hexdigest()
-    return Rows(starts[-1], read, total("examples"), total("tokens"), total("supervised"), digest), repeats
+    return Rows(
+        starts[-1], read, total("examples"), total("tokens"), total("supervised"), digest
+    ), repeats

@@ -101,21 +101,41 @@ _TOOLS_AS_TEXT = r"""{% set adapted = namespace(messages=[], tools=tools, text='
 {% set tools = none %}
 """
 _TOOL_TAGS = " ".join(re.findall(r"</?tool\w+>", _TOOLS_AS_TEXT))
-_NO_PLACE_FOR_TOOLS = "the template has no place for tools, so they, their calls and results are written as text"
+_NO_PLACE_FOR_TOOLS = (
+    "the template has no place for tools, so they, their calls and results are written as text"
+)
 
-_THOUGHT = ("reasoning_content", "thinking", "reasoning")  # our key, and what other templates call it
+# Our key, and what other templates call it.
+_THOUGHT = ("reasoning_content", "thinking", "reasoning")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 # What a model writes whose prompt opened the block. Prose that only mentions the tag has a space on both sides.
 _OPENED_THINKING = re.compile(r"(.*?)(?:(?<=\n)</think>|</think>(?=[\n\w]))(.*)", re.DOTALL)
-_THINKING_OFF = "the template's generation prompt switches reasoning off, but replies are trained with theirs"
-_ASK, _REPLY, _AGAIN = ({"role": r, "content": c} for r, c in [("user", "QQ1"), ("assistant", "QQ2"), ("user", "QQ3")])
+_THINKING_OFF = (
+    "the template's generation prompt switches reasoning off, but replies are trained with theirs"
+)
+_ASK, _REPLY, _AGAIN = (
+    {"role": r, "content": c} for r, c in [("user", "QQ1"), ("assistant", "QQ2"), ("user", "QQ3")]
+)
 _SYSTEM = {"role": "system", "content": "QQ0"}
 _REASONED = _REPLY | {"reasoning_content": "QQ7"}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "QQ4", "arguments": {"key": "QQ5"}}}
+_CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "QQ4", "arguments": {"key": "QQ5"}},
+}
 _CALLS: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "QQ6", "tool_call_id": "call00001", "name": "QQ4"}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": "QQ4", "description": "QQ9", "parameters": _PARAMETERS}}]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A"}},
+    "required": ["key"],
+}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "QQ4", "description": "QQ9", "parameters": _PARAMETERS},
+    }
+]
 
 
 def template_source(name: str, encoder: Encoder) -> str:
@@ -123,15 +143,25 @@ def template_source(name: str, encoder: Encoder) -> str:
     own = encoder.tokenizer.chat_template
     if name == "chat" and not Path(name).is_file():
         if not own:
-            raise UserError("--template chat is the model's own, and it has none. Give chatml, or a chat model's name.")
+            raise UserError(
+                "--template chat is the model's own, and it has none. Give chatml, or a chat model's name."
+            )
         name = "auto"
-    if found := own if name == "auto" else vars(encoder.tokenizer).get("borrowed_templates", {}).get(name):
+    if (
+        found := own
+        if name == "auto"
+        else vars(encoder.tokenizer).get("borrowed_templates", {}).get(name)
+    ):
         return found if isinstance(found, str) else _default(found)
     if name in ("auto", *_BUILT_IN) and not (name == "chatml" and Path(name).is_file()):
         tokens = encoder.tokenizer.convert_ids_to_tokens
         edges = {"START": "".join(tokens(encoder.start)), "END": tokens(encoder.end)}
         source = _BUILT_IN.get(name, _BUILT_IN["alpaca"])
-        return re.sub("START|END", lambda m: "{{ " + json.dumps(edges[m[0]], ensure_ascii=False) + " }}", source)
+        return re.sub(
+            "START|END",
+            lambda m: "{{ " + json.dumps(edges[m[0]], ensure_ascii=False) + " }}",
+            source,
+        )
     try:
         return Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -150,7 +180,8 @@ def with_template(tokenizer: Tokenizer, source: str | None) -> Tokenizer:
     if not source or source == own:
         return tokenizer
     tokenizer = copy.copy(tokenizer)
-    is_own = isinstance(own, dict) and source.endswith(_default(own))  # then its other named templates stay
+    # Then its other named templates stay.
+    is_own = isinstance(own, dict) and source.endswith(_default(own))
     tokenizer.chat_template = own | {"default": source} if is_own else source
     return tokenizer
 
@@ -162,7 +193,9 @@ def is_chat_model(tokenizer: Tokenizer) -> bool:
 
 def own_template(tokenizer: Tokenizer) -> "Template":
     """The tokenizer's template, to read a model's replies with. Probing is slow, so it is made once."""
-    return _own_template(tokenizer, len(tokenizer.added_tokens_decoder), str(tokenizer.chat_template))
+    return _own_template(
+        tokenizer, len(tokenizer.added_tokens_decoder), str(tokenizer.chat_template)
+    )
 
 
 @functools.lru_cache(4)
@@ -185,7 +218,9 @@ def _stopped_clock(date: str | None) -> str:
 class Template:
     """Methods add a line to `notes` for whatever they could not keep as it was. Their texts follow the ids `start`."""
 
-    def __init__(self, source: str, encoder: Encoder, escape: bool = True, date: str | None = None) -> None:
+    def __init__(
+        self, source: str, encoder: Encoder, escape: bool = True, date: str | None = None
+    ) -> None:
         self.source, self.encoder = source, encoder
         self.clock = _stopped_clock(date) if "strftime_now" in source else ""
         self.variables = encoder.tokenizer.special_tokens_map
@@ -195,15 +230,24 @@ class Template:
         self.start_text = "".join(encoder.tokenizer.convert_ids_to_tokens(self.start))
 
         markup = source if self.joins else source + _TOOL_TAGS
-        self.used = {token for token in [*encoder.added, "<think>", "</think>"] if token in markup and token.strip()}
+        self.used = {
+            token
+            for token in [*encoder.added, "<think>", "</think>"]
+            if token in markup and token.strip()
+        }
         self.escaped = encoder.special | self.used if escape else set()
         self.controls, self.spelled = any_of(self.escaped), any_of(encoder.special | self.used)
-        self.atom = re.compile(self.spelled.pattern + r"|<[^<>\s]+>|.", re.DOTALL)  # markup is compared whole
+        # Markup is compared whole.
+        self.atom = re.compile(self.spelled.pattern + r"|<[^<>\s]+>|.", re.DOTALL)
         self.as_parts = self.as_strings = self.as_text = False  # the preludes that it needs
 
         # Of several named templates, transformers picks tool_use whenever there are tools.
         named = encoder.tokenizer.chat_template
-        named = named if isinstance(named, dict) and named.get("tool_use") != named.get("default") else {}
+        named = (
+            named
+            if isinstance(named, dict) and named.get("tool_use") != named.get("default")
+            else {}
+        )
         self.needs_tools = source == named.get("tool_use")
         self.tool_use = None
         if "tool_use" in named and not self.needs_tools and source.endswith(_default(named)):
@@ -211,7 +255,8 @@ class Template:
         # A broken one matters only to a chat that has tools.
         self.siblings = [self.tool_use] if self.tool_use and not self.tool_use.fault else []
 
-        self.fault: str = self._find_fault()  # it is raised only on use, since plain text needs no template
+        # It is raised only on use, since plain text needs no template.
+        self.fault: str = self._find_fault()
         if not self.fault:
             self._learn_endings()
             self._learn_markup()
@@ -243,12 +288,16 @@ class Template:
         """The tokens that end a reply and a turn of tool calls, and what the template puts after them."""
         eos = self.encoder.tokenizer.convert_ids_to_tokens(self.encoder.end)
 
-        def next_speaker(following: str) -> str:  # GLM's replies end at that token. Without one, EOS has to do
+        # GLM's replies end at that token. Without one, EOS has to do
+        def next_speaker(following: str) -> str:
             return next((atom for atom in self.atom.findall(following)[:1] if len(atom) > 1), eos)
 
         last = self._probe([_ASK, _REPLY]).partition("QQ2")[2]
-        inner = self._probe([_ASK, _REPLY, _AGAIN], prompt=True).partition("QQ2")[2].partition("QQ3")[0]
-        if last.strip() and last == self._probe([_ASK], prompt=True).partition("QQ1")[2]:  # it always opens a new reply
+        inner = (
+            self._probe([_ASK, _REPLY, _AGAIN], prompt=True).partition("QQ2")[2].partition("QQ3")[0]
+        )
+        # It always opens a new reply.
+        if last.strip() and last == self._probe([_ASK], prompt=True).partition("QQ1")[2]:
             ending = next((last[: m.end()] for m in self.atom.finditer(last) if len(m[0]) > 1), "")
         else:
             ending = self.shared(last, inner).rstrip() or last.rstrip()
@@ -256,13 +305,18 @@ class Template:
         self.trailer, self.adds_end = last[len(ending) :], all(len(atom) == 1 for atom in atoms)
         self.end = self.call_end = next_speaker(inner) if self.adds_end else atoms[-1]
 
-        for self.as_strings in (False, True):  # most want arguments as a dictionary, some as JSON text
+        # Most want arguments as a dictionary, some as JSON text.
+        for self.as_strings in (False, True):
             called = self._probe([_ASK, _CALLS], _TOOLS).partition("QQ1")[2]
             answered = self._probe([_ASK, _CALLS, _RESULT], _TOOLS, prompt=True).partition("QQ1")[2]
             if "QQ5" in called and "QQ6" in answered and "{'key'" not in called:
                 after = called.rpartition("QQ5")[2].removesuffix(self.trailer).rstrip()
                 following = answered.rpartition("QQ5")[2].removeprefix(after)
-                self.call_end = next_speaker(following) if self.adds_end else [self.end, *self.atom.findall(after)][-1]
+                self.call_end = (
+                    next_speaker(following)
+                    if self.adds_end
+                    else [self.end, *self.atom.findall(after)][-1]
+                )
                 break
         else:  # it can't show calls and their results
             self.as_strings, self.as_text = False, not self.needs_tools
@@ -273,31 +327,60 @@ class Template:
         asked, instructed = (self._probe(chat, prompt=True) for chat in ([_ASK], [_SYSTEM, _ASK]))
         self.lists_tools = "QQ9" in self._probe([_ASK], _TOOLS, prompt=True)
         chats = [[_SYSTEM, _ASK], [_ASK, _REPLY], [_ASK, _CALLS, _RESULT]]
-        text = "".join(self._probe([m | {"name": f"QQ{m['role']}"} for m in chat]) for chat in chats)
-        self.named_roles = set(re.findall("QQ(system|user|assistant|tool)", text))  # whose messages' names it shows
+        text = "".join(
+            self._probe([m | {"name": f"QQ{m['role']}"} for m in chat]) for chat in chats
+        )
+        # Whose messages' names it shows.
+        self.named_roles = set(re.findall("QQ(system|user|assistant|tool)", text))
 
         # What a prompt ends with if it opens the reasoning, and the text that closes it.
         before, found, after = reasoned.partition("QQ7")
-        opener = before.removeprefix(self.shared(before, self._probe([_ASK, _REPLY]))).strip() if found else ""
+        opener = (
+            before.removeprefix(self.shared(before, self._probe([_ASK, _REPLY]))).strip()
+            if found
+            else ""
+        )
         self.reads_reasoning = bool(found)
-        self.thought_openers = tuple(filter(None, [opener, "<think>" if "<think>" in self.source else ""]))
+        self.thought_openers = tuple(
+            filter(None, [opener, "<think>" if "<think>" in self.source else ""])
+        )
         self.thought_closer = after.partition("QQ2")[0] if found else "\n</think>\n\n"
 
         # The tokens that a reply's text may hold, such as <tool_call>: not those that start, divide or end a turn.
         frames = " ".join([reasoned, instructed, self._probe([_ASK, _REPLY, _AGAIN], prompt=True)])
-        named = [self.variables.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")]
-        self.own_tokens = self.used - {*self.spelled.findall(frames), *self.stops, *named, "<think>", "</think>"}
+        named = [
+            self.variables.get(f"{role}_token")
+            for role in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")
+        ]
+        self.own_tokens = self.used - {
+            *self.spelled.findall(frames),
+            *self.stops,
+            *named,
+            "<think>",
+            "</think>",
+        }
         self.controls_in_replies = any_of(self.escaped - self.own_tokens)
 
         # A text is rendered if it opens as a conversation does and has more markup, or if it ends as a prompt does.
         bos = str(self.variables.get("bos_token", ""))
-        firsts = [x for text in (asked, instructed) for x in self.atom.findall(text.removeprefix(bos).lstrip())[:1]]
-        opens, closes = any_of([bos, *firsts]).pattern, any_of([asked.partition("QQ1")[2].strip()]).pattern
-        self.rendered = re.compile(rf"(?s)\s*(?:{opens}).*(?:{self.spelled.pattern})|.*(?:{closes})\s*$")
+        firsts = [
+            x
+            for text in (asked, instructed)
+            for x in self.atom.findall(text.removeprefix(bos).lstrip())[:1]
+        ]
+        opens, closes = (
+            any_of([bos, *firsts]).pattern,
+            any_of([asked.partition("QQ1")[2].strip()]).pattern,
+        )
+        self.rendered = re.compile(
+            rf"(?s)\s*(?:{opens}).*(?:{self.spelled.pattern})|.*(?:{closes})\s*$"
+        )
 
     def _check(self) -> None:
         if self.fault:
-            raise UserError(f"The chat template can't render a question and its answer: {self.fault}. Give --template.")
+            raise UserError(
+                f"The chat template can't render a question and its answer: {self.fault}. Give --template."
+            )
 
     def reply_end(self) -> int | None:
         """The token that ends a plain reply, if it is one token."""
@@ -305,12 +388,18 @@ class Template:
 
     def stop_token_ids(self) -> list[int]:
         self._check()
-        stops = [self.encoder.added.get(token) for template in (self, *self.siblings) for token in template.stops]
+        stops = [
+            self.encoder.added.get(token)
+            for template in (self, *self.siblings)
+            for token in template.stops
+        ]
         return [stop for stop in dict.fromkeys([self.encoder.end, *stops]) if stop is not None]
 
     def has_rendered(self, chat: Chat) -> bool:
         """Whether a prompt is in a chat template's form already, so that this one must not be put around it."""
-        text = next((message["content"] for message in chat.messages if message["role"] == "user"), "")
+        text = next(
+            (message["content"] for message in chat.messages if message["role"] == "user"), ""
+        )
         # --split_special_tokens false is for rendered text, which may be in another template's form.
         declared = chat.raw and not self.escaped and ("<|" in text or self.spelled.search(text))
         return bool(declared or self.rendered.match(text))
@@ -328,19 +417,30 @@ class Template:
     # Rendering.
 
     def _prelude(self, tools_as_text: bool) -> str:
-        return _TOOLS_AS_TEXT * tools_as_text + _ARGUMENTS_AS_STRINGS * self.as_strings + _AS_PARTS * self.as_parts
+        return (
+            _TOOLS_AS_TEXT * tools_as_text
+            + _ARGUMENTS_AS_STRINGS * self.as_strings
+            + _AS_PARTS * self.as_parts
+        )
 
     def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        source = self.clock + self._prelude(self.as_text and _has_tools(messages, tools)) + self.source
-        chat = [m | dict.fromkeys(_THOUGHT, m[_THOUGHT[0]]) if _THOUGHT[0] in m else m for m in messages]
+        source = (
+            self.clock + self._prelude(self.as_text and _has_tools(messages, tools)) + self.source
+        )
+        chat = [
+            m | dict.fromkeys(_THOUGHT, m[_THOUGHT[0]]) if _THOUGHT[0] in m else m for m in messages
+        ]
         options = {"tools": tools or None, "chat_template": source, "add_generation_prompt": prompt}
         try:
             text = render_jinja_template([chat], **options, **self.variables)[0][0]
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRecord(f"the chat template refuses it ({' '.join(str(error).split())[:200]})") from None
-        return text.removeprefix(self.start_text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as tojson may have spelled it
+            raise BadRecord(
+                f"the chat template refuses it ({' '.join(str(error).split())[:200]})"
+            ) from None
+        # As tojson may have spelled it.
+        return text.removeprefix(self.start_text).replace(ascii(ESCAPE)[1:-1], ESCAPE)
 
     def escape(self, value: Any, notes: set[str], controls: re.Pattern[str] | None = None) -> Any:
         """Break each control token's spelling, wherever in the value it is."""
@@ -349,12 +449,17 @@ class Template:
             if not value.isascii() and re.search("[\ud800-\udfff]", value):
                 raise BadRecord("it holds half of a surrogate pair, which is not text")
             if controls.search(value):
-                notes.add("a control token's spelling was kept as text (--split_special_tokens false makes it one)")
+                notes.add(
+                    "a control token's spelling was kept as text (--split_special_tokens false makes it one)"
+                )
                 return controls.sub(lambda m: m[0][0] + ESCAPE + m[0][1:], value)
         elif isinstance(value, list):
             return [self.escape(item, notes, controls) for item in value]
         elif isinstance(value, dict):
-            return {self.escape(k, notes, controls): self.escape(item, notes, controls) for k, item in value.items()}
+            return {
+                self.escape(k, notes, controls): self.escape(item, notes, controls)
+                for k, item in value.items()
+            }
         return value
 
     def _inline_thought(self, text: str) -> re.Match[str] | None:
@@ -365,19 +470,31 @@ class Template:
         """A reply's own control tokens stay tokens, and so do the tags around its reasoning."""
         own = functools.partial(self.escape, notes=notes, controls=self.controls_in_replies)
         escape = functools.partial(self.escape, notes=notes)
-        message = {key: (own if key == _THOUGHT[0] else escape)(x) for key, x in original.items() if key != "content"}
+        message = {
+            key: (own if key == _THOUGHT[0] else escape)(x)
+            for key, x in original.items()
+            if key != "content"
+        }
         inline = self._inline_thought(original["content"])
         thought, answer = own([inline[1], inline[2]] if inline else ["", original["content"]])
-        if self.end in self.encoder.added and answer.rstrip().endswith(self.end):  # the template will add it again
+        # The template will add it again.
+        if self.end in self.encoder.added and answer.rstrip().endswith(self.end):
             answer = answer.rstrip().removesuffix(self.end)
         if inline and self.reads_reasoning and "reasoning_content" not in message:
-            return message | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
+            return message | {
+                "reasoning_content": thought.strip("\n"),
+                "content": answer.lstrip("\n"),
+            }
         return message | {"content": f"<think>{thought}</think>{answer}" if inline else answer}
 
-    def _prepare(self, chat: Chat, source_limit: int | None, notes: set[str]) -> tuple[list[Message], Tools]:
+    def _prepare(
+        self, chat: Chat, source_limit: int | None, notes: set[str]
+    ) -> tuple[list[Message], Tools]:
         self._check()
         if self.end not in self.encoder.added:
-            notes.add(f"replies end in {self.end}, not one token, so generation can't stop there; see --added_tokens")
+            notes.add(
+                f"replies end in {self.end}, not one token, so generation can't stop there; see --added_tokens"
+            )
         messages = []
         for original in chat.messages:
             if original["role"] == "assistant":
@@ -385,9 +502,15 @@ class Template:
                 continue
             message = {key: self.escape(value, notes) for key, value in original.items()}
             if "input_at" in message:
-                message["input_at"] = len(self.escape(original["content"][: original["input_at"]], notes))
+                message["input_at"] = len(
+                    self.escape(original["content"][: original["input_at"]], notes)
+                )
             text = message["content"]
-            if source_limit and message["role"] == "user" and (cut := self.encoder.shorten(text, source_limit)) != text:
+            if (
+                source_limit
+                and message["role"] == "user"
+                and (cut := self.encoder.shorten(text, source_limit)) != text
+            ):
                 message["content"] = cut
                 notes.add("a prompt was cut to --max_source_length")
             messages.append(message)
@@ -397,7 +520,11 @@ class Template:
         elif tools and not self.lists_tools:
             notes.add("the template leaves out the list of tools")
         if named := [message for message in messages if "name" in message]:
-            called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", [])}
+            called = {
+                call["function"]["name"]
+                for message in messages
+                for call in message.get("tool_calls", [])
+            }
             if any(m["name"] not in called and m["role"] not in self.named_roles for m in named):
                 notes.add("unread key 'name' of a message: the template has no place for it")
         return messages, tools
@@ -418,16 +545,22 @@ class Template:
             del replies[0]
         if not replies:
             return []
-        examples = self._stitched(messages, replies, tools, notes) or self._each(messages, replies, tools, notes)
+        examples = self._stitched(messages, replies, tools, notes) or self._each(
+            messages, replies, tools, notes
+        )
         text, spans = examples[-1]
         _note_losses(messages[: replies[-1]], text[: spans[-1][0]], notes)
         if replies[-1] + 1 < len(messages):
             notes.add("messages after the last supervised reply were left out")
         if len(examples) > 1:
-            notes.add("the template rewrites earlier turns, so each reply is trained on what it would see at inference")
+            notes.add(
+                "the template rewrites earlier turns, so each reply is trained on what it would see at inference"
+            )
         return examples
 
-    def _each(self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]) -> list[Marked]:
+    def _each(
+        self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
+    ) -> list[Marked]:
         """Render each reply after all that precedes it, which takes the square of the turns."""
         examples: list[Marked] = []
         so_far = ""
@@ -438,24 +571,31 @@ class Template:
             examples.append((so_far + trailer, [*spans, (len(prompt), len(so_far))]))
         return examples
 
-    def _stitched(self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]) -> list[Marked]:
+    def _stitched(
+        self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
+    ) -> list[Marked]:
         """_each in linear time: a few replies at a time, after only the chat's opening and the reply before them.
 
         Nothing, unless the pieces join to the very text of the whole chat.
         """
         if len(replies) <= 2 * _STRIDE:
             return []
-        opening = next(i for i, message in enumerate(messages) if i and message["role"] == "assistant")
+        opening = next(
+            i for i, message in enumerate(messages) if i and message["role"] == "assistant"
+        )
         parts, spans, own_notes = list[str](), list[Span](), set[str]()
         with contextlib.suppress(BadRecord):
             for at in range(0, len(replies) - 1, _STRIDE):
                 some = replies[at : at + _STRIDE + 1]
                 skipped = some[0] - opening if at else 0
                 short = messages[:opening] + messages[opening + skipped : some[-1] + 1]
-                (text, found), *rewritten = self._each(short, [i - skipped for i in some], tools, own_notes)
+                (text, found), *rewritten = self._each(
+                    short, [i - skipped for i in some], tools, own_notes
+                )
                 if rewritten:
                     return []
-                start, done = (found.pop(0)[1], spans[-1][1]) if at else (0, 0)  # its first reply is there already
+                # Its first reply is there already.
+                start, done = (found.pop(0)[1], spans[-1][1]) if at else (0, 0)
                 parts.append(text[start : found[-1][1]])
                 spans += [(a - start + done, b - start + done) for a, b in found]
             prompt, reply, trailer = self._turn(messages[: replies[-1] + 1], tools, own_notes)
@@ -468,7 +608,11 @@ class Template:
         """The conversation as one text, for training on all of it."""
         messages, tools = self._prepare(chat, source_limit, notes)
         ends_in_reply = len(messages) > 1 and messages[-1]["role"] == "assistant"
-        text = "".join(self._turn(messages, tools, notes)) if ends_in_reply else self._render(messages, tools)
+        text = (
+            "".join(self._turn(messages, tools, notes))
+            if ends_in_reply
+            else self._render(messages, tools)
+        )
         _note_losses(messages, text, notes)
         return text
 
@@ -481,9 +625,14 @@ class Template:
         if not whole.startswith(prompt):
             prompt, reply = self._realign(prompt, messages, tools, thought, notes)
         openers, closer = self.thought_openers, self.thought_closer
-        if prompt.rstrip().endswith(openers) and closer.strip() not in reply:  # DeepSeek-R1 opens, and never closes
+        # DeepSeek-R1 opens, and never closes
+        if prompt.rstrip().endswith(openers) and closer.strip() not in reply:
             reply = thought + (closer.rstrip() if reply[:1].isspace() else closer) + reply
-        if thought and reply.lstrip().startswith("<think>") and prompt.rstrip().endswith("</think>"):
+        if (
+            thought
+            and reply.lstrip().startswith("<think>")
+            and prompt.rstrip().endswith("</think>")
+        ):
             prompt = re.sub(r"(<think>\s*)?</think>\s*$", "", prompt)
             notes.add(_THINKING_OFF)
         trailer = self.trailer if reply.endswith(self.trailer) else ""
@@ -493,7 +642,9 @@ class Template:
 
         calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
         repeats = calls.count(calls[0]) if len(calls) > 1 else 0
-        if not all(_shows(reply, name) for name in calls) or (repeats and reply.count(calls[0]) < repeats):
+        if not all(_shows(reply, name) for name in calls) or (
+            repeats and reply.count(calls[0]) < repeats
+        ):
             raise BadRecord("the chat template leaves out one of a reply's tool calls")
         if not (calls or answer.strip()):
             notes.add("a reply is empty, and teaches the model to stop at once")
@@ -514,10 +665,17 @@ class Template:
         _, found, asked = self._render(pinned, tools, prompt=True).rpartition(pin)
         _, found_too, answered = self._render([*pinned, messages[-1]], tools).rpartition(pin)
         if not (found and found_too):
-            raise BadRecord("the chat template leaves out the message before a reply, so the reply can't be placed")
+            raise BadRecord(
+                "the chat template leaves out the message before a reply, so the reply can't be placed"
+            )
         shared = len(self.shared(asked, answered))
-        opening, reply = asked[shared:], answered[shared:]  # opening: what only inference has, such as <think>
-        if thought and opening.strip() not in ("", *self.thought_openers) and _shows(reply, thought):
+        # Opening: what only inference has, such as <think>.
+        opening, reply = (asked[shared:], answered[shared:])
+        if (
+            thought
+            and opening.strip() not in ("", *self.thought_openers)
+            and _shows(reply, thought)
+        ):
             notes.add(_THINKING_OFF)
             return prompt.removesuffix(opening), reply
         return prompt, reply
@@ -532,7 +690,10 @@ class Template:
 
     def after_calls(self, calls: list[Message], results: list[Message], tools: Tools) -> list[int]:
         """The tokens between the one that ends these calls and the next reply. The calls are not rendered again."""
-        marked = [*calls[:-1], calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"key": "QQmark"}}}]
+        marked = [
+            *calls[:-1],
+            calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"key": "QQmark"}}},
+        ]
         chat = Chat([_ASK, _CALLS | {"tool_calls": marked}, *results], list(tools))
         rest = self.for_chat(chat).prompt(chat, None, set()).partition("QQmark")[2]
         ids, stops = self.encoder.encode([rest], [None])[0].tolist(), self.stop_token_ids()
@@ -551,7 +712,8 @@ class Template:
         """The special tokens that are no part of a reply's markup."""
         replies = " ".join(map(self._probe_reply, [_REPLY, _REASONED, _CALLS]))
         markup = {*self.spelled.findall(replies), *self.own_tokens, "<think>", "</think>"}
-        shown = markup if self.encoder.tokenizer.chat_template else set()  # as decoding.decode has it
+        # As decoding.decode has it.
+        shown = markup if self.encoder.tokenizer.chat_template else set()
         hidden = {self.encoder.added[token] for token in self.encoder.special - shown}
         return hidden.intersection(*(sibling._hidden_ids for sibling in self.siblings))
 
@@ -568,7 +730,11 @@ class Template:
         closer = rest.partition("QQ2")[0]
         closer = closer.removesuffix(lead).strip() or closer.strip()  # a tool call has another lead
         pattern = rf"\s*{re.escape(opener.strip())}(.*?){re.escape(closer)}(.*)"
-        return re.compile(pattern if found and self.spelled.search(closer) else "(?!)", re.DOTALL), lead.strip(), tail
+        return (
+            re.compile(pattern if found and self.spelled.search(closer) else "(?!)", re.DOTALL),
+            lead.strip(),
+            tail,
+        )
 
     def split_reply(self, text: str) -> tuple[str, str]:
         """A decoded reply's reasoning, and its answer or tool calls."""
@@ -592,12 +758,18 @@ def is_supervised(message: Message) -> bool:
 
 
 def _has_tools(messages: list[Message], tools: Tools) -> bool:
-    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+    return bool(tools) or any(
+        message["role"] == "tool" or "tool_calls" in message for message in messages
+    )
 
 
 def _thought_and_answer(message: Message) -> tuple[str, str]:
     inline = _THINKING.fullmatch(message["content"]) if message["role"] == "assistant" else None
-    return (inline[1].strip(), inline[2]) if inline else (message.get("reasoning_content", ""), message["content"])
+    return (
+        (inline[1].strip(), inline[2])
+        if inline
+        else (message.get("reasoning_content", ""), message["content"])
+    )
 
 
 def _shows(text: str, part: str) -> bool:
@@ -606,11 +778,14 @@ def _shows(text: str, part: str) -> bool:
 
 
 def _note_losses(messages: list[Message], text: str, notes: set[str]) -> None:
-    at = 0  # a part is nearly always just after the one before, so that a long text is searched once
+    # A part is nearly always just after the one before, so that a long text is searched once.
+    at = 0
     for message in messages:
         thought, answer = _thought_and_answer(message)
         parts = {"the template leaves out earlier reasoning": thought}
-        parts[f"the template leaves out or rewrites {message['role']} messages"] = answer * ("input_at" not in message)
+        parts[f"the template leaves out or rewrites {message['role']} messages"] = answer * (
+            "input_at" not in message
+        )
         for note in (note for note in parts if note not in notes):
             if (found := text.find(parts[note].strip(), at)) >= 0:
                 at = found

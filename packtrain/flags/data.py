@@ -17,10 +17,15 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "validation", "test")
 # The flags that limit each split's examples: their number, and their least length.
-MOST = dict(zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True))
-SHORTEST = dict(zip(SPLITS, ("min_train_seq_length", "min_eval_seq_length", "min_eval_seq_length"), strict=True))
+MOST = dict(
+    zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True)
+)
+SHORTEST = dict(
+    zip(SPLITS, ("min_train_seq_length", "min_eval_seq_length", "min_eval_seq_length"), strict=True)
+)
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
-PREFERENCE = "preference"  # one more in preference data: 1 for a chosen reply, -1 for a rejected one
+# One more in preference data: 1 for a chosen reply, -1 for a rejected one.
+PREFERENCE = "preference"
 
 
 class DatasetName(str):
@@ -33,9 +38,12 @@ class DatasetName(str):
 
 
 def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> DatasetName:
-    library, kind = sys.modules.get("datasets"), type(dataset).__name__  # whoever has a Dataset has imported it
+    # Whoever has a Dataset has imported it.
+    library, kind = (sys.modules.get("datasets"), type(dataset).__name__)
     if library and isinstance(dataset, library.IterableDataset | library.IterableDatasetDict):
-        raise UserError("An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it)).")
+        raise UserError(
+            "An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it))."
+        )
     if not (library and isinstance(dataset, library.Dataset | library.DatasetDict)):
         raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {kind}.")
     parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
@@ -48,29 +56,52 @@ def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> Dat
 class RecordArguments(ModelArguments):
     """Reading records."""
 
-    data: list[str] = field(default_factory=list)  # files, folders, globs or Hub data sets; each is one source
-    template: str = "auto"  # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
-    text_column: str | None = None  # the column of plain text
-    prompt_column: list[str] = field(default_factory=list)  # the prompt's column; several are joined; a.b looks inside
-    response_column: str | None = None  # the reply's column
-    system_column: str | None = None  # the system prompt's column, if it is not called system
-    messages_column: str | None = None  # the column that holds a list of messages
-    source_lang: str | None = None  # translation: the key, column or line-aligned file to translate from
-    target_lang: str | None = None  # translation: the one to translate into
-    source_prefix: str = ""  # text to put before each prompt, such as "Summarise: "
-    max_source_length: int | None = None  # cut each prompt's own text to this many tokens, before the template
-    add_t5_tags: bool = False  # put its column's name before each part of a prompt: "premise: ... hypothesis: ..."
-    split_glue: bool = False  # make labelled validation and test splits for a GLUE task, as TESS does
-    glue_split_seed: int = 42  # the seed of --split_glue
-    line_by_line: bool = False  # each line of a text file is a document, rather than the whole file
-    by_paragraph: bool = False  # each paragraph of a text file is a document
-    encoding: str | None = None  # of text files that are neither UTF-8 nor UTF-16, such as cp1252
-    split_special_tokens: bool = True  # a control token spelled in the data stays text; false makes it the token
-    skip_bad_records: bool = False  # count and skip records that can't be read, rather than stop at the first
-    dataset_config_name: str | None = None  # the config of a Hub data set
-    dataset_split: str | None = None  # use only this split of a Hub data set or folder
-    dataset_revision: str | None = None  # the branch, tag or commit of a Hub data set
-    streaming: bool = False  # read a Hub data set as it arrives, without downloading it
+    # files, folders, globs or Hub data sets; each is one source
+    data: list[str] = field(default_factory=list)
+    # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    template: str = "auto"
+    # the column of plain text
+    text_column: str | None = None
+    # the prompt's column; several are joined; a.b looks inside
+    prompt_column: list[str] = field(default_factory=list)
+    # the reply's column
+    response_column: str | None = None
+    # the system prompt's column, if it is not called system
+    system_column: str | None = None
+    # the column that holds a list of messages
+    messages_column: str | None = None
+    # translation: the key, column or line-aligned file to translate from
+    source_lang: str | None = None
+    # translation: the one to translate into
+    target_lang: str | None = None
+    # text to put before each prompt, such as "Summarise: "
+    source_prefix: str = ""
+    # cut each prompt's own text to this many tokens, before the template
+    max_source_length: int | None = None
+    # put its column's name before each part of a prompt: "premise: ... hypothesis: ..."
+    add_t5_tags: bool = False
+    # make labelled validation and test splits for a GLUE task, as TESS does
+    split_glue: bool = False
+    # the seed of --split_glue
+    glue_split_seed: int = 42
+    # each line of a text file is a document, rather than the whole file
+    line_by_line: bool = False
+    # each paragraph of a text file is a document
+    by_paragraph: bool = False
+    # of text files that are neither UTF-8 nor UTF-16, such as cp1252
+    encoding: str | None = None
+    # a control token spelled in the data stays text; false makes it the token
+    split_special_tokens: bool = True
+    # count and skip records that can't be read, rather than stop at the first
+    skip_bad_records: bool = False
+    # the config of a Hub data set
+    dataset_config_name: str | None = None
+    # use only this split of a Hub data set or folder
+    dataset_split: str | None = None
+    # the branch, tag or commit of a Hub data set
+    dataset_revision: str | None = None
+    # read a Hub data set as it arrives, without downloading it
+    streaming: bool = False
 
     # Not flags: a script that reads preference data sets them.
     preference = False
@@ -80,7 +111,14 @@ class RecordArguments(ModelArguments):
         self._accept_datasets("data")
         super().__post_init__()
         self.at_least(1, "max_source_length")
-        if len(shapes := self.changed("text_column", "prompt_column", "messages_column", "source_lang")) > 1:
+        if (
+            len(
+                shapes := self.changed(
+                    "text_column", "prompt_column", "messages_column", "source_lang"
+                )
+            )
+            > 1
+        ):
             raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
         if self.response_column and not (self.prompt_column or self.preference):
             raise UserError("--response_column needs --prompt_column.")
@@ -93,7 +131,9 @@ class RecordArguments(ModelArguments):
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
-            raise UserError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030.") from None
+            raise UserError(
+                f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030."
+            ) from None
 
     def with_values(self, **values: object) -> Self:
         """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
@@ -103,7 +143,10 @@ class RecordArguments(ModelArguments):
 
     def _accept_datasets(self, *flags: str) -> None:
         for flag in flags:
-            names = [x if isinstance(x, str | PathLike) else _named(x, flag) for x in listed(getattr(self, flag))]
+            names = [
+                x if isinstance(x, str | PathLike) else _named(x, flag)
+                for x in listed(getattr(self, flag))
+            ]
             setattr(self, flag, names)
 
 
@@ -111,26 +154,46 @@ class RecordArguments(ModelArguments):
 class DataArguments(RecordArguments):
     """Making rows."""
 
-    max_seq_length: int | None = None  # tokens in a row (default: 2,048, or the model's limit if lower)
-    split: str | None = None  # train, validation and test proportions, such as 98,1,1
-    validation_file: list[str] = field(default_factory=list)  # validation data, in any form that --data takes
-    test_file: list[str] = field(default_factory=list)  # test data, likewise
-    data_weights: list[float] = field(default_factory=list)  # each source's share of the training rows
-    train_on: Literal["replies", "last", "all"] = "replies"  # what is supervised: replies, the last one, or all tokens
-    exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"  # how a chat becomes examples
-    overlong: Literal["truncate", "drop", "error"] = "truncate"  # for an example over a row; plain text is split
-    max_target_length: int | None = None  # cut each reply to this many tokens, its end token included
-    pad_to_max_target_length: bool = False  # fill the last reply out to that length, supervised; for diffusion
-    min_train_seq_length: int = 0  # drop training examples with fewer tokens
-    min_eval_seq_length: int = 0  # drop validation and test examples with fewer tokens
-    max_train_samples: int | None = None  # keep the first N training examples of each source
-    max_eval_samples: int | None = None  # likewise for validation
-    max_predict_samples: int | None = None  # likewise for the test split
-    token_dtype: Literal["uint16", "uint32"] | None = None  # of a .bin file with no header or index (default: uint16)
-    preprocessing_num_workers: int | None = None  # processes that tokenize (default: one a core, up to 16)
-    extra_columns: list[str] = field(default_factory=list)  # numeric columns, for a script's own loss
-    split_seed: int | None = None  # of --split, to hold it fixed (default: --seed)
-    rejected_column: str | None = None  # preference data: the rejected reply's column
+    # tokens in a row (default: 2,048, or the model's limit if lower)
+    max_seq_length: int | None = None
+    # train, validation and test proportions, such as 98,1,1
+    split: str | None = None
+    # validation data, in any form that --data takes
+    validation_file: list[str] = field(default_factory=list)
+    # test data, likewise
+    test_file: list[str] = field(default_factory=list)
+    # each source's share of the training rows
+    data_weights: list[float] = field(default_factory=list)
+    # what is supervised: replies, the last one, or all tokens
+    train_on: Literal["replies", "last", "all"] = "replies"
+    # how a chat becomes examples
+    exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"
+    # for an example over a row; plain text is split
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    # cut each reply to this many tokens, its end token included
+    max_target_length: int | None = None
+    # fill the last reply out to that length, supervised; for diffusion
+    pad_to_max_target_length: bool = False
+    # drop training examples with fewer tokens
+    min_train_seq_length: int = 0
+    # drop validation and test examples with fewer tokens
+    min_eval_seq_length: int = 0
+    # keep the first N training examples of each source
+    max_train_samples: int | None = None
+    # likewise for validation
+    max_eval_samples: int | None = None
+    # likewise for the test split
+    max_predict_samples: int | None = None
+    # of a .bin file with no header or index (default: uint16)
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    # processes that tokenize (default: one a core, up to 16)
+    preprocessing_num_workers: int | None = None
+    # numeric columns, for a script's own loss
+    extra_columns: list[str] = field(default_factory=list)
+    # of --split, to hold it fixed (default: --seed)
+    split_seed: int | None = None
+    # preference data: the rejected reply's column
+    rejected_column: str | None = None
 
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")
@@ -142,27 +205,37 @@ class DataArguments(RecordArguments):
             raise UserError("--split_seed needs --split.")
         self.extra_columns = list(dict.fromkeys(self.extra_columns))
         if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
-            raise UserError(f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column.")
+            raise UserError(
+                f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column."
+            )
         if self.rejected_column and not self.preference:
             raise UserError("--rejected_column is for train_dpo.py, and pack_data.py --preference.")
         if self.preference:
-            unfit = self.changed("text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph")
+            unfit = self.changed(
+                "text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph"
+            )
             unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
             if unfit := unfit + ["--train_on all"] * (self.train_on == "all"):
                 raise UserError(f"{unfit[0]} can't apply to preference data. Leave it out.")
         if self.pad_to_max_target_length and self.max_target_length is None:
             raise UserError("--pad_to_max_target_length needs --max_target_length.")
         if self.train_on == "all" and self.pad_to_max_target_length:
-            raise UserError("--train_on all leaves no reply for --pad_to_max_target_length to fill. Leave one out.")
+            raise UserError(
+                "--train_on all leaves no reply for --pad_to_max_target_length to fill. Leave one out."
+            )
         if self.streaming and self.max_train_samples is None:
             raise UserError("--streaming needs --max_train_samples, to know when to stop.")
         if any(weight <= 0 for weight in self.data_weights):
-            raise UserError("--data_weights must be above zero. To leave a source out, take it off --data.")
+            raise UserError(
+                "--data_weights must be above zero. To leave a source out, take it off --data."
+            )
         if self.split and self.split_glue:
             raise UserError("--split and --split_glue both make the splits. Give one of them.")
         for split, share in zip(SPLITS[1:], self.shares()[1:], strict=True):
             if share and self.names(split):
-                raise UserError(f"--split {self.split} and --{split}_file both make the {split} split. Give one.")
+                raise UserError(
+                    f"--split {self.split} and --{split}_file both make the {split} split. Give one."
+                )
 
     def shares(self) -> list[float]:
         """--split as three fractions that sum to one."""

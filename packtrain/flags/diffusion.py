@@ -18,7 +18,9 @@ SelfCondition = Literal[
     "logits_mean", "logits_max", "logits_multiply",
 ]  # fmt: skip
 _Mix = Literal["embeddings", "probabilities", "logits"]
-_EmptyInput = Literal["none", "empty_token", "mask_token", "empty_simplex", "mask_simplex", "noisy_simplex"]
+_EmptyInput = Literal[
+    "none", "empty_token", "mask_token", "empty_simplex", "mask_simplex", "noisy_simplex"
+]
 _Growth = Literal["none", "random", "repeat"]
 _Variant = Literal["base", "cdcd", "tokenwise_cdcd", "confidence"]
 Objective = Literal[
@@ -55,42 +57,65 @@ class Settings:
     def __post_init__(self) -> None:
         mixes = self.self_condition_mix != "embeddings"
         if mixes and (self.concatenates or self.self_condition == "none"):
-            raise UserError("--self_condition_mix needs a --self_condition that mixes, such as logits_mean.")
+            raise UserError(
+                "--self_condition_mix needs a --self_condition that mixes, such as logits_mean."
+            )
         if self.deepmind_conditional and not self.concatenates:
             raise UserError(
                 "--deepmind_conditional concatenates: use --self_condition logits or logits_with_projection."
             )
-        if self.self_condition_mlp_projection and (self.deepmind_conditional or not self.concatenates):
+        if self.self_condition_mlp_projection and (
+            self.deepmind_conditional or not self.concatenates
+        ):
             raise UserError(
                 "--self_condition_mlp_projection needs --self_condition logits or logits_with_projection, "
                 "without --deepmind_conditional."
             )
         if self.self_condition_zeros_after_softmax:
             if self.self_condition == "none" or self.self_condition_mix == "logits":
-                raise UserError("--self_condition_zeros_after_softmax needs --self_condition, mixed after the softmax.")
+                raise UserError(
+                    "--self_condition_zeros_after_softmax needs --self_condition, mixed after the softmax."
+                )
             if self.self_condition == "logits_multiply":
-                raise UserError("--self_condition_zeros_after_softmax would multiply the input by 0. Leave it out.")
+                raise UserError(
+                    "--self_condition_zeros_after_softmax would multiply the input by 0. Leave it out."
+                )
 
 
 @dataclass(kw_only=True)
 class DenoiserArguments(cli.Arguments):
     """The diffusion model (one that is trained further keeps its own values, where these are not given)."""
 
-    simplex_value: float | None = None  # k: a token is +k at its id and -k elsewhere (default: 5)
-    num_diffusion_steps: int | None = None  # noise levels in training (default: 2500)
-    beta_schedule: _Schedule | None = None  # (default: squaredcos_improved_ddpm)
-    multiply_factor: float | None = None  # scales the signal's share at every level, up to all of it (default: 1)
-    clip_sample: bool | None = None  # clamp the noisy simplex to [-k, k] (default: false)
-    is_causal: bool | None = None  # keep a decoder's one-way attention (default: false)
-    disable_timestep_embed: bool | None = None  # don't tell the model the noise level (default: false)
-    self_condition: SelfCondition | None = None  # how the previous prediction joins the input (default: none)
-    self_condition_mix: _Mix | None = None  # what a mixing mode mixes (default: embeddings)
-    self_condition_mlp_projection: bool | None = None  # project a concatenation through two layers (default: false)
-    self_condition_zeros_after_softmax: bool | None = None  # no previous prediction means zeros, not uniform
-    deepmind_conditional: bool | None = None  # project noisy input, context, previous prediction and mask together
-    classifier_free_uncond_input: _EmptyInput | None = None  # replaces a tenth of the contexts, for --guidance_scale
-    use_model: _Variant | None = None  # how noise levels are spent (default: base)
-    resize_position_embeddings: _Growth | None = None  # the new rows of a position table grown to --max_seq_length
+    # k: a token is +k at its id and -k elsewhere (default: 5)
+    simplex_value: float | None = None
+    # noise levels in training (default: 2500)
+    num_diffusion_steps: int | None = None
+    # (default: squaredcos_improved_ddpm)
+    beta_schedule: _Schedule | None = None
+    # scales the signal's share at every level, up to all of it (default: 1)
+    multiply_factor: float | None = None
+    # clamp the noisy simplex to [-k, k] (default: false)
+    clip_sample: bool | None = None
+    # keep a decoder's one-way attention (default: false)
+    is_causal: bool | None = None
+    # don't tell the model the noise level (default: false)
+    disable_timestep_embed: bool | None = None
+    # how the previous prediction joins the input (default: none)
+    self_condition: SelfCondition | None = None
+    # what a mixing mode mixes (default: embeddings)
+    self_condition_mix: _Mix | None = None
+    # project a concatenation through two layers (default: false)
+    self_condition_mlp_projection: bool | None = None
+    # no previous prediction means zeros, not uniform
+    self_condition_zeros_after_softmax: bool | None = None
+    # project noisy input, context, previous prediction and mask together
+    deepmind_conditional: bool | None = None
+    # replaces a tenth of the contexts, for --guidance_scale
+    classifier_free_uncond_input: _EmptyInput | None = None
+    # how noise levels are spent (default: base)
+    use_model: _Variant | None = None
+    # the new rows of a position table grown to --max_seq_length
+    resize_position_embeddings: _Growth | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,44 +127,68 @@ class DenoiserArguments(cli.Arguments):
 class ObjectiveArguments(cli.Arguments):
     """Which tokens are generated."""
 
-    conditional_generation: Objective | None = None  # (default: seq2seq for an example with a prompt, else ul2)
-    mask_ratio: float = 0.15  # span_infilling: the share of targets
-    mean_mask_span_length: int = 3  # span_infilling: their mean run
-    ul2_max_mask_ratio: float = 0.5  # ul2_variable: the largest share of targets
-    extra_padding_ratio: float = 0.0  # scatter this share of pads through training text, so that gaps can shrink
-    eval_context_size: int | None = None  # tokens of plain text given in evaluation (default: half)
-    truncation_length: int = 0  # drop this many tokens from the end of each example, after masking
-    mask_padding_in_loss: bool = False  # no loss on padding targets
+    # (default: seq2seq for an example with a prompt, else ul2)
+    conditional_generation: Objective | None = None
+    # span_infilling: the share of targets
+    mask_ratio: float = 0.15
+    # span_infilling: their mean run
+    mean_mask_span_length: int = 3
+    # ul2_variable: the largest share of targets
+    ul2_max_mask_ratio: float = 0.5
+    # scatter this share of pads through training text, so that gaps can shrink
+    extra_padding_ratio: float = 0.0
+    # tokens of plain text given in evaluation (default: half)
+    eval_context_size: int | None = None
+    # drop this many tokens from the end of each example, after masking
+    truncation_length: int = 0
+    # no loss on padding targets
+    mask_padding_in_loss: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "extra_padding_ratio", "truncation_length", "eval_context_size")
         self.at_least(1, "mean_mask_span_length")
-        for name, ratio in (("mask_ratio", self.mask_ratio), ("ul2_max_mask_ratio", self.ul2_max_mask_ratio)):
+        for name, ratio in (
+            ("mask_ratio", self.mask_ratio),
+            ("ul2_max_mask_ratio", self.ul2_max_mask_ratio),
+        ):
             if not 0 < ratio <= 1:
                 raise UserError(f"--{name} must be above 0 and at most 1, not {ratio}.")
         mode = self.conditional_generation
-        unused = self.changed("mask_ratio", "mean_mask_span_length") if mode != "span_infilling" else []
+        unused = (
+            self.changed("mask_ratio", "mean_mask_span_length") if mode != "span_infilling" else []
+        )
         unused += self.changed("ul2_max_mask_ratio") if mode != "ul2_variable" else []
         unused += self.changed("eval_context_size") if mode in ("span_infilling", "seq2seq") else []
         unused += self.changed("extra_padding_ratio") if mode == "seq2seq" else []
         if unused:
-            raise UserError(f"{unused[0]} does nothing with --conditional_generation {mode or 'unset'}. See --help.")
+            raise UserError(
+                f"{unused[0]} does nothing with --conditional_generation {mode or 'unset'}. See --help."
+            )
 
 
 @dataclass(kw_only=True)
 class SamplerArguments(cli.Arguments):
     """Sampling from a diffusion model."""
 
-    num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [100])  # one sample for each count
-    gap_marker: str = "gap"  # <gap:5> in a prompt is five tokens to fill in, and <gap> eight; "" turns this off
-    guidance_scale: float = 1.0  # classifier-free guidance (1 is none), or with a classifier its step size
-    guidance_softmax_combination: bool = True  # classifier-free: combine probabilities, not logits
-    classifier_model_name_or_path: str | None = None  # a sequence classifier whose score the samples should raise
-    classifier_label: str | None = None  # the class to steer towards, by name (default: the last)
-    num_guidance_steps: int = 1  # gradient steps on the score for each denoising step
-    softmax_temperature: float = 1.0  # of the soft tokens that the classifier reads
-    gumbel_softmax: Literal["soft", "hard"] | None = None  # give them Gumbel noise; hard is straight-through
+    # one sample for each count
+    num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [100])
+    # <gap:5> in a prompt is five tokens to fill in, and <gap> eight; "" turns this off
+    gap_marker: str = "gap"
+    # classifier-free guidance (1 is none), or with a classifier its step size
+    guidance_scale: float = 1.0
+    # classifier-free: combine probabilities, not logits
+    guidance_softmax_combination: bool = True
+    # a sequence classifier whose score the samples should raise
+    classifier_model_name_or_path: str | None = None
+    # the class to steer towards, by name (default: the last)
+    classifier_label: str | None = None
+    # gradient steps on the score for each denoising step
+    num_guidance_steps: int = 1
+    # of the soft tokens that the classifier reads
+    softmax_temperature: float = 1.0
+    # give them Gumbel noise; hard is straight-through
+    gumbel_softmax: Literal["soft", "hard"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,20 +198,27 @@ class SamplerArguments(cli.Arguments):
         if min(self.num_inference_diffusion_steps, default=0) < 1:
             raise UserError("--num_inference_diffusion_steps takes counts of at least 1.")
         rewarded = self.classifier_model_name_or_path is not None
-        unused = self.changed("classifier_label", "num_guidance_steps", "softmax_temperature", "gumbel_softmax")
+        unused = self.changed(
+            "classifier_label", "num_guidance_steps", "softmax_temperature", "gumbel_softmax"
+        )
         if unused and not rewarded:
             raise UserError(f"{unused[0]} needs --classifier_model_name_or_path.")
         if not self.guidance_softmax_combination and (rewarded or self.guidance_scale == 1):
-            raise UserError("--guidance_softmax_combination needs --guidance_scale, without a classifier.")
+            raise UserError(
+                "--guidance_softmax_combination needs --guidance_scale, without a classifier."
+            )
 
 
 @dataclass(kw_only=True)
 class UnmaskingArguments(cli.Arguments):
     """Sampling from a masked diffusion model."""
 
-    unmask_order: Literal["confidence", "random"] = "confidence"  # which masks a step reveals
-    confidence_threshold: float | None = None  # in place of a count of steps: reveal all above this, and at least one
-    block_length: int | None = None  # finish this many tokens before the next (default: all at once)
+    # which masks a step reveals
+    unmask_order: Literal["confidence", "random"] = "confidence"
+    # in place of a count of steps: reveal all above this, and at least one
+    confidence_threshold: float | None = None
+    # finish this many tokens before the next (default: all at once)
+    block_length: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -194,7 +250,9 @@ class MaskedSettings:
 def _versioned(config: "PreTrainedConfig", key: str) -> dict[str, Any]:
     stored = dict(getattr(config, key, None) or {})
     if stored and (version := stored.pop("version", None)) != _VERSION:
-        raise UserError(f"This model's diffusion settings have version {version}, not {_VERSION}. Upgrade packtrain.")
+        raise UserError(
+            f"This model's diffusion settings have version {version}, not {_VERSION}. Upgrade packtrain."
+        )
     return stored
 
 
@@ -210,14 +268,21 @@ def read_settings(config: "PreTrainedConfig") -> Settings | None:
 def _tess2_settings(config: "PreTrainedConfig") -> Settings:
     given = {name: value for name, value in config.to_dict().items() if value is not None}
     # TESS 2 stores every switch, also those that its model ignores. Keep the ones that it acts on.
-    stored = {name: given.pop(name) for name in list(given) if name.startswith(("self_condition_", "deepmind"))}
+    stored = {
+        name: given.pop(name)
+        for name in list(given)
+        if name.startswith(("self_condition_", "deepmind"))
+    }
     switches = {name.removeprefix("self_condition_") for name, is_on in stored.items() if is_on}
     mode = given.pop("self_condition", None)
     if config.model_type != "roberta":
         switches &= {"mix_before_weights"}
         mode = mode if switches else None
     if mode:
-        given |= {"self_condition": mode, "self_condition_zeros_after_softmax": "zeros_after_softmax" in switches}
+        given |= {
+            "self_condition": mode,
+            "self_condition_zeros_after_softmax": "zeros_after_softmax" in switches,
+        }
         if "deepmind_conditional" in switches:
             given["deepmind_conditional"] = True
             given["self_condition"] = "logits_with_projection" if "projection" in mode else "logits"
@@ -227,15 +292,21 @@ def _tess2_settings(config: "PreTrainedConfig") -> Settings:
             given["self_condition_mix"] = "probabilities"
         elif mode in ("logits", "logits_with_projection"):
             given["self_condition_mlp_projection"] = "mlp_projection" in switches
-    given.pop("classifier_free_uncond_input", None)  # always there, though no TESS 2 model was trained with it
-    given.setdefault("num_diffusion_steps", 5000)  # its configs leave the schedule out; its released models used this
-    return Settings(**{item.name: given[item.name] for item in fields(Settings) if item.name in given})
+    # Always there, though no TESS 2 model was trained with it.
+    given.pop("classifier_free_uncond_input", None)
+    # Its configs leave the schedule out; its released models used this.
+    given.setdefault("num_diffusion_steps", 5000)
+    return Settings(
+        **{item.name: given[item.name] for item in fields(Settings) if item.name in given}
+    )
 
 
 def store_settings(config: "PreTrainedConfig", args: DenoiserArguments) -> Settings:
     """Write the flags into the config, over any settings it has."""
     values = asdict(read_settings(config) or Settings())
-    values |= {name: value for name, value in vars(args).items() if name in values and value is not None}
+    values |= {
+        name: value for name, value in vars(args).items() if name in values and value is not None
+    }
     config.diffusion = {"version": _VERSION, **values}
     return Settings(**values)
 

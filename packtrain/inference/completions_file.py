@@ -12,9 +12,11 @@ from packtrain.console import UserError
 from packtrain.inference.metrics import Score
 
 Record = dict[str, Any]  # a line of the output file
-Scores = dict[int | None, dict[str, float]]  # by the number of diffusion steps; None for a causal model
+# By the number of diffusion steps; None for a causal model.
+Scores = dict[int | None, dict[str, float]]
 _ABOUT = ("model", "data", "count")  # in the scores' file, what is no score
-_FIRST_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}  # before lines kept any columns
+# Before lines kept any columns.
+_FIRST_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
 _KEYS = _FIRST_KEYS | {"prompt_index", "messages", "tools", "finish_reason", "scores", "reward"}
 
 
@@ -25,13 +27,18 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
     """
     flags: dict[str, object] = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
     disk.check_unread([path, _scores_file(path)], flags)
-    if path.exists() and not (path.is_file() and _holds_completions(path)):  # reading a FIFO would hang
-        raise UserError(f"--output_file {path} exists, and generate.py did not write it. Choose another name.")
+    # Reading a FIFO would hang.
+    if path.exists() and not (path.is_file() and _holds_completions(path)):
+        raise UserError(
+            f"--output_file {path} exists, and generate.py did not write it. Choose another name."
+        )
     if path.exists() and not overwrite:
-        raise UserError(f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again.")
+        raise UserError(
+            f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again."
+        )
     _read_scores(path)
     try:
-        with disk.aside(path):
+        with disk.temporary_path(path):
             pass
     except disk.WriteError as error:
         raise UserError(f"--output_file can't be written. {error}") from error
@@ -43,19 +50,30 @@ def _holds_completions(path: Path) -> bool:
         lines = [json.loads(line).keys() for line in path.read_bytes().splitlines() if line.strip()]
     except (OSError, ValueError, AttributeError):
         return False
-    return all(x & {"references", "diffusion_steps"} and ("prompt_index" in x or x <= _FIRST_KEYS) for x in lines)
+    return all(
+        x & {"references", "diffusion_steps"} and ("prompt_index" in x or x <= _FIRST_KEYS)
+        for x in lines
+    )
 
 
 def with_columns(record: Record, columns: Mapping[str, object]) -> Record:
     """A column that has the name of a key of ours, and another value, is kept as data_NAME."""
-    others = {name: value for name, value in columns.items() if name not in record or value != record[name]}
-    return record | {f"data_{name}" if name in _KEYS else name: value for name, value in others.items()}
+    others = {
+        name: value
+        for name, value in columns.items()
+        if name not in record or value != record[name]
+    }
+    return record | {
+        f"data_{name}" if name in _KEYS else name: value for name, value in others.items()
+    }
 
 
 def write_records(path: Path, records: list[Record]) -> None:
     replaced = [path.name] if path.exists() else []
-    with disk.aside(path) as draft:
-        draft.write_bytes(_encoded([record | {"references": record.get("references", [])} for record in records]))
+    with disk.temporary_path(path) as draft:
+        draft.write_bytes(
+            _encoded([record | {"references": record.get("references", [])} for record in records])
+        )
         if _read_scores(path) is not None:  # those were another file's scores
             replaced.append(_scores_file(path).name)
             _scores_file(path).unlink()
@@ -67,24 +85,37 @@ def write_records(path: Path, records: list[Record]) -> None:
 def _encoded(records: list[Record]) -> bytes:
     """Text stays legible, except for what some readers would take for the end of a line."""
     text = "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+    return re.sub(
+        "[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text
+    ).encode()
 
 
 def read_records(path: Path) -> list[Record]:
     if not path.is_file():
-        raise UserError(f"--output_file {path} can't be scored: it is not a file. To write it, give --data.")
+        raise UserError(
+            f"--output_file {path} can't be scored: it is not a file. To write it, give --data."
+        )
     records = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            match {"diffusion_steps": None} | (record := {"prompt": "", "references": []} | json.loads(line)):
-                case {"prompt": str(), "completion": str(), "references": list(texts), "diffusion_steps": int() | None}:
+            match {"diffusion_steps": None} | (
+                record := {"prompt": "", "references": []} | json.loads(line)
+            ):
+                case {
+                    "prompt": str(),
+                    "completion": str(),
+                    "references": list(texts),
+                    "diffusion_steps": int() | None,
+                }:
                     if all(isinstance(text, str) for text in texts):
                         records.append(record)
                         continue
         except (ValueError, TypeError):
             if not line.strip():
                 continue
-        raise UserError(f'{path}, line {number}: expected {{"completion": TEXT, "references": [TEXT]}}.')
+        raise UserError(
+            f'{path}, line {number}: expected {{"completion": TEXT, "references": [TEXT]}}.'
+        )
     if not records:
         raise UserError(f"--output_file {path} holds nothing to score.")
     return records
@@ -96,25 +127,39 @@ def table(scores: Scores) -> str:
     for steps, found in scores.items():
         for key, value in found.items():
             name = f"{key}/{steps}" if steps and len(scores) > 1 else key
-            error = f" ± {value.stderr:.4f}" if isinstance(value, Score) and (value.stderr or 0) > 0 else ""
+            error = (
+                f" ± {value.stderr:.4f}"
+                if isinstance(value, Score) and (value.stderr or 0) > 0
+                else ""
+            )
             count = f" of {value.count:,}" if isinstance(value, Score) else ""
             lines.append(f"{name:24} {value:9.4f}{error:10}{count}")
     return "\n".join(map(str.rstrip, lines))
 
 
 def _flattened(scores: dict[str, float]) -> dict[str, float]:
-    parts = {f"{key}_{part}": getattr(x, part, None) for key, x in scores.items() for part in ("stderr", "count")}
+    parts = {
+        f"{key}_{part}": getattr(x, part, None)
+        for key, x in scores.items()
+        for part in ("stderr", "count")
+    }
     return scores | {key: value for key, value in parts.items() if value is not None}
 
 
-def save_scores(path: Path, scores: Scores, about: Record | None = None, lines: list[Record] | None = None) -> None:
+def save_scores(
+    path: Path, scores: Scores, about: Record | None = None, lines: list[Record] | None = None
+) -> None:
     """One key per score, beside those already there. With several step counts, each holds a value per count.
 
     `lines` are the file's own, with the new scores in them.
     """
     file, scores = _scores_file(path), {steps: _flattened(found) for steps, found in scores.items()}
     first = next(iter(scores.values()))
-    values = first if len(scores) == 1 else {key: {n: found.get(key) for n, found in scores.items()} for key in first}
+    values = (
+        first
+        if len(scores) == 1
+        else {key: {n: found.get(key) for n, found in scores.items()} for key in first}
+    )
     kept = _read_scores(path) or {}
     if kept and file.stat().st_mtime < path.stat().st_mtime:
         console.notice(f"{path} was edited after it was scored, so the earlier scores are dropped.")
@@ -129,7 +174,9 @@ def _read_scores(path: Path) -> dict[str, object] | None:
     file = _scores_file(path)
     with contextlib.suppress(OSError, ValueError, AttributeError):
         scores = json.loads(file.read_bytes() if file.is_file() else "")
-        by_steps = [x if isinstance(x, dict) else {"": x} for key, x in scores.items() if key not in _ABOUT]
+        by_steps = [
+            x if isinstance(x, dict) else {"": x} for key, x in scores.items() if key not in _ABOUT
+        ]
         if all(isinstance(score, int | float | None) for row in by_steps for score in row.values()):
             return scores
     disk.check_free(file.parent, [file.name], [])
@@ -140,7 +187,7 @@ def _scores_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.metrics.json")
 
 
-class Progress:
+class ProgressFile:
     """Completions as they end, in a file beside the output. `job` is a digest of all that decides their text."""
 
     def __init__(self, output: Path, job: str) -> None:
@@ -165,5 +212,6 @@ class Progress:
         return []
 
     def add(self, entry: Record) -> None:
-        with disk.writing(self.path), self.path.open("ab") as file:  # one write, so that processes can share the file
+        # One write, so that processes can share the file.
+        with disk.writing(self.path), self.path.open("ab") as file:
             file.write(b"\n" + json.dumps({"job": self.job} | entry).encode())

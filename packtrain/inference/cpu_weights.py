@@ -69,7 +69,9 @@ def _fastest(layers: Sequence[nn.Linear], rows: int, copies: bool) -> Projection
         return _OneDnn(weight, bias, packed_for=rows) if copies else _Transposed(weight, bias)
     # For one row or two, MKL reads a weight as fast as the memory gives it. On an AMD, that takes short, aligned rows.
     suits_mkl = weight.is_contiguous() and weight.shape[1] < 2048 and weight.data_ptr() % 8 == 0
-    return _Transposed(weight, bias) if suits_mkl or not products.is_amd() else _OneDnn(weight, bias)
+    return (
+        _Transposed(weight, bias) if suits_mkl or not products.is_amd() else _OneDnn(weight, bias)
+    )
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:
@@ -101,7 +103,8 @@ class _Transposed:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight = weight
         self.bias = bias
-        self.doubles_a_lone_row = products.is_amd() and self.weight.dtype == torch.float32  # or it gets one thread
+        # Or it gets one thread.
+        self.doubles_a_lone_row = products.is_amd() and self.weight.dtype == torch.float32
 
     def takes(self, x: Tensor) -> bool:
         return self.weight.is_contiguous()

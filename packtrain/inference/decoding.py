@@ -45,7 +45,10 @@ def complete(
     """
     indices = range(len(prompts)) if indices is None else indices
     known = model.generation_config.eos_token_id
-    ends = sorted({*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, *stop_token_ids} - {None})
+    ends = sorted(
+        {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, *stop_token_ids}
+        - {None}
+    )
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     prompts = [list(prompt) or [start] for prompt in prompts]
     if limit := context_length(model.config):
@@ -63,15 +66,21 @@ def complete(
         if on_reply:
             on_reply(row, texts[row], reply)
 
-    options = sampling.Options(ends, temperature, probabilities, repetition_penalty, num_beams, batch_size)
+    options = sampling.Options(
+        ends, temperature, probabilities, repetition_penalty, num_beams, batch_size
+    )
     options.top_k, options.top_p = top_k, top_p
     options.attention = attention
     options.stop, options.on_reply = watch if on_text or stop_strings else None, finish
     # numpy ignores a seed's trailing zero, so a prompt's first sample is the one that it gets alone.
-    seeds = [(seed, index, n) for index, n in zip(indices, samples or [0] * len(prompts), strict=True)]
+    seeds = [
+        (seed, index, n) for index, n in zip(indices, samples or [0] * len(prompts), strict=True)
+    ]
     replies = sampling.sample(model, prompts, max_new_tokens, seeds, options)
     if (cut := sum(reply.finish_reason == "length" for reply in replies)) and not on_text:
-        console.notice(f"{cut} of {len(prompts)} completions were cut short at {max_new_tokens} new tokens.")
+        console.notice(
+            f"{cut} of {len(prompts)} completions were cut short at {max_new_tokens} new tokens."
+        )
     return texts
 
 
@@ -83,8 +92,12 @@ def check_causal(config: PreTrainedConfig, what: str) -> None:
     """transformers would run an encoder left to right too, with only a warning and nonsense for a result."""
     if families.kind(config) != "causal":
         raise console.UserError(f"{what} is a diffusion model, not a causal one. Name another.")
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        raise console.UserError(f"{what} is an encoder ({config.model_type}), not a causal model. Name another.")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    ):
+        raise console.UserError(
+            f"{what} is an encoder ({config.model_type}), not a causal model. Name another."
+        )
 
 
 def _check_room(lengths: dict[int, int], max_new_tokens: int, limit: int) -> None:
@@ -98,14 +111,20 @@ def _check_room(lengths: dict[int, int], max_new_tokens: int, limit: int) -> Non
         )
 
 
-def decode(tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int], ends: list[int]) -> str:
+def decode(
+    tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int], ends: list[int]
+) -> str:
     """The new tokens' text up to an end token. Of special tokens, only the markup of reasoning and tool calls shows."""
     return _decoder(tokenizer, ends)(prompt, new)
 
 
-def _decoder(tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> Callable[[list[int], list[int]], str]:
+def _decoder(
+    tokenizer: PreTrainedTokenizerBase, ends: list[int]
+) -> Callable[[list[int], list[int]], str]:
     def plain(ids: list[int]) -> str:
-        return tokenizer.batch_decode([ids], skip_special_tokens=True, clean_up_tokenization_spaces=False)[0]
+        return tokenizer.batch_decode(
+            [ids], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )[0]
 
     def after(prompt: list[int], new: list[int]) -> str:
         new = list(itertools.takewhile(lambda token: token not in ends, new))
@@ -113,7 +132,11 @@ def _decoder(tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> Callable[[l
         lead, whole = to_text(prompt[-4:]), to_text(prompt[-4:] + new)
         return whole[len(lead) :] if whole.startswith(lead) else to_text(new)
 
-    to_text = templates.own_template(tokenizer).decode if getattr(tokenizer, "chat_template", None) else plain
+    to_text = (
+        templates.own_template(tokenizer).decode
+        if getattr(tokenizer, "chat_template", None)
+        else plain
+    )
     return after
 
 

@@ -16,7 +16,13 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, TypedDict
 
 from packtrain import console
-from packtrain.flags.run import REFERENCE_METRICS, MetricArguments, ModelArguments, check_metric_names, score_names
+from packtrain.flags.run import (
+    REFERENCE_METRICS,
+    MetricArguments,
+    ModelArguments,
+    check_metric_names,
+    score_names,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -34,9 +40,12 @@ _LIBRARIES = {
     "spearman": "scipy.stats",
 }
 _POSITIVE = ("1", "true", "yes", "positive", "acceptable", "equivalent", "duplicate", "entailment")
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
 _Pairs = list[tuple[str, list[str]]]  # a completion and its references
-_Judge = tuple["PreTrainedModel", "PreTrainedTokenizerBase", int]  # a frozen model, and its context length
+# A frozen model, and its context length.
+_Judge = tuple["PreTrainedModel", "PreTrainedTokenizerBase", int]
 
 
 class Score(float):
@@ -52,7 +61,9 @@ class Score(float):
         known = [value for value in each if not math.isnan(value)]
         mean = cls(statistics.fmean(known or [math.nan]))
         mean.each, mean.count = each, len(known)
-        mean.stderr = math.hypot(*(x - mean for x in known)) / (math.sqrt(math.perm(len(known), 2)) or math.nan)
+        mean.stderr = math.hypot(*(x - mean for x in known)) / (
+            math.sqrt(math.perm(len(known), 2)) or math.nan
+        )
         return mean
 
     @classmethod
@@ -67,13 +78,18 @@ def check_metrics(names: Sequence[str], has_references: bool, *, flag: str = "--
     check_metric_names(names)
     for name in names:
         if name in REFERENCE_METRICS and not has_references:
-            raise console.UserError(f"{flag} {name} needs a reference for every prompt. See --response_column.")
+            raise console.UserError(
+                f"{flag} {name} needs a reference for every prompt. See --response_column."
+            )
         if name in _LIBRARIES:
             console.require(_LIBRARIES[name], "eval")
 
 
 def greater_is_better(name: str) -> bool:
-    return not any(word in name.split("/")[0] for word in ("loss", "divergence", "perplexity", "repetition", "zipf"))
+    return not any(
+        word in name.split("/")[0]
+        for word in ("loss", "divergence", "perplexity", "repetition", "zipf")
+    )
 
 
 def needs_tokenizer(names: Sequence[str]) -> bool:
@@ -98,41 +114,66 @@ def score(
         tokens = tokenizer(completions, add_special_tokens=False)["input_ids"]
     judges = judges or MetricArguments()
     pairs = list(zip(completions, references, strict=True))
-    prose = [(_as_prose(text), [_as_prose(answer) for answer in answers]) for text, answers in pairs]
+    prose = [
+        (_as_prose(text), [_as_prose(answer) for answer in answers]) for text, answers in pairs
+    ]
     judge, mean = functools.partial(_judge, judges=judges, device=device), Score.mean
     compute: dict[str, Callable[[], Sequence[float]]] = {
-        "exact_match": lambda: [mean(_words(text) in map(_words, answers) for text, answers in prose)],
-        "f1": lambda: [mean(max(_overlap(text, answer) for answer in answers) for text, answers in prose)],
-        "final_number": lambda: [mean(_final_number(text) in _numbers(answers) for text, answers in pairs)],
+        "exact_match": lambda: [
+            mean(_words(text) in map(_words, answers) for text, answers in prose)
+        ],
+        "f1": lambda: [
+            mean(max(_overlap(text, answer) for answer in answers) for text, answers in prose)
+        ],
+        "final_number": lambda: [
+            mean(_final_number(text) in _numbers(answers) for text, answers in pairs)
+        ],
         "tool_call": lambda: [mean(_same_calls(text, answers) for text, answers in pairs)],
         "rouge": lambda: _rouge(prose),
         "bleu": lambda: [_bleu(completions, references)],
-        "accuracy": lambda: [mean(text == answer for text, answer in zip(*_labels(prose), strict=True))],
+        "accuracy": lambda: [
+            mean(text == answer for text, answer in zip(*_labels(prose), strict=True))
+        ],
         "binary_f1": lambda: [_binary_f1(*_labels(prose))],
         "matthews": lambda: [_matthews(*_labels(prose))],
         "pearson": lambda: [_correlation("pearsonr", pairs)],
         "spearman": lambda: [_correlation("spearmanr", pairs)],
         "mauve": lambda: [_mauve(prompts, pairs, judge("mauve_model"))],
         "perplexity": lambda: _perplexity(prompts, completions, judge("autoregressive_eval_model")),
-        "dist": lambda: [mean(_distinct(text.split(), n) for text in completions) for n in range(1, 5)],
+        "dist": lambda: [
+            mean(_distinct(text.split(), n) for text in completions) for n in range(1, 5)
+        ],
         "repetition": lambda: [mean(map(_ends_in_a_loop, tokens))],
         "zipf": lambda: [_zipf(tokens)],
     }
-    values = zip(score_names(names), (value for name in names for value in compute[name]()), strict=True)
-    return {key: value if isinstance(value, Score) else Score.over(len(pairs), value) for key, value in values}
+    values = zip(
+        score_names(names), (value for name in names for value in compute[name]()), strict=True
+    )
+    return {
+        key: value if isinstance(value, Score) else Score.over(len(pairs), value)
+        for key, value in values
+    }
 
 
 def by_prompt(scores: dict[str, Score], prompts: Sequence[int]) -> dict[str, Score]:
     """For several completions of each prompt: errors that count prompts, and pass@k, the expected best of k."""
     passing = {}
     for key, found in scores.items() if len(set(prompts)) < len(prompts) else ():
-        pairs = sorted(pair for pair in zip(prompts, found.each, strict=False) if not math.isnan(pair[1]))
-        groups = [[value for _, value in group] for _, group in itertools.groupby(pairs, key=lambda pair: pair[0])]
+        pairs = sorted(
+            pair for pair in zip(prompts, found.each, strict=False) if not math.isnan(pair[1])
+        )
+        groups = [
+            [value for _, value in group]
+            for _, group in itertools.groupby(pairs, key=lambda pair: pair[0])
+        ]
         found.stderr = Score.mean(map(statistics.fmean, groups)).stderr if groups else None
         size = min(map(len, groups), default=0) * greater_is_better(key)
         for k in (k for k in range(1, size + 1) if k == size or k.bit_count() == 1):
             # The i-th worst is the best of k if the other k - 1 are among the i below it.
-            best = (sum(x * (math.comb(i, k - 1) / math.comb(len(g), k)) for i, x in enumerate(g)) for g in groups)
+            best = (
+                sum(x * (math.comb(i, k - 1) / math.comb(len(g), k)) for i, x in enumerate(g))
+                for g in groups
+            )
             passing[f"{key}_pass@{k}"] = Score.mean(best)
     return scores | passing
 
@@ -168,16 +209,34 @@ def tool_calls(text: str) -> list[ToolCall]:
     elif code := _IN_PYTHON.search(text):
         with contextlib.suppress(*_UNREADABLE):
             nodes = list(ast.walk(ast.parse(code[1].strip())))
-            for name in (node for node in nodes if isinstance(node, ast.Name)):  # some write their values as JSON
+            # Some write their values as JSON.
+            for name in (node for node in nodes if isinstance(node, ast.Name)):
                 name.id = {"true": "True", "false": "False", "null": "None"}.get(name.id, name.id)
             calls = [node for node in nodes if isinstance(node, ast.Call)]
-            keywords = [{key.arg: _value(ast.unparse(key.value)) for key in call.keywords} for call in calls]
-            found = [(ast.unparse(call.func), own) for call, own in zip(calls, keywords, strict=True) if not call.args]
+            keywords = [
+                {key.arg: _value(ast.unparse(key.value)) for key in call.keywords} for call in calls
+            ]
+            found = [
+                (ast.unparse(call.func), own)
+                for call, own in zip(calls, keywords, strict=True)
+                if not call.args
+            ]
     for call in () if found else _objects(text):
         call = inner if isinstance(inner := call.get("function"), dict) else call
-        given = next((call[key] for key in ("arguments", "parameters", "args") if key in call), None)
-        found.append((call.get("name", call.get("tool_name")), _value(given) if isinstance(given, str) else given))
-    return [ToolCall(name=name, arguments=x) for name, x in found if isinstance(name, str) and isinstance(x, dict)]
+        given = next(
+            (call[key] for key in ("arguments", "parameters", "args") if key in call), None
+        )
+        found.append(
+            (
+                call.get("name", call.get("tool_name")),
+                _value(given) if isinstance(given, str) else given,
+            )
+        )
+    return [
+        ToolCall(name=name, arguments=x)
+        for name, x in found
+        if isinstance(name, str) and isinstance(x, dict)
+    ]
 
 
 def _arguments(text: str) -> dict[str, object] | None:
@@ -186,7 +245,9 @@ def _arguments(text: str) -> dict[str, object] | None:
         return {key: _value(value) for key, value in tagged}
     if not re.match(r'[^{]*\{\s*"', text):  # Gemma's keys are bare, and its quote is a token
         parts = enumerate(text.split('<|"|>'))
-        text = "".join(json.dumps(x) if i % 2 else re.sub(r"([^\s,:{]+):", r'"\1":', x) for i, x in parts)
+        text = "".join(
+            json.dumps(x) if i % 2 else re.sub(r"([^\s,:{]+):", r'"\1":', x) for i, x in parts
+        )
     return next(_objects(text), None)
 
 
@@ -210,7 +271,10 @@ def _call_digests(text: str) -> list[str]:
     """Equal for equal values: the order of calls and of keys is nothing, and 2.0 is 2."""
     calls = json.loads(json.dumps(tool_calls(text)), parse_int=Decimal, parse_float=Decimal)
     texts = (
-        json.dumps(call, sort_keys=True, default=lambda number: {"": str(number.as_integer_ratio())}) for call in calls
+        json.dumps(
+            call, sort_keys=True, default=lambda number: {"": str(number.as_integer_ratio())}
+        )
+        for call in calls
     )
     return sorted(hashlib.sha256(text.encode()).hexdigest() for text in texts)
 
@@ -249,7 +313,9 @@ def _final_number(text: str) -> Decimal | None:
 def _numbers(answers: list[str]) -> list[Decimal]:
     if numbers := [number for number in map(_final_number, answers) if number is not None]:
         return numbers
-    raise console.UserError(f"The metric needs a number in the reference {answers[0][:60]!r}. See --response_column.")
+    raise console.UserError(
+        f"The metric needs a number in the reference {answers[0][:60]!r}. See --response_column."
+    )
 
 
 def _rouge(pairs: _Pairs) -> list[Score]:
@@ -258,22 +324,34 @@ def _rouge(pairs: _Pairs) -> list[Score]:
 
     keys = score_names(["rouge"])
     scorer = console.require(_LIBRARIES["rouge"], "eval").RougeScorer(keys, use_stemmer=True)
-    best = [scorer.score_multi([lines(answer) for answer in answers], lines(text)) for text, answers in pairs]
+    best = [
+        scorer.score_multi([lines(answer) for answer in answers], lines(text))
+        for text, answers in pairs
+    ]
     return [Score.mean(scores[key].fmeasure for scores in best) for key in keys]
 
 
 def _bleu(completions: list[str], references: list[list[str]]) -> float:
     # sacreBLEU takes one stream per reference, with None where an input has fewer.
-    return console.require("sacrebleu", "eval").corpus_bleu(completions, list(itertools.zip_longest(*references))).score
+    return (
+        console.require("sacrebleu", "eval")
+        .corpus_bleu(completions, list(itertools.zip_longest(*references)))
+        .score
+    )
 
 
 def _labels(pairs: _Pairs) -> tuple[list[str], list[str]]:
     """Predicted and true labels. Of several references, the one that was predicted counts."""
     predicted = [text.strip().lower() for text, _ in pairs]
     allowed = [[answer.strip().lower() for answer in answers] for _, answers in pairs]
-    true = [label if label in row else row[0] for label, row in zip(predicted, allowed, strict=True)]
-    if len(classes := set(true)) == 2:  # GLUE's rule: a text that is neither label counts as the wrong one
-        predicted = [p if p in classes else min(classes - {t}) for p, t in zip(predicted, true, strict=True)]
+    true = [
+        label if label in row else row[0] for label, row in zip(predicted, allowed, strict=True)
+    ]
+    # GLUE's rule: a text that is neither label counts as the wrong one
+    if len(classes := set(true)) == 2:
+        predicted = [
+            p if p in classes else min(classes - {t}) for p, t in zip(predicted, true, strict=True)
+        ]
     return predicted, true
 
 
@@ -284,19 +362,24 @@ def _binary_f1(predicted: list[str], true: list[str]) -> float:
             f"--metrics binary_f1 needs two labels in the references, one of {', '.join(_POSITIVE)}."
         )
     f1_score = console.require("sklearn.metrics", "eval").f1_score
-    return f1_score([label in positive for label in true], [label in positive for label in predicted])
+    return f1_score(
+        [label in positive for label in true], [label in positive for label in predicted]
+    )
 
 
 def _matthews(predicted: list[str], true: list[str]) -> float:
     classes = set(true)
-    predicted = [label if label in classes else "\n" for label in predicted]  # one class for all that is no label
+    # One class for all that is no label.
+    predicted = [label if label in classes else "\n" for label in predicted]
     return console.require("sklearn.metrics", "eval").matthews_corrcoef(true, predicted)
 
 
 def _correlation(function: str, pairs: _Pairs) -> float:
     numbers = [_final_number(text) for text, _ in pairs]
     if None in numbers:
-        console.notice(f"{numbers.count(None)} of {len(numbers)} completions hold no number, and count as -1.")
+        console.notice(
+            f"{numbers.count(None)} of {len(numbers)} completions hold no number, and count as -1."
+        )
     predicted = [-1.0 if number is None else float(number) for number in numbers]
     true = [statistics.fmean(map(float, _numbers(answers))) for _, answers in pairs]
     if len(set(predicted)) < 2 or len(set(true)) < 2:
@@ -305,7 +388,9 @@ def _correlation(function: str, pairs: _Pairs) -> float:
 
 
 def _distinct(words: list[str], n: int) -> float:
-    return len({tuple(words[start : start + n]) for start in range(len(words) - n + 1)}) / (len(words) or math.nan)
+    return len({tuple(words[start : start + n]) for start in range(len(words) - n + 1)}) / (
+        len(words) or math.nan
+    )
 
 
 def _ends_in_a_loop(tokens: list[int]) -> bool:
@@ -313,7 +398,10 @@ def _ends_in_a_loop(tokens: list[int]) -> bool:
 
     def repeats(size: int) -> int:
         count = 1
-        while size * (count + 1) <= len(tokens) and tokens[-size * (count + 1) : -size * count] == tokens[-size:]:
+        while (
+            size * (count + 1) <= len(tokens)
+            and tokens[-size * (count + 1) : -size * count] == tokens[-size:]
+        ):
             count += 1
         return count
 
@@ -322,7 +410,10 @@ def _ends_in_a_loop(tokens: list[int]) -> bool:
 
 
 def _zipf(tokens: list[list[int]]) -> float:
-    counts = [math.log(count) for _, count in Counter(token for text in tokens for token in text).most_common(5000)]
+    counts = [
+        math.log(count)
+        for _, count in Counter(token for text in tokens for token in text).most_common(5000)
+    ]
     ranks = [math.log(rank + 1) for rank in range(len(counts))]
     return -statistics.linear_regression(ranks, counts).slope if len(counts) > 1 else math.nan
 
@@ -334,11 +425,18 @@ def _judge(flag: str, judges: MetricArguments, device: "torch.device | str") -> 
     from packtrain.inference import decoding, sampling
     from packtrain.model import configs, loading, tokenization
 
-    hub = {name: value for name, value in vars(judges).items() if name in ("cache_dir", "token", "allow_pickle")}
+    hub = {
+        name: value
+        for name, value in vars(judges).items()
+        if name in ("cache_dir", "token", "allow_pickle")
+    }
     args = ModelArguments(model=getattr(judges, flag), **hub)
     try:
         decoding.check_causal(configs.load_config(args), args.model)
-        model, tokenizer = loading.load_for_inference(args, device, torch.float32), tokenization.load_tokenizer(args)
+        model, tokenizer = (
+            loading.load_for_inference(args, device, torch.float32),
+            tokenization.load_tokenizer(args),
+        )
     except console.UserError as error:
         raise console.UserError(f"--{flag} can't be used: {error}") from error
     return model, tokenizer, sampling.context_length(model.config) or 2048
@@ -352,20 +450,32 @@ def _perplexity(prompts: list[str], completions: list[str], judge: _Judge) -> li
 
     def surprise(text: str) -> torch.Tensor:  # (tokens,)
         first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        ids = torch.tensor([first, *tokenizer.encode(text, add_special_tokens=False, verbose=False)]).to(model.device)
+        ids = torch.tensor(
+            [first, *tokenizer.encode(text, add_special_tokens=False, verbose=False)]
+        ).to(model.device)
         losses = torch.zeros(0)
-        while len(losses) < len(ids) - 1:  # past the judge's context, in windows that overlap by half
+        # Past the judge's context, in windows that overlap by half.
+        while len(losses) < len(ids) - 1:
             start = max(len(losses) - limit // 2, 0)
             window = ids[start : start + limit]
-            fresh = torch.nn.functional.cross_entropy(model(window[None]).logits[0, :-1], window[1:], reduction="none")
+            fresh = torch.nn.functional.cross_entropy(
+                model(window[None]).logits[0, :-1], window[1:], reduction="none"
+            )
             losses = torch.cat([losses, fresh[len(losses) - start :].cpu()])
         return losses.double()
 
-    texts = [(surprise(prompt), surprise(prompt + text)) for prompt, text in zip(prompts, completions, strict=True)]
+    texts = [
+        (surprise(prompt), surprise(prompt + text))
+        for prompt, text in zip(prompts, completions, strict=True)
+    ]
     added = [(whole.sum() - lead.sum(), len(whole) - len(lead)) for lead, whole in texts]
     nll, count = torch.tensor(added, dtype=torch.float64).reshape(-1, 2).T
-    mean = Score.mean((nll / count).exp().where(count > 0, torch.nan).tolist())  # some completions add no token
-    return [mean, Score.over(mean.count, (nll[count > 0].sum() / count[count > 0].sum()).exp().item())]
+    # Some completions add no token.
+    mean = Score.mean((nll / count).exp().where(count > 0, torch.nan).tolist())
+    return [
+        mean,
+        Score.over(mean.count, (nll[count > 0].sum() / count[count > 0].sum()).exp().item()),
+    ]
 
 
 def _mauve(prompts: list[str], pairs: _Pairs, judge: _Judge) -> float:
@@ -376,9 +486,17 @@ def _mauve(prompts: list[str], pairs: _Pairs, judge: _Judge) -> float:
 
     def features(texts: Iterable[str]) -> "np.ndarray":
         rows = tokenizer(list(texts), truncation=True, max_length=min(limit, 1024))["input_ids"]
-        batches = (torch.tensor([row or [tokenizer.eos_token_id]], device=model.device) for row in rows)
-        return torch.stack([model.base_model(ids).last_hidden_state[0, -1].clone() for ids in batches]).cpu().numpy()
+        batches = (
+            torch.tensor([row or [tokenizer.eos_token_id]], device=model.device) for row in rows
+        )
+        return (
+            torch.stack([model.base_model(ids).last_hidden_state[0, -1].clone() for ids in batches])
+            .cpu()
+            .numpy()
+        )
 
     ours = features(prompt + text for prompt, (text, _) in zip(prompts, pairs, strict=True))
-    theirs = features(prompt + answers[0] for prompt, (_, answers) in zip(prompts, pairs, strict=True))
+    theirs = features(
+        prompt + answers[0] for prompt, (_, answers) in zip(prompts, pairs, strict=True)
+    )
     return console.require("mauve", "eval").compute_mauve(p_features=theirs, q_features=ours).mauve

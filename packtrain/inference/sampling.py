@@ -30,17 +30,20 @@ from packtrain.inference import cpu_weights
 from packtrain.model import families, products, tiny_copy
 from packtrain.model.compiling import Compiler, is_out_of_memory
 
-_KEYS_A_PRODUCT = 128  # on a CPU, one more product in attention takes about as long as reading this many keys
+# On a CPU, one more product in attention takes about as long as reading this many keys.
+_KEYS_A_PRODUCT = 128
 _STEPS_TO_COMPILE = 10_000  # by estimate, compiling takes 20 seconds, and saves 2 ms a step
 _STEPS_TO_CAPTURE = 16  # by then all is compiled, and a short job is over
 _LAYERS, _DRAWS = "the sampler's layers", "the draws"  # the parts that are compiled
-_WITH_FLASH = ("auto", "flash", "varlen")  # the values of --attention that allow torch's flash attention in a step
+# The values of --attention that allow torch's flash attention in a step.
+_WITH_FLASH = ("auto", "flash", "varlen")
 
 
 @dataclass
 class Reply:
     ids: list[int]  # with its end token, if it has one
-    log_probs: list[float]  # under the distribution that each was drawn from; if greedy, the model's. Beams have none
+    # Under the distribution that each was drawn from; if greedy, the model's. Beams have none.
+    log_probs: list[float]
     finish_reason: Literal["stop", "length"]
 
 
@@ -48,12 +51,16 @@ class Reply:
 class Options:
     ends: Sequence[int] = ()  # the tokens that end a reply
     temperature: float = 0.0  # 0 is greedy
-    probabilities: Callable[[Tensor], Tensor] | None = None  # from logits (rows, vocabulary), in place of temperature
+    # From logits (rows, vocabulary), in place of temperature.
+    probabilities: Callable[[Tensor], Tensor] | None = None
     repetition_penalty: float = 1.0
     num_beams: int = 1
-    batch_size: int | None = None  # replies at a time (default: as many as pay, and fit the free memory)
-    compile: bool | None = None  # on CUDA (default: once the model's steps have added up to enough to repay it)
-    stop: Callable[[int, list[int]], bool] | None = None  # (a prompt's index, its reply so far): whether it ends here
+    # Replies at a time (default: as many as pay, and fit the free memory).
+    batch_size: int | None = None
+    # On CUDA (default: once the model's steps have added up to enough to repay it).
+    compile: bool | None = None
+    # (a prompt's index, its reply so far): whether it ends here
+    stop: Callable[[int, list[int]], bool] | None = None
     on_reply: Callable[[int, Reply], object] | None = None  # gets each as it ends, in any order
     top_k: int | None = None  # with a temperature: draw from this many tokens
     top_p: float | None = None  # and from the likeliest that hold this much probability
@@ -75,7 +82,8 @@ class _Request:
         return torch.from_numpy(np.random.default_rng(self.seed).random(self.budget))
 
 
-_Span = tuple[int, int, int]  # the slots from one to before another, and a width that none of their positions reaches
+# The slots from one to before another, and a width that none of their positions reaches.
+_Span = tuple[int, int, int]
 _Replies = Generator[tuple[int, Reply], None, None]
 
 
@@ -92,14 +100,16 @@ def sample(
     For several replies to a prompt, repeat it. Under autocast, the arithmetic is in its dtype. If the model is
     sharded, all ranks call this, each with prompts of its own or none.
     """
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # LoRA's layers are inside it
+    # LoRA's layers are inside it
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     most = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     limit = context_length(model.config)
     requests = [
         _Request(index, list(prompt), min(budget, limit - len(prompt)) if limit else budget, seed)
         for index, (prompt, budget, seed) in enumerate(zip(prompts, most, seeds, strict=True))
     ]
-    replies = {request.index: Reply([], [], "length") for request in requests}  # some may have no room
+    # Some may have no room.
+    replies = {request.index: Reply([], [], "length") for request in requests}
     finished = _replies(model, [request for request in requests if request.budget > 0], options)
     with (
         whole_weights(model),
@@ -113,14 +123,22 @@ def sample(
     return list(replies.values())
 
 
-def _reply(request: _Request, ids: list[int], log_probs: list[float], options: Options, seen: int = 0) -> Reply:
+def _reply(
+    request: _Request, ids: list[int], log_probs: list[float], options: Options, seen: int = 0
+) -> Reply:
     """Cut after the first end token, or where options.stop first holds. It did not for the first `seen` tokens."""
     length = next((at + 1 for at, token in enumerate(ids) if token in options.ends), len(ids))
     stop = options.stop or (lambda index, ids: False)
     if stopped := stop(request.index, ids[:length]):
-        length = bisect.bisect_left(range(length), True, seen + 1, key=lambda n: stop(request.index, ids[:n]))
+        length = bisect.bisect_left(
+            range(length), True, seen + 1, key=lambda n: stop(request.index, ids[:n])
+        )
     check_finite(torch.tensor(log_probs[:length]))
-    return Reply(ids[:length], log_probs[:length], "stop" if stopped or ids[length - 1] in options.ends else "length")
+    return Reply(
+        ids[:length],
+        log_probs[:length],
+        "stop" if stopped or ids[length - 1] in options.ends else "length",
+    )
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -132,7 +150,11 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def _arithmetic(device_type: str, otherwise: torch.dtype) -> torch.dtype:
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else otherwise
+    return (
+        torch.get_autocast_dtype(device_type)
+        if torch.is_autocast_enabled(device_type)
+        else otherwise
+    )
 
 
 @contextlib.contextmanager
@@ -141,20 +163,33 @@ def whole_weights(model: nn.Module) -> Iterator[None]:
 
     @functools.cache  # tied weights stay one
     def whole(weight: Tensor, lower: bool) -> Tensor:
-        device = weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device.type
-        value = weight.to(device, _arithmetic(device, weight.dtype) if lower else weight.dtype)  # it may be offloaded
+        device = (
+            weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device.type
+        )
+        # It may be offloaded.
+        value = weight.to(device, _arithmetic(device, weight.dtype) if lower else weight.dtype)
         value = value.full_tensor() if isinstance(value, DTensor) else value
         return weight if value is weight else nn.Parameter(value.detach(), requires_grad=False)
 
     with contextlib.ExitStack() as undo:
         for module in model.modules():
-            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                lower = weight.dim() > 1 and weight.dtype == torch.float32 and not isinstance(module, nn.Embedding)
+            for name, weight in list(
+                module.named_parameters(recurse=False, remove_duplicate=False)
+            ):
+                lower = (
+                    weight.dim() > 1
+                    and weight.dtype == torch.float32
+                    and not isinstance(module, nn.Embedding)
+                )
                 undo.callback(setattr, module, name, weight)
                 setattr(module, name, whole(weight, lower))
             for name, hooks in vars(module).items():
                 if name.endswith("_hooks") and isinstance(hooks, dict) and hooks:
-                    kept = (x for x in hooks.items() if "torch.distributed" not in getattr(x[1], "__module__", ""))
+                    kept = (
+                        x
+                        for x in hooks.items()
+                        if "torch.distributed" not in getattr(x[1], "__module__", "")
+                    )
                     undo.enter_context(patch.object(module, name, collections.OrderedDict(kept)))
         yield
 
@@ -169,7 +204,11 @@ def attention_for(model: PreTrainedModel) -> str:
 def on_stock_attention(model: PreTrainedModel) -> Iterator[None]:
     """Set aside training mode, packed attention and generation_config.json, whose defaults would change decoding."""
     attention = getattr(model.config, "_attn_implementation", "eager")
-    use = functools.partial(patches.use_attention, model) if attention == "packed" else model.set_attn_implementation
+    use = (
+        functools.partial(patches.use_attention, model)
+        if attention == "packed"
+        else model.set_attn_implementation
+    )
     with contextlib.ExitStack() as undo:
         if attention != attention_for(model):
             undo.callback(use, attention)
@@ -177,7 +216,9 @@ def on_stock_attention(model: PreTrainedModel) -> Iterator[None]:
         undo.callback(model.train, model.training)
         model.eval()
         if hasattr(model, "generation_config"):  # an encoder has none
-            undo.enter_context(patch.object(model, "generation_config", transformers.GenerationConfig()))
+            undo.enter_context(
+                patch.object(model, "generation_config", transformers.GenerationConfig())
+            )
         yield
 
 
@@ -194,9 +235,14 @@ def _choose(logits: Tensor, uniforms: Tensor, options: Options) -> tuple[Tensor,
         chances = options.probabilities(logits)
     elif options.temperature:  # from the largest down, so that a tiny temperature can't overflow
         logits = logits.sub_(logits.amax(-1, keepdim=True)).div_(max(options.temperature, 1e-30))
-        logits = transformers.TopKLogitsWarper(options.top_k)(None, logits) if options.top_k else logits
-        logits = transformers.TopPLogitsWarper(options.top_p)(None, logits) if options.top_p else logits
-        chances = torch.softmax(logits, -1, out=logits)  # on a CPU, fresh memory costs more than the arithmetic
+        logits = (
+            transformers.TopKLogitsWarper(options.top_k)(None, logits) if options.top_k else logits
+        )
+        logits = (
+            transformers.TopPLogitsWarper(options.top_p)(None, logits) if options.top_p else logits
+        )
+        # On a CPU, fresh memory costs more than the arithmetic.
+        chances = torch.softmax(logits, -1, out=logits)
     else:
         return logits.argmax(-1), logits.log_softmax(-1).amax(-1)
     tokens = pick(chances, uniforms)
@@ -209,17 +255,25 @@ def pick(chances: Tensor, uniforms: Tensor, size: int = 256) -> Tensor:
     Running sums are in float64, or they would lose the rare tokens. They are where `uniforms` is: MPS has no float64.
     """
     spare = -chances.shape[1] % size
-    blocks = (F.pad(chances, (0, spare)) if spare else chances).to(uniforms.device).unflatten(1, (-1, size))
+    blocks = (
+        (F.pad(chances, (0, spare)) if spare else chances)
+        .to(uniforms.device)
+        .unflatten(1, (-1, size))
+    )
     edges = F.pad(blocks.sum(-1, dtype=torch.float32).double().cumsum(-1), (1, 0))
     point, rows = uniforms[:, None] * edges[:, -1:], torch.arange(len(blocks), device=blocks.device)
     block = (edges[:, 1:-1] <= point).sum(-1)
     inside = edges[rows, block, None] + blocks[rows, block].double().cumsum(-1)
-    return (block * size + ((inside <= point) & (inside < inside[:, -1:])).sum(-1)).to(chances.device)
+    return (block * size + ((inside <= point) & (inside < inside[:, -1:])).sum(-1)).to(
+        chances.device
+    )
 
 
 def check_finite(values: Tensor) -> None:
     if not values.isfinite().all():
-        raise console.UserError("The model's logits are not finite. Try --precision fp32, or an earlier checkpoint.")
+        raise console.UserError(
+            "The model's logits are not finite. Try --precision fp32, or an earlier checkpoint."
+        )
 
 
 # ---------------------------------------------------------------- attention
@@ -235,13 +289,17 @@ class _Work:
     dtype: torch.dtype  # of the arithmetic
     spans: Sequence[_Span] = ()  # in a step
     flash: bool = False
-    prompts: "tuple[patches.Inputs, Tensor, Tensor] | None" = None  # their boundaries; each key's slot and position
+    # Their boundaries; each key's slot and position.
+    prompts: "tuple[patches.Inputs, Tensor, Tensor] | None" = None
     kernel: str = "auto"  # for prompts
     window: int | None = None
-    masks: Sequence[Tensor] = ()  # for each span, (slots, 1, 1, width): 0 for a key that is seen, and else -inf
+    # For each span, (slots, 1, 1, width): 0 for a key that is seen, and else -inf.
+    masks: Sequence[Tensor] = ()
 
 
-def _mask(attention_mask: Tensor, config: PreTrainedConfig, local_size: int | None = None, **_: object) -> _Work:
+def _mask(
+    attention_mask: Tensor, config: PreTrainedConfig, local_size: int | None = None, **_: object
+) -> _Work:
     """transformers' mask function, which it calls once for all the layers of a kind."""
     if local_size and local_size == getattr(config, "attention_chunk_size", None):
         raise ValueError("it attends in chunks")
@@ -249,7 +307,9 @@ def _mask(attention_mask: Tensor, config: PreTrainedConfig, local_size: int | No
     window = local_size if local_size and local_size < work.cache_size[1] else None
     masks = []
     for start, stop, width in work.spans:
-        behind = work.positions[start:stop, None, None, None] - torch.arange(width, device=work.positions.device)
+        behind = work.positions[start:stop, None, None, None] - torch.arange(
+            width, device=work.positions.device
+        )
         unseen = (behind < 0) | (behind >= window) if window else behind < 0
         masks.append(torch.zeros_like(unseen, dtype=work.dtype).masked_fill_(unseen, -torch.inf))
     return replace(work, window=window, masks=masks)
@@ -262,7 +322,11 @@ def _attention(
     """transformers' attention function: (1, heads, T, dim) in, (1, T, heads, dim) out."""
     work, scale, dtype = attention_mask, scaling or query.shape[3] ** -0.5, attention_mask.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
-    (slots, length), (rows, heads, dim), sinks = work.cache_size, k.shape, None if s_aux is None else s_aux.float()
+    (slots, length), (rows, heads, dim), sinks = (
+        work.cache_size,
+        k.shape,
+        None if s_aux is None else s_aux.float(),
+    )
     if not hasattr(module, "slot_cache"):
         vars(module)["slot_cache"] = [x.new_zeros(slots, heads, length, x.shape[2]) for x in (k, v)]
     keys, values = cast(list[Tensor], module.slot_cache)
@@ -272,18 +336,38 @@ def _attention(
     if work.prompts:
         bounds, homes, places = work.prompts
         call = patches.AttentionCall(
-            **bounds, causal=True, scale=scale, window=window, softcap=softcap, dropout=0, sinks=sinks
+            **bounds,
+            causal=True,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            dropout=0,
+            sinks=sinks,
         )
         uses = bool(softcap), False, sinks is not None
         kernel = patches.kernel_for(work.kernel, q.device, dtype, dim, v.shape[2], *uses)
-        return patches.run_kernel(kernel, q, keys[homes, :, places], values[homes, :, places], call)[None], None
+        return patches.run_kernel(
+            kernel, q, keys[homes, :, places], values[homes, :, places], call
+        )[None], None
 
-    q = q.reshape(rows, heads, -1, dim)  # the heads of one key-value head are its queries, so its keys are read once
+    # The heads of one key-value head are its queries, so its keys are read once.
+    q = q.reshape(rows, heads, -1, dim)
     if work.flash and not (window or softcap) and sinks is None and dim == v.shape[2]:
-        starts, each = torch.arange(rows * heads + 1, dtype=torch.int32, device=q.device), q.shape[2]
-        operands = *(x.reshape(-1, 1, dim) for x in (q, keys, values)), starts * each, starts * length, each, length
+        starts, each = (
+            torch.arange(rows * heads + 1, dtype=torch.int32, device=q.device),
+            q.shape[2],
+        )
+        operands = (
+            *(x.reshape(-1, 1, dim) for x in (q, keys, values)),
+            starts * each,
+            starts * length,
+            each,
+            length,
+        )
         used = (work.positions + 1).int().repeat_interleave(heads)
-        output = torch.ops.aten._flash_attention_forward(*operands, 0.0, False, False, scale=scale, seqused_k=used)[0]
+        output = torch.ops.aten._flash_attention_forward(
+            *operands, 0.0, False, False, scale=scale, seqused_k=used
+        )[0]
         return output.reshape(1, rows, -1, dim), None
     outputs = []
     for (start, stop, width), mask in zip(work.spans, work.masks, strict=True):
@@ -297,7 +381,13 @@ def _attention(
 
 
 def _attention_by_hand(
-    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """What SDPA lacks. Each of q, keys and values is (slots, key-value heads, queries or keys, dim)."""
     scores = patches.attention_scores(q, keys, scale)
@@ -331,7 +421,8 @@ transformers.AttentionMaskInterface.register("sampling", _mask)
 class _Known:
     """What has been learned of a model, and is kept between calls."""
 
-    problems: dict[str, str | None] = field(default_factory=dict)  # of each way to run it that was checked
+    # Of each way to run it that was checked.
+    problems: dict[str, str | None] = field(default_factory=dict)
     flash: bool = False
     graphs: bool = True
     token_bytes: int = 0  # in the cache
@@ -350,18 +441,28 @@ _KNOWN = weakref.WeakKeyDictionary[PreTrainedModel, _Known]()
 class _Slots:
     """The replies under way. A step reads and writes only tensors that stay in place, so a graph can replay it."""
 
-    def __init__(self, model: PreTrainedModel, count: int, length: int, options: Options, known: _Known) -> None:
+    def __init__(
+        self, model: PreTrainedModel, count: int, length: int, options: Options, known: _Known
+    ) -> None:
         self.model, self.size, self.options, self.known = model, (count, length), options, known
         zeros = functools.partial(torch.zeros, dtype=torch.long, device=model.device)
-        self.tokens, self.log_probs = zeros(count, length + 1), zeros(count, length + 1, dtype=torch.float32)
-        self.uniforms = zeros(count, length, dtype=torch.float64, device=_with_float64(model.device))
-        self.at, self.last = zeros(count), zeros(count)  # the newest token's position, and the reply's final one
+        self.tokens, self.log_probs = (
+            zeros(count, length + 1),
+            zeros(count, length + 1, dtype=torch.float32),
+        )
+        self.uniforms = zeros(
+            count, length, dtype=torch.float64, device=_with_float64(model.device)
+        )
+        # The newest token's position, and the reply's final one.
+        self.at, self.last = (zeros(count), zeros(count))
         self.ends = torch.tensor([-1, *options.ends], device=model.device)
         self.dtype = _arithmetic(model.device.type, model.dtype)
         self.fixed = _keeps_shapes(model.device)
-        self.some_logits: Tensor | None = None  # (slots, a few hundred) of the last step's, on CUDA, for the checks
+        # (slots, a few hundred) of the last step's, on CUDA, for the checks
+        self.some_logits: Tensor | None = None
         self.busy: dict[int, _Request] = {}
-        self.newest, self.held = 0, np.zeros(0)  # the slot that was filled last, and the tokens whose keys it got
+        # The slot that was filled last, and the tokens whose keys it got.
+        self.newest, self.held = (0, np.zeros(0))
         self.steps, self.eager = 0, True
         self.replay: Callable[[], None] | None = None
 
@@ -369,7 +470,8 @@ class _Slots:
         order, _ = patches.sort_by_prefix([np.array(request.prompt) for request in requests])
         waiting = collections.deque(requests[i] for i in order)
         fixed = self.fixed
-        steps = 1 if self.tokens.is_cpu and not fixed else 16  # between the host's waits for the device
+        # Between the host's waits for the device.
+        steps = 1 if self.tokens.is_cpu and not fixed else 16
         with self._installed(steps=sum(request.budget for request in requests) // self.size[0]):
             while waiting or self.busy:
                 while waiting and len(self.busy) < self.size[0]:
@@ -388,7 +490,9 @@ class _Slots:
             undo.callback(patches.use_attention, self.model, attention_for(self.model))
             patches.use_attention(self.model, "sampling")
             for layer in families.layers(self.model):
-                undo.enter_context(patch.object(layer, "forward", functools.partial(self._run_layer, layer)))
+                undo.enter_context(
+                    patch.object(layer, "forward", functools.partial(self._run_layer, layer))
+                )
             for module in self.model.modules():
                 undo.callback(vars(module).pop, "slot_cache", None)
             if self.tokens.is_cpu and not self.fixed:
@@ -400,28 +504,49 @@ class _Slots:
             return _layer(layer, args, kwargs)
         return self.known.compiler.run(_LAYERS, _layer, layer, args, kwargs)
 
-    def _call(self, model: nn.Module, tokens: Tensor, work: _Work, eager: bool) -> transformers.utils.ModelOutput:
-        mask = torch.ones(1, 1, 1, 1, len(tokens), dtype=torch.bool, device=tokens.device)  # as in patches.py
+    def _call(
+        self, model: nn.Module, tokens: Tensor, work: _Work, eager: bool
+    ) -> transformers.utils.ModelOutput:
+        # As in patches.py.
+        mask = torch.ones(1, 1, 1, 1, len(tokens), dtype=torch.bool, device=tokens.device)
         vars(mask)["work"] = work
         self.eager = eager
-        inputs = {"input_ids": tokens[None], "position_ids": work.positions[None], "attention_mask": mask}
+        inputs = {
+            "input_ids": tokens[None],
+            "position_ids": work.positions[None],
+            "attention_mask": mask,
+        }
         return model(**inputs, use_cache=False, **_no_router_loss(self.model))
 
     def caches(self) -> list[Tensor]:
-        return [cache for module in self.model.modules() for cache in vars(module).get("slot_cache", ())]
+        return [
+            cache for module in self.model.modules() for cache in vars(module).get("slot_cache", ())
+        ]
 
     def _admit(self, waiting: collections.deque[_Request]) -> None:
         """Fill free slots. What a prompt shares with the one before is copied; its last token is left to a step."""
         # The newest slot goes first, so that its keys are not overwritten before they are read.
-        free = sorted(set(range(self.size[0])) - self.busy.keys(), key=lambda slot: slot != self.newest)
-        home, parts, room = np.full(len(self.held), self.newest), [], 1024 if self.tokens.is_cpu else 8192
+        free = sorted(
+            set(range(self.size[0])) - self.busy.keys(), key=lambda slot: slot != self.newest
+        )
+        home, parts, room = (
+            np.full(len(self.held), self.newest),
+            [],
+            1024 if self.tokens.is_cpu else 8192,
+        )
         while free and waiting and room > 0:
             slot, request = free.pop(0), waiting.popleft()
             ids, end = np.array(request.prompt[:-1]), len(request.prompt) - 1
             shared = int(np.cumprod(ids[: len(self.held)] == self.held[:end]).sum())
-            home = np.r_[home[:shared], np.full(end - shared, slot)]  # the slot in which each of its keys is computed
+            # The slot in which each of its keys is computed.
+            home = np.r_[home[:shared], np.full(end - shared, slot)]
             parts.append((np.stack([np.full(end, slot), np.arange(end), home]), shared))
-            self.busy[slot], self.newest, self.held, room = request, slot, ids, room - (end - shared)
+            self.busy[slot], self.newest, self.held, room = (
+                request,
+                slot,
+                ids,
+                room - (end - shared),
+            )
             self.tokens[slot, : end + 1] = torch.tensor(request.prompt)
             self.uniforms[slot, end : end + request.budget] = request.uniforms()
             self.at[slot], self.last[slot] = end, end + request.budget
@@ -432,12 +557,24 @@ class _Slots:
         if computed := [(part, shared) for part, shared in parts if shared < part.shape[1]]:
             slots, positions, _ = joined([part[:, shared:] for part, shared in computed])
             _, places, homes = joined([part for part, _ in computed])
-            n_q, n_k = [part.shape[1] - shared for part, shared in computed], [part.shape[1] for part, _ in computed]
-            cu_q, cu_k = (torch.tensor([0, *n], device=slots.device).cumsum(0).int() for n in (n_q, n_k))
+            n_q, n_k = (
+                [part.shape[1] - shared for part, shared in computed],
+                [part.shape[1] for part, _ in computed],
+            )
+            cu_q, cu_k = (
+                torch.tensor([0, *n], device=slots.device).cumsum(0).int() for n in (n_q, n_k)
+            )
             bounds = {"cu_q": cu_q, "cu_k": cu_k, "max_q": max(n_q), "max_k": max(n_k)}
             bounds["lengths"] = patches.Lengths(n_q, n_k)
             kernel = "sdpa" if self.options.attention == "stock" else self.options.attention
-            work = _Work(self.size, slots, positions, self.dtype, prompts=(bounds, homes, places), kernel=kernel)
+            work = _Work(
+                self.size,
+                slots,
+                positions,
+                self.dtype,
+                prompts=(bounds, homes, places),
+                kernel=kernel,
+            )
             self._call(self.model.base_model, self.tokens[slots, positions], work, eager=True)
         slots, places, homes = joined([part[:, :shared] for part, shared in parts])
         for cache in self.caches():
@@ -447,7 +584,14 @@ class _Slots:
         """Once no prompt is waiting, move the last slots into the empty ones. Returns the positions of those in use."""
         for gap in set(range(len(self.busy))) - self.busy.keys():
             self.busy[gap] = self.busy.pop(source := max(self.busy))
-            for values in (self.tokens, self.log_probs, self.uniforms, self.at, self.last, *self.caches()):
+            for values in (
+                self.tokens,
+                self.log_probs,
+                self.uniforms,
+                self.at,
+                self.last,
+                *self.caches(),
+            ):
                 values[gap] = values[source]
             self.last[source] = self.at[source]
         return self.at[: len(self.busy)].tolist()
@@ -459,7 +603,9 @@ class _Slots:
             self._check_draws()
             step(eager=True)  # it may have to make the cache
         elif self.steps == 1 and self.known.compiler.compiles(_LAYERS):
-            if not self._take_checked_step(functools.partial(step, eager=True), step, same_kernels=False):
+            if not self._take_checked_step(
+                functools.partial(step, eager=True), step, same_kernels=False
+            ):
                 self._stop_compiling(_LAYERS)
         elif self.steps == _STEPS_TO_CAPTURE and graph:
             self._start_replaying(step)
@@ -480,28 +626,37 @@ class _Slots:
         uniforms = torch.tensor(random.random(count), device=device)
         tokens, log_probs = _choose(logits.clone(), uniforms, self.options)
         compiled = self.known.compiler.run(_DRAWS, _choose, logits, uniforms, self.options)
-        if not (torch.equal(compiled[0], tokens) and torch.allclose(compiled[1], log_probs, atol=1e-3)):
+        if not (
+            torch.equal(compiled[0], tokens) and torch.allclose(compiled[1], log_probs, atol=1e-3)
+        ):
             self._stop_compiling(_DRAWS)
 
     def _stop_compiling(self, part: str) -> None:
         self.known.compiler.failed.add(part)
-        console.notice(f"compiling {part} gave a wrong result here, so the sampler goes on without, more slowly.")
+        console.notice(
+            f"compiling {part} gave a wrong result here, so the sampler goes on without, more slowly."
+        )
 
     def _start_replaying(self, step: Callable[[], None]) -> None:
         """Take a step, and capture the next. The graph then does the first again, so a value frozen into it shows."""
         graph = torch.cuda.CUDAGraph()
         start = self.at.clone(), self.last.clone()
         try:
-            if self._take_checked_step(step, graph.replay, same_kernels=True, between=lambda: _capture(graph, step)):
+            if self._take_checked_step(
+                step, graph.replay, same_kernels=True, between=lambda: _capture(graph, step)
+            ):
                 self.replay = graph.replay
                 return
             problem = "its result was wrong"
-        except Exception as error:  # such as a mixture's, which reads on the host which experts were chosen
+        # Such as a mixture's, which reads on the host which experts were chosen.
+        except Exception as error:
             problem = tiny_copy.brief(error)
             self._rewind(*start)
             step()
         self.known.graphs = False
-        console.notice(f"the sampler's step can't be replayed as a graph, so it is slower: {problem}.")
+        console.notice(
+            f"the sampler's step can't be replayed as a graph, so it is slower: {problem}."
+        )
 
     def _take_checked_step(
         self,
@@ -542,15 +697,23 @@ class _Slots:
 
     def _step(self, spans: list[_Span], eager: bool = False) -> None:
         count, width = spans[-1][1], max(width for _, _, width in spans)
-        at, last, rows = self.at[:count], self.last[:count], torch.arange(count, device=self.at.device)
+        at, last, rows = (
+            self.at[:count],
+            self.last[:count],
+            torch.arange(count, device=self.at.device),
+        )
         flash = self.known.flash and self.options.attention in _WITH_FLASH
         work = _Work(self.size, rows, at, self.dtype, spans, flash)
         logits = self._call(self.model, self.tokens[rows, at], work, eager).logits[0].float()
         if self.fixed:
             some = logits[:, :: logits.shape[1] // 256 + 1]
-            self.some_logits = some.clone() if self.some_logits is None else self.some_logits.copy_(some)
+            self.some_logits = (
+                some.clone() if self.some_logits is None else self.some_logits.copy_(some)
+            )
         if (penalty := float(self.options.repetition_penalty)) != 1:
-            history = self.tokens[:count].gather(1, torch.arange(width, device=at.device).minimum(at[:, None]))
+            history = self.tokens[:count].gather(
+                1, torch.arange(width, device=at.device).minimum(at[:, None])
+            )
             logits = transformers.RepetitionPenaltyLogitsProcessor(penalty)(history, logits)
         uniforms = self.uniforms[:count].gather(1, at[:, None].to(self.uniforms.device))[:, 0]
         drawn, log_probs = self.known.compiler.run(_DRAWS, _choose, logits, uniforms, self.options)
@@ -564,7 +727,9 @@ class _Slots:
         for slot, request in list(self.busy.items()):
             if ats[slot] == lasts[slot] or self.options.stop:
                 start = len(request.prompt)
-                ids, log_probs = (x[slot, start : ats[slot] + 1].tolist() for x in (self.tokens, self.log_probs))
+                ids, log_probs = (
+                    x[slot, start : ats[slot] + 1].tolist() for x in (self.tokens, self.log_probs)
+                )
                 reply = _reply(request, ids, log_probs, self.options, seen=before[slot] + 1 - start)
                 if ats[slot] == lasts[slot] or reply.finish_reason == "stop":
                     self.last[slot] = ats[slot]
@@ -585,14 +750,21 @@ class _Outcome:
     log_probs: Tensor
 
     def agrees_with(self, expected: "_Outcome", dtype: torch.dtype, same_kernels: bool) -> bool:
-        if not expected.logits.isfinite().all():  # that is the model's fault, and is reported as such
+        # That is the model's fault, and is reported as such.
+        if not expected.logits.isfinite().all():
             return True
         tolerance = 0.01 if dtype == torch.float32 else 0.25  # as for the training step
         spread = (expected.logits - expected.logits.mean(1, keepdim=True)).norm()
-        if not (torch.equal(self.at, expected.at) and (self.logits - expected.logits).norm() <= tolerance * spread):
+        if not (
+            torch.equal(self.at, expected.at)
+            and (self.logits - expected.logits).norm() <= tolerance * spread
+        ):
             return False
-        if same_kernels and torch.equal(self.logits, expected.logits):  # or else rounding may change a draw
-            return torch.equal(self.tokens, expected.tokens) and torch.allclose(self.log_probs, expected.log_probs)
+        # Or else rounding may change a draw.
+        if same_kernels and torch.equal(self.logits, expected.logits):
+            return torch.equal(self.tokens, expected.tokens) and torch.allclose(
+                self.log_probs, expected.log_probs
+            )
         return True
 
 
@@ -608,7 +780,8 @@ def _with_float64(device: torch.device) -> torch.device:
 def _capture(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
     """Takes a step, and captures the next."""
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")  # a step that waits for the GPU fails here, and not inside the capture
+    # A step that waits for the GPU fails here, and not inside the capture.
+    torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     finally:
@@ -624,7 +797,8 @@ def _in_slots(model: PreTrainedModel, requests: list[_Request], options: Options
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
         free, most = 0.7 * torch.cuda.mem_get_info(model.device)[0], 512
-    each = known.token_bytes * length + 40 * model.config.get_text_config().vocab_size  # with copies of its logits
+    # With copies of its logits.
+    each = known.token_bytes * length + 40 * model.config.get_text_config().vocab_size
     count = min(len(requests), options.batch_size or max(1, min(most, int(free / each))))
     known.steps += sum(request.budget for request in requests) // count
     if not _keeps_shapes(model.device) or options.compile is False:
@@ -633,17 +807,23 @@ def _in_slots(model: PreTrainedModel, requests: list[_Request], options: Options
         known.compiler.enable()
     slots = _Slots(model, count, length, options, known)
     for finished in slots.run(requests):
-        known.token_bytes = known.token_bytes or sum(cache.nbytes for cache in slots.caches()) // (count * length)
+        known.token_bytes = known.token_bytes or sum(cache.nbytes for cache in slots.caches()) // (
+            count * length
+        )
         yield finished
 
 
 # ---------------------------------------------------------------- transformers' generate, for what the slots can't do
 
 
-def _in_batches(model: PreTrainedModel, requests: list[_Request], options: Options, padded: bool = True) -> _Replies:
+def _in_batches(
+    model: PreTrainedModel, requests: list[_Request], options: Options, padded: bool = True
+) -> _Replies:
     """Of like lengths; the longest first, so that a lack of memory shows at once."""
     ordered = sorted(requests, key=lambda request: (request.budget, -len(request.prompt)))
-    for _, group in itertools.groupby(ordered, key=lambda request: (request.budget, padded or len(request.prompt))):
+    for _, group in itertools.groupby(
+        ordered, key=lambda request: (request.budget, padded or len(request.prompt))
+    ):
         while batch := list(itertools.islice(group, options.batch_size or 8)):
             yield from _generate(model, batch, options)
 
@@ -651,7 +831,9 @@ def _in_batches(model: PreTrainedModel, requests: list[_Request], options: Optio
 def _generate(model: PreTrainedModel, batch: list[_Request], options: Options) -> _Replies:
     width, device, log_probs = len(batch[0].prompt), model.device, list[Tensor]()
     # A prompt is padded with a token of its own, which the repetition penalty has seen anyway.
-    input_ids = torch.tensor([x.prompt[:1] * (width - len(x.prompt)) + x.prompt for x in batch], device=device)
+    input_ids = torch.tensor(
+        [x.prompt[:1] * (width - len(x.prompt)) + x.prompt for x in batch], device=device
+    )
     mask = torch.arange(width) >= width - torch.tensor([[len(request.prompt)] for request in batch])
     uniforms = torch.stack([request.uniforms() for request in batch]).to(_with_float64(device))
 
@@ -660,7 +842,8 @@ def _generate(model: PreTrainedModel, batch: list[_Request], options: Options) -
         log_probs.append(its)
         return torch.full_like(logits, -torch.inf).scatter_(-1, drawn[:, None], 0.0)
 
-    def stops(ids: Tensor, _: Tensor, **__: object) -> Tensor:  # (rows, or rows x beams; width + new)
+    # (rows, or rows x beams; width + new)
+    def stops(ids: Tensor, _: Tensor, **__: object) -> Tensor:
         assert options.stop
         owners = np.repeat([request.index for request in batch], len(ids) // len(batch)).tolist()
         return torch.tensor(list(map(options.stop, owners, ids[:, width:].tolist())), device=device)
@@ -693,10 +876,14 @@ def _replies(model: PreTrainedModel, requests: list[_Request], options: Options)
         return
     once = _KNOWN.setdefault(model, _Known()).once
     reason = patches.inexact_settings(model.config, max(request.length for request in requests))
-    by_length = reason if reason != patches.inexact_settings(model.config, 0) else None  # as dynamic RoPE is
+    # As dynamic RoPE is.
+    by_length = reason if reason != patches.inexact_settings(model.config, 0) else None
     if options.num_beams == 1:
-        if not (reason := reason or once("slots", lambda: _why_not_slots(model, options.attention))):
-            while requests:  # every slot is as long as the longest, so far shorter ones get a cache of their own
+        if not (
+            reason := reason or once("slots", lambda: _why_not_slots(model, options.attention))
+        ):
+            # Every slot is as long as the longest, so far shorter ones get a cache of their own.
+            while requests:
                 least = longest // 4 if (longest := max(x.length for x in requests)) > 1024 else 0
                 yield from _in_slots(model, [x for x in requests if x.length > least], options)
                 requests = [request for request in requests if request.length <= least]
@@ -704,7 +891,11 @@ def _replies(model: PreTrainedModel, requests: list[_Request], options: Options)
         note = f"this model is sampled by transformers' generate, which is slower: {reason}."
         once(note, lambda: console.notice(note))
     alone = options.batch_size == 1 or len(requests) == 1
-    if reason := None if alone else by_length or once("padding", lambda: _problem(model, _in_batches, twin=True)):
+    if (
+        reason := None
+        if alone
+        else by_length or once("padding", lambda: _problem(model, _in_batches, twin=True))
+    ):
         if once("batches", lambda: _problem(model, _in_batches, lengths=(5, 5))):
             options = replace(options, batch_size=1)
         sharing = "no prompts" if options.batch_size == 1 else "only prompts of equal length"
@@ -728,7 +919,11 @@ def _why_not_slots(model: PreTrainedModel, attention: str) -> str | None:
 
 @console.working("Comparing the sampler with stock code")
 def _problem(
-    model: PreTrainedModel, way: _Way, twin: bool = False, lengths: Sequence[int] = (10, 5), attention: str = "auto"
+    model: PreTrainedModel,
+    way: _Way,
+    twin: bool = False,
+    lengths: Sequence[int] = (10, 5),
+    attention: str = "auto",
 ) -> str | None:
     """A trial of the model is too short to reach a window. So a family that is not known is tried on a twin too."""
     try:
@@ -750,13 +945,21 @@ def _compare(model: PreTrainedModel, way: _Way, lengths: Sequence[int], attentio
     tokens = np.random.RandomState(0).randint(8, 48, (len(lengths), max(lengths)))
     tokens[:, :3] = tokens[0, :3]
     tokens %= model.config.get_text_config().vocab_size
-    requests = [_Request(i, tokens[i, :length].tolist(), 3, [i]) for i, length in enumerate(lengths)]
+    requests = [
+        _Request(i, tokens[i, :length].tolist(), 3, [i]) for i, length in enumerate(lengths)
+    ]
     exact = _arithmetic(model.device.type, model.dtype).itemsize >= 4
     options = Options(temperature=1.0, batch_size=len(lengths), compile=False, attention=attention)
     for index, reply in list(way(model, requests, options)):
         ids = torch.tensor(requests[index].prompt + reply.ids, device=model.device)
         with torch.compiler.set_stance("force_eager"):  # training may have wrapped the layers
-            logits = model(input_ids=ids[None, :-1], use_cache=False, **_no_router_loss(model)).logits[0, -3:].float()
-        gap = -F.cross_entropy(logits, ids[-3:], reduction="none").cpu() - torch.tensor(reply.log_probs)
+            logits = (
+                model(input_ids=ids[None, :-1], use_cache=False, **_no_router_loss(model))
+                .logits[0, -3:]
+                .float()
+            )
+        gap = -F.cross_entropy(logits, ids[-3:], reduction="none").cpu() - torch.tensor(
+            reply.log_probs
+        )
         if not gap.abs().mean() < (5e-4 if exact else 0.4):
             raise ValueError("the log-probabilities differed")

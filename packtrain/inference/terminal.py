@@ -21,15 +21,27 @@ _CLEAR_BELOW = "\033[J"
 def progress_bar(total: int) -> tqdm:
     """On a terminal a bar. In a log, a line at the start, every 20 seconds, and at the end."""
     wanted = total > 1 and os.environ.get("RANK", "0") == "0"
-    return _Logged(total) if wanted and not sys.stderr.isatty() else tqdm(total=total, leave=False, disable=not wanted)
+    return (
+        _Logged(total)
+        if wanted and not sys.stderr.isatty()
+        else tqdm(total=total, leave=False, disable=not wanted)
+    )
 
 
 class _Logged(tqdm):
     def __init__(self, total: int) -> None:
         line = "{n:,} of {total:,} completions after {elapsed}"
         unseen = io.StringIO()  # on stderr, tqdm would erase and redraw it around every note
-        super().__init__(total=total, file=unseen, bar_format=line, mininterval=math.inf, leave=False, disable=False)
-        threading.Thread(target=self.keep_logging, daemon=True).start()  # no reply may end for minutes
+        super().__init__(
+            total=total,
+            file=unseen,
+            bar_format=line,
+            mininterval=math.inf,
+            leave=False,
+            disable=False,
+        )
+        # No reply may end for minutes.
+        threading.Thread(target=self.keep_logging, daemon=True).start()
 
     def keep_logging(self) -> None:
         while not self.disable:  # until it is closed
@@ -78,7 +90,9 @@ def chat_lines() -> Iterator[str]:
     if typing:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
-        print("Type a message. /new forgets the conversation, Ctrl-C stops a reply, and /quit or Ctrl-D leaves.")
+        print(
+            "Type a message. /new forgets the conversation, Ctrl-C stops a reply, and /quit or Ctrl-D leaves."
+        )
     with contextlib.suppress(EOFError):
         while (text := input("> " if typing else "")).strip() != "/quit":
             yield text

@@ -21,12 +21,18 @@ from packtrain.flags.data import PREFERENCE
 from packtrain.model import losses
 from packtrain.model.nets import Net
 from packtrain.training import evaluation, runs
-from packtrain.training.evaluation import Tally
+from packtrain.training.evaluation import RunningMeans
 
 # Columns that are added on the way to a batch, under names that no --extra_columns is likely to have.
-REFERENCE_COLUMN, _PROMPT, _PLACE, NUMBER_COLUMN = "dpo/reference", "dpo/prompt", "dpo/place", "dpo/number"
+REFERENCE_COLUMN, _PROMPT, _PLACE, NUMBER_COLUMN = (
+    "dpo/reference",
+    "dpo/prompt",
+    "dpo/place",
+    "dpo/number",
+)
 _FIRST = "dpo/first"  # the first example of this one's side, which stands for the whole side
-_SIDES = {"dpo/chosen": 1, "dpo/rejected": -1}  # these two list first examples, in the order of their pairs
+# These two list first examples, in the order of their pairs.
+_SIDES = {"dpo/chosen": 1, "dpo/rejected": -1}
 
 
 # ---------------------------------------------------------------- rows and micro-batches
@@ -39,7 +45,9 @@ def prepare(data: Data, kto: bool) -> None:
             read = functools.partial(_with_mismatched, rows, data.max_seq_length)
             data.splits[split] = dataclasses.replace(rows, read=read)
             continue
-        for lone in (unit for row in rows for unit in _pairs(row) if len(set(unit[PREFERENCE])) == 1):
+        for lone in (
+            unit for row in rows for unit in _pairs(row) if len(set(unit[PREFERENCE])) == 1
+        ):
             raise console.UserError(
                 f"Example {lone['example_ids'][0]} of {data.source_names[lone['source_ids'][0]]} has a label and no "
                 "other reply to compare with. Such data needs --loss_type kto."
@@ -48,7 +56,9 @@ def prepare(data: Data, kto: bool) -> None:
 
 def _pairs(row: Row) -> list[Row]:
     """A row for each pair. Its two sides are neighbours, with the same id."""
-    groups = itertools.groupby(batches.split_row(row), lambda side: (side["source_ids"][0], side["example_ids"][0]))
+    groups = itertools.groupby(
+        batches.split_row(row), lambda side: (side["source_ids"][0], side["example_ids"][0])
+    )
     return [batches.join(list(sides)) for _, sides in groups]
 
 
@@ -56,10 +66,14 @@ def _sides(rows: list[Row]) -> list[list[Row]]:
     """Each side's examples. It has several if its template hides a reply's reasoning from later turns."""
     sides: list[list[Row]] = []
     for pair in (pair for row in rows for pair in _pairs(row)):
-        for sign, examples in itertools.groupby(batches.split_row(pair), lambda example: example[PREFERENCE][0]):
+        for sign, examples in itertools.groupby(
+            batches.split_row(pair), lambda example: example[PREFERENCE][0]
+        ):
             for number, example in enumerate(examples):
                 # A record that is repeated starts a side again, and a mismatched example is always alone.
-                if not (number and sign) or np.array_equal(example["input_ids"], sides[-1][0]["input_ids"]):
+                if not (number and sign) or np.array_equal(
+                    example["input_ids"], sides[-1][0]["input_ids"]
+                ):
                     sides.append([])
                 sides[-1].append(example)
     return sides
@@ -75,16 +89,23 @@ def _with_mismatched(rows: Rows, limit: int, index: int) -> Row:
     own, others = ([side[0] for side in _sides([each])] for each in (row, rows[index - 1]))
     mismatched = []
     for number, example in enumerate(own):
-        other = others[(number + len(others) // 2) % len(others)]  # far off, in case there is only one row
+        # Far off, in case there is only one row.
+        other = others[(number + len(others) // 2) % len(others)]
         prompt, reply = slice(_prompt_length(example)), slice(_prompt_length(other), None)
-        tokens = {name: np.r_[example[name][prompt], other[name][reply]][:limit] for name in ("input_ids", "labels")}
+        tokens = {
+            name: np.r_[example[name][prompt], other[name][reply]][:limit]
+            for name in ("input_ids", "labels")
+        }
         length = np.array([len(tokens["labels"])])
         mismatched.append(example | tokens | {"seq_lengths": length, PREFERENCE: np.zeros(1)})
     return batches.join([row, *mismatched])
 
 
 def _only(rows: list[Row], keep: Callable[[float], bool]) -> list[Row]:
-    kept = ([example for example in batches.split_row(row) if keep(example[PREFERENCE][0])] for row in rows)
+    kept = (
+        [example for example in batches.split_row(row) if keep(example[PREFERENCE][0])]
+        for row in rows
+    )
     return [batches.join(examples) for examples in kept if examples]
 
 
@@ -92,8 +113,9 @@ def _only(rows: list[Row], keep: Callable[[float], bool]) -> list[Row]:
 class Step(batches.Step[Batch]):
     terms: int = 0  # what the loss is a mean over, on all ranks: pairs, or KTO's examples
     nll_tokens: int = 0  # the chosen examples' targets, on all ranks
-    mismatched: list[Batch] = field(default_factory=list)  # this rank's micro-batches for KTO's estimate of the KL
-    tally: Tally = field(default_factory=Tally)
+    # This rank's micro-batches for KTO's estimate of the KL.
+    mismatched: list[Batch] = field(default_factory=list)
+    tally: RunningMeans = field(default_factory=RunningMeans)
 
 
 @dataclass
@@ -115,24 +137,35 @@ class Batcher(batches.Batcher):
         return Step(
             **vars(plain),
             terms=len(_sides(real) if self.kto else chosen),
-            nll_tokens=sum(int((example["labels"][1:] != -100).sum()) for side in chosen for example in side),
+            nll_tokens=sum(
+                int((example["labels"][1:] != -100).sum()) for side in chosen for example in side
+            ),
             mismatched=super().__call__(mismatched).batches if mismatched else [],
         )
 
     def describe(self, rows: list[Row]) -> str:
         real = _only(rows, bool)
-        count = console.counted(len(self._units(real)), *(("reply", "replies") if self.kto else ("pair",)))
+        count = console.counted(
+            len(self._units(real)), *(("reply", "replies") if self.kto else ("pair",))
+        )
         return f"{count} and {sum(len(row['input_ids']) for row in real):,} tokens"
 
     def _units(self, rows: list[Row]) -> list[Row]:
-        return list(map(batches.join, _sides(rows))) if self.kto else [pair for row in rows for pair in _pairs(row)]
+        return (
+            list(map(batches.join, _sides(rows)))
+            if self.kto
+            else [pair for row in rows for pair in _pairs(row)]
+        )
 
     def _labelled(self, side: list[Row]) -> list[Row]:
         """Only the first example's prompt can have targets: a later one's holds the earlier replies."""
         first, *later = side
         prompt = _prompt_length(first) if self.with_prompts and first[PREFERENCE][0] > 0 else 0
         labels = np.r_[first["input_ids"][:prompt], first["labels"][prompt:]]
-        return [first | {"labels": labels, _PROMPT: np.array([prompt])}, *(x | {_PROMPT: np.array([0])} for x in later)]
+        return [
+            first | {"labels": labels, _PROMPT: np.array([prompt])},
+            *(x | {_PROMPT: np.array([0])} for x in later),
+        ]
 
     def collate(self, rows: list[Row]) -> Batch:
         examples: list[Row] = []
@@ -155,8 +188,14 @@ def _as_pairs(row: Row) -> Row:
         return row
     length = len(row["input_ids"])
     tail = min(2, length // 2)
-    pair = {name: values if name in ("input_ids", "labels") else values.repeat(2) for name, values in row.items()}
-    return pair | {"seq_lengths": np.array([length - tail, tail]), PREFERENCE: row[PREFERENCE] * [1, -1]}
+    pair = {
+        name: values if name in ("input_ids", "labels") else values.repeat(2)
+        for name, values in row.items()
+    }
+    return pair | {
+        "seq_lengths": np.array([length - tail, tail]),
+        PREFERENCE: row[PREFERENCE] * [1, -1],
+    }
 
 
 # ---------------------------------------------------------------- log-probabilities
@@ -180,13 +219,17 @@ class LogProbs(losses.WithoutDropout):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         if getattr(model.config.get_text_config(), "output_router_logits", False):
-            console.notice("the model's config asks for a router loss, which preference tuning leaves out.")
+            console.notice(
+                "the model's config asks for a router loss, which preference tuning leaves out."
+            )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.summed_loss(batch) if _FIRST in batch.columns else super().forward(batch)
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        apart = dataclasses.replace(batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2))
+        apart = dataclasses.replace(
+            batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2)
+        )
         return self.log_probs(apart).view(2, -1)
 
 
@@ -214,7 +257,7 @@ def estimate_kl(run: runs.Run, step: Step) -> float:
     """KTO's reference point: the mean log-ratio of the step's mismatched examples, at least 0. Other losses get 0."""
     if not step.mismatched:
         return 0.0
-    tally = Tally()
+    tally = RunningMeans()
     for batch in step.mismatched:
         with run.world.autocast():
             ratios = run.net(batch)[0] - batch.columns.get(REFERENCE_COLUMN, 0)
@@ -224,10 +267,13 @@ def estimate_kl(run: runs.Run, step: Step) -> float:
 
 
 def evaluate(
-    run: runs.Run, batcher: Batcher, split: str, one_pass: Callable[[runs.Run, Batch, Step, float], Tensor]
+    run: runs.Run,
+    batcher: Batcher,
+    split: str,
+    one_pass: Callable[[runs.Run, Batch, Step, float], Tensor],
 ) -> dict[str, float]:
     """The means, over the whole split, of what one_pass(run, batch, step, kl) adds to the step's tally."""
-    tally = Tally()
+    tally = RunningMeans()
 
     def add(rows: list[Row]) -> None:
         step = dataclasses.replace(batcher(rows), tally=tally)

@@ -48,7 +48,9 @@ class Reference:
         own = {"load_in_4bit": given.load_in_4bit, "added_tokens": given.added_tokens}
         frozen = planning.Frozen(given, self.data.tokenizer, "ref_model", "", **own)
         if frozen.shared_tokens < len(self.data.tokenizer):
-            raise console.UserError(f"{frozen.name} has another vocabulary than --model. {frozen.remedy}")
+            raise console.UserError(
+                f"{frozen.name} has another vocabulary than --model. {frozen.remedy}"
+            )
         configs.sequence_limit(frozen.bare.config, self.data.max_seq_length)
         if not self.args.dry_run:
             self._use_opened(frozen.args, frozen.model)
@@ -62,8 +64,12 @@ class Reference:
 
         def ready() -> tuple[Net, batches.Batcher]:
             planning.place(net, args, world, length)
-            batcher = speedups.causal_batcher(net, world, args, True, vars(self.args).get("share_prefixes", True))
-            return net, dataclasses.replace(batcher, size=batches.rows_per_pass(args, world, length))
+            batcher = speedups.causal_batcher(
+                net, world, args, True, vars(self.args).get("share_prefixes", True)
+            )
+            return net, dataclasses.replace(
+                batcher, size=batches.rows_per_micro_batch(args, world, length)
+            )
 
         self._use(self.model_key, ready)
 
@@ -76,20 +82,31 @@ class Reference:
         names = evaluation.check_splits(args, self.data) if args.eval_only else list(splits)
         key = _digest([model_key, self.kto, [(name, splits[name].digest) for name in names]])
         if not args.eval_only:
-            self.world.on_first(lambda: run_folder.check_writable(args, [_FILE]))
-        values = None if args.eval_only or args.overwrite_output_dir else self.world.on_first(lambda: self._read(key))
+            self.world.on_rank_zero(lambda: run_folder.check_writable(args, [_FILE]))
+        values = (
+            None
+            if args.eval_only or args.overwrite_output_dir
+            else self.world.on_rank_zero(lambda: self._read(key))
+        )
         if values is None:
             console.say("Computing the reference's log-probabilities.")
             net, batcher = ready()
             values = {name: self._compute(net, batcher, name) for name in names}
-            self.unsaved = {"format_version": 1, "key": key, "check": _digest(values), "log_probs": values}
+            self.unsaved = {
+                "format_version": 1,
+                "key": key,
+                "check": _digest(values),
+                "log_probs": values,
+            }
         for name in names:
             if not all(np.isfinite(row).all() for row in values[name]):
                 raise console.UserError(
                     f"The reference, {vars(args).get('ref_model') or args.model}, gives log-probabilities that are not "
                     "finite. Check its weights (--ref_model, or else --model), or raise --precision."
                 )
-            read = functools.partial(_with_reference, splits[name], [np.array(row) for row in values[name]])
+            read = functools.partial(
+                _with_reference, splits[name], [np.array(row) for row in values[name]]
+            )
             splits[name] = dataclasses.replace(splits[name], read=read)
 
     def _read(self, key: str) -> dict[str, list[list[float]]] | None:
@@ -98,40 +115,61 @@ class Reference:
             console.say(f"The reference's log-probabilities are those in {self.path}")
             return stored["log_probs"]
         if self.path.exists():
-            console.notice(f"{self.path} is damaged, or is of other data or another model. It is computed again.")
+            console.notice(
+                f"{self.path} is damaged, or is of other data or another model. It is computed again."
+            )
         return None
 
     def _compute(self, net: Net, like: batches.Batcher, split: str) -> list[list[float]]:
         """For each row, one number for each example: its side's if it is the side's first, or else 0."""
         world, rows = self.world, self.data.splits[split]
-        plain = {field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)}
+        plain = {
+            field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)
+        }
         batcher = Batcher(**plain, kto=self.kto)
 
         def measure(group: list[Row]) -> list[list[float]]:
-            edges = list(itertools.pairwise(np.cumsum([0, *(len(row["seq_lengths"]) for row in group)])))
-            step = batcher([row | {NUMBER_COLUMN: np.arange(*own)} for row, own in zip(group, edges, strict=True)])
+            edges = list(
+                itertools.pairwise(np.cumsum([0, *(len(row["seq_lengths"]) for row in group)]))
+            )
+            step = batcher(
+                [
+                    row | {NUMBER_COLUMN: np.arange(*own)}
+                    for row, own in zip(group, edges, strict=True)
+                ]
+            )
             found = torch.zeros(edges[-1][1], device=world.device)
             for batch in step.batches + step.mismatched:
                 with world.autocast():
-                    found.index_add_(0, batch.columns[NUMBER_COLUMN].long(), net(batch)[0])  # a filler adds 0
+                    # A filler adds 0.
+                    found.index_add_(0, batch.columns[NUMBER_COLUMN].long(), net(batch)[0])
             found = world.sum(found)
             bar.update(len(group))
             return [found[start:end].tolist() for start, end in edges]
 
-        with tqdm(desc=split, total=len(rows), unit=" rows", leave=False, disable=world.rank > 0 or None) as bar:
-            return list(itertools.chain(*evaluation.evaluate(net, rows, self.args.global_batch_size, measure)))
+        with tqdm(
+            desc=split, total=len(rows), unit=" rows", leave=False, disable=world.rank > 0 or None
+        ) as bar:
+            return list(
+                itertools.chain(
+                    *evaluation.evaluate(net, rows, self.args.global_batch_size, measure)
+                )
+            )
 
     def save(self) -> None:
         """Call after run.resume(), which makes the folder this run's."""
         if self.unsaved:
-            self.world.on_first(lambda: reporting.write_whole(self.path, json.dumps(self.unsaved)))
+            self.world.on_rank_zero(
+                lambda: reporting.write_whole(self.path, json.dumps(self.unsaved))
+            )
             self.unsaved = {}
 
 
 def _model_key(run: runs.Run) -> str:
     args, weights = run.args, run.identity["--model's weights"]
     in_4_bits = [] if args.load_in_4bit is None else [args.load_in_4bit]
-    name = None if isinstance(weights, str) else args.model  # an identity needs no name; first_numbers() does
+    # An identity needs no name; first_numbers() does.
+    name = None if isinstance(weights, str) else args.model
     return _digest([name, args.config_overrides, args.seed, weights, *in_4_bits])
 
 

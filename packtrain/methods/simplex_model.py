@@ -22,8 +22,16 @@ from packtrain.data import batches
 from packtrain.data.rows import Row
 from packtrain.flags.diffusion import Settings, read_settings
 from packtrain.methods import simplex_noise
-from packtrain.methods.diffusion_objectives import Example, Specials
-from packtrain.methods.simplex_noise import Chunk, Curve, derive_seed, draw, simplex, split_targets, warp
+from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
+from packtrain.methods.simplex_noise import (
+    Chunk,
+    Curve,
+    derive_seed,
+    draw,
+    simplex,
+    split_targets,
+    warp,
+)
 from packtrain.model import families, lm_head
 from packtrain.model.compiling import mark_dynamic
 from packtrain.model.nets import Net
@@ -38,9 +46,13 @@ def is_shifted(config: PreTrainedConfig) -> bool:
     return not families.is_encoder(config)
 
 
-def opening(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
+def load_options(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
     """What models.py needs to open a diffusion model. A position table that may grow is grown to hold `length`."""
-    auto_class = transformers.AutoModelForCausalLM if is_shifted(config) else transformers.AutoModelForMaskedLM
+    auto_class = (
+        transformers.AutoModelForCausalLM
+        if is_shifted(config)
+        else transformers.AutoModelForMaskedLM
+    )
     return {"auto_class": auto_class, "extend": functools.partial(extend, length=length)}
 
 
@@ -53,9 +65,17 @@ def special_tokens(tokenizer: PreTrainedTokenizerBase, stops: Sequence[int] = ()
     if end is None:  # as in BERT
         start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
     if end is None:
-        raise UserError("Diffusion needs a tokenizer with an end token. Name one with --tokenizer_name.")
+        raise UserError(
+            "Diffusion needs a tokenizer with an end token. Name one with --tokenizer_name."
+        )
     start, pad = (end if token is None else token for token in (start, tokenizer.pad_token_id))
-    return Specials(start, end, pad, pad if tokenizer.mask_token_id is None else tokenizer.mask_token_id, [end, *stops])
+    return Specials(
+        start,
+        end,
+        pad,
+        pad if tokenizer.mask_token_id is None else tokenizer.mask_token_id,
+        [end, *stops],
+    )
 
 
 def extend(model: PreTrainedModel, length: int = 0) -> None:
@@ -70,12 +90,16 @@ def extend(model: PreTrainedModel, length: int = 0) -> None:
         if not settings.disable_timestep_embed:
             model.timestep_embed = _linear(torch.zeros(d, 1), bias=not is_shifted(config))
         if settings.deepmind_conditional:  # noisy input, context, previous prediction, mask
-            model.project_to_hidden_size = _linear(torch.kron(torch.tensor([[0.5, 1, 0.5, 0]]), torch.eye(d)))
+            model.project_to_hidden_size = _linear(
+                torch.kron(torch.tensor([[0.5, 1, 0.5, 0]]), torch.eye(d))
+            )
         elif settings.concatenates:
             model.project_to_hidden_size = mean = _linear(torch.eye(d).repeat(1, 2) / 2)
             if settings.self_condition_mlp_projection:
                 activation = transformers.activations.ACT2FN[getattr(config, "hidden_act", "gelu")]
-                model.project_to_hidden_size = nn.Sequential(mean, activation, _linear(2 * torch.eye(d)))
+                model.project_to_hidden_size = nn.Sequential(
+                    mean, activation, _linear(2 * torch.eye(d))
+                )
         if settings.use_model in ("cdcd", "tokenwise_cdcd"):
             width = d if settings.use_model == "tokenwise_cdcd" else 0
             model.time_warp = nn.ModuleDict({"widths": _Bins(width), "rises": _Bins(width)})
@@ -87,14 +111,18 @@ def extend(model: PreTrainedModel, length: int = 0) -> None:
 def embedding_table(model: PreTrainedModel) -> Tensor:
     """E, (V, d), with the scale that a lookup has in the Gemma family."""
     embeddings, scale = model.get_input_embeddings(), families.embedding_scale(model)
-    return embeddings.weight if scale is None else embeddings.weight * scale.to(embeddings.weight.dtype)
+    return (
+        embeddings.weight
+        if scale is None
+        else embeddings.weight * scale.to(embeddings.weight.dtype)
+    )
 
 
 @dataclass
 class _Canvas:
     """Examples laid end to end on the model's device."""
 
-    examples: Sequence[Example]
+    examples: Sequence[DiffusionExample]
     chunks: list[Chunk]  # over n
     input_ids: Tensor  # (T,)
     attention: patches.Inputs  # positions and boundaries, as the model takes them
@@ -112,53 +140,93 @@ class _Canvas:
 class Denoiser(Net):
     """An extended model with packed attention. Calling it gives the summed loss; in evaluation, each target's."""
 
-    def __init__(self, model: PreTrainedModel, specials: Specials, chunk_size: int | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, specials: Specials, chunk_size: int | None = None
+    ) -> None:
         super().__init__(model)
-        numbers = 2**27 if torch.cuda.is_available() else 2**24  # in a chunk: enough for products at full speed
+        # In a chunk: enough for products at full speed.
+        numbers = 2**27 if torch.cuda.is_available() else 2**24
         self.specials = specials
         lm_head.after_head(self.bare)  # measured now, as compiled code will ask for it
         self.chunk_size = chunk_size or max(128, numbers // model.config.vocab_size)
         self.settings: Settings = read_settings(model.config) or Settings()
         for module in model.modules():
-            if hasattr(module, "is_causal"):  # set here, as some models pass no arguments on to their attention
+            # Set here, as some models pass no arguments on to their attention.
+            if hasattr(module, "is_causal"):
                 module.is_causal = self.settings.is_causal
         embeddings = self.bare.get_input_embeddings()
-        if not is_shifted(model.config) and type(embeddings) is nn.Embedding and not torch.cuda.is_available():
-            embeddings.sparse = True  # the lookup's gradient joins _Embed's dense one, and needs no V × d of its own
+        if (
+            not is_shifted(model.config)
+            and type(embeddings) is nn.Embedding
+            and not torch.cuda.is_available()
+        ):
+            # The lookup's gradient joins _Embed's dense one, and needs no V × d of its own.
+            embeddings.sparse = True
 
-    def forward(self, examples: Sequence[Example], self_conditioned: bool = False) -> Tensor:
-        settings, canvas, steps = self.settings, self.lay_out(examples), self.settings.num_diffusion_steps
-        t = canvas.per_token([derive_seed(example.seed, "time") % steps for example in examples])[canvas.targets]
+    def forward(
+        self, examples: Sequence[DiffusionExample], self_conditioned: bool = False
+    ) -> Tensor:
+        settings, canvas, steps = (
+            self.settings,
+            self.lay_out(examples),
+            self.settings.num_diffusion_steps,
+        )
+        t = canvas.per_token([derive_seed(example.seed, "time") % steps for example in examples])[
+            canvas.targets
+        ]
         context, curve, previous = self.lookup(canvas.input_ids), self.loss_curve(canvas), None
         if self_conditioned and settings.self_condition != "none":
             with torch.no_grad():  # the same noise, one step earlier in sampling
                 earlier = (t + 1).clamp(max=steps - 1) if self.training else t
-                previous = self._noise_and_predict(canvas, context, warp(earlier, curve, steps), None)
+                previous = self._noise_and_predict(
+                    canvas, context, warp(earlier, curve, steps), None
+                )
             torch.clear_autocast_cache()  # or the next pass could reuse casts that have no gradient
         if self.training and settings.classifier_free_uncond_input != "none":
-            dropped = [derive_seed(example.seed, "drop") % 1000 < 1000 * _CONTEXT_DROPOUT for example in examples]
-            context = torch.where(canvas.per_token(dropped)[:, None], self.empty_context(canvas), context)
+            dropped = [
+                derive_seed(example.seed, "drop") % 1000 < 1000 * _CONTEXT_DROPOUT
+                for example in examples
+            ]
+            context = torch.where(
+                canvas.per_token(dropped)[:, None], self.empty_context(canvas), context
+            )
         times = warp(t, curve, steps)
         hidden = self._noise_and_predict(canvas, context, times, previous)
 
         scored = canvas.scored
         hidden, labels = hidden.index_select(0, scored), canvas.input_ids[canvas.targets[scored]]
-        loss, seen = lm_head.chunked_loss(self.bare, hidden, labels, chunk_size=self.chunk_size, compiler=self.compiler)
+        loss, seen = lm_head.chunked_loss(
+            self.bare, hidden, labels, chunk_size=self.chunk_size, compiler=self.compiler
+        )
         if curve is None or not self.training:
             return loss if self.training else seen
         if settings.use_model == "cdcd":  # each target is fitted to its example's mean
             owners = canvas.owners[canvas.targets][scored]
-            seen = seen.new_zeros(len(examples)).scatter_reduce(0, owners, seen, "mean", include_self=False)[owners]
-        fit = simplex_noise.fit_loss((curve[0][scored], curve[1][scored]), times[scored] / steps, seen)
-        return loss + (fit if settings.use_model == "cdcd" else fit.masked_fill(canvas.is_padding[scored], 0)).sum()
+            seen = seen.new_zeros(len(examples)).scatter_reduce(
+                0, owners, seen, "mean", include_self=False
+            )[owners]
+        fit = simplex_noise.fit_loss(
+            (curve[0][scored], curve[1][scored]), times[scored] / steps, seen
+        )
+        return (
+            loss
+            + (
+                fit
+                if settings.use_model == "cdcd"
+                else fit.masked_fill(canvas.is_padding[scored], 0)
+            ).sum()
+        )
 
-    def plain_examples(self, rows: list[Row]) -> list[Example]:
+    def plain_examples(self, rows: list[Row]) -> list[DiffusionExample]:
         """For speedups.check_packing: each row with two tokens of context, and short of any sliding window."""
         window = getattr(self.bare.config, "sliding_window", None) or None
         sequences = [row["input_ids"][:window] for row in rows]
-        return [Example.of(ids, np.arange(len(ids)) >= 2, seed=int(ids.sum())) for ids in sequences]
+        return [
+            DiffusionExample.of(ids, np.arange(len(ids)) >= 2, seed=int(ids.sum()))
+            for ids in sequences
+        ]
 
-    def lay_out(self, examples: Sequence[Example]) -> _Canvas:
+    def lay_out(self, examples: Sequence[DiffusionExample]) -> _Canvas:
         collate = patches.PackingCollator(first_position=families.first_position(self.bare.config))
         batch = collate([{"input_ids": example.tokens} for example in examples])
         tokens, is_target, is_scored, is_padding, seeds, _ = zip(*examples, strict=True)
@@ -171,8 +239,12 @@ class Denoiser(Net):
             "is_padding": np.concatenate(is_padding)[targets],
         }
         device = next(self.bare.get_input_embeddings().parameters()).device
-        tensors = batches.to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, device)
-        attention = batches.to_device({name: x for name, x in batch.items() if name != "labels"}, device)
+        tensors = batches.to_device(
+            {name: torch.from_numpy(x) for name, x in arrays.items()}, device
+        )
+        attention = batches.to_device(
+            {name: x for name, x in batch.items() if name != "labels"}, device
+        )
         chunks = split_targets(seeds, [int(mask.sum()) for mask in is_target], self.chunk_size)
         return _Canvas(examples, chunks, attention.pop("input_ids")[0], attention, **tensors)
 
@@ -187,7 +259,9 @@ class Denoiser(Net):
     def logits(self, hidden: Tensor) -> Tensor:
         return lm_head.logits(self.bare, hidden)
 
-    def distributions(self, x: Tensor, previous: Tensor | None, picked: Tensor | None = None) -> list[Tensor]:
+    def distributions(
+        self, x: Tensor, previous: Tensor | None, picked: Tensor | None = None
+    ) -> list[Tensor]:
         """What multiplies E, from the noisy simplex x and the previous logits: p and q, or their mixture alone.
 
         `picked` are the tokens drawn from those logits, by default the likeliest. A q of one row serves all targets.
@@ -196,49 +270,85 @@ class Denoiser(Net):
         if mode == "none":
             return [x.softmax(-1)]
         if previous is not None and "with_projection" in mode:
-            previous = simplex(previous.argmax(-1) if picked is None else picked, x.shape[1], settings.simplex_value)
+            previous = simplex(
+                previous.argmax(-1) if picked is None else picked,
+                x.shape[1],
+                settings.simplex_value,
+            )
         z = x.new_zeros(1, x.shape[1]) if previous is None else previous
         if settings.self_condition_mix == "logits":
             return [_mix(mode, x, z).softmax(-1)]
-        p, q = x.softmax(-1), z if previous is None and settings.self_condition_zeros_after_softmax else z.softmax(-1)
+        p, q = (
+            x.softmax(-1),
+            z
+            if previous is None and settings.self_condition_zeros_after_softmax
+            else z.softmax(-1),
+        )
         # A sum or a mean commutes with E, so mixing first saves a product.
-        mixes_first = settings.self_condition_mix == "probabilities" or mode.endswith(("addition", "mean"))
+        mixes_first = settings.self_condition_mix == "probabilities" or mode.endswith(
+            ("addition", "mean")
+        )
         return [_mix(mode, p, q)] if mixes_first else [p, q]
 
     def predict(self, canvas: _Canvas, context: Tensor, embedded: Tensor, times: Tensor) -> Tensor:
         """The hidden states that predict the targets, (n, d). `embedded` is distributions() times E, (1 or 2, n, d)."""
         settings, bare, targets = self.settings, self.bare, (canvas.targets,)
-        fractions = times.new_zeros(len(context)).index_put(targets, times / settings.num_diffusion_steps)[:, None]
-        time = 0 if settings.disable_timestep_embed else bare.timestep_embed(fractions.to(context.dtype))  # (T, d)
+        fractions = times.new_zeros(len(context)).index_put(
+            targets, times / settings.num_diffusion_steps
+        )[:, None]
+        # (T, d)
+        time = (
+            0
+            if settings.disable_timestep_embed
+            else bare.timestep_embed(fractions.to(context.dtype))
+        )
         embedded, zeros = embedded.to(context.dtype), torch.zeros_like(context)
         if settings.deepmind_conditional:
             p, q, mask = (zeros.index_put(targets, x) for x in (*embedded, zeros.new_ones(1)))
-            inputs = bare.project_to_hidden_size(torch.cat([p, (1 - mask) * context, q, mask], -1)) + time
+            inputs = (
+                bare.project_to_hidden_size(torch.cat([p, (1 - mask) * context, q, mask], -1))
+                + time
+            )
             return self._encode(canvas, inputs.to(context.dtype))
         if settings.concatenates:
             noisy = bare.project_to_hidden_size(torch.cat(tuple(embedded), -1))
         else:
             noisy = _mix(settings.self_condition, *embedded) if len(embedded) == 2 else embedded[0]
-        return self._encode(canvas, context.index_put(targets, (noisy + (zeros + time)[targets]).to(context.dtype)))
+        return self._encode(
+            canvas, context.index_put(targets, (noisy + (zeros + time)[targets]).to(context.dtype))
+        )
 
     def empty_context(self, canvas: _Canvas) -> Tensor:
         """What classifier-free guidance shows in place of the context, (T, d)."""
-        kind, k, table = self.settings.classifier_free_uncond_input, self.settings.simplex_value, self.table()
+        kind, k, table = (
+            self.settings.classifier_free_uncond_input,
+            self.settings.simplex_value,
+            self.table(),
+        )
         if kind == "noisy_simplex":
             counts = [int((~example.is_target).sum()) for example in canvas.examples]
-            chunks = split_targets([example.seed for example in canvas.examples], counts, self.chunk_size)
+            chunks = split_targets(
+                [example.seed for example in canvas.examples], counts, self.chunk_size
+            )
 
             def weights(chunk: Chunk) -> list[Tensor]:
-                return _for_products([(k * draw(chunk, len(table), "empty", table.device)).softmax(-1)], table)
+                return _for_products(
+                    [(k * draw(chunk, len(table), "empty", table.device)).softmax(-1)], table
+                )
 
             noise = _Embed.apply(table, weights, chunks)[0].to(table.dtype)
-            return table.new_zeros(len(canvas.owners), table.shape[1]).index_put((canvas.context,), noise)
-        tokens = torch.full_like(canvas.input_ids, self.specials.mask if "mask" in kind else self.specials.pad)
+            return table.new_zeros(len(canvas.owners), table.shape[1]).index_put(
+                (canvas.context,), noise
+            )
+        tokens = torch.full_like(
+            canvas.input_ids, self.specials.mask if "mask" in kind else self.specials.pad
+        )
         bounds = canvas.attention["cu_seq_lens_q"]
         tokens[bounds[1:] - 1], tokens[bounds[:-1]] = self.specials.end, self.specials.start
         if kind.endswith("token"):
             return self.lookup(tokens)
-        other = math.exp(-2 * k)  # σ(S(y)) E in closed form: each other token weighs this much against y
+        # σ(S(y)) E in closed form: each other token weighs this much against y
+        other = math.exp(-2 * k)
         return ((1 - other) * table[tokens] + other * table.sum(0)) / (1 + other * (len(table) - 1))
 
     def loss_curve(self, canvas: _Canvas) -> Curve | None:
@@ -253,7 +363,9 @@ class Denoiser(Net):
             torch.clear_autocast_cache()
         return simplex_noise.loss_curve(*(bins(states) for bins in self.bare.time_warp.values()))
 
-    def _noise_and_predict(self, canvas: _Canvas, context: Tensor, times: Tensor, previous: Tensor | None) -> Tensor:
+    def _noise_and_predict(
+        self, canvas: _Canvas, context: Tensor, times: Tensor, previous: Tensor | None
+    ) -> Tensor:
         """Noise the true targets and predict them. The previous prediction is kept as hidden states, (n, d)."""
         tokens, table = canvas.input_ids[canvas.targets], self.table()
         shares = simplex_noise.signal_shares(self.settings, times)
@@ -261,7 +373,9 @@ class Denoiser(Net):
         def weights(chunk: Chunk) -> list[Tensor]:
             # The draws stay outside the compiled kernel, so that a seed gives the same noise with it and without.
             noise = draw(chunk, len(table), "noise", table.device)
-            rows = [None if x is None else x[chunk.rows].clone() for x in (tokens, shares, previous)]
+            rows = [
+                None if x is None else x[chunk.rows].clone() for x in (tokens, shares, previous)
+            ]
             mark_dynamic(0, noise, *rows)
             return self.compiler.run("the noise", self._noisy_distributions, noise, *rows, table)
 
@@ -272,7 +386,9 @@ class Denoiser(Net):
     ) -> list[Tensor]:
         """Noising, softmax and mixing. Compiled, they write one half-precision (n, V) tensor for each result."""
         x = simplex_noise.add_noise(self.settings, tokens, shares, noise)
-        return _for_products(self.distributions(x, None if previous is None else self.logits(previous)), table)
+        return _for_products(
+            self.distributions(x, None if previous is None else self.logits(previous)), table
+        )
 
     def _encode(self, canvas: _Canvas, inputs: Tensor) -> Tensor:
         shifted, attention = is_shifted(self.bare.config), canvas.attention
@@ -281,9 +397,16 @@ class Denoiser(Net):
             vars(last).pop("feed_forward_chunk", None)
             if not self.compiler.enabled:  # it would be one more graph to compile
                 last.feed_forward_chunk = functools.partial(_feed_forward, last, canvas.targets)
-        if self.unpackable:  # one example on stock attention, to check the packed one against
-            mask = inputs.new_full((1, 1, len(inputs), len(inputs)), -1e4).triu(1) * self.settings.is_causal
-            attention = {"attention_mask": mask, "position_ids": attention["position_ids"], "use_cache": False}
+        if self.why_not_packed:  # one example on stock attention, to check the packed one against
+            mask = (
+                inputs.new_full((1, 1, len(inputs), len(inputs)), -1e4).triu(1)
+                * self.settings.is_causal
+            )
+            attention = {
+                "attention_mask": mask,
+                "position_ids": attention["position_ids"],
+                "use_cache": False,
+            }
         output = self.bare.base_model(inputs_embeds=inputs[None], **attention)
         return output.last_hidden_state[0].index_select(0, canvas.targets - int(shifted))
 
@@ -296,8 +419,14 @@ class _Embed(torch.autograd.Function):
     """weights(chunk) @ E for every chunk, (1 or 2, n, d). The backward pass makes the weights again from seeds."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Callable[[Chunk], list[Tensor]], chunks: list[Chunk]) -> Tensor:
-        ctx.weights, ctx.chunks, ctx.autocast = weights, chunks, lm_head.current_autocast(table.device)
+    def forward(
+        ctx: Any, table: Tensor, weights: Callable[[Chunk], list[Tensor]], chunks: list[Chunk]
+    ) -> Tensor:
+        ctx.weights, ctx.chunks, ctx.autocast = (
+            weights,
+            chunks,
+            lm_head.current_autocast(table.device),
+        )
         padded, products = lm_head.pad_vocabulary(table.to(product_dtype(table)), 0), []
         ctx.shape, ctx.vocabulary = padded.shape, len(table)
         for chunk in chunks:
@@ -324,16 +453,25 @@ class _Bins(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _BINS)) if width else None
-        self.weight = nn.Parameter(torch.ones(1) if width else torch.zeros(_BINS))  # the MLP's scale, or the offsets
+        self.mlp = (
+            nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _BINS))
+            if width
+            else None
+        )
+        # The MLP's scale, or the offsets.
+        self.weight = nn.Parameter(torch.ones(1) if width else torch.zeros(_BINS))
 
     def forward(self, states: Tensor) -> Tensor:
-        offsets = self.weight * self.mlp(states) if self.mlp else self.weight.expand(len(states), -1)
+        offsets = (
+            self.weight * self.mlp(states) if self.mlp else self.weight.expand(len(states), -1)
+        )
         return offsets.float() - math.log(_BINS)
 
 
 def _feed_forward(layer: PreTrainedModel, rows: Tensor, states: Tensor) -> Tensor:
-    return states.index_copy(1, rows, type(layer).feed_forward_chunk(layer, states[:, rows]).to(states.dtype))
+    return states.index_copy(
+        1, rows, type(layer).feed_forward_chunk(layer, states[:, rows]).to(states.dtype)
+    )
 
 
 def _grow_positions(model: PreTrainedModel, size: int, how: str) -> None:
@@ -346,10 +484,17 @@ def _grow_positions(model: PreTrainedModel, size: int, how: str) -> None:
     rows = table.weight.detach().float()[torch.arange(size) % len(table.weight)]
     if how == "random":
         rows[len(table.weight) :].normal_(std=model.config.initializer_range)
-    table.weight, table.num_embeddings, model.config.max_position_embeddings = nn.Parameter(rows), size, size
+    table.weight, table.num_embeddings, model.config.max_position_embeddings = (
+        nn.Parameter(rows),
+        size,
+        size,
+    )
     if not is_shifted(model.config):
         owner = model.base_model.embeddings
-        owner.position_ids, owner.token_type_ids = torch.arange(size)[None], torch.zeros(1, size, dtype=torch.long)
+        owner.position_ids, owner.token_type_ids = (
+            torch.arange(size)[None],
+            torch.zeros(1, size, dtype=torch.long),
+        )
 
 
 def _linear(weight: Tensor, bias: bool = False) -> nn.Linear:
@@ -361,4 +506,6 @@ def _linear(weight: Tensor, bias: bool = False) -> nn.Linear:
 def _mix(mode: str, a: Tensor, b: Tensor) -> Tensor:
     if mode.endswith("addition"):
         return a + b
-    return a.lerp(b, 0.5) if mode == "logits_mean" else a.maximum(b) if mode == "logits_max" else a * b
+    return (
+        a.lerp(b, 0.5) if mode == "logits_mean" else a.maximum(b) if mode == "logits_max" else a * b
+    )

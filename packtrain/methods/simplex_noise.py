@@ -16,10 +16,14 @@ from torch import Tensor
 
 from packtrain.flags.diffusion import Settings
 
-_BLOCK = 32  # targets that share a random stream. Chunks hold whole blocks, so their size never changes the noise.
-_MAX_DRAWS = 64  # a redraw discards half of the remaining mass on average, so these are never used up
+# Targets that share a random stream. Chunks hold whole blocks, so their size never changes the
+# noise..
+_BLOCK = 32
+# A redraw discards half of the remaining mass on average, so these are never used up.
+_MAX_DRAWS = 64
 
-Curve = tuple[Tensor, Tensor]  # the knots of each target's piecewise-linear loss against time, both (n, bins + 1)
+# The knots of each target's piecewise-linear loss against time, both (n, bins + 1).
+Curve = tuple[Tensor, Tensor]
 
 
 class Chunk(NamedTuple):
@@ -39,7 +43,11 @@ def alpha_bars(schedule: str, steps: int, multiply_factor: float = 1.0) -> Tenso
         "scaled_linear": torch.linspace(1e-4**0.5, 0.02**0.5, steps, dtype=torch.float64) ** 2,
         "squaredcos_cap_v2": (1 - f[1:] / f[:-1]).clamp(max=0.999),
     }
-    shares = f[:-1] / f[0] if schedule == "squaredcos_improved_ddpm" else (1 - betas[schedule]).cumprod(0)
+    shares = (
+        f[:-1] / f[0]
+        if schedule == "squaredcos_improved_ddpm"
+        else (1 - betas[schedule]).cumprod(0)
+    )
     return (multiply_factor * shares).clamp(max=1)
 
 
@@ -49,24 +57,32 @@ def sampling_times(training_steps: int, steps: int) -> list[int]:
 
 
 def derive_seed(*keys: int | str) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, keys)).encode(), digest_size=7).digest(), "little")
+    return int.from_bytes(
+        hashlib.blake2b(" ".join(map(str, keys)).encode(), digest_size=7).digest(), "little"
+    )
 
 
-def split_targets(seeds: Sequence[int], counts: Sequence[int], chunk_size: int | None) -> list[Chunk]:
+def split_targets(
+    seeds: Sequence[int], counts: Sequence[int], chunk_size: int | None
+) -> list[Chunk]:
     """Chunks over the targets of examples with these seeds and target counts. With no size, one for each example."""
     chunks = [Chunk(slice(0, 0), [])]
     for seed, count in zip(seeds, counts, strict=True):
         for start in range(0, count, _BLOCK):
             size, (rows, blocks) = min(_BLOCK, count - start), chunks[-1]
             block = (derive_seed(seed, start), size)
-            if blocks and (rows.stop - rows.start + size > chunk_size if chunk_size else start == 0):
+            if blocks and (
+                rows.stop - rows.start + size > chunk_size if chunk_size else start == 0
+            ):
                 chunks.append(Chunk(slice(rows.stop, rows.stop + size), [block]))
             else:
                 chunks[-1] = Chunk(slice(rows.start, rows.stop + size), [*blocks, block])
     return chunks
 
 
-def draw(chunk: Chunk, width: int, purpose: str, device: torch.device, uniform: bool = False) -> Tensor:
+def draw(
+    chunk: Chunk, width: int, purpose: str, device: torch.device, uniform: bool = False
+) -> Tensor:
     """Normal or uniform numbers, (n, width). The same purpose gives the same numbers, so they need no storing."""
     numbers = torch.empty(chunk.rows.stop - chunk.rows.start, width, device=device)
     seeds, sizes = [seed for seed, _ in chunk.blocks], [size for _, size in chunk.blocks]
@@ -75,17 +91,26 @@ def draw(chunk: Chunk, width: int, purpose: str, device: torch.device, uniform: 
         generator = torch.Generator(device).manual_seed(derive_seed(seed, purpose))
         (block.uniform_ if uniform else block.normal_)(generator=generator)
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # on a CPU, one generator runs on one core
-        list((pool.map if numbers.is_cpu and width > 4096 else map)(fill, numbers.split(sizes), seeds))
+    # On a CPU, one generator runs on one core.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(
+            (pool.map if numbers.is_cpu and width > 4096 else map)(
+                fill, numbers.split(sizes), seeds
+            )
+        )
     return numbers
 
 
 def simplex(tokens: Tensor, vocab_size: int, k: float) -> Tensor:
     """S(y): +k at the token and -k elsewhere, (n, V)."""
-    return torch.full((len(tokens), vocab_size), -k, device=tokens.device).scatter_(1, tokens[:, None], k)
+    return torch.full((len(tokens), vocab_size), -k, device=tokens.device).scatter_(
+        1, tokens[:, None], k
+    )
 
 
-def noisy_simplex(settings: Settings, tokens: Tensor | None, times: Tensor, noise: Tensor) -> Tensor:
+def noisy_simplex(
+    settings: Settings, tokens: Tensor | None, times: Tensor, noise: Tensor
+) -> Tensor:
     """x = sqrt(ᾱ) S(y) + sqrt(1 - ᾱ) kε, or just kε without tokens. It is written over the noise, (n, V)."""
     return add_noise(settings, tokens, signal_shares(settings, times), noise)
 
@@ -97,24 +122,34 @@ def signal_shares(settings: Settings, times: Tensor) -> Tensor:
 
 @cache  # a copy to the device would make the host wait, at every chunk
 def _alpha_bars_on(device: torch.device, settings: Settings) -> Tensor:
-    return alpha_bars(settings.beta_schedule, settings.num_diffusion_steps, settings.multiply_factor).to(device)
+    return alpha_bars(
+        settings.beta_schedule, settings.num_diffusion_steps, settings.multiply_factor
+    ).to(device)
 
 
 def add_noise(settings: Settings, tokens: Tensor | None, shares: Tensor, noise: Tensor) -> Tensor:
     """noisy_simplex(), given ᾱ."""
     k = settings.simplex_value
-    signal, spread = (k * shares[:, None].sqrt()).float(), (k * (1 - shares[:, None]).sqrt()).float()
+    signal, spread = (
+        (k * shares[:, None].sqrt()).float(),
+        (k * (1 - shares[:, None]).sqrt()).float(),
+    )
     if tokens is None:
         x = noise.mul_(k)
-    elif torch.compiler.is_compiling():  # with no scatter and no write, it joins the softmax's kernel
+    # With no scatter and no write, it joins the softmax's kernel.
+    elif torch.compiler.is_compiling():
         is_token = torch.arange(noise.shape[1], device=noise.device) == tokens[:, None]
         x = torch.where(is_token, signal, -signal) + spread * noise
     else:
-        x = torch.addcmul(-signal, noise, spread, out=noise).scatter_add_(1, tokens[:, None], 2 * signal)
+        x = torch.addcmul(-signal, noise, spread, out=noise).scatter_add_(
+            1, tokens[:, None], 2 * signal
+        )
     return x.clamp_(-k, k) if settings.clip_sample else x
 
 
-def pick_tokens(logits: Tensor, temperature: float, top_p: float, chunk: Chunk, purpose: str) -> Tensor:
+def pick_tokens(
+    logits: Tensor, temperature: float, top_p: float, chunk: Chunk, purpose: str
+) -> Tensor:
     """The argmax at temperature 0, else a draw from the tokens whose higher-ranked mass is below top_p, (n,).
 
     No sorting: a draw outside that set is repeated among the strictly likelier tokens, which contain the set.
@@ -126,9 +161,9 @@ def pick_tokens(logits: Tensor, temperature: float, top_p: float, chunk: Chunk, 
     rows = torch.arange(len(p), device=p.device)
     for uniform in draw(chunk, _MAX_DRAWS, purpose, p.device, uniform=True).T:
         cumulative = p.cumsum(-1)
-        drawn = torch.searchsorted(cumulative, (1 - uniform[rows, None]) * cumulative[:, -1:]).clamp_(
-            max=p.shape[1] - 1
-        )
+        drawn = torch.searchsorted(
+            cumulative, (1 - uniform[rows, None]) * cumulative[:, -1:]
+        ).clamp_(max=p.shape[1] - 1)
         tokens[rows] = drawn[:, 0]
         if top_p >= 1:
             break
@@ -144,7 +179,9 @@ def loss_curve(a: Tensor, b: Tensor) -> Curve:
     """CDCD's monotone model F of loss against time: a sets the widths of its bins, and b their rises."""
     widths = a.double().softmax(-1) + 1e-3
     rises = b.double().exp() + 1e-3
-    return F.pad((widths / widths.sum(-1, keepdim=True)).cumsum(-1), (1, 0)), F.pad(rises.cumsum(-1), (1, 0))
+    return F.pad((widths / widths.sum(-1, keepdim=True)).cumsum(-1), (1, 0)), F.pad(
+        rises.cumsum(-1), (1, 0)
+    )
 
 
 @torch.no_grad()
@@ -154,7 +191,8 @@ def warp(times: Tensor, curve: Curve | None, steps: int) -> Tensor:
         return times.double()
     knots, losses = curve
     warped, _ = _interpolate(times.double() / (steps - 1), losses / losses[:, -1:], knots)
-    return ((steps - 1) * warped + 1e-6).clamp(0, steps - 1)  # the nudge keeps a whole t' from rounding down
+    # The nudge keeps a whole t' from rounding down.
+    return ((steps - 1) * warped + 1e-6).clamp(0, steps - 1)
 
 
 def fit_loss(curve: Curve, fractions: Tensor, losses: Tensor) -> Tensor:

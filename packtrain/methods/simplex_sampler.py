@@ -18,25 +18,34 @@ from packtrain.data.prompts import Prompt, stop_token_ids
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, read_settings
 from packtrain.inference import decoding
-from packtrain.methods.diffusion_objectives import Example, Specials
+from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 from packtrain.methods.simplex_model import (
     Denoiser,
     embedding_table,
     is_shifted,
-    opening,
+    load_options,
     position_limit,
     special_tokens,
 )
-from packtrain.methods.simplex_noise import Chunk, draw, noisy_simplex, pick_tokens, sampling_times, split_targets, warp
+from packtrain.methods.simplex_noise import (
+    Chunk,
+    draw,
+    noisy_simplex,
+    pick_tokens,
+    sampling_times,
+    split_targets,
+    warp,
+)
 from packtrain.model import configs, loading, model_files, tokenization
 
 _GAP_LENGTH = 8
 _TARGET = -1  # among a prompt's ids, a token to generate
-_CONFIDENT = 0.99  # --use_model confidence: above this top probability, a token gets next to no noise
+# --use_model confidence: above this top probability, a token gets next to no noise
+_CONFIDENT = 0.99
 
 
 @dataclass
-class Sampler:
+class SimplexSampler:
     denoiser: Denoiser
     tokenizer: PreTrainedTokenizerBase
     args: SamplerArguments = field(default_factory=SamplerArguments)
@@ -59,27 +68,34 @@ def is_diffusion(config: PreTrainedConfig) -> bool:
 
 
 def load_sampler(
-    args: RecordArguments, tokenizer: PreTrainedTokenizerBase, device: torch.device, dtype: torch.dtype
-) -> Sampler:
+    args: RecordArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> SimplexSampler:
     """The diffusion model of --model, and any classifier. `args` are SamplerArguments too."""
     assert isinstance(args, SamplerArguments)
     config = configs.load_config(args)
     classifier = None
     if name := args.classifier_model_name_or_path:
         classifier = _load_classifier(args, name, args.classifier_label, tokenizer).to(device)
-    model = loading.load_for_inference(args, device, dtype, **opening(config))
+    model = loading.load_for_inference(args, device, dtype, **load_options(config))
     patches.enable_packing(model)
     denoiser = Denoiser(model, special_tokens(tokenizer, stop_token_ids(args, tokenizer))).eval()
-    if classifier is None and args.guidance_scale != 1 and denoiser.settings.classifier_free_uncond_input == "none":
+    if (
+        classifier is None
+        and args.guidance_scale != 1
+        and denoiser.settings.classifier_free_uncond_input == "none"
+    ):
         raise console.UserError(
             "--guidance_scale needs --classifier_model_name_or_path, or a model that was trained with "
             "--classifier_free_uncond_input."
         )
-    return Sampler(denoiser, tokenizer, args, classifier)
+    return SimplexSampler(denoiser, tokenizer, args, classifier)
 
 
 def complete(
-    sampler: Sampler,
+    sampler: SimplexSampler,
     prompts: Sequence[Prompt],
     steps: int,
     *,
@@ -113,8 +129,8 @@ def complete(
 
 @torch.no_grad()
 def denoise(
-    sampler: Sampler,
-    examples: Sequence[Example],
+    sampler: SimplexSampler,
+    examples: Sequence[DiffusionExample],
     steps: int,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -126,10 +142,16 @@ def denoise(
     Between steps only embeddings are kept: each chunk goes from hidden states to the next input in one go.
     """
     denoiser, args, settings = sampler.denoiser, sampler.args, sampler.denoiser.settings
-    canvas, table, levels = denoiser.lay_out(examples), denoiser.table(), settings.num_diffusion_steps
+    canvas, table, levels = (
+        denoiser.lay_out(examples),
+        denoiser.table(),
+        settings.num_diffusion_steps,
+    )
     contexts, chunks = [denoiser.lookup(canvas.input_ids)], canvas.chunks
     if sampler.classifier is not None:  # it reads an example whole
-        chunks = split_targets([e.seed for e in examples], [int(e.is_target.sum()) for e in examples], None)
+        chunks = split_targets(
+            [e.seed for e in examples], [int(e.is_target.sum()) for e in examples], None
+        )
     elif args.guidance_scale != 1:
         contexts.append(denoiser.empty_context(canvas))
     truth = canvas.input_ids[canvas.targets]
@@ -137,7 +159,13 @@ def denoise(
     schedule = sampling_times(levels, steps)
     best, simplex_loss = torch.empty_like(truth), torch.empty(len(truth), device=truth.device)
 
-    def embed(step: int, chunk: Chunk, tokens: Tensor | None, previous: Tensor | None, picked: Tensor | None) -> Tensor:
+    def embed(
+        step: int,
+        chunk: Chunk,
+        tokens: Tensor | None,
+        previous: Tensor | None,
+        picked: Tensor | None,
+    ) -> Tensor:
         noise = draw(chunk, len(table), f"noise {step}", table.device)
         x = noisy_simplex(settings, tokens, times[chunk.rows], noise)  # (targets, vocabulary)
         if step == steps - 1:
@@ -163,8 +191,12 @@ def denoise(
                 tokens = pick_tokens(guided, temperature, top_p, chunk, f"pick {step}")
                 if settings.use_model == "confidence":
                     doubt, now = 1 - guided.softmax(-1).amax(-1), times[chunk.rows]
-                    times[chunk.rows] = torch.where(doubt < 1 - _CONFIDENT, now.minimum(levels * doubt), now)
-                embedded[:, chunk.rows] = embed(step, chunk, tokens, logits, tokens if guided is logits else None)
+                    times[chunk.rows] = torch.where(
+                        doubt < 1 - _CONFIDENT, now.minimum(levels * doubt), now
+                    )
+                embedded[:, chunk.rows] = embed(
+                    step, chunk, tokens, logits, tokens if guided is logits else None
+                )
         if watch:
             watch(step, best)
     return best, simplex_loss
@@ -179,12 +211,17 @@ def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor)
 
 
 @torch.enable_grad()
-def _raise_reward(sampler: Sampler, example: Example, logits: Tensor, chunk: Chunk, step: int) -> Tensor:
+def _raise_reward(
+    sampler: SimplexSampler, example: DiffusionExample, logits: Tensor, chunk: Chunk, step: int
+) -> Tensor:
     """Reward guidance: z + w ∇R, where the classifier reads the context and the softmax of one example's z."""
     args, classifier, device = sampler.args, sampler.classifier, logits.device
     assert classifier is not None
     table = embedding_table(classifier)[: logits.shape[1]]  # either model may have spare rows
-    context, is_target = table[torch.from_numpy(example.tokens)], torch.from_numpy(example.is_target).to(device)
+    context, is_target = (
+        table[torch.from_numpy(example.tokens)],
+        torch.from_numpy(example.is_target).to(device),
+    )
     label = classifier.config.label2id[args.classifier_label] if args.classifier_label else -1
     for repeat in range(args.num_guidance_steps):
         z = logits.detach().requires_grad_()
@@ -194,7 +231,8 @@ def _raise_reward(sampler: Sampler, example: Example, logits: Tensor, chunk: Chu
             gumbel = -torch.log(-torch.log(uniform))
         soft = ((z + gumbel) / args.softmax_temperature).softmax(-1)
         if args.gumbel_softmax == "hard":
-            soft = F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()  # straight-through
+            # Straight-through.
+            soft = F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()
         inputs = context.index_put((is_target,), soft[:, : len(table)] @ table)
         with torch.autocast(device.type, enabled=False):
             scores = classifier(inputs_embeds=inputs[None]).logits[0]
@@ -207,19 +245,27 @@ def _load_classifier(
     args: RecordArguments, name: str, label: str | None, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedModel:
     flag = "--classifier_model_name_or_path"
-    own = dataclasses.replace(args, model=name, model_revision=None, tokenizer_name=None, added_tokens=[])
+    own = dataclasses.replace(
+        args, model=name, model_revision=None, tokenizer_name=None, added_tokens=[]
+    )
     own.vocab_file = own.merge_file = None
     if tokenization.load_tokenizer(own).get_vocab() != tokenizer.get_vocab():
-        raise console.UserError(f"{flag} {name} has another vocabulary. Use a classifier with the model's tokenizer.")
+        raise console.UserError(
+            f"{flag} {name} has another vocabulary. Use a classifier with the model's tokenizer."
+        )
     with model_files.loading(f"{flag} {name}"):
         classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, trust_remote_code=args.trust_remote_code,
             use_safetensors=None if args.allow_pickle else True, use_kernels=False, **model_files.hub_options(own, name),
         )  # fmt: skip
     if report["missing_keys"]:
-        raise console.UserError(f"{flag} {name} is not a trained classifier: it lacks {min(report['missing_keys'])}.")
+        raise console.UserError(
+            f"{flag} {name} is not a trained classifier: it lacks {min(report['missing_keys'])}."
+        )
     if label not in (None, *classifier.config.label2id):
-        raise console.UserError(f"--classifier_label takes one of {', '.join(classifier.config.label2id)}.")
+        raise console.UserError(
+            f"--classifier_label takes one of {', '.join(classifier.config.label2id)}."
+        )
     return classifier.eval().requires_grad_(False)
 
 
@@ -235,9 +281,11 @@ class Layout:
 
     def examples(
         self, prompts: Sequence[Prompt], seeds: Sequence[int], length: int
-    ) -> tuple[list[Example], list[bool]]:
+    ) -> tuple[list[DiffusionExample], list[bool]]:
         """And for each, whether its targets are gaps in the prompt. Any other gets `length` targets after it."""
-        examples = [self._example(prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        examples = [
+            self._example(prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
         infills = [len(self._split_at_gaps(prompt.text)) > 1 for prompt in prompts]
         replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
         if short := sum(example.is_target.sum() < length for example in replies):
@@ -251,7 +299,7 @@ class Layout:
         marker = re.escape(self.gap_marker)
         return re.split(rf" ?<{marker}(?::([1-9]\d{{0,5}}))?>", text) if marker else [text]
 
-    def _example(self, prompt: Prompt, length: int, seed: int) -> Example:
+    def _example(self, prompt: Prompt, length: int, seed: int) -> DiffusionExample:
         specials, limit, pieces = self.specials, self.limit, self._split_at_gaps(prompt.text)
         if len(pieces) == 1:
             tokens = list(prompt.input_ids) or [specials.start]
@@ -261,7 +309,9 @@ class Layout:
             adds_start = self.tokenizer("")["input_ids"][:1] == [specials.start]
             tokens = [specials.start] if adds_start else []
             for text, gap in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
-                tokens += self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+                tokens += self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)[
+                    "input_ids"
+                ]
                 tokens += [_TARGET] * int(gap or _GAP_LENGTH)
             if tokens[0] == _TARGET and self.gives_first:
                 tokens.insert(0, specials.start)
@@ -270,9 +320,11 @@ class Layout:
                 f"The prompt {prompt.text[:40]!r} needs more than the {limit:,} positions there are."
             )
         is_target = np.array(tokens) == _TARGET
-        return Example.of(np.where(is_target, specials.pad, tokens), is_target, seed)
+        return DiffusionExample.of(np.where(is_target, specials.pad, tokens), is_target, seed)
 
-    def decode(self, examples: Sequence[Example], generated: Tensor, infills: Sequence[bool]) -> list[str]:
+    def decode(
+        self, examples: Sequence[DiffusionExample], generated: Tensor, infills: Sequence[bool]
+    ) -> list[str]:
         texts, stops = [], list(self.specials.stops)
         parts = generated.cpu().split([int(example.is_target.sum()) for example in examples])
         for example, part, infill in zip(examples, parts, infills, strict=True):
@@ -281,8 +333,12 @@ class Layout:
                 tokens = example.tokens.copy()
                 tokens[example.is_target] = new
                 runs = np.split(tokens, np.flatnonzero(np.diff(example.is_target)) + 1)
-                first, *rest = (run.tolist() for run in runs)  # a text may start with the end token, which isn't shown
-                kept = [first, *(itertools.takewhile(lambda token: token not in stops, run) for run in rest)]
+                # A text may start with the end token, which isn't shown.
+                first, *rest = (run.tolist() for run in runs)
+                kept = [
+                    first,
+                    *(itertools.takewhile(lambda token: token not in stops, run) for run in rest),
+                ]
                 given, new = [], list(itertools.chain(*kept))
             texts.append(decoding.decode(self.tokenizer, given, new, [] if infill else stops))
         return texts

@@ -29,7 +29,9 @@ def is_checkpoint(folder: Path | str) -> bool:
 
 def listed(run: Path) -> list[Path]:
     """A run's checkpoints, whole or damaged, oldest first. Another program's are not among them."""
-    named = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    named = [
+        path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
+    ]
     found = [path for path in named if is_checkpoint(path) or (path / "state").is_dir()]
     return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
@@ -65,7 +67,7 @@ def save(
     stack = contextlib.ExitStack()  # on rank 0, it holds the draft
 
     def begin() -> Path:
-        draft = stack.enter_context(disk.aside(folder))
+        draft = stack.enter_context(disk.temporary_path(folder))
         with disk.writing(folder):
             draft.mkdir()
             describe(draft)
@@ -78,15 +80,22 @@ def save(
 
     try:
         with disk.writing(folder), stack:
-            draft = world.on_first(begin)
+            draft = world.on_rank_zero(begin)
             with _distributed_checkpoint(OSError):
                 alone = world.size == 1
-                dcp.save(tensors, checkpoint_id=draft / "state", process_group=world.host_group, no_dist=alone)
-            checksums = _checksums(draft, world.on_first(lambda: disk.files_in(draft)), world)
-            world.on_first(lambda: publish(draft, checksums))
+                dcp.save(
+                    tensors,
+                    checkpoint_id=draft / "state",
+                    process_group=world.host_group,
+                    no_dist=alone,
+                )
+            checksums = _checksums(draft, world.on_rank_zero(lambda: disk.files_in(draft)), world)
+            world.on_rank_zero(lambda: publish(draft, checksums))
     except disk.WriteError as error:
         kept = listed(folder.parent)
-        raise disk.WriteError(f"{error} {kept[-1].name} is whole." if kept else str(error)) from error
+        raise disk.WriteError(
+            f"{error} {kept[-1].name} is whole." if kept else str(error)
+        ) from error
 
 
 @contextlib.contextmanager
@@ -94,7 +103,8 @@ def _distributed_checkpoint(failure: Callable[[str], Exception]) -> Iterator[Non
     """Around torch's saving and loading, whose own error is no Exception."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is meant
+            # One process is meant.
+            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
             yield
     except dcp.CheckpointException as error:
         raise failure(_cause(error)) from error
@@ -102,13 +112,17 @@ def _distributed_checkpoint(failure: Callable[[str], Exception]) -> Iterator[Non
 
 def _weights(net: Net) -> dict[str, Tensor]:
     """Under LoRA, the frozen base is left where it came from."""
-    tensors: dict[str, Tensor] = {name: p for name, p in net.weights.items() if not name.startswith(OWN)}
+    tensors: dict[str, Tensor] = {
+        name: p for name, p in net.weights.items() if not name.startswith(OWN)
+    }
     if hasattr(net.model, "peft_config"):
         tensors = {name: p for name, p in tensors.items() if p.requires_grad}
     else:
         stored = net.model.state_dict().keys()
         tensors |= {name: buffer for name, buffer in net.model.named_buffers() if name in stored}
-    return {f"model/{name}": tensor.detach() for name, tensor in (tensors | net.own_state()).items()}
+    return {
+        f"model/{name}": tensor.detach() for name, tensor in (tensors | net.own_state()).items()
+    }
 
 
 def _optimizer_state(net: Net, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -131,11 +145,20 @@ def _cause(error: BaseException) -> str:
 def remove(folder: Path) -> None:
     """Delete the files that its record lists, and the record last, so that this can be done again after a kill."""
     if folder.is_symlink() or not (names := files(folder)):
-        console.notice(f"{folder} is a link or has no record of its files. It is kept as {set_aside(folder, 'kept')}.")
+        console.notice(
+            f"{folder} is a link or has no record of its files. It is kept as {set_aside(folder, 'kept')}."
+        )
         return
     # The tensors' files are too large to read again, and no one edits them.
-    sums, small = read_record(folder)["crc32"], [name for name in names[:-1] if not name.endswith(".distcp")]
-    edited = [name for name, crc in _checksums(folder, small, World()).items() if crc not in (-1, sums[name])]
+    sums, small = (
+        read_record(folder)["crc32"],
+        [name for name in names[:-1] if not name.endswith(".distcp")],
+    )
+    edited = [
+        name
+        for name, crc in _checksums(folder, small, World()).items()
+        if crc not in (-1, sums[name])
+    ]
     disk.delete(folder, [name for name in names if name not in edited])
     if edited:
         console.notice(
@@ -162,7 +185,8 @@ def archive(folder: Path, url: str) -> bool:
             if store.cat_file(f"{target}/{_RECORD}") == record:
                 return True
             raise FileExistsError("another checkpoint of that name is there")
-        begun = f"{target}/{_RECORD}.partial"  # says that what is there is a copy of ours, cut short
+        # Says that what is there is a copy of ours, cut short.
+        begun = f"{target}/{_RECORD}.partial"
         if not store.exists(begun) and store.find(target):
             raise FileExistsError("other files are there under that name")
         store.makedirs(f"{target}/state", exist_ok=True)
@@ -171,7 +195,9 @@ def archive(folder: Path, url: str) -> bool:
             store.put_file(str(folder / name), f"{target}/{name}")
         store.rm_file(begun)
     except Exception as error:  # each store has errors of its own
-        console.notice(f"{folder.name} could not be copied to --archive_url, and is kept until it can: {_cause(error)}")
+        console.notice(
+            f"{folder.name} could not be copied to --archive_url, and is kept until it can: {_cause(error)}"
+        )
         return False
     return True
 
@@ -209,8 +235,14 @@ def damage(folder: Path, world: World) -> str | None:
 class _MetadataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (
-            (module == "torch.distributed.checkpoint.metadata" and isinstance(vars(dcp.metadata).get(name), type))
-            or (module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)))
+            (
+                module == "torch.distributed.checkpoint.metadata"
+                and isinstance(vars(dcp.metadata).get(name), type)
+            )
+            or (
+                module == "torch"
+                and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
+            )
             or (module.startswith("pathlib") and name in ("PosixPath", "WindowsPath"))
             or (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo")
             or (module, name) == ("torch.serialization", "_get_layout")
@@ -227,16 +259,24 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
             metadata = _MetadataOnly(file).load()
-        if not all(isinstance(item, dcp.TensorStorageMetadata) for item in metadata.state_dict_metadata.values()):
-            raise console.UserError(f"{self.path} holds pickled objects, so packtrain did not write it.")
+        if not all(
+            isinstance(item, dcp.TensorStorageMetadata)
+            for item in metadata.state_dict_metadata.values()
+        ):
+            raise console.UserError(
+                f"{self.path} holds pickled objects, so packtrain did not write it."
+            )
         return metadata
 
 
 def load(folder: Path, tensors: dict[str, Tensor], world: World) -> None:
     """Fill tensors, whole or sharded, in place."""
     with _distributed_checkpoint(lambda cause: console.UserError(f"Can't read {folder}: {cause}")):
-        (reader := _Reader(folder / "state")).read_metadata()  # inside load(), torch 2.11 would hide a refusal
-        dcp.load(tensors, storage_reader=reader, process_group=world.host_group, no_dist=world.size == 1)
+        # Inside load(), torch 2.11 would hide a refusal.
+        (reader := _Reader(folder / "state")).read_metadata()
+        dcp.load(
+            tensors, storage_reader=reader, process_group=world.host_group, no_dist=world.size == 1
+        )
 
 
 def restore(folder: Path, net: Net, optimizer: torch.optim.Optimizer | None, world: World) -> None:
@@ -253,7 +293,9 @@ def restore(folder: Path, net: Net, optimizer: torch.optim.Optimizer | None, wor
         state = _optimizer_state(net, optimizer)
     weights = _weights(net)
     for key in [key for key in weights if key.startswith(f"model/{OWN}") and key not in stored]:
-        console.notice(f"{folder.name} does not have {key.removeprefix('model/')}, which keeps its initial value.")
+        console.notice(
+            f"{folder.name} does not have {key.removeprefix('model/')}, which keeps its initial value."
+        )
         del weights[key]
     load(folder, weights | state, world)
     if optimizer:

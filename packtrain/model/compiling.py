@@ -27,7 +27,9 @@ def _private(path: str, stand_in: _T) -> _T:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
-        console.notice(f"this version lacks {path.replace(':', '.')}. The run goes on without it, and may be slower.")
+        console.notice(
+            f"this version lacks {path.replace(':', '.')}. The run goes on without it, and may be slower."
+        )
         return stand_in
 
 
@@ -42,12 +44,15 @@ def _multiply_each(tensors: list[Tensor], factor: float) -> None:
 
 multiply_all = _private("torch:_foreach_mul_", _multiply_each)
 dynamic_int = _private("torch.fx.experimental.sym_node:DynamicInt", int)
-_backward_fills_grad: Callable[[], bool] | None = _private("torch.autograd:_is_checkpoint_valid", None)
+_backward_fills_grad: Callable[[], bool] | None = _private(
+    "torch.autograd:_is_checkpoint_valid", None
+)
 TELLS_BACKWARDS_APART = _backward_fills_grad is not None
 _mark_dynamic = _private("torch._dynamo:maybe_mark_dynamic", _ignore)
 # Where transformers gathers outputs such as router logits.
 collector = _private(
-    "transformers.utils.output_capturing:_active_collector", SimpleNamespace(get=dict, set=_ignore, reset=_ignore)
+    "transformers.utils.output_capturing:_active_collector",
+    SimpleNamespace(get=dict, set=_ignore, reset=_ignore),
 )
 
 
@@ -59,8 +64,12 @@ def is_plain_backward() -> bool:
 @functools.cache
 def onednn_operators() -> tuple[Callable[..., Tensor], Callable[..., Tensor]] | None:
     """The operator that lays out a linear layer's weight for oneDNN, and the one that then multiplies by it."""
-    pack: Callable[..., Tensor] | None = _private("torch:ops.mkldnn._reorder_linear_weight.default", None)
-    linear: Callable[..., Tensor] | None = _private("torch:ops.mkldnn._linear_pointwise.default", None)
+    pack: Callable[..., Tensor] | None = _private(
+        "torch:ops.mkldnn._reorder_linear_weight.default", None
+    )
+    linear: Callable[..., Tensor] | None = _private(
+        "torch:ops.mkldnn._linear_pointwise.default", None
+    )
     return (pack, linear) if pack and linear else None
 
 
@@ -78,9 +87,13 @@ _SETTINGS = {
 }
 
 
-def grouped_experts(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> bool:
+def grouped_experts(
+    name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+) -> bool:
     """Offer wrap(transformers' grouped product) as the experts' implementation of that name, if there is one."""
-    stock: Callable[..., Tensor] | None = _private("transformers.integrations.moe:grouped_mm_experts_forward", None)
+    stock: Callable[..., Tensor] | None = _private(
+        "transformers.integrations.moe:grouped_mm_experts_forward", None
+    )
     register: Callable[..., None] | None = _private(
         "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS.register", None
     )
@@ -147,7 +160,9 @@ class Compiler:
     def compiles(self, part: str) -> bool:
         return self.enabled and part not in self.failed
 
-    def run(self, part: str, function: Callable[..., _T], *args: object, recompute: bool = False) -> _T:
+    def run(
+        self, part: str, function: Callable[..., _T], *args: object, recompute: bool = False
+    ) -> _T:
         """function(*args). With `recompute`, it keeps no activations and runs again in the backward pass."""
 
         def call(chosen: Callable[..., _T]) -> _T:
@@ -165,8 +180,11 @@ class Compiler:
             if is_out_of_memory(error):
                 raise
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        gc.collect()  # on torch 2.11, a checkpoint that raised keeps its hooks until it is collected
+        # On torch 2.11, a checkpoint that raised keeps its hooks until it is collected.
+        gc.collect()
         result = call(function)  # an error that is not the compiler's comes again here
         self.failed.add(part)
-        console.notice(f"compiling {part} failed, so the run goes on without, more slowly. {reason}")
+        console.notice(
+            f"compiling {part} failed, so the run goes on without, more slowly. {reason}"
+        )
         return result

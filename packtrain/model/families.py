@@ -17,18 +17,28 @@ from packtrain.model.nets import Net
 def text_model(module: nn.Module) -> nn.Module:
     """The language model inside a multimodal wrapper. Any other model is its own."""
     models = [child for child in module.modules() if isinstance(child, PreTrainedModel)]
-    return next((model for model in models if model.config is models[0].config.get_text_config()), module)
+    return next(
+        (model for model in models if model.config is models[0].config.get_text_config()), module
+    )
 
 
 def layers(module: nn.Module) -> nn.ModuleList:
     """The stack of transformer layers: the text model's list of modules that holds the most weights."""
     lists = [child for child in text_model(module).modules() if isinstance(child, nn.ModuleList)]
-    return max(lists, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+    return max(
+        lists, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList()
+    )
 
 
 def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
     """How a model writes: token by token, or by one of the two diffusions."""
-    return "masked" if MaskedSettings.read(config) else "simplex" if read_settings(config) else "causal"
+    return (
+        "masked"
+        if MaskedSettings.read(config)
+        else "simplex"
+        if read_settings(config)
+        else "causal"
+    )
 
 
 # ---------------------------------------------------------------- parts
@@ -37,7 +47,9 @@ def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
 def text_modules(model: PreTrainedModel) -> list[Any]:
     """All but a multimodal model's towers, which text never passes through."""
     own = type(model.config), type(model.config.get_text_config())
-    towers = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) not in own]
+    towers = [
+        m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) not in own
+    ]
     in_towers = {module for tower in towers for module in tower.modules()}
     return [module for module in model.modules() if module not in in_towers]
 
@@ -73,7 +85,11 @@ def linear_layers(model: PreTrainedModel) -> dict[nn.Module, str]:
             owner, _, leaf = name.rpartition(".")
             # Mamba reads these layers' weights without calling them, so an adapter would be passed over.
             bypassed = leaf in ("out_proj", "dt_proj") and hasattr(layer.get_submodule(owner), "D")
-            if isinstance(module, nn.Linear | transformers.Conv1D) and leaf != "router" and not bypassed:
+            if (
+                isinstance(module, nn.Linear | transformers.Conv1D)
+                and leaf != "router"
+                and not bypassed
+            ):
                 found[module] = name
     return found
 
@@ -81,13 +97,21 @@ def linear_layers(model: PreTrainedModel) -> dict[nn.Module, str]:
 def expert_weights(model: PreTrainedModel) -> dict[nn.Parameter, str]:
     """A mixture's experts are no modules, but weights (experts, ...), such as experts.down_proj."""
     named = layers(model).named_parameters()
-    return {p: ".".join(name.split(".")[-2:]) for name, p in named if p.dim() == 3 and "conv" not in name}
+    return {
+        p: ".".join(name.split(".")[-2:])
+        for name, p in named
+        if p.dim() == 3 and "conv" not in name
+    }
 
 
 def mlps(layer: nn.Module) -> list[nn.Module]:
     """Its feed-forward blocks that treat each token alone. One with a router is left out, for the router's loss."""
     blocks = [module for module in layer.modules() if type(module).__name__.endswith("MLP")]
-    return [block for block in blocks if not hasattr(block, "experts") and not any(map(is_mixer, block.modules()))]
+    return [
+        block
+        for block in blocks
+        if not hasattr(block, "experts") and not any(map(is_mixer, block.modules()))
+    ]
 
 
 def other_token_tables(model: PreTrainedModel) -> list[nn.Module]:
@@ -99,7 +123,8 @@ def other_token_tables(model: PreTrainedModel) -> list[nn.Module]:
 def setting(config: PreTrainedConfig, *names: str, default: int = 0) -> int:
     """The first of these that is a positive number; where layers differ, the usual one. It never raises."""
     for name in names:
-        value = vars(config).get(config.attribute_map.get(name, name))  # as an attribute, one that differs raises
+        # As an attribute, one that differs raises.
+        value = vars(config).get(config.attribute_map.get(name, name))
         value = value[0] if isinstance(value, list | tuple) and value else value
         if isinstance(value, int) and value > 0:
             return value
@@ -123,7 +148,9 @@ class Shape:
         get = functools.partial(setting, config.get_text_config())
         width, heads = get("hidden_size", "d_model", default=1), get("num_attention_heads")
         experts, top_k = get(*_EXPERTS, default=1), get(*_TOP_K, default=1)
-        inner = get("moe_intermediate_size", "intermediate_size", default=4 * width) * (top_k if experts > 1 else 1)
+        inner = get("moe_intermediate_size", "intermediate_size", default=4 * width) * (
+            top_k if experts > 1 else 1
+        )
         head_dim = get("qk_head_dim", "head_dim", default=width // (heads or 1))
         kv_heads, window = get("num_key_value_heads", default=heads), get("sliding_window") or None
         return cls(width, heads, kv_heads, head_dim, inner, min(1, top_k / experts), window)
@@ -138,8 +165,15 @@ def embedding_scale(model: PreTrainedModel) -> Tensor | None:
 def has_dropout(model: PreTrainedModel) -> bool:
     """Whether a training micro-batch draws random numbers."""
     for module in text_modules(model):
-        rates = [rate for name, rate in vars(module).items() if re.search("dropout|jitter|layerdrop", name)]
-        if any(isinstance(p, float) and p > 0 for p in ([module.p] if isinstance(module, nn.Dropout) else rates)):
+        rates = [
+            rate
+            for name, rate in vars(module).items()
+            if re.search("dropout|jitter|layerdrop", name)
+        ]
+        if any(
+            isinstance(p, float) and p > 0
+            for p in ([module.p] if isinstance(module, nn.Dropout) else rates)
+        ):
             return True
     return False
 
@@ -153,11 +187,26 @@ def has_llama_forward(module: nn.Module, part: str) -> bool:
 # ---------------------------------------------------------------- layouts
 
 # Compared with one process under each layout. Other families share state between layers, or weights between heads.
-_SPLIT_BOTH_WAYS = patches.EXACT_FAMILIES | {"granite", "ministral", "ministral3", "qwen3_moe", "smollm3"}
+_SPLIT_BOTH_WAYS = patches.EXACT_FAMILIES | {
+    "granite",
+    "ministral",
+    "ministral3",
+    "qwen3_moe",
+    "smollm3",
+}
 _SPLIT = {
     "--tensor_parallel": _SPLIT_BOTH_WAYS,
     "--pipeline_parallel": _SPLIT_BOTH_WAYS
-    | {"deepseek_v3", "glm4_moe", "gpt_oss", "granitemoehybrid", "lfm2", "olmo2", "olmo3", "qwen3_5_text"},
+    | {
+        "deepseek_v3",
+        "glm4_moe",
+        "gpt_oss",
+        "granitemoehybrid",
+        "lfm2",
+        "olmo2",
+        "olmo3",
+        "qwen3_5_text",
+    },
 }
 # Tensor parallelism splits the linear layers into a block by output, and the one out of it by input.
 INTO_BLOCK = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"}
@@ -165,7 +214,11 @@ OUT_OF_BLOCK = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"
 
 
 def why_not_split(config: PreTrainedConfig, flag: str) -> str | None:
-    return None if config.model_type in _SPLIT[flag] else f"{config.model_type} is not among the families that take it"
+    return (
+        None
+        if config.model_type in _SPLIT[flag]
+        else f"{config.model_type} is not among the families that take it"
+    )
 
 
 def as_layer_output(config: PreTrainedConfig, hidden: Tensor) -> Tensor | tuple[Tensor]:
@@ -193,13 +246,20 @@ def first_position(config: PreTrainedConfig) -> int:
 def position_table(model: PreTrainedModel) -> nn.Embedding | None:
     """The learned positions of a family that diffusion takes, if it has any."""
     base = model.base_model
-    return base.embeddings.position_embeddings if is_encoder(model.config) else getattr(base, "wpe", None)
+    return (
+        base.embeddings.position_embeddings
+        if is_encoder(model.config)
+        else getattr(base, "wpe", None)
+    )
 
 
 def is_mixer(module: nn.Module) -> bool:
-    if hasattr(module, "gradient_checkpointing") or isinstance(module, nn.ModuleList):  # a whole layer, or more
+    # A whole layer, or more.
+    if hasattr(module, "gradient_checkpointing") or isinstance(module, nn.ModuleList):
         return False
-    return "LightningAttention" in type(module).__name__ or any(isinstance(m, nn.Conv1d) for m in module.children())
+    return "LightningAttention" in type(module).__name__ or any(
+        isinstance(m, nn.Conv1d) for m in module.children()
+    )
 
 
 def has_mixers(model: PreTrainedModel) -> bool:
@@ -215,18 +275,34 @@ _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_
 def router_weight(model: PreTrainedModel) -> float:
     """The coefficient of the stock router loss."""
     owners = vars(model), vars(model.config.get_text_config())
-    return next((own[name] for own in owners for name in ("router_aux_loss_coef", "aux_loss_coef") if name in own), 0.0)
+    return next(
+        (
+            own[name]
+            for own in owners
+            for name in ("router_aux_loss_coef", "aux_loss_coef")
+            if name in own
+        ),
+        0.0,
+    )
 
 
 def experts_per_token(model: PreTrainedModel) -> int:
-    return vars(model).get("num_experts_per_tok") or setting(model.config.get_text_config(), *_TOP_K)
+    return vars(model).get("num_experts_per_tok") or setting(
+        model.config.get_text_config(), *_TOP_K
+    )
 
 
 def expert_blocks(model: PreTrainedModel) -> list[Any]:
     """The modules that hold all of a layer's experts, and can run them in one grouped product."""
-    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "down_proj")]
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "has_gate") and hasattr(module, "down_proj")
+    ]
 
 
 def require_known_family(net: Net, flag: str) -> None:
-    if reason := net.unpackable or why_not_split(net.model.config, flag):
-        raise console.UserError(f"{flag} can't be trusted with this model: {reason}. Sharding alone works.")
+    if reason := net.why_not_packed or why_not_split(net.model.config, flag):
+        raise console.UserError(
+            f"{flag} can't be trusted with this model: {reason}. Sharding alone works."
+        )

@@ -42,7 +42,11 @@ class _Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if not _in_place(x) or isinstance(weight, DTensor) or not x.dtype == weight.dtype == torch.float32:
+        if (
+            not _in_place(x)
+            or isinstance(weight, DTensor)
+            or not x.dtype == weight.dtype == torch.float32
+        ):
             return super().forward(x)
         if not torch.is_grad_enabled():
             return torch.rms_norm(x, weight.shape, weight, self.variance_epsilon)
@@ -58,7 +62,12 @@ class _MLP(Joined):
         if not (_in_place(x) and torch.is_grad_enabled()):
             return self.down_proj(F.silu(gate) * up)
         down = self.down_proj  # it may have an adapter, or be split over processes
-        if is_plain(down) and down.bias is None and type(down.weight) is nn.Parameter and gate.dtype == torch.float32:
+        if (
+            is_plain(down)
+            and down.bias is None
+            and type(down.weight) is nn.Parameter
+            and gate.dtype == torch.float32
+        ):
             return _GatedDown.apply(gate, up, down.weight)
         return down(_SwiGLU.apply(gate, up))
 
@@ -90,7 +99,9 @@ class _Attention(Joined):
 
         kwargs["scaling"] = self.scaling
         kwargs["dropout"] = self.attention_dropout if self.training else 0.0
-        output, _ = _ATTENTION[implementation](self, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **kwargs)
+        output, _ = _ATTENTION[implementation](
+            self, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **kwargs
+        )
         return self.o_proj(output.flatten(2)), None
 
 
@@ -131,7 +142,13 @@ class _Rotary(torch.autograd.Function):
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+            .square_()
+            .div_(x.shape[-1])
+            .add_(eps)
+            .rsqrt_()
+        )
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -142,7 +159,11 @@ class _RMSNorm(torch.autograd.Function):
         product = (gradient * x).flatten(0, -2)  # (T, d); both reductions are of this
         d_weight = scale.flatten() @ product
         along = (product @ weight).view_as(scale) * scale.square() / x.shape[-1]
-        d_x = torch.mul(gradient, weight, out=product.view_as(x)).addcmul_(x, along, value=-1).mul_(scale)
+        d_x = (
+            torch.mul(gradient, weight, out=product.view_as(x))
+            .addcmul_(x, along, value=-1)
+            .mul_(scale)
+        )
         return d_x, d_weight, None
 
 
@@ -166,7 +187,8 @@ class _GatedDown(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.weight = weight  # the parameter itself: a checkpoint would hand back a copy, which has no .grad
+        # The parameter itself: a checkpoint would hand back a copy, which has no .grad.
+        ctx.weight = weight
         return F.linear(F.silu(gate).mul_(up), weight)
 
     @staticmethod
@@ -179,7 +201,9 @@ class _GatedDown(torch.autograd.Function):
         return *_swiglu_gradients(gradient @ ctx.weight, gate, up, active), d_weight
 
 
-def _swiglu_gradients(gradient: Tensor, gate: Tensor, up: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+def _swiglu_gradients(
+    gradient: Tensor, gate: Tensor, up: Tensor, active: Tensor
+) -> tuple[Tensor, Tensor]:
     """Of gate and up. They overwrite `gradient`, and `active`, which is silu(gate)."""
     d_up = active.mul_(gradient)
     d_gate = torch.ops.aten.silu_backward.grad_input(gradient.mul_(up), gate, grad_input=gradient)

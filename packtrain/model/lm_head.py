@@ -30,7 +30,8 @@ def up_to_head(model: PreTrainedModel, inputs: patches.Inputs) -> tuple[Tensor, 
         return hidden.new_zeros(1, 0, setting(model.config.get_text_config(), "vocab_size"))
 
     def take_routing(module: nn.Module, args: object, output: Any) -> None:
-        if routing := getattr(output, "router_logits", None):  # given a list, the stock loss is 0 and costs nothing
+        # Given a list, the stock loss is 0 and costs nothing.
+        if routing := getattr(output, "router_logits", None):
             taken["routing"], output.router_logits = routing, []
 
     own, head.forward = vars(head).get("forward"), take
@@ -72,7 +73,9 @@ def after_head(model: PreTrainedModel) -> AfterHead:
 
 
 def _fit_ramp(model: PreTrainedModel) -> AfterHead:
-    points = torch.tensor([2.0**-30, 2.0**60, *range(-90, 90, 7)], dtype=torch.float64, device="cpu")
+    points = torch.tensor(
+        [2.0**-30, 2.0**60, *range(-90, 90, 7)], dtype=torch.float64, device="cpu"
+    )
     vocabulary = setting(model.config.get_text_config(), "vocab_size")
     head, ramp = model.get_output_embeddings(), points[None, :, None]
 
@@ -82,24 +85,38 @@ def _fit_ramp(model: PreTrainedModel) -> AfterHead:
             return MagicMock(return_value=ramp.expand(-1, -1, vocabulary))
         if all(part is not head for part in module.modules()):
             scales = {name: x for name, x in vars(module).items() if isinstance(x, float)}
-            return MagicMock(**scales) if isinstance(module, PreTrainedModel) else MagicMock(return_value=ramp)
+            return (
+                MagicMock(**scales)
+                if isinstance(module, PreTrainedModel)
+                else MagicMock(return_value=ramp)
+            )
         shell = copy.copy(module)
         shell._modules = {name: child and hollow(child) for name, child in module._modules.items()}
         return shell
 
     try:
-        logits = type(model).forward(hollow(model), input_ids=torch.zeros(1, len(points), dtype=torch.long)).logits
-        slope, top = (float(f"{float(x):.8g}") for x in (logits[0, 0, 0] / points[0], logits[0, 1, 0]))
+        logits = (
+            type(model)
+            .forward(hollow(model), input_ids=torch.zeros(1, len(points), dtype=torch.long))
+            .logits
+        )
+        slope, top = (
+            float(f"{float(x):.8g}") for x in (logits[0, 0, 0] / points[0], logits[0, 1, 0])
+        )
         fit = AfterHead(slope, top if top < 1e9 else None)
-        if logits.shape[-1] == vocabulary and torch.allclose(logits.double(), fit(points)[:, None], rtol=1e-5, atol=0):
+        if logits.shape[-1] == vocabulary and torch.allclose(
+            logits.double(), fit(points)[:, None], rtol=1e-5, atol=0
+        ):
             return fit
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         pass
     raise ValueError("its logits are not its head's output under a scale or a softcap")
 
 
-TokenLoss = Callable[[Tensor, Tensor], Tensor]  # float32 logits (n, vocabulary), targets (n,) -> losses (n,)
-_Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the head's product, targets -> losses, likeliest tokens
+# Float32 logits (n, vocabulary), targets (n,) -> losses (n,).
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
+# The head's product, targets -> losses, likeliest tokens.
+_Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _Gradients = list[Tensor | None]  # of the hidden states, the head's weight and its bias
 _PART = "the loss"
 
@@ -143,18 +160,22 @@ def chunked_loss(
     chunk_size: int | None = None,
     *,
     compiler: Compiler | None = None,
-    guesses: Tensor | None = None,
+    predictions: Tensor | None = None,
     piece_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of token_loss over hidden states (n, d), and each token's loss (n,), detached.
 
-    `guesses` (n,) is filled with the likeliest tokens. A token_loss may give k terms (n, k), if `weights` is (n, k).
+    `predictions` (n,) is filled with the likeliest tokens. A token_loss may give k terms (n, k), if `weights` is (n, k).
     On a CPU it gets `piece_size` rows at a time: by default so few that they stay in the cache.
     """
     weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
-    head = ChunkedHead(model, targets, token_loss, compiler or Compiler(), guesses, chunk_size, piece_size)
+    head = ChunkedHead(
+        model, targets, token_loss, compiler or Compiler(), predictions, chunk_size, piece_size
+    )
     if head.by_hand and torch.is_grad_enabled() and not weights.requires_grad:
-        return _SummedLoss.apply(before_head(model, hidden), head.weight, head.bias, targets, weights, head)
+        return _SummedLoss.apply(
+            before_head(model, hidden), head.weight, head.bias, targets, weights, head
+        )
     losses = head.each_loss(hidden, targets)
     return (losses * weights).sum(), losses.detach()
 
@@ -178,11 +199,16 @@ class ChunkedHead:
         targets: Tensor,
         token_loss: TokenLoss,
         compiler: Compiler,
-        guesses: Tensor | None,  # (n,), to fill with the likeliest tokens
+        predictions: Tensor | None,  # (n,), to fill with the likeliest tokens
         chunk_size: int | None = None,
         piece_size: int | None = None,
     ) -> None:
-        self.model, self.token_loss, self.compiler, self.guesses = model, token_loss, compiler, guesses
+        self.model, self.token_loss, self.compiler, self.predictions = (
+            model,
+            token_loss,
+            compiler,
+            predictions,
+        )
         self.chunk_size, self.piece_size = chunk_size, piece_size
         self.by_hand, head = False, model.get_output_embeddings()
         if trained := getattr(head, "modules_to_save", None):  # peft's copy of it
@@ -192,38 +218,53 @@ class ChunkedHead:
         if type(head) is not nn.Linear:
             return
         self.table, self.bias = head.weight, head.bias  # (vocabulary, d)
-        self.weight: Tensor = self.table  # what gets the gradient: the table, or the rows that replace some of it
+        # What gets the gradient: the table, or the rows that replace some of it.
+        self.weight: Tensor = self.table
         self.tokens: Tensor | None = None  # those rows' places in the table
         if adapter is not None and adapter.rows is not None:
             self.weight, self.tokens = adapter.rows, adapter.tokens
-        sample = token_loss(torch.zeros(len(targets[:1]), len(self.table), device=self.table.device), targets[:1])
+        sample = token_loss(
+            torch.zeros(len(targets[:1]), len(self.table), device=self.table.device), targets[:1]
+        )
         self.by_hand = not sample.requires_grad
         self.terms = sample.shape[1:]  # the shape of one token's loss
 
     def each_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each token's loss (n,), with a gradient. The logits are made again for the backward pass."""
         if self.by_hand:
-            return _EachLoss.apply(before_head(self.model, hidden), self.weight, self.bias, targets, self)
+            return _EachLoss.apply(
+                before_head(self.model, hidden), self.weight, self.bias, targets, self
+            )
 
         def one_chunk(hidden: Tensor, rows: slice) -> Tensor:
             chunk = logits(self.model, hidden)
-            if self.guesses is not None:
-                self.guesses[rows] = chunk.argmax(-1)
+            if self.predictions is not None:
+                self.predictions[rows] = chunk.argmax(-1)
             return self.token_loss(chunk, targets[rows])
 
         vocabulary = self.model.config.get_text_config().vocab_size
         size = self.chunk_size or chunk_rows(vocabulary, hidden.device, compiled=False)
-        chunks = [(part, slice(i * size, (i + 1) * size)) for i, part in enumerate(hidden.split(size))]
+        chunks = [
+            (part, slice(i * size, (i + 1) * size)) for i, part in enumerate(hidden.split(size))
+        ]
         return torch.cat([checkpoint(one_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
     def run(
-        self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, needed: Sequence[bool] = (False,) * 3
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        weights: Tensor | None = None,
+        needed: Sequence[bool] = (False,) * 3,
     ) -> tuple[Tensor, _Gradients]:
         """Each token's loss (n,); and with `weights`, the needed gradients of the weighted sum."""
-        vocabulary, losses = len(self.table), torch.empty(len(hidden), *self.terms, device=hidden.device)
+        vocabulary, losses = (
+            len(self.table),
+            torch.empty(len(hidden), *self.terms, device=hidden.device),
+        )
         table = pad_vocabulary(self.table.to(product_dtype(self.table)), 0)
         weight = table if self.tokens is None else self.weight.to(table.dtype)
-        allocate = torch.empty_like if len(hidden) else torch.zeros_like  # the chunks overwrite them, if there are any
+        # The chunks overwrite them, if there are any.
+        allocate = torch.empty_like if len(hidden) else torch.zeros_like
         d_hidden = allocate(hidden, dtype=torch.float32) if needed[0] else None
         d_weight = allocate(weight, dtype=torch.float32) if needed[1] else None
         d_bias = torch.zeros_like(self.bias, dtype=torch.float32) if needed[2] else None
@@ -233,42 +274,57 @@ class ChunkedHead:
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             # First the chunk's logits, (rows, vocabulary), and then their gradient.
-            chunk = torch.mm(hidden[rows], table.T, out=None if buffer is None else buffer[: len(hidden[rows])])
+            chunk = torch.mm(
+                hidden[rows], table.T, out=None if buffer is None else buffer[: len(hidden[rows])]
+            )
             if self.tokens is not None:
                 chunk.index_copy_(1, self.tokens, hidden[rows] @ weight.T)
             differentiate = self._in_one_kernel if compiled else self._in_pieces
-            losses[rows], guesses, chunk = differentiate(
+            losses[rows], predictions, chunk = differentiate(
                 chunk, targets[rows], None if weights is None else weights[rows]
             )
-            if self.guesses is not None:
-                self.guesses[rows] = guesses
+            if self.predictions is not None:
+                self.predictions[rows] = predictions
             if d_bias is not None:
                 d_bias += chunk.sum(0, dtype=torch.float32)[:vocabulary]
-            columns = chunk if self.tokens is None else chunk.index_select(1, self.tokens)  # those of `weight`
+            # Those of `weight`.
+            columns = chunk if self.tokens is None else chunk.index_select(1, self.tokens)
             if d_hidden is not None:
                 d_hidden[rows] = columns @ weight
                 if self.tokens is not None:
                     d_hidden[rows] += chunk.index_fill_(1, self.tokens, 0) @ table
-            if d_weight is not None:  # a sum over thousands of rows can overflow fp16, whatever the loss scale
+            # A sum over thousands of rows can overflow fp16, whatever the loss scale.
+            if d_weight is not None:
                 add_product(d_weight, columns.T, hidden[rows], headroom=64, overwrite=start == 0)
-        return losses, [d_hidden, None if d_weight is None else d_weight[: len(self.weight)], d_bias]
+        return losses, [
+            d_hidden,
+            None if d_weight is None else d_weight[: len(self.weight)],
+            d_bias,
+        ]
 
-    def _in_one_kernel(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        operands = raw, targets.clone(), None if weights is None else weights.clone()  # a view would compile anew
+    def _in_one_kernel(
+        self, raw: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # A view would compile anew.
+        operands = (raw, targets.clone(), None if weights is None else weights.clone())
         mark_dynamic(0, *operands)
         return self.compiler.run(_PART, _loss_and_gradient, self._scorer(), *operands)
 
-    def _in_pieces(self, raw: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _in_pieces(
+        self, raw: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         # On a CPU the loss reads its input several times, so it gets pieces that stay in the cache.
         size = (self.piece_size or max(1, 2**19 // len(self.table))) if raw.is_cpu else len(raw)
         score = self._scorer()
         losses = raw.new_empty(len(raw), *self.terms, dtype=torch.float32)
-        guesses = targets.new_empty(len(raw), dtype=torch.long)
+        predictions = targets.new_empty(len(raw), dtype=torch.long)
         for start in range(0, len(raw), size):
             rows = slice(start, start + size)
             its_weights = None if weights is None else weights[rows]
-            losses[rows], guesses[rows], raw[rows] = _loss_and_gradient(score, raw[rows], targets[rows], its_weights)
-        return losses, guesses, raw
+            losses[rows], predictions[rows], raw[rows] = _loss_and_gradient(
+                score, raw[rows], targets[rows], its_weights
+            )
+        return losses, predictions, raw
 
     def _scorer(self) -> _Scorer:
         after, vocabulary, token_loss = after_head(self.model), len(self.table), self.token_loss
@@ -287,13 +343,16 @@ def _loss_and_gradient(
     """Each row's loss and likeliest token, and the gradient of the weighted sum; with no weights, `raw` as it is."""
     if weights is None:
         return *score(raw, targets), raw
-    if torch.compiler.is_compiling():  # vjp puts all in one graph, but takes fewer functions than autograd does
-        losses, pull_back, guesses = torch.func.vjp(lambda x: score(x, targets), raw, has_aux=True)  # type: ignore[misc]
-        return losses, guesses, pull_back(weights)[0]
+    # Vjp puts all in one graph, but takes fewer functions than autograd does.
+    if torch.compiler.is_compiling():
+        losses, pull_back, predictions = torch.func.vjp(
+            lambda x: score(x, targets), raw, has_aux=True
+        )  # type: ignore[misc]
+        return losses, predictions, pull_back(weights)[0]
     with torch.enable_grad():
         leaf = raw.detach().requires_grad_()
-        losses, guesses = score(leaf, targets)
-    return losses.detach(), guesses, torch.autograd.grad(losses, leaf, weights)[0]
+        losses, predictions = score(leaf, targets)
+    return losses.detach(), predictions, torch.autograd.grad(losses, leaf, weights)[0]
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -331,7 +390,12 @@ class _EachLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
     ) -> Tensor:
         ctx.save_for_backward(hidden, targets)
         ctx.head, ctx.autocast = head, current_autocast(hidden.device)

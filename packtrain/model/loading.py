@@ -40,14 +40,18 @@ Model: TypeAlias = "PreTrainedModel | PeftModel"
 AutoClass: TypeAlias = "type[transformers.models.auto.auto_factory._BaseAutoModelClass]"
 # model.carried is what a result needs from its base and the model itself lacks. A checkpoint has it in this file.
 CARRIED = "carried.safetensors"
-UNREAD = "unread/"  # then a key of the base's files that transformers has no place for, such as an MTP layer's
-FLOAT32 = "float32/"  # then the name of a weight that stays in float32. It has its value if it is frozen
+# Then a key of the base's files that transformers has no place for, such as an MTP layer's.
+UNREAD = "unread/"
+# Then the name of a weight that stays in float32. It has its value if it is frozen.
+FLOAT32 = "float32/"
 Tensors = dict[str, Tensor]
 # Adds or replaces submodules. The new weights are trained and saved.
 Extend = Callable[[PreTrainedModel], None] | None
 
 
-def vocabulary_size(args: RunArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+def vocabulary_size(
+    args: RunArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> int:
     """How many token ids the model will take."""
     if args.from_scratch:
         _fit_to_tokenizer(config := copy.deepcopy(config), tokenizer, args)
@@ -75,12 +79,17 @@ def load_model(
     model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
     identity = model_files.model_identity(args) if weights else None
     if lora.is_adapter(model) and args.use_lora is False and not args.run_start.legacy:
-        console.say("--use_lora is false, so the adapter is merged into its base, and all weights are trained.")
+        console.say(
+            "--use_lora is false, so the adapter is merged into its base, and all weights are trained."
+        )
         quantization.take_settings(model.config)
         model = (merged(model, lambda *_: None) if weights else model.unload()).requires_grad_(True)
         for parameter in model.parameters():  # a dry run has no values to dequantize
             vars(parameter).pop("in_4_bits", None)
-    model.identity, model.base_files = identity, {} if args.dry_run or args.eval_only else model_files.base_files(args)
+    model.identity, model.base_files = (
+        identity,
+        {} if args.dry_run or args.eval_only else model_files.base_files(args),
+    )
     if lora.is_adapter(model):
         args.use_lora = True
         lora.check_continued(model, args, new_tokens=bool(vars(tokenizer).get("to_learn")))
@@ -96,10 +105,16 @@ def load_model(
             console.say(
                 f"LoRA also trains the embeddings of what the base has not learned: {', '.join(names[:8])}{more}."
             )
-    elif unused := args.changed(*lora.SETTINGS, "lora_target_modules", "lora_target_parameters", "merge_lora"):
+    elif unused := args.changed(
+        *lora.SETTINGS, "lora_target_modules", "lora_target_parameters", "merge_lora"
+    ):
         raise console.UserError(f"{unused[0]} needs --use_lora.")
     elif quantization.marked(model) and not args.eval_only:
-        other = "leave out --load_in_4bit" if args.load_in_4bit else "dequantize them with --load_in_4bit false"
+        other = (
+            "leave out --load_in_4bit"
+            if args.load_in_4bit
+            else "dequantize them with --load_in_4bit false"
+        )
         raise console.UserError(f"Weights in 4 bits can't be trained. Add --use_lora, or {other}.")
     else:
         _freeze(model, args)
@@ -107,12 +122,18 @@ def load_model(
         parameter.requires_grad_(True)
     for name, parameter in model.named_parameters():  # training in bf16 would round a frozen one
         if FLOAT32 + name in model.carried:
-            model.carried[FLOAT32 + name] = torch.empty(0) if parameter.requires_grad else parameter.detach().float()
+            model.carried[FLOAT32 + name] = (
+                torch.empty(0) if parameter.requires_grad else parameter.detach().float()
+            )
     if not any(parameter.requires_grad for parameter in model.parameters()) and not args.eval_only:
-        raise console.UserError("Everything is frozen, so there is nothing to train. See --trainable_modules.")
+        raise console.UserError(
+            "Everything is frozen, so there is nothing to train. See --trainable_modules."
+        )
     learns = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
     if len(tokenizer) > model.rows_as_stored and not (learns or args.eval_only):
-        console.notice("the tokenizer has new tokens, and the embeddings are frozen, so those tokens won't be learned.")
+        console.notice(
+            "the tokenizer has new tokens, and the embeddings are frozen, so those tokens won't be learned."
+        )
 
     if (generation := getattr(model, "generation_config", None)) is not None:
         generation.eos_token_id = (
@@ -150,8 +171,11 @@ def merged(model: Model, cast: Callable[[nn.Module, str], object]) -> PreTrained
 
 
 def _cast(model: Model, dtype: torch.dtype) -> Model:
-    for parameter in model.parameters():  # not model.to(dtype), which would round the rotary frequencies too
-        parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype)
+    # Not model.to(dtype), which would round the rotary frequencies too.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(
+            dtype if parameter.is_floating_point() else parameter.dtype
+        )
     return model
 
 
@@ -189,18 +213,32 @@ def _open(
         model, added, misfits = _with_weights(model, args, source, extend, on_disk)
     else:
         added, model.carried = _extended(model, extend), {}
-    if model.carried and _outline(config) != _outline(model_files.stored_config(args, source)):  # cut down on purpose
-        model.carried = {key: tensor for key, tensor in model.carried.items() if not key.startswith(UNREAD)}
+    # Cut down on purpose.
+    if model.carried and _outline(config) != _outline(model_files.stored_config(args, source)):
+        model.carried = {
+            key: tensor for key, tensor in model.carried.items() if not key.startswith(UNREAD)
+        }
     if held:
         _hold_in_4_bits(model, held, list(added.values()), weights)
     elif quantization.marked(model):
         quantization.dequantize(model, model.get_input_embeddings().weight.dtype)
 
-    model.rows_as_stored, model.dtype_as_stored = model.get_input_embeddings().weight.shape[0], dtype
-    if base and not model_files.find_file(args, args.model, model_files.BASE_CONFIG):  # an adapter from elsewhere
-        rows = lora.stored_rows(model, args) or max(model.rows_as_stored, len(tokenization.load_tokenizer(args)))
-        tokens = rows if tokens <= stored.get_text_config().vocab_size and not args.added_tokens else max(rows, tokens)
-    elif tokens >= stored.get_text_config().vocab_size:  # spare rows are padding for speed, and adapters count on them
+    model.rows_as_stored, model.dtype_as_stored = (
+        model.get_input_embeddings().weight.shape[0],
+        dtype,
+    )
+    # An adapter from elsewhere.
+    if base and not model_files.find_file(args, args.model, model_files.BASE_CONFIG):
+        rows = lora.stored_rows(model, args) or max(
+            model.rows_as_stored, len(tokenization.load_tokenizer(args))
+        )
+        tokens = (
+            rows
+            if tokens <= stored.get_text_config().vocab_size and not args.added_tokens
+            else max(rows, tokens)
+        )
+    # Spare rows are padding for speed, and adapters count on them.
+    elif tokens >= stored.get_text_config().vocab_size:
         tokens = max(tokens, model.rows_as_stored)
     if tokens != model.rows_as_stored:
         with silenced():
@@ -213,7 +251,11 @@ def _open(
         for parameter in added.values():
             parameter.requires_grad_(True).data = parameter.data.float()
         if weights and checkpoint.is_checkpoint(args.model):
-            _load_checkpoint(args, args.model, {name: p for name, p in model.named_parameters() if p.requires_grad})
+            _load_checkpoint(
+                args,
+                args.model,
+                {name: p for name, p in model.named_parameters() if p.requires_grad},
+            )
             model.carried = model_files.read_tensors(args, args.model, CARRIED)
             model.load_state_dict(model.carried, strict=False)
             misfits.clear()
@@ -234,7 +276,10 @@ def _outline(config: PreTrainedConfig) -> tuple[str, int]:
 
 def _check_base(args: ModelArguments, base: str, config: PreTrainedConfig) -> None:
     """Refuse an adapter whose base is not the one that it was trained on. The config then records today's."""
-    then, config.base_identity = getattr(config, "base_identity", None), model_files.model_identity(args, base)
+    then, config.base_identity = (
+        getattr(config, "base_identity", None),
+        model_files.model_identity(args, base),
+    )
     if then not in (None, config.base_identity):
         changed = f"{base} has changed since the adapter {args.model} was trained on it"
         if not args.allow_base_change:
@@ -258,20 +303,28 @@ def _formats(
     held = next(filter(quantization.is_4bit, (on_disk, remembered, default))) if wanted else {}
     if on_disk and held is not on_disk:
         method = on_disk.get("quant_method", "bitsandbytes")
-        console.notice(f"{source} is stored as {method}, which can't be trained, so it is dequantized as it is loaded.")
+        console.notice(
+            f"{source} is stored as {method}, which can't be trained, so it is dequantized as it is loaded."
+        )
     return on_disk, held
 
 
 def _hold_in_4_bits(
-    model: PreTrainedModel, settings: quantization.Settings, added: list[nn.Parameter], weights: bool
+    model: PreTrainedModel,
+    settings: quantization.Settings,
+    added: list[nn.Parameter],
+    weights: bool,
 ) -> None:
     if weights:
         quantization.bitsandbytes()  # say now if it is missing
     if not quantization.marked(model):  # else its files were in 4 bits, and they decide
-        towers = nn.ModuleList(families.towers(model).values())  # or a merge would round them for nothing
+        # Or a merge would round them for nothing.
+        towers = nn.ModuleList(families.towers(model).values())
         quantization.mark(model, settings, spared=[*added, *towers.parameters()])
     if not quantization.marked(model):
-        raise console.UserError("--load_in_4bit quantizes plain linear layers, and this model has none. Leave it out.")
+        raise console.UserError(
+            "--load_in_4bit quantizes plain linear layers, and this model has none. Leave it out."
+        )
     model.config.quantization_config = settings  # an adapter's base_config.json will have it
 
 
@@ -296,7 +349,9 @@ def _with_weights(
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     _load_checkpoint(args, source, dict(model.named_parameters()) | buffers)
     model.carried = model_files.read_tensors(args, source, CARRIED)
-    _fill({FLOAT32 + name: parameter for name, parameter in model.named_parameters()}, model.carried)
+    _fill(
+        {FLOAT32 + name: parameter for name, parameter in model.named_parameters()}, model.carried
+    )
     return model, added, set()
 
 
@@ -304,7 +359,9 @@ def _extended(model: Model, extend: Extend) -> dict[str, nn.Parameter]:
     before = set(model.parameters())
     if extend:
         extend(model)
-    return {name: parameter for name, parameter in model.named_parameters() if parameter not in before}
+    return {
+        name: parameter for name, parameter in model.named_parameters() if parameter not in before
+    }
 
 
 class _Unallocated(torch.overrides.TorchFunctionMode):
@@ -312,7 +369,9 @@ class _Unallocated(torch.overrides.TorchFunctionMode):
     would leave a hole in the heap, and a process whose heap is larger than the memory can't fork.
     """
 
-    def __torch_function__(self, func: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> object:
+    def __torch_function__(
+        self, func: Callable, _: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         make = functools.partial(func, *args, **kwargs or {})
         if func in (torch.empty, torch.zeros):
             blank = make(device="meta")
@@ -325,8 +384,13 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
     """The architecture: float32 buffers, and parameters on the meta device."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        empty = parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        vars(empty)["_is_hf_initialized"] = True  # a hint that saves time: there are no values to initialize
+        empty = (
+            parameter
+            if parameter.is_meta
+            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
+        # A hint that saves time: there are no values to initialize.
+        vars(empty)["_is_hf_initialized"] = True
         return empty
 
     options = {"dtype": torch.float32, "trust_remote_code": args.trust_remote_code}
@@ -334,9 +398,13 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
         options["attn_implementation"] = "eager"  # stock SDPA has no softcap
     # Remote code may set its initial weights anywhere, so only its constructor can be trusted to. That is also the way
     # if transformers renames the private method that initial_weights() calls.
-    by_layer = type(config).__module__.startswith("transformers.") and hasattr(PreTrainedModel, "_init_weights")
+    by_layer = type(config).__module__.startswith("transformers.") and hasattr(
+        PreTrainedModel, "_init_weights"
+    )
     real = args.from_scratch and not by_layer
-    hook: Callable[..., RemovableHandle] = nn.modules.module.register_module_parameter_registration_hook
+    hook: Callable[..., RemovableHandle] = (
+        nn.modules.module.register_module_parameter_registration_hook
+    )
     with (
         model_files.loading(f"a {config.model_type} model"),
         contextlib.nullcontext() if real else hook(to_meta),
@@ -346,7 +414,11 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
 
 
 def _pretrained(
-    skeleton: PreTrainedModel, args: ModelArguments, name: str, on_disk: quantization.Settings, tensors: Tensors
+    skeleton: PreTrainedModel,
+    args: ModelArguments,
+    name: str,
+    on_disk: quantization.Settings,
+    tensors: Tensors,
 ) -> tuple[Model, set[str]]:
     """The model in its files' own dtype, which transformers maps without copying; and the weights that it lacks."""
     config = copy.deepcopy(skeleton.config)
@@ -359,12 +431,18 @@ def _pretrained(
             options["state_dict"] = dict(tensors)
             if model_files.find_file(args, name, "generation_config.json"):
                 hub = model_files.hub_options(args, name)
-                options["generation_config"] = transformers.GenerationConfig.from_pretrained(name, **hub)
+                options["generation_config"] = transformers.GenerationConfig.from_pretrained(
+                    name, **hub
+                )
         else:
-            config.quantization_config = on_disk | ({} if quantization.is_4bit(on_disk) else {"dequantize": True})
+            config.quantization_config = on_disk | (
+                {} if quantization.is_4bit(on_disk) else {"dequantize": True}
+            )
     if quantization.is_4bit(on_disk):
         quantization.bitsandbytes()
-        if families.expert_weights(skeleton) and any(re.search(r"experts\.\d+\..*absmax", key) for key in tensors):
+        if families.expert_weights(skeleton) and any(
+            re.search(r"experts\.\d+\..*absmax", key) for key in tensors
+        ):
             raise console.UserError(
                 f"{name} stores its experts in 4 bits one by one, which transformers 5 can't read. Use the model that "
                 "it was made from, with --use_lora --load_in_4bit."
@@ -376,12 +454,14 @@ def _pretrained(
             use_safetensors=None if args.allow_pickle else True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            use_kernels=False,  # else transformers may fetch code from the Hub, and it undoes wrap_layers()
+            # Else transformers may fetch code from the Hub, and it undoes wrap_layers().
+            use_kernels=False,
             **options | model_files.hub_options(args, name),
         )
     if quantization.is_4bit(on_disk):
         quantization.adopt(model, skeleton)
-    if on_disk:  # transformers 5.17 keeps how it dequantized them, and would undo that when it saves
+    # transformers 5.17 keeps how it dequantized them, and would undo that when it saves
+    if on_disk:
         vars(model).pop("_weight_conversions", None)
     stored = model.state_dict().keys()
     for path, buffer in skeleton.named_buffers():
@@ -390,18 +470,25 @@ def _pretrained(
             setattr(model.get_submodule(owner), attribute, buffer)
     stack = {module: path for path, module in model.named_modules()}.get(families.layers(model), "")
     if left := [key for key in report["unexpected_keys"] if key.startswith(f"{stack}.")]:
-        console.notice(f"the model has no place for {len(left)} of the weights in {name}, such as {min(left)}.")
+        console.notice(
+            f"the model has no place for {len(left)} of the weights in {name}, such as {min(left)}."
+        )
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
 def _dequantize_fp8(tensors: Tensors, block: list[int] | None, dtype: torch.dtype) -> bool:
     """In place, if all scales are of FP8 blocks. transformers guesses their size, and fails if the last is short."""
     scaled = [key for key in tensors if f"{key}_scale_inv" in tensors]
-    kinds = {(tensors[key].dtype, tensors[f"{key}_scale_inv"].is_floating_point()) for key in scaled}
+    kinds = {
+        (tensors[key].dtype, tensors[f"{key}_scale_inv"].is_floating_point()) for key in scaled
+    }
     if not block or kinds != {(torch.float8_e4m3fn, True)}:
         return False
     for key in scaled:
-        rows, columns = (torch.arange(size) // side for size, side in zip(tensors[key].shape[-2:], block, strict=True))
+        rows, columns = (
+            torch.arange(size) // side
+            for size, side in zip(tensors[key].shape[-2:], block, strict=True)
+        )
         scales = tensors.pop(f"{key}_scale_inv").float()[..., rows, :][..., columns]
         tensors[key] = (tensors[key].float() * scales).to(dtype)
     return True
@@ -412,11 +499,20 @@ def _carry(model: PreTrainedModel, tensors: Tensors, quantized: bool) -> None:
     state = model.state_dict(keep_vars=True)
     is_half = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors.values())
     strict = () if is_half else getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    model.carried = {FLOAT32 + name: torch.empty(0) for name in state if any(part in name for part in strict)}
+    model.carried = {
+        FLOAT32 + name: torch.empty(0) for name in state if any(part in name for part in strict)
+    }
     for key, name in _loaded_names(model, state, list(tensors)).items():
         tensor = tensors[key]
-        is_code_or_scale = quantized and (tensor.itemsize == 1 or re.search(r"\.weight[._]|_scale(s|_inv)?$", key))
-        if name in state and is_half and tensor.dtype == torch.float32 and state[name].shape == tensor.shape:
+        is_code_or_scale = quantized and (
+            tensor.itemsize == 1 or re.search(r"\.weight[._]|_scale(s|_inv)?$", key)
+        )
+        if (
+            name in state
+            and is_half
+            and tensor.dtype == torch.float32
+            and state[name].shape == tensor.shape
+        ):
             state[name].data, model.carried[FLOAT32 + name] = tensor, torch.empty(0)
         elif name not in state and not is_code_or_scale:
             model.carried[UNREAD + key] = tensor
@@ -426,15 +522,24 @@ def _loaded_names(model: PreTrainedModel, state: Tensors, keys: list[str]) -> di
     """For each key of a model's files, the name that transformers gives it, whether or not the model has that."""
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+        from transformers.core_model_loading import (
+            WeightConverter,
+            WeightRenaming,
+            rename_source_key,
+        )
     except ImportError:
         console.notice(
             "with this version of transformers, the result lacks any weights of its base that it leaves unread."
         )
         return {key: key for key in keys if key in state}
     changes = get_model_conversion_mapping(model)
-    renamings, converters = ([x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
-    names = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, state)[0] for key in keys}
+    renamings, converters = (
+        [x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    names = {
+        key: rename_source_key(key, renamings, converters, model.base_model_prefix, state)[0]
+        for key in keys
+    }
     return {key: key if name not in state and key in state else name for key, name in names.items()}
 
 
@@ -455,12 +560,20 @@ def silenced() -> Iterator[None]:
 def _load_checkpoint(args: ModelArguments, folder: str, tensors: Tensors) -> None:
     if folder != args.checked and (problem := checkpoint.damage(Path(folder), distributed.World())):
         raise console.UserError(f"{folder} is damaged: {problem}. Use an earlier checkpoint.")
-    checkpoint.load(Path(folder), {f"model/{name}": x.detach() for name, x in tensors.items()}, distributed.World())
+    checkpoint.load(
+        Path(folder),
+        {f"model/{name}": x.detach() for name, x in tensors.items()},
+        distributed.World(),
+    )
 
 
 def _fill(parameters: dict[str, nn.Parameter], tensors: Tensors) -> set[str]:
     """Give their values to those parameters that `tensors` has in the same shape. Returns their names."""
-    found = {name for name in parameters.keys() & tensors.keys() if tensors[name].shape == parameters[name].shape}
+    found = {
+        name
+        for name in parameters.keys() & tensors.keys()
+        if tensors[name].shape == parameters[name].shape
+    }
     for name in found:
         parameters[name].data = tensors[name].float()
     return found
@@ -473,25 +586,33 @@ def _freeze(model: Model, args: RunArguments) -> None:
     if args.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
     if towers := families.towers(model):
-        nn.ModuleList(towers.values()).requires_grad_(False)  # or weight decay alone would change them
+        # Or weight decay alone would change them.
+        nn.ModuleList(towers.values()).requires_grad_(False)
         console.say(f"Text does not reach {', '.join(towers)}, so that is kept as it is.")
 
 
 # ---------------------------------------------------------------- from scratch
 
 
-def _fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, args: RunArguments) -> None:
+def _fit_to_tokenizer(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, args: RunArguments
+) -> None:
     config = config.get_text_config()
     own = args.model_type or args.tokenizer_name or args.vocab_file
     if "vocab_size" in (args.config_overrides or "") and config.vocab_size < len(tokenizer):
-        raise console.UserError(f"--config_overrides: vocab_size must be at least the tokenizer's {len(tokenizer)}.")
+        raise console.UserError(
+            f"--config_overrides: vocab_size must be at least the tokenizer's {len(tokenizer)}."
+        )
     if own and "vocab_size" not in (args.config_overrides or ""):
         config.vocab_size = len(tokenizer)
     if own:
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-        if not families.is_encoder(config) or tokenizer.pad_token_id is not None:  # it counts positions from there
+        # It counts positions from there.
+        if not families.is_encoder(config) or tokenizer.pad_token_id is not None:
             # The padding token's embedding gets no gradient, which would not do for an end token.
-            config.pad_token_id = None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
+            config.pad_token_id = (
+                None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
+            )
 
 
 def initial_weights(model: Model, seed: int) -> Callable[[str], Tensor]:
@@ -499,20 +620,29 @@ def initial_weights(model: Model, seed: int) -> Callable[[str], Tensor]:
 
     transformers' own initialisation, one layer at a time and seeded by the layer's name, so alike in any layout.
     """
-    twin: Model = copy.deepcopy(model) if any(parameter.is_meta for parameter in model.parameters()) else nn.Module()
+    twin: Model = (
+        copy.deepcopy(model)
+        if any(parameter.is_meta for parameter in model.parameters())
+        else nn.Module()
+    )
     stack = set(families.layers(twin))
     layer_names = [name for name, module in twin.named_modules() if module in stack]
 
     @functools.lru_cache(maxsize=1)
     def initialised(unit: str) -> nn.Module:
-        module = copy.deepcopy(twin.get_submodule(unit)).to_empty(device="cpu").requires_grad_(False)
+        module = (
+            copy.deepcopy(twin.get_submodule(unit)).to_empty(device="cpu").requires_grad_(False)
+        )
         for parameter in module.parameters():
             parameter.fill_(torch.nan)
         torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
         return module.apply(twin._init_weights)
 
     def value(name: str) -> Tensor:
-        unit = next((layer for layer in layer_names if name.startswith(f"{layer}.")), name.rpartition(".")[0])
+        unit = next(
+            (layer for layer in layer_names if name.startswith(f"{layer}.")),
+            name.rpartition(".")[0],
+        )
         weight = initialised(unit).get_parameter(name.removeprefix(f"{unit}."))
         if weight.isnan().any():
             raise console.UserError(
@@ -528,6 +658,7 @@ def first_numbers(model: nn.Module) -> int:
     crc = 0
     for name, parameter in model.named_parameters():
         crc = zlib.crc32(str(tuple(parameter.shape)).encode(), crc)
-        if not parameter.is_meta and "lora_" not in name and "trainable_tokens" not in name:  # those are random
+        # Those are random.
+        if not parameter.is_meta and "lora_" not in name and "trainable_tokens" not in name:
             crc = zlib.crc32(parameter.detach().flatten()[:256].float().numpy().tobytes(), crc)
     return crc

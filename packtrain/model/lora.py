@@ -39,7 +39,8 @@ _SUPPORTED = {
     "bias", "lora_bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "qalora_group_size",
     "eva_config", "corda_config", "loftq_config", "lora_ga_config", "astra_config",
 }  # fmt: skip
-_CHOICES = {  # peft's other starts change the base in ways that can't be done again from the adapter alone
+# peft's other starts change the base in ways that can't be done again from the adapter alone
+_CHOICES = {
     "init_lora_weights": (False, "gaussian", "orthogonal", "eva", "olora", "pissa"),
     "task_type": ("CAUSAL_LM",),
 }
@@ -62,7 +63,8 @@ def unlearned(
     ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(added)}
     ends = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
     ids |= set(stop_token_ids) - set(console.listed(ends))
-    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # one, if they are tied
+    # One, if they are tied.
+    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     if not any(table.is_meta for table in tables):  # a dry run has no weights to look at
         targets = {*stop_token_ids, *(_supervised(rows) if rows else [])} - ids
         markup = targets & {*stop_token_ids, *tokenizer.added_tokens_decoder}
@@ -90,7 +92,8 @@ def _untrained_rows(table: Tensor, targets: set[int], markup: list[int]) -> set[
         lookalikes += (F.normalize(part.float()) @ directions.T > 0.999).sum(0)
     norm = torch.cat(norms)
     zero = (norm <= norm.median() / 100).nonzero().flatten().tolist()
-    alike = {token for token, count in zip(markup, lookalikes, strict=True) if count > 1}  # 1 is the row itself
+    # 1 is the row itself
+    alike = {token for token, count in zip(markup, lookalikes, strict=True) if count > 1}
     return alike | targets.intersection(zero)
 
 
@@ -100,7 +103,9 @@ def named_modules(model: nn.Module, suffixes: list[str]) -> dict[str, nn.Module]
     for wanted in suffixes:
         if not _matches(modules, wanted):
             hint = console.nearest(wanted, {name.rpartition(".")[2] for name in modules})
-            raise console.UserError(f"--trainable_modules: the model has no module called {wanted}.{hint}")
+            raise console.UserError(
+                f"--trainable_modules: the model has no module called {wanted}.{hint}"
+            )
     return {name: modules[name] for name in _matches(modules, *suffixes)}
 
 
@@ -116,21 +121,31 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     # peft matches by suffix, and takes a name such as down_proj to mean the experts too.
     others = [*(name for module, name in names.items() if module not in linear), *experts.values()]
     every = sorted(set(linear.values()) if _matches(others, *leaves) else leaves)
-    targets, parameters = _targets(args.lora_target_modules, names.values(), every), _split(args.lora_target_parameters)
+    targets, parameters = (
+        _targets(args.lora_target_modules, names.values(), every),
+        _split(args.lora_target_parameters),
+    )
     matrices = [name for name, p in families.layers(model).named_parameters() if p.dim() > 1]
     for flag, asked, known, choices in (
         ("--lora_target_modules", targets, names.values(), leaves),
         ("--lora_target_parameters", parameters, matrices, experts.values()),
     ):
         if missing := [name for name in asked if not _matches(known, name)]:
-            hint = f"Choose from {', '.join(sorted(set(choices)))}." if choices else "It is for a mixture's experts."
+            hint = (
+                f"Choose from {', '.join(sorted(set(choices)))}."
+                if choices
+                else "It is for a mixture's experts."
+            )
             raise console.UserError(f"{flag}: there is no {missing[0]}. {hint}")
     if parameters and (unfit := args.changed("lora_dropout", "use_dora")):
-        raise console.UserError(f"peft can't combine {unfit[0]} with --lora_target_parameters. Leave one out.")
+        raise console.UserError(
+            f"peft can't combine {unfit[0]} with --lora_target_parameters. Leave one out."
+        )
 
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embeddings.weight
-    tables = [embeddings] if tied else [embeddings, head]  # peft trains a tied head through the embeddings' rows
+    # peft trains a tied head through the embeddings' rows
+    tables = [embeddings] if tied else [embeddings, head]
     if embeddings.num_embeddings > model.rows_as_stored:
         tables += families.other_token_tables(model)
     whole = _trained_whole(model, args, names)
@@ -140,7 +155,11 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         if (tokens or tied) and _matches([names[module]], *targets):
             raise console.UserError(
                 f"--lora_target_modules can't have {names[module]} here: "
-                + ("the embeddings and the head are tied." if tied else "some of its rows are trained whole.")
+                + (
+                    "the embeddings and the head are tied."
+                    if tied
+                    else "some of its rows are trained whole."
+                )
             )
     own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     config = peft.LoraConfig(
@@ -161,14 +180,19 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         revision=model_files.commit(args),
     )
     if tied and head in whole:
-        model.config.ties_trained_copies = True  # peft's ensure_weight_tying knows only Llama's names
-    model = _wrap(model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model)
+        # peft's ensure_weight_tying knows only Llama's names
+        model.config.ties_trained_copies = True
+    model = _wrap(
+        model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    )
     for module in model.modules() if args.use_dora else ():
         if isinstance(module, peft.tuners.lora.Linear) and not module.base_layer.weight.is_meta:
             module.lora_magnitude_vector["default"].weight.data = _magnitudes(module.base_layer)
     adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
     if left := sorted({name for weight, name in experts.items() if weight not in adapted}):
-        console.notice(f"the adapter leaves out the experts. For them, add --lora_target_parameters {' '.join(left)}")
+        console.notice(
+            f"the adapter leaves out the experts. For them, add --lora_target_parameters {' '.join(left)}"
+        )
     return model
 
 
@@ -177,7 +201,12 @@ def _magnitudes(layer: nn.Module) -> Tensor:
     held = copy.deepcopy(layer)
     vars(held.weight).update(vars(layer.weight))  # with its mark
     quantization.dequantize(held, torch.float32)
-    return held.get_parameter("weight").detach().float().norm(dim=0 if isinstance(layer, transformers.Conv1D) else 1)
+    return (
+        held.get_parameter("weight")
+        .detach()
+        .float()
+        .norm(dim=0 if isinstance(layer, transformers.Conv1D) else 1)
+    )
 
 
 def trained_tokens(model: "PeftModel") -> set[int]:
@@ -186,18 +215,32 @@ def trained_tokens(model: "PeftModel") -> set[int]:
     return {token for own in ids.values() for token in own} if isinstance(ids, dict) else set(ids)
 
 
-def _trained_whole(model: PreTrainedModel, args: RunArguments, names: dict[nn.Module, str]) -> set[nn.Module]:
+def _trained_whole(
+    model: PreTrainedModel, args: RunArguments, names: dict[nn.Module, str]
+) -> set[nn.Module]:
     """The modules of which peft trains a copy, beside the adapter."""
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
-    whole = {module for module in named_modules(model, args.trainable_modules).values() if module in names}
+    whole = {
+        module
+        for module in named_modules(model, args.trainable_modules).values()
+        if module in names
+    }
     if whole & tables and len({table.weight for table in tables}) == 1:
         whole |= tables
     inside = set(nn.ModuleList(whole).modules())
     weights = {weight for module in inside for weight in module.parameters(recurse=False)}
-    if sharing := [name for m, name in names.items() if m not in inside and weights & {*m.parameters(recurse=False)}]:
-        raise console.UserError(f"--trainable_modules names weights that are tied to {sharing[0]}. Train without LoRA.")
+    if sharing := [
+        name
+        for m, name in names.items()
+        if m not in inside and weights & {*m.parameters(recurse=False)}
+    ]:
+        raise console.UserError(
+            f"--trainable_modules names weights that are tied to {sharing[0]}. Train without LoRA."
+        )
     if args.freeze_embedding and model.get_input_embeddings() in inside:
-        raise console.UserError("--trainable_modules would train the embeddings. Leave out --freeze_embedding.")
+        raise console.UserError(
+            "--trainable_modules would train the embeddings. Leave out --freeze_embedding."
+        )
     if any(map(quantization.is_marked, weights)):
         raise console.UserError(
             "--trainable_modules names a linear layer that --load_in_4bit holds in 4 bits. Drop one."
@@ -206,17 +249,23 @@ def _trained_whole(model: PreTrainedModel, args: RunArguments, names: dict[nn.Mo
 
 
 def _split(texts: list[str]) -> list[str]:
-    return [name.strip() for text in texts for name in text.split(",") if name.strip() != "all-linear"]
+    return [
+        name.strip() for text in texts for name in text.split(",") if name.strip() != "all-linear"
+    ]
 
 
 def _targets(texts: list[str], modules: Iterable[str], every: list[str]) -> list[str]:
     """--lora_target_modules: names, of which all-linear stands for `every`; or as in peft, one regular expression."""
     if len(texts) != 1 or re.fullmatch(r"[\w.,\s-]*", texts[0]):
-        return list(dict.fromkeys(_split(texts) + (every if "all-linear" in "".join(texts) else [])))
+        return list(
+            dict.fromkeys(_split(texts) + (every if "all-linear" in "".join(texts) else []))
+        )
     try:
         return [name for name in modules if re.fullmatch(texts[0], name)] or texts
     except re.error as error:
-        raise console.UserError(f"--lora_target_modules {texts[0]} is no regular expression: {error}.") from error
+        raise console.UserError(
+            f"--lora_target_modules {texts[0]} is no regular expression: {error}."
+        ) from error
 
 
 def _matches(names: Iterable[str], *suffixes: str) -> list[str]:
@@ -229,18 +278,25 @@ def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel
     import peft
 
     with contextlib.suppress(console.UserError):
-        quantization.bitsandbytes()  # if it is installed peft imports it, and would let it fetch code
+        # If it is installed peft imports it, and would let it fetch code.
+        quantization.bitsandbytes()
     config.base_model_name_or_path, config.inference_mode = None, False
     with model_files.loading("the adapter"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ensure_weight_tying")
         model = peft.get_peft_model(model, config, revision=config.revision)
-    for wrapper in [module for module in model.modules() if isinstance(module, peft.utils.ModulesToSaveWrapper)]:
-        for original, trained in zip(wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True):
+    for wrapper in [
+        module for module in model.modules() if isinstance(module, peft.utils.ModulesToSaveWrapper)
+    ]:
+        for original, trained in zip(
+            wrapper.original_module.modules(), _copy_in(wrapper).modules(), strict=True
+        ):
             if "config" in vars(original):  # or the copy would never switch to packed attention
                 trained.config = original.config
     token_rows.install(model)
     if getattr(model.config, "ties_trained_copies", False):
-        _copy_in(model.get_output_embeddings()).weight = _copy_in(model.get_input_embeddings()).weight
+        _copy_in(model.get_output_embeddings()).weight = _copy_in(
+            model.get_input_embeddings()
+        ).weight
     model.peft_config["default"].base_model_name_or_path, model.carried = base, {}
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft gives some of them the base's half precision
@@ -256,37 +312,62 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
     """Wrap the base model in the adapter that --model names."""
     import peft
 
-    settings, defaults = model_files.read_json(args, args.model, "adapter_config.json"), peft.LoraConfig().to_dict()
+    settings, defaults = (
+        model_files.read_json(args, args.model, "adapter_config.json"),
+        peft.LoraConfig().to_dict(),
+    )
     if (kind := settings.get("peft_type")) != "LORA":
-        raise console.UserError(f"--model {args.model} is a {kind} adapter, and only LoRA is supported.")
+        raise console.UserError(
+            f"--model {args.model} is a {kind} adapter, and only LoRA is supported."
+        )
     for name, value in settings.items():
-        if value and name not in _SUPPORTED and value not in (defaults.get(name), *_CHOICES.get(name, ())):
+        if (
+            value
+            and name not in _SUPPORTED
+            and value not in (defaults.get(name), *_CHOICES.get(name, ()))
+        ):
             raise console.UserError(
                 f"The adapter {args.model} sets {name} to {value}, which packtrain does not support."
             )
     with model_files.loading(f"the adapter {args.model}"):
-        config = peft.LoraConfig.from_pretrained(args.model, **model_files.hub_options(args, args.model))
+        config = peft.LoraConfig.from_pretrained(
+            args.model, **model_files.hub_options(args, args.model)
+        )
     model = _wrap(model, config, config.base_model_name_or_path)
-    if config.lora_bias and any(m.base_layer.bias is None for m in model.modules() if hasattr(m, "lora_A")):
+    if config.lora_bias and any(
+        m.base_layer.bias is None for m in model.modules() if hasattr(m, "lora_A")
+    ):
         raise console.UserError(
             f"The adapter {args.model} sets lora_bias on layers with no bias, so it can't be merged."
         )
     if generation := model_files.find_file(args, args.model, "generation_config.json"):
-        model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
+        model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(
+            generation.parent
+        )
     if weights:
-        if not args.allow_pickle and not model_files.find_file(args, args.model, "adapter_model.safetensors"):
+        if not args.allow_pickle and not model_files.find_file(
+            args, args.model, "adapter_model.safetensors"
+        ):
             raise console.UserError(
                 f"{args.model} has no safetensors. For pickled weights you trust, pass --allow_pickle."
             )
         with model_files.loading(f"the adapter {args.model}"):
-            stored = peft.load_peft_weights(args.model, device="cpu", **model_files.hub_options(args, args.model))
+            stored = peft.load_peft_weights(
+                args.model, device="cpu", **model_files.hub_options(args, args.model)
+            )
             report = peft.set_peft_model_state_dict(model, stored)
-        twice = r"\.(modules_to_save|token_adapter)\."  # of resized embeddings, peft stores these under two names
+        # Of resized embeddings, peft stores these under two names.
+        twice = r"\.(modules_to_save|token_adapter)\."
         unexpected = [key for key in report.unexpected_keys if not re.search(twice, key)]
         if wrong := [*unexpected, *(key for key in report.missing_keys if "lora_" in key)]:
-            raise console.UserError(f"The adapter {args.model} does not fit its base model, at {wrong[0]}.")
+            raise console.UserError(
+                f"The adapter {args.model} does not fit its base model, at {wrong[0]}."
+            )
         # peft also stores frozen embeddings, if they were resized or have an adapter.
-        model.carried = {key: stored[key] for key in stored.keys() & model.state_dict().keys() - _state(model).keys()}
+        model.carried = {
+            key: stored[key]
+            for key in stored.keys() & model.state_dict().keys() - _state(model).keys()
+        }
     return model
 
 
@@ -303,9 +384,15 @@ def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = F
     """An adapter keeps the shape that it has; refuse the flags that would change it."""
     config = model.peft_config["default"]
     has = {flag: getattr(config, name) for flag, name in SETTINGS.items()}
-    wrong = [f"--{flag}" for flag, value in has.items() if args.changed(flag) and getattr(args, flag) != value]
+    wrong = [
+        f"--{flag}"
+        for flag, value in has.items()
+        if args.changed(flag) and getattr(args, flag) != value
+    ]
     modules = dict(model.get_base_model().named_modules())
-    adapted = [name for name, m in modules.items() if hasattr(m, "lora_A") and not hasattr(m, "get_param")]
+    adapted = [
+        name for name, m in modules.items() if hasattr(m, "lora_A") and not hasattr(m, "get_param")
+    ]
     asked = _targets(args.lora_target_modules, modules, adapted)
     if asked and adapted != _matches(modules, *asked):
         wrong.append("--lora_target_modules")
@@ -331,13 +418,17 @@ def merge(model: "PeftModel", cast: Callable[[nn.Module, str], object]) -> PreTr
     """
     base = model.get_base_model()
     modules = (base.get_input_embeddings(), base.get_output_embeddings())
-    if modules[0].weight is modules[1].weight and any(hasattr(module, "lora_A") for module in modules):
+    if modules[0].weight is modules[1].weight and any(
+        hasattr(module, "lora_A") for module in modules
+    ):
         head = getattr(modules[1], "base_layer", modules[1])
-        head.weight = nn.Parameter(head.weight.detach().clone())  # or each would get the other's update too
+        # Or each would get the other's update too.
+        head.weight = nn.Parameter(head.weight.detach().clone())
     adapted = {module for module in families.layers(base).modules() if hasattr(module, "lora_A")}
     for name, module in list(base.named_modules()):
         if module in adapted and isinstance(module.base_layer, nn.Linear | transformers.Conv1D):
-            quantization.dequantize(module, torch.float32)  # the adapter learned beside these values
+            # The adapter learned beside these values.
+            quantization.dequantize(module, torch.float32)
             module.float().merge()
             base.set_submodule(name, module.base_layer)
             cast(module.base_layer, name)
@@ -349,8 +440,12 @@ def merge(model: "PeftModel", cast: Callable[[nn.Module, str], object]) -> PreTr
     for key in ("ties_trained_copies", "base_identity"):
         vars(merged.config).pop(key, None)
     embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
-    if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(embeddings.weight, head.weight):
-        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    if getattr(merged.config, "tie_word_embeddings", False) and not torch.equal(
+        embeddings.weight, head.weight
+    ):
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = (
+            False
+        )
     return merged
 
 
@@ -358,13 +453,20 @@ def _state(model: "PeftModel") -> dict[str, Tensor]:
     import peft
 
     with warnings.catch_warnings(action="ignore"):
-        return peft.get_peft_model_state_dict(model, save_embedding_layers=False)  # new rows are in the adapter
+        # New rows are in the adapter.
+        return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
 
 
 def save(model: "PeftModel", folder: Path, dtype: torch.dtype, extras: list[nn.Parameter]) -> None:
     """The adapter as peft stores it, and beside it any other weights that were trained with it."""
     extra = {name: p for name, p in model.get_base_model().named_parameters() if p in set(extras)}
-    for file, tensors in (("adapter_model.safetensors", _state(model) | model.carried), (model_files.EXTRA, extra)):
+    for file, tensors in (
+        ("adapter_model.safetensors", _state(model) | model.carried),
+        (model_files.EXTRA, extra),
+    ):
         if tensors:
-            copies = {name: tensor.detach().to(dtype, copy=True).contiguous() for name, tensor in tensors.items()}
+            copies = {
+                name: tensor.detach().to(dtype, copy=True).contiguous()
+                for name, tensor in tensors.items()
+            }
             safetensors.torch.save_file(copies, folder / file, {"format": "pt"})

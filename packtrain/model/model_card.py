@@ -28,20 +28,31 @@ def card(script: str, flags: Mapping[str, object], step: int, scores: Mapping[st
     """`flags` are those that the run set."""
     base, data = flags.get("model"), console.listed(flags.get("data"))
     header: dict[str, object] = {"tags": ["packtrain"]}
-    if base and not flags.get("from_scratch") and _is_hub_name(base):  # the Hub refuses a card that names a folder
+    # The Hub refuses a card that names a folder.
+    if base and not flags.get("from_scratch") and _is_hub_name(base):
         header["base_model"] = base
     if on_hub := list(filter(_is_hub_name, data)):
         header["datasets"] = on_hub
     lines = [f"python {script}"]
     for name, value in flags.items():
-        words = [] if value is True else ["false"] if value is False else list(map(str, console.listed(value)))
+        words = (
+            []
+            if value is True
+            else ["false"]
+            if value is False
+            else list(map(str, console.listed(value)))
+        )
         if any(word.startswith("-") for word in words):  # on its own, it would be taken for a flag
             lines += [f"--{name}={_quoted(word)}" for word in words]
         else:
             lines.append(" ".join([f"--{name}", *map(_quoted, words)]))
     command = " \\\n    ".join(lines)
     start = "random weights" if flags.get("from_scratch") else _code(base)
-    table = [f"| {name} | {value:.5g} |" for name, value in scores.items() if name not in ("step", "tokens_per_second")]
+    table = [
+        f"| {name} | {value:.5g} |"
+        for name, value in scores.items()
+        if name not in ("step", "tokens_per_second")
+    ]
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {Path(str(flags['output_dir'])).resolve().name}",
@@ -56,7 +67,10 @@ def _quoted(word: str) -> str:
     """For bash. Whatever could end the card's code block, or can't be shown in it, is given as escaped bytes."""
     if word.isprintable() and "`" not in word:
         return shlex.quote(word)
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in "`'\\" else f"\\x{b:02x}" for b in os.fsencode(word))
+    escaped = (
+        chr(b) if 32 <= b < 127 and chr(b) not in "`'\\" else f"\\x{b:02x}"
+        for b in os.fsencode(word)
+    )
     return f"$'{''.join(escaped)}'"
 
 
@@ -92,10 +106,20 @@ def pushing(folder: Path, name: str, private: bool, token: str | bool | None) ->
     with _explained(f"Can't make {name} on the Hub", "Run `hf auth login`, or give --token."):
         repository = api.create_repo(name, private=private, exist_ok=True)
     yield
-    command = ["hf", "upload", repository.repo_id, str(folder), *(f"--delete={pattern}" for pattern in _SHADOWING)]
-    with _explained("The upload failed", f"The model is whole in {folder}. To try again: {shlex.join(command)}"):
+    command = [
+        "hf",
+        "upload",
+        repository.repo_id,
+        str(folder),
+        *(f"--delete={pattern}" for pattern in _SHADOWING),
+    ]
+    with _explained(
+        "The upload failed", f"The model is whole in {folder}. To try again: {shlex.join(command)}"
+    ):
         repo, message = repository.repo_id, "Upload with packtrain"
-        api.upload_folder(repo_id=repo, folder_path=folder, delete_patterns=_SHADOWING, commit_message=message)
+        api.upload_folder(
+            repo_id=repo, folder_path=folder, delete_patterns=_SHADOWING, commit_message=message
+        )
     console.say(f"It is on the Hub, at {repository}")
 
 
@@ -103,5 +127,8 @@ def pushing(folder: Path, name: str, private: bool, token: str | bool | None) ->
 def _explained(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the Hub's client and its HTTP library each have errors of their own
-        raise console.UserError(f"{what}: {' '.join(str(error).split())[:300]}\n{remedy}") from error
+    # The Hub's client and its HTTP library each have errors of their own.
+    except Exception as error:
+        raise console.UserError(
+            f"{what}: {' '.join(str(error).split())[:300]}\n{remedy}"
+        ) from error

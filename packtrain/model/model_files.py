@@ -30,7 +30,8 @@ _TOKENIZER_FILES = [
     "tokenizer*.model*", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken",
     "tekken.json", "vocab.json", "vocab.txt", "merges.txt",
 ]  # fmt: skip
-TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")  # these follow the tokenizer, so they are written anew
+# These follow the tokenizer, so they are written anew.
+TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 
 
 # ---------------------------------------------------------------- files and identity
@@ -41,7 +42,9 @@ def hub_options(args: ModelArguments, name: str) -> dict[str, Any]:
     revision = args.model_revision
     if name != args.model:
         adapter = read_json(args, args.model, "adapter_config.json") if args.model else {}
-        revision = adapter.get("revision") if name == adapter.get("base_model_name_or_path") else None
+        revision = (
+            adapter.get("revision") if name == adapter.get("base_model_name_or_path") else None
+        )
     return {"cache_dir": args.cache_dir, "token": args.token, "revision": revision}
 
 
@@ -55,7 +58,9 @@ def loading(what: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
-            cause = "it comes with code of its own. If you trust that code, pass --trust_remote_code."
+            cause = (
+                "it comes with code of its own. If you trust that code, pass --trust_remote_code."
+            )
         elif "model.safetensors" in cause:
             cause = "it has no safetensors weights. If it has pickled ones that you trust, pass --allow_pickle."
         elif "above report" in cause:
@@ -81,25 +86,43 @@ def commit(args: ModelArguments) -> str | None:
 def base_files(args: ModelArguments) -> dict[str, bytes]:
     """The files of --model, of its base and of the tokenizer that transformers would not save again."""
     models = list(filter(None, [adapter_base(args), args.model])) if args.model else []
-    tokenizers = [] if args.vocab_file else [args.tokenizer_name] if args.tokenizer_name else list(models)
-    if len(tokenizers) == 2:  # an adapter may have been trained with another tokenizer than its base's
-        of_base, own = (read_json(args, name, "tokenizer.json").get("model", {}).get("vocab") for name in tokenizers)
+    tokenizers = (
+        [] if args.vocab_file else [args.tokenizer_name] if args.tokenizer_name else list(models)
+    )
+    # An adapter may have been trained with another tokenizer than its base's.
+    if len(tokenizers) == 2:
+        of_base, own = (
+            read_json(args, name, "tokenizer.json").get("model", {}).get("vocab")
+            for name in tokenizers
+        )
         tokenizers = tokenizers if own in (None, of_base) else tokenizers[1:]
     files: dict[str, bytes] = {}
     for name in dict.fromkeys(models + tokenizers):
-        patterns = _MODEL_FILES * (name in models) + [*_TOKENIZER_FILES, *TOKEN_LISTS] * (name in tokenizers)
+        patterns = _MODEL_FILES * (name in models) + [*_TOKENIZER_FILES, *TOKEN_LISTS] * (
+            name in tokenizers
+        )
         folder = Path(name)
         if not folder.is_dir():
             # Offline, there is only what the cache has. The files are small, and need no progress bar.
             with contextlib.suppress(OSError), contextlib.redirect_stderr(io.StringIO()):
-                huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub_options(args, name))
-            known = find_file(args, name, "tokenizer_config.json") or find_file(args, name, "config.json")
+                huggingface_hub.snapshot_download(
+                    name, allow_patterns=patterns, **hub_options(args, name)
+                )
+            known = find_file(args, name, "tokenizer_config.json") or find_file(
+                args, name, "config.json"
+            )
             folder = known.parent if known else folder
         paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-        files |= {path.name: b"{}" if path.name in TOKEN_LISTS else path.read_bytes() for path in paths}
-    if "tekken.json" in files and (args.added_tokens or vars(args).get("template", "auto") not in ("auto", "none")):
+        files |= {
+            path.name: b"{}" if path.name in TOKEN_LISTS else path.read_bytes() for path in paths
+        }
+    if "tekken.json" in files and (
+        args.added_tokens or vars(args).get("template", "auto") not in ("auto", "none")
+    ):
         del files["tekken.json"]
-        console.notice("tekken.json is left out of the result: servers would take it over the new tokens or template.")
+        console.notice(
+            "tekken.json is left out of the result: servers would take it over the new tokens or template."
+        )
     return files
 
 
@@ -118,7 +141,9 @@ def weight_files(args: ModelArguments, name: str, file: str = "model.safetensors
     return [path for shard in shards if (path := find_file(args, name, shard))]
 
 
-def read_tensors(args: ModelArguments, name: str, file: str = "model.safetensors") -> dict[str, Tensor]:
+def read_tensors(
+    args: ModelArguments, name: str, file: str = "model.safetensors"
+) -> dict[str, Tensor]:
     """All that those files hold. They are mapped, so a tensor is read only when it is used."""
     tensors: dict[str, Tensor] = {}
     for path in weight_files(args, name, file):
@@ -135,17 +160,29 @@ def model_identity(args: ModelArguments, name: str | None = None) -> str:
     name = name or args.model
     adapter = read_json(args, name, "adapter_config.json")
     config = adapter or read_json(args, name, "config.json")
-    parts = {key: value for key, value in config.items() if key not in VOLATILE and value is not None}
-    parts |= {key: sorted(value, key=str) for key, value in parts.items() if adapter and isinstance(value, list)}
+    parts = {
+        key: value for key, value in config.items() if key not in VOLATILE and value is not None
+    }
+    parts |= {
+        key: sorted(value, key=str)
+        for key, value in parts.items()
+        if adapter and isinstance(value, list)
+    }
     if adapter:
         parts["base"] = model_identity(args, adapter["base_model_name_or_path"])
     with loading(f"the weights of {name}"):
         sums = read_json(args, name, "checkpoint.json").get("crc32", {})
         parts["weights"] = {file: crc for file, crc in sums.items() if file.startswith("state/")}
-        if files := weight_files(args, name, "adapter_model.safetensors" if adapter else "model.safetensors"):
-            parts["weights"] = _sampled_tensors(files + (weight_files(args, name, EXTRA) if adapter else []))
+        if files := weight_files(
+            args, name, "adapter_model.safetensors" if adapter else "model.safetensors"
+        ):
+            parts["weights"] = _sampled_tensors(
+                files + (weight_files(args, name, EXTRA) if adapter else [])
+            )
         elif args.allow_pickle and not sums:
-            files = weight_files(args, name, "adapter_model.bin" if adapter else "pytorch_model.bin")
+            files = weight_files(
+                args, name, "adapter_model.bin" if adapter else "pytorch_model.bin"
+            )
             parts["weights"] = [disk.fingerprint(path) for path in files]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -157,22 +194,43 @@ def _sampled_tensors(files: list[Path]) -> dict[str, str]:
             header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
             header.pop("__metadata__", None)
             for key, tensor in header.items():
-                places[key] = file, file.tell() + tensor["data_offsets"][0], file.tell() + tensor["data_offsets"][1]
-        return {key: disk.sample(*place, (1 << 27) // len(places)).hex() for key, place in places.items()}
+                places[key] = (
+                    file,
+                    file.tell() + tensor["data_offsets"][0],
+                    file.tell() + tensor["data_offsets"][1],
+                )
+        return {
+            key: disk.sample(*place, (1 << 27) // len(places)).hex()
+            for key, place in places.items()
+        }
 
 
 def adapter_base(args: ModelArguments) -> str | None:
     """The base model's name, if --model is a LoRA adapter or a checkpoint of one."""
     folder = Path(args.model)
-    is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else args.model.lower().endswith(("-gguf", ".gguf"))
-    if is_gguf and not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
+    is_gguf = (
+        any(folder.glob("*.gguf"))
+        if folder.is_dir()
+        else args.model.lower().endswith(("-gguf", ".gguf"))
+    )
+    if (
+        is_gguf
+        and not (folder / "config.json").exists()
+        and not (folder / "adapter_config.json").exists()
+    ):
         raise console.UserError(
             f"--model {args.model} is GGUF, which packtrain can't open. Use the model that it was made from; "
             "--use_lora --load_in_4bit trains that in as little memory."
         )
-    if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
-        if steps := sorted(int(x.name[11:]) for x in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", x.name)):
-            raise console.UserError(f"{folder} is an unfinished run. Try --model {folder}/checkpoint-{steps[-1]}")
+    if folder.is_dir() and not any(
+        (folder / name).exists() for name in ("config.json", "adapter_config.json")
+    ):
+        if steps := sorted(
+            int(x.name[11:]) for x in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", x.name)
+        ):
+            raise console.UserError(
+                f"{folder} is an unfinished run. Try --model {folder}/checkpoint-{steps[-1]}"
+            )
         raise console.UserError(f"--model {folder} has no config.json, so it is not a model.")
     if not folder.is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", args.model):
         raise console.UserError(f"--model {args.model} is neither a folder nor a Hub name.")
@@ -185,4 +243,6 @@ def adapter_base(args: ModelArguments) -> str | None:
 def stored_config(args: ModelArguments, name: str, **options: object) -> PreTrainedConfig:
     options |= hub_options(args, name)
     with loading(name):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code, **options)
+        return transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=args.trust_remote_code, **options
+        )

@@ -36,9 +36,11 @@ class Net(nn.Module):
     # Set by speedups.pack_attention.
     attention: str = ""  # the kernel, for the plan
     stock_attention: str = "sdpa"  # what the model had before
-    unpackable: str | None = None  # why it runs one example at a time on its stock code, if it does
+    # Why it runs one example at a time on its stock code, if it does.
+    why_not_packed: str | None = None
 
-    guesses: Tensor | None = None  # since the gradients were cleared: the targets that were the likeliest, and all
+    # Since the gradients were cleared: the targets that were the likeliest, and all.
+    predictions: Tensor | None = None
 
     # Set by planning. Each layer reads them at each call.
     compiler: Compiler
@@ -91,7 +93,9 @@ class Net(nn.Module):
         """
         elsewhere = {*self.model.parameters(), *self.model.buffers()}
         for module in self.modules():
-            if isinstance(module, PreTrainedModel) and not any(p.requires_grad for p in module.parameters()):
+            if isinstance(module, PreTrainedModel) and not any(
+                p.requires_grad for p in module.parameters()
+            ):
                 elsewhere |= {*module.parameters(), *module.buffers()}
         state = self.state_dict(keep_vars=True)
         return {OWN + name: tensor for name, tensor in state.items() if tensor not in elsewhere}

@@ -29,7 +29,10 @@ _BASES_BY_LAYER = {
 _COUNTS_NUM_EXPERTS = ("qwen3_moe", "qwen3_vl_moe_text")
 # For the hybrids: the key that lists their layers, and the old names of the kinds in it.
 _LAYER_KINDS = {
-    "granitemoehybrid": ("layer_types", {"linear_attention": "mamba", "full_attention": "attention"}),
+    "granitemoehybrid": (
+        "layer_types",
+        {"linear_attention": "mamba", "full_attention": "attention"},
+    ),
     "zamba": ("layers_block_type", {"linear_attention": "mamba"}),
     "zamba2": ("layers_block_type", {"linear_attention": "mamba"}),
 }
@@ -64,7 +67,8 @@ def _transpose_experts(model: PreTrainedModel) -> None:
     names = ("experts.gate_up_proj", "experts.down_proj")
     experts = [weight for name, weight in model.named_parameters() if name.endswith(names)]
     if any(weight.shape[1] == weight.shape[2] for weight in experts):
-        return  # version 5 tells the two layouts apart by their shapes, so it would misread a square one
+        # Version 5 tells the two layouts apart by their shapes, so it would misread a square one.
+        return
     for weight in experts:
         weight.data = weight.data.transpose(1, 2).contiguous()
 
@@ -115,7 +119,8 @@ def _old_architecture(config: PreTrainedConfig, settings: _Settings) -> _Setting
         key, old_kinds = _LAYER_KINDS[config.model_type]
         old[key] = [old_kinds.get(kind, kind) for kind in settings[key]]
     if config.model_type == "mamba2":
-        old["time_step_limit"] = list(config.time_step_limit)  # version 5 writes infinity as an object
+        # Version 5 writes infinity as an object.
+        old["time_step_limit"] = list(config.time_step_limit)
     return old
 
 
@@ -124,7 +129,8 @@ def _old_architecture(config: PreTrainedConfig, settings: _Settings) -> _Setting
 
 def _old_rope(config: PreTrainedConfig, settings: _Settings) -> _Settings:
     """The keys in which 4.57 has what `rope_parameters` says."""
-    if settings.get("text_config"):  # a wrapper may have a copy of its language model's, which nothing uses
+    # A wrapper may have a copy of its language model's, which nothing uses.
+    if settings.get("text_config"):
         return {}
     rope = settings.get("rope_parameters") or {}
     if config.model_type in _BASES_BY_LAYER:
@@ -133,7 +139,8 @@ def _old_rope(config: PreTrainedConfig, settings: _Settings) -> _Settings:
         old[full_name] = rope["full_attention"]["rope_theta"]
         old["rope_scaling"] = _old_scaling(config, rope["full_attention"])
         return old
-    if "rope_theta" not in rope:  # it has no RoPE, or it has one for each kind of layer and is newer than 4.57
+    # It has no RoPE, or it has one for each kind of layer and is newer than 4.57.
+    if "rope_theta" not in rope:
         return {}
 
     old = {"rope_theta": rope["rope_theta"]}
@@ -144,15 +151,25 @@ def _old_rope(config: PreTrainedConfig, settings: _Settings) -> _Settings:
         old = {name: value for name, value in old.items() if name in settings}
         old["rotary_emb_base"] = rope["rope_theta"]
         old["rotary_pct"] = rope["partial_rotary_factor"]
-    if config.model_type in _PHI3 and rope["partial_rotary_factor"] == 1 and "partial_rotary_factor" not in settings:
-        del old["partial_rotary_factor"]  # it is the default, and version 5 would keep it as one more attribute
-    old["rope_scaling"] = _old_scaling(config, rope)  # even if None: some types are scaled by default
+    if (
+        config.model_type in _PHI3
+        and rope["partial_rotary_factor"] == 1
+        and "partial_rotary_factor" not in settings
+    ):
+        # It is the default, and version 5 would keep it as one more attribute.
+        del old["partial_rotary_factor"]
+    # Even if None: some types are scaled by default.
+    old["rope_scaling"] = _old_scaling(config, rope)
     return old
 
 
 def _old_scaling(config: PreTrainedConfig, rope: _Settings) -> _Settings | None:
     """Version 5 takes this in place of `rope_parameters`, so it holds all that has no key of its own."""
-    scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    scaling = {
+        key: value
+        for key, value in rope.items()
+        if key not in ("rope_theta", "partial_rotary_factor")
+    }
     kind = scaling.get("rope_type", "default")
     is_plain = kind in ("default", getattr(config, "default_rope_type", "default"))
     if is_plain and scaling.keys() <= {"rope_type"}:
@@ -160,7 +177,8 @@ def _old_scaling(config: PreTrainedConfig, rope: _Settings) -> _Settings | None:
     if config.model_type in _SCALING_BY_TYPE:
         scaling["type"] = scaling.pop("rope_type")
     if config.model_type in _PHI3:
-        scaling.pop("original_max_position_embeddings", None)  # it is beside the scaling, and refused inside it
+        # It is beside the scaling, and refused inside it.
+        scaling.pop("original_max_position_embeddings", None)
     return scaling
 
 
@@ -172,7 +190,8 @@ def _changes_nothing(config: PreTrainedConfig, settings: _Settings, old: _Settin
             reading = type(config).from_dict(_with_floats(candidate)).to_dict()
         except Exception:  # a model's own code can fail in any way
             return False
-        for name in old:  # some types keep a copy of one as an attribute, which no model of version 5 prefers
+        # Some types keep a copy of one as an attribute, which no model of version 5 prefers.
+        for name in old:
             reading.pop(name, None)
         if config.model_type in _SCALING_BY_TYPE:
             reading["rope_parameters"].pop("type", None)
@@ -202,7 +221,10 @@ def _rope_without_old_names(model_type: str, settings: _Settings) -> list[str]:
         rope = full
     if model_type in ("bamba", "nemotron") and rope["rope_type"] != "default":
         lost.append("its RoPE scaling")
-    if model_type == "bamba" and (rope["rope_theta"], rope.get("partial_rotary_factor")) != (10_000, 0.5):
+    if model_type == "bamba" and (rope["rope_theta"], rope.get("partial_rotary_factor")) != (
+        10_000,
+        0.5,
+    ):
         lost.append("its RoPE frequencies")
     if rope.get("rope_type") == "longrope" and not _longrope_agrees(rope, settings):
         lost.append("its longrope settings")

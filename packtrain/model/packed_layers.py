@@ -48,19 +48,27 @@ def _in_chunks(bounds: patches.Bounds, size: int) -> patches.Bounds:
     if bounds.max_k <= size:
         return replace(bounds)
     whole, chunks, index = _lengths(bounds), patches.Lengths([], []), []
-    for queries, keys, end in zip(whole.queries, whole.keys, itertools.accumulate(whole.keys), strict=True):
+    for queries, keys, end in zip(
+        whole.queries, whole.keys, itertools.accumulate(whole.keys), strict=True
+    ):
         for start in range(end - keys + (keys - queries) // size * size, end, size):
             index.append(torch.arange(start, stop := min(start + size, end)))
             chunks.queries.append(stop - max(start, end - queries))
             chunks.keys.append(stop - start)
-    on_host = [patches.cumulative(torch.tensor(x)) for x in (chunks.queries, chunks.keys)] + [torch.cat(index)]
+    on_host = [patches.cumulative(torch.tensor(x)) for x in (chunks.queries, chunks.keys)] + [
+        torch.cat(index)
+    ]
     cu_q, cu_k, kept = (x.to(bounds.cu_q.device, non_blocking=True) for x in on_host)
     key_index = None if bounds.key_index is None else bounds.key_index[kept]
-    return patches.Bounds(cu_q, cu_k, max(chunks.queries), size, chunks, key_index, bounds.positions)
+    return patches.Bounds(
+        cu_q, cu_k, max(chunks.queries), size, chunks, key_index, bounds.positions
+    )
 
 
 def _lengths(bounds: patches.Bounds) -> patches.Lengths:
-    return bounds.lengths or patches.Lengths(bounds.cu_q.diff().tolist(), bounds.cu_k.diff().tolist())
+    return bounds.lengths or patches.Lengths(
+        bounds.cu_q.diff().tolist(), bounds.cu_k.diff().tolist()
+    )
 
 
 # ---------------------------------------------------------------- packing
@@ -70,11 +78,14 @@ def _lengths(bounds: patches.Bounds) -> patches.Lengths:
 class Packing:
     """How a model is packed exactly."""
 
-    attention_apart: bool = False  # its attention chooses keys or adds a bias, so it runs as the mixers do
+    # Its attention chooses keys or adds a bias, so it runs as the mixers do.
+    attention_apart: bool = False
     shares_prefixes: bool = True
 
 
-def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def pack(
+    model: PreTrainedModel, how: Packing, kernel: str, device: torch.device, dtype: torch.dtype
+) -> str | None:
     """patches.install(), and what it leaves to others. Returns the kernel, or None if no module uses one."""
     text = model.config.get_text_config()
     stock, first_time = text._attn_implementation, not hasattr(model, "packed_kernel")
@@ -85,15 +96,21 @@ def pack(model: PreTrainedModel, how: Packing, kernel: str, device: torch.device
             mix_in(module, _Apart)
             vars(module).update(text_config=text, stock_attention=stock)
     for module in modules:
-        if masked and hasattr(module, "is_causal"):  # some models pass no arguments on to their attention
+        # Some models pass no arguments on to their attention.
+        if masked and hasattr(module, "is_causal"):
             module.is_causal = False
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             vars(module)["mend_query"] = _Temperature(module)
     counting = (m.padding_idx for m in modules if hasattr(m, "create_position_ids_from_input_ids"))
-    pad = next(counting, None) if masked or model.can_generate() else None  # a simplex model brings its own
+    # A simplex model brings its own.
+    pad = next(counting, None) if masked or model.can_generate() else None
     for module in dict.fromkeys([model, model.base_model]) if first_time else ():
-        module.register_forward_pre_hook(functools.partial(_start_micro_batch, pad), with_kwargs=True)
-    attends = not how.attention_apart and any(hasattr(m, "packed_kernel") for m in modules[1:] if not is_mixer(m))
+        module.register_forward_pre_hook(
+            functools.partial(_start_micro_batch, pad), with_kwargs=True
+        )
+    attends = not how.attention_apart and any(
+        hasattr(m, "packed_kernel") for m in modules[1:] if not is_mixer(m)
+    )
     return chosen if attends else None
 
 
@@ -109,12 +126,20 @@ def _start_micro_batch(
     kinds = getattr(config, "layer_types", None) or ()
     if "indexed_attention" in kinds and hasattr(masking_utils, "create_compression_mask"):
         # Sparse attention's mask is a count of the tokens so far, which no mask function is asked for.
-        counts = tuple(torch.arange(n + 1, device=bounds.cu_q.device)[None] for n in _lengths(bounds).keys)
-        masks = {"indexed_attention": _EachExample(counts), "full_attention": bounds, "linear_attention": None}
+        counts = tuple(
+            torch.arange(n + 1, device=bounds.cu_q.device)[None] for n in _lengths(bounds).keys
+        )
+        masks = {
+            "indexed_attention": _EachExample(counts),
+            "full_attention": bounds,
+            "linear_attention": None,
+        }
         masks["sliding_attention"] = replace(bounds, window=setting(config, "sliding_window"))
         kwargs = kwargs | {"attention_mask": masks}
     if pad is not None and bounds.positions is not None:
-        kwargs = kwargs | {"position_ids": _positions_after_padding(bounds, kwargs["input_ids"], pad)}
+        kwargs = kwargs | {
+            "position_ids": _positions_after_padding(bounds, kwargs["input_ids"], pad)
+        }
     return args, kwargs
 
 
@@ -171,28 +196,42 @@ class _Apart(nn.Module):
         config._attn_implementation_internal = self.stock_attention
         try:
             for i, length in enumerate(lengths.keys):
-                its_args, its_kwargs = map_leaves(functools.partial(self._for_example, i, length), given)
+                its_args, its_kwargs = map_leaves(
+                    functools.partial(self._for_example, i, length), given
+                )
                 outputs.append(super().forward(*its_args, **its_kwargs))
         finally:
             config._attn_implementation_internal = "packed"
         hidden, *rest = zip(*(x if isinstance(x, tuple) else (x,) for x in outputs), strict=True)
-        joined = torch.cat([x[:, -queries:] for x, queries in zip(hidden, lengths.queries, strict=True)], 1)
-        return (joined, *(None if x[0] is None else _EachExample(x) for x in rest)) if rest else joined
+        joined = torch.cat(
+            [x[:, -queries:] for x, queries in zip(hidden, lengths.queries, strict=True)], 1
+        )
+        return (
+            (joined, *(None if x[0] is None else _EachExample(x) for x in rest)) if rest else joined
+        )
 
-    def _at_once(self, bounds: patches.Bounds, args: tuple[object, ...], kwargs: patches.Inputs) -> Tensor:
+    def _at_once(
+        self, bounds: patches.Bounds, args: tuple[object, ...], kwargs: patches.Inputs
+    ) -> Tensor:
         """All examples in one call, with any shared prefix written out. The names are those that stock code reads."""
         tokens = sum(_lengths(bounds).queries)
 
         def whole(x: object) -> object:
             if isinstance(x, patches.Bounds) or hasattr(x, "bounds"):
                 return None
-            per_token = isinstance(x, Tensor) and x.shape[:2] == (1, tokens) and bounds.key_index is not None
+            per_token = (
+                isinstance(x, Tensor)
+                and x.shape[:2] == (1, tokens)
+                and bounds.key_index is not None
+            )
             return x[:, bounds.key_index] if per_token else x  # type: ignore[index]
 
         keys = torch.arange(sum(_lengths(bounds).keys), device=bounds.cu_k.device)
         examples = torch.searchsorted(bounds.cu_k, keys, right=True, out_int32=True)[None] - 1
         args, kwargs = map_leaves(whole, (args, kwargs))
-        output = super().forward(*args, **kwargs | {"cu_seq_lens_q": bounds.cu_k, "seq_idx": examples})
+        output = super().forward(
+            *args, **kwargs | {"cu_seq_lens_q": bounds.cu_k, "seq_idx": examples}
+        )
         return output if bounds.key_index is None else output[:, _among_keys(bounds, tokens)]
 
     def _for_example(self, index: int, length: int, x: object) -> object:
@@ -247,12 +286,20 @@ def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -
     edges = patches.cumulative(torch.tensor(lengths)).to(device)
     before, running.bounds = running.bounds, patches.Bounds(edges, edges, 70, 70, None, None, None)
     try:
-        with torch.enable_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            blank = {id(p): nn.Parameter(0.05 * torch.randn(p.shape, generator=random)) for p in mixer.parameters()}
+        with (
+            torch.enable_grad(),
+            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+        ):
+            blank = {
+                id(p): nn.Parameter(0.05 * torch.randn(p.shape, generator=random))
+                for p in mixer.parameters()
+            }
             trial, results = copy.deepcopy(mixer, blank).to(device).train(), []
             for module in trial.modules():
                 module.training = not isinstance(module, nn.Dropout)
-            x = torch.randn(1, sum(lengths), Shape.of(mixer.text_config).width, generator=random).to(device)
+            x = torch.randn(
+                1, sum(lengths), Shape.of(mixer.text_config).width, generator=random
+            ).to(device)
             for trial.takes_boundaries in (True, False):
                 output = trial(x.requires_grad_()).float()
                 results += [output, *torch.autograd.grad(output[:, lengths[0] :].square().sum(), x)]
@@ -260,5 +307,8 @@ def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -
         return False
     finally:
         running.bounds = before
-    close = all((fast - plain).norm() <= 0.05 * plain.norm() for fast, plain in (results[::2], results[1::2]))
+    close = all(
+        (fast - plain).norm() <= 0.05 * plain.norm()
+        for fast, plain in (results[::2], results[1::2])
+    )
     return close and not results[1][:, : lengths[0]].any()

@@ -28,16 +28,19 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
     config = model.config
     if reason := patches.inexact_settings(config, max_length):
         return reason
-    unusual = families.kind(config) == "masked" or (families.is_encoder(config) and model.can_generate())
+    unusual = families.kind(config) == "masked" or (
+        families.is_encoder(config) and model.can_generate()
+    )
     if not (unusual or patches.why_not_packable(config, max_length)):
         return Packing()
-    return try_twin(model)
+    return try_tiny_copy(model)
 
 
-def try_twin(model: PreTrainedModel) -> Packing | str:
+def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
     """Only the model's code and config are read, so its weights may be anywhere."""
     family, reason = model.config.model_type, ""
-    if not getattr(text_model(model), "_can_set_attn_implementation", lambda: True)():  # else the twin will tell
+    # Else the twin will tell.
+    if not getattr(text_model(model), "_can_set_attn_implementation", lambda: True)():
         return f"transformers has no way to replace the attention of {family}"
     try:
         lm_head.after_head(model)
@@ -70,8 +73,12 @@ def try_twin(model: PreTrainedModel) -> Packing | str:
 
 def _examples(twin: PreTrainedModel) -> list[np.ndarray]:
     """Longer than any of the twin's lengths, and shorter. Three start alike, two of them for longer."""
-    size = min(families.setting(twin.config.get_text_config(), "vocab_size", default=VOCABULARY), VOCABULARY // 2)
-    tokens = np.random.RandomState(0).randint(min(8, size // 2), size, size=(4, 29))  # the first ids are special
+    size = min(
+        families.setting(twin.config.get_text_config(), "vocab_size", default=VOCABULARY),
+        VOCABULARY // 2,
+    )
+    # The first ids are special.
+    tokens = np.random.RandomState(0).randint(min(8, size // 2), size, size=(4, 29))
     tokens[1, :18], tokens[2, :7] = tokens[0, :18], tokens[0, :7]
     return [ids[:length] for ids, length in zip(tokens, (29, 21, 12, 3), strict=True)]
 
@@ -79,15 +86,20 @@ def _examples(twin: PreTrainedModel) -> list[np.ndarray]:
 def _gradients(twin: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
     weights = {name: p for name, p in twin.named_parameters() if p.requires_grad and not p.is_meta}
     found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-    return {"the loss": loss.detach()} | {f"the gradient of {name}": x for name, x in zip(weights, found, strict=True)}
+    return {"the loss": loss.detach()} | {
+        f"the gradient of {name}": x for name, x in zip(weights, found, strict=True)
+    }
 
 
 def _stock_gradients(twin: PreTrainedModel) -> dict[str, Tensor]:
     total = torch.zeros(())
     for ids in (torch.tensor(example)[None] for example in _examples(twin)):
         output = twin(input_ids=ids, labels=ids, use_cache=False)
-        plain = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])  # a few stock losses shift no labels
-        total = total + (plain if output.get("aux_loss") is None else output.loss) * (ids.shape[1] - 1)
+        # A few stock losses shift no labels.
+        plain = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])
+        total = total + (plain if output.get("aux_loss") is None else output.loss) * (
+            ids.shape[1] - 1
+        )
     return _gradients(twin, total)
 
 
@@ -97,10 +109,14 @@ class _AnyLoss(losses.CausalLoss):
 
 def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) -> None:
     """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
-    rows = [{"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in _examples(twin)]
+    rows = [
+        {"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])}
+        for ids in _examples(twin)
+    ]
     batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
     got = _gradients(twin, _AnyLoss(twin, lm_head.cross_entropy).summed_loss(batch))
-    floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()  # some are zero but for rounding
+    # Some are zero but for rounding.
+    floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()
     for name, x in expected.items():
         if not (got[name] - x).norm() <= _TOLERANCE * (x.norm() + floor):
             raise ValueError(f"{name} differed")

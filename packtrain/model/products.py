@@ -43,7 +43,9 @@ def prefers_onednn() -> bool:
         with _routed_to_onednn():
             _check_float32()
     except (AttributeError, RuntimeError, TypeError) as error:
-        console.notice(f"float32 products stay on torch's default library, which is slower on this CPU: {error}")
+        console.notice(
+            f"float32 products stay on torch's default library, which is slower on this CPU: {error}"
+        )
         return False
     return True
 
@@ -53,7 +55,9 @@ def _check_float32() -> None:
     with torch.autocast("cpu", enabled=False):
         values = torch.linspace(1, 2, 256**2, dtype=torch.float32, device="cpu").view(256, 256)
         identity = torch.eye(256, dtype=torch.float32, device="cpu")
-        if not (torch.equal(values @ identity, values) and torch.equal(identity @ values.T, values.T)):
+        if not (
+            torch.equal(values @ identity, values) and torch.equal(identity @ values.T, values.T)
+        ):
             raise RuntimeError("oneDNN rounds their factors.")
 
 
@@ -79,7 +83,9 @@ def _routed_to_onednn() -> Iterator[None]:
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = setting.fp32_precision
 
-    def product(stock: Callable[..., Tensor], keys: object, *operands: Tensor, **options: object) -> Tensor:
+    def product(
+        stock: Callable[..., Tensor], keys: object, *operands: Tensor, **options: object
+    ) -> Tensor:
         a, b = operands[-2:]
         columns = b.shape[-1] if b.dim() else 0
         if a.dtype != torch.float32 or columns <= 2 or a.numel() * columns < _SMALLEST:
@@ -107,7 +113,9 @@ def product_dtype(operand: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else operand.dtype
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, headroom: int = 1, overwrite: bool = False) -> None:
+def add_product(
+    total: Tensor, a: Tensor, b: Tensor, headroom: int = 1, overwrite: bool = False
+) -> None:
     """total += a @ b, where total is float32 and the others may be in half precision.
 
     With `overwrite`, total is not read, and so need not be zeroed first. Where the product can only come out in half
@@ -128,7 +136,11 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, headroom: int = 1, overwrit
 @functools.cache
 def _widens_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a product in half precision can write its result in float32, and passes a trial."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    if (
+        device.type != "cuda"
+        or torch.version.hip
+        or torch.cuda.get_device_capability(device) < (8, 0)
+    ):
         return False
     factors = torch.arange(16 * 24, device=device).remainder(7).view(16, 24).to(dtype)
     a, b = factors[:, :8].T, factors[:, 8:]  # slices, as of a joined product's gradient
@@ -140,5 +152,7 @@ def _widens_products(device: torch.device, dtype: torch.dtype) -> bool:
             return True
     except RuntimeError:
         pass
-    console.notice("this GPU's products can't add to a float32 gradient, so that takes a pass more, and is slower.")
+    console.notice(
+        "this GPU's products can't add to a float32 gradient, so that takes a pass more, and is slower."
+    )
     return False

@@ -62,7 +62,12 @@ class Joined(nn.Module):
 def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """Whether calling it does no more than `kind` does: it is no adapter or subclass, and has no hooks."""
     is_that_kind = type(layer) is kind or type(layer).__bases__ == (_Projected, kind)
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    hooks = (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+    )
     return is_that_kind and not hooks and "forward" not in vars(layer)
 
 
@@ -78,7 +83,11 @@ def joined_bias(layers: Sequence[nn.Linear]) -> Tensor | None:
 
 def _is_trained(weight: Tensor) -> bool:
     """Whether it is a float32 weight whose gradient goes to .grad and nowhere else."""
-    if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or not weight.requires_grad:
+    if (
+        type(weight) is not nn.Parameter
+        or weight.dtype != torch.float32
+        or not weight.requires_grad
+    ):
         return False
     return not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
@@ -94,7 +103,9 @@ def add_scaled_gradient(weight: Tensor, gradient: Tensor, scale: Tensor) -> Tens
     return None
 
 
-def add_weight_gradients(weights: Sequence[Tensor], gradient: Tensor, x: Tensor) -> list[Tensor | None]:
+def add_weight_gradients(
+    weights: Sequence[Tensor], gradient: Tensor, x: Tensor
+) -> list[Tensor | None]:
     """In the backward pass of linear layers with input x (..., inputs) and a gradient (..., all outputs).
 
     Each weight's product adds to its .grad, or else is returned for autograd to add.
@@ -170,7 +181,9 @@ class StepProjection:
         return [self.owner]
 
     def applies(self) -> bool:
-        return TELLS_BACKWARDS_APART and all(is_plain(layer) and _is_trained(layer.weight) for layer in self.layers())
+        return TELLS_BACKWARDS_APART and all(
+            is_plain(layer) and _is_trained(layer.weight) for layer in self.layers()
+        )
 
     def refresh(self) -> None:
         """Call before the layers run, outside compiled code."""
@@ -179,7 +192,8 @@ class StepProjection:
             return
         weights = [layer.weight for layer in self.layers()]
         versions = [(weight.data_ptr(), weight._version) for weight in weights]
-        if versions == self.versions and weights[0].grad is not None:  # with no gradient yet, a new step has begun
+        # With no gradient yet, a new step has begun.
+        if versions == self.versions and weights[0].grad is not None:
             return
         self.versions = versions
         if len(weights) == 1:
@@ -223,7 +237,9 @@ class _Product(torch.autograd.Function):
     """x joinedᵀ + bias, where x is (T, inputs) and `joined` is the cast copy of `weights`."""
 
     @staticmethod
-    def forward(ctx: _ProductContext, x: Tensor, joined: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+    def forward(
+        ctx: _ProductContext, x: Tensor, joined: Tensor, bias: Tensor | None, *weights: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(x, joined)
         ctx.weights = weights
         return F.linear(x, joined, bias)
@@ -242,7 +258,9 @@ class _Product(torch.autograd.Function):
 @torch.library.custom_op("packtrain::projection_backward", mutates_args=())
 def _compiled_backward(gradient: Tensor, x: Tensor, joined: Tensor) -> Tensor:
     if not is_plain_backward():
-        raise RuntimeError("Compiled layers add their gradients to .grad. For torch.autograd.grad: --compile false.")
+        raise RuntimeError(
+            "Compiled layers add their gradients to .grad. For torch.autograd.grad: --compile false."
+        )
     layers = _BY_ADDRESS[joined.data_ptr()].layers()
     add_weight_gradients([layer.weight for layer in layers], gradient, x)
     return gradient @ joined
@@ -265,7 +283,8 @@ class StepWeights:
         for name, module in layer.named_modules():
             if isinstance(module, Joined):
                 joined = StepProjection(module, dtype)
-                if dtype != torch.float32 and joined.applies():  # in float32 there is no cast, and so no copy to join
+                # In float32 there is no cast, and so no copy to join.
+                if dtype != torch.float32 and joined.applies():
                     module.projection = joined
                     found.append(joined)
                     taken.update(joined.layers())

@@ -40,7 +40,8 @@ def bitsandbytes() -> ModuleType:
     """On some CPUs, importing it would fetch a kernel from the Hub and run it. So `kernels` is hidden meanwhile."""
     if module := sys.modules.get("bitsandbytes"):
         return module
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for that package
+    # It would ask for that package.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
@@ -55,7 +56,9 @@ def bitsandbytes() -> ModuleType:
 
 def take_settings(config: PreTrainedConfig) -> Settings:
     """Remove how the weights are stored from a config, and return it. Empty if they are plain."""
-    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
+    found = [
+        vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())
+    ]
     settings = found[0] or found[1] or {}
     return settings if isinstance(settings, dict) else settings.to_dict()
 
@@ -82,8 +85,10 @@ class _Mark:
 
     kind: str  # nf4 or fp4
     nested: bool  # whether the scales are quantized too
-    transposed: bool = False  # GPT-2's Conv1D holds (inputs, outputs), and bitsandbytes the other way round
-    stored: Any = None  # bitsandbytes' Params4bit, if the files hold it so; the weight itself is then empty
+    # GPT-2's Conv1D holds (inputs, outputs), and bitsandbytes the other way round
+    transposed: bool = False
+    # Bitsandbytes' Params4bit, if the files hold it so; the weight itself is then empty.
+    stored: Any = None
 
     def quantize(self, weight: Tensor, device: torch.device) -> tuple[Tensor, list[Tensor]]:
         """The codes and the scales."""
@@ -92,7 +97,11 @@ class _Mark:
         else:
             weight = weight.detach().to(device)
             weight = (weight.T if self.transposed else weight).flatten(0, -2).contiguous()
-            options = {"blocksize": _BLOCK, "compress_statistics": self.nested, "quant_type": self.kind}
+            options = {
+                "blocksize": _BLOCK,
+                "compress_statistics": self.nested,
+                "quant_type": self.kind,
+            }
             try:
                 codes, state = bitsandbytes().functional.quantize_4bit(weight, **options)
             except RuntimeError as error:
@@ -102,7 +111,10 @@ class _Mark:
                     f"bitsandbytes can't quantize on {device}: {' '.join(str(error).split())[:200]}\n"
                     "Check it with python -m bitsandbytes, or pass --load_in_4bit false."
                 ) from error
-        scales = [state.absmax, *([state.state2.absmax, state.state2.code, state.offset] if state.nested else [])]
+        scales = [
+            state.absmax,
+            *([state.state2.absmax, state.state2.code, state.offset] if state.nested else []),
+        ]
         return codes.view(torch.uint8).flatten().to(device), [x.to(device) for x in scales]
 
 
@@ -111,20 +123,35 @@ def is_marked(weight: object) -> bool:
 
 
 def marked(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if any(map(is_marked, module.parameters(recurse=False)))]
+    return [
+        module
+        for module in model.modules()
+        if any(map(is_marked, module.parameters(recurse=False)))
+    ]
 
 
 def mark(model: PreTrainedModel, settings: Settings, spared: Collection[nn.Parameter]) -> None:
     """Choose the linear layers that transformers would quantize, and any experts; but not the head and `spared`."""
-    skipped = [*(settings.get("llm_int8_skip_modules") or []), *(getattr(model, "_keep_in_fp32_modules", None) or [])]
-    kind, nested = settings.get("bnb_4bit_quant_type", "fp4"), settings.get("bnb_4bit_use_double_quant", False)
+    skipped = [
+        *(settings.get("llm_int8_skip_modules") or []),
+        *(getattr(model, "_keep_in_fp32_modules", None) or []),
+    ]
+    kind, nested = (
+        settings.get("bnb_4bit_quant_type", "fp4"),
+        settings.get("bnb_4bit_use_double_quant", False),
+    )
     spared = {*spared, *model.get_output_embeddings().parameters()}
     for name, module in model.named_modules():
         if any(re.match(pattern, name) or name.endswith(pattern) for pattern in skipped):
             continue
         weights = [module.weight] if type(module) in (nn.Linear, Conv1D) else []
-        if settings.get("quantize_experts") and "Experts" in type(module).__name__:  # (experts, ..., ...)
-            weights = [p for p in module.parameters(recurse=False) if p.dim() == 3 and p.numel() < _MOST_WEIGHTS]
+        # (experts, ..., ...)
+        if settings.get("quantize_experts") and "Experts" in type(module).__name__:
+            weights = [
+                p
+                for p in module.parameters(recurse=False)
+                if p.dim() == 3 and p.numel() < _MOST_WEIGHTS
+            ]
         for weight in set(weights) - spared:
             weight.in_4_bits = _Mark(kind, nested, isinstance(module, Conv1D))
 
@@ -134,11 +161,15 @@ def adopt(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
     for name, module in list(model.named_modules()):
         if isinstance(module, bitsandbytes().nn.Linear4bit):
             plain, state = skeleton.get_submodule(name), module.weight.quant_state
-            empty = torch.tensor(torch.nan, dtype=state.dtype).expand(plain.weight.shape)  # takes no memory
+            # Takes no memory.
+            empty = torch.tensor(torch.nan, dtype=state.dtype).expand(plain.weight.shape)
             plain.weight, plain.bias = nn.Parameter(empty), module.bias
-            plain.weight.in_4_bits = _Mark(state.quant_type, state.nested, isinstance(plain, Conv1D), module.weight)
+            plain.weight.in_4_bits = _Mark(
+                state.quant_type, state.nested, isinstance(plain, Conv1D), module.weight
+            )
             model.set_submodule(name, plain)
-    dequantize(model.get_output_embeddings(), model.get_input_embeddings().weight.dtype)  # the loss reads its weight
+    # The loss reads its weight.
+    dequantize(model.get_output_embeddings(), model.get_input_embeddings().weight.dtype)
     # Or peft would look for bitsandbytes' modules, and transformers would refuse to cast or save the model.
     model.hf_quantizer.remove_quantization_config(model)
     model.is_loaded_in_4bit = False
@@ -184,7 +215,9 @@ class _Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that reads a weight and calls no module, as that of experts, Mamba and DoRA does."""
-        weight = _decode(self.codes, list(self.buffers()), self.kind, self.block, self.shape, self.dtype)
+        weight = _decode(
+            self.codes, list(self.buffers()), self.kind, self.block, self.shape, self.dtype
+        )
         return weight.T if self.transposed else weight
 
 
@@ -220,7 +253,9 @@ def shape_of(block: nn.Module, name: str) -> list[int]:
     return list((block.get_submodule(f"packed.{name}") if weight is None else weight).shape)  # type: ignore[arg-type]
 
 
-def convert(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Callable[[torch.device], Tensor]]:
+def convert(
+    model: nn.Module, dtype: torch.dtype
+) -> dict[nn.Parameter, Callable[[torch.device], Tensor]]:
     """Replace the marked weights. Returns their codes, which are on the meta device, each with what computes it."""
     plain: dict[_Packed, Tensor] = {}
     paths = collections.defaultdict(list)  # layers may share a module
@@ -238,10 +273,13 @@ def convert(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Callable
             module.packed[name] = packed = _Packed(weight, dtype)
             plain[packed] = weight
             delattr(module, name)
-            module.register_buffer(name, None, persistent=False)  # peft adapts a buffer as it does a parameter
+            # peft adapts a buffer as it does a parameter
+            module.register_buffer(name, None, persistent=False)
         outermost = model.get_submodule(re.sub(r"(\.base_layer)+$", "", paths[module][0]))
         mix_in(outermost, _Unpacking)
-    return {packed.codes: functools.partial(packed.read, weight) for packed, weight in plain.items()}
+    return {
+        packed.codes: functools.partial(packed.read, weight) for packed, weight in plain.items()
+    }
 
 
 def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -256,36 +294,64 @@ def _state(
     """The codes and their QuantState, as bitsandbytes takes them."""
     state_of = bitsandbytes().functional.QuantState
     state = state_of(
-        scales[0], torch.Size([math.prod(shape[:-1]), shape[-1]]), blocksize=block, quant_type=kind, dtype=dtype
+        scales[0],
+        torch.Size([math.prod(shape[:-1]), shape[-1]]),
+        blocksize=block,
+        quant_type=kind,
+        dtype=dtype,
     )
     if len(scales) > 1:
-        state.state2 = state_of(scales[1], code=scales[2], blocksize=_NESTED_BLOCK, dtype=torch.float32)
+        state.state2 = state_of(
+            scales[1], code=scales[2], blocksize=_NESTED_BLOCK, dtype=torch.float32
+        )
         state.nested, state.offset = True, scales[3]
     return codes.detach()[:, None], state
 
 
 @torch.library.custom_op("packtrain::decode_4bit", mutates_args=())
-def _decode(codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return bitsandbytes().functional.dequantize_4bit(*_state(codes, scales, kind, block, shape, dtype)).reshape(shape)
+def _decode(
+    codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], dtype: torch.dtype
+) -> Tensor:
+    return (
+        bitsandbytes()
+        .functional.dequantize_4bit(*_state(codes, scales, kind, block, shape, dtype))
+        .reshape(shape)
+    )
 
 
-_decode.register_fake(lambda codes, scales, kind, block, shape, dtype: codes.new_empty(shape, dtype=dtype))
+_decode.register_fake(
+    lambda codes, scales, kind, block, shape, dtype: codes.new_empty(shape, dtype=dtype)
+)
 
 
 # One opaque operator. Seeing inside, a compiler could keep the dequantized weight for the backward pass.
 @torch.library.custom_op("packtrain::product_4bit", mutates_args=())
 def _product(
-    x: Tensor, codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], backward: bool
+    x: Tensor,
+    codes: Tensor,
+    scales: list[Tensor],
+    kind: str,
+    block: int,
+    shape: list[int],
+    backward: bool,
 ) -> Tensor:
     """x Wᵀ, or for the backward pass x W."""
     if backward:
         return x @ _decode(codes, scales, kind, block, shape, x.dtype)
-    return bitsandbytes().matmul_4bit(x.detach().contiguous(), *_state(codes, scales, kind, block, shape, x.dtype))
+    return bitsandbytes().matmul_4bit(
+        x.detach().contiguous(), *_state(codes, scales, kind, block, shape, x.dtype)
+    )
 
 
 @_product.register_fake
 def _(
-    x: Tensor, codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], backward: bool
+    x: Tensor,
+    codes: Tensor,
+    scales: list[Tensor],
+    kind: str,
+    block: int,
+    shape: list[int],
+    backward: bool,
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], shape[backward])
 

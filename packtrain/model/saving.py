@@ -38,15 +38,19 @@ def describe(model: Model, folder: Path) -> None:
     """Write all that a checkpoint needs beside its weights and its tokenizer, to be opened and exported."""
     _write_configs(model, folder)
     if carried := getattr(model, "carried", None):
-        safetensors.torch.save_file({key: x.clone() for key, x in carried.items()}, folder / CARRIED)
+        safetensors.torch.save_file(
+            {key: x.clone() for key, x in carried.items()}, folder / CARRIED
+        )
 
 
 def _write_configs(model: Model, folder: Path, is_result: bool = False) -> None:
     if lora.is_adapter(model):
         model.peft_config["default"].save_pretrained(folder)
     elif not type(model).__module__.startswith("transformers."):
-        transformers.dynamic_module_utils.custom_object_save(model, folder, model.config)  # remote code goes along
-    if lora.is_adapter(model):  # beside it, a config.json would make from_pretrained look for whole weights
+        # Remote code goes along.
+        transformers.dynamic_module_utils.custom_object_save(model, folder, model.config)
+    # Beside it, a config.json would make from_pretrained look for whole weights.
+    if lora.is_adapter(model):
         model.config.to_json_file(folder / model_files.BASE_CONFIG)
     else:
         _write_model_config(model, folder, is_result)
@@ -67,7 +71,9 @@ def _write_model_config(model: PreTrainedModel, folder: Path, is_result: bool) -
     with silenced():
         lost = older_transformers.write_config(model.config, folder / "config.json", tied)
     if lost and is_result:
-        console.notice(f"serve this model with transformers 5: version 4 would not follow {' or '.join(lost)}.")
+        console.notice(
+            f"serve this model with transformers 5: version 4 would not follow {' or '.join(lost)}."
+        )
 
 
 def export(
@@ -89,7 +95,10 @@ def export(
 
 
 def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
-    carried, samples = (model.get_base_model() if lora.is_adapter(model) else model).carried, [torch.empty(0)]
+    carried, samples = (
+        (model.get_base_model() if lora.is_adapter(model) else model).carried,
+        [torch.empty(0)],
+    )
 
     def cast(module: nn.Module, prefix: str) -> None:
         for name, weight in module.named_parameters(prefix):
@@ -99,27 +108,40 @@ def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedMod
                 weight.data = weight.data.to(dtype)
 
     if quantization.take_settings(model.config):
-        console.say("The model is written with the values that its weights have in 4 bits, dequantized.")
+        console.say(
+            "The model is written with the values that its weights have in 4 bits, dequantized."
+        )
     model = merged(model, cast)
     cast(model, "")
     _note_precision(torch.cat(samples), dtype, model.dtype_as_stored)
     generation = getattr(model, "generation_config", None)
     if generation is not None:
-        model.generation_config = transformers.GenerationConfig()  # save_pretrained refuses many published ones
+        # save_pretrained refuses many published ones
+        model.generation_config = transformers.GenerationConfig()
     older_transformers.arrange_weights(model)
     with silenced():
         model.save_pretrained(folder)
     model.generation_config, model.config.dtype = generation, dtype
-    _add_weights(folder, {key.removeprefix(UNREAD): x for key, x in carried.items() if key.startswith(UNREAD)})
+    _add_weights(
+        folder,
+        {key.removeprefix(UNREAD): x for key, x in carried.items() if key.startswith(UNREAD)},
+    )
     return model
 
 
 def _add_weights(folder: Path, tensors: Tensors) -> None:
     """Add to a saved model's last file, under their own keys: save_pretrained would rename or drop them."""
-    index_file, last = folder / "model.safetensors.index.json", max(folder.glob("model*.safetensors"))
+    index_file, last = (
+        folder / "model.safetensors.index.json",
+        max(folder.glob("model*.safetensors")),
+    )
     index = json.loads(index_file.read_bytes()) if index_file.exists() else {}
-    if tensors := {key: x.clone() for key, x in tensors.items() if key not in index.get("weight_map", ())}:
-        safetensors.torch.save_file(tensors | safetensors.torch.load_file(last), folder / CARRIED, {"format": "pt"})
+    if tensors := {
+        key: x.clone() for key, x in tensors.items() if key not in index.get("weight_map", ())
+    }:
+        safetensors.torch.save_file(
+            tensors | safetensors.torch.load_file(last), folder / CARRIED, {"format": "pt"}
+        )
         (folder / CARRIED).replace(last)
     if tensors and index:
         index["weight_map"] |= dict.fromkeys(tensors, last.name)
@@ -136,14 +158,26 @@ def _note_precision(weights: Tensor, dtype: torch.dtype, base_dtype: torch.dtype
     half = base_dtype if dtype == torch.float32 else dtype
     if half not in (torch.bfloat16, torch.float16):
         return
-    step = torch.finfo(half).eps * weights.abs().clamp(min=torch.finfo(half).tiny).log2().floor().exp2()
-    errors = (weights - weights.to(half)).abs() / step  # 0 if the weight did not move, and at most 0.5
-    lost = 1 - 5 * (errors[errors > 0] > 0.4).float().mean().item() if (errors > 0).sum() > 200 else 0
+    step = (
+        torch.finfo(half).eps
+        * weights.abs().clamp(min=torch.finfo(half).tiny).log2().floor().exp2()
+    )
+    # 0 if the weight did not move, and at most 0.5
+    errors = (weights - weights.to(half)).abs() / step
+    lost = (
+        1 - 5 * (errors[errors > 0] > 0.4).float().mean().item() if (errors > 0).sum() > 200 else 0
+    )
     name = "bf16" if half == torch.bfloat16 else "fp16"
     erased = "rounds away much of what training changed, as the changes are so small"
     if dtype == torch.float32:
-        cost = f", but {erased}. Serve it in fp32." if lost > 0.5 else "; export.py takes that flag too."
+        cost = (
+            f", but {erased}. Serve it in fp32."
+            if lost > 0.5
+            else "; export.py takes that flag too."
+        )
         saved = f"the base is stored in {name}, and this model is saved in fp32, at twice the size"
         console.notice(f"{saved}. --save_dtype {name} keeps the size{cost}")
     elif lost > 0.5:
-        console.notice(f"--save_dtype {name} {erased}. Save in fp32, or train longer or with a higher --learning_rate.")
+        console.notice(
+            f"--save_dtype {name} {erased}. Save in fp32, or train longer or with a higher --learning_rate."
+        )

@@ -25,7 +25,8 @@ _MOST_NUMBERS = 50_000_000  # in a twin; checked before any has memory
 # The most that a config's whole number may be, by its name. The first match counts; None leaves it as it is.
 _LIMITS = {
     r"(^|_)layers?(_|$)(?!input)|_idxs$|^original_max|^seed$": None,
-    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,  # more than an example, and less than all of them
+    # More than an example, and less than all of them.
+    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,
     r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
     r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha|_base$": None,
     r"vocab": VOCABULARY,
@@ -50,7 +51,11 @@ def quietly() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        with (
+            torch.random.fork_rng([]),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             torch.default_generator.manual_seed(0)
             yield
     finally:
@@ -61,7 +66,11 @@ def quietly() -> Iterator[None]:
 def without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
     """transformers 5.17 calls an installed kernel, such as causal-conv1d's, also for the twin on the CPU."""
     with contextlib.ExitStack() as stack:
-        for home in {sys.modules[type(module).__module__] for module in model.modules() if families.is_mixer(module)}:
+        for home in {
+            sys.modules[type(module).__module__]
+            for module in model.modules()
+            if families.is_mixer(module)
+        }:
             for name, function in list(vars(home).items()):
                 if inspect.isfunction(function) and re.search("conv1d_fn|delta_rule|scan", name):
                     stack.enter_context(mock.patch.object(home, name, inspect.unwrap(function)))
@@ -74,7 +83,11 @@ def without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
 def shrunken(model: PreTrainedModel) -> PreTrainedModel:
     """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind."""
     config = copy.deepcopy(model.config)
-    classes = {type(m) for m in families.text_modules(model) if type(m).__module__.startswith("transformers.models")}
+    classes = {
+        type(m)
+        for m in families.text_modules(model)
+        if type(m).__module__.startswith("transformers.models")
+    }
     homes = {sys.modules[kind.__module__] for kind in (*classes, type(config.get_text_config()))}
     _shrink(config.get_text_config(), code="".join(map(inspect.getsource, homes)))
     with torch.device("meta"):
@@ -95,9 +108,12 @@ def shrunken(model: PreTrainedModel) -> PreTrainedModel:
             for tensor in _own_tensors(module):
                 tensor.zero_()
         twin.initialize_weights()
-        for weight in twin.parameters():  # so that no gate is shut, and attention is far from uniform
+        # So that no gate is shut, and attention is far from uniform.
+        for weight in twin.parameters():
             if weight.is_floating_point() and not weight.is_meta:
-                weight += torch.randn_like(weight) * (0.2 if weight.dim() < 2 else 0.7 * weight.shape[-1] ** -0.5)
+                weight += torch.randn_like(weight) * (
+                    0.2 if weight.dim() < 2 else 0.7 * weight.shape[-1] ** -0.5
+                )
     for block in families.expert_blocks(twin):
         block.config._experts_implementation = "eager"
     return twin.eval()
@@ -119,10 +135,16 @@ def _shrink(config: PreTrainedConfig, code: str) -> None:
         if isinstance(value, dict) or name.endswith(("_config", "_spec")):
             inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
             own_heads = inner.get("num_attention_heads", own_heads)  # some layers have their own
-            if "original_max_position_embeddings" in inner and inner.get("rope_type", "longrope") != "longrope":
-                inner["original_max_position_embeddings"] = 8  # some scale their queries from there on
+            if (
+                "original_max_position_embeddings" in inner
+                and inner.get("rope_type", "longrope") != "longrope"
+            ):
+                # Some scale their queries from there on.
+                inner["original_max_position_embeddings"] = 8
             if not re.match("vision|audio|depth", name):  # a tower is never given memory
-                inner.update({key: shrunk(str(key), item, own_heads) for key, item in inner.items()})
+                inner.update(
+                    {key: shrunk(str(key), item, own_heads) for key, item in inner.items()}
+                )
         elif isinstance(value, float | int) and re.search("soft_?cap|loss_(coef$|weight)", name):
             return 1.5  # so that they bite
         if type(value) is not int:
@@ -130,7 +152,9 @@ def _shrink(config: PreTrainedConfig, code: str) -> None:
         if name.endswith(("token_id", "_index")):
             return 1 if name == "pad_token_id" and value >= VOCABULARY else value
         if re.search("heads?(_per_layer|_per_ngram)?$|query_groups", name):
-            return min(value, 1 if re.search("kv|key|query_groups", name) and value < own_heads else 2)
+            return min(
+                value, 1 if re.search("kv|key|query_groups", name) and value < own_heads else 2
+            )
         if (
             re.search("(hidden|input)_size$|^dim$|d_model|n_embd|_width$|(embed|proj)_dim$", name)
             and value % width == 0
@@ -139,7 +163,8 @@ def _shrink(config: PreTrainedConfig, code: str) -> None:
         for pattern, limit in _LIMITS.items():
             if re.search(pattern, name):
                 return min(value, limit or value)
-        if value > 16 and re.search(rf"\b{re.escape(name)}\b", code):  # published configs have leftovers
+        # Published configs have leftovers.
+        if value > 16 and re.search(rf"\b{re.escape(name)}\b", code):
             raise ValueError(f"{name} may be a length that its examples would not reach")
         return value
 
@@ -147,7 +172,9 @@ def _shrink(config: PreTrainedConfig, code: str) -> None:
     # A state-space mixer's heads must fill its inner width.
     if expand := fields.get("mamba_expand") or fields.get("expand"):
         inner = int(expand * narrow)
-        sizes = dict.fromkeys(("mamba_d_head", "mamba_headdim", "mamba_head_dim"), inner // 2) | {"mamba_d_ssm": inner}
+        sizes = dict.fromkeys(("mamba_d_head", "mamba_headdim", "mamba_head_dim"), inner // 2) | {
+            "mamba_d_ssm": inner
+        }
         sizes |= {} if heads else {"head_dim": inner // 2, "intermediate_size": inner}
         fields.update({name: size for name, size in sizes.items() if name in fields})
 
@@ -165,13 +192,17 @@ def _skip_repeats(modules: list[nn.Module], layer_types: list[str]) -> set[nn.Mo
         seen.add(kind)
         vars(layer)["last"] = last
         layer.register_forward_hook(lambda layer, _, output: setattr(layer.last, "output", output))
-    return skipped - {part for layer in stack if not isinstance(layer, _Skipped) for part in layer.modules()}
+    return skipped - {
+        part for layer in stack if not isinstance(layer, _Skipped) for part in layer.modules()
+    }
 
 
 def _kind(module: nn.Module) -> tuple[object, ...]:
     """Its class and switches. Of a number only whether it is set, or each layer's index would make it a kind."""
     plain = {name: x for name, x in vars(module).items() if isinstance(x, str | int | float | None)}
-    return type(module), *((name, x if isinstance(x, str) else bool(x)) for name, x in plain.items())
+    return type(module), *(
+        (name, x if isinstance(x, str) else bool(x)) for name, x in plain.items()
+    )
 
 
 class _Skipped(nn.Module):

@@ -25,7 +25,9 @@ class TokenRows(nn.Module):
     @property
     def rows(self) -> Tensor | None:
         """(rows, d), or None while the frozen table is to be used as it is."""
-        return None if self.disable_adapters or self.merged else self.trainable_tokens_delta["default"]
+        return (
+            None if self.disable_adapters or self.merged else self.trainable_tokens_delta["default"]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         rows, base = self.rows, self.base_layer

@@ -13,7 +13,14 @@ from packtrain.data import templates
 from packtrain.flags.data import DataArguments, RecordArguments
 from packtrain.flags.diffusion import MaskedSettings, read_settings
 from packtrain.flags.run import ACCESS, ModelArguments
-from packtrain.model.model_files import BASE_CONFIG, TOKEN_LISTS, adapter_base, find_file, hub_options, loading
+from packtrain.model.model_files import (
+    BASE_CONFIG,
+    TOKEN_LISTS,
+    adapter_base,
+    find_file,
+    hub_options,
+    loading,
+)
 
 
 def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
@@ -25,20 +32,30 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
             vocab, merges = BPE.read_file(args.vocab_file, args.merge_file)
             tokenizer = transformers.GPT2Tokenizer(vocab=vocab, merges=merges)
     elif not (args.tokenizer_name or args.model):
-        raise console.UserError("Name a tokenizer: --model, --tokenizer_name, or --vocab_file with --merge_file.")
+        raise console.UserError(
+            "Name a tokenizer: --model, --tokenizer_name, or --vocab_file with --merge_file."
+        )
     else:
         name = args.tokenizer_name or args.model
-        if name == args.model and (base := adapter_base(args)) and not find_file(args, name, "tokenizer_config.json"):
+        if (
+            name == args.model
+            and (base := adapter_base(args))
+            and not find_file(args, name, "tokenizer_config.json")
+        ):
             name = base
         with loading(f"the tokenizer of {name}"):
             options = hub_options(args, name)
-            if find_file(args, name, "tekken.json"):  # mistral-common's class has no template, and takes no tokens
+            # Mistral-common's class has no template, and takes no tokens.
+            if find_file(args, name, "tekken.json"):
                 options["mistral_format"] = False
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=args.trust_remote_code, **options
             )
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds from no files at all
-            raise console.UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+        # What transformers builds from no files at all.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise console.UserError(
+                f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name."
+            )
     tokenizer.add_tokens(args.added_tokens)
     if isinstance(args, RecordArguments):
         markup = _borrow_template(args, tokenizer)
@@ -47,21 +64,34 @@ def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) -> list[str | AddedToken]:
+def _borrow_template(
+    args: RecordArguments, tokenizer: PreTrainedTokenizerBase
+) -> list[str | AddedToken]:
     """If --template names a model, hand its template to the tokenizer. Returns the template's control tokens."""
     name = args.template
     if name == "chatml" and not Path(name).is_file():
         return ["<|im_start|>", "<|im_end|>"]
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".jinja", ".j2", ".txt"))
-    if name in other_trainers.TEMPLATES or Path(name).is_file() or not (is_hub_name or Path(name).is_dir()):
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(
+        (".jinja", ".j2", ".txt")
+    )
+    if (
+        name in other_trainers.TEMPLATES
+        or Path(name).is_file()
+        or not (is_hub_name or Path(name).is_dir())
+    ):
         return []
-    lender = load_tokenizer(ModelArguments(tokenizer_name=name, **{flag: getattr(args, flag) for flag in ACCESS}))
+    lender = load_tokenizer(
+        ModelArguments(tokenizer_name=name, **{flag: getattr(args, flag) for flag in ACCESS})
+    )
     if not lender.chat_template:
-        raise console.UserError(f"--template {name} has no chat template to borrow. Name a chat model.")
+        raise console.UserError(
+            f"--template {name} has no chat template to borrow. Name a chat model."
+        )
     tokenizer.borrowed_templates, text = {name: lender.chat_template}, str(lender.chat_template)
     if "bos_token" in text and lender.bos_token and not tokenizer.bos_token:
         tokenizer.bos_token, text = lender.bos_token, text + lender.bos_token
-    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):  # it may build its tokens
+    # It may build its tokens.
+    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):
         with contextlib.suppress(Exception):  # a template is a program, and may raise anything
             chat = [{"role": role, "content": "a"} for role in roles]
             text += lender.apply_chat_template(chat, tokenize=False, bos_token="", eos_token="")
@@ -72,7 +102,9 @@ def _borrow_template(args: RecordArguments, tokenizer: PreTrainedTokenizerBase) 
 def add_control_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str | AddedToken]) -> None:
     """Tokens that the model is to learn; a string is a special one. An adapter trains their rows."""
     new = [token for token in tokens if str(token) not in tokenizer.get_added_vocab()]
-    tokenizer.add_tokens([AddedToken(x, special=True, normalized=False) if isinstance(x, str) else x for x in new])
+    tokenizer.add_tokens(
+        [AddedToken(x, special=True, normalized=False) if isinstance(x, str) else x for x in new]
+    )
     tokenizer.to_learn = [*vars(tokenizer).get("to_learn", []), *map(str, tokens)]
 
 
@@ -87,9 +119,11 @@ def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     is_causal = not (MaskedSettings.read(settings) or read_settings(settings))
     replies = is_causal and not saved.get("packtrain", {}).get("continuation", True)
     if replies and (end := templates.own_template(tokenizer).reply_end()) is not None:
-        if "eos_token" not in str(tokenizer.chat_template):  # or the template would render something else
+        # Or the template would render something else.
+        if "eos_token" not in str(tokenizer.chat_template):
             saved["eos_token"] = tokenizer.convert_ids_to_tokens(end)
-        for part in (config, config.get("text_config") or {}):  # some servers never read generation_config.json
+        # Some servers never read generation_config.json.
+        for part in (config, config.get("text_config") or {}):
             if end not in (known := console.listed(part.get("eos_token_id"))):
                 part["eos_token_id"] = [end, *known] if len(known) > 1 else end
 
@@ -99,8 +133,14 @@ def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     if saved["tokenizer_class"] == "TokenizersBackend":
         saved["tokenizer_class"] = "PreTrainedTokenizerFast"
     saved["add_bos_token"] = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    saved["added_tokens_decoder"] = {i: token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()}
-    special = {key: saved[key] for key in (*tokenizer.special_tokens_map, "additional_special_tokens") if key in saved}
+    saved["added_tokens_decoder"] = {
+        i: token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()
+    }
+    special = {
+        key: saved[key]
+        for key in (*tokenizer.special_tokens_map, "additional_special_tokens")
+        if key in saved
+    }
     lists = dict(zip(TOKEN_LISTS, (special, tokenizer.get_added_vocab()), strict=True))
     for name, content in ({"tokenizer_config.json": saved, "config.json": config} | lists).items():
         if (folder / name).exists():

@@ -39,22 +39,30 @@ def shard(
     """
     quantized = quantization.convert(net, world.dtype)
     if quantized and world.tensor > 1:
-        raise console.UserError("--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline.")
+        raise console.UserError(
+            "--tensor_parallel can't split the blocks of --load_in_4bit. Shard, or use a pipeline."
+        )
     values = net.named_weights()
     _check_own_weights({name: p for name, p in values.items() if p not in quantized}, world)
-    first_names = {parameter: name for name, parameter in values.items()}  # tied weights have several
+    # Tied weights have several.
+    first_names = {parameter: name for name, parameter in values.items()}
     names = {name: first_names[p] for name, p in net.named_weights(remove_duplicate=False).items()}
 
     def on_meta(parameter: Tensor) -> Tensor:
         # Trained weights stay float32, or small updates would round away.
         half = world.dtype == torch.bfloat16 and not parameter.requires_grad
-        dtype = (torch.bfloat16 if half else torch.float32) if parameter.is_floating_point() else None
-        return torch.empty_like(parameter, device="meta", dtype=None if parameter in quantized else dtype)
+        dtype = (
+            (torch.bfloat16 if half else torch.float32) if parameter.is_floating_point() else None
+        )
+        return torch.empty_like(
+            parameter, device="meta", dtype=None if parameter in quantized else dtype
+        )
 
     _replace(net, on_meta)
     split(net, world)
     with torch.no_grad(), console.working("Loading the weights"):
-        for name, parameter in net.named_weights().items():  # some of torch's tensor-parallel styles unfreeze weights
+        # Some of torch's tensor-parallel styles unfreeze weights.
+        for name, parameter in net.named_weights().items():
             parameter.requires_grad_(values[names[name]].requires_grad)
         _allocate(net, world, args.cpu_offload)
         net.weights = {names[name]: parameter for name, parameter in net.named_weights().items()}
@@ -72,15 +80,21 @@ def _check_own_weights(weights: dict[str, nn.Parameter], world: World) -> None:
         if not name.startswith(OWN):
             continue
         if parameter.is_meta:
-            raise console.UserError(f"{name} is on the meta device, so it has no values. Make it on the CPU.")
+            raise console.UserError(
+                f"{name} is on the meta device, so it has no values. Make it on the CPU."
+            )
         if parameter.dim() == 0 and world.mesh is not None:
-            raise console.UserError(f"{name} has no dimension for FSDP to shard. Give it the shape (1,).")
+            raise console.UserError(
+                f"{name} has no dimension for FSDP to shard. Give it the shape (1,)."
+            )
         if world.context > 1:
             raise console.UserError(
                 f"--context_parallel can't tell which tokens use {name}, which is outside the model."
             )
         if world.pipeline > 1:
-            raise console.UserError(f"--pipeline_parallel has no stage for {name}, which is outside the model.")
+            raise console.UserError(
+                f"--pipeline_parallel has no stage for {name}, which is outside the model."
+            )
 
 
 def _allocate(net: Net, world: World, offload: bool) -> None:
@@ -104,7 +118,10 @@ def _kept_whole(net: Net) -> set[nn.Parameter]:
 
 def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
     """Swap every parameter for a new one, keeping ties."""
-    new = {parameter: nn.Parameter(make(parameter), parameter.requires_grad) for parameter in net.parameters()}
+    new = {
+        parameter: nn.Parameter(make(parameter), parameter.requires_grad)
+        for parameter in net.parameters()
+    }
     for module in net.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, new[parameter])
@@ -114,14 +131,20 @@ def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> Non
     """The layers' matrices are gathered in the products' dtype. All else stays in float32, as in one process."""
     kept_whole = _kept_whole(net)
     if kept_whole and (offload or mesh["shard"].size() > 1):
-        console.notice("torch before 2.13 can't shard or offload 4-bit weights, so each process holds all of them.")
+        console.notice(
+            "torch before 2.13 can't shard or offload 4-bit weights, so each process holds all of them."
+        )
     on_host = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
 
-    def shard_module(module: nn.Module, dtype: torch.dtype | None, ignored: set[nn.Parameter]) -> None:
+    def shard_module(
+        module: nn.Module, dtype: torch.dtype | None, ignored: set[nn.Parameter]
+    ) -> None:
         sharded = fully_shard(
             module,
             mesh=mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"],
-            mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+            ),
             offload_policy=on_host if offload else OffloadPolicy(),
             ignored_params=ignored,
         )
@@ -130,8 +153,11 @@ def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> Non
         sharded.set_gradient_divide_factor(1.0)
 
     half = None if world.dtype == torch.float32 else world.dtype
-    models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]  # a teacher too
-    stack = dict.fromkeys(layer for model in models for layer in layers(model) if list(layer.parameters()))
+    # A teacher too.
+    models = [net.model, *(child for child in net.children() if isinstance(child, PreTrainedModel))]
+    stack = dict.fromkeys(
+        layer for model in models for layer in layers(model) if list(layer.parameters())
+    )
     unrounded = [weight for layer in stack for weight in _outside_products(layer)] if half else []
     for layer in stack:
         shard_module(layer, half, kept_whole | set(unrounded))
@@ -147,7 +173,9 @@ def _outside_products(layer: nn.Module) -> list[nn.Parameter]:
     """Its small float32 weights that autocast would not round: norms, gates, sinks and routers."""
     others = [module for module in layer.modules() if not isinstance(module, nn.Linear | Conv1D)]
     weights = [weight for module in others for weight in module.parameters(recurse=False)]
-    return [weight for weight in weights if weight.dtype == torch.float32 and weight.numel() <= 2**20]
+    return [
+        weight for weight in weights if weight.dtype == torch.float32 and weight.numel() <= 2**20
+    ]
 
 
 def sync_gradients(net: nn.Module, last: bool) -> None:

@@ -10,7 +10,8 @@ from packtrain.parallel.tensor_parallel import split_tensors
 def split(net: Net, world: World) -> None:
     """Divide the model as --tensor_parallel, --pipeline_parallel and --context_parallel say, if they do."""
     if world.pipeline > 1:
-        vars(net)["unsplit"] = without_weights(net.model)  # not a submodule, which would be sharded and filled
+        # Not a submodule, which would be sharded and filled.
+        vars(net)["unsplit"] = without_weights(net.model)
     split_tensors(net, world)
     split_layers(net, world)
     split_rows(net, world)

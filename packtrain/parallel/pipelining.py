@@ -45,9 +45,13 @@ def split_layers(net: Net, world: World) -> None:
             f"--pipeline_parallel can be 1 to {len(stack)} for this model: one layer a stage or more."
         )
     if getattr(model.config, "output_router_logits", False):
-        raise console.UserError("--pipeline_parallel would split the layers that the router loss pools. Use sharding.")
+        raise console.UserError(
+            "--pipeline_parallel would split the layers that the router loss pools. Use sharding."
+        )
     in_head = set(model.get_output_embeddings().parameters())
-    in_both = {p for p in model.get_input_embeddings().parameters() if p in in_head and p.requires_grad}
+    in_both = {
+        p for p in model.get_input_embeddings().parameters() if p in in_head and p.requires_grad
+    }
     ends = world.stage in (0, world.pipeline - 1)
     net.tied = [name for name, p in net.model.named_parameters() if p in in_both and ends]
     stage_size = world.size // world.pipeline
@@ -79,7 +83,9 @@ def split_layers(net: Net, world: World) -> None:
 
 def without_weights(model: PreTrainedModel) -> PreTrainedModel:
     """A copy of a model that is on the meta device. What it only carries for the result may be large, so is shared."""
-    return copy.deepcopy(model, {id(x.carried): x.carried for x in model.modules() if hasattr(x, "carried")})
+    return copy.deepcopy(
+        model, {id(x.carried): x.carried for x in model.modules() if hasattr(x, "carried")}
+    )
 
 
 @torch.no_grad()
@@ -87,8 +93,13 @@ def all_stages(net: Net, world: World) -> PreTrainedModel:
     """One model with every stage's current weights, to generate with. Each process gets a copy."""
     model = without_weights(net.unsplit).eval()
     own = net.weights | dict(net.model.named_buffers(remove_duplicate=False))
-    weights, held = dict(model.named_parameters()), world.gather({name: (x.shape, x.dtype) for name, x in own.items()})
-    sources = {name: (rank, *kind) for rank, kinds in enumerate(held) for name, kind in kinds.items()}
+    weights, held = (
+        dict(model.named_parameters()),
+        world.gather({name: (x.shape, x.dtype) for name, x in own.items()}),
+    )
+    sources = {
+        name: (rank, *kind) for rank, kinds in enumerate(held) for name, kind in kinds.items()
+    }
     for name, (rank, shape, dtype) in sources.items():
         dtype = world.dtype if name in weights and dtype.is_floating_point else dtype
         value = torch.empty(shape, dtype=dtype, device=world.device)
@@ -105,13 +116,17 @@ def all_stages(net: Net, world: World) -> PreTrainedModel:
     return model
 
 
-def _exchange(world: World, direction: int, send: Tensor | None = None, like: Tensor | None = None) -> Tensor | None:
+def _exchange(
+    world: World, direction: int, send: Tensor | None = None, like: Tensor | None = None
+) -> Tensor | None:
     """Send to and receive from the next (1) or previous (-1) stage, as one operation so that neither blocks."""
     if not 0 <= world.stage + direction < world.pipeline:
         return None
     peer = world.rank + direction * (world.size // world.pipeline)
     received = None if like is None else torch.empty(like.shape, device=world.device)
-    operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().float().contiguous(), peer)]
+    operations = (
+        [] if send is None else [dist.P2POp(dist.isend, send.detach().float().contiguous(), peer)]
+    )
     operations += [] if received is None else [dist.P2POp(dist.irecv, received, peer)]
     for work in dist.batch_isend_irecv(operations) if operations else []:
         work.wait()
@@ -120,7 +135,9 @@ def _exchange(world: World, direction: int, send: Tensor | None = None, like: Te
 
 def _hidden_like(net: Net, batch: Batch) -> Tensor:
     # Every stage collates the same rows, so each knows the shape that is coming.
-    return torch.empty(*batch.inputs["input_ids"].shape, net.model.config.hidden_size, device="meta")
+    return torch.empty(
+        *batch.inputs["input_ids"].shape, net.model.config.hidden_size, device="meta"
+    )
 
 
 def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -> Tensor:
@@ -132,7 +149,9 @@ def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -
 
 def forward(net: Net, batch: object, world: World) -> Tensor | None:
     """net(batch) without a backward pass. Only the last stage has a result."""
-    received = _exchange(world, -1, like=_hidden_like(net, cast(Batch, batch))) if world.stage else None
+    received = (
+        _exchange(world, -1, like=_hidden_like(net, cast(Batch, batch))) if world.stage else None
+    )
     output = _run_stage(net, batch, world, received)
     _exchange(world, 1, send=output)
     return output if world.stage == world.pipeline - 1 else None
@@ -144,12 +163,15 @@ def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: floa
     torch.distributed.pipelining fixes its buffers' shapes at the first batch, and packed batches all differ.
     """
     last_stage = world.stage == world.pipeline - 1
-    ahead = min(world.pipeline - 1 - world.stage, len(batches))  # forward passes before the first backward
+    # Forward passes before the first backward.
+    ahead = min(world.pipeline - 1 - world.stage, len(batches))
     in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
     total, input_gradient = torch.zeros((), device=world.device), None
     for turn in range(len(batches) + ahead):
         batch = batches[turn] if turn < len(batches) else None
-        received = _exchange(world, -1, input_gradient, None if batch is None else _hidden_like(net, batch))
+        received = _exchange(
+            world, -1, input_gradient, None if batch is None else _hidden_like(net, batch)
+        )
         output = None if batch is None else _run_stage(net, batch, world, received)
         if output is not None:
             in_flight.append((received, output))
@@ -160,7 +182,8 @@ def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: floa
             if last_stage:
                 total += output.detach()
                 (output * factor).backward()
-            elif output.requires_grad and output_gradient is not None:  # all of the first stage may be frozen
+            # All of the first stage may be frozen.
+            elif output.requires_grad and output_gradient is not None:
                 output.backward(output_gradient.to(output.dtype))
             input_gradient = None if received is None else received.grad
     _exchange(world, -1, send=input_gradient)

@@ -37,7 +37,9 @@ def launch(
             f"Their product can be {fits}; or start a multiple of {tensor * pipeline} with torchrun --nproc_per_node."
         )
     device = pick_device(float64)
-    world = World(device, pick_dtype(args.precision, device), rank, size, pipeline, tensor, context=context)
+    world = World(
+        device, pick_dtype(args.precision, device), rank, size, pipeline, tensor, context=context
+    )
     logging.getLogger("packtrain").disabled = rank > 0
     tune_process(device, sharded=size > 1)
     if args.cpu_offload:
@@ -54,9 +56,12 @@ def launch(
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     world.host_group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
     shards = _shard_count(args.sharding, world)
-    shape = (pipeline, world.data_size * context // shards, shards, tensor)
-    world.mesh = init_device_mesh(device.type, shape, mesh_dim_names=("pipeline", "replica", "shard", "tensor"))
-    yield world  # after an error there is no clean-up, which would wait for ranks that may never come
+    shape = (pipeline, world.dp_size * context // shards, shards, tensor)
+    world.mesh = init_device_mesh(
+        device.type, shape, mesh_dim_names=("pipeline", "replica", "shard", "tensor")
+    )
+    # After an error there is no clean-up, which would wait for ranks that may never come.
+    yield world
     world.gather(None)
     if owned:
         dist.destroy_process_group()
@@ -89,7 +94,9 @@ def _join_attempt(rank: int, size: int) -> dist.Store:
 
 def _prepare_offload(device: torch.device) -> None:
     if device.type == "mps":
-        raise console.UserError("--cpu_offload does not work on MPS, whose memory is the host's already.")
+        raise console.UserError(
+            "--cpu_offload does not work on MPS, whose memory is the host's already."
+        )
     if device.type == "cpu":
         console.notice("--cpu_offload saves nothing here: the device is the CPU.")
     elif torch.get_num_threads() == 1:  # torchrun's default, but now the optimizer runs on the host
@@ -98,7 +105,7 @@ def _prepare_offload(device: torch.device) -> None:
 
 
 def _shard_count(sharding: str, world: World) -> int:
-    holders = world.data_size * world.context
+    holders = world.dp_size * world.context
     if sharding != "node":
         return holders if sharding == "full" else 1
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))

@@ -28,7 +28,11 @@ def split_tensors(net: Net, world: World) -> None:
     require_known_family(net, "--tensor_parallel")
     config, plans, sizes = net.model.config, [], []
     for block in (block for layer in families.layers(net.model) for block in layer.children()):
-        linears = {name: child for name, child in block.named_children() if isinstance(_plain(child), nn.Linear)}
+        linears = {
+            name: child
+            for name, child in block.named_children()
+            if isinstance(_plain(child), nn.Linear)
+        }
         norms = {name: child for name, child in block.named_children() if "norm" in name}
         # Fused layers interleave their parts, and Cohere's norms have weights for each head. There, gather outputs.
         paired = linears.keys() <= families.INTO_BLOCK | families.OUT_OF_BLOCK
@@ -43,7 +47,9 @@ def split_tensors(net: Net, world: World) -> None:
         if paired and "k_proj" in linears:
             sizes.append(config.num_key_value_heads)
             # A query or key norm sees only this rank's heads, so its gradient is a part of a sum.
-            plan |= {name: SequenceParallel(sequence_dim=1, use_local_output=True) for name in norms}
+            plan |= {
+                name: SequenceParallel(sequence_dim=1, use_local_output=True) for name in norms
+            }
         plans.append((block, plan))
     fits = [n for n in range(1, min(sizes, default=1) + 1) if math.gcd(*sizes) % n == 0]
     if world.tensor not in fits:
@@ -65,5 +71,7 @@ def _parts(name: str, module: nn.Module, by_input: bool) -> list[str]:
     if module is _plain(module):
         return [name]
     if getattr(module, "lora_variant", None):
-        raise console.UserError("--tensor_parallel takes plain LoRA adapters, and this one is a variant such as DoRA.")
+        raise console.UserError(
+            "--tensor_parallel takes plain LoRA adapters, and this one is a variant such as DoRA."
+        )
     return [f"{name}.base_layer", f"{name}.{'lora_A' if by_input else 'lora_B'}.default"]

@@ -22,7 +22,15 @@ from packtrain.model.nets import Net
 from packtrain.parallel import fsdp
 
 # Dense half-precision TFLOP/s, from the makers' data sheets. The first match counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
 
 
 @dataclass
@@ -36,17 +44,32 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Flops":
         """Call before the model is split."""
-        shape, stack, head = families.Shape.of(model.config), families.layers(model), model.get_output_embeddings()
+        shape, stack, head = (
+            families.Shape.of(model.config),
+            families.layers(model),
+            model.get_output_embeddings(),
+        )
 
         def cost(weight: torch.Tensor) -> int:  # a frozen weight saves one product of three
-            return int((6 if weight.requires_grad else 4) * weight.numel() * (shape.active if weight.dim() == 3 else 1))
+            return int(
+                (6 if weight.requires_grad else 4)
+                * weight.numel()
+                * (shape.active if weight.dim() == 3 else 1)
+            )
 
-        kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding"] * len(stack)
-        attending = [kind for kind in kinds if not any(word in kind for word in ("linear", "conv", "mamba"))]
+        kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding"] * len(
+            stack
+        )
+        attending = [
+            kind for kind in kinds if not any(word in kind for word in ("linear", "conv", "mamba"))
+        ]
         return cls(
             sum(cost(weight) for weight in stack.parameters() if weight.dim() > 1),
             sum(cost(weight) for weight in head.parameters()) if head is not None else 0,
-            [(12 * shape.heads * shape.head_dim, shape.window if "sliding" in kind else None) for kind in attending],
+            [
+                (12 * shape.heads * shape.head_dim, shape.window if "sliding" in kind else None)
+                for kind in attending
+            ],
         )
 
     def __call__(self, batch: Batch) -> int:
@@ -80,7 +103,11 @@ def peak_memory_gb(device: torch.device) -> float | None:
     if sys.platform == "win32":
         return None
     if sys.platform == "linux":  # getrusage would include the parent's peak
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+        return (
+            int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+            * 1024
+            / 1e9
+        )
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
@@ -91,7 +118,10 @@ def free_memory(device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
-    return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(
+        free + torch.cuda.memory_reserved(device),
+        total * torch.cuda.get_per_process_memory_fraction(device),
+    )
 
 
 def free_host_memory() -> float:
@@ -129,7 +159,9 @@ class Size:
         tables = {module.weight for module in net.modules() if isinstance(module, nn.Embedding)}
         return cls(
             in_4_bits=sum(p.numel() for p in net.parameters() if quantization.is_marked(p)),
-            experts_in_4_bits=sum(p.numel() for p in net.parameters() if quantization.is_marked(p) and p.dim() == 3),
+            experts_in_4_bits=sum(
+                p.numel() for p in net.parameters() if quantization.is_marked(p) and p.dim() == 3
+            ),
             trained_embeddings=sum(p.numel() for p in tables if p.requires_grad),
             weights=sum(p.numel() for p in net.parameters()),
             trained=sum(p.numel() for p in net.parameters() if p.requires_grad),
@@ -150,7 +182,8 @@ class Memory:
     optimizer: float
     working: float  # whatever the size of a micro-batch: copies of weights, and a chunk of logits
     layer: float  # what a token leaves in a layer for the backward pass
-    layer_input: float  # and what it leaves with checkpointing: on the device, or with `offloaded` on the host
+    # And what it leaves with checkpointing: on the device, or with `offloaded` on the host.
+    layer_input: float
     offloaded: bool
     depth: int
     logits: float  # of a token, on stock code
@@ -168,17 +201,28 @@ class Memory:
         if world.mesh:  # FSDP gathers all but the layers, and two of those, each with its gradient
             two_layers = 2 * (size.weights - size.outside_layers) / depth / world.tensor
             working = two_layers * (item + (item + 4) * size.trained / size.weights)
-            working += size.outside_layers * (12 if size.trains_head else frozen_item)  # these are not rounded
+            # These are not rounded.
+            working += size.outside_layers * (12 if size.trains_head else frozen_item)
         else:  # autocast keeps a half-precision copy of each float32 weight
             working = 2 * (size.trained + frozen * (frozen_item == 4)) if item == 2 else 0
         # One linear layer at a time is dequantized, but all of a layer's experts are at once.
         working += item * (size.in_4_bits + 2 * size.experts_in_4_bits) / depth / 2
-        codes = quantization.BYTES * size.in_4_bits * (share if fsdp.SHARDS_INTEGERS else 1 / world.pipeline)
+        codes = (
+            quantization.BYTES
+            * size.in_4_bits
+            * (share if fsdp.SHARDS_INTEGERS else 1 / world.pipeline)
+        )
         moments = share * 8 * size.trained * optim.startswith("adamw")
         if optim == "muon":  # one moment for the layers' weights
-            moments = share * 4 * (size.trained + min(size.trained, size.outside_layers) * size.trains_head)
+            moments = (
+                share
+                * 4
+                * (size.trained + min(size.trained, size.outside_layers) * size.trains_head)
+            )
         if optim == "adamw_8bit":  # whole on every process of a stage
-            moments = (2 * size.trained + 6 * size.trained_embeddings) / world.pipeline * (not offload)
+            moments = (
+                (2 * size.trained + 6 * size.trained_embeddings) / world.pipeline * (not offload)
+            )
         width, compiled = shape.width, net.compiler.enabled
         vocabulary = families.setting(net.model.config.get_text_config(), "vocab_size", default=1)
         chunk = lm_head.chunk_rows(vocabulary, world.device, compiled) * vocabulary
@@ -196,10 +240,16 @@ class Memory:
         else:
             wide, deep = 14, 3
         inner = item * deep * shape.inner / world.tensor
-        layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (0 if net.tiled_mlp else inner)
+        layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (
+            0 if net.tiled_mlp else inner
+        )
         working += 2 * inner * width * net.tiled_mlp  # one tile, with its gradients
         # A module that runs example by example computes a shared prefix for each.
-        key_and_value = layer / 2 if packed_layers.runs_apart(net) else 2 * item * shape.head_dim * shape.kv_heads
+        key_and_value = (
+            layer / 2
+            if packed_layers.runs_apart(net)
+            else 2 * item * shape.head_dim * shape.kv_heads
+        )
         return cls(
             weights=share * (8 * size.trained + frozen_item * frozen) + codes,
             optimizer=moments,
@@ -208,7 +258,7 @@ class Memory:
             layer_input=width * (4 if in_float32 else item) / world.context,
             offloaded=net.activation_offloading,
             depth=depth,
-            logits=16 * vocabulary if net.unpackable else 0,
+            logits=16 * vocabulary if net.why_not_packed else 0,
             shared_cost=max(1 / 16, key_and_value / layer),
             experts=item * size.experts_in_4_bits,
         )
@@ -219,7 +269,9 @@ class Memory:
         return tokens * (kept + self.logits) + (0 if checkpointing else self.experts)
 
     def total(self, tokens: int, checkpointing: bool) -> float:
-        return self.weights + self.optimizer + self.working + self.activations(tokens, checkpointing)
+        return (
+            self.weights + self.optimizer + self.working + self.activations(tokens, checkpointing)
+        )
 
     def longest(self, budget: float, checkpointing: bool = True) -> int:
         """The most tokens that a micro-batch can have."""
@@ -246,4 +298,6 @@ def profiled(trace: Path, device: torch.device) -> Iterator[None]:
         yield
     profiler.export_chrome_trace(str(trace))
     key = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-    console.say(f"{profiler.key_averages().table(sort_by=key, row_limit=15)}\nThe trace is in {trace}")
+    console.say(
+        f"{profiler.key_averages().table(sort_by=key, row_limit=15)}\nThe trace is in {trace}"
+    )

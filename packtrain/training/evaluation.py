@@ -21,7 +21,13 @@ from packtrain.inference import decoding, metrics
 from packtrain.model.nets import Net
 from packtrain.parallel import pipelining
 
-_NEED_VALIDATION = ("eval_steps", "eval_strategy", "eval_on_start", "early_stopping_patience", "metric_for_best_model")
+_NEED_VALIDATION = (
+    "eval_steps",
+    "eval_strategy",
+    "eval_on_start",
+    "early_stopping_patience",
+    "metric_for_best_model",
+)
 _T = TypeVar("_T")
 
 
@@ -46,7 +52,10 @@ def evaluate(net: Net, rows: Rows, batch_size: int, measure: Callable[[list[Row]
     """The evaluation loop: what measure() makes of each `batch_size` rows of a split. All ranks call this."""
     with evaluating(net):
         starts = range(0, len(rows), batch_size)
-        return [measure([rows[i] for i in range(start, min(start + batch_size, len(rows)))]) for start in starts]
+        return [
+            measure([rows[i] for i in range(start, min(start + batch_size, len(rows)))])
+            for start in starts
+        ]
 
 
 def check_splits(args: RunArguments, data: Data) -> list[str]:
@@ -55,7 +64,9 @@ def check_splits(args: RunArguments, data: Data) -> list[str]:
     if args.eval_only:
         return held_out or ["train"]  # data that is not split is all there to be scored
     if "train" not in data.splits:
-        raise console.UserError("The data has no training rows. To only score it, pass --eval_only.")
+        raise console.UserError(
+            "The data has no training rows. To only score it, pass --eval_only."
+        )
     needy = [name for name in _NEED_VALIDATION if vars(args).get(name) not in (None, False, "no")]
     wanting = [] if "validation" in held_out else [f"--{name}" for name in needy]
     if wanting := wanting + ([] if held_out else args.changed("metrics")):
@@ -77,7 +88,13 @@ def causal_scores(run: _Run, batcher: Batcher, split: str) -> dict[str, float]:
         ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length or 256
         with run.world.autocast():
             return decoding.complete(
-                model, data.tokenizer, ids, length, None, stop_token_ids=data.stop_token_ids, attention=args.attention
+                model,
+                data.tokenizer,
+                ids,
+                length,
+                None,
+                stop_token_ids=data.stop_token_ids,
+                attention=args.attention,
             )
 
     if args.metrics:
@@ -93,13 +110,15 @@ def causal_loss(
     totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
 
     def add(step_rows: list[Row]) -> None:
-        results = [(batch, pipelining.forward(net, batch, world)) for batch in batcher(step_rows).batches]
+        results = [
+            (batch, pipelining.forward(net, batch, world)) for batch in batcher(step_rows).batches
+        ]
         for batch, losses in results:  # only now does the host wait for the device
             if losses is not None:
                 parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
                 totals.index_add_(1, batch.source_ids[batch.examples].cpu(), parts)
 
-    net.guesses = None
+    net.predictions = None
     evaluate(net, rows, batch_size, add)
     scores = loss_scores(world.sum(totals), source_names)
     scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())
@@ -108,7 +127,9 @@ def causal_loss(
 
 def token_accuracy(net: Net, world: World) -> dict[str, float]:
     """The share of targets that were the likeliest token, if the net has counted them. All ranks call this."""
-    right, count = world.sum(torch.zeros(2) if net.guesses is None else net.guesses).tolist()
+    right, count = world.sum(
+        torch.zeros(2) if net.predictions is None else net.predictions
+    ).tolist()
     return {"mean_token_accuracy": right / count} if count else {}
 
 
@@ -131,19 +152,31 @@ def generation_scores(
     """--metrics on the split's first prompts. complete(prompts, their numbers) gets this rank's share."""
     asked = prompts.prompts_from_rows(rows, tokenizer, args.max_eval_generations)
     mine = np.array_split(np.arange(len(asked)), world.size)[world.rank].tolist()
-    texts = [text for part in world.gather(complete([asked[i] for i in mine], mine)) for text in part]
+    texts = [
+        text for part in world.gather(complete([asked[i] for i in mine], mine)) for text in part
+    ]
     reader = templates.own_template(tokenizer)
     texts = [reader.split_reply(text)[1] for text in texts]  # reasoning is not scored
     inputs, references = [prompt.text for prompt in asked], [prompt.references for prompt in asked]
-    scores = world.on_first(
-        lambda: metrics.score(args.metrics, inputs, texts, references, tokenizer, args, world.device)
+    scores = world.on_rank_zero(
+        lambda: metrics.score(
+            args.metrics, inputs, texts, references, tokenizer, args, world.device
+        )
     )
-    fewer = {f"eval_{name}_count": score.count for name, score in scores.items() if score.count != len(asked)}
-    return {f"eval_{name}": float(score) for name, score in scores.items()} | {"eval_generations": len(asked)} | fewer
+    fewer = {
+        f"eval_{name}_count": score.count
+        for name, score in scores.items()
+        if score.count != len(asked)
+    }
+    return (
+        {f"eval_{name}": float(score) for name, score in scores.items()}
+        | {"eval_generations": len(asked)}
+        | fewer
+    )
 
 
 @dataclass
-class Tally:
+class RunningMeans:
     """Means over a step or a split. The sums stay on the device until they are asked for."""
 
     sums: dict[str, Tensor] = field(default_factory=dict)
@@ -157,8 +190,16 @@ class Tally:
 
     def means(self, world: World) -> dict[str, float]:
         """Over all processes, which must have added the same names. A mean of nothing is left out."""
-        sums, counts = world.sum(torch.stack([*self.sums.values(), *self.counts.values()])).view(2, -1).tolist()
-        means = {name: total / count for name, total, count in zip(self.sums, sums, counts, strict=True) if count}
+        sums, counts = (
+            world.sum(torch.stack([*self.sums.values(), *self.counts.values()]))
+            .view(2, -1)
+            .tolist()
+        )
+        means = {
+            name: total / count
+            for name, total, count in zip(self.sums, sums, counts, strict=True)
+            if count
+        }
         if {"rewards/chosen", "rewards/rejected"} <= means.keys():
             means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
         return means

@@ -21,7 +21,9 @@ from packtrain.model.compiling import multiply_all
 from packtrain.model.nets import OWN, Net
 
 
-def build_optimizer(net: Net, args: TrainingArguments, rates: dict[str, float] | None = None) -> torch.optim.Optimizer:
+def build_optimizer(
+    net: Net, args: TrainingArguments, rates: dict[str, float] | None = None
+) -> torch.optim.Optimizer:
     """`rates` gives some modules a peak learning rate of their own."""
     groups = parameter_groups(net, args.learning_rate, args.weight_decay, rates)
     if args.optim == "sgd":
@@ -38,7 +40,10 @@ def build_optimizer(net: Net, args: TrainingArguments, rates: dict[str, float] |
 
 
 def parameter_groups(
-    net: Net, learning_rate: float | None, weight_decay: float, rates: Mapping[str, float] | None = None
+    net: Net,
+    learning_rate: float | None,
+    weight_decay: float,
+    rates: Mapping[str, float] | None = None,
 ) -> list[dict[str, Any]]:
     """No decay on norms and biases. Modules named in `rates` get that peak rate, and no decay either."""
     placed = set(net.weights.values())
@@ -49,12 +54,21 @@ def parameter_groups(
     groups = defaultdict(list)
     for name, parameter in net.weights.items():
         if parameter.requires_grad:
-            own = next((rate for module, rate in (rates or {}).items() if module in name.split(".")), None)
+            own = next(
+                (rate for module, rate in (rates or {}).items() if module in name.split(".")), None
+            )
             decays = parameter.dim() > 1 and "norm" not in name and own is None
-            mesh = getattr(parameter, "device_mesh", None)  # a fused optimizer takes one mesh a group
-            groups[learning_rate if own is None else own, weight_decay if decays else 0.0, mesh].append(parameter)
-    listed = [{"params": params, "lr": rate, "weight_decay": decay} for (rate, decay, _), params in groups.items()]
-    listed.sort(key=lambda group: group["lr"] != learning_rate)  # the first group's rate is the one logged
+            # A fused optimizer takes one mesh a group.
+            mesh = getattr(parameter, "device_mesh", None)
+            groups[
+                learning_rate if own is None else own, weight_decay if decays else 0.0, mesh
+            ].append(parameter)
+    listed = [
+        {"params": params, "lr": rate, "weight_decay": decay}
+        for (rate, decay, _), params in groups.items()
+    ]
+    # The first group's rate is the one logged.
+    listed.sort(key=lambda group: group["lr"] != learning_rate)
     return listed or [{"params": [], "lr": learning_rate}]  # a pipeline stage may be all frozen
 
 
@@ -66,7 +80,9 @@ def schedule(args: TrainingArguments, steps: int) -> Callable[[int], float]:
         if options and args.lr_scheduler_type.startswith("constant"):
             raise TypeError("a constant schedule has no options")
         stand_in = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate or 0.0)
-        scheduler = transformers.get_scheduler(args.lr_scheduler_type, stand_in, warmup, steps, options)
+        scheduler = transformers.get_scheduler(
+            args.lr_scheduler_type, stand_in, warmup, steps, options
+        )
     except (TypeError, ValueError) as error:
         raise console.UserError(
             f"--lr_scheduler_kwargs doesn't fit a {args.lr_scheduler_type} schedule: {error}"
@@ -86,7 +102,10 @@ class OnWholeTensors(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, kind: Callable[..., torch.optim.Optimizer], groups: list[dict[str, Any]], **options: object
+        self,
+        kind: Callable[..., torch.optim.Optimizer],
+        groups: list[dict[str, Any]],
+        **options: object,
     ) -> None:
         super().__init__(groups, {})
         self.kind, self.options = kind, options
@@ -99,14 +118,18 @@ class OnWholeTensors(torch.optim.Optimizer):
                 whole = part.full_tensor().detach() if sharded else part
                 whole.grad = part.grad.full_tensor() if sharded else part.grad
                 options = self.options | group.get("options", {})
-                inner = self.kind([whole], lr=group["lr"], weight_decay=group["weight_decay"], **options)
+                inner = self.kind(
+                    [whole], lr=group["lr"], weight_decay=group["weight_decay"], **options
+                )
                 inner.state[whole] = self.state[part]
                 inner.step()
                 if sharded:
                     part.to_local().copy_(distributed.own_part(whole, part))
 
 
-def adamw_8bit(net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> OnWholeTensors:
+def adamw_8bit(
+    net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
+) -> OnWholeTensors:
     """bitsandbytes' AdamW. Its moments are quantized in blocks of a whole tensor, so every layout has the same."""
     code_books: dict[str, Tensor] = {}
 
@@ -117,9 +140,15 @@ def adamw_8bit(net: Net, groups: list[dict[str, Any]], betas: tuple[float, float
                 super().fill_qmap()
 
     # Rare tokens' moments are too uneven for 8 bits, so embeddings keep theirs in float32, as in transformers.
-    tables = {p for module in net.modules() if isinstance(module, nn.Embedding) for p in module.parameters(False)}
+    tables = {
+        p
+        for module in net.modules()
+        if isinstance(module, nn.Embedding)
+        for p in module.parameters(False)
+    }
     parts = [
-        group | {"params": [p for p in group["params"] if (p in tables) == exact], "options": options}
+        group
+        | {"params": [p for p in group["params"] if (p in tables) == exact], "options": options}
         for group in groups
         for exact, options in ((False, {}), (True, {"min_8bit_size": math.inf}))
     ]
@@ -133,13 +162,18 @@ class Muon(torch.optim.AdamW):
     weights are. Orthogonalizing needs a whole matrix, so processes take turns to own one.
     """
 
-    def __init__(self, net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> None:
+    def __init__(
+        self, net: Net, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
+    ) -> None:
         named = families.layers(net.model).named_parameters()
         matrices = {
-            p for name, p in named if p.dim() > 1 and min(p.shape[-2:]) > 1 and not re.search("norm|bias", name)
+            p
+            for name, p in named
+            if p.dim() > 1 and min(p.shape[-2:]) > 1 and not re.search("norm|bias", name)
         }
         parts = [
-            group | {"params": [p for p in group["params"] if (p in matrices) == muon], "muon": muon}
+            group
+            | {"params": [p for p in group["params"] if (p in matrices) == muon], "muon": muon}
             for group in groups
             for muon in (True, False)
         ]
@@ -155,19 +189,24 @@ class Muon(torch.optim.AdamW):
             weights = [p for p in group["params"] if p.grad is not None]
             mesh = getattr(weights[0], "device_mesh", None) if weights else None
             owners = mesh.mesh.flatten().tolist() if mesh else [0]
-            weights.sort(key=lambda p: p.shape)  # so that the owners of a turn have about the same work
+            # So that the owners of a turn have about the same work.
+            weights.sort(key=lambda p: p.shape)
             for start in range(0, len(weights), len(owners)):
                 turn = weights[start : start + len(owners)]
                 updates = _orthogonalized([self._nesterov(p) for p in turn], owners)
                 for weight, update in zip(turn, updates, strict=True):
                     size = group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
-                    distributed.local(weight).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+                    distributed.local(weight).mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                        update, alpha=size
+                    )
 
     def _nesterov(self, weight: Tensor, momentum: float = 0.95) -> Tensor:
         assert weight.grad is not None
         if "momentum_buffer" not in self.state[weight]:
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        return weight.grad.lerp(self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
+        return weight.grad.lerp(
+            self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum
+        )
 
 
 def _orthogonalized(updates: list[Tensor], owners: list[int]) -> list[Tensor]:
@@ -177,15 +216,22 @@ def _orthogonalized(updates: list[Tensor], owners: list[int]) -> list[Tensor]:
     mesh, rank = first.device_mesh, torch.distributed.get_rank()
     whole = [cast(DTensor, update).to(mesh.device_type).full_tensor() for update in updates]  # type: ignore[attr-defined]
     done = [
-        _newton_schulz(x) if owner == rank else torch.zeros_like(x) for x, owner in zip(whole, owners, strict=False)
+        _newton_schulz(x) if owner == rank else torch.zeros_like(x)
+        for x, owner in zip(whole, owners, strict=False)
     ]
     summed = [DTensor.from_local(x, mesh, [Partial()] * mesh.ndim).full_tensor() for x in done]
-    return [distributed.own_part(x, like).to(like.device) for x, like in zip(summed, updates, strict=True)]
+    return [
+        distributed.own_part(x, like).to(like.device)
+        for x, like in zip(summed, updates, strict=True)
+    ]
 
 
 def _newton_schulz(matrix: Tensor) -> Tensor:
     """Five steps toward the nearest orthogonal matrix, for each of (..., rows, columns). bf16 is exact enough."""
-    tall, half = matrix.shape[-2] > matrix.shape[-1], matrix.is_cuda and torch.cuda.is_bf16_supported(False)
+    tall, half = (
+        matrix.shape[-2] > matrix.shape[-1],
+        matrix.is_cuda and torch.cuda.is_bf16_supported(False),
+    )
     x = (matrix.mT if tall else matrix).to(torch.bfloat16 if half else torch.float32)
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
@@ -219,7 +265,9 @@ class LossScale:
         self.good_steps = 0
         if self.value > 1:
             self.value /= 2
-            console.notice(f"fp16 overflowed, so this step is skipped and the loss scale falls to {self.value:.0f}.")
+            console.notice(
+                f"fp16 overflowed, so this step is skipped and the loss scale falls to {self.value:.0f}."
+            )
             return False
         self.bad_steps += 1
         console.notice("the gradient is not finite, so this step is skipped.")
@@ -235,18 +283,28 @@ def clear_gradients(net: Net, world: World) -> None:
     """Call before a step. On a CPU the buffers are kept: made during a backward pass, they would end up scattered
     among the activations and fragment the heap. Only a packed model is known to give every weight a gradient.
     """
-    net.guesses = None
+    net.predictions = None
     net.step_weights.begin_step()
-    keep = world.device.type == "cpu" and world.mesh is None and net.model.config._attn_implementation == "packed"
+    keep = (
+        world.device.type == "cpu"
+        and world.mesh is None
+        and net.model.config._attn_implementation == "packed"
+    )
     for name, parameter in net.weights.items():
         if keep and parameter.requires_grad and not name.startswith(OWN):
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            )
         else:
             parameter.grad = None
 
 
 def clip_gradients(
-    net: Net, world: World, max_norm: float, loss_scale: float = 1.0, optimizer: torch.optim.Optimizer | None = None
+    net: Net,
+    world: World,
+    max_norm: float,
+    loss_scale: float = 1.0,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> float:
     """Unscale the gradients and clip them; a max_norm of 0 doesn't clip. Returns the whole model's norm before.
 
@@ -260,7 +318,8 @@ def clip_gradients(
             holders = world.size // world.pipeline * (2 if name in net.tied else 1)
             by_copies[holders // _pieces(parameter)].append(distributed.local(parameter.grad))
     square = sum(_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items())
-    norm = math.sqrt(world.sum(square) * world.tensor * world.context) / loss_scale  # the host waits here
+    # The host waits here.
+    norm = math.sqrt(world.sum(square) * world.tensor * world.context) / loss_scale
     factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
     is_needed = factor != 1 and math.isfinite(norm)
     if _scales_gradients(optimizer, world, count=sum(map(len, by_copies.values()))):
@@ -274,9 +333,15 @@ def clip_gradients(
 
 def _scales_gradients(optimizer: torch.optim.Optimizer | None, world: World, count: int) -> bool:
     """Whether it is a fused AdamW that reads all `count` gradients."""
-    if type(optimizer) is not torch.optim.AdamW or world.mesh is not None or world.device.type not in ("cpu", "cuda"):
+    if (
+        type(optimizer) is not torch.optim.AdamW
+        or world.mesh is not None
+        or world.device.type not in ("cpu", "cuda")
+    ):
         return False
-    fused = [weight for group in optimizer.param_groups if group["fused"] for weight in group["params"]]
+    fused = [
+        weight for group in optimizer.param_groups if group["fused"] for weight in group["params"]
+    ]
     return sum(weight.grad is not None for weight in fused) == count
 
 
@@ -288,6 +353,11 @@ def _pieces(parameter: Tensor) -> int:
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].is_cpu:  # row by row: one float32 sum over millions of squares loses its fourth digit
-        return torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors]).double().norm()
+    # Row by row: one float32 sum over millions of squares loses its fourth digit.
+    if tensors[0].is_cpu:
+        return (
+            torch.cat([torch.linalg.vector_norm(x, dim=-1).flatten() for x in tensors])
+            .double()
+            .norm()
+        )
     return torch.nn.utils.get_total_norm(tensors)

@@ -36,7 +36,8 @@ from packtrain.training import costs, optimization, runs, speedups
 from packtrain.training.runs import Run
 
 _T = TypeVar("_T")
-_ForwardBackward = Callable[[Run, Step[_T], int], Tensor]  # a script's, given the step and its number
+# A script's, given the step and its number.
+_ForwardBackward = Callable[[Run, Step[_T], int], Tensor]
 
 # From an H100. Doubling a micro-batch of 16,384 tokens gained 2%, for 20 GB.
 _MOST_TOKENS = 16_384
@@ -66,7 +67,10 @@ def open_run(
     args: RunArguments, tensor: int = 1, pipeline: int = 1, context: int = 1, float64: bool = False
 ) -> Iterator["Setup"]:
     """Join the other processes, hold the run folder, and read the model's config and tokenizer."""
-    with process_groups.launch(args, tensor, pipeline, float64, context) as world, runs.guarded(args, world) as stack:
+    with (
+        process_groups.launch(args, tensor, pipeline, float64, context) as world,
+        runs.guarded(args, world) as stack,
+    ):
         stack.enter_context(products.at_full_rate(world.device))
         yield Setup(args, world, stack)
 
@@ -87,7 +91,9 @@ class Setup:
         """--data as packed rows, read when it is first used. A script may set its own before that."""
         assert isinstance(self.args, DataArguments)
         if not self.args.dry_run:  # the weights alone, before hours of tokenizing
-            refuse_what_cannot_fit(self.args, self.world, self.config, self.tokenizer, beside=self._beside)
+            refuse_what_cannot_fit(
+                self.args, self.world, self.config, self.tokenizer, beside=self._beside
+            )
         return runs.load_data(self.args, self.config, self.tokenizer)
 
     def load_model(self, **opening: Any) -> PreTrainedModel:
@@ -95,26 +101,40 @@ class Setup:
         args, data, self._opening = self.args, self.data, opening
         self._refuse_what_cannot_fit()
         rows = data.splits.get("train")
-        return loading.load_model(args, self.config, self.tokenizer, data.stop_token_ids, rows=rows, **opening)
+        return loading.load_model(
+            args, self.config, self.tokenizer, data.stop_token_ids, rows=rows, **opening
+        )
 
     def _refuse_what_cannot_fit(self) -> None:
         row = min(self.data.max_seq_length, max(self.data.tokens.values()))
         model = (self.config, self.tokenizer)
-        refuse_what_cannot_fit(self.args, self.world, *model, beside=self._beside, row=row, **self._opening)
+        refuse_what_cannot_fit(
+            self.args, self.world, *model, beside=self._beside, row=row, **self._opening
+        )
 
-    def load_frozen(self, flag: str, load_in_4bit: bool | None = None, remedy: str = "") -> "Frozen":
+    def load_frozen(
+        self, flag: str, load_in_4bit: bool | None = None, remedy: str = ""
+    ) -> "Frozen":
         """The second model that a flag names, such as a teacher. prepare() places and checks it as it does the first.
 
         It is never trained or saved. Run it by net.call(), since it may be sharded.
         """
         net = Frozen(self.args, self.tokenizer, flag, remedy, load_in_4bit=load_in_4bit)
-        if set(range(net.shared_tokens, len(net.tokenizer))) - net.tokenizer.added_tokens_decoder.keys():
-            raise console.UserError(f"{net.name} has a larger vocabulary than --model. {net.remedy}")
+        if (
+            set(range(net.shared_tokens, len(net.tokenizer)))
+            - net.tokenizer.added_tokens_decoder.keys()
+        ):
+            raise console.UserError(
+                f"{net.name} has a larger vocabulary than --model. {net.remedy}"
+            )
         memory = costs.Memory.of(net, costs.Size.of(net), self.world, "none", self.args.cpu_offload)
         self._beside += memory.weights + memory.working
         if "data" in vars(self):  # or else load_model() is still to come, and checks
             self._refuse_what_cannot_fit()
-        self.identity[f"--{flag}"] = [net.model.identity, "quantization_config" in vars(net.model.config)]
+        self.identity[f"--{flag}"] = [
+            net.model.identity,
+            "quantization_config" in vars(net.model.config),
+        ]
         self._frozen.append(net)
         return net
 
@@ -144,11 +164,13 @@ class Setup:
         for frozen in self._frozen:
             place(frozen, frozen.args, world, data.max_seq_length)
 
-        apart, share = (vars(args).get(name, True) for name in ("block_diag_attn", "share_prefixes"))
+        apart, share = (
+            vars(args).get(name, True) for name in ("block_diag_attn", "share_prefixes")
+        )
         made = batcher(speedups.causal_batcher(net, world, args, apart, share, self._frozen))
         compile_if_it_pays(run)
         for frozen in self._frozen:
-            frozen.compiler = frozen.compiler if frozen.unpackable else net.compiler
+            frozen.compiler = frozen.compiler if frozen.why_not_packed else net.compiler
             speedups.wrap_layers(frozen, frozen.args, world)
         fit_pass_to_memory(run, made, forward_backward, worst_rows)
         print_plan(run, made, **lines)
@@ -159,10 +181,23 @@ class Frozen(losses.WithoutDropout):
     """The second model that a flag names. It must read the data's tokens as --model does."""
 
     def __init__(
-        self, given: RunArguments, tokenizer: PreTrainedTokenizerBase, flag: str, remedy: str = "", **flags: Any
+        self,
+        given: RunArguments,
+        tokenizer: PreTrainedTokenizerBase,
+        flag: str,
+        remedy: str = "",
+        **flags: Any,
     ) -> None:
         """`tokenizer` is --model's. `flags` are this model's own, such as load_in_4bit."""
-        shared = (*ACCESS, "seed", "attention", "sharding", "cpu_offload", "dry_run", "global_batch_size")
+        shared = (
+            *ACCESS,
+            "seed",
+            "attention",
+            "sharding",
+            "cpu_offload",
+            "dry_run",
+            "global_batch_size",
+        )
         flags |= {name: vars(given)[name] for name in (*shared, "micro_batch_size")}
         args = RunArguments(model=vars(given)[flag], eval_only=True, **flags)
         args.run_start = Start(legacy=given.run_start.legacy)
@@ -175,27 +210,40 @@ class Frozen(losses.WithoutDropout):
         self.remedy = remedy or "Use one with the same."
         differing = {index for _, index in tokenizer.get_vocab().items() - own.get_vocab().items()}
         if differing - tokenizer.added_tokens_decoder.keys():
-            raise console.UserError(f"{self.name} has another vocabulary than --model. {self.remedy}")
-        self.shared_tokens = min(differing, default=len(tokenizer))  # the ids below this mean the same to both
+            raise console.UserError(
+                f"{self.name} has another vocabulary than --model. {self.remedy}"
+            )
+        # The ids below this mean the same to both.
+        self.shared_tokens = min(differing, default=len(tokenizer))
         super().__init__(loading.load_model(args, config, own).requires_grad_(False))
 
     def check(self, data: Data) -> None:
         """Refuse rows that are too long for it, or that hold one of --model's added tokens which it lacks."""
         if (limit := sampling.context_length(self.bare.config)) and limit < data.max_seq_length:
-            raise console.UserError(f"{self.name} has only {limit} positions. Lower --max_seq_length to that.")
+            raise console.UserError(
+                f"{self.name} has only {limit} positions. Lower --max_seq_length to that."
+            )
         for rows in data.splits.values() if self.shared_tokens < len(data.tokenizer) else ():
             if (last := max(int(row["input_ids"].max()) for row in rows)) >= self.shared_tokens:
                 found = f"the data has {data.tokenizer.decode([last])!r}, which is past the tokens that they share"
-                raise console.UserError(f"{self.name} has another vocabulary than --model: {found}. {self.remedy}")
+                raise console.UserError(
+                    f"{self.name} has another vocabulary than --model: {found}. {self.remedy}"
+                )
 
 
 def place(
-    net: Net, args: RunArguments, world: World, length: int, check_rows: Callable[[list[Row]], object] | None = None
+    net: Net,
+    args: RunArguments,
+    world: World,
+    length: int,
+    check_rows: Callable[[list[Row]], object] | None = None,
 ) -> None:
     """Give a net packed attention, and each process its own part of the weights. Then check it against stock code."""
     speedups.pack_attention(net, args, world, length)
     if not args.dry_run:
-        fsdp.shard(net, world, args, loading.initial_weights(net.model, args.seed), parallelize.split)
+        fsdp.shard(
+            net, world, args, loading.initial_weights(net.model, args.seed), parallelize.split
+        )
         speedups.check_packing(net, world, args, check_rows)
 
 
@@ -207,7 +255,9 @@ def compile_if_it_pays(run: Run) -> None:
     reason = _why_not_compiled(run)
     if not any(run.world.gather(reason)):
         run.net.compiler.enable()
-    run.notes["layers"] = "compiled" if run.net.compiler.enabled else f"eager ({reason or 'as on another process'})"
+    run.notes["layers"] = (
+        "compiled" if run.net.compiler.enabled else f"eager ({reason or 'as on another process'})"
+    )
     speedups.wrap_layers(run.net, run.args, run.world)
 
 
@@ -217,7 +267,8 @@ def _why_not_compiled(run: Run) -> str | None:
         return None if args.compile else "--compile is false"
     if not _compiles_by_default(run.world.device):
         return "--compile is the default on CUDA only"
-    if run.net.unpackable:  # a loop over tokens, as in some recurrent layers, would be unrolled for each length
+    # A loop over tokens, as in some recurrent layers, would be unrolled for each length.
+    if run.net.why_not_packed:
         return "on stock code"
     if args.use_liger_kernel:
         return "with Liger's kernels"
@@ -240,7 +291,9 @@ def _eager_seconds(run: Run) -> float:
     tokens = rows.tokens * run.steps / math.ceil(len(rows) / run.args.global_batch_size)
     flops = tokens * (4 * run.size.weights + 2 * run.size.trained) / world.size
     peak = costs.peak_flops(world) or 100e12
-    return max(tokens / world.data_size / _EAGER_TOKENS_PER_SECOND, flops / (_EAGER_SHARE_OF_PEAK * peak))
+    return max(
+        tokens / world.dp_size / _EAGER_TOKENS_PER_SECOND, flops / (_EAGER_SHARE_OF_PEAK * peak)
+    )
 
 
 # ---------------------------------------------------------------- memory
@@ -266,15 +319,22 @@ def refuse_what_cannot_fit(
 
     def memory_with(changes: dict[str, object]) -> costs.Memory:
         """With all the savings that the flags allow."""
-        vars(trial := copy.copy(args)).update(changes, dry_run=True)  # so the model is built without its weights
+        # So the model is built without its weights.
+        vars(trial := copy.copy(args)).update(changes, dry_run=True)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             net = Net(loading.load_model(trial, copy.deepcopy(config), tokenizer, **opening))
-        net.compiler.enabled = _compiles_by_default(world.device) if args.compile is None else args.compile
+        net.compiler.enabled = (
+            _compiles_by_default(world.device) if args.compile is None else args.compile
+        )
         for name in _savings(trial, net):
             speedups.save_memory(net, name)
         size = costs.Size.of(net)
-        size = dataclasses.replace(size, trained=0, trained_embeddings=0) if args.eval_only else size
-        return costs.Memory.of(net, size, world, vars(trial).get("optim", "adamw"), trial.cpu_offload)
+        size = (
+            dataclasses.replace(size, trained=0, trained_embeddings=0) if args.eval_only else size
+        )
+        return costs.Memory.of(
+            net, size, world, vars(trial).get("optim", "adamw"), trial.cpu_offload
+        )
 
     memory, checkpointing = memory_with({}), args.gradient_checkpointing is not False
     certain = memory.weights + memory.optimizer
@@ -282,15 +342,26 @@ def refuse_what_cannot_fit(
         memory = dataclasses.replace(memory, offloaded=False)
     if certain + (0 if args.eval_only else memory.activations(row, checkpointing)) <= capacity:
         return
-    ways: list[dict[str, object]] = [{"optim": "adamw_8bit"}] if vars(args).get("optim") == "adamw" else []
-    ways += [dict.fromkeys([name for name in speedups.SAVINGS if vars(args)[name] is False], True)]
+    ways: list[dict[str, object]] = (
+        [{"optim": "adamw_8bit"}] if vars(args).get("optim") == "adamw" else []
+    )
+    ways += [
+        dict.fromkeys(
+            [name for name in speedups.MEMORY_OPTIMIZATIONS if vars(args)[name] is False], True
+        )
+    ]
     if not (args.from_scratch or args.freeze_model or args.trainable_modules):
         lora = {} if args.use_lora or args.eval_only else {"use_lora": True}
         ways += [{**lora}, {} if args.load_in_4bit else {**lora, "load_in_4bit": True}]
     ways.append({"cpu_offload": True})
-    row, fitting = row or vars(args).get("max_seq_length") or configs.sequence_limit(config, None), []
+    row, fitting = (
+        row or vars(args).get("max_seq_length") or configs.sequence_limit(config, None),
+        [],
+    )
     for changes in filter(None, ways):
-        flags = " ".join(f"--{name} {value}".removesuffix(" True") for name, value in changes.items())
+        flags = " ".join(
+            f"--{name} {value}".removesuffix(" True") for name, value in changes.items()
+        )
         with contextlib.suppress(console.UserError):  # this model can't take those flags
             other = memory_with(changes)
             other.offloaded &= not lacking
@@ -302,14 +373,20 @@ def refuse_what_cannot_fit(
     if certain <= capacity:
         host = f" --activation_offloading {lacking}." if lacking else ""
         longest = memory.longest(_USABLE * capacity, checkpointing)
-        split = ["--context_parallel N, on N times the GPUs"] if "context_parallel" in vars(args) else []
+        split = (
+            ["--context_parallel N, on N times the GPUs"]
+            if "context_parallel" in vars(args)
+            else []
+        )
         problem = (
             f"A row of {row:,} tokens can't fit: it takes about {memory.total(row, checkpointing) / 1e9:.3g} GB on "
             f"each device, and {free}. The longest that should is {longest:,}.{host}\n"
             f"Lower --max_seq_length, or reach further with {', or with '.join([*fitting, *split])}."
         )
     else:
-        shards = "more processes" if args.sharding == "full" else "--sharding full over enough processes"
+        shards = (
+            "more processes" if args.sharding == "full" else "--sharding full over enough processes"
+        )
         problem = (
             f"{args.model or args.model_type} can't fit: its weights, gradients and optimizer state take "
             f"{certain / 1e9:.3g} GB on each device, and {free}.\n"
@@ -321,7 +398,10 @@ def refuse_what_cannot_fit(
 
 
 def fit_pass_to_memory(
-    run: Run, batcher: _Batcher[_T], forward_backward: _ForwardBackward[_T], worst_rows: _WorstRows | None = None
+    run: Run,
+    batcher: _Batcher[_T],
+    forward_backward: _ForwardBackward[_T],
+    worst_rows: _WorstRows | None = None,
 ) -> None:
     """Set batcher.size, and save memory as far as the smallest micro-batch needs. Check any compiled code."""
     args, world, net = run.args, run.world, run.net
@@ -329,18 +409,26 @@ def fit_pass_to_memory(
     _fit(run, batcher, forward_backward, worst)
     if not net.compiler.enabled or args.dry_run or args.eval_only:
         return
-    count = min(batcher.size * world.data_size, args.rows_per_step)
-    trains_on_data = not worst_rows and run.data.splits["train"].supervised  # prompts alone have no targets
+    count = min(batcher.size * world.dp_size, args.rows_per_step)
+    # Prompts alone have no targets.
+    trains_on_data = not worst_rows and run.data.splits["train"].supervised
     rows = _first_rows(run)[:count] if trains_on_data else worst(count)
     if difference := _compiled_difference(run, batcher, forward_backward, rows):
-        console.notice(f"compiled code gave a wrong result here ({difference}), so the run is eager, and slower.")
-        net.compiler.enabled, run.notes["layers"] = False, "eager (compiled code gave a wrong result)"
+        console.notice(
+            f"compiled code gave a wrong result here ({difference}), so the run is eager, and slower."
+        )
+        net.compiler.enabled, run.notes["layers"] = (
+            False,
+            "eager (compiled code gave a wrong result)",
+        )
         fit_pass_to_memory(run, batcher, forward_backward, worst_rows)
 
 
 def _first_rows(run: Run) -> list[Row]:
     rows = run.data.splits["train"]
-    return [rows[i] for i in batches.step_rows(len(rows), 1, run.args.global_batch_size, run.args.seed)]
+    return [
+        rows[i] for i in batches.step_rows(len(rows), 1, run.args.global_batch_size, run.args.seed)
+    ]
 
 
 def _compiled_difference(
@@ -348,19 +436,25 @@ def _compiled_difference(
 ) -> str | None:
     """Compile on a real micro-batch, as kernels are tuned to the first sizes they see. Then compare on its ends."""
     net, whole, scale = run.net, batcher(rows), run.loss_scale.value
-    buffers = {x: x.clone() for x in net.own_state().values() if not isinstance(x, torch.nn.Parameter)}
+    buffers = {
+        x: x.clone() for x in net.own_state().values() if not isinstance(x, torch.nn.Parameter)
+    }
     run.loss_scale.value = min(scale, 2**8)  # fp16 starts at a scale that may overflow
     shrinking_on_out_of_memory(forward_backward, run, whole, 0, batcher)
     shared = any(run.world.gather(whole.shared))  # with a shared prefix, layers have another graph
     small = batcher([batches.shortened(row, start=16 * shared, end=32) for row in rows])
-    difference = speedups.compare_with_eager(net, run.world, functools.partial(forward_backward, run, small, 0))
+    difference = speedups.compare_with_eager(
+        net, run.world, functools.partial(forward_backward, run, small, 0)
+    )
     run.loss_scale.value = scale
     for buffer, value in buffers.items():
         buffer.copy_(value)
     return difference
 
 
-def _fit(run: Run, batcher: _Batcher[_T], forward_backward: _ForwardBackward[_T], worst_rows: _WorstRows) -> None:
+def _fit(
+    run: Run, batcher: _Batcher[_T], forward_backward: _ForwardBackward[_T], worst_rows: _WorstRows
+) -> None:
     args, world, net, length = run.args, run.world, run.net, run.data.max_seq_length
     memory, capacity = _memory(run), costs.free_memory(world.device)
     if isinstance(batcher, batches.Batcher):
@@ -368,24 +462,36 @@ def _fit(run: Run, batcher: _Batcher[_T], forward_backward: _ForwardBackward[_T]
         if world.device.type == "cpu" and not (world.mesh or args.micro_batch_size or capacity):
             batcher.enough = _ENOUGH_ON_CPU
     if capacity is None:
-        batcher.size = batches.rows_per_pass(args, world, length)
+        batcher.size = batches.rows_per_micro_batch(args, world, length)
         return
 
     budget = _USABLE * min(world.gather(capacity))
-    most = 1 if net.unpackable else batches.rows_per_pass(args, world, length, _MOST_TOKENS)
+    most = (
+        1 if net.why_not_packed else batches.rows_per_micro_batch(args, world, length, _MOST_TOKENS)
+    )
     least = most if args.micro_batch_size else 1
-    while memory.total(least * length, net.checkpointing) > budget and _save_more(run, least * length):
+    while memory.total(least * length, net.checkpointing) > budget and _save_more(
+        run, least * length
+    ):
         memory = _memory(run)
     if world.mesh is None or args.dry_run or args.eval_only or args.micro_batch_size:
-        fitting = (n for n in range(least, most + 1) if memory.total(n * length, net.checkpointing) <= budget)
+        fitting = (
+            n
+            for n in range(least, most + 1)
+            if memory.total(n * length, net.checkpointing) <= budget
+        )
         size = max(fitting, default=least)
     else:
-        size = _size_by_trial(run, batcher, forward_backward, worst_rows, budget - memory.optimizer, most)
+        size = _size_by_trial(
+            run, batcher, forward_backward, worst_rows, budget - memory.optimizer, most
+        )
 
     # The same number of micro-batches, evenly filled, takes less memory.
-    each = math.ceil(args.rows_per_step / world.data_size)
+    each = math.ceil(args.rows_per_step / world.dp_size)
     batcher.size = size if args.micro_batch_size else math.ceil(each / math.ceil(each / size))
-    while net.activation_offloading and (lacking := _host_lacks(_memory(run), batcher.size * length, world)):
+    while net.activation_offloading and (
+        lacking := _host_lacks(_memory(run), batcher.size * length, world)
+    ):
         if batcher.size <= least:
             raise console.UserError(
                 f"--activation_offloading {lacking}. Lower --max_seq_length, or add --context_parallel."
@@ -400,21 +506,25 @@ def _memory(run: Run) -> costs.Memory:
 
 
 def _savings(args: RunArguments, net: Net) -> list[str]:
-    """Those of speedups.SAVINGS that are still off, that no flag rules out, and that would help this model."""
+    """Those of speedups.MEMORY_OPTIMIZATIONS that are still off, that no flag rules out, and that would help this model."""
     helps = {
         "gradient_checkpointing": not args.eval_only,
         "tiled_mlp": bool(families.mlps(families.layers(net.bare))),
         "activation_offloading": not args.eval_only and args.gradient_checkpointing is not False,
     }
     return [
-        name for name in helps if helps[name] and vars(args)[name] is not False and not speedups.saves_memory(net, name)
+        name
+        for name in helps
+        if helps[name] and vars(args)[name] is not False and not speedups.saves_memory(net, name)
     ]
 
 
 def _save_more(run: Run, tokens: int) -> str | None:
     """Switch on the next saving of memory, if one is left. Returns its flag."""
     for name in _savings(run.args, run.net)[:1]:
-        if name == "activation_offloading" and (lacking := _host_lacks(_memory(run), tokens, run.world)):
+        if name == "activation_offloading" and (
+            lacking := _host_lacks(_memory(run), tokens, run.world)
+        ):
             console.notice(f"--activation_offloading might make room, but it {lacking}.")
             return None
         speedups.save_memory(run.net, name)
@@ -447,8 +557,10 @@ def _size_by_trial(
     proven, proven_peak, batcher.size = 1, 0, 1
     while True:
         # Enough micro-batches to meet the gradients of an earlier one, and to fill a pipeline.
-        step = batcher(worst_rows(batcher.size * world.data_size * (world.pipeline + 1)))
-        resting, peak = costs.memory_during(world.device, functools.partial(forward_backward, run, step, 0))
+        step = batcher(worst_rows(batcher.size * world.dp_size * (world.pipeline + 1)))
+        resting, peak = costs.memory_during(
+            world.device, functools.partial(forward_backward, run, step, 0)
+        )
         net.zero_grad()
         # One more row takes no more than the mean of these did; nor than twice its estimate, or what the last took.
         last = (peak - proven_peak) / (batcher.size - proven) if batcher.size > proven else 0
@@ -472,7 +584,11 @@ def _worst_rows(run: Run, count: int) -> list[Row]:
 
 
 def shrinking_on_out_of_memory(
-    forward_backward: _ForwardBackward[_T], run: Run, step: Step[_T], number: int, batcher: _Batcher[_T]
+    forward_backward: _ForwardBackward[_T],
+    run: Run,
+    step: Step[_T],
+    number: int,
+    batcher: _Batcher[_T],
 ) -> Tensor:
     """forward_backward(run, step, number). A lone process that runs out of memory tries again with less."""
     while True:
@@ -483,7 +599,7 @@ def shrinking_on_out_of_memory(
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error) or run.world.mesh is not None:
                 raise
-            if batcher.size > 1 and not (run.args.micro_batch_size or run.net.unpackable):
+            if batcher.size > 1 and not (run.args.micro_batch_size or run.net.why_not_packed):
                 batcher.size = math.ceil(batcher.size / 2)
                 remedy = f"in micro-batches of {console.counted(batcher.size, 'row')}"
             elif flag := _save_more(run, batcher.size * run.data.max_seq_length):
@@ -495,7 +611,9 @@ def shrinking_on_out_of_memory(
         gc.collect()
         torch.cuda.empty_cache()
         where = f"step {number}" if number else "a trial step"
-        console.notice(f"out of memory in {where}. It is done again, and the run goes on, {remedy}.")
+        console.notice(
+            f"out of memory in {where}. It is done again, and the run goes on, {remedy}."
+        )
 
 
 # ---------------------------------------------------------------- the first screen
@@ -504,26 +622,44 @@ def shrinking_on_out_of_memory(
 def print_plan(run: Run, batcher: _Batcher[_T], **more: str) -> None:
     """Everything that was derived or chosen. `more` adds lines."""
     args, net = run.args, run.net
-    lines = {"model": f"{args.model or args.model_type}: {run.size}", "attention": net.attention, **run.notes}
+    lines = {
+        "model": f"{args.model or args.model_type}: {run.size}",
+        "attention": net.attention,
+        **run.notes,
+    }
     if isinstance(batcher, batches.Batcher):
         if not args.eval_only:
             rows = _first_rows(run)
-            lines["a step"] = f"{console.counted(len(rows), 'row')}; the first has {batcher.describe(rows)}"
+            lines["a step"] = (
+                f"{console.counted(len(rows), 'row')}; the first has {batcher.describe(rows)}"
+            )
             if batcher.cuts_short(rows):
-                lines["batching"] = f"gradient accumulation over micro-batches of about {batcher.enough:,} tokens"
+                lines["batching"] = (
+                    f"gradient accumulation over micro-batches of about {batcher.enough:,} tokens"
+                )
         wanted = vars(args).get("share_prefixes", True)
-        unshared = speedups.why_not_shared(net) or ("the frozen model can't" if wanted else "--share_prefixes is false")
-        lines["prefixes"] = "shared" if batcher.collator.share_prefixes else f"not shared: {unshared}"
+        unshared = speedups.why_not_shared(net) or (
+            "the frozen model can't" if wanted else "--share_prefixes is false"
+        )
+        lines["prefixes"] = (
+            "shared" if batcher.collator.share_prefixes else f"not shared: {unshared}"
+        )
     if net.compiler.enabled and getattr(net.bare, "attention_breaks_graphs", False):
         lines["layers"] += " in pieces around flash-attn 4, which can't be traced"
     if net.compiler.failed:
         lines["layers"] += f", but for {' and '.join(sorted(net.compiler.failed))}"
-    for name, word in zip(speedups.SAVINGS, ("checkpointed", "MLPs tiled", "inputs in host memory"), strict=True):
+    for name, word in zip(
+        speedups.MEMORY_OPTIMIZATIONS,
+        ("checkpointed", "MLPs tiled", "inputs in host memory"),
+        strict=True,
+    ):
         if speedups.saves_memory(net, name):
             lines["layers"] += f", {word}" + ("" if vars(args)[name] else " to fit the memory")
     capacity = costs.free_memory(run.world.device)
     if capacity or args.dry_run:
-        lines["memory"] = _memory(run).describe(batcher.size * run.data.max_seq_length, net.checkpointing)
+        lines["memory"] = _memory(run).describe(
+            batcher.size * run.data.max_seq_length, net.checkpointing
+        )
         lines["memory"] += f"; {capacity / 1e9:.1f} are free" if capacity else ""
     lines |= {name.replace("_", " "): line for name, line in more.items() if line}
     runs.announce(args, run.world, net, run.data, run.steps, batcher.size, **lines)

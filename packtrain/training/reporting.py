@@ -46,7 +46,10 @@ def check_reporters(report_to: list[str]) -> None:
 
 def log_in(report_to: list[str]) -> None:
     """Refuse a reporter that would not start, before an old run is deleted."""
-    if "wandb" in report_to and (wandb := console.require("wandb", "log")).setup().settings.mode == "online":
+    if (
+        "wandb" in report_to
+        and (wandb := console.require("wandb", "log")).setup().settings.mode == "online"
+    ):
         try:
             wandb.login()
         except wandb.Error as error:
@@ -66,24 +69,40 @@ def open_log(path: Path, start_step: int) -> TextIO:
     """A run's file of JSON lines, each with its step, to append to."""
     # The steps after the checkpoint, and the test at the end, are about to be run and logged again.
     earlier = _read(path) if start_step else []
-    kept = [record for record in earlier if record["step"] <= start_step and record.get("split") != "test"]
+    kept = [
+        record
+        for record in earlier
+        if record["step"] <= start_step and record.get("split") != "test"
+    ]
     run_folder.add_log(path)  # it grows, so it has no fingerprint until the run stops
     disk.write(path, "".join(to_json(record) + "\n" for record in kept))
     return path.open("a", encoding="utf-8")
 
 
-class Progress:
+class Reporter:
     """The log of a run that has start_step steps behind it. Only rank 0 makes one."""
 
-    def __init__(self, folder: Path, start_step: int, total_steps: int, report_to: list[str], config: _Record) -> None:
-        self.path, self.start_step, self.total_steps = folder / "metrics.jsonl", start_step, total_steps
+    def __init__(
+        self, folder: Path, start_step: int, total_steps: int, report_to: list[str], config: _Record
+    ) -> None:
+        self.path, self.start_step, self.total_steps = (
+            folder / "metrics.jsonl",
+            start_step,
+            total_steps,
+        )
         folder.mkdir(parents=True, exist_ok=True)
         self.file = open_log(self.path, start_step)
-        self.tensorboard = _open_tensorboard(folder, start_step, config) if "tensorboard" in report_to else None
+        self.tensorboard = (
+            _open_tensorboard(folder, start_step, config) if "tensorboard" in report_to else None
+        )
         self.wandb = _open_wandb(folder, start_step, config) if "wandb" in report_to else None
         self.terminal = sys.stdout.isatty() and sys.stderr.isatty()
         self.bar = tqdm(
-            total=total_steps, initial=start_step, unit="step", dynamic_ncols=True, disable=not self.terminal
+            total=total_steps,
+            initial=start_step,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not self.terminal,
         )
         self.started = time.monotonic()
 
@@ -111,7 +130,9 @@ class Progress:
             pace = (time.monotonic() - self.started) / max(step - self.start_step, 1)
             left = tqdm.format_interval(pace * (self.total_steps - step))
             rates = f"grad norm {record.get('grad_norm', math.nan):.3f}, lr {record['learning_rate']:.2e}"
-            console.say(f"step {step}/{self.total_steps}: {_describe(record)}, {rates}, {left} left")
+            console.say(
+                f"step {step}/{self.total_steps}: {_describe(record)}, {rates}, {left} left"
+            )
 
     def advance(self) -> None:
         self.bar.update()
@@ -153,11 +174,17 @@ def _is_score(key: str, value: object) -> bool:
 
 
 def _describe(record: _Record) -> str:
-    rewards = [key for key in record if re.fullmatch("reward(s/.*)?", key)] if "reward" in record else []
+    rewards = (
+        [key for key in record if re.fullmatch("reward(s/.*)?", key)] if "reward" in record else []
+    )
     parts = [f"{key.removeprefix('rewards/')} {record[key]:.3f}" for key in rewards]
     forms = _SHOWN | ({"loss": "loss {:.4f} (skipped)"} if record.get("skipped") else {})
     parts += [form.format(record[key]) for key, form in forms.items() if key in record]
-    parts += [f"{record['shared_tokens'] / record['tokens']:.0%} shared"] if record.get("shared_tokens") else []
+    parts += (
+        [f"{record['shared_tokens'] / record['tokens']:.0%} shared"]
+        if record.get("shared_tokens")
+        else []
+    )
     parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []
     parts += [f"{record['peak_memory_gb']:.1f} GB"] if record.get("peak_memory_gb") else []
     return ", ".join(parts)
@@ -167,9 +194,14 @@ def _open_tensorboard(folder: Path, start_step: int, config: _Record) -> "Summar
     board, events = console.require(_REPORTERS["tensorboard"], "log"), folder / "tensorboard"
     before = set(disk.files_in(events))
     writer = board.SummaryWriter(str(events), purge_step=start_step + 1 if start_step else 0)
-    run_folder.adopt(folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before])
+    run_folder.adopt(
+        folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before]
+    )
     # Not add_hparams(), which would make a second run in a subfolder, without these curves.
-    flags = {key: x if isinstance(x, int | float | str) else json.dumps(x, default=str) for key, x in config.items()}
+    flags = {
+        key: x if isinstance(x, int | float | str) else json.dumps(x, default=str)
+        for key, x in config.items()
+    }
     flags |= {key: console.harmless(x) for key, x in flags.items() if isinstance(x, str)}
     flags.pop("token", None)
     for summary in board.summary.hparams(flags, {"train/loss": 0, "validation/eval_loss": 0}):
@@ -181,7 +213,8 @@ def _open_wandb(folder: Path, start_step: int, config: _Record) -> "Run":
     wandb, id_file = console.require("wandb", "log"), folder / "wandb_run_id"
     if start_step == 0 or not id_file.exists():
         write_whole(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-    secret = any(word.split("=")[0] == "--token" for word in sys.argv)  # wandb's metadata holds the command line
+    # Wandb's metadata holds the command line.
+    secret = any(word.split("=")[0] == "--token" for word in sys.argv)
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "packtrain"),
@@ -190,10 +223,13 @@ def _open_wandb(folder: Path, start_step: int, config: _Record) -> "Run":
             resume="allow",
             dir=folder,
             settings=wandb.Settings(x_disable_meta=secret),
-            config={key: value for key, value in config.items() if key != "token"},  # a secret, and this is uploaded
+            # A secret, and this is uploaded.
+            config={key: value for key, value in config.items() if key != "token"},
         )
     except wandb.Error as error:
-        raise console.UserError(f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        raise console.UserError(
+            f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
     run.define_metric("*", step_metric="step")  # wandb's own step can't go back to a checkpoint
     return run
 
@@ -208,17 +244,28 @@ def _plot(records: list[_Record], path: Path) -> None:
         return
 
     def curve(chosen: list[_Record], key: str) -> tuple[list[int], list[float]]:
-        return [r["step"] for r in chosen], [math.nan if r.get(key) is None else r[key] for r in chosen]
+        return [r["step"] for r in chosen], [
+            math.nan if r.get(key) is None else r[key] for r in chosen
+        ]
 
     figure = Figure(figsize=(8, 7), layout="constrained")
     panels = figure.subplots(3, sharex=True, height_ratios=[3, 1, 1])
     main = next(key for key in ("reward", "divergence", "loss") if key in training[0])
     for panel, key in zip(panels, (main, "learning_rate", "tokens_per_second"), strict=True):
-        panel.plot(*curve(training, key), ".-" if len(training) < 30 else "-", linewidth=1, label="training")
+        panel.plot(
+            *curve(training, key),
+            ".-" if len(training) < 30 else "-",
+            linewidth=1,
+            label="training",
+        )
         panel.set_ylabel(key.replace("_per_", " / ").replace("_", " "))
         panel.grid(alpha=0.3)
     for split, style in (("validation", "o-"), ("test", "s")):
-        if chosen := [record for record in records if record.get("split") == split and f"eval_{main}" in record]:
+        if chosen := [
+            record
+            for record in records
+            if record.get("split") == split and f"eval_{main}" in record
+        ]:
             panels[0].plot(*curve(chosen, f"eval_{main}"), style, markersize=4, label=split)
     panels[0].set_title(path.resolve().parent.name, parse_math=False)
     panels[0].legend()

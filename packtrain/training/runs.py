@@ -28,7 +28,16 @@ from packtrain.distributed import DTYPES, World
 from packtrain.flags.data import DataArguments
 from packtrain.flags.run import ACCESS, INTERVALS, ModelArguments, RunArguments, TrainingArguments
 from packtrain.inference import metrics
-from packtrain.model import checkpoint, configs, loading, model_card, model_files, products, saving, tokenization
+from packtrain.model import (
+    checkpoint,
+    configs,
+    loading,
+    model_card,
+    model_files,
+    products,
+    saving,
+    tokenization,
+)
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.nets import OWN, Net
 from packtrain.training import costs, evaluation, optimization, reporting, run_folder
@@ -53,8 +62,8 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
         with contextlib.ExitStack() as stack:
             if args.output_dir and not args.dry_run:
                 launchers = _launchers(world)
-                world.on_first(lambda: stack.enter_context(run_folder.claim(args, launchers)))
-                args.run_start = world.on_first(lambda: run_folder.read_start(args, launchers))
+                world.on_rank_zero(lambda: stack.enter_context(run_folder.claim(args, launchers)))
+                args.run_start = world.on_rank_zero(lambda: run_folder.read_start(args, launchers))
             yield stack
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
@@ -64,12 +73,18 @@ def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
         raise console.UserError(f"{error}\n{_how_to_carry_on(args)}") from error
     except OSError as error:
         if error.errno in (27, 28, 122):  # file too large, no space, over quota
-            raise console.UserError(f"{error.strerror}. Make room.\n{_how_to_carry_on(args)}") from error
+            raise console.UserError(
+                f"{error.strerror}. Make room.\n{_how_to_carry_on(args)}"
+            ) from error
         raise
 
 
 def _launchers(world: World) -> dict[str, str]:
-    return {name: attempt for own in world.gather(run_folder.own_launchers()) for name, attempt in own.items()}
+    return {
+        name: attempt
+        for own in world.gather(run_folder.own_launchers())
+        for name, attempt in own.items()
+    }
 
 
 def _how_to_carry_on(args: RunArguments) -> str:
@@ -79,7 +94,10 @@ def _how_to_carry_on(args: RunArguments) -> str:
 
 
 def load_data(
-    args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, row_length: int | None = None
+    args: DataArguments,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    row_length: int | None = None,
 ) -> Data:
     """--data as packed rows that this model can take, with the splits that the run's flags need."""
     assert isinstance(args, RunArguments)
@@ -96,21 +114,40 @@ def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[st
     trained = 0
     for name, parameter in model.named_parameters():
         trained = zlib.crc32(f"{name} {parameter.requires_grad}".encode(), trained)
-    flags = ["global_batch_size", "seed", "optim", "from_scratch", "lora_rank", "lora_alpha", "use_rslora", "use_dora"]
-    flags += ["block_diag_attn", "metric_for_best_model", *([] if args.run_start.legacy else ["use_lora"])]
+    flags = [
+        "global_batch_size",
+        "seed",
+        "optim",
+        "from_scratch",
+        "lora_rank",
+        "lora_alpha",
+        "use_rslora",
+        "use_dora",
+    ]
+    flags += [
+        "block_diag_attn",
+        "metric_for_best_model",
+        *([] if args.run_start.legacy else ["use_lora"]),
+    ]
     config = model.config.to_dict()
     identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
     if "--use_lora" in identity:
         identity["--use_lora"] = bool(args.use_lora)
     identity["--load_in_4bit"] = "quantization_config" in config
-    identity |= {f"the model's {key}": value for key, value in config.items() if key not in model_files.VOLATILE}
+    identity |= {
+        f"the model's {key}": value
+        for key, value in config.items()
+        if key not in model_files.VOLATILE
+    }
     known = None if args.run_start.legacy else getattr(model, "identity", None)
     identity["--model's weights"] = known or loading.first_numbers(model)
     identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
 
-def announce(args: RunArguments, world: World, net: Net, data: Data, steps: int, size: int, **more: str) -> None:
+def announce(
+    args: RunArguments, world: World, net: Net, data: Data, steps: int, size: int, **more: str
+) -> None:
     """Print a plan of `steps` steps, with `size` rows in a micro-batch. `more` adds lines, or replaces them."""
     lines = {
         "model": f"{args.model or args.model_type}: {costs.Size.of(net.model)}",
@@ -121,15 +158,21 @@ def announce(args: RunArguments, world: World, net: Net, data: Data, steps: int,
     }
     if not args.eval_only:
         rows = len(data.splits["train"])
-        in_step, per_epoch = min(rows, args.global_batch_size), math.ceil(rows / args.global_batch_size)
-        examples, tokens = (round(count["train"] * in_step / rows) for count in (data.examples, data.tokens))
+        in_step, per_epoch = (
+            min(rows, args.global_batch_size),
+            math.ceil(rows / args.global_batch_size),
+        )
+        examples, tokens = (
+            round(count["train"] * in_step / rows) for count in (data.examples, data.tokens)
+        )
         holds = f"about {console.counted(examples, 'example')} and {tokens:,} tokens"
         lines["a step"] = lines.pop("a step", f"{console.counted(in_step, 'row')}, {holds}")
-        each = math.ceil(in_step / world.data_size)
-        if not net.unpackable:
+        each = math.ceil(in_step / world.dp_size)
+        if not net.why_not_packed:
             count = console.counted(math.ceil(each / size), "micro-batch", "micro-batches")
             lines["batching"] = lines.pop(
-                "batching", f"gradient accumulation over {count} of up to {console.counted(min(size, each), 'row')}"
+                "batching",
+                f"gradient accumulation over {count} of up to {console.counted(min(size, each), 'row')}",
             )
         lines["steps"] = f"{steps:,} ({steps / per_epoch:.2f} epochs of {per_epoch:,})"
     if args.dry_run:
@@ -155,9 +198,15 @@ def _describe_device(world: World) -> str:
     ways = {"pipeline stages": world.pipeline, "tensor-parallel": world.tensor}
     if world.mesh:
         ways |= {"replicas": world.mesh["replica"].size(), "shards": world.mesh["shard"].size()}
-    layout = " × ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+    layout = (
+        " × ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+    )
     layout += f"; {world.context} split each row" if world.context > 1 else ""
-    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else world.device.type
+    name = (
+        torch.cuda.get_device_name(world.device)
+        if world.device.type == "cuda"
+        else world.device.type
+    )
     return f"{name}, {layout}"
 
 
@@ -167,10 +216,22 @@ class Run:
     flops: costs.Flops  # set by planning
 
     def __init__(
-        self, args: RunArguments, world: World, stack: contextlib.ExitStack, net: Net, data: Data, **opening: Any
+        self,
+        args: RunArguments,
+        world: World,
+        stack: contextlib.ExitStack,
+        net: Net,
+        data: Data,
+        **opening: Any,
     ) -> None:
         """Call before parallel.shard(). `opening` is the auto_class and extend that the model was loaded with."""
-        self.args, self.world, self.stack, self.data, self.opening = args, world, stack, data, opening
+        self.args, self.world, self.stack, self.data, self.opening = (
+            args,
+            world,
+            stack,
+            data,
+            opening,
+        )
         self.net, self.size = net, costs.Size.of(net)
         self.beside = 0.0  # the bytes that frozen models take on the device
         self.notes: dict[str, str] = {}  # lines for the plan
@@ -179,17 +240,22 @@ class Run:
         self.identity = _identity(args, self.net.model, data)
         self.loss_scale = LossScale(dynamic=world.dtype == torch.float16)
         self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
-        self.step = self.saved_step = self.resumed_at = self.signal = 0  # step counts those that are complete
+        # Step counts those that are complete.
+        self.step = self.saved_step = self.resumed_at = self.signal = 0
         self.skipped = 0  # those of them that changed nothing, for a gradient that was not finite
         self.best: dict[str, Any] | None = None
         self.stale = self.validated = 0  # the validations since the best, and the step of the last
-        self.given = {name: getattr(args, name) for name in INTERVALS}  # before they are counted in steps
-        changed = [item.name for item in dataclasses.fields(args) if item.init and args.changed(item.name)]
+        # Before they are counted in steps.
+        self.given = {name: getattr(args, name) for name in INTERVALS}
+        changed = [
+            item.name for item in dataclasses.fields(args) if item.init and args.changed(item.name)
+        ]
         named = {*changed} - {"overwrite_output_dir"}  # a model card's command gets pasted
         self.command = {name: value for name, value in self._flags().items() if name in named}
-        self.log: reporting.Progress | None = None
+        self.log: reporting.Reporter | None = None
         self.window: list[float] = []  # the losses of the steps since the last line of the log
-        self.unsummed: list[torch.Tensor] = []  # this rank's parts of the latest, still on the device
+        # This rank's parts of the latest, still on the device.
+        self.unsummed: list[torch.Tensor] = []
 
     # ------------------------------------------------------------ starting
 
@@ -199,8 +265,10 @@ class Run:
         launchers = _launchers(self.world)
         self._count_intervals()
         base_files = list(getattr(self.net.model, "base_files", ()))
-        found = self.world.on_first(lambda: run_folder.to_resume_from(self.args, steps, base_files, launchers))
-        self.world.on_first(lambda: reporting.log_in(list(self.args.report_to)))
+        found = self.world.on_rank_zero(
+            lambda: run_folder.to_resume_from(self.args, steps, base_files, launchers)
+        )
+        self.world.on_rank_zero(lambda: reporting.log_in(list(self.args.report_to)))
         damaged = {}
         while found and (problem := checkpoint.damage(found[-1], self.world)):
             damaged[found.pop()] = problem
@@ -211,10 +279,13 @@ class Run:
             )
         if found:
             self._restore(found[-1])
-        self.world.on_first(lambda: run_folder.prepare(self.args, launchers))  # only now does anything change
+        # Only now does anything change.
+        self.world.on_rank_zero(lambda: run_folder.prepare(self.args, launchers))
         for path, problem in damaged.items():
-            console.notice(f"{path} is damaged ({problem}). It is set aside, and {found[-1].name} is used instead.")
-        self.world.on_first(lambda: self._open_log(list(damaged)))
+            console.notice(
+                f"{path} is damaged ({problem}). It is set aside, and {found[-1].name} is used instead."
+            )
+        self.world.on_rank_zero(lambda: self._open_log(list(damaged)))
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
@@ -235,7 +306,8 @@ class Run:
 
     def _check_identity(self, path: Path, record: dict[str, Any]) -> None:
         for name, now in self.identity.items():
-            is_switch = name.startswith("--") and isinstance(now, bool)  # one that came later was off before
+            # One that came later was off before.
+            is_switch = name.startswith("--") and isinstance(now, bool)
             then = record["identity"].get(name, False if is_switch else now)
             if then == now or (name, then) == ("--metric_for_best_model", None):
                 continue
@@ -271,35 +343,51 @@ class Run:
             vars(self.loss_scale).update(record["loss_scale"])
         flags = self._flags().items()  # None and False both leave a flag off
         then = cli.upgraded(record["args"])
-        changed = [f"--{name}" for name, now in flags if (then.get(name, now) or None) != (now or None)]
-        console.say(f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else "."))
+        changed = [
+            f"--{name}" for name, now in flags if (then.get(name, now) or None) != (now or None)
+        ]
+        console.say(
+            f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else ".")
+        )
         self.metrics = record.get("metrics", {})
         if record.get("steps") == self.steps:
             self.stale = record["stale"]
         elif {"--max_steps", "--num_train_epochs"} & {*changed} and self.step < self.steps:
             note = f"the learning rate now follows the schedule of a run of {self.steps:,} steps"
             if isinstance(args := self.args, TrainingArguments):
-                rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(self.step + 1)
+                rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(
+                    self.step + 1
+                )
                 note += f", and so is {rate:.2e} at step {self.step + 1:,}"
-            console.notice(f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run.")
+            console.notice(
+                f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run."
+            )
 
     def _flags(self) -> dict[str, Any]:
         """As they were given, but for secrets."""
-        flags = {name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"} | self.given
-        return flags | {"archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])}
+        flags = {
+            name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"
+        } | self.given
+        return flags | {
+            "archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])
+        }
 
     def _open_log(self, damaged: list[Path]) -> None:
         self.stack.callback(run_folder.seal_logs, self.folder)
         for path in damaged:
             checkpoint.set_aside(path, "damaged")
         flags_file, config = self.folder / "args.json", vars(self.args).get("config")
-        if not (config and Path(config).resolve() == flags_file.resolve()):  # what is read is never replaced
+        # What is read is never replaced.
+        if not (config and Path(config).resolve() == flags_file.resolve()):
             reporting.write_whole(
-                flags_file, json.dumps({"format_version": cli.FLAGS_VERSION, **self._flags()}, indent=1)
+                flags_file,
+                json.dumps({"format_version": cli.FLAGS_VERSION, **self._flags()}, indent=1),
             )
         if self.args.profile:
             run_folder.add_log(self.folder / "trace.json")
-        self.log = reporting.Progress(self.folder, self.step, self.steps, list(self.args.report_to), self._flags())
+        self.log = reporting.Reporter(
+            self.folder, self.step, self.steps, list(self.args.report_to), self._flags()
+        )
         self.stack.callback(self.log.close)
         self._prune()  # a kill may have come between a save and its pruning
 
@@ -307,14 +395,24 @@ class Run:
 
     def seed_dropout(self, number: int) -> None:
         """By the step and this process's place, so that a checkpoint needs no random state."""
-        place = self.world.rank if self.world.context > 1 else self.world.data_rank
-        torch.manual_seed(zlib.crc32(f"{self.args.seed} {number} {place} {self.world.stage}".encode()))
+        place = self.world.rank if self.world.context > 1 else self.world.dp_rank
+        torch.manual_seed(
+            zlib.crc32(f"{self.args.seed} {number} {place} {self.world.stage}".encode())
+        )
 
     @contextlib.contextmanager
     def timing(self, number: int) -> Iterator[None]:
         """Time the block as step `number`, which is complete when it ends. With --profile, trace one step."""
-        watch = self.args.profile and self.world.rank == 0 and number == min(self.resumed_at + 2, self.steps)
-        with costs.profiled(self.folder / "trace.json", self.world.device) if watch else contextlib.nullcontext():
+        watch = (
+            self.args.profile
+            and self.world.rank == 0
+            and number == min(self.resumed_at + 2, self.steps)
+        )
+        with (
+            costs.profiled(self.folder / "trace.json", self.world.device)
+            if watch
+            else contextlib.nullcontext()
+        ):
             started = time.perf_counter()
             yield
             if self.world.device.type != "cpu" and self.due(number, self.args.logging_steps):
@@ -358,8 +456,17 @@ class Run:
         world, rate = self.world, self.optimizer.param_groups[0]["lr"]
         parts = [float(loss), *(value / world.pipeline for value in (flops, *counts.values()))]
         loss, flops, *sums = world.sum(torch.tensor(parts, dtype=torch.float64)).tolist()
-        record = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate, "tokens": tokens}
-        record |= {"tokens_per_second": tokens / self.seconds, "peak_memory_gb": costs.peak_memory_gb(world.device)}
+        record = {
+            "step": self.step,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "learning_rate": rate,
+            "tokens": tokens,
+        }
+        record |= {
+            "tokens_per_second": tokens / self.seconds,
+            "peak_memory_gb": costs.peak_memory_gb(world.device),
+        }
         record |= {name: round(value) for name, value in zip(counts, sums, strict=True)}
         record["epoch"] = self.step / self.steps_per_epoch
         scores = {**evaluation.token_accuracy(self.net, world), **(scores or {})}
@@ -368,7 +475,9 @@ class Run:
             self.window.clear()
         if flops and (peak := costs.peak_flops(world)):
             record["mfu"] = flops / self.seconds / (peak * world.size)
-        self.metrics |= {name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")}
+        self.metrics |= {
+            name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")
+        }
         self.metrics |= scores
         record |= scores
         if self.log:
@@ -385,20 +494,31 @@ class Run:
         record = {"step": step or self.step, "split": split, **scores}
         prefix = "test_" if split == "test" else "eval_"  # as in transformers' Trainer
         self.validated = self.step if split == "validation" else self.validated
-        self.metrics |= {prefix + name.removeprefix("eval_"): value for name, value in scores.items()}
+        self.metrics |= {
+            prefix + name.removeprefix("eval_"): value for name, value in scores.items()
+        }
         if self.log:
             self.log.log(record)
         elif self.args.eval_only and self.world.rank == 0:
-            shown = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
+            shown = (
+                f"{name} {value:{',' if isinstance(value, int) else '.4f'}}"
+                for name, value in scores.items()
+            )
             console.say(f"{'data' if split == 'train' else split}: {', '.join(shown)}")
             if self.args.output_dir:
                 run_folder.append_scores(self.folder, disk.to_json(record))
-        if split == "validation" and self.step and (name := self.args.metric_for_best_model):  # step 0 is not saved
+        # Step 0 is not saved.
+        if split == "validation" and self.step and (name := self.args.metric_for_best_model):
             value = scores[f"eval_{name}"]
             sign = 1 if metrics.greater_is_better(name) else -1
             self.stale += 1
-            if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
-                self.best, self.stale = {"step": self.step, "value": value, "metrics": dict(self.metrics)}, 0
+            if math.isfinite(value) and (
+                self.best is None or sign * value > sign * self.best["value"]
+            ):
+                self.best, self.stale = (
+                    {"step": self.step, "value": value, "metrics": dict(self.metrics)},
+                    0,
+                )
             if self.stops_early:
                 console.say(
                     f"Stopping early, for --early_stopping_patience {self.stale}: the {name} is no longer improving."
@@ -412,7 +532,11 @@ class Run:
     def _describe(self, folder: Path) -> None:
         saving.describe(self.net.model, folder)
         self.data.save_tokenizer(folder)
-        current = {name: x for name, x in self.metrics.items() if self.validated == self.step or "eval_" not in name}
+        current = {
+            name: x
+            for name, x in self.metrics.items()
+            if self.validated == self.step or "eval_" not in name
+        }
         (folder / model_card.CARD).write_text(self._card(self.step, current), encoding="utf-8")
 
     def _card(self, step: int, scores: dict[str, float]) -> str:
@@ -443,7 +567,7 @@ class Run:
         path = self.folder / f"checkpoint-{self.step}"
         checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
         self.saved_step = self.step
-        self.world.on_first(self._prune)
+        self.world.on_rank_zero(self._prune)
 
     def _prune(self, finished: bool = False) -> None:
         """Archive, then delete the oldest; not the newest or the best until `finished`, and none not yet archived."""
@@ -453,7 +577,9 @@ class Run:
         old = [path for path in found[:-limit] if path.name != best] if limit else []
         for path in found if finished else old:
             if path in safe:
-                console.say(f"Deleting {path}, for --{'save_only_model' if finished else 'save_total_limit'}.")
+                console.say(
+                    f"Deleting {path}, for --{'save_only_model' if finished else 'save_total_limit'}."
+                )
                 checkpoint.remove(path)
 
     # ------------------------------------------------------------ stopping
@@ -475,7 +601,9 @@ class Run:
 
     def _as_model(self, folder: Path) -> ModelArguments:
         """The arguments that open a checkpoint which this run has just written or checked."""
-        source = ModelArguments(model=str(folder), **{flag: vars(self.args)[flag] for flag in ACCESS})
+        source = ModelArguments(
+            model=str(folder), **{flag: vars(self.args)[flag] for flag in ACCESS}
+        )
         source.checked = source.model
         return source
 
@@ -498,7 +626,9 @@ class Run:
         if self.best and self.best["step"] != self.step:
             path = self.folder / f"checkpoint-{self.best['step']}"
             if problem := checkpoint.damage(path, self.world):
-                console.notice(f"the best checkpoint, {path}, is damaged ({problem}), so the run ends with the last.")
+                console.notice(
+                    f"the best checkpoint, {path}, is damaged ({problem}), so the run ends with the last."
+                )
                 return self.step
             checkpoint.restore(path, self.net, None, self.world)
             self.metrics |= self.best.get("metrics", {})
@@ -513,19 +643,29 @@ class Run:
 
         def export() -> None:
             source = self._as_model(self.folder / f"checkpoint-{step}")
-            with disk.aside(self.folder / "model.safetensors") as draft:
+            with disk.temporary_path(self.folder / "model.safetensors") as draft:
                 draft.mkdir()
-                saving.export(source, draft, DTYPES[self.args.save_dtype], self.args.merge_lora, **self.opening)
+                saving.export(
+                    source,
+                    draft,
+                    DTYPES[self.args.save_dtype],
+                    self.args.merge_lora,
+                    **self.opening,
+                )
                 self.data.save_tokenizer(draft)
                 tokenization.set_end_token(draft, self.data.tokenizer)
                 if run_folder.is_free(self.folder, model_card.CARD):
-                    (draft / model_card.CARD).write_text(self._card(step, self.metrics), encoding="utf-8")
+                    (draft / model_card.CARD).write_text(
+                        self._card(step, self.metrics), encoding="utf-8"
+                    )
                 else:
                     console.notice(
                         f"{self.folder / model_card.CARD} has your text, and is kept in place of a model card."
                     )
                 if own:
-                    checkpoint.load(Path(source.model), {f"model/{name}": x for name, x in own.items()}, World())
+                    checkpoint.load(
+                        Path(source.model), {f"model/{name}": x for name, x in own.items()}, World()
+                    )
                     tensors = {name.removeprefix(OWN): x for name, x in own.items()}
                     safetensors.torch.save_file(tensors, draft / "net.safetensors")
                 run_folder.publish(draft, self.folder)
@@ -535,12 +675,16 @@ class Run:
                 "No step changed the weights, as no gradient was finite. Check the model and the data, or raise "
                 "--precision; then start again with --overwrite_output_dir."
             )
-        own = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()}
+        own = {
+            name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()
+        }
         self.optimizer.zero_grad()  # room for the exported copy
         self.optimizer.state.clear()
         with console.working("Writing the model"):
-            self.world.on_first(export)
+            self.world.on_rank_zero(export)
         if self.args.save_only_model:
-            self.world.on_first(lambda: self._prune(finished=True))
-            console.say("Without a checkpoint this run can't be extended. To train it further, give it as --model.")
+            self.world.on_rank_zero(lambda: self._prune(finished=True))
+            console.say(
+                "Without a checkpoint this run can't be extended. To train it further, give it as --model."
+            )
         console.say(f"Finished. The model is in {self.folder}")

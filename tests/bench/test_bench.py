@@ -30,19 +30,36 @@ def tables(monkeypatch, capsys):
         monkeypatch.setattr(shape, "config", shape.config | TINY)
 
     def run(*flags):
-        jobs.run("--tokens", 1500, "--max_seq_length", 512, "--rounds", 1, *flags, script="bench_train")
-        blocks = [block.splitlines() for block in capsys.readouterr().out.split("\n\n") if block.startswith("|")]
-        return [[[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]] for lines in blocks]
+        jobs.run(
+            "--tokens", 1500, "--max_seq_length", 512, "--rounds", 1, *flags, script="bench_train"
+        )
+        blocks = [
+            block.splitlines()
+            for block in capsys.readouterr().out.split("\n\n")
+            if block.startswith("|")
+        ]
+        return [
+            [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+            for lines in blocks
+        ]
 
     return run
 
 
 def test_all_contestants_get_the_same_loss_and_gradient(tables):
     (table,) = tables()
-    assert [row[0] for row in table] == ["ours", "trl_single", "trl_packing", "trl_default", "plain"]
+    assert [row[0] for row in table] == [
+        "ours",
+        "trl_single",
+        "trl_packing",
+        "trl_default",
+        "plain",
+    ]
     results = [[float(cell) for cell in row[-3:]] for row in table]
     for first, norm, last in results:
-        assert [first, norm, last] == pytest.approx(results[0], rel=1e-3) and norm > 0 and last < first
+        assert (
+            [first, norm, last] == pytest.approx(results[0], rel=1e-3) and norm > 0 and last < first
+        )
 
 
 def test_every_contestants_start_up_counts_the_loading_of_its_model(tables, monkeypatch):
@@ -52,7 +69,9 @@ def test_every_contestants_start_up_counts_the_loading_of_its_model(tables, monk
         now[0] += 3600
         return load(*args, **options)
 
-    monkeypatch.setattr(harness, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + now[0]))
+    monkeypatch.setattr(
+        harness, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + now[0])
+    )
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load_in_an_hour)
     (table,) = tables("--contestants", "trl_single", "plain", "--steps", 1)
     assert [int(row[-4]) // 3600 for row in table] == [1, 1]
@@ -68,8 +87,11 @@ def test_one_command_gives_a_table_of_every_shape_beside_the_tuned_trl(tables):
     assert [row[0] for row in summary] == list(typing.get_args(bench_train._Shape))[1:]
     for (name, *speeds, _), (ours, theirs) in zip(summary, each, strict=True):
         assert speeds == [ours[1], theirs[1]]
-        compared = slice(-3, -2 if "lora" in name else None)  # the two adapters start from other random numbers
-        assert list(map(float, ours[compared])) == pytest.approx(list(map(float, theirs[compared])), rel=1e-3)
+        # The two adapters start from other random numbers.
+        compared = slice(-3, -2 if "lora" in name else None)
+        assert list(map(float, ours[compared])) == pytest.approx(
+            list(map(float, theirs[compared])), rel=1e-3
+        )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +100,9 @@ def test_one_command_gives_a_table_of_every_shape_beside_the_tuned_trl(tables):
 def test_generated_work_has_the_stated_lengths(work, length, supervised):
     labels = [example["labels"] for example in harness.examples(work, 500_000, 2048, 99, seed=0)]
     flat = [label != -100 for example in labels for label in example]
-    assert (len(flat) / len(labels), sum(flat) / len(flat)) == pytest.approx((length, supervised), rel=0.08)
+    assert (len(flat) / len(labels), sum(flat) / len(flat)) == pytest.approx(
+        (length, supervised), rel=0.08
+    )
 
 
 def test_a_rehearsal_of_make_gpu_runs_every_row_and_goes_on_past_a_failure(monkeypatch, capsys):

@@ -12,7 +12,7 @@ from samples import chat, render
 
 from packtrain.console import UserError
 from packtrain.data import chat_formats
-from packtrain.data.examples import Recipe, tokenize_records
+from packtrain.data.examples import TokenizationConfig, tokenize_records
 from packtrain.data.records import BadRecord
 from packtrain.data.schemas import parse_record
 from packtrain.flags.data import DataArguments, RecordArguments
@@ -37,7 +37,9 @@ VENDORS = {
             {
                 "role": "assistant",
                 "reasoning_content": "Look.",
-                "tool_calls": [{"id": "c1", "type": "function", "function": {"name": "sky", "arguments": OSLO}}],
+                "tool_calls": [
+                    {"id": "c1", "type": "function", "function": {"name": "sky", "arguments": OSLO}}
+                ],
             },
             {"role": "tool", "tool_call_id": "c1", "content": json.dumps(RAIN)},
             {"role": "assistant", "content": "Yes."},
@@ -53,7 +55,14 @@ VENDORS = {
                 {"type": "thinking", "thinking": "Look."},
                 {"type": "tool_use", "id": "c1", "name": "sky", "input": OSLO},
             ),
-            turn("user", {"type": "tool_result", "tool_use_id": "c1", "content": [{"text": json.dumps(RAIN)}]}),
+            turn(
+                "user",
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "c1",
+                    "content": [{"text": json.dumps(RAIN)}],
+                },
+            ),
             turn("assistant", {"type": "text", "text": "Yes."}),
         ],
         "tools": [ABOUT | {"input_schema": SCHEMA}],
@@ -100,7 +109,10 @@ VENDORS = {
         "system": "Be brief.",
         "conversations": [
             {"from": "human", "value": "Wet?"},
-            {"from": "function_call", "value": f"<think>Look.</think><tool_call>\n{CALL}\n</tool_call>"},
+            {
+                "from": "function_call",
+                "value": f"<think>Look.</think><tool_call>\n{CALL}\n</tool_call>",
+            },
             {"from": "observation", "value": RAIN},
             {"from": "gpt", "value": "Yes."},
         ],
@@ -131,14 +143,21 @@ def test_every_vendor_gives_the_same_chat(vendor):
 def test_results_find_their_calls_by_id_or_name_and_text_may_follow_them():
     calls = [{"type": "tool_use", "id": f"id_{name}", "name": name, "input": {}} for name in "abc"]
     results = [{"type": "tool_result", "tool_use_id": "id_c", "content": "3", "is_error": True}]
-    results += [{"functionResponse": {"name": "b", "response": "2"}}, {"cachePoint": {"type": "default"}}, "Go on."]
+    results += [
+        {"functionResponse": {"name": "b", "response": "2"}},
+        {"cachePoint": {"type": "default"}},
+        "Go on.",
+    ]
     item, notes = parsed([*chat("q"), turn("assistant", *calls), turn("user", *results)])
     assert item.messages[2:] == [
         {"role": "tool", "content": "3", "tool_call_id": "id_c", "name": "c"},
         {"role": "tool", "content": "2", "tool_call_id": "id_b", "name": "b"},
         {"role": "user", "content": "Go on."},
     ]
-    assert notes == {"unread key 'messages.content.is_error'", "unread key 'messages.content.cachePoint'"}
+    assert notes == {
+        "unread key 'messages.content.is_error'",
+        "unread key 'messages.content.cachePoint'",
+    }
 
 
 @pytest.mark.parametrize(
@@ -156,25 +175,53 @@ def test_media_is_refused_in_any_spelling(tmp_path, part):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"loss": False}, {"train": "False"}, {"masked": True}, {"loss_weight": 0.0}, {"step_loss_mask": 0}]
+    "flag",
+    [
+        {"loss": False},
+        {"train": "False"},
+        {"masked": True},
+        {"loss_weight": 0.0},
+        {"step_loss_mask": 0},
+    ],
 )
 def test_a_masked_message_part_or_record_is_not_supervised(tmp_path, flag):
     records = [
         {"messages": [*chat("a"), {"role": "assistant", "content": "b", **flag}, *chat("c", "d")]},
-        {"conversation": [{"human": "a", "assistant": "b", **flag}, {"human": "c", "assistant": "d"}]},
-        {"messages": chat("a", [{"text": "b", **flag}, {"text": "c"}, {"text": "d", **flag}, {"text": "e"}])},
+        {
+            "conversation": [
+                {"human": "a", "assistant": "b", **flag},
+                {"human": "c", "assistant": "d"},
+            ]
+        },
+        {
+            "messages": chat(
+                "a", [{"text": "b", **flag}, {"text": "c"}, {"text": "d", **flag}, {"text": "e"}]
+            )
+        },
         {"question": "a", "answer": "b", **flag},
     ]
-    assert render(tmp_path, records, *PLAIN) == ["ab</s>c⟦d</s>⟧", "ab</s>c⟦d</s>⟧", "ab⟦c⟧d⟦e</s>⟧"]
+    assert render(tmp_path, records, *PLAIN) == [
+        "ab</s>c⟦d</s>⟧",
+        "ab</s>c⟦d</s>⟧",
+        "ab⟦c⟧d⟦e</s>⟧",
+    ]
 
 
 def test_spans_of_characters_and_keys_that_only_look_like_masks(tmp_path, capsys):
-    detail = [{"begin_offset": 0, "end_offset": 1, "train": False}, {"begin_offset": 2, "end_offset": 3, "train": True}]
+    detail = [
+        {"begin_offset": 0, "end_offset": 1, "train": False},
+        {"begin_offset": 2, "end_offset": 3, "train": True},
+    ]
     asked = {"role": "user", "content": "q", "train": True}
-    messages = [asked, {"role": "assistant", "content": "abcde", "train_detail": detail, "loss": 2.5}]
+    messages = [
+        asked,
+        {"role": "assistant", "content": "abcde", "train_detail": detail, "loss": 2.5},
+    ]
     assert render(tmp_path, [{"messages": messages, "weight": 2}], *PLAIN) == ["qab⟦cd⟧e</s>"]
     said = capsys.readouterr().out
-    assert all(f"1 × unread key '{key}'" in said for key in ("messages.train", "messages.loss", "weight"))
+    assert all(
+        f"1 × unread key '{key}'" in said for key in ("messages.train", "messages.loss", "weight")
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "glm4moe", "deepseekv3"])
@@ -182,7 +229,7 @@ def test_masked_calls_and_parts_under_real_templates(name):
     if name not in TEMPLATES:
         pytest.skip("needs trl")
     using = tokenizer_for(TEMPLATES[name].read_text())
-    recipe = Recipe(DataArguments(), using, 4096, len(using))
+    recipe = TokenizationConfig(DataArguments(), using, 4096, len(using))
 
     def supervised(*turns):
         runs, outcome = replies(recipe, [*chat("q"), *turns])
@@ -190,7 +237,11 @@ def test_masked_calls_and_parts_under_real_templates(name):
         return "|".join(text for _, text, _ in runs)
 
     def call(tool, **flags):
-        return {"from": "function_call", "value": json.dumps({"name": tool, "arguments": {"at": tool * 2}}), **flags}
+        return {
+            "from": "function_call",
+            "value": json.dumps({"name": tool, "arguments": {"at": tool * 2}}),
+            **flags,
+        }
 
     text = supervised({"from": "gpt", "value": "Checking."}, call("wrong", weight=0), call("right"))
     assert "Checking." in text and "wrong" not in text and text.count("right") == 3
@@ -210,15 +261,23 @@ def test_a_mask_that_cannot_be_placed_covers_its_whole_reply():
         {"role": "tool", "content": "r"},
         {"role": "assistant", "content": "No."},
     ]
-    runs, outcome = replies(Recipe(DataArguments(), using, 4096, len(using)), messages)
-    assert [text for _, text, _ in runs] == ["No.<|eot_id|>"] and "partly masked" in str(outcome.notes)
+    runs, outcome = replies(TokenizationConfig(DataArguments(), using, 4096, len(using)), messages)
+    assert [text for _, text, _ in runs] == ["No.<|eot_id|>"] and "partly masked" in str(
+        outcome.notes
+    )
 
 
 def test_a_speaker_s_name_is_shown_or_reported(tmp_path, capsys):
     records = [{"messages": [{"role": "user", "name": "Ann", "content": "a"}, *chat("a", "b")[1:]]}]
-    assert render(tmp_path, records, *PLAIN) == ["a⟦b</s>⟧"] and "unread key 'name'" in capsys.readouterr().out
+    assert (
+        render(tmp_path, records, *PLAIN) == ["a⟦b</s>⟧"]
+        and "unread key 'name'" in capsys.readouterr().out
+    )
     using = tokenizer_for(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.name }}{{ m.content }}"))
-    assert "Anna" in render(tmp_path, records, using=using)[0] and "unread" not in capsys.readouterr().out
+    assert (
+        "Anna" in render(tmp_path, records, using=using)[0]
+        and "unread" not in capsys.readouterr().out
+    )
 
 
 OTHERS = [
@@ -232,20 +291,38 @@ OTHERS = [
 ]
 # Any spelling that means something somewhere, since a key in the wrong place is the likeliest to be lost.
 # But not ids: they join a result to its call, and few templates print them.
-TABLES = [table for name, table in vars(chat_formats).items() if name.isupper() and isinstance(table, tuple | dict)]
-SPELLINGS = {*(key for table in TABLES for key in table), "name", "type", "context", "history", "label", "thought"}
+TABLES = [
+    table
+    for name, table in vars(chat_formats).items()
+    if name.isupper() and isinstance(table, tuple | dict)
+]
+SPELLINGS = {
+    *(key for table in TABLES for key in table),
+    "name",
+    "type",
+    "context",
+    "history",
+    "label",
+    "thought",
+}
 SPELLINGS -= {*chat_formats._CALL_ID, "id"}
 
 
 def objects(value):
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return [value] * isinstance(value, dict) + [found for child in children for found in objects(child)]
+    children = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    )
+    return [value] * isinstance(value, dict) + [
+        found for child in children for found in objects(child)
+    ]
 
 
 @functools.cache
 def plain_recipe():
-    using = tokenizer_for(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}"))
-    return Recipe(DataArguments(), using, 4096, len(using))
+    using = tokenizer_for(
+        tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    )
+    return TokenizationConfig(DataArguments(), using, 4096, len(using))
 
 
 @pytest.mark.slow
@@ -263,7 +340,9 @@ def test_a_new_key_anywhere_changes_the_tokens_or_is_reported(record, place, key
         targets[place % len(targets)][key] = value
         before, after = tokenize_records([("before", record), ("after", changed)], plain_recipe())
         assert not before.error
-        tokens = [[example.tokens.tolist() for example in outcome.examples] for outcome in (before, after)]
+        tokens = [
+            [example.tokens.tolist() for example in outcome.examples] for outcome in (before, after)
+        ]
         # The new key may be the one that is read, and then the one that it displaced is reported.
         assert after.error or tokens[0] != tokens[1] or after.notes - before.notes
 
@@ -277,7 +356,10 @@ def read(record, **flags):
     ("record", "flags"),
     [
         ({"messages": chat("Q", "A"), "weight": 0}, {"messages_column": "messages"}),
-        ({"title": "Q", "body": "A", "train": "false"}, {"prompt_column": ["title"], "response_column": "body"}),
+        (
+            {"title": "Q", "body": "A", "train": "false"},
+            {"prompt_column": ["title"], "response_column": "body"},
+        ),
         ({"text": "Some text.", "weight": 0}, {}),
         ({"input_ids": [7, 8, 9], "train": False}, {}),
         ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "mask": True}]}, {}),
@@ -286,15 +368,19 @@ def read(record, **flags):
     ids=str,
 )
 def test_a_mask_holds_for_every_shape_and_for_named_columns(record, flags):
-    recipe = Recipe(DataArguments(**flags), tiny.tokenizer(), 256, tiny.VOCAB)
+    recipe = TokenizationConfig(DataArguments(**flags), tiny.tokenizer(), 256, tiny.VOCAB)
     (outcome,) = tokenize_records([("here", record)], recipe)
-    assert not outcome.error and not any((example.tokens >= 0).any() for example in outcome.examples)
+    assert not outcome.error and not any(
+        (example.tokens >= 0).any() for example in outcome.examples
+    )
     for key in record.keys() & {"weight", "train"}:
         assert any(f"left out of the loss, as its {key!r}" in note for note in outcome.notes)
 
 
 @pytest.mark.parametrize("label", [0, "0", False])
-@pytest.mark.parametrize("flags", [{}, {"prompt_column": ["prompt"], "response_column": "completion"}], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, {"prompt_column": ["prompt"], "response_column": "completion"}], ids=str
+)
 def test_a_reply_that_is_labelled_bad_is_refused_however_the_label_is_spelled(label, flags):
     with pytest.raises(BadRecord, match="marks its reply as a bad one"):
         read({"prompt": "Q", "completion": "A", "label": label}, **flags)
@@ -302,7 +388,9 @@ def test_a_reply_that_is_labelled_bad_is_refused_however_the_label_is_spelled(la
 
 def test_scored_completions_are_refused():
     with pytest.raises(BadRecord, match=r"train_dpo\.py"):
-        read({"contents": chat("Q", "A", "More?"), "completions": [{"score": 1, "completion": "B"}]})
+        read(
+            {"contents": chat("Q", "A", "More?"), "completions": [{"score": 1, "completion": "B"}]}
+        )
 
 
 CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", "arguments": OSLO}}
@@ -325,8 +413,9 @@ CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", 
     ids=str,
 )  # fmt: skip
 def test_empty_spellings_and_lookalike_columns_change_nothing(record, clean):
-    recipe = Recipe(DataArguments(), tiny.tokenizer(), 256, tiny.VOCAB)
+    recipe = TokenizationConfig(DataArguments(), tiny.tokenizer(), 256, tiny.VOCAB)
     got, expected = (
-        outcome.examples[0].tokens.tolist() for outcome in tokenize_records([("", record), ("", clean)], recipe)
+        outcome.examples[0].tokens.tolist()
+        for outcome in tokenize_records([("", record), ("", clean)], recipe)
     )
     assert got == expected and max(got) > 0

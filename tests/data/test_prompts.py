@@ -19,7 +19,10 @@ from packtrain.flags.data import DataArguments, RecordArguments
     [
         ({"question": "say </s>", "answer": "b"}, ""),
         ({"question": "say </s>", "answer": "b"}, "--template alpaca"),
-        ({"question": "say </s>", "answer": "b"}, "--template tulu --source_prefix Q: --max_source_length 4"),
+        (
+            {"question": "say </s>", "answer": "b"},
+            "--template tulu --source_prefix Q: --max_source_length 4",
+        ),
         ({"question": "say </s>", "answer": "b"}, "--template none --split_special_tokens false"),
         ({"prompt": "say </s>", "completion": "b"}, ""),
         ({"prompt": "say </s>", "completion": "b"}, "--template tulu"),
@@ -31,7 +34,10 @@ def test_a_saved_tokenizer_renders_prompts_as_in_training(tmp_path, record, flag
     [(ids, labels)] = examples(data.splits["train"])
     data.save_tokenizer(tmp_path / "run")
     transformers.AutoTokenizer.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "copy")
-    saved, args = transformers.AutoTokenizer.from_pretrained(tmp_path / "copy"), RecordArguments(data=[str(path)])
+    saved, args = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "copy"),
+        RecordArguments(data=[str(path)]),
+    )
     [loaded] = load_prompts(args, saved)
     expected = ids[: next(i for i, label in enumerate(labels) if label != -100)]
     assert loaded.input_ids == render_prompt(args, saved, "say </s>").input_ids == expected
@@ -49,21 +55,46 @@ def test_a_model_of_plain_text_continues_its_prompt(tmp_path):
 
 
 def test_one_prompt_a_record_with_all_its_references(tmp_path):
-    records = [{"mr": "a", "ref": "x"}, {"source": "b", "target": ["y", "z"]}, {"mr": "a", "ref": "w"}]
+    records = [
+        {"mr": "a", "ref": "x"},
+        {"source": "b", "target": ["y", "z"]},
+        {"mr": "a", "ref": "w"},
+    ]
     records += [{"instruction": "c"}, {"messages": chat(*"defg")}, {"messages": chat("h")}]
-    found = load_prompts(RecordArguments(data=[str(write(tmp_path / "a.jsonl", records))]), tokenizer())
-    expected = [("a", ["x", "w"]), ("b", ["y", "z"]), ("a", ["x", "w"]), ("c", []), ("f", ["g"]), ("h", [])]
+    found = load_prompts(
+        RecordArguments(data=[str(write(tmp_path / "a.jsonl", records))]), tokenizer()
+    )
+    expected = [
+        ("a", ["x", "w"]),
+        ("b", ["y", "z"]),
+        ("a", ["x", "w"]),
+        ("c", []),
+        ("f", ["g"]),
+        ("h", []),
+    ]
     assert [(prompt.text, prompt.references) for prompt in found] == expected
-    assert found[4].input_ids == tokenizer().apply_chat_template(chat(*"def"), add_generation_prompt=True)["input_ids"]
+    assert (
+        found[4].input_ids
+        == tokenizer().apply_chat_template(chat(*"def"), add_generation_prompt=True)["input_ids"]
+    )
     with pytest.raises(UserError, match="line 1: no known shape"):
-        load_prompts(RecordArguments(data=[str(write(tmp_path / "a.jsonl", [{"a": "b"}]))]), tokenizer())
+        load_prompts(
+            RecordArguments(data=[str(write(tmp_path / "a.jsonl", [{"a": "b"}]))]), tokenizer()
+        )
 
 
 def test_prompts_come_back_out_of_rows(tmp_path):
-    path = write(tmp_path / "a.jsonl", [{"text": "plain"}, *pairs(9), {"question": "q0", "answer": "z"}])
-    data = load(tmp_path, path, "--template", "none", "--max_target_length", 9, "--pad_to_max_target_length")
+    path = write(
+        tmp_path / "a.jsonl", [{"text": "plain"}, *pairs(9), {"question": "q0", "answer": "z"}]
+    )
+    data = load(
+        tmp_path, path, "--template", "none", "--max_target_length", 9, "--pad_to_max_target_length"
+    )
     found = prompts_from_rows(data.splits["train"], tokenizer(), 2)
-    assert [(prompt.text, prompt.references) for prompt in found] == [("q0", ["a", "z"]), ("q1", ["aa"])]
+    assert [(prompt.text, prompt.references) for prompt in found] == [
+        ("q0", ["a", "z"]),
+        ("q1", ["aa"]),
+    ]
 
 
 def test_a_text_file_of_many_lines_is_one_prompt_with_a_note(tmp_path, capsys):
@@ -73,13 +104,18 @@ def test_a_text_file_of_many_lines_is_one_prompt_with_a_note(tmp_path, capsys):
         ("a\nb\n", {"line_by_line": True}, 2, 0),
     ]:
         (tmp_path / "a.txt").write_text(text)
-        assert len(load_prompts(RecordArguments(data=[str(tmp_path / "a.txt")], **flags), tokenizer())) == count
+        assert (
+            len(load_prompts(RecordArguments(data=[str(tmp_path / "a.txt")], **flags), tokenizer()))
+            == count
+        )
         assert capsys.readouterr().err.count("--line_by_line") == noted
 
 
 @pytest.mark.slow
 def test_many_records_with_one_prompt_take_linear_memory(tmp_path):
-    args = RecordArguments(data=[str(write(tmp_path / "a.jsonl", [{"mr": "a", "ref": str(i)} for i in range(1500)]))])
+    args = RecordArguments(
+        data=[str(write(tmp_path / "a.jsonl", [{"mr": "a", "ref": str(i)} for i in range(1500)]))]
+    )
     render_prompt(args, tokenizer(), "warm up")
     tracemalloc.start()
     found = load_prompts(args, tokenizer())
@@ -93,20 +129,36 @@ def test_a_reference_stops_at_an_end_token_that_is_not_special(tmp_path):
     using = tiny.tokenizer()
     using.add_tokens(["<end>"])
     (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("<|im_end|>", "<end>"))
-    data = load(tmp_path, write(tmp_path / "a.jsonl", pairs(1)), "--template", tmp_path / "t.jinja", using=using)
+    data = load(
+        tmp_path,
+        write(tmp_path / "a.jsonl", pairs(1)),
+        "--template",
+        tmp_path / "t.jinja",
+        using=using,
+    )
     assert prompts_from_rows(data.splits["train"], data.tokenizer, 1)[0].references == ["a"]
 
 
-VERL = {"data_source": "sums", "reward_model": {"ground_truth": "4", "style": None}, "extra_info": {"index": 7}}
+VERL = {
+    "data_source": "sums",
+    "reward_model": {"ground_truth": "4", "style": None},
+    "extra_info": {"index": 7},
+}
 
 
 def test_a_prompt_keeps_its_record_and_the_messages_that_were_rendered(tmp_path, capsys):
-    records = [VERL | {"prompt": chat("a", "b", "c", system="s")}, {"prompt": "q", "solution": 5, "Level": [1]}]
+    records = [
+        VERL | {"prompt": chat("a", "b", "c", system="s")},
+        {"prompt": "q", "solution": 5, "Level": [1]},
+    ]
     pq.write_table(pa.Table.from_pylist(records[:1]), tmp_path / "a.parquet")
     (tmp_path / "c.csv").write_text("Question,Gold Label\nq,007\n")
     names = [tmp_path / "a.parquet", write(tmp_path / "b.jsonl", records[1:]), tmp_path / "c.csv"]
     found = load_prompts(RecordArguments(data=names, source_prefix="Q: "), tokenizer())
-    assert [prompt.columns for prompt in found] == [*records, {"Question": "q", "Gold Label": "007"}]
+    assert [prompt.columns for prompt in found] == [
+        *records,
+        {"Question": "q", "Gold Label": "007"},
+    ]
     assert found[0].references == ["4"] and found[1].references == ["5"]
     assert [message.get("weight") for message in found[0].messages] == [None, None, 0, None]
     said = capsys.readouterr().err
@@ -119,15 +171,22 @@ def test_a_prompt_keeps_its_record_and_the_messages_that_were_rendered(tmp_path,
 
 def test_prompts_are_split_as_examples_are_and_each_is_a_row(tmp_path, capsys):
     def opened(records, *flags):
-        args = cli.parse(DataArguments, ["--data", write(tmp_path / "a.jsonl", records), "--split", "7,3", *flags])
+        args = cli.parse(
+            DataArguments,
+            ["--data", write(tmp_path / "a.jsonl", records), "--split", "7,3", *flags],
+        )
         return open_prompts(args, tokenizer(), 30)
 
     data, splits = opened([*pairs(10), {"question": "long" * 9}])
     assert "1 × dropped: longer than the 30 tokens" in capsys.readouterr().err
     trained = load(tmp_path, write(tmp_path / "b.jsonl", pairs(10)), "--split", "7,3")
     for split, rows in trained.splits.items():
-        assert [p.input_ids for p in splits[split]] == [p.input_ids for p in prompts_from_rows(rows, tokenizer(), 99)]
-        assert examples(data.splits[split]) == [(p.input_ids, [-100] * len(p.input_ids)) for p in splits[split]]
+        assert [p.input_ids for p in splits[split]] == [
+            p.input_ids for p in prompts_from_rows(rows, tokenizer(), 99)
+        ]
+        assert examples(data.splits[split]) == [
+            (p.input_ids, [-100] * len(p.input_ids)) for p in splits[split]
+        ]
     assert data.examples == {"train": 7, "validation": 3}
     assert (data.template, data.prompts, data.stop_token_ids) == (
         tiny.TEMPLATE,
@@ -135,7 +194,9 @@ def test_prompts_are_split_as_examples_are_and_each_is_a_row(tmp_path, capsys):
         trained.stop_token_ids,
     )
     assert data.fingerprint == opened(pairs(10))[0].fingerprint
-    assert data.fingerprint != opened([record | {"level": 1} for record in pairs(10)])[0].fingerprint
+    assert (
+        data.fingerprint != opened([record | {"level": 1} for record in pairs(10)])[0].fingerprint
+    )
     assert opened(pairs(10), "--max_train_samples", 2)[1]["train"] == splits["train"][:2]
     with pytest.raises(UserError, match="line 1: it is longer"):
         opened([{"question": "long" * 9}], "--overlong", "error")
@@ -156,13 +217,17 @@ def trained_on(folder, record, *flags, using=None):
         *flags,
         *["--preference"] * ("chosen" in record),
     ]
-    data = open_data(cli.parse(pack_data.Args, words), using or tokenizer(), 256, tiny.VOCAB, folder / ".cache")
+    data = open_data(
+        cli.parse(pack_data.Args, words), using or tokenizer(), 256, tiny.VOCAB, folder / ".cache"
+    )
     data.save_tokenizer(folder / "run")
     return shown(data)[0], transformers.AutoTokenizer.from_pretrained(folder / "run")
 
 
 def asked(folder, record, using, **flags):
-    [prompt] = load_prompts(RecordArguments(data=[write(folder / "b.jsonl", [record])], **flags), using)
+    [prompt] = load_prompts(
+        RecordArguments(data=[write(folder / "b.jsonl", [record])], **flags), using
+    )
     return using.decode(prompt.input_ids)
 
 
@@ -176,17 +241,28 @@ def asked(folder, record, using, **flags):
         ({"text": "q"}, ""),
     ],
 )
-def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(tmp_path, capsys, record, flags):
+def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(
+    tmp_path, capsys, record, flags
+):
     _, saved = trained_on(tmp_path, record, *flags.split())
     notes = capsys.readouterr().err
     assert saved.chat_template == tiny.TEMPLATE and "give generate.py --template chat" in notes
     assert ("joined as they are. For the model's chat template, give --template chat" in notes) == (
         record == JOINED and not flags
     )
-    assert saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids) == asked(tmp_path, JOINED, saved) == "q"
-    assert saved.decode(render_prompt(RecordArguments(template="chat"), saved, "q").input_ids) == ASKED
+    assert (
+        saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids)
+        == asked(tmp_path, JOINED, saved)
+        == "q"
+    )
+    assert (
+        saved.decode(render_prompt(RecordArguments(template="chat"), saved, "q").input_ids) == ASKED
+    )
     assert asked(tmp_path, {"messages": chat("q")}, saved) == ASKED
-    assert trained_on(tmp_path, {"messages": chat("q", "a")}, using=saved)[0] == f"{ASKED}⟦a<|im_end|>⟧\n"
+    assert (
+        trained_on(tmp_path, {"messages": chat("q", "a")}, using=saved)[0]
+        == f"{ASKED}⟦a<|im_end|>⟧\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,7 +275,9 @@ def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(
         ({"question": "q", "answer": "a"}, "", ASKED),
     ],
 )
-def test_preference_tuning_asks_as_the_model_is_asked_and_changes_nothing_of_that(tmp_path, record, flags, prompt):
+def test_preference_tuning_asks_as_the_model_is_asked_and_changes_nothing_of_that(
+    tmp_path, record, flags, prompt
+):
     before = trained_on(tmp_path, record, *flags.split())[1] if record else tokenizer()
     example, after = trained_on(tmp_path, PAIR, using=before)
     assert example.startswith(f"{prompt}⟦a") and after.chat_template == before.chat_template
@@ -212,7 +290,9 @@ def test_text_that_is_rendered_already_is_not_rendered_again(tmp_path):
     example, saved = trained_on(tmp_path, rendered, "--split_special_tokens", "false")
     assert example == f"{ASKED}⟦a</s>⟧" == trained_on(tmp_path, rendered)[0]
     assert asked(tmp_path, {"prompt": ASKED}, saved) == asked(tmp_path, JOINED, saved) == ASKED
-    assert trained_on(tmp_path, PAIR | {"prompt": "Is <|im_end|> one?"})[0].startswith("<|im_start|>user\nIs")
+    assert trained_on(tmp_path, PAIR | {"prompt": "Is <|im_end|> one?"})[0].startswith(
+        "<|im_start|>user\nIs"
+    )
 
 
 def test_a_model_without_a_template_gets_joined_pairs(tmp_path):
@@ -231,12 +311,23 @@ def test_a_model_without_a_template_gets_joined_pairs(tmp_path):
         ({"prompt": "a", "system": "s", "label": 0}, "--template none"),
     ],
 )
-def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(tmp_path, capsys, record, flags):
-    args = cli.parse(RecordArguments, ["--data", write(tmp_path / "in.jsonl", [record]), *flags.split()])
+def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
+    tmp_path, capsys, record, flags
+):
+    args = cli.parse(
+        RecordArguments, ["--data", write(tmp_path / "in.jsonl", [record]), *flags.split()]
+    )
     [prompt] = load_prompts(args, tokenizer())
-    line = prompt.columns | {"prompt": prompt.text, "completion": "new", "prompt_index": 0, "finish_reason": "length"}
+    line = prompt.columns | {
+        "prompt": prompt.text,
+        "completion": "new",
+        "prompt_index": 0,
+        "finish_reason": "length",
+    }
     line |= {"messages": prompt.messages} if prompt.messages else {}
-    [(ids, labels)] = examples(load(tmp_path, write(tmp_path / "out.jsonl", [line]), *flags.split()).splits["train"])
+    [(ids, labels)] = examples(
+        load(tmp_path, write(tmp_path / "out.jsonl", [line]), *flags.split()).splits["train"]
+    )
     length = len(prompt.input_ids)
     assert (ids[:length], labels[:length]) == (prompt.input_ids, [-100] * length)
     assert tokenizer().decode(labels[length : length + 3]) == "new"

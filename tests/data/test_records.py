@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain.console import UserError
-from packtrain.data import readers, records
+from packtrain.data import readers
 from packtrain.data.data_files import open_sources
 from packtrain.data.readers import read_aligned, read_file
 from packtrain.data.records import BadRecord
@@ -43,14 +43,20 @@ def read(*arguments, **flags):
         ("a.jsonl", "\n".join(json.dumps(record, indent=2) for record in CLEAN)),
         ("a.jsonl", "\n" + LINES.replace("}\n", "}\r\n \r\n\ufeff")),
         ("no_suffix", LINES),
-        *[("a.jsonl", LINES.encode(code)) for code in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")],
+        *[
+            ("a.jsonl", LINES.encode(code))
+            for code in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+        ],
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.csv.bz2", bz2.compress(TABLE.encode())),
         ("a.csv.xz", lzma.compress(TABLE.encode())),
         ("a.csv", TABLE),
         ("A.CSV", TABLE.replace("\n", "\r\n").encode("utf-16")),
         ("a.csv", 'sep=;\nquestion;answer\n"Café, or\ntea?";007\n;\n\nNA;\n'),
-        ("a.csv", "Questions, as exported\n,\n" + TABLE.replace("question,answer", " Question ,ANSWER")),
+        (
+            "a.csv",
+            "Questions, as exported\n,\n" + TABLE.replace("question,answer", " Question ,ANSWER"),
+        ),
         ("a.csv", 'question, answer\n"Café, or\ntea?", 007\nNA, \n'),
         ("a.csv", 'question,answer,,\n"Café, or\ntea?",007,,\nNA,,,\n'),
         ("a.tsv", 'question\tanswer\n"Café, or\ntea?"\t007\nNA\t\n'),
@@ -81,7 +87,11 @@ CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 
 
 @pytest.mark.slow
-@given(st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1), st.sampled_from(",;\t"), st.integers(20, 60))
+@given(
+    st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1),
+    st.sampled_from(",;\t"),
+    st.integers(20, 60),
+)
 def test_any_text_survives_any_container(tmp_path_factory, rows, delimiter, block):
     folder, expected = tmp_path_factory.mktemp("any"), [{"source": a, "target": b} for a, b in rows]
     csv.writer(table := io.StringIO(), delimiter=delimiter).writerows([("source", "target"), *rows])
@@ -90,12 +100,18 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, delimiter, bloc
         patch.setattr(readers, "_BLOCK", block)  # so that records straddle the blocks
         assert read(folder, "a.json", json.dumps(expected, indent=1)) == expected
         text = " ".join(a + b for a, b in rows)
-        assert "".join(part["text"] for part in read(folder, "a.txt", text.encode("utf-8-sig"))) == text
+        assert (
+            "".join(part["text"] for part in read(folder, "a.txt", text.encode("utf-8-sig")))
+            == text
+        )
 
 
 def test_text_by_file_paragraph_and_line(tmp_path):
     def texts(**flags):
-        return [(where[-6:], record["text"]) for where, record in located(tmp_path, "a.txt", "a\r\nb\n \nc\n", **flags)]
+        return [
+            (where[-6:], record["text"])
+            for where, record in located(tmp_path, "a.txt", "a\r\nb\n \nc\n", **flags)
+        ]
 
     assert texts() == [("line 1", "a\nb\n \nc\n")]
     assert texts(by_paragraph=True) == [("line 1", "a\nb"), ("line 4", "c")]
@@ -141,7 +157,11 @@ def test_a_bad_record_has_its_line_and_spares_the_others(tmp_path, name, content
         ("a.json", json.dumps(CLEAN)[:-1], "cut off"),
         ("a.json", '[\n{"a": 1},\n{"a" 2}]', "line 3: not valid JSON"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut off"),
-        ("a.jsonl", LINES + json.dumps({"text": "a" * 2000}), "line 3: a record is over the limit of 1,000"),
+        (
+            "a.jsonl",
+            LINES + json.dumps({"text": "a" * 2000}),
+            "line 3: a record is over the limit of 1,000",
+        ),
         ("a.json", '[{"text": "' + "a" * 200_000, "over the limit"),
         ("a.txt", b"a\nb\xff", "line 2: byte 0xff"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
@@ -151,7 +171,7 @@ def test_a_bad_record_has_its_line_and_spares_the_others(tmp_path, name, content
     ids=lambda value: value if len(value) < 12 else "",
 )
 def test_a_bad_file_is_refused(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
 
@@ -159,7 +179,9 @@ def test_a_bad_file_is_refused(tmp_path, monkeypatch, name, content, message):
 def test_aligned_files_must_be_aligned(tmp_path):
     (tmp_path / "en").write_text("one\n\nthree\n")
     (tmp_path / "ro").write_text("unu\ndoi\n")
-    lines = read_aligned(tmp_path / "en", tmp_path / "ro", RecordArguments(source_lang="en", target_lang="ro"))
+    lines = read_aligned(
+        tmp_path / "en", tmp_path / "ro", RecordArguments(source_lang="en", target_lang="ro")
+    )
     assert next(lines)[1] == {"translation": {"en": "one", "ro": "unu"}}
     assert isinstance(next(lines)[1], BadRecord)
     with pytest.raises(UserError, match="line 3: one file ends"):
@@ -175,15 +197,25 @@ def test_aligned_files_are_told_apart_by_their_names(tmp_path, ending, order):
             file.write(line)
     names = [str(tmp_path / f"news.{language}{ending}") for language in order]
     [source] = open_sources(names, RecordArguments(source_lang="en", target_lang="ro"))
-    assert [record for _, record in source.splits["train"]()] == [{"translation": {"en": "one", "ro": "unu"}}]
+    assert [record for _, record in source.splits["train"]()] == [
+        {"translation": {"en": "one", "ro": "unu"}}
+    ]
 
 
 @pytest.mark.parametrize("damaged", ["en", "ro"])
 def test_of_two_aligned_files_the_damaged_one_is_named(tmp_path, damaged):
     for name in ("en", "ro"):
-        (tmp_path / name).write_bytes(gzip.compress(b"one\n" * 99)[: -9 if name == damaged else None])
+        (tmp_path / name).write_bytes(
+            gzip.compress(b"one\n" * 99)[: -9 if name == damaged else None]
+        )
     with pytest.raises(UserError, match=f"{damaged} can't be read"):
-        list(read_aligned(tmp_path / "en", tmp_path / "ro", RecordArguments(source_lang="en", target_lang="ro")))
+        list(
+            read_aligned(
+                tmp_path / "en",
+                tmp_path / "ro",
+                RecordArguments(source_lang="en", target_lang="ro"),
+            )
+        )
 
 
 def by_source(folder, name, content):
@@ -195,20 +227,31 @@ def by_source(folder, name, content):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_list_inside_a_record_is_not_a_wrapper(tmp_path, indent):
     record = CLEAN[0] | {"examples": [{"input": "a", "output": "b"}]}
-    assert by_source(tmp_path, "a.json", json.dumps([record, record], indent=indent)) == [record, record]
+    assert by_source(tmp_path, "a.json", json.dumps([record, record], indent=indent)) == [
+        record,
+        record,
+    ]
     assert by_source(tmp_path, "a.json", json.dumps(record, indent=indent)) == [record]
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("block", [1, 7, 1000])
 def test_a_wrapper_may_be_any_size_and_keeps_its_other_keys(tmp_path, monkeypatch, indent, block):
-    monkeypatch.setattr(records, "MAX_RECORD", 200)
+    monkeypatch.setattr(readers, "MAX_RECORD", 200)
     monkeypatch.setattr(readers, "_BLOCK", block)
-    content = {"version": 12345.5, "source": "web", "data": CLEAN * 20, "tags": ["a"], "system": "S"}
+    content = {
+        "version": 12345.5,
+        "source": "web",
+        "data": CLEAN * 20,
+        "tags": ["a"],
+        "system": "S",
+    }
     found = by_source(tmp_path, "a.json", json.dumps(content, indent=indent))
     assert found == content.pop("data") and found[-1].wrapper == content
     [chat], read = parse_record(found[0], RecordArguments())
-    assert chat.messages[0] == {"role": "system", "content": "S"} and read.endswith("(not version, source, tags)")
+    assert chat.messages[0] == {"role": "system", "content": "S"} and read.endswith(
+        "(not version, source, tags)"
+    )
     with pytest.raises(UserError, match=r"cut off|not valid JSON"):
         by_source(tmp_path, "a.json", json.dumps({"data": CLEAN * 20}, indent=indent)[:-3])
 
@@ -218,7 +261,10 @@ def test_an_object_of_columns(tmp_path):
     assert by_source(tmp_path, "a.json", json.dumps(lists)) == CLEAN
     numbered = {name: dict(enumerate(cells)) for name, cells in lists.items()}
     assert by_source(tmp_path, "a.json", json.dumps(numbered)) == CLEAN
-    for record in [{"input_ids": [1, 2], "labels": [1, 2]}, {"messages": [{"role": "user", "content": "a"}] * 2}]:
+    for record in [
+        {"input_ids": [1, 2], "labels": [1, 2]},
+        {"messages": [{"role": "user", "content": "a"}] * 2},
+    ]:
         assert by_source(tmp_path, "a.json", json.dumps(record)) == [record]
 
 
@@ -226,9 +272,14 @@ def test_a_header_is_found_below_a_title_and_never_inside_a_cell(tmp_path):
     assert read(tmp_path, "a.csv", "Notes, May\n\ntext\nebb\n") == [{"text": "ebb"}]
     assert read(tmp_path, "a.csv", "Notes\ntext\nebb\n") == [{"text": "ebb"}]
     assert read(tmp_path, "a.csv", "Source,web\n\n" + TABLE) == CLEAN
-    for cell in ["See:\n| Input | Output | Label |\nor\nquestion,answer\n", "| Input | Output | Label |"]:
+    for cell in [
+        "See:\n| Input | Output | Label |\nor\nquestion,answer\n",
+        "| Input | Output | Label |",
+    ]:
         assert read(tmp_path, "a.csv", f'id,text\n1,"{cell}"\n') == [{"id": "1", "text": cell}]
-        assert read(tmp_path, "a.csv", f'query,response\n1,"{cell}"\n') == [{"query": "1", "response": cell}]
+        assert read(tmp_path, "a.csv", f'query,response\n1,"{cell}"\n') == [
+            {"query": "1", "response": cell}
+        ]
     assert read(tmp_path, "a.csv", ",text\n0,ebb\n") == [{"column_1": "0", "text": "ebb"}]
 
 
@@ -237,4 +288,7 @@ def test_stray_quotes_that_pair_up_do_not_merge_rows(tmp_path, capsys):
     assert [row["source"] for row in found] == ['"Go', "Stay", '9"']
     assert "plain characters" in capsys.readouterr().err
     found = read(tmp_path, "a.tsv", 'source\ttarget\n"if a:\n\tb"\t1\n')
-    assert found == [{"source": "if a:\n\tb", "target": "1"}] and "span lines" in capsys.readouterr().err
+    assert (
+        found == [{"source": "if a:\n\tb", "target": "1"}]
+        and "span lines" in capsys.readouterr().err
+    )

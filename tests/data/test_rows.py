@@ -17,7 +17,11 @@ def test_no_row_overflows_and_none_is_left_with_room_for_a_later_example(lengths
 
 @pytest.mark.parametrize(("shortest", "typical", "spread"), [(20, 150, 0.9), (90, 120, 0.45)])
 def test_instructions_fill_their_rows(shortest, typical, spread):
-    lengths = (shortest + np.random.default_rng(0).lognormal(np.log(typical), spread, 20_000)).astype(int).clip(1, 2048)
+    lengths = (
+        (shortest + np.random.default_rng(0).lognormal(np.log(typical), spread, 20_000))
+        .astype(int)
+        .clip(1, 2048)
+    )
     assert lengths.sum() / (plan_rows(lengths, 2048).max() + 1) / 2048 > 0.99
 
 
@@ -39,7 +43,10 @@ def test_splits_have_their_shares_and_follow_the_seed():
 
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 9)), min_size=2, max_size=4))
 def test_a_mixture_meets_its_weights_and_leaves_no_row_out(sources):
-    parts = [Rows(count, lambda i, at=at: (at, i), count, count, count, "") for at, (count, _) in enumerate(sources)]
+    parts = [
+        Rows(count, lambda i, at=at: (at, i), count, count, count, "")
+        for at, (count, _) in enumerate(sources)
+    ]
     weights = [weight for _, weight in sources]
     seen = list(mix(parts, weights)[0])
     for at, part in enumerate(parts):

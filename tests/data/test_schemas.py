@@ -18,8 +18,18 @@ PLAIN = ("--template", "none")
         ({"messages": chat("a\nb", "7")}, ""),
         (chat("a\nb", "7"), ""),
         ({"Messages": json.dumps(chat("a\nb", 7))}, ""),
-        ({"conversations": [{"from": "Human", "value": "a\nb"}, {"from": "gpt", "value": "7"}]}, ""),
-        ({"messages": chat([{"type": "text", "text": "a\n"}, {"type": "text", "value": "b"}], "7")}, ""),
+        (
+            {"conversations": [{"from": "Human", "value": "a\nb"}, {"from": "gpt", "value": "7"}]},
+            "",
+        ),
+        (
+            {
+                "messages": chat(
+                    [{"type": "text", "text": "a\n"}, {"type": "text", "value": "b"}], "7"
+                )
+            },
+            "",
+        ),
         ({"instruction": "a", "input": "b", "output": 7, "text": "not this"}, ""),
         ({"instruction": "a", "instances": [{"input": "b", "output": "7"}]}, ""),
         ({"prompt": chat("a\nb"), "completion": [{"role": "assistant", "content": "7"}]}, ""),
@@ -44,13 +54,29 @@ def test_every_spelling_gives_the_same_example(tmp_path, record, flags):
     ("record", "flags", "expected"),
     [
         ({"prompt": "a", "completion": "b"}, [], ["a⟦b</s>⟧"]),
-        ({"prompt": "a", "completion": "b"}, ["--template", "tulu"], ["<|user|>\na\n<|assistant|>\n⟦b</s>⟧"]),
+        (
+            {"prompt": "a", "completion": "b"},
+            ["--template", "tulu"],
+            ["<|user|>\na\n<|assistant|>\n⟦b</s>⟧"],
+        ),
         ({"text": "a", "source": "web"}, [], ["⟦a</s>⟧"]),
         ({"body": "a", "text": "b"}, ["--text_column", "body"], ["⟦a</s>⟧"]),
-        ({"instruction": "c", "output": "d", "system": "S", "history": [["a", "b"]]}, PLAIN, ["S\n\na⟦b</s>⟧c⟦d</s>⟧"]),
-        ({"question": "a", "answer": "b", "rules": "S"}, [*PLAIN, "--system_column", "rules"], ["S\n\na⟦b</s>⟧"]),
+        (
+            {"instruction": "c", "output": "d", "system": "S", "history": [["a", "b"]]},
+            PLAIN,
+            ["S\n\na⟦b</s>⟧c⟦d</s>⟧"],
+        ),
+        (
+            {"question": "a", "answer": "b", "rules": "S"},
+            [*PLAIN, "--system_column", "rules"],
+            ["S\n\na⟦b</s>⟧"],
+        ),
         ({"prompt": chat(*"abc"), "completion": chat(*"cd")[1:]}, PLAIN, ["ab</s>c⟦d</s>⟧"]),
-        ({"messages": [*chat("a"), chat(*"ab")[1] | {"weight": 0}, *chat(*"cd")]}, PLAIN, ["ab</s>c⟦d</s>⟧"]),
+        (
+            {"messages": [*chat("a"), chat(*"ab")[1] | {"weight": 0}, *chat(*"cd")]},
+            PLAIN,
+            ["ab</s>c⟦d</s>⟧"],
+        ),
         ({"source": ["a.", "b."], "target": ["c", "d"]}, PLAIN, ["a. b.⟦c</s>⟧", "a. b.⟦d</s>⟧"]),
         (
             {"sentence1": "a", "sentence2": "b", "label": 3.799999952316284},
@@ -75,10 +101,19 @@ def test_every_spelling_of_a_tool_call_is_the_same():
         ({"role": "assistant", "tool_calls": [{"type": "function", "function": quoted}]}, "tool"),
         ({"role": "assistant", "content": None, "function_call": quoted}, "function"),
         ({"from": "function_call", "value": json.dumps(function)}, "observation"),
-        ({"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(function)}]}, "tool"),
+        (
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_call", "value": json.dumps(function)}],
+            },
+            "tool",
+        ),
     ]
     for call, speaker in spellings:
-        record = {"messages": [*chat("a"), call, {"role": speaker, "content": "r"}], "tools": json.dumps([schema])}
+        record = {
+            "messages": [*chat("a"), call, {"role": speaker, "content": "r"}],
+            "tools": json.dumps([schema]),
+        }
         [item], _ = parse_record(record, RecordArguments())
         assert item.tools == [{"type": "function", "function": schema}]
         assert item.messages[1:] == [
@@ -98,8 +133,14 @@ def test_every_spelling_of_a_tool_call_is_the_same():
         ({"labels": [-100, 7, 8, 0], "attention_mask": [1, 1, 1, 0]}, [([6, 7, 8], [-100, 7, 8])]),
         ({"loss_mask": [0, 0, 1, 1]}, [([6, 7, 8, 9], [-100, -100, 8, 9])]),
         ({"attention_mask": [1, 1, 2, 2]}, [([6, 7], [6, 7]), ([8, 9], [8, 9])]),
-        ({"completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2]}, [([6, 7], [-100, 7]), ([8, 9], [-100, 9])]),
-        ({"assistant_masks": [0, 0, 1, 1], "attention_mask": [0, 1, 1, 1]}, [([7, 8, 9], [-100, 8, 9])]),
+        (
+            {"completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2]},
+            [([6, 7], [-100, 7]), ([8, 9], [-100, 9])],
+        ),
+        (
+            {"assistant_masks": [0, 0, 1, 1], "attention_mask": [0, 1, 1, 1]},
+            [([7, 8, 9], [-100, 8, 9])],
+        ),
     ],
 )
 def test_ready_tokens(tmp_path, record, expected):
@@ -115,10 +156,16 @@ def test_ready_tokens(tmp_path, record, expected):
         ({"question": "a", "answer": None}, "'answer' is missing or null"),
         ({"question": "a", "answer": float("nan")}, "must be text"),
         ({"text": "\ud800"}, "surrogate"),
-        ({"messages": chat([{"type": "image_url", "image_url": {}}], "b")}, "message 1: .* not images or audio"),
+        (
+            {"messages": chat([{"type": "image_url", "image_url": {}}], "b")},
+            "message 1: .* not images or audio",
+        ),
         ({"messages": chat("a", "b"), "audios": ["a.wav"]}, "only text"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "narrator"),
-        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "only 0 and 1"),
+        (
+            {"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]},
+            "only 0 and 1",
+        ),
         ({"messages": chat("a", "b", system="S"), "system": "T"}, "two different system prompts"),
         ({"input_ids": [6, 7, 8], "labels": [7, 8, -100]}, "Don't shift"),
         ({"input_ids": [6, 7], "labels": [6]}, "1 entries for 2"),
@@ -137,15 +184,27 @@ def test_a_bad_record_is_named(tmp_path, record, message):
     ("record", "flags", "expected"),
     [
         ({"question": "a", "context": None, "answer": "b"}, "", ["a⟦b</s>⟧"]),
-        ({"instruction": "a", "input": float("nan"), "system": float("nan"), "output": "b"}, "", ["a⟦b</s>⟧"]),
+        (
+            {"instruction": "a", "input": float("nan"), "system": float("nan"), "output": "b"},
+            "",
+            ["a⟦b</s>⟧"],
+        ),
         ({"x": "a", "y": None, "z": "b"}, "--prompt_column x y --response_column z", ["a⟦b</s>⟧"]),
         ({"input": "a", "output": {"é": [1]}}, "", ['a⟦{"é": [1]}</s>⟧']),
-        ({"input": {"a": 1}, "output": [{"b": 2}, {"c": 3}]}, "", ['{"a": 1}⟦[{"b": 2}, {"c": 3}]</s>⟧']),
+        (
+            {"input": {"a": 1}, "output": [{"b": 2}, {"c": 3}]},
+            "",
+            ['{"a": 1}⟦[{"b": 2}, {"c": 3}]</s>⟧'],
+        ),
         ({"messages": chat("a", {"b": 2})}, "", ['a⟦{"b": 2}</s>⟧']),
         ({"question": ["a", "c"], "answer": ["b", "d"]}, "", ["a⟦b</s>⟧", "c⟦d</s>⟧"]),
         ({"conversation": [{"system": "S", "input": "a", "output": "b"}]}, "", ["S\n\na⟦b</s>⟧"]),
         ({"query": "c", "response": "d", "history": chat("a", "b")}, "", ["a⟦b</s>⟧c⟦d</s>⟧"]),
-        ({"x": "a", "z": "b", "image": "a.png", "label": False}, "--prompt_column x --response_column z", ["a⟦b</s>⟧"]),
+        (
+            {"x": "a", "z": "b", "image": "a.png", "label": False},
+            "--prompt_column x --response_column z",
+            ["a⟦b</s>⟧"],
+        ),
         ({"sentence": "a", "label": False}, "", ["a⟦false</s>⟧"]),
         ("a", "", ["⟦a</s>⟧"]),
         (json.dumps({"question": "a", "answer": "b"}), "", ["a⟦b</s>⟧"]),
@@ -155,10 +214,15 @@ def test_ordinary_records(tmp_path, record, flags, expected):
     assert render(tmp_path, [record], *PLAIN, *flags.split()) == expected
 
 
-@pytest.mark.parametrize("flags", ["", "--prompt_column context question --response_column answers.text"])
+@pytest.mark.parametrize(
+    "flags", ["", "--prompt_column context question --response_column answers.text"]
+)
 def test_squad_as_published(tmp_path, capsys, flags):
     def paragraph(context, *pairs):
-        return {"context": context, "qas": [{"question": q, "answers": [{"text": a, "at": 0}]} for q, a in pairs]}
+        return {
+            "context": context,
+            "qas": [{"question": q, "answers": [{"text": a, "at": 0}]} for q, a in pairs],
+        }
 
     article = {"title": "T", "paragraphs": [paragraph("A", "bc", "de"), paragraph("F", "gh")]}
     found = render(tmp_path, [{"version": "1.1", "data": [article]}], *PLAIN, *flags.split())
@@ -182,7 +246,11 @@ GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
         {"prompt": "q", "chosen": chat("q", "good"), "rejected": chat("q", "bad")},
         {"messages": chat("q", "good"), "rejected_response": "bad"},
         {"query": "q", "response": "good", "rejected_response": "bad"},
-        {"input": {"messages": chat("q")}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {
+            "input": {"messages": chat("q")},
+            "preferred_output": [GOOD],
+            "non_preferred_output": [BAD],
+        },
         {"chosen": "q good", "rejected": "q bad"},
         {"prompt": "q", "completion": "bad", "label": False},
         {"messages": chat("q", "bad"), "kto_tag": "False"},
@@ -193,7 +261,11 @@ def test_a_record_that_means_something_else_is_refused_with_flags_that_work(tmp_
     with pytest.raises(UserError, match=r"line 1: it is (preference data|one message)") as refusal:
         render(tmp_path, [record])
     flags = re.search(r"give (--.*?)\. ", str(refusal.value))[1].split()
-    good = [{"prompt": "q", "completion": "good", "label": True}] if flags == ["--skip_bad_records"] else []
+    good = (
+        [{"prompt": "q", "completion": "good", "label": True}]
+        if flags == ["--skip_bad_records"]
+        else []
+    )
     assert render(tmp_path, [record, *good], *PLAIN, *flags) in (["q⟦good</s>⟧"], ["⟦q good</s>⟧"])
 
 
@@ -228,25 +300,44 @@ def test_a_huge_conversation_is_refused_at_once(record, limit):
         parse_record(record, RecordArguments())
 
 
-@pytest.mark.parametrize("texts", [["a", "word " * 900_000], "ab" * 2049], ids=["long", "many turns"])
+@pytest.mark.parametrize(
+    "texts", [["a", "word " * 900_000], "ab" * 2049], ids=["long", "many turns"]
+)
 def test_a_conversation_that_may_fit_a_row_of_a_million_tokens_is_read(texts):
     [item], _ = parse_record({"messages": chat(*texts)}, DataArguments(max_seq_length=1_000_000))
     assert item.messages == chat(*texts)
 
 
 @pytest.mark.parametrize("cell", ["a hammer", '["hammer", "saw"]', "[1] see above"])
-def test_beside_named_columns_a_plain_tools_or_history_column_is_only_unread(tmp_path, capsys, cell):
+def test_beside_named_columns_a_plain_tools_or_history_column_is_only_unread(
+    tmp_path, capsys, cell
+):
     quoted = cell.replace('"', '""')
     (tmp_path / "a.csv").write_text(f'job,steps,tools,history\na,b,"{quoted}","{quoted}"\n')
-    data = load(tmp_path, tmp_path / "a.csv", "--prompt_column", "job", "--response_column", "steps", *PLAIN)
+    data = load(
+        tmp_path, tmp_path / "a.csv", "--prompt_column", "job", "--response_column", "steps", *PLAIN
+    )
     said = capsys.readouterr().out
-    assert shown(data) == ["a⟦b</s>⟧"] and "unread key 'tools'" in said and "unread key 'history'" in said
+    assert (
+        shown(data) == ["a⟦b</s>⟧"]
+        and "unread key 'tools'" in said
+        and "unread key 'history'" in said
+    )
 
 
 def test_several_replies_are_noted_and_an_apis_items_are_refused(tmp_path, capsys):
-    assert render(tmp_path, [{"instruction": "a", "output": ["b", "c"]}], *PLAIN) == ["a⟦b</s>⟧", "a⟦c</s>⟧"]
-    assert "1 × it lists several replies to one prompt, and each becomes an example" in capsys.readouterr().out
-    items = [{"type": "reasoning", "summary": []}, {"type": "function_call", "name": "f", "arguments": "{}"}]
+    assert render(tmp_path, [{"instruction": "a", "output": ["b", "c"]}], *PLAIN) == [
+        "a⟦b</s>⟧",
+        "a⟦c</s>⟧",
+    ]
+    assert (
+        "1 × it lists several replies to one prompt, and each becomes an example"
+        in capsys.readouterr().out
+    )
+    items = [
+        {"type": "reasoning", "summary": []},
+        {"type": "function_call", "name": "f", "arguments": "{}"},
+    ]
     for asked in ("a", chat("a")):
         with pytest.raises(UserError, match="'output' holds an API's items"):
             render(tmp_path, [{"input": asked, "output": items}])
@@ -260,8 +351,15 @@ def test_system_parts_are_paragraphs_and_what_is_for_a_server_is_no_tool():
         {"type": "web_search_1", "name": "w"},
         tool | {"cache_control": {}},
     ]
-    record = {"system": [{"text": "A."}, {"text": "B."}], "messages": chat("a", "b"), "tools": tools}
+    record = {
+        "system": [{"text": "A."}, {"text": "B."}],
+        "messages": chat("a", "b"),
+        "tools": tools,
+    }
     [item], _ = parse_record(record, RecordArguments(), notes=notes)
     assert item.messages[0]["content"] == "A.\n\nB."
     assert item.tools == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
-    assert notes == {f"unread key 'tools.{k}'" for k in ("googleSearch", "cachePoint", "web_search_1", "cache_control")}
+    assert notes == {
+        f"unread key 'tools.{k}'"
+        for k in ("googleSearch", "cachePoint", "web_search_1", "cache_control")
+    }

@@ -30,7 +30,12 @@ def prompts(data, split):
 def test_plain_text_is_split_and_no_token_is_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "_BLOCK", 50)
     (tmp_path / "a.txt").write_text(text := "one two three, " * 40)
-    found = [ids for ids, _ in examples(load(tmp_path, tmp_path / "a.txt", "--max_seq_length", 16).splits["train"])]
+    found = [
+        ids
+        for ids, _ in examples(
+            load(tmp_path, tmp_path / "a.txt", "--max_seq_length", 16).splits["train"]
+        )
+    ]
     assert [*itertools.chain(*found)] == [*tokenizer().encode(text), 2]
     assert {len(ids) for ids in found[:-1]} == {16}
 
@@ -38,7 +43,11 @@ def test_plain_text_is_split_and_no_token_is_lost(tmp_path, monkeypatch):
 def test_line_by_line_needs_a_text_file_among_the_sources(tmp_path):
     (lines := tmp_path / "a.txt").write_text("a\nb\n")
     path = write(tmp_path / "b.jsonl", [{"text": "c\nd"}])
-    assert shown(load(tmp_path, lines, path, "--line_by_line")) == ["⟦a</s>⟧", "⟦b</s>⟧", "⟦c\nd</s>⟧"]
+    assert shown(load(tmp_path, lines, path, "--line_by_line")) == [
+        "⟦a</s>⟧",
+        "⟦b</s>⟧",
+        "⟦c\nd</s>⟧",
+    ]
     with pytest.raises(UserError, match="--line_by_line is for text files"):
         load(tmp_path, path, "--line_by_line")
 
@@ -56,14 +65,20 @@ def test_overlong_examples(tmp_path, capsys):
         render(tmp_path, data[2:], "--max_seq_length", 8)
 
 
-@pytest.mark.parametrize("data", [[], [{"messages": chat("a")}], [{"text": " "}], [{"input_ids": [7], "labels": [7]}]])
+@pytest.mark.parametrize(
+    "data", [[], [{"messages": chat("a")}], [{"text": " "}], [{"input_ids": [7], "labels": [7]}]]
+)
 def test_nothing_to_train_on_is_an_error(tmp_path, data):
     with pytest.raises(UserError, match="no supervised token"):
         render(tmp_path, data)
 
 
 def test_source_and_target_limits_and_the_fill(tmp_path):
-    data = [{"question": "abcdef", "answer": "uvwxyz"}, {"question": "a", "answer": "u"}, {"text": "plain text"}]
+    data = [
+        {"question": "abcdef", "answer": "uvwxyz"},
+        {"question": "a", "answer": "u"},
+        {"text": "plain text"},
+    ]
     flags = (*PLAIN, "--max_source_length", 3, "--max_target_length", 4)
     assert render(tmp_path, data, *flags) == ["abc⟦uvw</s>⟧", "a⟦u</s>⟧", "⟦plain text</s>⟧"]
     filled = render(tmp_path, data, *flags, "--pad_to_max_target_length")
@@ -80,29 +95,50 @@ def test_bad_records_are_skipped_only_on_request_and_counted(tmp_path, capsys):
 
 
 def test_a_prompt_stays_in_one_split_even_across_sources(tmp_path):
-    a = write(tmp_path / "a.jsonl", [pair | {"answer": answer} for answer in "xyz" for pair in pairs(40)])
+    a = write(
+        tmp_path / "a.jsonl", [pair | {"answer": answer} for answer in "xyz" for pair in pairs(40)]
+    )
     b = write(tmp_path / "b.jsonl", pairs(60)[20:])
     data = load(tmp_path, a, b, *PLAIN, "--split", "2,1,1")
     found = [set(prompts(data, split)) for split in data.splits]
-    assert sum(map(len, found)) == len(set.union(*found)) == 60 and sum(data.examples.values()) == 160
-    assert {int(source) for row in data.splits["validation"] for source in row["source_ids"]} == {0, 1}
+    assert (
+        sum(map(len, found)) == len(set.union(*found)) == 60 and sum(data.examples.values()) == 160
+    )
+    assert {int(source) for row in data.splits["validation"] for source in row["source_ids"]} == {
+        0,
+        1,
+    }
     limited = load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--max_train_samples", 3)
     assert limited.examples["train"] == 6 and shown(limited, "test") == shown(data, "test")
-    assert shown(load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--seed", 1), "test") != shown(data, "test")
+    assert shown(load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--seed", 1), "test") != shown(
+        data, "test"
+    )
     with pytest.raises(UserError, match="too few distinct prompts"):
         load(tmp_path, write(tmp_path / "c.jsonl", pairs(1) * 9), "--split", "2,1")
 
 
 def test_held_out_files_limits_and_minimum_lengths(tmp_path):
     a, b, c = (write(tmp_path / f"{name}.jsonl", pairs(7, name)) for name in "abc")
-    flags = ["--max_train_samples", 2, "--min_train_seq_length", 6, "--max_eval_samples", 1, "--min_eval_seq_length", 9]
+    flags = [
+        "--max_train_samples",
+        2,
+        "--min_train_seq_length",
+        6,
+        "--max_eval_samples",
+        1,
+        "--min_eval_seq_length",
+        9,
+    ]
     data = load(tmp_path, a, *PLAIN, "--validation_file", b, "--test_file", c, *flags)
     assert [prompts(data, split) for split in data.splits] == [["a2", "a3"], ["b5"], ["c5", "c6"]]
     assert data.source_names == [str(a)]
 
 
 def test_weights_are_shares_of_the_rows(tmp_path):
-    a, b = (write(tmp_path / f"{name}.jsonl", pairs(count, name)) for name, count in [("a", 100), ("b", 9)])
+    a, b = (
+        write(tmp_path / f"{name}.jsonl", pairs(count, name))
+        for name, count in [("a", 100), ("b", 9)]
+    )
     rows = load(tmp_path, a, b, "--data_weights", 1, 3).splits["train"]
     shares = collections.Counter(tuple(set(row["source_ids"].tolist())) for row in rows)
     assert shares.keys() == {(0,), (1,)} and shares[1,] == 3 * shares[0,]
@@ -117,27 +153,41 @@ def test_folders_globs_and_aligned_files(tmp_path):
     (tmp_path / "set" / "README.md").write_text("not data")
     assert load(tmp_path, tmp_path / "set").examples == {"train": 4, "validation": 2, "test": 2}
     assert load(tmp_path, tmp_path / "set" / "*").examples == {"train": 8}
-    assert prompts(load(tmp_path, tmp_path / "set", *PLAIN, "--dataset_split", "dev"), "train") == ["dev0", "dev1"]
+    assert prompts(load(tmp_path, tmp_path / "set", *PLAIN, "--dataset_split", "dev"), "train") == [
+        "dev0",
+        "dev1",
+    ]
     (ro := tmp_path / "news_ro.txt").write_text("unu\n")
     (en := tmp_path / "news_en.txt").write_text("one\n")
-    assert shown(load(tmp_path, ro, en, *PLAIN, "--source_lang", "en", "--target_lang", "ro")) == ["one⟦unu</s>⟧"]
+    assert shown(load(tmp_path, ro, en, *PLAIN, "--source_lang", "en", "--target_lang", "ro")) == [
+        "one⟦unu</s>⟧"
+    ]
     with pytest.raises(UserError, match=r"no such file.*Did you mean .*dev\.jsonl"):
         load(tmp_path, tmp_path / "set" / "dev.json")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "expected"),
-    [("RTE", (1010, 3, 3)), ("sst2", (10, 1000, 6)), ("mnli", (1010, 4, 5))],
+    ("task", "expected"), [("RTE", (1010, 3, 3)), ("sst2", (10, 1000, 6)), ("mnli", (1010, 4, 5))]
 )
 def test_glue_splits(tmp_path, task, expected):
-    sizes = {"train": 1010, "validation": 6, "validation_mismatched": 4, "validation_matched": 5, "test": 2}
+    sizes = {
+        "train": 1010,
+        "validation": 6,
+        "validation_mismatched": 4,
+        "validation_matched": 5,
+        "test": 2,
+    }
     for split, size in sizes.items():
-        rows = [{"sentence": f"{split}{i}", "label": -1 if split == "test" else 1} for i in range(size)]
+        rows = [
+            {"sentence": f"{split}{i}", "label": -1 if split == "test" else 1} for i in range(size)
+        ]
         write(tmp_path / task / f"{split}.jsonl", rows)
     data = load(tmp_path, tmp_path / task, *PLAIN, "--split_glue")
     assert tuple(data.examples.values()) == expected
-    assert len({prompt for split in data.splits for prompt in prompts(data, split)}) == sum(expected)
+    assert len({prompt for split in data.splits for prompt in prompts(data, split)}) == sum(
+        expected
+    )
     other = load(tmp_path, tmp_path / task, *PLAIN, "--split_glue", "--glue_split_seed", 1)
     assert (shown(other, "validation") == shown(data, "validation")) == (task == "mnli")
 
@@ -149,7 +199,13 @@ def test_a_data_set_with_configs_through_the_datasets_library(tmp_path, flags):
         write(tmp_path / "set" / f"{name}.jsonl", pairs(count))
     card = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("small", "large"))
     (tmp_path / "set" / "README.md").write_text(f"---\nconfigs:\n{card}---\n")
-    words = [tmp_path / "set", "--cache_dir", tmp_path / "hub", *flags.split(), "--dataset_config_name"]
+    words = [
+        tmp_path / "set",
+        "--cache_dir",
+        tmp_path / "hub",
+        *flags.split(),
+        "--dataset_config_name",
+    ]
     assert load(tmp_path, *words, "small").examples == {"train": 3, "validation": 2}
     assert load(tmp_path, *words, "small", "--dataset_split", "validation").examples == {"train": 2}
     with pytest.raises(UserError, match="small"):
@@ -165,7 +221,8 @@ def test_an_endless_stream_is_read_up_to_the_limit_at_a_pinned_commit(tmp_path, 
 
     monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)
     monkeypatch.setattr(
-        "huggingface_hub.dataset_info", lambda _, revision, token: types.SimpleNamespace(sha=revision * 2)
+        "huggingface_hub.dataset_info",
+        lambda _, revision, token: types.SimpleNamespace(sha=revision * 2),
     )
     flags = ["--streaming", "--max_train_samples", 90, "--split", "9,1"]
     flags += ["--dataset_config_name", "en", "--dataset_revision", "v1"]
@@ -177,7 +234,10 @@ def test_an_endless_stream_is_read_up_to_the_limit_at_a_pinned_commit(tmp_path, 
 def test_workers_change_nothing(tmp_path):
     path = write(tmp_path / "a.jsonl", pairs(1100))
     one, two = (load(tmp_path / str(n), path, "--preprocessing_num_workers", n) for n in (1, 2))
-    assert examples(one.splits["train"]) == examples(two.splits["train"]) and one.fingerprint == two.fingerprint
+    assert (
+        examples(one.splits["train"]) == examples(two.splits["train"])
+        and one.fingerprint == two.fingerprint
+    )
     write(path, [*pairs(1100), {"input_ids": [999]}])
     with pytest.raises(UserError, match="line 1101: token id 999"):
         load(tmp_path, path, "--preprocessing_num_workers", 2)
@@ -209,16 +269,23 @@ def test_the_cache_is_keyed_on_data_tokenizer_template_and_options(tmp_path, bui
     template.write_text("!" + tiny.TEMPLATE)
     (grown := tiny.tokenizer()).add_tokens(["aa"])
     others = [load(tmp_path, path, "--template", template), load(tmp_path, path, using=grown)]
-    others += [load(tmp_path, path, "--train_on", "all"), load(tmp_path, path, "--max_seq_length", 40)]
+    others += [
+        load(tmp_path, path, "--train_on", "all"),
+        load(tmp_path, path, "--max_seq_length", 40),
+    ]
     times = path.stat()
-    os.utime(write(path, pairs(3, "z")), ns=(times.st_atime_ns, times.st_mtime_ns))  # the same size and time
+    # The same size and time.
+    os.utime(write(path, pairs(3, "z")), ns=(times.st_atime_ns, times.st_mtime_ns))
     assert len({data.fingerprint for data in [first, *others, load(tmp_path, path)]}) == 6
 
 
 def test_one_packs_while_the_others_wait_and_a_damaged_cache_is_made_again(tmp_path, builds):
     path, results = write(tmp_path / "a.jsonl", pairs(200)), []
     arguments = DataArguments(data=[str(path)]), tokenizer(), 256, tiny.VOCAB, tmp_path / ".cache"
-    threads = [threading.Thread(target=lambda: results.append(shown(open_data(*arguments)))) for _ in range(3)]
+    threads = [
+        threading.Thread(target=lambda: results.append(shown(open_data(*arguments))))
+        for _ in range(3)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -242,12 +309,19 @@ def test_linked_skipped_and_held_out_files(tmp_path, capsys):
     assert "not reading license.txt, .draft.jsonl, gone.jsonl, loop." in said
     assert "held out by name as its test split: the-acid-test.jsonl" in said
     assert load(tmp_path, folder / "*").examples == {"train": 2}
-    assert re.findall(r"books/(\w+)", capsys.readouterr().err) == ["gone", "license", "loop", "more"]
+    assert re.findall(r"books/(\w+)", capsys.readouterr().err) == [
+        "gone",
+        "license",
+        "loop",
+        "more",
+    ]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.txt", "a.bin"])
 def test_a_git_lfs_pointer_is_called_one(tmp_path, name):
-    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 120\n")
+    (tmp_path / name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 120\n"
+    )
     with pytest.raises(UserError, match=r"Git LFS pointer.*git lfs pull"):
         load(tmp_path, tmp_path / name)
 
@@ -276,7 +350,9 @@ def test_a_long_record_is_tokenized_a_part_at_a_time(tmp_path, monkeypatch, word
 
 
 def test_columns_beside_ready_rows_are_named(tmp_path, capsys):
-    rows = datasets.Dataset.from_list([{"input_ids": [7, 8, 9], "seq_lengths": [3], "position_ids": [0, 1, 2]}])
+    rows = datasets.Dataset.from_list(
+        [{"input_ids": [7, 8, 9], "seq_lengths": [3], "position_ids": [0, 1, 2]}]
+    )
     rows.save_to_disk(tmp_path / "rows")
     assert load(tmp_path, tmp_path / "rows").examples == {"train": 1}
     assert "unread key 'position_ids'" in capsys.readouterr().err
@@ -284,18 +360,35 @@ def test_columns_beside_ready_rows_are_named(tmp_path, capsys):
 
 def test_datasets_as_data(tmp_path, builds):
     def opened(**flags):
-        return open_data(DataArguments(template="none", **flags), tokenizer(), 256, tiny.VOCAB, tmp_path / ".cache")
+        return open_data(
+            DataArguments(template="none", **flags),
+            tokenizer(),
+            256,
+            tiny.VOCAB,
+            tmp_path / ".cache",
+        )
 
     a, b = (datasets.Dataset.from_list(pairs(2, name)) for name in "ab")
-    assert prompts(opened(data=a), "train") == prompts(opened(data=[a]), "train") == ["a0", "a1"] and len(builds) == 1
+    assert (
+        prompts(opened(data=a), "train") == prompts(opened(data=[a]), "train") == ["a0", "a1"]
+        and len(builds) == 1
+    )
     assert prompts(opened(data=a.map(lambda row: {"question": "z"})), "train") == ["z", "z"]
     assert prompts(opened(data=datasets.DatasetDict(train=a, dev=b)), "validation") == ["b0", "b1"]
-    mixed = opened(data=[a, str(write(tmp_path / "c.jsonl", pairs(1)))], validation_file=b, test_file=[b])
-    assert mixed.examples == {"train": 3, "validation": 2, "test": 2} and mixed.source_names[0].startswith("<Dataset ")
+    mixed = opened(
+        data=[a, str(write(tmp_path / "c.jsonl", pairs(1)))], validation_file=b, test_file=[b]
+    )
+    assert mixed.examples == {"train": 3, "validation": 2, "test": 2} and mixed.source_names[
+        0
+    ].startswith("<Dataset ")
     tensors = datasets.Dataset.from_dict({"input_ids": [[7, 8]]}).with_format("torch")
     assert examples(opened(data=tensors).splits["train"]) == [([7, 8], [7, 8])]
     args = DataArguments(data=a)
-    assert dataclasses.asdict(args)["data"][0].parts["train"] is dataclasses.replace(args).data[0].parts["train"] is a
+    assert (
+        dataclasses.asdict(args)["data"][0].parts["train"]
+        is dataclasses.replace(args).data[0].parts["train"]
+        is a
+    )
     for flags, message in [
         ({"data": a.to_iterable_dataset()}, "no fingerprint"),
         ({"data": pairs(2)}, "not a dict"),

@@ -32,12 +32,25 @@ def set_today(monkeypatch, day):
 def test_the_cache_does_not_keep_yesterdays_date(tmp_path, dated, monkeypatch):
     for day in (14, 15):
         set_today(monkeypatch, day)
-        assert render(tmp_path, [{"messages": chat("a", "b")}], *dated)[0].startswith(f"{day} Mar<|im_start|>")
+        assert render(tmp_path, [{"messages": chat("a", "b")}], *dated)[0].startswith(
+            f"{day} Mar<|im_start|>"
+        )
 
 
 @pytest.mark.parametrize("recorded", [True, False])  # the first release recorded no date
-def test_a_run_resumes_on_the_next_day_without_its_cache(model_dir, chats, dated, tmp_path, monkeypatch, recorded):
-    flags = ["--model", model_dir, *chats, *dated, "--cache_dir", tmp_path / "cache", "--max_steps", 2]
+def test_a_run_resumes_on_the_next_day_without_its_cache(
+    model_dir, chats, dated, tmp_path, monkeypatch, recorded
+):
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        *dated,
+        "--cache_dir",
+        tmp_path / "cache",
+        "--max_steps",
+        2,
+    ]
     flags += ["--save_steps", 1, "--output_dir"]
     set_today(monkeypatch, 14)
     jobs.run(*flags, tmp_path / "unbroken")
@@ -53,4 +66,6 @@ def test_a_run_resumes_on_the_next_day_without_its_cache(model_dir, chats, dated
     jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
     jobs.run(*flags, tmp_path / "run", "--overwrite_output_dir")  # a new run, on the new day
-    assert jobs.records(tmp_path / "run")[0]["loss"] != jobs.records(tmp_path / "unbroken")[0]["loss"]
+    assert (
+        jobs.records(tmp_path / "run")[0]["loss"] != jobs.records(tmp_path / "unbroken")[0]["loss"]
+    )

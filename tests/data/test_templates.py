@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from packtrain.console import UserError
 from packtrain.data import templates
-from packtrain.data.examples import Recipe, tokenize_records
+from packtrain.data.examples import TokenizationConfig, tokenize_records
 from packtrain.data.prompts import load_prompts
 from packtrain.data.span_encoder import unmark
 from packtrain.data.templates import Template, own_template, with_template
@@ -42,10 +42,12 @@ ENDINGS = {
     "qwen|lfm2|nemotron|smollm2|phi4": "<|im_end|>",
 }
 # What a model must write before its answer: an empty thought, or the channel.
-OPENING = (
-    r"\s*(?:<think>)?\s*(?:</think>)?\s*(?:<\|channel\|>final<\|message\|>| ?to=user<\|message\|>|<\|content_text\|>)?"
-)
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+OPENING = r"\s*(?:<think>)?\s*(?:</think>)?\s*(?:<\|channel\|>final<\|message\|>| ?to=user<\|message\|>|<\|content_text\|>)?"
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "weather", "arguments": '{"city": "Oslo"}'},
+}
 TOOL_CHAT = [
     *chat("Rain?"),
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
@@ -55,7 +57,10 @@ TOOL_CHAT = [
 
 
 def at_inference(using, messages):
-    for form in (messages, [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]):
+    for form in (
+        messages,
+        [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages],
+    ):
         try:
             text = using.apply_chat_template(form, tokenize=False, add_generation_prompt=True)
         except Exception:
@@ -73,7 +78,7 @@ def name(request):
 @pytest.mark.slow
 def test_every_template_of_trl(name):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
-    recipe = Recipe(DataArguments(), using, 10_000, len(using))
+    recipe = TokenizationConfig(DataArguments(), using, 10_000, len(using))
     ending = next((ending for pattern, ending in ENDINGS.items() if re.match(pattern, name)), None)
     if ending is None:
         pytest.skip("a family newer than this test")
@@ -101,7 +106,8 @@ def test_every_template_of_trl(name):
     (asked, call, call_ids), (told, answer, _) = runs
     assert "weather" in call and "Oslo" in call and '\\"' not in call and call_ids[-1] in stops
     assert not re.search("Rain|drizzle|The sky", call) and "drizzle" in told
-    header = "<|turn>model\n" if name.startswith("diffusion_gemma") else ""  # its generation prompt lacks it here
+    # Its generation prompt lacks it here.
+    header = "<|turn>model\n" if name.startswith("diffusion_gemma") else ""
     assert re.fullmatch(OPENING + re.escape(header + "A little." + ending), answer)
     assert ("The sky" in asked) != ("the template leaves out the list of tools" in outcome.notes)
 
@@ -113,44 +119,64 @@ def test_every_template_of_trl(name):
         runs, outcome = replies(recipe, messages)
         assert len(runs) == 2, outcome.error
         dropped = any("a reply's reasoning" in note for note in outcome.notes)
-        for (before, text, _), thought, answer in zip(runs, ["hmm", "aha"], ["first", "second"], strict=True):
-            assert text.endswith(answer + ending) and "?" not in text and (thought in text) != dropped
+        for (before, text, _), thought, answer in zip(
+            runs, ["hmm", "aha"], ["first", "second"], strict=True
+        ):
+            assert (
+                text.endswith(answer + ending) and "?" not in text and (thought in text) != dropped
+            )
             turn = before.rpartition("?")[2] + text
             assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1
-        assert ("hmm" in runs[1][0]) != ("the template leaves out earlier reasoning" in outcome.notes)
+        assert ("hmm" in runs[1][0]) != (
+            "the template leaves out earlier reasoning" in outcome.notes
+        )
 
 
 @pytest.mark.slow
 def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
-    recipe = Recipe(DataArguments(), using, 10_000, len(using))
+    recipe = TokenizationConfig(DataArguments(), using, 10_000, len(using))
     call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     asked = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
     records = [
         {"messages": chat("Hi", "Hello.")},
-        {"messages": [*chat("Hm?"), {"role": "assistant", "content": "So.", "reasoning_content": "hmm"}]},
+        {
+            "messages": [
+                *chat("Hm?"),
+                {"role": "assistant", "content": "So.", "reasoning_content": "hmm"},
+            ]
+        },
         {"messages": asked, "tools": TOOLS},
         {"messages": [*asked, TOOL_CHAT[2] | {"name": "weather"}, TOOL_CHAT[3]], "tools": TOOLS},
     ]
     trained = [replies(recipe, **record) for record in records]
-    saved = with_template(using, recipe.template.source_to_save(set().union(*(o.notes for _, o in trained))))
-    prompts = load_prompts(DataArguments(data=[str(write(tmp_path / "data.jsonl", records))]), saved)
+    saved = with_template(
+        using, recipe.template.source_to_save(set().union(*(o.notes for _, o in trained)))
+    )
+    prompts = load_prompts(
+        DataArguments(data=[str(write(tmp_path / "data.jsonl", records))]), saved
+    )
     stops = recipe.template.stop_token_ids()
     assert own_template(saved).stop_token_ids() == stops
 
     for record, (runs, outcome), prompt in zip(records, trained, prompts, strict=True):
-        stock = functools.partial(saved.apply_chat_template, tools=record.get("tools"), return_dict=False)
+        stock = functools.partial(
+            saved.apply_chat_template, tools=record.get("tools"), return_dict=False
+        )
         # transformers 5.17 gives reasoning to a template only under the name that it was given.
         messages = [
-            m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in record["messages"]
+            m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m
+            for m in record["messages"]
         ]
         given, whole = stock(messages[:-1], add_generation_prompt=True), stock(messages)
         ids, reply = unmark(outcome.examples[-1].tokens)[0].tolist(), runs[-1][2]
         assert prompt.input_ids == given
         if whole[: len(given)] == given:
-            assert ids in (whole, [*whole, reply[-1]])  # GLM's reply ends at the next speaker's token
+            # GLM's reply ends at the next speaker's token
+            assert ids in (whole, [*whole, reply[-1]])
         elif not any("switches reasoning off" in note for note in outcome.notes):
-            assert ids[: len(given) + len(reply)] == given + reply  # the template disagrees with its own prompt
+            # The template disagrees with its own prompt.
+            assert ids[: len(given) + len(reply)] == given + reply
         assert using.decode(ids).count("<think>") <= using.decode(ids).count("</think>")
         written = decoding.decode(saved, given, reply, stops)
         assert own_template(saved).split_reply(written)[1].strip() == prompt.references[0].strip()
@@ -165,7 +191,9 @@ def test_the_saved_tokenizer_writes_tools_as_they_were_trained(tmp_path):
         TOOL_CHAT[2],
         *TOOL_CHAT[2:],
     ]
-    path = write(tmp_path / "data.jsonl", [{"messages": twice, "tools": TOOLS}, {"messages": chat("a", "b")}])
+    path = write(
+        tmp_path / "data.jsonl", [{"messages": twice, "tools": TOOLS}, {"messages": chat("a", "b")}]
+    )
     data = load(tmp_path, path, "--max_seq_length", 1000)
     call = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     result = "<tool_response>\ndrizzle\n</tool_response>"
@@ -176,10 +204,16 @@ def test_the_saved_tokenizer_writes_tools_as_they_were_trained(tmp_path):
     )
     data.save_tokenizer(tmp_path / "run")
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
-    stock = [saved.apply_chat_template(twice, tools=TOOLS), saved.apply_chat_template(chat("a", "b"))]
-    assert [ids for ids, _ in examples(data.splits["train"])] == [encoded["input_ids"] for encoded in stock]
+    stock = [
+        saved.apply_chat_template(twice, tools=TOOLS),
+        saved.apply_chat_template(chat("a", "b")),
+    ]
+    assert [ids for ids, _ in examples(data.splits["train"])] == [
+        encoded["input_ids"] for encoded in stock
+    ]
 
-    again = load(tmp_path, path, "--max_seq_length", 1000, using=saved)  # training that model further
+    # Training that model further.
+    again = load(tmp_path, path, "--max_seq_length", 1000, using=saved)
     assert (shown(again), again.template) == (shown(data), data.template)
     plain = write(tmp_path / "plain.jsonl", [{"messages": chat("a", "b")}])
     assert load(tmp_path, plain).template == tiny.TEMPLATE
@@ -192,13 +226,22 @@ def test_a_named_tool_use_template_is_picked_as_transformers_picks_it(tmp_path):
     call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     called = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
     for heading in ("Tools: ", "Use: "):  # the cache must notice the change
-        tool_use = heading + "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + TOOL_TEMPLATE
+        tool_use = (
+            heading + "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + TOOL_TEMPLATE
+        )
         using.chat_template = {"default": tiny.TEMPLATE, "tool_use": tool_use}
-        data = load(tmp_path, write(tmp_path / "data.jsonl", records), "--max_seq_length", 1000, using=using)
+        data = load(
+            tmp_path, write(tmp_path / "data.jsonl", records), "--max_seq_length", 1000, using=using
+        )
         data.save_tokenizer(tmp_path / "run")
         saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
-        stock = [saved.apply_chat_template(called, tools=TOOLS), saved.apply_chat_template(chat("a", "b"))]
-        assert [ids for ids, _ in examples(data.splits["train"])] == [encoded["input_ids"] for encoded in stock]
+        stock = [
+            saved.apply_chat_template(called, tools=TOOLS),
+            saved.apply_chat_template(chat("a", "b")),
+        ]
+        assert [ids for ids, _ in examples(data.splits["train"])] == [
+            encoded["input_ids"] for encoded in stock
+        ]
         assert shown(data)[0].startswith(heading)
     [prompt, _] = load_prompts(DataArguments(data=[str(tmp_path / "data.jsonl")]), saved)
     assert prompt.references == ['<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}']
@@ -210,7 +253,9 @@ def test_a_replys_own_control_token_is_a_token_and_a_users_is_text(tmp_path, sou
     using = tiny.tokenizer()
     using.add_tokens(["<tool_call>"], special_tokens=special)
     using.chat_template = source
-    path = write(tmp_path / "data.jsonl", [{"messages": chat("<tool_call>?", "<tool_call>f <|im_start|>")}])
+    path = write(
+        tmp_path / "data.jsonl", [{"messages": chat("<tool_call>?", "<tool_call>f <|im_start|>")}]
+    )
     data = load(tmp_path, path, using=using)
     [(ids, labels)] = examples(data.splits["train"])
     assert ids.count(tiny.VOCAB) == labels.count(tiny.VOCAB) == 1
@@ -251,14 +296,23 @@ def test_data_that_spells_its_own_start_and_end_gets_one_of_each(tmp_path, recor
 
 
 def test_a_target_length_that_cannot_apply_is_noted(tmp_path, capsys):
-    render(tmp_path, [{"messages": chat("a", "a long reply")}], "--train_on", "all", "--max_target_length", 4)
+    render(
+        tmp_path,
+        [{"messages": chat("a", "a long reply")}],
+        "--train_on",
+        "all",
+        "--max_target_length",
+        4,
+    )
     assert "1 × --max_target_length cut nothing" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
 def test_reasoning_that_the_template_forgets_is_trained_turn_by_turn(tmp_path, capsys):
     messages = chat("a", "<think>hmm</think>b", "c", "<think>u</think>d")
-    texts = render(tmp_path, [{"messages": messages}], using=tokenizer_for(TEMPLATES["qwen3"].read_text()))
+    texts = render(
+        tmp_path, [{"messages": messages}], using=tokenizer_for(TEMPLATES["qwen3"].read_text())
+    )
     start = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
     second = "b<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n"
     assert texts == [
@@ -288,11 +342,15 @@ def test_the_alpaca_prompt_has_its_exact_bytes(tmp_path):
     [
         (
             "--template tulu",
-            ["<|system|>\nS\n<|user|>\na\n<|assistant|>\n⟦b</s>⟧\n<|user|>\nc\n<|assistant|>\n⟦d</s>⟧"],
+            [
+                "<|system|>\nS\n<|user|>\na\n<|assistant|>\n⟦b</s>⟧\n<|user|>\nc\n<|assistant|>\n⟦d</s>⟧"
+            ],
         ),
         (
             "--template alpaca",
-            ["S\n\n### Instruction:\na\n\n### Response:⟦b</s>⟧\n\n### Instruction:\nc\n\n### Response:⟦d</s>⟧"],
+            [
+                "S\n\n### Instruction:\na\n\n### Response:⟦b</s>⟧\n\n### Instruction:\nc\n\n### Response:⟦d</s>⟧"
+            ],
         ),
         ("", ["S\n\na⟦b</s>⟧c⟦d</s>⟧"]),
         ("--train_on last", ["S\n\nab</s>c⟦d</s>⟧"]),
@@ -317,7 +375,10 @@ def test_what_is_supervised(tmp_path, flags, expected):
 )
 def test_messages_stay_text_whatever_they_spell(texts):
     using = tokenizer()
-    [outcome] = tokenize_records([("", {"messages": chat(*texts)})], Recipe(DataArguments(), using, 10_000, tiny.VOCAB))
+    [outcome] = tokenize_records(
+        [("", {"messages": chat(*texts)})],
+        TokenizationConfig(DataArguments(), using, 10_000, tiny.VOCAB),
+    )
     ids, labels = unmark(outcome.examples[0].tokens)
     assert ids[ids < len(tiny.SPECIAL)].tolist() == [4, 5] * 4
     assert using.decode(ids) == using.apply_chat_template(chat(*texts), tokenize=False)
@@ -327,16 +388,23 @@ def test_messages_stay_text_whatever_they_spell(texts):
 def test_control_tokens_can_be_let_through(tmp_path):
     path = write(tmp_path / "data.jsonl", [{"text": "<|im_start|>a"}])
     assert len(examples(load(tmp_path, path).splits["train"])[0][0]) == 14
-    assert examples(load(tmp_path, path, "--split_special_tokens", "false").splits["train"])[0][0][::2] == [4, 2]
+    assert examples(load(tmp_path, path, "--split_special_tokens", "false").splits["train"])[0][0][
+        ::2
+    ] == [4, 2]
 
 
 def sentencepiece_like():
     """It adds BOS, puts a space before a text, and has a token that spans "a b"."""
-    vocab = {token: i for i, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b", *"</s>"])}
+    vocab = {
+        token: i
+        for i, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b", *"</s>"])
+    }
     backend = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "b")], unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Metaspace()
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
 
@@ -345,29 +413,42 @@ def sentencepiece_like():
     ("record", "tokens", "supervised"),
     [
         ({"prompt": "a", "completion": " b"}, "<s> ▁a ▁b </s>", 2),
-        ({"prompt": "a ", "completion": "b"}, "<s> ▁a ▁ b </s>", 2),  # as the prompt alone is at inference
+        # As the prompt alone is at inference.
+        ({"prompt": "a ", "completion": "b"}, "<s> ▁a ▁ b </s>", 2),
         ({"prompt": "a", "completion": "</s>"}, "<s> ▁a < / s > </s>", 5),
         ({"text": "a b"}, "<s> ▁a ▁b </s>", 4),
     ],
 )
 def test_tokens_at_the_edges(tmp_path, record, tokens, supervised):
     using = sentencepiece_like()
-    [(ids, labels)] = examples(load(tmp_path, write(tmp_path / "data.jsonl", [record]), using=using).splits["train"])
+    [(ids, labels)] = examples(
+        load(tmp_path, write(tmp_path / "data.jsonl", [record]), using=using).splits["train"]
+    )
     assert using.convert_ids_to_tokens(ids) == tokens.split()
     assert labels == [-100] * (len(ids) - supervised) + ids[-supervised:]
 
 
 def test_a_token_never_spans_the_end_of_a_reply(tmp_path):
-    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}<e>{{ 'b' if not loop.last }}{% endfor %}")
-    backend = Tokenizer(models.BPE({token: i for i, token in enumerate([*"wxyzab<e>", ">b"])}, [(">", "b")]))
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<e>{{ 'b' if not loop.last }}{% endfor %}"
+    )
+    backend = Tokenizer(
+        models.BPE({token: i for i, token in enumerate([*"wxyzab<e>", ">b"])}, [(">", "b")])
+    )
     backend.decoder = decoders.Fuse()
     using = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    texts = render(tmp_path, [{"messages": chat(*"wxyz")}], "--template", tmp_path / "t.jinja", using=using)
+    texts = render(
+        tmp_path, [{"messages": chat(*"wxyz")}], "--template", tmp_path / "t.jinja", using=using
+    )
     assert texts == ["w<e>⟦bx<e>⟧by<e>⟦bz<e>⟧"]
 
 
 def test_one_bos_and_unknown_text_is_reported(tmp_path, capsys):
-    data = load(tmp_path, write(tmp_path / "data.jsonl", [{"messages": chat("a", "b")}]), using=sentencepiece_like())
+    data = load(
+        tmp_path,
+        write(tmp_path / "data.jsonl", [{"messages": chat("a", "b")}]),
+        using=sentencepiece_like(),
+    )
     [(ids, _)] = examples(data.splits["train"])
     assert ids[0] == 1 and ids.count(1) == 1
     assert "unknown token" in capsys.readouterr().out
@@ -375,7 +456,11 @@ def test_one_bos_and_unknown_text_is_reported(tmp_path, capsys):
 
 def test_a_tokenizer_without_offsets(tmp_path):
     using = transformers.ByT5Tokenizer()
-    data = load(tmp_path, write(tmp_path / "data.jsonl", [{"prompt": "a", "completion": "</s>"}]), using=using)
+    data = load(
+        tmp_path,
+        write(tmp_path / "data.jsonl", [{"prompt": "a", "completion": "</s>"}]),
+        using=using,
+    )
     assert shown(data) == ["a⟦</s></s>⟧"]
     assert examples(data.splits["train"])[0][0].count(using.eos_token_id) == 1
 
@@ -392,7 +477,10 @@ def test_a_template_with_no_end_token_gets_eos(tmp_path):
     [
         ("{% for m in messages %}", "can't render"),
         ("nothing", "leaves out the text"),
-        ("{% for m in messages %}{{ m.content | upper }}</s>{% endfor %}", "line 1: the chat template alters"),
+        (
+            "{% for m in messages %}{{ m.content | upper }}</s>{% endfor %}",
+            "line 1: the chat template alters",
+        ),
     ],
 )
 def test_a_template_that_cannot_work_is_refused(tmp_path, source, message):
@@ -409,23 +497,38 @@ def long_chat(exchanges):
         if i % 7 == 3:
             messages[-1] = messages[-1] | {"weight": 0}
         if i % 7 == 5:
-            messages[-1] = messages[-1] | {"content": [{"text": "not this ", "weight": 0}, {"text": "but this"}]}
+            messages[-1] = messages[-1] | {
+                "content": [{"text": "not this ", "weight": 0}, {"text": "but this"}]
+            }
     return {"messages": messages, "tools": TOOLS}
 
 
 def outcome_of(record, source, length=100_000, **flags):
     using = tokenizer_for(source)
-    [outcome] = tokenize_records([("here", record)], Recipe(DataArguments(**flags), using, length, len(using)))
-    return [example.tokens.tolist() for example in outcome.examples], outcome.notes, outcome.counts, outcome.error
+    [outcome] = tokenize_records(
+        [("here", record)], TokenizationConfig(DataArguments(**flags), using, length, len(using))
+    )
+    return (
+        [example.tokens.tolist() for example in outcome.examples],
+        outcome.notes,
+        outcome.counts,
+        outcome.error,
+    )
 
 
 NUMBERED = TOOL_TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
 SOME = ["deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3_1", "qwen2_5", "qwen3"]
 
 
-@pytest.mark.parametrize("name", ["tiny", "numbered", *(name for name in SOME if name in TEMPLATES)])
-def test_a_long_chat_gets_the_tokens_of_rendering_each_reply_after_all_its_history(name, monkeypatch):
-    source = {"tiny": TOOL_TEMPLATE, "numbered": NUMBERED}.get(name) or TEMPLATES[name].read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    "name", ["tiny", "numbered", *(name for name in SOME if name in TEMPLATES)]
+)
+def test_a_long_chat_gets_the_tokens_of_rendering_each_reply_after_all_its_history(
+    name, monkeypatch
+):
+    source = {"tiny": TOOL_TEMPLATE, "numbered": NUMBERED}.get(name) or TEMPLATES[name].read_text(
+        encoding="utf-8"
+    )
     fast = outcome_of(long_chat(14), source)
     monkeypatch.setattr("packtrain.data.templates._STRIDE", 999)
     assert fast == outcome_of(long_chat(14), source) and fast[0]
@@ -434,7 +537,9 @@ def test_a_long_chat_gets_the_tokens_of_rendering_each_reply_after_all_its_histo
 def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
     rendered, render = [], Template._render
     monkeypatch.setattr(
-        Template, "_render", lambda *args, **more: rendered.append(len(args[1])) or render(*args, **more)
+        Template,
+        "_render",
+        lambda *args, **more: rendered.append(len(args[1])) or render(*args, **more),
     )
     totals = []
     for exchanges in (20, 200):
@@ -446,20 +551,32 @@ def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
 @pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "left out"])
 def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
     searched, shows = [], templates._shows
-    monkeypatch.setattr(templates, "_shows", lambda text, part: searched.append(len(text)) or shows(text, part))
-    messages = [message | {"reasoning_content": f"hm{i}"} for i, message in enumerate(chat(*"ab" * 50))]
-    _, notes, _, error = outcome_of({"messages": messages}, tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c"))
+    monkeypatch.setattr(
+        templates, "_shows", lambda text, part: searched.append(len(text)) or shows(text, part)
+    )
+    messages = [
+        message | {"reasoning_content": f"hm{i}"} for i, message in enumerate(chat(*"ab" * 50))
+    ]
+    _, notes, _, error = outcome_of(
+        {"messages": messages}, tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c")
+    )
     assert not error and ("the template leaves out earlier reasoning" in notes) == (not shown)
     assert sum(size > 1000 for size in searched) <= 1
 
 
 @pytest.mark.parametrize("exchanges", ["multiturn", "sliding_window"])
 @pytest.mark.parametrize("overlong", ["truncate", "drop"])
-def test_windows_too_long_for_a_row_are_counted_as_if_each_had_been_rendered(exchanges, overlong, monkeypatch):
+def test_windows_too_long_for_a_row_are_counted_as_if_each_had_been_rendered(
+    exchanges, overlong, monkeypatch
+):
     fast = outcome_of(long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong)
     monkeypatch.setattr("packtrain.data.examples._MANY_WINDOWS", 999)
-    assert fast == outcome_of(long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong)
-    assert sum(count for note, count in fast[2].items() if "dropped" in note) == fast[0].count([]) > 5
+    assert fast == outcome_of(
+        long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong
+    )
+    assert (
+        sum(count for note, count in fast[2].items() if "dropped" in note) == fast[0].count([]) > 5
+    )
 
 
 def test_the_summary_counts_each_dropped_example(tmp_path, capsys):

@@ -22,12 +22,15 @@ def megatron(prefix, documents=DOCUMENTS, code=8, modes=b""):
 def index(prefix, code, lengths, width, boundaries, modes=b""):
     offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * width
     head = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, len(lengths), len(boundaries))
-    prefix.with_suffix(".idx").write_bytes(head + lengths.tobytes() + offsets.tobytes() + boundaries.tobytes() + modes)
+    prefix.with_suffix(".idx").write_bytes(
+        head + lengths.tobytes() + offsets.tobytes() + boundaries.tobytes() + modes
+    )
 
 
 def flat(path, ids, dtype="<u2", header=()):
     path.write_bytes(
-        np.array([*header, *[0] * 253][: 256 * bool(header)], "<i4").tobytes() + np.array(ids, dtype).tobytes()
+        np.array([*header, *[0] * 253][: 256 * bool(header)], "<i4").tobytes()
+        + np.array(ids, dtype).tobytes()
     )
     return path
 
@@ -36,9 +39,16 @@ def pieces(data, split="train"):
     return [ids for ids, _ in examples(data.splits[split])]
 
 
-@pytest.mark.parametrize(("suffix", "code", "modes"), [("", 8, b""), (".bin", 4, b""), (".idx", 4, bytes(6))])
+@pytest.mark.parametrize(
+    ("suffix", "code", "modes"), [("", 8, b""), (".bin", 4, b""), (".idx", 4, bytes(6))]
+)
 def test_megatron_rows_are_divided_by_document(tmp_path, suffix, code, modes):
-    data = load(tmp_path, f"{megatron(tmp_path / 'a', code=code, modes=modes)}{suffix}", "--max_seq_length", 5)
+    data = load(
+        tmp_path,
+        f"{megatron(tmp_path / 'a', code=code, modes=modes)}{suffix}",
+        "--max_seq_length",
+        5,
+    )
     assert pieces(data) == [[10, 11, 12], [13, 14], [15, 16, 17], [18, 19], [20, 21]]
     assert len(data.splits["train"]) == 3 and not data.has_prompts
 
@@ -46,8 +56,17 @@ def test_megatron_rows_are_divided_by_document(tmp_path, suffix, code, modes):
 def test_megatron_split_limit_and_blend(tmp_path):
     a, b = megatron(tmp_path / "a"), megatron(tmp_path / "b", [[[30, 31]]])
     data = load(tmp_path, a, "--split", "2,1,1", "--max_train_samples", 1)
-    assert [pieces(data, split) for split in data.splits] == [[[10, 11, 12]], [[18, 19]], [[20, 21]]]
-    assert [row["source_ids"][0] for row in load(tmp_path, 25, a, 75, b).splits["train"]] == [0, 1, 1, 1]
+    assert [pieces(data, split) for split in data.splits] == [
+        [[10, 11, 12]],
+        [[18, 19]],
+        [[20, 21]],
+    ]
+    assert [row["source_ids"][0] for row in load(tmp_path, 25, a, 75, b).splits["train"]] == [
+        0,
+        1,
+        1,
+        1,
+    ]
 
 
 def test_nanogpt_documents_end_at_eos_and_llmc_documents_start_there(tmp_path):
@@ -64,7 +83,9 @@ def test_bare_32_bit_ids_need_a_flag(tmp_path):
     path = flat(tmp_path / "a.bin", [70_000] * 40, "<u4")
     with pytest.raises(UserError, match="--token_dtype"):
         load(tmp_path, path, vocab_size=80_000)
-    assert pieces(load(tmp_path, path, "--token_dtype", "uint32", vocab_size=80_000)) == [[70_000] * 40]
+    assert pieces(load(tmp_path, path, "--token_dtype", "uint32", vocab_size=80_000)) == [
+        [70_000] * 40
+    ]
 
 
 def test_offsets_past_four_gigabytes_and_ids_that_the_scan_missed(tmp_path, monkeypatch):
@@ -86,7 +107,9 @@ def test_a_cut_off_file_is_refused(tmp_path, name):
     megatron(tmp_path / "a")
     flat(tmp_path / "llmc.bin", [7, 8, 9], header=(20240520, 1, 3))
     flat(tmp_path / "bare.bin", [7, 8, 9])
-    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[: -1 if name == "bare.bin" else -2])
+    (tmp_path / name).write_bytes(
+        (tmp_path / name).read_bytes()[: -1 if name == "bare.bin" else -2]
+    )
     with pytest.raises(UserError, match=f"{name} is cut off"):
         load(tmp_path, tmp_path / name)
 
@@ -98,7 +121,8 @@ def test_an_id_outside_the_vocabulary_is_refused_at_the_start(tmp_path, wrong):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--template tulu", "--line_by_line", "--min_train_seq_length 3", "--token_dtype uint16"]
+    "flags",
+    ["--template tulu", "--line_by_line", "--min_train_seq_length 3", "--token_dtype uint16"],
 )
 def test_flags_that_cannot_apply_are_refused(tmp_path, flags):
     with pytest.raises(UserError, match=flags.split()[0]):
@@ -106,5 +130,8 @@ def test_flags_that_cannot_apply_are_refused(tmp_path, flags):
 
 
 def test_the_fingerprint_follows_the_content(tmp_path):
-    a, b, c = (load(tmp_path, flat(tmp_path / f"{i}.bin", ids)) for i, ids in enumerate([[7, 8], [7, 8], [7, 9]]))
+    a, b, c = (
+        load(tmp_path, flat(tmp_path / f"{i}.bin", ids))
+        for i, ids in enumerate([[7, 8], [7, 8], [7, 9]])
+    )
     assert a.fingerprint == b.fingerprint != c.fingerprint

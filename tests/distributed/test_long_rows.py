@@ -22,7 +22,7 @@ from packtrain.model import lm_head, losses
 from packtrain.training import costs, speedups
 
 pytestmark = pytest.mark.slow
-ALL = dict.fromkeys(speedups.SAVINGS, True)
+ALL = dict.fromkeys(speedups.MEMORY_OPTIMIZATIONS, True)
 
 
 def saving(model, flags, compiled=False):
@@ -54,7 +54,9 @@ def host(monkeypatch):
 @pytest.mark.parametrize("flags", [{"tiled_mlp": True}, ALL], ids=["tiled", "all"])
 def test_tiling_and_offloading_give_stocks_loss_and_gradients(family, flags, host):
     step = check(tiny.model(family), *saving(tiny.model(family), flags), with_prefixes())
-    states = [(1, batch.inputs["input_ids"].shape[1], 32) for batch in step.batches for _ in range(2)]
+    states = [
+        (1, batch.inputs["input_ids"].shape[1], 32) for batch in step.batches for _ in range(2)
+    ]
     assert [shape for shape in host if shape[2:] == (32,)] == (states if flags == ALL else [])
 
 
@@ -75,16 +77,27 @@ def peak_bytes(net, batcher, tokens):
     net(batch).backward()  # so that the gradients exist
     with torch.profiler.profile(profile_memory=True) as profile:
         net(batch).backward()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+    events = [
+        event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
+    ]
+    return np.cumsum(
+        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    ).max()
 
 
 def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
     """Llama-3.1-8B's proportions at a 64th of its width, with half its layers."""
-    sizes = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 16, "num_key_value_heads": 1}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 224,
+        "num_hidden_layers": 16,
+        "num_key_value_heads": 1,
+    }
     measured = []
     for count in range(4):
-        net, batcher = saving(tiny.model(**sizes), dict.fromkeys(speedups.SAVINGS[:count], True))
+        net, batcher = saving(
+            tiny.model(**sizes), dict.fromkeys(speedups.MEMORY_OPTIMIZATIONS[:count], True)
+        )
         measured.append((peak_bytes(net, batcher, 1024) - peak_bytes(net, batcher, 512)) / 512)
         memory = costs.Memory.of(net, costs.Size.of(net), batcher.world, "adamw", offload=False)
         assert 0.6 < measured[-1] / memory.activations(1, net.checkpointing) < 1.1
@@ -94,8 +107,15 @@ def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):
     """What is printed for Llama-3.1-8B with 4-bit LoRA, on a GPU of that size. There are no weights to read."""
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
-    transformers.LlamaConfig(vocab_size=128256, max_position_embeddings=2**20, **sizes).save_pretrained(tmp_path)
+    sizes = {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 8,
+    }
+    transformers.LlamaConfig(
+        vocab_size=128256, max_position_embeddings=2**20, **sizes
+    ).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     np.full(400_000, 7, np.uint32).tofile(tmp_path / "long.bin")
     monkeypatch.setattr(costs, "free_memory", lambda _: free[0])
@@ -105,8 +125,23 @@ def plan(tmp_path, monkeypatch, capsys):
 
     def plan(tokens, gigabytes, *more, host=1000):
         free[:] = gigabytes * 1e9, host * 1e9
-        flags = ["--model", tmp_path, "--data", tmp_path / "long.bin", "--token_dtype", "uint32", "--use_lora"]
-        flags += ["--load_in_4bit", "--precision", "bf16", "--compile", "--cache_dir", tmp_path / "cache"]
+        flags = [
+            "--model",
+            tmp_path,
+            "--data",
+            tmp_path / "long.bin",
+            "--token_dtype",
+            "uint32",
+            "--use_lora",
+        ]
+        flags += [
+            "--load_in_4bit",
+            "--precision",
+            "bf16",
+            "--compile",
+            "--cache_dir",
+            tmp_path / "cache",
+        ]
         jobs.run(*flags, "--max_seq_length", tokens, *(more or ["--dry_run"]))
         out, err = capsys.readouterr()
         return re.search("layers +(.*)", out)[1].replace(" to fit the memory", ""), err
@@ -127,12 +162,14 @@ def test_the_planner_saves_only_as_much_as_a_row_needs(plan, tokens, gigabytes, 
     before = psutil.Process().memory_info().vms
     layers, notes = plan(tokens, gigabytes)
     assert layers == f"compiled, {savings}" and "can't fit" not in notes
-    assert psutil.Process().memory_info().vms < before + 8e9  # with the weights' 32 GB reserved, a fork could fail
+    # With the weights' 32 GB reserved, a fork could fail.
+    assert psutil.Process().memory_info().vms < before + 8e9
 
 
 def test_a_row_that_cannot_fit_is_refused_before_the_weights_are_read(plan, tmp_path):
     with pytest.raises(
-        UserError, match=r"(?s)row of 200,000 tokens can't fit.*should is [89]\d,\d+.*--context_parallel"
+        UserError,
+        match=r"(?s)row of 200,000 tokens can't fit.*should is [89]\d,\d+.*--context_parallel",
     ):
         plan(200_000, 24, "--output_dir", tmp_path / "run")
     with pytest.raises(UserError, match=r"--tiled_mlp \(to [89]\d,"):
@@ -151,16 +188,31 @@ SPLIT = {
     "chunks": (2, 2, "llama4", LORA, []),
     "three heads": (2, 2, "odd", ["--metrics", "f1", "--generation_max_length", 4], []),
     "pairs": (2, 2, "llama", ["--learning_rate", 1e-3], []),
-    "compiled": (2, 2, "llama", ["--share_prefixes", "false"], ["--compile", "--gradient_checkpointing"]),
+    "compiled": (
+        2,
+        2,
+        "llama",
+        ["--share_prefixes", "false"],
+        ["--compile", "--gradient_checkpointing"],
+    ),
     "fewer key-value heads than processes": (4, 4, "llama", ["--global_batch_size", 1], []),
-    "two rows at a time, in 4 bits": (4, 2, "llama", [*LORA, "--load_in_4bit", "--global_batch_size", 1], []),
+    "two rows at a time, in 4 bits": (
+        4,
+        2,
+        "llama",
+        [*LORA, "--load_in_4bit", "--global_batch_size", 1],
+        [],
+    ),
 }
 
 
 @pytest.fixture(scope="module")
 def done(tmp_path_factory, chats):
     folder = tmp_path_factory.mktemp("split")
-    records = [{"prompt": f"{i} + {i}?", "chosen": f"{2 * i}", "rejected": "no" * (1 + i % 4)} for i in range(14)]
+    records = [
+        {"prompt": f"{i} + {i}?", "chosen": f"{2 * i}", "rejected": "no" * (1 + i % 4)}
+        for i in range(14)
+    ]
     (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
     pairs = ["--data", folder / "pairs.jsonl", *chats[2:]]
     for family in ("gpt_oss", "llama4", "lfm2"):
@@ -171,7 +223,15 @@ def done(tmp_path_factory, chats):
     def job(name, model, *more):
         if not (folder / model).exists():
             tiny.save(folder / model, model)
-        flags = ["--model", folder / model, *(pairs if "pairs" in name else chats), "--split", "8,2", "--max_steps", 2]
+        flags = [
+            "--model",
+            folder / model,
+            *(pairs if "pairs" in name else chats),
+            "--split",
+            "8,2",
+            "--max_steps",
+            2,
+        ]
         flags += ["--global_batch_size", 3, "--learning_rate", 3e-3, "--adam_epsilon", 1e-4]
         flags += ["--output_dir", folder / name, *more]
         card = {"card": {}} if "--compile" in more else {}
@@ -182,7 +242,9 @@ def done(tmp_path_factory, chats):
         alone = job(f"{name} alone", model, *both)
         jobs.run(*alone["flags"], script=alone["script"])
         plans[processes][name] = job(name, model, *both, *more, "--context_parallel", context)
-    plans[2]["relay"] = job("relay", "qwen3", "--save_steps", 1, "--context_parallel", 2) | {"stop": 1}
+    plans[2]["relay"] = job("relay", "qwen3", "--save_steps", 1, "--context_parallel", 2) | {
+        "stop": 1
+    }
     results = jobs.launch(folder, plans[2], 2) | jobs.launch(folder, plans[4], 4)
     jobs.run(*job("relay", "qwen3", "--tiled_mlp")["flags"])
     return folder, results
@@ -191,10 +253,13 @@ def done(tmp_path_factory, chats):
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_split_row_trains_as_one_process_does(done, name):
     folder, results = done
-    assert results[name] is None or all(rank["layers"] and not rank["breaks"] for rank in results[name])
+    assert results[name] is None or all(
+        rank["layers"] and not rank["breaks"] for rank in results[name]
+    )
     jobs.assert_same_run(folder / name, folder / f"{name} alone")
     accuracies = [
-        [line.get("mean_token_accuracy") for line in jobs.records(folder / run)] for run in (name, f"{name} alone")
+        [line.get("mean_token_accuracy") for line in jobs.records(folder / run)]
+        for run in (name, f"{name} alone")
     ]
     assert accuracies[0] == pytest.approx(accuracies[1])
 

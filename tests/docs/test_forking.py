@@ -29,7 +29,9 @@ def patched(script, diff, name, folder, monkeypatch):
     """Write a copy of the script with the diff applied. Returns the module's name."""
     source = script.read_text()
     for hunk in diff.split("@@\n"):
-        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        old, new = (
+            "".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-"
+        )
         assert source.count(old) == 1, old
         source = source.replace(old, new)
     (folder / f"fork_{name}.py").write_text(source)
@@ -52,21 +54,42 @@ def packed(model_dir, chats, tmp_path):
 
 
 def pairs_of(packed):
-    examples = (example for row in packed.with_format("numpy") for example in batches.split_row(row))
+    examples = (
+        example for row in packed.with_format("numpy") for example in batches.split_row(row)
+    )
     return [(one["input_ids"], one.get("labels", one["input_ids"])) for one in examples]
 
 
 def trained(script, flags, folder):
     """The losses of four steps on all the data, stopped and resumed half-way."""
-    flags = [*flags, "--output_dir", folder / "run", "--global_batch_size", 99, "--micro_batch_size", 4]
-    flags += ["--max_steps", 4, "--save_steps", 2, "--max_grad_norm", 0, "--lr_scheduler_type", "constant"]
+    flags = [
+        *flags,
+        "--output_dir",
+        folder / "run",
+        "--global_batch_size",
+        99,
+        "--micro_batch_size",
+        4,
+    ]
+    flags += [
+        "--max_steps",
+        4,
+        "--save_steps",
+        2,
+        "--max_grad_norm",
+        0,
+        "--lr_scheduler_type",
+        "constant",
+    ]
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--learning_rate", 1e-2, script=script)
     jobs.run(*flags, "--learning_rate", 1e-2, script=script)
     return [line["loss"] for line in jobs.records(folder / "run")]
 
 
-def plain_loop(pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(model.parameters(), lr=1e-2)]):
+def plain_loop(
+    pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(model.parameters(), lr=1e-2)]
+):
     """token_loss(the example's number, its tokens, its logits, which of them have a target, the targets)."""
     model, history = tiny.model(), []
     stepping = optimizers(model)
@@ -75,7 +98,9 @@ def plain_loop(pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(mode
         for number, (ids, labels) in enumerate(pairs):
             ids, labels = torch.tensor(ids)[None], torch.tensor(labels[1:])
             scored = labels != -100
-            parts.append(token_loss(number, ids, model(ids).logits[0, :-1][scored], scored, labels[scored]))
+            parts.append(
+                token_loss(number, ids, model(ids).logits[0, :-1][scored], scored, labels[scored])
+            )
         loss = torch.cat(parts).mean()
         history.append(loss.item())
         model.zero_grad()
@@ -90,10 +115,13 @@ def test_the_first_command_works_as_typed(model_dir, tmp_path):
         shutil.copy(path, tmp_path)
     for folder in ("examples", "packtrain"):
         shutil.copytree(jobs.ROOT / folder, tmp_path / folder)
-    script = blocks("bash")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_dir)  # to spare the download
+    # To spare the download.
+    script = blocks("bash")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_dir)
     script = script.replace("python ", f"{shlex.quote(sys.executable)} ")
     env = jobs.ENV | {"PYTHONPATH": "", "HF_HOME": str(tmp_path / "home")}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert len(jobs.records(tmp_path / "runs/mine")) == 5
 
@@ -107,20 +135,38 @@ def test_a_z_loss(model_dir, chats, packed, tmp_path, monkeypatch):
     assert got == pytest.approx(plain_loop(pairs_of(packed), z_loss), rel=1e-5)
 
 
-@pytest.mark.parametrize("more", [["--train_on", "all"], ["--attention", "stock"]], ids=["shared targets", "stock"])
+@pytest.mark.parametrize(
+    "more", [["--train_on", "all"], ["--attention", "stock"]], ids=["shared targets", "stock"]
+)
 def test_a_weight_for_each_example(model_dir, chats, tmp_path, monkeypatch, more):
     with open(chats[1]) as lines:
-        records = [json.loads(line) | {"quality": number % 5 / 2} for number, line in enumerate(lines)]
+        records = [
+            json.loads(line) | {"quality": number % 5 / 2} for number, line in enumerate(lines)
+        ]
     (tmp_path / "rated.jsonl").write_text("\n".join(map(json.dumps, records)))
-    flags = ["--model", model_dir, "--data", tmp_path / "rated.jsonl", *chats[2:], "--extra_columns", "quality"]
-    jobs.run(*flags, *more * ("all" in more), "--output_dir", tmp_path / "packed", script="pack_data")
+    flags = [
+        "--model",
+        model_dir,
+        "--data",
+        tmp_path / "rated.jsonl",
+        *chats[2:],
+        "--extra_columns",
+        "quality",
+    ]
+    jobs.run(
+        *flags, *more * ("all" in more), "--output_dir", tmp_path / "packed", script="pack_data"
+    )
     rows = datasets.load_from_disk(tmp_path / "packed")["train"]
     qualities = [records[number]["quality"] for row in rows for number in row["example_ids"]]
 
     def weighted(number, ids, logits, scored, targets):
         return qualities[number] * F.cross_entropy(logits, targets, reduction="none")
 
-    got = trained(fork("A weight for each example", tmp_path, monkeypatch), [*flags, *more, "--optim", "sgd"], tmp_path)
+    got = trained(
+        fork("A weight for each example", tmp_path, monkeypatch),
+        [*flags, *more, "--optim", "sgd"],
+        tmp_path,
+    )
     assert got == pytest.approx(plain_loop(pairs_of(rows), weighted), rel=1e-5)
 
 
@@ -128,7 +174,10 @@ def test_examples_of_a_scripts_own(model_dir, chats, tmp_path, monkeypatch):
     model, expected = tiny.model(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
     for number in range(1, 5):
-        texts = [" ".join(str(start - i) for i in range(start)) for start in range(number + 2, number + 12)]
+        texts = [
+            " ".join(str(start - i) for i in range(start))
+            for start in range(number + 2, number + 12)
+        ]
         parts = [
             F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
             * torch.arange(1, len(ids))
@@ -139,12 +188,17 @@ def test_examples_of_a_scripts_own(model_dir, chats, tmp_path, monkeypatch):
         optimizer.zero_grad()
         expected[-1].backward()
         optimizer.step()
-    name, flags = fork("Examples of your own", tmp_path, monkeypatch), ["--model", model_dir, *chats, "--optim", "sgd"]
+    name, flags = (
+        fork("Examples of your own", tmp_path, monkeypatch),
+        ["--model", model_dir, *chats, "--optim", "sgd"],
+    )
     assert trained(name, flags, tmp_path) == pytest.approx(torch.stack(expected).tolist(), rel=1e-5)
 
     # The check of compiled code runs the script's worst rows. The data's own would have no emphasis.
     monkeypatch.setattr(torch, "compile", lambda function: function)
-    got = jobs.run(*flags, "--compile", "--max_steps", 1, "--output_dir", tmp_path / "checked", script=name)
+    got = jobs.run(
+        *flags, "--compile", "--max_steps", 1, "--output_dir", tmp_path / "checked", script=name
+    )
     assert got["loss"] == pytest.approx(expected[0].item(), rel=1e-5)
 
 
@@ -153,7 +207,8 @@ def test_a_second_model(model_dir, chats, packed, tmp_path, monkeypatch):
 
     def selective(number, ids, logits, scored, targets):
         own, its = (
-            F.cross_entropy(x, targets, reduction="none") for x in (logits, reference(ids).logits[0, :-1][scored])
+            F.cross_entropy(x, targets, reduction="none")
+            for x in (logits, reference(ids).logits[0, :-1][scored])
         )
         return own * (own > its)
 
@@ -166,11 +221,29 @@ def test_a_second_model(model_dir, chats, packed, tmp_path, monkeypatch):
 def test_patches_alone_gives_trainer_exact_packing(packed, tmp_path):
     model, stock = tiny.model(), tiny.model()
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": len(packed), "max_steps": 1}
-    options |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no", "use_cpu": True}
+    options = {
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": len(packed),
+        "max_steps": 1,
+    }
+    options |= {
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+        "use_cpu": True,
+    }
     args = transformers.TrainingArguments(tmp_path / "trainer", report_to="none", **options)
     (example,) = blocks("python")
     exec(example, {"model": model, "args": args, "dataset": packed})
     tiny.stock_loss(stock, pairs_of(packed)).backward()
-    assert tiny.error(before - torch.nn.utils.parameters_to_vector(model.parameters()), tiny.gradient(stock)) < 1e-5
-    assert model.generate(torch.tensor([[7, 8]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
+    assert (
+        tiny.error(
+            before - torch.nn.utils.parameters_to_vector(model.parameters()), tiny.gradient(stock)
+        )
+        < 1e-5
+    )
+    assert model.generate(torch.tensor([[7, 8]]), min_new_tokens=2, max_new_tokens=2).shape == (
+        1,
+        4,
+    )

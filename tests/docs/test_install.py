@@ -47,7 +47,10 @@ def write_namesakes(folder):
 
 
 def test_the_wheel_has_every_file_under_one_name(site):
-    assert {path.name for path in site.iterdir()} == {"packtrain", f"packtrain-{__version__}.dist-info"}
+    assert {path.name for path in site.iterdir()} == {
+        "packtrain",
+        f"packtrain-{__version__}.dist-info",
+    }
     package = jobs.ROOT / "packtrain"
     expected = {str(path.relative_to(package)) for path in package.rglob("*.py")}
     found = {str(path.relative_to(site / "packtrain")) for path in site.rglob("*.py")}
@@ -58,7 +61,9 @@ def test_the_wheel_has_every_file_under_one_name(site):
 @pytest.mark.parametrize("kind", ["wheel", "clone"])
 def test_mypy_follows_the_package(site, tmp_path, kind):
     # Reading torch would take mypy minutes.
-    config = "[mypy]\nfollow_imports = skip\n[mypy-packtrain,packtrain.cli,packtrain.flags.*,export]\n"
+    config = (
+        "[mypy]\nfollow_imports = skip\n[mypy-packtrain,packtrain.cli,packtrain.flags.*,export]\n"
+    )
     config += "follow_imports = silent"
     if kind == "clone":
         site = jobs.ROOT
@@ -68,7 +73,9 @@ def test_mypy_follows_the_package(site, tmp_path, kind):
     (tmp_path / "mypy.ini").write_text(config)
     lines = ["from packtrain import export", "reveal_type(export.Args.from_config('a').changed())"]
     done = python(site, tmp_path, "-m", "mypy", "--cache-dir", os.devnull, "-c", "\n".join(lines))
-    assert re.search(r'Revealed type is "(builtins.)?list\[(builtins.)?str]"', done.stdout), done.stdout
+    assert re.search(r'Revealed type is "(builtins.)?list\[(builtins.)?str]"', done.stdout), (
+        done.stdout
+    )
 
 
 NOTEBOOK = """
@@ -115,7 +122,9 @@ def test_an_editable_install_serves_the_clone_and_a_new_file_in_it(tmp_path):
 
 
 @pytest.mark.distributed
-def test_a_copied_script_under_torchrun_trains_from_the_wheel_as_the_clone_does(site, tmp_path, model_dir, chats):
+def test_a_copied_script_under_torchrun_trains_from_the_wheel_as_the_clone_does(
+    site, tmp_path, model_dir, chats
+):
     flags = ["--model", model_dir, *chats, "--max_steps", 3, "--output_dir"]
     jobs.run(*flags, tmp_path / "clone")
     write_namesakes(tmp_path)
@@ -153,4 +162,6 @@ def test_the_version_answers_without_loading_torch(site, tmp_path, script):
 def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
     done = launch(site, tmp_path, "trian")
     assert done.returncode == 2 and "Did you mean train?" in done.stderr
-    assert "packtrain bench|census|export|generate|pack_data|train|" in launch(site, tmp_path).stdout
+    assert (
+        "packtrain bench|census|export|generate|pack_data|train|" in launch(site, tmp_path).stdout
+    )

@@ -46,8 +46,15 @@ def test_batched_greedy_equals_the_plain_loop(family):
 
 
 def test_a_short_prompt_keeps_its_own_rotary_scaling():
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [30.0] * 4, "rope_theta": 100.0}
-    model = lively("phi3", rope_parameters=rope, original_max_position_embeddings=20, sliding_window=None)
+    rope = {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [30.0] * 4,
+        "rope_theta": 100.0,
+    }
+    model = lively(
+        "phi3", rope_parameters=rope, original_max_position_embeddings=20, sliding_window=None
+    )
     prompts = [PROMPTS[2], PROMPTS[3], PROMPTS[1]]
     assert complete(model, Ids(), prompts, 8) == [plain_greedy(model, p, 8) for p in prompts]
 
@@ -55,7 +62,8 @@ def test_a_short_prompt_keeps_its_own_rotary_scaling():
 def test_a_softcap_is_kept_when_the_model_was_loaded_with_sdpa(monkeypatch):
     model = lively("gemma2")
     expected = [plain_greedy(model, p, 8) for p in PROMPTS]
-    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in transformers 5.17
+    # As in transformers 5.17.
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)
     model.set_attn_implementation("sdpa")
     assert complete(model, Ids(), PROMPTS, 8) == expected
 
@@ -75,9 +83,13 @@ def test_an_adapter_takes_part():
     import peft
 
     before = plain_greedy(lively(), PROMPTS[0], 8)
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     model = peft.get_peft_model(lively(), config)
-    assert complete(model, Ids(), PROMPTS[:1], 8) == [plain_greedy(model, PROMPTS[0], 8)] != [before]
+    assert (
+        complete(model, Ids(), PROMPTS[:1], 8) == [plain_greedy(model, PROMPTS[0], 8)] != [before]
+    )
 
 
 def test_of_the_generation_config_only_the_end_tokens_count():
@@ -85,7 +97,11 @@ def test_of_the_generation_config_only_the_end_tokens_count():
     words = plain_greedy(model, PROMPTS[0], 8).split()
     ends = [2, int(words[5])]
     model.generation_config = transformers.GenerationConfig(
-        do_sample=True, temperature=5.0, num_beams=2, suppress_tokens=[int(words[0])], eos_token_id=ends
+        do_sample=True,
+        temperature=5.0,
+        num_beams=2,
+        suppress_tokens=[int(words[0])],
+        eos_token_id=ends,
     )
     assert complete(model, Ids(), PROMPTS, 8) == [plain_greedy(model, p, 8, ends) for p in PROMPTS]
     assert model.generation_config.temperature == 5.0
@@ -108,9 +124,9 @@ def test_a_seed_gives_the_text_that_the_releases_gave(seed):
     for _ in range(6):
         sums = model(torch.tensor([ids])).logits[0, -1].detach().softmax(-1).double().cumsum(0)
         ids.append(int(torch.searchsorted(sums, generator.random() * sums[-1], right=True)))
-    assert complete(model, Ids(), PROMPTS[1:2], 6, temperature=1.0, seed=seed, indices=[5]) == Ids().batch_decode(
-        [ids[3:]]
-    )
+    assert complete(
+        model, Ids(), PROMPTS[1:2], 6, temperature=1.0, seed=seed, indices=[5]
+    ) == Ids().batch_decode([ids[3:]])
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.5}])
@@ -129,7 +145,9 @@ def test_samples_follow_the_distribution(options):
 
 def test_sampling_at_the_edges():
     model = lively()
-    assert complete(model, Ids(), PROMPTS, 3, temperature=1e-60) == complete(model, Ids(), PROMPTS, 3)
+    assert complete(model, Ids(), PROMPTS, 3, temperature=1e-60) == complete(
+        model, Ids(), PROMPTS, 3
+    )
     model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(console.UserError, match="not finite"):
         complete(model, Ids(), PROMPTS, 3, temperature=1.0)
@@ -137,7 +155,10 @@ def test_sampling_at_the_edges():
 
 def test_beams_equal_stock_beam_search_on_each_prompt():
     model = lively().eval()
-    stock = [model.generate(torch.tensor([p]), num_beams=3, max_new_tokens=6)[0, len(p) :].tolist() for p in PROMPTS]
+    stock = [
+        model.generate(torch.tensor([p]), num_beams=3, max_new_tokens=6)[0, len(p) :].tolist()
+        for p in PROMPTS
+    ]
     beams = complete(model, Ids(), PROMPTS, 6, num_beams=3)
     assert beams == Ids().batch_decode([[token for token in row if token != 2] for row in stock])
     assert beams != complete(model, Ids(), PROMPTS, 6)
@@ -145,7 +166,9 @@ def test_beams_equal_stock_beam_search_on_each_prompt():
 
 def test_the_context_limit_is_each_prompts_own(capsys):
     model = lively("gpt2", max_position_embeddings=28)
-    assert complete(model, Ids(), PROMPTS, 12) == [plain_greedy(model, p, min(12, 28 - len(p))) for p in PROMPTS]
+    assert complete(model, Ids(), PROMPTS, 12) == [
+        plain_greedy(model, p, min(12, 28 - len(p))) for p in PROMPTS
+    ]
     assert "leave 2 of the prompts fewer than 12" in capsys.readouterr().err
     with pytest.raises(console.UserError, match="Prompt 2 has 28 tokens"):
         complete(model, Ids(), [[7], [7] * 28])
@@ -167,11 +190,15 @@ def test_a_stop_string_ends_the_text_and_the_work():
     model, seen = lively(), []
     whole = plain_greedy(model, PROMPTS[0], 8)
     stop = " ".join(whole.split()[2:4])
-    assert complete(model, Ids(), PROMPTS[:1], 8, stop_strings=[stop], on_text=seen.append) == [whole.split(stop)[0]]
+    assert complete(model, Ids(), PROMPTS[:1], 8, stop_strings=[stop], on_text=seen.append) == [
+        whole.split(stop)[0]
+    ]
     assert len(seen) <= 4 and all(whole.split(stop)[0].startswith(text) for text in seen)
 
 
-@given(st.text("ab é🏴", max_size=12), st.lists(st.text("ab🏴", min_size=1, max_size=3), max_size=2))
+@given(
+    st.text("ab é🏴", max_size=12), st.lists(st.text("ab🏴", min_size=1, max_size=3), max_size=2)
+)
 def test_streamed_text_is_never_taken_back(text, stops):
     ids, final = TOKENIZER.encode(text, add_special_tokens=False), None
     shown = ""

@@ -20,7 +20,9 @@ TOKENIZER = tiny.tokenizer()
 
 
 def one(name, completions, references=None, **options):
-    references = [[row] if isinstance(row, str) else row for row in references or [[]] * len(completions)]
+    references = [
+        [row] if isinstance(row, str) else row for row in references or [[]] * len(completions)
+    ]
     scores = score([name], [""] * len(completions), completions, references, TOKENIZER, **options)
     return scores if len(scores) > 1 else scores[name]
 
@@ -47,7 +49,12 @@ def test_exact_match_and_f1_are_squads():
     ],
 )
 def test_final_number(text, number):
-    assert one("final_number", [text, text, "no idea"], [f"1 + 1\n#### {number}", "#### 999", "#### 0"]) == 1 / 3
+    assert (
+        one(
+            "final_number", [text, text, "no idea"], [f"1 + 1\n#### {number}", "#### 999", "#### 0"]
+        )
+        == 1 / 3
+    )
 
 
 def call(arguments, name="f"):
@@ -56,15 +63,28 @@ def call(arguments, name="f"):
 
 @pytest.mark.parametrize("metric", ["tool_call", "exact_match", "f1", "accuracy"])
 def test_calls_are_compared_as_values(metric):
-    for ours, theirs in [({"a": -1.5}, {"a": 15}), ({"a": "The X"}, {"a": "x"}), ({"a": 1}, {"a": True})]:
+    for ours, theirs in [
+        ({"a": -1.5}, {"a": 15}),
+        ({"a": "The X"}, {"a": "x"}),
+        ({"a": 1}, {"a": True}),
+    ]:
         assert one(metric, [call(ours)], [call(theirs)]) == 0
-    assert one(metric, [call({"a": "1"}), call({}, "g"), call({"a": 1})[:-15], "f a 1"], [call({"a": 1})] * 4) == 0
+    assert (
+        one(
+            metric,
+            [call({"a": "1"}), call({}, "g"), call({"a": 1})[:-15], "f a 1"],
+            [call({"a": 1})] * 4,
+        )
+        == 0
+    )
     assert one(metric, [call({"b": [2.0], "a": 1})], [call({"a": 1, "b": [2]})]) == 1
     assert one(metric, [call({}) + call({}, "g")], [call({}, "g") + call({})]) == 1
 
 
 def test_a_mean_has_its_count_its_error_and_each_value():
-    found = one("tool_call", [call({}), "no", call({}), call({})], [call({}), call({}), "prose", call({})])
+    found = one(
+        "tool_call", [call({}), "no", call({}), call({})], [call({}), call({}), "prose", call({})]
+    )
     assert (found, found.count) == (2 / 3, 3) and str(found.each) == "[1.0, 0.0, nan, 1.0]"
     assert found.stderr == pytest.approx(statistics.stdev([1, 0, 1]) / math.sqrt(3))
     assert math.isnan(one("f1", ["a"], ["a"]).stderr)
@@ -73,13 +93,17 @@ def test_a_mean_has_its_count_its_error_and_each_value():
 FORMS = "qwen3 qwen3_coder qwen3_coder_v2 llama3_1 glm4moe glm5 gemma4 gptoss lfm2_2_5 lfm2_2_5_v3 olmo3_instruct_v2"
 
 
-@pytest.mark.parametrize("name", [*FORMS.split(), "mistral_large_4", "deepseekv3", "deepseekv4_1_flash", "inkling"])
+@pytest.mark.parametrize(
+    "name", [*FORMS.split(), "mistral_large_4", "deepseekv3", "deepseekv4_1_flash", "inkling"]
+)
 def test_a_call_is_read_back_as_its_template_writes_it(name):
     if name not in TEMPLATES:
         pytest.skip("needs trl's templates")
     made = {"name": "get_tide", "arguments": {"a": -1.5, "b": "x: {y}", "c": [1, {"d": True}]}}
     messages = [{"role": "user", "content": "?"}]
-    messages += [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": made}]}]
+    messages += [
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": made}]}
+    ]
     template = templates.own_template(tokenizer_for(TEMPLATES[name].read_text()))
     chat = Chat(messages)
     [ids] = template.encoder.encode([template.for_chat(chat).reply(chat, set())], [None])
@@ -88,7 +112,21 @@ def test_a_call_is_read_back_as_its_template_writes_it(name):
 
 @given(
     st.lists(
-        st.sampled_from(['{"', '"name"', ":", "}", "<tool_call>", "f", "(", ")", "<function_calls>", "=", "1e999"])
+        st.sampled_from(
+            [
+                '{"',
+                '"name"',
+                ":",
+                "}",
+                "<tool_call>",
+                "f",
+                "(",
+                ")",
+                "<function_calls>",
+                "=",
+                "1e999",
+            ]
+        )
     )
 )
 def test_any_text_can_be_searched_for_calls(parts):
@@ -104,7 +142,9 @@ def test_a_reference_without_a_number_is_refused():
 @pytest.mark.slow
 def test_rouge_stems_and_takes_the_best_reference():
     pytest.importorskip("rouge_score")
-    scores = one("rouge", ["Dogs barked. Cats sleep."], [["nothing alike", "Cat sleeps. Dog barks."]])
+    scores = one(
+        "rouge", ["Dogs barked. Cats sleep."], [["nothing alike", "Cat sleeps. Dog barks."]]
+    )
     assert scores == pytest.approx({"rouge1": 1, "rouge2": 2 / 3, "rougeL": 1 / 2, "rougeLsum": 1})
 
 
@@ -118,12 +158,17 @@ def test_bleu_with_uneven_references():
 
 def test_glue_labels_count_other_text_as_wrong():
     pytest.importorskip("sklearn")
-    completions, references = [" Yes\n", "yes", "no", "no", "eh", "yes"], ["yes", "yes", "yes", "no", "no", "no"]
+    completions, references = (
+        [" Yes\n", "yes", "no", "no", "eh", "yes"],
+        ["yes", "yes", "yes", "no", "no", "no"],
+    )
     # 2 true positives, 1 false negative, 1 true negative, 2 false positives
     assert one("accuracy", completions, references) == 3 / 6
     assert one("binary_f1", completions, references) == pytest.approx(4 / 7)
     assert one("matthews", completions, references) == pytest.approx(0)
-    assert one("matthews", ["yes", "yes", "no", "no"], ["yes", "no", "no", "no"]) == pytest.approx(2 / math.sqrt(12))
+    assert one("matthews", ["yes", "yes", "no", "no"], ["yes", "no", "no", "no"]) == pytest.approx(
+        2 / math.sqrt(12)
+    )
     assert one("accuracy", ["b", "c", "?"], [["a", "b"], "c", "a"]) == pytest.approx(2 / 3)
     with pytest.raises(console.UserError, match="two labels"):
         one("binary_f1", ["cat", "dog"], ["cat", "dog"])
@@ -132,20 +177,34 @@ def test_glue_labels_count_other_text_as_wrong():
 def test_correlations(capsys):
     pytest.importorskip("scipy")
     assert one("spearman", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(1)
-    assert one("pearson", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(8 / math.sqrt(2 * 38))
+    assert one("pearson", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(
+        8 / math.sqrt(2 * 38)
+    )
     assert math.isnan(one("pearson", ["2", "2"], ["1", "3"]))
     assert one("pearson", ["none", "0", "1"], ["1", "2", "3"]) == pytest.approx(1)
     assert "1 of 3 completions hold no number" in capsys.readouterr().err
 
 
 def test_dist_divides_by_words():
-    expected = {"dist_1": (2 / 4 + 1) / 2, "dist_2": 2 / 4 / 2, "dist_3": 2 / 4 / 2, "dist_4": 1 / 4 / 2}
+    expected = {
+        "dist_1": (2 / 4 + 1) / 2,
+        "dist_2": 2 / 4 / 2,
+        "dist_3": 2 / 4 / 2,
+        "dist_4": 1 / 4 / 2,
+    }
     assert one("dist", ["a b a b", "c", ""]) == expected
 
 
 @pytest.mark.parametrize(
     ("text", "loops"),
-    [("xyabcabc", 1), ("abcabcx", 0), ("xababab", 0), ("x" + "a" * 50, 0), ("x" + "a" * 51, 1), ("", 0)],
+    [
+        ("xyabcabc", 1),
+        ("abcabcx", 0),
+        ("xababab", 0),
+        ("x" + "a" * 50, 0),
+        ("x" + "a" * 51, 1),
+        ("", 0),
+    ],
 )
 def test_repetition(text, loops):
     assert one("repetition", [text]) == loops
@@ -163,19 +222,30 @@ def stock_nll(model, text):
 
 def test_perplexity_is_of_the_completion_given_the_prompt(model_dir):
     model, prompts, texts = tiny.model(), ["Once upon", "", "x"], [" a time", "Hi", ""]
-    nll = [stock_nll(model, p + t) - stock_nll(model, p) for p, t in zip(prompts, texts, strict=True)]
-    judges = MetricArguments(["perplexity"], autoregressive_eval_model=model_dir)
+    nll = [
+        stock_nll(model, p + t) - stock_nll(model, p) for p, t in zip(prompts, texts, strict=True)
+    ]
+    judges = MetricArguments(metrics=["perplexity"], autoregressive_eval_model=model_dir)
     scores = score(["perplexity"], prompts, texts, [[]] * 3, judges=judges)
-    assert scores["judge_perplexity"] == pytest.approx((math.exp(nll[0] / 7) + math.exp(nll[1] / 2)) / 2, rel=1e-4)
+    assert scores["judge_perplexity"] == pytest.approx(
+        (math.exp(nll[0] / 7) + math.exp(nll[1] / 2)) / 2, rel=1e-4
+    )
     assert scores["judge_perplexity_pooled"] == pytest.approx(math.exp(sum(nll) / 9), rel=1e-4)
     assert [value.count for value in scores.values()] == [2, 2]  # the third adds no token
 
 
 def test_perplexity_reads_past_the_judges_context(tmp_path):
     # Two layers with a window of 3 see 5 tokens, so overlapping windows of 16 lose nothing.
-    text, changes = "a text that is a good deal longer than the judge's context", {"sliding_window": 3}
+    text, changes = (
+        "a text that is a good deal longer than the judge's context",
+        {"sliding_window": 3},
+    )
     judge = tiny.save(tmp_path, "mistral", max_position_embeddings=16, **changes)
-    scores = one("perplexity", [text], judges=MetricArguments(["perplexity"], autoregressive_eval_model=judge))
+    scores = one(
+        "perplexity",
+        [text],
+        judges=MetricArguments(metrics=["perplexity"], autoregressive_eval_model=judge),
+    )
     expected = math.exp(stock_nll(tiny.model("mistral", **changes), text) / len(text))
     assert scores["judge_perplexity"] == pytest.approx(expected, rel=1e-4)
 
@@ -183,7 +253,7 @@ def test_perplexity_reads_past_the_judges_context(tmp_path):
 @pytest.mark.slow
 def test_mauve_tells_like_from_unlike(model_dir):
     pytest.importorskip("mauve")
-    judges = MetricArguments(["mauve"], mauve_model=model_dir)
+    judges = MetricArguments(metrics=["mauve"], mauve_model=model_dir)
     references = [f"the answer is {n} of them" for n in range(30)]
     assert one("mauve", references[::-1], references, judges=judges) == pytest.approx(1)
     assert one("mauve", [f"ZZZ{n}QQQQ" for n in range(30)], references, judges=judges) < 0.1
@@ -192,9 +262,9 @@ def test_mauve_tells_like_from_unlike(model_dir):
 def test_early_refusals(monkeypatch):
     assert cli.parse(MetricArguments, ["--metrics", "f1,dist", "f1"]).metrics == ["f1", "dist"]
     with pytest.raises(console.UserError, match="Did you mean rouge"):
-        MetricArguments(["rogue"])
+        MetricArguments(metrics=["rogue"])
     with pytest.raises(console.UserError, match="does nothing without --metrics mauve"):
-        MetricArguments(["f1"], mauve_model="gpt2")
+        MetricArguments(metrics=["f1"], mauve_model="gpt2")
     with pytest.raises(console.UserError, match="f1 needs a reference"):
         check_metrics(["dist", "f1"], has_references=False)
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
@@ -204,10 +274,17 @@ def test_early_refusals(monkeypatch):
 
 def test_the_keys_that_a_best_checkpoint_can_be_chosen_by():
     dist = ["dist_1", "dist_2", "dist_3", "dist_4"]
-    assert score_names(["perplexity", "f1", "dist"]) == ["judge_perplexity", "judge_perplexity_pooled", "f1", *dist]
+    assert score_names(["perplexity", "f1", "dist"]) == [
+        "judge_perplexity",
+        "judge_perplexity_pooled",
+        "f1",
+        *dist,
+    ]
     assert list(score(["f1", "dist"], [""], ["a"], [["a"]])) == ["f1", *dist]
 
 
 def test_directions():
     assert all(map(greater_is_better, ["bleu", "eval_rougeL", "dist_2", "mauve"]))
-    assert not any(map(greater_is_better, ["loss", "eval_loss/web", "judge_perplexity", "repetition"]))
+    assert not any(
+        map(greater_is_better, ["loss", "eval_loss/web", "judge_perplexity", "repetition"])
+    )

@@ -8,21 +8,36 @@ from packtrain import console
 from packtrain.data.prompts import Prompt
 from packtrain.inference.rewarding import Rewards
 
-SUM = Prompt("2 + 2?", [7], ["4"], columns={"prompt": "2 + 2?", "answer": 4, "level": "easy"}, where="a.jsonl, line 1")
+SUM = Prompt(
+    "2 + 2?",
+    [7],
+    ["4"],
+    columns={"prompt": "2 + 2?", "answer": 4, "level": "easy"},
+    where="a.jsonl, line 1",
+)
 ASKED = chat("3 + 3?")
-VERL = {"prompt": ASKED, "data_source": "sums", "reward_model": {"ground_truth": 6}, "extra_info": {"index": 9}}
+VERL = {
+    "prompt": ASKED,
+    "data_source": "sums",
+    "reward_model": {"ground_truth": 6},
+    "extra_info": {"index": 9},
+}
 CHAT = Prompt("3 + 3?", [8], ["6"], columns=VERL, messages=ASKED, where="a.jsonl, line 2")
 TEXTS = ["4", "five", "<think>\nhm\n</think>\n6"]
 
 
 def reward(*funcs, weights=()):
-    return Rewards(funcs, weights, tiny.tokenizer())([SUM, SUM, CHAT], TEXTS, [[1, 2], [3], [4, 2]], step=5)
+    return Rewards(funcs, weights, tiny.tokenizer())(
+        [SUM, SUM, CHAT], TEXTS, [[1, 2], [3], [4, 2]], step=5
+    )
 
 
 def test_a_function_for_trl_gets_what_trl_gives():
     seen = {}
 
-    def given(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns):
+    def given(
+        prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns
+    ):
         seen.update(columns, prompts=prompts, completions=completions, ids=completion_ids)
         log_extra(column="size", values=[1, 2, 3])
         log_metric(name="step", value=trainer_state.global_step)
@@ -32,7 +47,11 @@ def test_a_function_for_trl_gets_what_trl_gives():
     assert seen["prompts"] == ["2 + 2?", "2 + 2?", ASKED] and seen["ids"] == [[1, 2], [3], [4, 2]]
     assert seen["completions"] == ["4", "five", [{"role": "assistant", "content": TEXTS[2]}]]
     assert seen["answer"] == [4, 4, None] and "prompt" not in seen
-    assert (result.total, result.columns, result.logged) == ([1, None, 0.5], {"size": [1, 2, 3]}, {"step": 5})
+    assert (result.total, result.columns, result.logged) == (
+        [1, None, 0.5],
+        {"size": [1, 2, 3]},
+        {"step": 5},
+    )
 
 
 def test_the_turns_before_the_last_are_in_a_chats_completion():
@@ -46,14 +65,22 @@ def test_the_turns_before_the_last_are_in_a_chats_completion():
 
 def test_one_of_trls_own_functions_runs_unchanged():
     function = pytest.importorskip("trl.rewards").think_format_reward
-    assert Rewards([function], [], tiny.tokenizer())([CHAT, CHAT], TEXTS[1:], [[1], [2]]).total == [0, 1]
+    assert Rewards([function], [], tiny.tokenizer())([CHAT, CHAT], TEXTS[1:], [[1], [2]]).total == [
+        0,
+        1,
+    ]
 
 
 def test_a_function_for_verl_gets_one_reply_at_a_time():
     def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-        return {"score": solution_str.endswith(str(ground_truth)), "seen": (data_source, ground_truth, extra_info)}
+        return {
+            "score": solution_str.endswith(str(ground_truth)),
+            "seen": (data_source, ground_truth, extra_info),
+        }
 
-    result = reward(compute_score, lambda solution_str, ground_truth, method="strict": len(solution_str))
+    result = reward(
+        compute_score, lambda solution_str, ground_truth, method="strict": len(solution_str)
+    )
     assert result.by_function == {"compute_score": [1, 0, 1], "<lambda>": [1, 4, 21]}
     assert result.columns["seen"][1:] == [(None, "4", {}), ("sums", 6, {"index": 9})]
 
@@ -62,19 +89,32 @@ def test_metrics_files_and_async_functions_add_up_by_their_weights(tmp_path):
     (tmp_path / "beside_rewards.py").write_text("HALF = 0.5")
     code = "from beside_rewards import HALF\nasync def half(completions): return [HALF, None, HALF]"
     (tmp_path / "metrics.py").write_text(code)  # the name of one of ours
-    funcs = "final_number", f"{tmp_path}/metrics.py:half", "tool_call", f"{tmp_path}/metrics.py:half"
+    funcs = (
+        "final_number",
+        f"{tmp_path}/metrics.py:half",
+        "tool_call",
+        f"{tmp_path}/metrics.py:half",
+    )
 
     async def in_a_notebook():
         return reward(*funcs, weights=[2, 1, 1, -3])
 
     for result in (reward(*funcs, weights=[2, 1, 1, -3]), asyncio.run(in_a_notebook())):
-        assert result.total == [1, 0, 1] and list(result.by_function) == ["final_number", "half", "tool_call", "half_4"]
+        assert result.total == [1, 0, 1] and list(result.by_function) == [
+            "final_number",
+            "half",
+            "tool_call",
+            "half_4",
+        ]
 
 
 @pytest.mark.parametrize(
     ("func", "message"),
     [
-        (lambda answer: [1 / x for x in answer], r"<lambda> failed on a.jsonl, line 2, '3 \+ 3\?': TypeError.*py:\d"),
+        (
+            lambda answer: [1 / x for x in answer],
+            r"<lambda> failed on a.jsonl, line 2, '3 \+ 3\?': TypeError.*py:\d",
+        ),
         (lambda answer: [x or float("nan") for x in answer], "line 2.*finite numbers"),
         (lambda: [1], "must give 3 finite numbers"),
         ("final_numbers", "Did you mean final_number"),

@@ -31,7 +31,8 @@ def own_way(monkeypatch):
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *OTHERS])
 def test_replies_and_log_probabilities_are_stock_codes(family, own_way, monkeypatch):
-    monkeypatch.setattr(sampling, "_KEYS_A_PRODUCT", 4)  # so that some slots share a product, and some don't
+    # So that some slots share a product, and some don't.
+    monkeypatch.setattr(sampling, "_KEYS_A_PRODUCT", 4)
     model = lively(family, **OTHERS.get(family, {}))
     if reason := patches.inexact_settings(model.config, 30):
         pytest.skip(reason)
@@ -52,7 +53,11 @@ def test_other_models_go_through_generate_with_one_note(family, changes, note, c
     assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS, temperature=1.0)), model, 4)
     assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS)), model, 4, temperature=0)
     notes = capsys.readouterr().err
-    assert notes.count("by transformers' generate") == 1 and note in notes and "share a batch" not in notes
+    assert (
+        notes.count("by transformers' generate") == 1
+        and note in notes
+        and "share a batch" not in notes
+    )
     assert FALLBACK.search(notes)  # so `make gpu` would show it
 
 
@@ -64,7 +69,9 @@ def test_a_model_whose_rows_disturb_each_other_is_not_batched(capsys):
 
 def test_a_window_that_only_the_twin_reaches_is_checked(monkeypatch, capsys):
     monkeypatch.setitem(
-        transformers.AttentionMaskInterface._global_mapping, "sampling", lambda **x: x["attention_mask"].work
+        transformers.AttentionMaskInterface._global_mapping,
+        "sampling",
+        lambda **x: x["attention_mask"].work,
     )
     model = lively("ministral", **HEADS, sliding_window=16)
     assert_as_stock(sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0)), model)
@@ -75,7 +82,10 @@ MODEL = lively().eval()
 
 
 @settings(max_examples=25)
-@given(st.lists(st.lists(st.integers(6, 7), min_size=1, max_size=7), min_size=1, max_size=7), st.integers(1, 4))
+@given(
+    st.lists(st.lists(st.integers(6, 7), min_size=1, max_size=7), min_size=1, max_size=7),
+    st.integers(1, 4),
+)
 def test_any_prompts_in_any_number_of_slots(prompts, slots):
     ends, seeds = range(100, 200), [(3, place) for place in range(len(prompts))]
     replies = sample(MODEL, prompts, 3, seeds, Options(ends, temperature=1.0, batch_size=slots))
@@ -85,7 +95,9 @@ def test_any_prompts_in_any_number_of_slots(prompts, slots):
 def test_what_prompts_share_is_computed_once_and_no_slot_idles():
     sample(MODEL, [[6]], 1, [[0]], Options())  # its check is not counted
     sizes = []
-    with MODEL.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel())):
+    with MODEL.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: sizes.append(ids[0].numel())
+    ):
         replies = sample(MODEL, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0, batch_size=2))
     starts = {tuple(prompt[:length]) for prompt in PROMPTS for length in range(1, len(prompt))}
     assert len({len(reply.ids) for reply in replies}) > 2
@@ -95,36 +107,54 @@ def test_what_prompts_share_is_computed_once_and_no_slot_idles():
 def test_each_prompt_has_its_own_limit_and_the_context_has_the_last_word():
     model = lively("gpt2", max_position_embeddings=17)
     replies = sample(model, PROMPTS[:4], [5, 2, 5, 9], SEEDS[:4], Options())
-    assert [(len(reply.ids), reply.finish_reason) for reply in replies] == [(n, "length") for n in (0, 2, 0, 3)]
+    assert [(len(reply.ids), reply.finish_reason) for reply in replies] == [
+        (n, "length") for n in (0, 2, 0, 3)
+    ]
     assert sample(model, [], 5, [], Options()) == []
 
 
 @pytest.mark.parametrize(("family", "beams"), [("llama", 1), ("llama", 2), ("bloom", 1)])
 def test_the_repetition_penalty_is_that_of_transformers(family, beams):
     model, flags = tiny.model(family).eval(), {"num_beams": beams, "repetition_penalty": 1.7}
-    stock = [model.generate(torch.tensor([p]), max_new_tokens=6, **flags)[0, len(p) :].tolist() for p in PROMPTS]
+    stock = [
+        model.generate(torch.tensor([p]), max_new_tokens=6, **flags)[0, len(p) :].tolist()
+        for p in PROMPTS
+    ]
     assert [reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], **flags))] == stock
-    assert [reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], num_beams=beams))] != stock
+    assert [
+        reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], num_beams=beams))
+    ] != stock
 
 
 @given(st.integers(1, 700), st.integers(0, 9))
 def test_a_draw_is_where_the_running_sum_passes_it(vocabulary, seed):
     generator = torch.Generator().manual_seed(seed)
-    chances = torch.rand(6, vocabulary, generator=generator) * (torch.rand(6, vocabulary, generator=generator) < 0.02)
+    chances = torch.rand(6, vocabulary, generator=generator) * (
+        torch.rand(6, vocabulary, generator=generator) < 0.02
+    )
     chances[:, vocabulary // 3] += 0.1
-    uniforms = torch.tensor([0, 1 - 2**-53, *torch.rand(4, generator=generator)], dtype=torch.float64)
+    uniforms = torch.tensor(
+        [0, 1 - 2**-53, *torch.rand(4, generator=generator)], dtype=torch.float64
+    )
     sums = chances.double().cumsum(-1)
-    assert torch.equal(sampling.pick(chances, uniforms), (sums <= uniforms[:, None] * sums[:, -1:]).sum(-1))
+    assert torch.equal(
+        sampling.pick(chances, uniforms), (sums <= uniforms[:, None] * sums[:, -1:]).sum(-1)
+    )
 
 
 def test_the_slots_fit_the_free_memory_and_are_freed(monkeypatch):
     model, seen = lively(), []
 
     def look(*_):
-        seen.append((weakref.ref(cache := model.model.layers[0].self_attn.slot_cache[0]), len(cache)))
+        seen.append(
+            (weakref.ref(cache := model.model.layers[0].self_attn.slot_cache[0]), len(cache))
+        )
 
-    each = 64 * 2 * 2 * 2 * 8 * 4 + 40 * tiny.VOCAB  # tokens, layers, keys and values, heads, their size, bytes
-    monkeypatch.setattr(sampling.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2 * 3.5 * each}))
+    # Tokens, layers, keys and values, heads, their size, bytes.
+    each = 64 * 2 * 2 * 2 * 8 * 4 + 40 * tiny.VOCAB
+    monkeypatch.setattr(
+        sampling.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2 * 3.5 * each})
+    )
     gc.disable()
     try:
         for batch_size, slots in ((None, 3), (5, 5)):
@@ -135,9 +165,18 @@ def test_the_slots_fit_the_free_memory_and_are_freed(monkeypatch):
 
 
 def test_one_long_prompt_does_not_lengthen_every_slot():
-    model, sizes, prompts = lively(max_position_embeddings=2048), set(), [[7, 8] * 520, *PROMPTS[1:]]
-    options = Options(ENDS, on_reply=lambda *_: sizes.add(model.model.layers[0].self_attn.slot_cache[0].shape[::2]))
-    assert_as_stock(sample(model, prompts, 2, SEEDS, options), model, 2, temperature=0, prompts=prompts)
+    model, sizes, prompts = (
+        lively(max_position_embeddings=2048),
+        set(),
+        [[7, 8] * 520, *PROMPTS[1:]],
+    )
+    options = Options(
+        ENDS,
+        on_reply=lambda *_: sizes.add(model.model.layers[0].self_attn.slot_cache[0].shape[::2]),
+    )
+    assert_as_stock(
+        sample(model, prompts, 2, SEEDS, options), model, 2, temperature=0, prompts=prompts
+    )
     assert sizes == {(1, 1088), (6, 64)}
 
 
@@ -171,16 +210,23 @@ def train_and_compare(flags):
     loss, compared = evaluation.causal_scores, []
 
     def compare(run, *args):
-        prompts = PROMPTS[: 0 if (run.world.rank, run.step) == (1, 1) else 7 - 4 * run.world.rank]  # uneven work
+        # Uneven work.
+        prompts = PROMPTS[: 0 if (run.world.rank, run.step) == (1, 1) else 7 - 4 * run.world.rank]
         options = Options(ENDS, temperature=1.0, batch_size=3)
         replies = sample(run.net.model, prompts, 8, SEEDS[: len(prompts)], options)
-        with sampling.on_stock_attention(stock := copy_of(run)), torch.compiler.set_stance("force_eager"):
+        with (
+            sampling.on_stock_attention(stock := copy_of(run)),
+            torch.compiler.set_stance("force_eager"),
+        ):
             assert_as_stock(replies, stock, prompts=prompts)
         compared.append(replies)
         with mock.patch.object(checkpoint, "save", None):  # no weights go to disk
             return loss(run, *args)
 
-    with mock.patch.object(evaluation, "causal_scores", compare), mock.patch.object(sampling, "_generate", None):
+    with (
+        mock.patch.object(evaluation, "causal_scores", compare),
+        mock.patch.object(sampling, "_generate", None),
+    ):
         for each in flags:
             compared.clear()
             jobs.run(*each)
@@ -190,8 +236,24 @@ def train_and_compare(flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_model_is_sampled_in_place_as_it_is_trained(processes, chats, tmp_path):
-    common = ["--model", tiny.save(tmp_path / "model", initializer_range=0.2), *chats, "--split", "9,1"]
-    common += ["--max_steps", 2, "--eval_steps", 1, "--eval_on_start", "--learning_rate", 1e-2, "--warmup_steps", 0]
+    common = [
+        "--model",
+        tiny.save(tmp_path / "model", initializer_range=0.2),
+        *chats,
+        "--split",
+        "9,1",
+    ]
+    common += [
+        "--max_steps",
+        2,
+        "--eval_steps",
+        1,
+        "--eval_on_start",
+        "--learning_rate",
+        1e-2,
+        "--warmup_steps",
+        0,
+    ]
     common += ["--metrics", "f1", "--generation_max_length", 2]
     cases = [["--gradient_checkpointing"], ["--use_lora"], ["--use_lora", "--load_in_4bit"]]
     cases += [["--tensor_parallel", 2]] * (processes - 1)
@@ -210,7 +272,8 @@ def as_rank(flags, env):
     os.environ.update(env)
     torch.distributed.init_process_group("gloo")
     train_and_compare(flags)
-    with mock.patch.object(loading, "load_for_inference", None):  # a pipeline's stages are not joined on disk either
+    # A pipeline's stages are not joined on disk either.
+    with mock.patch.object(loading, "load_for_inference", None):
         jobs.run(*flags[0], "--pipeline_parallel", 2, "--overwrite_output_dir")
 
 
@@ -223,7 +286,9 @@ def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
     model = lively()
     with fake_gpu.pretending(kernels=False) as gpu:
         for _ in range(2):
-            replies = sample(model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=4, compile=True))
+            replies = sample(
+                model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=4, compile=True)
+            )
             assert_as_stock(replies, model, 5)
     assert len(gpu.graphs) == 2 and not gpu.report()["breaks"]  # the layers, and the draws
     assert "note" not in capsys.readouterr().err
@@ -234,7 +299,9 @@ def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
 def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
     model = lively("gemma2")
     with fake_gpu.pretending(), torch.compiler.set_stance(stance):
-        replies = sample(model, PROMPTS[:1], 2, SEEDS[:1], Options(ENDS, temperature=1.0, attention="flex"))
+        replies = sample(
+            model, PROMPTS[:1], 2, SEEDS[:1], Options(ENDS, temperature=1.0, attention="flex")
+        )
     assert_as_stock(replies, model, 2, prompts=PROMPTS[:1])
 
 
@@ -243,13 +310,19 @@ def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
     ("dtype", "compile"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_on_a_gpu_graphs_and_kernels_give_stock_log_probabilities(family, dtype, compile, own_way, capsys):
+def test_on_a_gpu_graphs_and_kernels_give_stock_log_probabilities(
+    family, dtype, compile, own_way, capsys
+):
     stock = tiny.model(family, hidden_size=128, head_dim=32).cuda().eval()
     with torch.autocast("cuda", torch.bfloat16, enabled=dtype != torch.float32):
         options = Options(temperature=1.0, batch_size=3, compile=compile)
         replies = sample(copy.deepcopy(stock), PROMPTS, 40, SEEDS, options)
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         ids = torch.tensor([prompt + reply.ids]).cuda()
-        expected = stock(ids[:, :-1]).logits[0, -40:].log_softmax(-1).gather(1, ids[0, -40:, None])[:, 0]
-        assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4 if dtype == torch.float32 else 0.15)
+        expected = (
+            stock(ids[:, :-1]).logits[0, -40:].log_softmax(-1).gather(1, ids[0, -40:, None])[:, 0]
+        )
+        assert reply.log_probs == pytest.approx(
+            expected.tolist(), abs=1e-4 if dtype == torch.float32 else 0.15
+        )
     assert "note" not in capsys.readouterr().err

@@ -11,11 +11,16 @@ import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from packtrain.flags.diffusion import DenoiserArguments, SamplerArguments, read_settings, store_settings
+from packtrain.flags.diffusion import (
+    DenoiserArguments,
+    SamplerArguments,
+    read_settings,
+    store_settings,
+)
 from packtrain.methods import simplex_noise
-from packtrain.methods.diffusion_objectives import Example, Specials
+from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 from packtrain.methods.simplex_model import Denoiser, extend
-from packtrain.methods.simplex_sampler import Sampler, denoise
+from packtrain.methods.simplex_sampler import SimplexSampler, denoise
 from packtrain.patches import enable_packing, why_not_packable
 
 SPECIALS = Specials(start=0, end=2, pad=1, mask=3, stops=[2])
@@ -23,10 +28,19 @@ V, CPU = tiny.VOCAB, torch.device("cpu")
 MEAN = {"self_condition": "logits_mean", "self_condition_mix": "probabilities"}
 SETTINGS = [
     {},
-    {"simplex_value": 3.0, "beta_schedule": "linear", "multiply_factor": 1.5, "disable_timestep_embed": True},
+    {
+        "simplex_value": 3.0,
+        "beta_schedule": "linear",
+        "multiply_factor": 1.5,
+        "disable_timestep_embed": True,
+    },
     {"clip_sample": True},
     {"self_condition": "logits"},
-    {"self_condition": "logits", "self_condition_mlp_projection": True, "self_condition_zeros_after_softmax": True},
+    {
+        "self_condition": "logits",
+        "self_condition_mlp_projection": True,
+        "self_condition_zeros_after_softmax": True,
+    },
     {"self_condition": "logits_with_projection", "deepmind_conditional": True},
     {"self_condition": "logits_mean", "self_condition_zeros_after_softmax": True},
     *(
@@ -63,12 +77,16 @@ def build(family, flags, **changes):
 def batch(mask_padding=False):
     """The last example is one whose context classifier-free training drops."""
     rng, examples = np.random.default_rng(0), []
-    dropped = next(seed for seed in range(3, 99) if simplex_noise.derive_seed(seed, "drop") % 1000 < 100)
+    dropped = next(
+        seed for seed in range(3, 99) if simplex_noise.derive_seed(seed, "drop") % 1000 < 100
+    )
     for seed, length in [(0, 60), (1, 2), (dropped, 21)]:
         is_target = (rng.random(length) < 0.7) & (np.arange(length) > 0) | (np.arange(length) == 1)
         is_padding = np.arange(length) > 15
         is_scored = is_target & ~(is_padding & mask_padding)
-        examples.append(Example(rng.integers(6, V, length), is_target, is_scored, is_padding, seed))
+        examples.append(
+            DiffusionExample(rng.integers(6, V, length), is_target, is_scored, is_padding, seed)
+        )
     return examples
 
 
@@ -85,15 +103,23 @@ class Dense:
     def noise(self, purpose, where=None):
         where = self.m[:, 0] if where is None else where
         (chunk,) = simplex_noise.split_targets([self.example.seed], [int(where.sum())], None)
-        return torch.zeros(len(where), V).index_put((where,), simplex_noise.draw(chunk, V, purpose, CPU))
+        return torch.zeros(len(where), V).index_put(
+            (where,), simplex_noise.draw(chunk, V, purpose, CPU)
+        )
 
     def simplex(self, ids):
         return 2 * self.k * F.one_hot(ids, V) - self.k
 
     def x(self, ids, t, purpose):
-        share = simplex_noise.alpha_bars(self.s.beta_schedule, 50, self.s.multiply_factor)[t.long(), None]
+        share = simplex_noise.alpha_bars(self.s.beta_schedule, 50, self.s.multiply_factor)[
+            t.long(), None
+        ]
         x = self.k * self.noise(purpose)
-        x = x if ids is None else (share.sqrt() * self.simplex(ids) + (1 - share).sqrt() * x).float()
+        x = (
+            x
+            if ids is None
+            else (share.sqrt() * self.simplex(ids) + (1 - share).sqrt() * x).float()
+        )
         return x.clamp(-self.k, self.k) if self.s.clip_sample else x
 
     def empty(self):
@@ -106,7 +132,9 @@ class Dense:
     def run(self, inputs, module):
         length = len(inputs)
         mask = torch.full((length, length), -1e9).triu(1) * self.s.is_causal
-        output = module(inputs_embeds=inputs[None], attention_mask=mask[None, None], use_cache=False)
+        output = module(
+            inputs_embeds=inputs[None], attention_mask=mask[None, None], use_cache=False
+        )
         output = (output.logits if module is self.model else output.last_hidden_state)[0]
         return output.roll(1, 0) if self.decoder else output
 
@@ -114,13 +142,27 @@ class Dense:
         s, E, m, mode = self.s, self.E, self.m, self.s.self_condition
         z = torch.zeros_like(x) if previous is None else previous
         z = self.simplex(z.argmax(-1)) if previous is not None and "with_projection" in mode else z
-        p, q = x.softmax(-1), z.softmax(-1) * (previous is not None or not s.self_condition_zeros_after_softmax)
-        mixes = {"addition": torch.add, "mean": lambda a, b: (a + b) / 2, "max": torch.maximum, "multiply": torch.mul}
+        p, q = (
+            x.softmax(-1),
+            z.softmax(-1) * (previous is not None or not s.self_condition_zeros_after_softmax),
+        )
+        mixes = {
+            "addition": torch.add,
+            "mean": lambda a, b: (a + b) / 2,
+            "max": torch.maximum,
+            "multiply": torch.mul,
+        }
         mix = mixes.get(mode.split("_")[-1])
-        time = 0 if s.disable_timestep_embed else self.model.timestep_embed((m * t[:, None] / 50).float())
+        time = (
+            0
+            if s.disable_timestep_embed
+            else self.model.timestep_embed((m * t[:, None] / 50).float())
+        )
         if s.deepmind_conditional:
             parts = [m * (p @ E), ~m * context, m * (q @ E), m.expand_as(context)]
-            return self.run(self.model.project_to_hidden_size(torch.cat(parts, -1)) + time, self.model)
+            return self.run(
+                self.model.project_to_hidden_size(torch.cat(parts, -1)) + time, self.model
+            )
         if mode == "none":
             noisy = p @ E
         elif mix is None:
@@ -137,28 +179,45 @@ class Dense:
     def curve(self):
         if "cdcd" not in self.s.use_model:
             return None
-        states = self.run(self.lookup(self.ids.masked_fill(self.m[:, 0], 3)), self.model.base_model).detach()
+        states = self.run(
+            self.lookup(self.ids.masked_fill(self.m[:, 0], 3)), self.model.base_model
+        ).detach()
         return simplex_noise.loss_curve(*(bins(states) for bins in self.model.time_warp.values()))
 
     def time(self, t):
         return simplex_noise.warp(torch.full_like(self.ids, t), self.curve(), 50)
 
     def loss(self, self_conditioned, training):
-        t, context, previous = simplex_noise.derive_seed(self.example.seed, "time") % 50, self.lookup(self.ids), None
+        t, context, previous = (
+            simplex_noise.derive_seed(self.example.seed, "time") % 50,
+            self.lookup(self.ids),
+            None,
+        )
         if self_conditioned:
             earlier = self.time(min(t + training, 49))
-            previous = self.logits(self.x(self.ids, earlier, "noise"), earlier, None, context).detach()
+            previous = self.logits(
+                self.x(self.ids, earlier, "noise"), earlier, None, context
+            ).detach()
         drop = simplex_noise.derive_seed(self.example.seed, "drop") % 1000 < 100
-        context = self.empty() if training and drop and self.s.classifier_free_uncond_input != "none" else context
+        context = (
+            self.empty()
+            if training and drop and self.s.classifier_free_uncond_input != "none"
+            else context
+        )
         t, real = self.time(t), self.m[:, 0] & ~torch.tensor(self.example.is_padding)
         each = F.cross_entropy(
-            self.logits(self.x(self.ids, t, "noise"), t, previous, context), self.ids, reduction="none"
+            self.logits(self.x(self.ids, t, "noise"), t, previous, context),
+            self.ids,
+            reduction="none",
         )
         scored = torch.tensor(self.example.is_scored)
         if self.curve() is None or not training:
             return each[scored].sum()
         seen, fitted = (each[scored].mean(), scored) if self.s.use_model == "cdcd" else (each, real)
-        return each[scored].sum() + simplex_noise.fit_loss(self.curve(), t / 50, seen.detach())[fitted].sum()
+        return (
+            each[scored].sum()
+            + simplex_noise.fit_loss(self.curve(), t / 50, seen.detach())[fitted].sum()
+        )
 
     def sample(self, steps, guide=None):
         tokens, z = None, None
@@ -169,12 +228,16 @@ class Dense:
                 t = torch.where(c > 0.99, t.minimum(50 * (1 - c)), t)
             x, previous = self.x(tokens, t, f"noise {step}"), z
             z = self.logits(x, t, previous, self.lookup(self.ids))
-            tokens = (guide(z, self.logits(x, t, previous, self.empty())) if guide else z).argmax(-1)
+            tokens = (guide(z, self.logits(x, t, previous, self.empty())) if guide else z).argmax(
+                -1
+            )
         return tokens[self.m[:, 0]], F.cross_entropy(x, self.ids, reduction="none")[self.m[:, 0]]
 
 
 def assert_same_loss(stock, denoiser, self_conditioned=True, mask_padding=False):
-    expected = sum(Dense(stock, e).loss(self_conditioned, denoiser.training) for e in batch(mask_padding))
+    expected = sum(
+        Dense(stock, e).loss(self_conditioned, denoiser.training) for e in batch(mask_padding)
+    )
     loss = denoiser(batch(mask_padding), self_conditioned).sum()
     assert tiny.error(loss, expected) < 1e-5
     if not denoiser.training:
@@ -182,7 +245,10 @@ def assert_same_loss(stock, denoiser, self_conditioned=True, mask_padding=False)
     stock.zero_grad(), denoiser.zero_grad(), expected.backward(), loss.backward()
     assert tiny.error(tiny.gradient(denoiser), tiny.gradient(stock)) < 1e-4
     if hasattr(stock, "time_warp"):  # too small to show in the whole
-        assert tiny.error(tiny.gradient(denoiser.bare.time_warp), tiny.gradient(stock.time_warp)) < 1e-3
+        assert (
+            tiny.error(tiny.gradient(denoiser.bare.time_warp), tiny.gradient(stock.time_warp))
+            < 1e-3
+        )
 
 
 @pytest.mark.slow
@@ -198,7 +264,8 @@ def test_loss_and_gradient(family, flags):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_of_decoder(family):
-    changes = {"sliding_window": 100} if "sliding_window" in tiny.FAMILIES[family] else {}  # Dense has no window
+    # Dense has no window
+    changes = {"sliding_window": 100} if "sliding_window" in tiny.FAMILIES[family] else {}
     changes |= {"output_router_logits": False} if family == "mixtral" else {}
     if reason := why_not_packable(tiny.config(family)):
         pytest.skip(reason)
@@ -211,7 +278,9 @@ def test_is_causal_keeps_one_way_attention():
     assert tiny.error(denoiser(batch()), build("llama", {})[1](batch())) > 1e-4
 
 
-@pytest.mark.parametrize("flags", [MEAN, {"self_condition": "logits", "deepmind_conditional": True}], ids=name)
+@pytest.mark.parametrize(
+    "flags", [MEAN, {"self_condition": "logits", "deepmind_conditional": True}], ids=name
+)
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_bf16_autocast_reaches_every_weight(family, flags):
     stock, denoiser = build(family, flags | {"use_model": "tokenwise_cdcd"})
@@ -225,10 +294,16 @@ def test_bf16_autocast_reaches_every_weight(family, flags):
 
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_a_batch_without_targets_gives_every_weight_a_zero_gradient(family):
-    flags = {"self_condition": "logits", "use_model": "tokenwise_cdcd", "classifier_free_uncond_input": "noisy_simplex"}
+    flags = {
+        "self_condition": "logits",
+        "use_model": "tokenwise_cdcd",
+        "classifier_free_uncond_input": "noisy_simplex",
+    }
     _, denoiser = build(family, flags)
-    denoiser([Example.of(np.array([0]), np.array([False]), 0)], True).backward()
-    assert all(weight.grad is not None and not weight.grad.any() for weight in denoiser.parameters())
+    denoiser([DiffusionExample.of(np.array([0]), np.array([False]), 0)], True).backward()
+    assert all(
+        weight.grad is not None and not weight.grad.any() for weight in denoiser.parameters()
+    )
 
 
 def test_no_tensor_is_wider_than_a_chunk():
@@ -239,7 +314,9 @@ def test_no_tensor_is_wider_than_a_chunk():
             result = function(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
                 self.size = max(self.size, result.numel())
-                self.wide += [weakref.ref(result)] if result.dim() == 2 and result.shape[1] == 3000 else []
+                self.wide += (
+                    [weakref.ref(result)] if result.dim() == 2 and result.shape[1] == 3000 else []
+                )
             return result
 
     _, denoiser = build("roberta", MEAN, vocab_size=3000)
@@ -247,7 +324,7 @@ def test_no_tensor_is_wider_than_a_chunk():
         loss = denoiser(batch() * 4, True)
         kept = sum(reference().numel() for reference in largest.wide if reference() is not None)
         loss.backward()
-        denoise(Sampler(denoiser, None), batch() * 4, 2, temperature=1, top_p=0.9)
+        denoise(SimplexSampler(denoiser, None), batch() * 4, 2, temperature=1, top_p=0.9)
     assert largest.size == 32 * 3000  # a chunk, or E
     assert 0 < kept <= 32 * 3000
 
@@ -265,7 +342,7 @@ def assert_same_sample(stock, sampler, guide=None):
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_sampling(family, flags):
     stock, denoiser = build(family, flags)
-    assert_same_sample(stock, Sampler(denoiser.eval(), None))
+    assert_same_sample(stock, SimplexSampler(denoiser.eval(), None))
 
 
 def test_confident_tokens_lose_their_noise():
@@ -274,7 +351,7 @@ def test_confident_tokens_lose_their_noise():
         stock, denoiser = build("llama", {"use_model": variant})
         for model in (stock, denoiser.bare):
             model.model.norm.weight.data *= 30
-        results.append(assert_same_sample(stock, Sampler(denoiser.eval(), None)))
+        results.append(assert_same_sample(stock, SimplexSampler(denoiser.eval(), None)))
     assert not torch.equal(*results)
 
 
@@ -286,29 +363,45 @@ def test_classifier_free_guidance(on_probabilities):
 
     stock, denoiser = build("llama", MEAN | {"classifier_free_uncond_input": "empty_token"})
     args = SamplerArguments(guidance_scale=4, guidance_softmax_combination=on_probabilities)
-    guided = assert_same_sample(stock, Sampler(denoiser.eval(), None, args), guide)
-    assert not torch.equal(guided, denoise(Sampler(denoiser, None), batch(), 4)[1])
+    guided = assert_same_sample(stock, SimplexSampler(denoiser.eval(), None, args), guide)
+    assert not torch.equal(guided, denoise(SimplexSampler(denoiser, None), batch(), 4)[1])
 
 
 def test_top_p_samples_are_the_same_in_a_batch_as_alone():
-    sampler = Sampler(build("roberta", MEAN)[1].eval(), None)
+    sampler = SimplexSampler(build("roberta", MEAN)[1].eval(), None)
     together = denoise(sampler, batch(), 5, 1.5, 0.9)[0]
-    assert torch.equal(together, torch.cat([denoise(sampler, [example], 5, 1.5, 0.9)[0] for example in batch()]))
+    assert torch.equal(
+        together, torch.cat([denoise(sampler, [example], 5, 1.5, 0.9)[0] for example in batch()])
+    )
     assert not torch.equal(together, denoise(sampler, batch(), 5)[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "llama"])
-@pytest.mark.parametrize("options", [{}, {"gumbel_softmax": "soft"}, {"gumbel_softmax": "hard"}], ids=name)
+@pytest.mark.parametrize(
+    "options", [{}, {"gumbel_softmax": "soft"}, {"gumbel_softmax": "hard"}], ids=name
+)
 def test_reward_guidance_raises_the_reward(family, options):
     _, denoiser = build(family, MEAN)
-    config = tiny.config(family, num_labels=1, initializer_range=0.1 if family == "roberta" else 0.02)
+    config = tiny.config(
+        family, num_labels=1, initializer_range=0.1 if family == "roberta" else 0.02
+    )
     classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-    examples = [Example.of(np.arange(6, 18), np.arange(12) > 3, seed) for seed in range(8)]
+    examples = [DiffusionExample.of(np.arange(6, 18), np.arange(12) > 3, seed) for seed in range(8)]
 
     def reward(**flags):
         args = SamplerArguments(classifier_model_name_or_path="given", **options, **flags)
-        tokens = denoise(Sampler(denoiser.eval(), None, args, classifier), examples, 3)[0].view(8, 8)
-        return classifier(torch.cat([torch.arange(6, 10).expand(8, -1), tokens], 1)).logits.mean().item()
+        tokens = denoise(SimplexSampler(denoiser.eval(), None, args, classifier), examples, 3)[
+            0
+        ].view(8, 8)
+        return (
+            classifier(torch.cat([torch.arange(6, 10).expand(8, -1), tokens], 1))
+            .logits.mean()
+            .item()
+        )
 
-    assert reward(guidance_scale=0) < reward(guidance_scale=1000) < reward(guidance_scale=1000, num_guidance_steps=4)
+    assert (
+        reward(guidance_scale=0)
+        < reward(guidance_scale=1000)
+        < reward(guidance_scale=1000, num_guidance_steps=4)
+    )

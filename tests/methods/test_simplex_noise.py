@@ -17,7 +17,12 @@ from packtrain.flags.diffusion import (
     store_settings,
 )
 from packtrain.methods import simplex_noise
-from packtrain.methods.diffusion_objectives import Masker, Specials, room_for_text, span_mask
+from packtrain.methods.diffusion_objectives import (
+    ObjectiveBatcher,
+    Specials,
+    room_for_text,
+    span_mask,
+)
 
 CPU = torch.device("cpu")
 SPECIALS = Specials(start=0, end=2, pad=1, mask=3, stops=[2])
@@ -52,11 +57,15 @@ def test_sampling_starts_at_the_noisiest_training_level(levels, steps):
 
 def test_clipping_keeps_the_signal():
     tokens, times = torch.arange(100), torch.full((100,), 250)
-    x = simplex_noise.noisy_simplex(Settings(clip_sample=True), tokens, times, torch.randn(100, 1000))
+    x = simplex_noise.noisy_simplex(
+        Settings(clip_sample=True), tokens, times, torch.randn(100, 1000)
+    )
     assert x.abs().max() == 5 and torch.equal(x.argmax(-1), tokens)
 
 
-@given(st.lists(st.integers(0, 100), min_size=1, max_size=5), st.one_of(st.none(), st.integers(1, 200)))
+@given(
+    st.lists(st.integers(0, 100), min_size=1, max_size=5), st.one_of(st.none(), st.integers(1, 200))
+)
 def test_noise_depends_on_neither_chunks_nor_neighbours(counts, size):
     def noise(seeds, counts, size):
         chunks = simplex_noise.split_targets(seeds, counts, size)
@@ -64,17 +73,23 @@ def test_noise_depends_on_neither_chunks_nor_neighbours(counts, size):
         return torch.cat([simplex_noise.draw(chunk, 7, "x", CPU) for chunk in chunks])
 
     together = noise(range(len(counts)), counts, size)
-    assert torch.equal(together, torch.cat([noise([seed], [count], 1000) for seed, count in enumerate(counts)]))
+    assert torch.equal(
+        together, torch.cat([noise([seed], [count], 1000) for seed, count in enumerate(counts)])
+    )
     assert len(together.unique(dim=0)) == sum(counts)
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (1, 0.7), (2, 0.4), (0.5, 0.9), (1, 1e-9)])
+@pytest.mark.parametrize(
+    ("temperature", "top_p"), [(1, 1), (1, 0.7), (2, 0.4), (0.5, 0.9), (1, 1e-9)]
+)
 def test_top_p_has_the_distribution_that_sorting_gives(temperature, top_p):
     logits, draws = torch.randn(12, generator=torch.Generator().manual_seed(0)), 20_000
     ranked, order = (logits / temperature).softmax(-1).sort(descending=True)
     expected = torch.zeros(12).scatter(0, order, ranked * (ranked.cumsum(0) - ranked < top_p))
     (chunk,) = simplex_noise.split_targets([0], [draws], None)
-    seen = simplex_noise.pick_tokens(logits.repeat(draws, 1), temperature, top_p, chunk, "x").bincount(minlength=12)
+    seen = simplex_noise.pick_tokens(
+        logits.repeat(draws, 1), temperature, top_p, chunk, "x"
+    ).bincount(minlength=12)
     assert torch.equal(seen > 0, expected > 0)
     assert (seen / draws - expected / expected.sum()).abs().max() < 0.012
 
@@ -82,7 +97,8 @@ def test_top_p_has_the_distribution_that_sorting_gives(temperature, top_p):
 def test_a_new_warp_changes_no_timestep():
     flat = torch.full((2500, 100), -np.log(100))
     assert torch.equal(
-        simplex_noise.warp(torch.arange(2500), simplex_noise.loss_curve(flat, flat), 2500).long(), torch.arange(2500)
+        simplex_noise.warp(torch.arange(2500), simplex_noise.loss_curve(flat, flat), 2500).long(),
+        torch.arange(2500),
     )
 
 
@@ -94,7 +110,9 @@ def test_a_fitted_warp_spends_timesteps_where_the_loss_rises():
         curve = simplex_noise.loss_curve(a.expand(200, -1), b.expand(200, -1))
         fractions = simplex_noise.warp(t, curve, 1000) / 1000
         optimizer.zero_grad()
-        simplex_noise.fit_loss(curve, fractions, 3 * ((fractions - 0.2) / 0.2).clamp(0, 1)).sum().backward()
+        simplex_noise.fit_loss(
+            curve, fractions, 3 * ((fractions - 0.2) / 0.2).clamp(0, 1)
+        ).sum().backward()
         optimizer.step()
     assert ((fractions > 0.18) & (fractions < 0.42)).float().mean() > 0.75  # unwarped, 0.24
 
@@ -104,12 +122,16 @@ def test_spans(length, ratio, mean_span, seed):
     mask = span_mask(length, ratio, mean_span, np.random.default_rng(seed))
     targets = min(max(int(ratio * length), 1), length - 1)
     assert len(mask) == length and mask.sum() == targets and not mask[0] and mask[-1]
-    assert (np.diff(mask.astype(int)) == 1).sum() == min(max(targets // mean_span, 1), length - targets)
+    assert (np.diff(mask.astype(int)) == 1).sum() == min(
+        max(targets // mean_span, 1), length - targets
+    )
 
 
 def masked(tokens, labels=None, seed=0, shifted=False, training=True, specials=SPECIALS, **flags):
     row = tiny.row([(np.array(tokens), np.array(tokens if labels is None else labels))])
-    return Masker(ObjectiveArguments(**flags), specials, shifted).mask([row], seed, training)[0]
+    return ObjectiveBatcher(ObjectiveArguments(**flags), specials, shifted).mask(
+        [row], seed, training
+    )[0]
 
 
 def kind(mask):
@@ -125,7 +147,10 @@ def kind(mask):
     [
         (None, {"prefix": 1 / 3, "sparse": 1 / 3, "dense": 1 / 3}),
         ("ul2", {"prefix": 1 / 3, "sparse": 1 / 3, "dense": 1 / 3}),
-        ("ul2_with_unconditional", {"prefix": 0.25, "sparse": 0.25, "dense": 0.25, "unconditional": 0.25}),
+        (
+            "ul2_with_unconditional",
+            {"prefix": 0.25, "sparse": 0.25, "dense": 0.25, "unconditional": 0.25},
+        ),
         ("prefix_with_unconditional", {"prefix": 0.5, "unconditional": 0.5}),
         ("ul2_variable", {"prefix": 0.5, "other": 0.5}),
         ("prefix_lm", {"prefix": 1}),
@@ -134,17 +159,31 @@ def kind(mask):
     ],
 )
 def test_mixtures(mode, shares):
-    kinds = [kind(masked(range(10, 210), seed=seed, conditional_generation=mode).is_target) for seed in range(300)]
+    kinds = [
+        kind(masked(range(10, 210), seed=seed, conditional_generation=mode).is_target)
+        for seed in range(300)
+    ]
     assert {name: kinds.count(name) / 300 for name in shares} == pytest.approx(shares, abs=0.08)
 
 
-MODES = st.sampled_from([None, "unconditional", "span_infilling", "ul2_with_unconditional", "ul2_variable"])
+MODES = st.sampled_from(
+    [None, "unconditional", "span_infilling", "ul2_with_unconditional", "ul2_variable"]
+)
 
 
-@given(MODES, st.integers(8, 60), st.integers(1, 60), st.floats(0, 1), st.booleans(), st.integers(0, 99))
+@given(
+    MODES,
+    st.integers(8, 60),
+    st.integers(1, 60),
+    st.floats(0, 1),
+    st.booleans(),
+    st.integers(0, 99),
+)
 def test_added_tokens_fit_and_destroy_nothing(mode, limit, length, ratio, shifted, seed):
     flags = {"conditional_generation": mode, "extra_padding_ratio": ratio}
-    tokens = list(range(10, 10 + min(length, room_for_text(ObjectiveArguments(**flags), limit, shifted))))
+    tokens = list(
+        range(10, 10 + min(length, room_for_text(ObjectiveArguments(**flags), limit, shifted)))
+    )
     example = masked(tokens, seed=seed, shifted=shifted, **flags)
     text = example.tokens[~example.is_padding].tolist()
     assert text in (tokens, [0, *tokens]) and len(example.tokens) <= limit
@@ -154,17 +193,26 @@ def test_added_tokens_fit_and_destroy_nothing(mode, limit, length, ratio, shifte
 
 
 def test_evaluation_gives_a_prefix_and_no_extra_padding():
-    assert masked(range(9), training=False, extra_padding_ratio=0.5).is_target.tolist() == [False] * 5 + [True] * 4
+    assert (
+        masked(range(9), training=False, extra_padding_ratio=0.5).is_target.tolist()
+        == [False] * 5 + [True] * 4
+    )
     example = masked(range(9), training=False, eval_context_size=2, truncation_length=3)
-    assert example.is_target.tolist() == [False] * 2 + [True] * 4 and example.tokens.tolist() == list(range(6))
+    assert example.is_target.tolist() == [False] * 2 + [
+        True
+    ] * 4 and example.tokens.tolist() == list(range(6))
 
 
 @pytest.mark.parametrize(
-    ("pad", "reply", "fill"), [(1, [7, 2, 1, 1], 2), (2, [7, 2, 2, 2], 2), (2, [7, 5, 2, 2], 2), (2, [7, 8, 9, 2], 0)]
+    ("pad", "reply", "fill"),
+    [(1, [7, 2, 1, 1], 2), (2, [7, 2, 2, 2], 2), (2, [7, 5, 2, 2], 2), (2, [7, 8, 9, 2], 0)],
 )
 def test_a_reply_is_the_target_and_its_end_is_never_padding(pad, reply, fill):
     example = masked(
-        [0, 6, *reply], [-100, -100, *reply], specials=Specials(0, 2, pad, 3, [2, 5]), mask_padding_in_loss=True
+        [0, 6, *reply],
+        [-100, -100, *reply],
+        specials=Specials(0, 2, pad, 3, [2, 5]),
+        mask_padding_in_loss=True,
     )
     assert example.is_target.tolist() == [False] * 2 + [True] * 4
     assert example.is_padding.tolist() == [False] * (6 - fill) + [True] * fill
@@ -178,7 +226,10 @@ def test_a_filler_row_has_no_target():
 def test_a_model_trained_further_keeps_the_settings_that_no_flag_changes():
     config = tiny.config()
     assert read_settings(config) is None
-    store_settings(config, DenoiserArguments(simplex_value=3, num_diffusion_steps=50, self_condition="logits_max"))
+    store_settings(
+        config,
+        DenoiserArguments(simplex_value=3, num_diffusion_steps=50, self_condition="logits_max"),
+    )
     store_settings(config, DenoiserArguments(num_diffusion_steps=2500))
     assert read_settings(config) == Settings(simplex_value=3, self_condition="logits_max")
     config.diffusion["version"] = 99
@@ -192,7 +243,10 @@ def test_a_model_trained_further_keeps_the_settings_that_no_flag_changes():
         (Settings, {"self_condition_mix": "probabilities"}),
         (Settings, {"self_condition": "logits", "self_condition_mix": "logits"}),
         (Settings, {"self_condition": "logits_mean", "self_condition_mlp_projection": True}),
-        (Settings, {"self_condition": "logits_multiply", "self_condition_zeros_after_softmax": True}),
+        (
+            Settings,
+            {"self_condition": "logits_multiply", "self_condition_zeros_after_softmax": True},
+        ),
         (Settings, {"self_condition_zeros_after_softmax": True}),
         (Settings, {"deepmind_conditional": True}),
         (DenoiserArguments, {"multiply_factor": 0}),

@@ -41,12 +41,16 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
     def adapter():
         model = loading.load_model(args, tiny.config(family), tiny.tokenizer(), stops)
         for parameter in model.parameters():
-            parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad  # B starts at zero
+            # B starts at zero
+            parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
         return model
 
     stock = adapter()
     stock.set_attn_implementation("eager")
-    pairs = [(ids % 12, labels - (labels >= 0) * (ids - ids % 12)) for ids, labels in with_prefixes()]  # with token 5
+    # With token 5.
+    pairs = [
+        (ids % 12, labels - (labels >= 0) * (ids - ids % 12)) for ids, labels in with_prefixes()
+    ]
     check(stock, *fast(adapter()), pairs)
 
 
@@ -54,10 +58,33 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
 @pytest.mark.parametrize("family", ["llama", "phi"])  # tied; and untied, with a bias
 def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tmp_path):
     base, run = tiny.save(tmp_path / "base", family), tmp_path / "run"
-    flags = [*chats, "--split", "8,2", "--max_steps", 3, "--learning_rate", 1e-2, "--precision", "fp32"]
-    jobs.run("--model", base, *flags, "--output_dir", run, "--use_lora", "--lora_rank", 2, "--added_tokens", "yes")
+    flags = [
+        *chats,
+        "--split",
+        "8,2",
+        "--max_steps",
+        3,
+        "--learning_rate",
+        1e-2,
+        "--precision",
+        "fp32",
+    ]
+    jobs.run(
+        "--model",
+        base,
+        *flags,
+        "--output_dir",
+        run,
+        "--use_lora",
+        "--lora_rank",
+        2,
+        "--added_tokens",
+        "yes",
+    )
     config = json.loads((run / "adapter_config.json").read_text())
-    assert config["r"] == 2 and all(ids == [5, 262] for ids in config["trainable_token_indices"].values())
+    assert config["r"] == 2 and all(
+        ids == [5, 262] for ids in config["trainable_token_indices"].values()
+    )
     assert sum(x.numel() for x in jobs.weights(run).values()) < 3000
 
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(run)(IDS).logits
@@ -68,8 +95,19 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
         assert tiny.error(model(IDS).logits, expected) < 1e-5
         assert 5 in model.generation_config.eos_token_id
 
-    jobs.run("--model", run, *flags, "--output_dir", tmp_path / "more", "--learning_rate", 0, "--merge_lora")
-    losses = [jobs.records(folder, "validation")[-1]["eval_loss"] for folder in (run, tmp_path / "more")]
+    jobs.run(
+        "--model",
+        run,
+        *flags,
+        "--output_dir",
+        tmp_path / "more",
+        "--learning_rate",
+        0,
+        "--merge_lora",
+    )
+    losses = [
+        jobs.records(folder, "validation")[-1]["eval_loss"] for folder in (run, tmp_path / "more")
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert tiny.error(opened(tmp_path / "more")(IDS).logits, expected) < 1e-5
     with pytest.raises(UserError, match="--lora_rank can't change"):
@@ -78,14 +116,30 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
-def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(model_dir, chats, tmp_path, held, capsys):
+def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
+    model_dir, chats, tmp_path, held, capsys
+):
     flags = ["--model", model_dir, *chats, "--split", "8,2", *held]
     before = jobs.run(*flags, "--eval_only")["eval_loss"]
-    flags += ["--use_lora", "--max_steps", 2, "--learning_rate", 1e-2, "--eval_on_start", "--output_dir", tmp_path]
+    flags += [
+        "--use_lora",
+        "--max_steps",
+        2,
+        "--learning_rate",
+        1e-2,
+        "--eval_on_start",
+        "--output_dir",
+        tmp_path,
+    ]
     after = jobs.run(*flags, "--use_dora", "--use_rslora")["eval_loss"]
     assert "has not learned: '<|im_end|>'." in capsys.readouterr().out
-    assert jobs.records(tmp_path, "validation")[0]["eval_loss"] == pytest.approx(before, rel=1e-6) and after < before
-    jobs.run("--model", tmp_path, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
+    assert (
+        jobs.records(tmp_path, "validation")[0]["eval_loss"] == pytest.approx(before, rel=1e-6)
+        and after < before
+    )
+    jobs.run(
+        "--model", tmp_path, "--merge_lora", "--output_dir", tmp_path / "merged", script="export"
+    )
     merged = jobs.run("--model", tmp_path / "merged", *chats, "--split", "8,2", "--eval_only")
     assert merged["eval_loss"] == pytest.approx(after, rel=1e-5)
     with pytest.raises(UserError, match="--use_rslora was True and is now False"):
@@ -100,9 +154,14 @@ def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(model_
 @pytest.mark.slow
 @pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
 def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chats, tmp_path, held):
-    flags, targets = [*chats, "--split", "8,2", "--max_steps", 1], ["--lora_target_modules", r".*\.[qv]_proj"]
+    flags, targets = (
+        [*chats, "--split", "8,2", "--max_steps", 1],
+        ["--lora_target_modules", r".*\.[qv]_proj"],
+    )
     adapter, full = tmp_path / "adapter", tmp_path / "full"
-    end = jobs.run("--model", model_dir, *flags, *targets, *held, "--use_lora", "--output_dir", adapter)["eval_loss"]
+    end = jobs.run(
+        "--model", model_dir, *flags, *targets, *held, "--use_lora", "--output_dir", adapter
+    )["eval_loss"]
     jobs.run("--model", adapter, *flags, *targets, "--dry_run")
     with pytest.raises(UserError, match="--lora_target_modules can't change"):
         jobs.run("--model", adapter, *flags, "--lora_target_modules", "q_proj", "--dry_run")
@@ -110,7 +169,10 @@ def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chat
     jobs.run(*flags, "--dry_run")
     jobs.run(*flags, "--eval_on_start", "--output_dir", full)
     assert jobs.records(full, "validation")[0]["eval_loss"] == pytest.approx(end, rel=1e-6)
-    assert jobs.records(full)[0]["learning_rate"] == 2e-5 and "--use_lora false" in (full / "README.md").read_text()
+    assert (
+        jobs.records(full)[0]["learning_rate"] == 2e-5
+        and "--use_lora false" in (full / "README.md").read_text()
+    )
     before, after = opened(adapter).state_dict(), jobs.weights(full)
     assert after.keys() == jobs.weights(model_dir).keys()
     assert held or not any(torch.equal(before[name], after[name]) for name in after)
@@ -122,10 +184,21 @@ def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp
     monkeypatch.setattr(
         optimization,
         "build_optimizer",
-        lambda net, args: seen.update((p.requires_grad, p.dtype) for p in net.parameters()) or build(net, args),
+        lambda net, args: (
+            seen.update((p.requires_grad, p.dtype) for p in net.parameters()) or build(net, args)
+        ),
     )
     jobs.run(
-        "--model", model_dir, *chats, "--output_dir", tmp_path, "--use_lora", "--precision", "bf16", "--max_steps", 1
+        "--model",
+        model_dir,
+        *chats,
+        "--output_dir",
+        tmp_path,
+        "--use_lora",
+        "--precision",
+        "bf16",
+        "--max_steps",
+        1,
     )
     assert seen == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -141,7 +214,9 @@ def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
         "--max_steps", 60, "--learning_rate", 1e-2, "--output_dir", tmp_path / "run",
     )  # fmt: skip
     tokenizer = tiny.tokenizer()
-    output = opened(tmp_path / "run").generate(torch.tensor([tokenizer.encode("ping")]), max_new_tokens=20)
+    output = opened(tmp_path / "run").generate(
+        torch.tensor([tokenizer.encode("ping")]), max_new_tokens=20
+    )
     assert tokenizer.decode(output[0]) == "pingpong</s>"
 
 
@@ -159,11 +234,23 @@ def base_with_unlearned_tags(folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     data = write(folder / "data.jsonl", [{"messages": chat("z?", "aq")}])
-    return ["--model", folder, "--data", data, "--cache_dir", folder, "--use_lora", "--learning_rate", 1e-2]
+    return [
+        "--model",
+        folder,
+        "--data",
+        data,
+        "--cache_dir",
+        folder,
+        "--use_lora",
+        "--learning_rate",
+        1e-2,
+    ]
 
 
 def trained_rows(folder):
-    return json.loads((folder / "adapter_config.json").read_text())["trainable_token_indices"]["lm_head"]
+    return json.loads((folder / "adapter_config.json").read_text())["trainable_token_indices"][
+        "lm_head"
+    ]
 
 
 @pytest.mark.slow
@@ -172,7 +259,9 @@ def test_every_supervised_token_that_the_base_never_learned_is_learned(tmp_path)
     jobs.run(*flags, "--max_steps", 60, "--output_dir", tmp_path / "run")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
     assert tokenizer.decode(trained_rows(tmp_path / "run")) == "<|im_end|>q<think></think>"
-    prompt = tokenizer.apply_chat_template(chat("z?"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    prompt = tokenizer.apply_chat_template(
+        chat("z?"), add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
     output = opened(tmp_path / "run").generate(prompt, max_new_tokens=9)
     assert tokenizer.decode(output[0, prompt.shape[1] :]) == "<think></think><a>aq<|im_end|>"
 
@@ -207,6 +296,16 @@ def test_an_outside_adapter_on_tied_weights_merges_to_pefts_logits(model_dir, tm
     for parameter in adapter.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
     adapter.save_pretrained(tmp_path / "adapter")
-    jobs.run("--model", tmp_path / "adapter", "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
-    for model in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), opened(tmp_path / "adapter")):
+    jobs.run(
+        "--model",
+        tmp_path / "adapter",
+        "--merge_lora",
+        "--output_dir",
+        tmp_path / "merged",
+        script="export",
+    )
+    for model in (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
+        opened(tmp_path / "adapter"),
+    ):
         assert tiny.error(model(IDS[:, :4]).logits, adapter(IDS[:, :4]).logits) < 1e-5

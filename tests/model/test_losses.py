@@ -10,7 +10,7 @@ from exactness import ARGS, check, fast, with_prefixes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import distributed, patches, train
-from packtrain.model import families, fused, lm_head, losses
+from packtrain.model import families, fused, lm_head, losses, packed_layers
 from packtrain.training import speedups
 
 
@@ -18,9 +18,9 @@ from packtrain.training import speedups
 @pytest.mark.parametrize("shared", [False, True])
 def test_loss_and_gradients_equal_stock(family, shared):
     net, batcher = fast(tiny.model(family), size=3)
-    assert not net.unpackable or "Falcon" in net.unpackable
+    assert not net.why_not_packed or "Falcon" in net.why_not_packed
     step = check(tiny.model(family), net, batcher, with_prefixes() if shared else tiny.examples())
-    assert (step.shared > 60) == (shared and not net.unpackable)
+    assert (step.shared > 60) == (shared and not net.why_not_packed)
 
 
 @pytest.mark.parametrize(
@@ -39,12 +39,18 @@ def test_other_models_run_one_example_at_a_time(family, changes, capsys):
 
 
 @pytest.mark.parametrize("family", ["granite", "lfm2"])
-def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(family, monkeypatch, capsys):
+def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(
+    family, monkeypatch, capsys
+):
     monkeypatch.setattr(patches, "EXACT_FAMILIES", {family})
     monkeypatch.setattr(lm_head, "_fit_ramp", lambda model: lm_head.AfterHead())
-    monkeypatch.setattr(families, "is_mixer", lambda module: False)
+    monkeypatch.setattr(packed_layers, "is_mixer", lambda module: False)
     changes = {"intermediate_size": 48, "num_key_value_heads": 2}
-    changes |= {"logits_scaling": 1.1} if family == "granite" else {"layer_types": ["conv", "full_attention"]}
+    changes |= (
+        {"logits_scaling": 1.1}
+        if family == "granite"
+        else {"layer_types": ["conv", "full_attention"]}
+    )
     net, batcher = fast(tiny.model(family, **changes))
     assert "gave different losses" in capsys.readouterr().err
     check(tiny.model(family, **changes), net, batcher, tiny.examples())
@@ -60,7 +66,9 @@ def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(family, 
     ],
 )
 def test_dropout_turns_sharing_off(family, changes):
-    assert "dropout" in speedups.why_not_shared(losses.CausalLoss(tiny.model(family, **changes), train.token_loss))
+    assert "dropout" in speedups.why_not_shared(
+        losses.CausalLoss(tiny.model(family, **changes), train.token_loss)
+    )
 
 
 @pytest.mark.parametrize("family", ["mistral", "mixtral", "gpt2", "bloom"])
@@ -76,7 +84,9 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(family):
 def test_fused_layers_keep_less_for_the_backward_pass(family):
     def kept(model):
         sizes = {}
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.update({x.data_ptr(): x}) or x, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.update({x.data_ptr(): x}) or x, lambda x: x
+        ):
             model.model.layers[0].mlp(model.model.norm(torch.ones(1, 500, 32, requires_grad=True)))
         return sum(x.numel() for x in sizes.values())
 
@@ -95,7 +105,9 @@ def test_the_chunker_differentiates_any_token_loss(family, chunk_size):
     stock, model, ids = tiny.model(family), tiny.model(family), torch.arange(10, 40)[None]
     targets, weights = torch.arange(50, 80), torch.rand(30)
     expected = z_loss(stock(ids).logits[0], targets)
-    total, each = lm_head.chunked_loss(model, model.base_model(ids)[0][0], targets, z_loss, weights, chunk_size)
+    total, each = lm_head.chunked_loss(
+        model, model.base_model(ids)[0][0], targets, z_loss, weights, chunk_size
+    )
     (0.3 * total + 0.3 * expected @ weights).backward()
     assert tiny.error(each, expected) < 1e-5
     assert tiny.error(tiny.gradient(model), tiny.gradient(stock)) < 1e-5
@@ -118,9 +130,15 @@ def test_logit_memory_follows_the_chunk_and_not_the_tokens():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("family", "tolerance"), [("llama", 3e-2), ("mixtral", 0.15)])  # near ties flip experts
+# Near ties flip experts.
+@pytest.mark.parametrize(("family", "tolerance"), [("llama", 3e-2), ("mixtral", 0.15)])
 def test_half_precision_is_close(dtype, family, tolerance):
-    check(tiny.model(family), *fast(tiny.model(family), distributed.World(dtype=dtype)), with_prefixes(), tolerance)
+    check(
+        tiny.model(family),
+        *fast(tiny.model(family), distributed.World(dtype=dtype)),
+        with_prefixes(),
+        tolerance,
+    )
 
 
 @pytest.mark.slow
@@ -135,7 +153,9 @@ def test_a_large_chunk_of_one_target_does_not_overflow_fp16():
     for dtype in (torch.float32, torch.float16):
         model, hidden = tiny.model(), torch.eye(32)[:1].repeat(4000, 1) * 100
         with distributed.World(dtype=dtype).autocast():
-            lm_head.chunked_loss(model, hidden, torch.full((4000,), 7), chunk_size=4000)[0].backward()
+            lm_head.chunked_loss(model, hidden, torch.full((4000,), 7), chunk_size=4000)[
+                0
+            ].backward()
         gradients.append(model.lm_head.weight.grad)
     assert gradients[0].abs().max() > 65504 and tiny.error(gradients[1], gradients[0]) < 2e-2
 
@@ -144,5 +164,7 @@ def test_a_large_chunk_of_one_target_does_not_overflow_fp16():
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.15)])
 def test_on_a_gpu(family, dtype, tolerance):
-    net, batcher = fast(tiny.model(family).cuda(), distributed.World(torch.device("cuda", 0), dtype))
+    net, batcher = fast(
+        tiny.model(family).cuda(), distributed.World(torch.device("cuda", 0), dtype)
+    )
     check(tiny.model(family), net, batcher, with_prefixes(), tolerance)

@@ -8,7 +8,16 @@ import pytest
 import tiny
 import torch
 import transformers
-from model_types import FAMILIES, IDS, PROCESSOR, auto_class, generated, generated_by_stock, save, stopped_and_resumed
+from model_types import (
+    FAMILIES,
+    IDS,
+    PROCESSOR,
+    auto_class,
+    generated,
+    generated_by_stock,
+    save,
+    stopped_and_resumed,
+)
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from packtrain import train
@@ -42,9 +51,18 @@ def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
         adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run)
         assert tiny.error(adapter(input_ids=IDS).logits, expected) < 1e-5
         weights = jobs.weights(run)
-        assert all(x.any() for x in weights.values()), "a linear layer that text never reaches would keep its zeros"
+        assert all(x.any() for x in weights.values()), (
+            "a linear layer that text never reaches would keep its zeros"
+        )
         assert not any(".experts." in name for name in weights)
-        jobs.run("--model", run, "--merge_lora", "--output_dir", whole := tmp_path / "merged", script="export")
+        jobs.run(
+            "--model",
+            run,
+            "--merge_lora",
+            "--output_dir",
+            whole := tmp_path / "merged",
+            script="export",
+        )
 
     model = stock(whole, family)
     assert tiny.error(model(IDS).logits, expected) < 1e-5
@@ -57,7 +75,9 @@ def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
     assert model.config.architectures == transformers.AutoConfig.from_pretrained(base).architectures
     if "text_config" in FAMILIES[family]:
         assert (whole / "preprocessor_config.json").read_text() == PROCESSOR
-        towers = [name for name in before if any(word in name for word in ("vis", "audio", "projector"))]
+        towers = [
+            name for name in before if any(word in name for word in ("vis", "audio", "projector"))
+        ]
         assert towers and all(torch.equal(before[name], after[name]) for name in towers)
 
 
@@ -72,7 +92,12 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
     assert "leaves out" not in capsys.readouterr().err
     experts = [x for name, x in jobs.weights(run).items() if ".experts." in name]
     assert len(experts) >= 4 and all(x.any() for x in experts)
-    assert tiny.error(peft.AutoPeftModelForCausalLM.from_pretrained(run)(input_ids=IDS).logits, expected) < 1e-5
+    assert (
+        tiny.error(
+            peft.AutoPeftModelForCausalLM.from_pretrained(run)(input_ids=IDS).logits, expected
+        )
+        < 1e-5
+    )
     jobs.run("--model", run, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
     assert tiny.error(stock(tmp_path / "merged", family)(IDS).logits, expected) < 1e-5
     with pytest.raises(UserError, match=r"no expert\. Choose from experts\.down_proj"):
@@ -81,30 +106,53 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
 
 def test_new_tokens_get_trained_rows_in_each_of_gemma_4s_tables(chats, tmp_path):
     new = [f"<{number}>" for number in range(10)] + ["yes"]  # one more than the spare rows
-    flags = ["--model", save(tmp_path / "base", "gemma4"), *chats, "--use_lora", "--added_tokens", *new]
+    flags = [
+        "--model",
+        save(tmp_path / "base", "gemma4"),
+        *chats,
+        "--use_lora",
+        "--added_tokens",
+        *new,
+    ]
     jobs.run(*flags, "--max_steps", 1, "--global_batch_size", 1, "--output_dir", tmp_path / "run")
     ids, args = torch.tensor([[4, 272, 30]]), ModelArguments(model=str(tmp_path / "run"))
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")(input_ids=ids).logits
-    assert tiny.error(loading.load_for_inference(args, "cpu", torch.float32)(ids).logits, expected) < 1e-5
+    assert (
+        tiny.error(loading.load_for_inference(args, "cpu", torch.float32)(ids).logits, expected)
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("with_config", [False, True])
 def test_an_adapter_that_was_trained_without_the_wrapper_opens(tmp_path, with_config):
     text = transformers.AutoModelForCausalLM.from_pretrained(save(tmp_path / "base", "qwen3_5"))
-    adapter = peft.get_peft_model(text, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    adapter = peft.get_peft_model(
+        text, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    )
     adapter.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
     adapter.save_pretrained(tmp_path / "adapter")
     if with_config:
         text.config.to_json_file(tmp_path / "adapter/base_config.json")
     args = ModelArguments(model=str(tmp_path / "adapter"))
-    assert configs.load_config(args).get_text_config().hidden_size == 32  # before a default 9B model is built
-    assert tiny.error(loading.load_for_inference(args, "cpu", torch.float32)(IDS).logits, adapter(IDS).logits) < 1e-5
+    # Before a default 9B model is built.
+    assert configs.load_config(args).get_text_config().hidden_size == 32
+    assert (
+        tiny.error(
+            loading.load_for_inference(args, "cpu", torch.float32)(IDS).logits, adapter(IDS).logits
+        )
+        < 1e-5
+    )
 
 
 def test_overrides_reach_a_wrappers_text_model(tmp_path):
     flags = {"model": str(save(tmp_path, "mistral3")), "dry_run": True}
-    config = configs.load_config(train.Args(**flags, config_overrides="max_position_embeddings=999,rope_theta=7.0"))
-    assert configs.sequence_limit(config, None) == 999 and config.text_config.rope_parameters["rope_theta"] == 7
+    config = configs.load_config(
+        train.Args(**flags, config_overrides="max_position_embeddings=999,rope_theta=7.0")
+    )
+    assert (
+        configs.sequence_limit(config, None) == 999
+        and config.text_config.rope_parameters["rope_theta"] == 7
+    )
     assert config.vision_config.hidden_size == config.text_config.hidden_size == 32
 
 
@@ -112,9 +160,15 @@ def test_a_folder_with_tekken_json_gives_transformers_own_tokenizer(tmp_path, mo
     save(tmp_path, "mistral3")
     (tmp_path / "tekken.json").write_text("{}")
     # As if mistral-common were installed. Its class is then transformers' choice.
-    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
+    )
     monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral3", "MistralCommonBackend")
-    with mock.patch("transformers.tokenization_mistral_common.MistralCommonBackend.from_pretrained") as theirs:
+    with mock.patch(
+        "transformers.tokenization_mistral_common.MistralCommonBackend.from_pretrained"
+    ) as theirs:
         assert transformers.AutoTokenizer.from_pretrained(tmp_path) is theirs.return_value
-    tokenizer = tokenization.load_tokenizer(ModelArguments(model=str(tmp_path), added_tokens=["<new>"]))
+    tokenizer = tokenization.load_tokenizer(
+        ModelArguments(model=str(tmp_path), added_tokens=["<new>"])
+    )
     assert tokenizer.encode("<new>") == [tiny.VOCAB] and tokenizer.chat_template == tiny.TEMPLATE

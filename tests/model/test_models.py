@@ -31,12 +31,23 @@ def identity(folder):
 
 
 def opened(folder, **flags):
-    return loading.load_for_inference(ModelArguments(model=str(folder), **flags), "cpu", torch.float32)
+    return loading.load_for_inference(
+        ModelArguments(model=str(folder), **flags), "cpu", torch.float32
+    )
 
 
 def train(model, chats, output, *flags):
     return jobs.run(
-        "--model", model, *chats, "--max_steps", 1, "--global_batch_size", 1, "--output_dir", output, *flags
+        "--model",
+        model,
+        *chats,
+        "--max_steps",
+        1,
+        "--global_batch_size",
+        1,
+        "--output_dir",
+        output,
+        *flags,
     )
 
 
@@ -46,7 +57,11 @@ def export(model, output, *flags):
 
 
 def rewrite(folder, weights):
-    save_file({name: x.clone() for name, x in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: x.clone() for name, x in weights.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
 
 
 def edit(path, **changes):
@@ -63,12 +78,17 @@ def test_an_identity_follows_the_content_and_not_the_path_or_the_sharding(model_
     model.model.embed_tokens.weight.data[131, 7] += 1e-3
     model.save_pretrained(tmp_path / "nudged")
     edit(tmp_path / "shards/config.json", rms_norm_eps=0.1)
-    assert len({identity(model_dir), identity(tmp_path / "nudged"), identity(tmp_path / "shards")}) == 3
+    assert (
+        len({identity(model_dir), identity(tmp_path / "nudged"), identity(tmp_path / "shards")})
+        == 3
+    )
 
 
 def test_a_large_model_is_sampled(tmp_path, monkeypatch):
     size, read, sample = 140 * 10**9 // 700, [], disk.sample
-    header = json.dumps({f"w{i}": {"data_offsets": [i * size, (i + 1) * size]} for i in range(700)}).encode()
+    header = json.dumps(
+        {f"w{i}": {"data_offsets": [i * size, (i + 1) * size]} for i in range(700)}
+    ).encode()
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
 
     class Counting:
@@ -87,10 +107,18 @@ def test_an_adapter_knows_its_base(chats, tmp_path, capsys):
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     train(tiny.save(base), chats, adapter, "--use_lora")
     before = identity(adapter)
-    edit(adapter / "adapter_config.json", base_model_name_or_path=str(base.rename(tmp_path / "moved")))
+    edit(
+        adapter / "adapter_config.json",
+        base_model_name_or_path=str(base.rename(tmp_path / "moved")),
+    )
     assert identity(adapter) == before
-    assert "base_identity" not in (export(adapter, tmp_path / "merged", "--merge_lora") / "config.json").read_text()
-    rewrite(tmp_path / "moved", {name: x * 1.01 for name, x in jobs.weights(tmp_path / "moved").items()})
+    assert (
+        "base_identity"
+        not in (export(adapter, tmp_path / "merged", "--merge_lora") / "config.json").read_text()
+    )
+    rewrite(
+        tmp_path / "moved", {name: x * 1.01 for name, x in jobs.weights(tmp_path / "moved").items()}
+    )
     assert identity(adapter) != before
     with pytest.raises(UserError, match=r"moved has changed since .* --allow_base_change"):
         opened(adapter)
@@ -99,7 +127,9 @@ def test_an_adapter_knows_its_base(chats, tmp_path, capsys):
     opened(tmp_path / "more")
 
 
-def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(chats, tmp_path, monkeypatch):
+def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(
+    chats, tmp_path, monkeypatch
+):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     cache, flags = tmp_path / "hub", [*chats[:4], "--cache_dir", tmp_path / "hub"]
 
@@ -115,7 +145,10 @@ def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(chats,
     expected = opened(tmp_path / "adapter", cache_dir=str(cache))(IDS).logits
     release("b" * 40, initializer_range=0.5)
     merged = export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora", *flags[4:])
-    assert torch.equal(opened(merged)(IDS).logits, expected) and (merged / "LICENSE").read_text() == "a" * 40
+    assert (
+        torch.equal(opened(merged)(IDS).logits, expected)
+        and (merged / "LICENSE").read_text() == "a" * 40
+    )
 
 
 # ---------------------------------------------------------------- a result is whole
@@ -126,12 +159,30 @@ def published(folder, family):
     if family in model_types.FAMILIES:
         model_types.save(folder, family)
     else:
-        experts = {"moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0, "moe_intermediate_size": 16}
-        tiny.save(folder, family, **(experts | {"intermediate_size": 32} if family == "ernie4_5_moe" else {}))
+        experts = {
+            "moe_num_experts": 4,
+            "moe_k": 2,
+            "moe_layer_start_index": 0,
+            "moe_intermediate_size": 16,
+        }
+        tiny.save(
+            folder,
+            family,
+            **(experts | {"intermediate_size": 32} if family == "ernie4_5_moe" else {}),
+        )
     weights = jobs.weights(folder)
-    exact = ("A_log", "e_score_correction_bias", "1.post_attention_layernorm.weight", "1.self_attn.o_proj.weight")
+    exact = (
+        "A_log",
+        "e_score_correction_bias",
+        "1.post_attention_layernorm.weight",
+        "1.self_attn.o_proj.weight",
+    )
     stored = {name: x if name.endswith(exact) else x.bfloat16() for name, x in weights.items()}
-    stored |= {name.replace("layers.1.", "layers.2."): x for name, x in stored.items() if "model.layers.1." in name}
+    stored |= {
+        name.replace("layers.1.", "layers.2."): x
+        for name, x in stored.items()
+        if "model.layers.1." in name
+    }
     rewrite(folder, stored | {"mtp.fc.weight": torch.randn(4, 4).bfloat16()})
     edit(folder / "config.json", dtype="bfloat16")
     for name in ("tokenizer.model", "merges.txt", "LICENSE.txt"):
@@ -143,12 +194,24 @@ def published(folder, family):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "gemma3", "ernie4_5_moe", "mixtral"])
 def test_a_result_has_all_the_files_and_weights_of_its_base(family, chats, tmp_path):
     base = published(tmp_path / "base", family)
-    files, weights = set(os.listdir(base)), {name: x.clone() for name, x in jobs.weights(base).items()}
+    files, weights = (
+        set(os.listdir(base)),
+        {name: x.clone() for name, x in jobs.weights(base).items()},
+    )
     (base / "my notes.txt").write_text("private")
     still = ["--learning_rate", 0, "--save_dtype", "bf16"]
     train(base, chats, tmp_path / "adapter", "--use_lora", "--freeze_embedding", *still)
     merged = export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora", *still[2:])
-    train(base, chats, tmp_path / "full", *still, "--trainable_modules", "layers.0", "--precision", "bf16")
+    train(
+        base,
+        chats,
+        tmp_path / "full",
+        *still,
+        "--trainable_modules",
+        "layers.0",
+        "--precision",
+        "bf16",
+    )
     shutil.rmtree(base)  # a checkpoint needs no base
     exported = export(tmp_path / "full/checkpoint-1", tmp_path / "exported", *still[2:])
     for result in (merged, tmp_path / "full", exported):
@@ -156,16 +219,31 @@ def test_a_result_has_all_the_files_and_weights_of_its_base(family, chats, tmp_p
         torch.testing.assert_close(jobs.weights(result), weights, rtol=0, atol=0)
         assert (result / "tokenizer.model").read_text() == "tokenizer.model"
         assert json.loads((result / "config.json").read_text())["dtype"] == "bfloat16"
-        assert json.loads((result / "special_tokens_map.json").read_text())["eos_token"] == "<|im_end|>"
+        assert (
+            json.loads((result / "special_tokens_map.json").read_text())["eos_token"]
+            == "<|im_end|>"
+        )
 
 
-def test_unread_weights_join_a_sharded_result_but_layers_that_were_cut_off_do_not(chats, tmp_path, monkeypatch):
+def test_unread_weights_join_a_sharded_result_but_layers_that_were_cut_off_do_not(
+    chats, tmp_path, monkeypatch
+):
     base, save = published(tmp_path / "base", "llama"), transformers.PreTrainedModel.save_pretrained
-    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", lambda *a: save(*a, max_shard_size="30KB"))
-    index = json.loads((export(base, tmp_path / "shards") / "model.safetensors.index.json").read_text())
-    assert index["weight_map"].keys() == jobs.weights(tmp_path / "shards").keys() == jobs.weights(base).keys()
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "save_pretrained", lambda *a: save(*a, max_shard_size="30KB")
+    )
+    index = json.loads(
+        (export(base, tmp_path / "shards") / "model.safetensors.index.json").read_text()
+    )
+    assert (
+        index["weight_map"].keys()
+        == jobs.weights(tmp_path / "shards").keys()
+        == jobs.weights(base).keys()
+    )
     train(base, chats, tmp_path / "cut", "--config_overrides", "num_hidden_layers=1")
-    assert not [name for name in jobs.weights(tmp_path / "cut") if "layers.1" in name or "layers.2" in name]
+    assert not [
+        name for name in jobs.weights(tmp_path / "cut") if "layers.1" in name or "layers.2" in name
+    ]
 
 
 def test_the_tokenizer_is_written_as_transformers_4_reads_it(tmp_path):
@@ -190,28 +268,53 @@ def test_the_tokenizer_is_written_as_transformers_4_reads_it(tmp_path):
         results.append(export(tmp_path / f"{number}", tmp_path / f"{number} exported"))
         saved = json.loads((results[-1] / "tokenizer_config.json").read_text())
         assert saved["additional_special_tokens"] == ["<x>"] and "extra_special_tokens" not in saved
-        assert saved["tokenizer_class"] != "TokenizersBackend" and "<x>" in str(saved["added_tokens_decoder"])
-        before, after = map(transformers.AutoTokenizer.from_pretrained, (tmp_path / f"{number}", results[-1]))
-        assert after("ab<x>", "a") == before("ab<x>", "a") and after.all_special_tokens == before.all_special_tokens
+        assert saved["tokenizer_class"] != "TokenizersBackend" and "<x>" in str(
+            saved["added_tokens_decoder"]
+        )
+        before, after = map(
+            transformers.AutoTokenizer.from_pretrained, (tmp_path / f"{number}", results[-1])
+        )
+        assert (
+            after("ab<x>", "a") == before("ab<x>", "a")
+            and after.all_special_tokens == before.all_special_tokens
+        )
         expected.append(str(before.encode("ab<x>")))
     if python := os.environ.get("PACKTRAIN_TRANSFORMERS_4"):
-        assert subprocess.check_output([python, "-c", code, *results], text=True).splitlines() == expected
+        assert (
+            subprocess.check_output([python, "-c", code, *results], text=True).splitlines()
+            == expected
+        )
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # one rope, and one for each kind of layer
-def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(family, chats, tmp_path, capsys):
-    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}} if family == "llama" else {}
+# One rope, and one for each kind of layer.
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(
+    family, chats, tmp_path, capsys
+):
+    rope = (
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}
+        if family == "llama"
+        else {}
+    )
     base = tiny.save(tmp_path / "base", family, max_position_embeddings=40, **rope)
     plain = jobs.run("--model", base, *chats, "--eval_only")["eval_loss"]
-    [overrides] = set(re.findall(r"than the 40 positions .* --config_overrides '(.*)'", capsys.readouterr().err))
+    [overrides] = set(
+        re.findall(r"than the 40 positions .* --config_overrides '(.*)'", capsys.readouterr().err)
+    )
     flags = ["--config_overrides", overrides, "--validation_file", chats[1], "--learning_rate", 0]
     trained = train(base, chats, tmp_path / "full", *flags)["eval_loss"]
     train(base, chats, tmp_path / "adapter", *flags, "--use_lora")
     assert "positions" not in capsys.readouterr().err and trained != pytest.approx(plain, rel=1e-5)
     expected = opened(tmp_path / "adapter")(IDS).logits
-    for result in (tmp_path / "full", export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora")):
+    for result in (
+        tmp_path / "full",
+        export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora"),
+    ):
         stock = transformers.AutoModelForCausalLM.from_pretrained(result)
-        assert "yarn" in str(stock.config.rope_parameters) and tiny.error(stock(IDS).logits, expected) < 1e-5
+        assert (
+            "yarn" in str(stock.config.rope_parameters)
+            and tiny.error(stock(IDS).logits, expected) < 1e-5
+        )
         assert family != "llama" or stock.config.rope_parameters["rope_theta"] == 77
     again = jobs.run("--model", result, *chats, "--eval_only", "--attention", "stock")
     assert again["eval_loss"] == pytest.approx(trained, rel=1e-5)
@@ -225,14 +328,23 @@ def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(family, ch
 def test_fp8_blocks_may_be_cut_short_at_the_edge(tmp_path):
     """48 rows in blocks of 32. The unread layer is dequantized too, as the result has no scales."""
     base = published(tmp_path / "base", "llama")
-    stored, expected = jobs.weights(base), {name: x.float() for name, x in jobs.weights(base).items()}
+    stored, expected = (
+        jobs.weights(base),
+        {name: x.float() for name, x in jobs.weights(base).items()},
+    )
     for name in [name for name in stored if "mlp" in name]:
         scales = 2.0 ** -torch.randint(3, 9, [-(-size // 32) for size in stored[name].shape])
         each = torch.kron(scales, torch.ones(32, 32))[: len(stored[name]), : stored[name].shape[1]]
-        stored[name], stored[f"{name}_scale_inv"] = (stored[name] / each).to(torch.float8_e4m3fn), scales
+        stored[name], stored[f"{name}_scale_inv"] = (
+            (stored[name] / each).to(torch.float8_e4m3fn),
+            scales,
+        )
         expected[name] = stored[name].float() * each
     rewrite(base, stored)
-    edit(base / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    edit(
+        base / "config.json",
+        quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]},
+    )
     edit(base / "generation_config.json", top_k=7, do_sample=True, _from_model_config=False)
     result = export(base, tmp_path / "result")
     torch.testing.assert_close(jobs.weights(result), expected, rtol=0, atol=0, check_dtype=False)
@@ -240,13 +352,19 @@ def test_fp8_blocks_may_be_cut_short_at_the_edge(tmp_path):
 
 
 def test_experts_that_transformers_4_stored_in_4_bits_are_named_as_the_cause(tmp_path):
-    base, quantize = model_types.save(tmp_path, "qwen3_moe"), quantization.bitsandbytes().functional.quantize_4bit
+    base, quantize = (
+        model_types.save(tmp_path, "qwen3_moe"),
+        quantization.bitsandbytes().functional.quantize_4bit,
+    )
     stored = jobs.weights(base)
     for name in [name for name in stored if "_proj" in name]:
         stored[name], state = quantize(stored[name], blocksize=64, quant_type="nf4")
         stored |= {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
     rewrite(base, stored)
-    edit(base / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit(
+        base / "config.json",
+        quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True},
+    )
     with pytest.raises(UserError, match="stores its experts in 4 bits"):
         opened(base)
 
@@ -271,15 +389,36 @@ def outside(base, folder, rows=None, **options):
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory, model_dir):
-    return {"llama": model_dir, "phi": tiny.save(tmp_path_factory.mktemp("phi"), "phi", vocab_size=270)}
+    return {
+        "llama": model_dir,
+        "phi": tiny.save(tmp_path_factory.mktemp("phi"), "phi", vocab_size=270),
+    }
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}, "use_rslora": True}),
-        ("llama", {"layers_to_transform": [1], "layers_pattern": "layers", "use_dora": True, "lora_dropout": 0.5}),
-        ("llama", {"target_modules": r".*_proj", "exclude_modules": ["k_proj"], "init_lora_weights": "gaussian"}),
+        (
+            "llama",
+            {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}, "use_rslora": True},
+        ),
+        (
+            "llama",
+            {
+                "layers_to_transform": [1],
+                "layers_pattern": "layers",
+                "use_dora": True,
+                "lora_dropout": 0.5,
+            },
+        ),
+        (
+            "llama",
+            {
+                "target_modules": r".*_proj",
+                "exclude_modules": ["k_proj"],
+                "init_lora_weights": "gaussian",
+            },
+        ),
         ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", {"init_lora_weights": "pissa"}),
@@ -290,14 +429,20 @@ def bases(tmp_path_factory, model_dir):
         ("llama", {"rows": 263, "trainable_token_indices": [11, 262]}),
         ("llama", {"rows": 320}),  # frozen, and padded
         ("phi", {"rows": 272, "modules_to_save": ["embed_tokens", "lm_head"]}),
-        ("phi", {"rows": 262, "target_modules": ["embed_tokens", "lm_head"]}),  # cut down to the tokenizer
+        # Cut down to the tokenizer.
+        ("phi", {"rows": 262, "target_modules": ["embed_tokens", "lm_head"]}),
     ],
 )
-def test_an_outside_adapter_has_pefts_logits_merged_and_trained_on(bases, chats, tmp_path, family, options):
+def test_an_outside_adapter_has_pefts_logits_merged_and_trained_on(
+    bases, chats, tmp_path, family, options
+):
     expected = outside(bases[family], tmp_path / "adapter", **options)
     train(tmp_path / "adapter", chats, tmp_path / "more", "--learning_rate", 0)
     merged = export(tmp_path / "more", tmp_path / "merged", "--merge_lora")
-    for model in (opened(tmp_path / "adapter"), transformers.AutoModelForCausalLM.from_pretrained(merged)):
+    for model in (
+        opened(tmp_path / "adapter"),
+        transformers.AutoModelForCausalLM.from_pretrained(merged),
+    ):
         assert tiny.error(model(IDS).logits, expected) < 1e-5
 
 
@@ -322,18 +467,28 @@ def test_any_other_setting_is_refused_by_name(model_dir, tmp_path):
 # ---------------------------------------------------------------- from scratch, and the export
 
 
-def test_a_model_starts_from_scratch_if_transformers_renames_its_private_initializer(model_dir, chats, tmp_path):
+def test_a_model_starts_from_scratch_if_transformers_renames_its_private_initializer(
+    model_dir, chats, tmp_path
+):
     renamed = transformers.PreTrainedModel._init_weights
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(transformers.PreTrainedModel, "_init_weights")
-        patch.setattr(transformers.PreTrainedModel, "_initialize_weights", lambda self, x, *_: renamed(self, x))
+        patch.setattr(
+            transformers.PreTrainedModel,
+            "_initialize_weights",
+            lambda self, x, *_: renamed(self, x),
+        )
         train(model_dir, chats, tmp_path, "--from_scratch", "--learning_rate", 0)
     weights = jobs.weights(tmp_path)
-    assert weights["model.embed_tokens.weight"].std() == pytest.approx(tiny.config().initializer_range, rel=0.1)
+    assert weights["model.embed_tokens.weight"].std() == pytest.approx(
+        tiny.config().initializer_range, rel=0.1
+    )
     assert weights["model.norm.weight"].eq(1).all()
 
 
-def test_only_a_checkpoint_that_the_run_has_just_written_is_exported_unchecked(model_dir, chats, tmp_path):
+def test_only_a_checkpoint_that_the_run_has_just_written_is_exported_unchecked(
+    model_dir, chats, tmp_path
+):
     with mock.patch.object(checkpoint, "damage", wraps=checkpoint.damage) as damage:
         train(model_dir, chats, tmp_path / "run")
         assert not damage.called

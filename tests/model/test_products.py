@@ -16,11 +16,12 @@ from stock_sampling import ENDS, PROMPTS, SEEDS, assert_as_stock, lively
 from packtrain import patches
 from packtrain.inference import cpu_weights
 from packtrain.inference.sampling import Options, sample
-from packtrain.model import compiling, families, products
+from packtrain.model import families, products
 
 CPU = torch.device("cpu")
 rounds_float32 = pytest.mark.skipif(
-    products.cpu_has("amx_bf16") or not products.cpu_has("avx2"), reason="oneDNN may round float32 on this CPU"
+    products.cpu_has("amx_bf16") or not products.cpu_has("avx2"),
+    reason="oneDNN may round float32 on this CPU",
 )
 
 
@@ -58,10 +59,15 @@ def test_a_library_that_rounds_or_is_missing_is_not_used(choice, monkeypatch, ca
 
 
 @rounds_float32
-@pytest.mark.skipif(not products.cpu_has("avx512_f"), reason="torch offers oneDNN float32 only with AVX-512")
+@pytest.mark.skipif(
+    not products.cpu_has("avx512_f"), reason="torch offers oneDNN float32 only with AVX-512"
+)
 def test_large_products_reach_onednn_and_the_process_is_left_as_it_was(monkeypatch, capfd):
     def sizes_in_onednn(context):
-        x, weight = torch.ones(200, 160, requires_grad=True), torch.ones(192, 160, requires_grad=True)
+        x, weight = (
+            torch.ones(200, 160, requires_grad=True),
+            torch.ones(192, 160, requires_grad=True),
+        )
         with context, torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
             F.linear(x, weight, torch.ones(192)).square().sum().backward()
             x[:8] @ weight.T
@@ -90,7 +96,9 @@ def test_loss_and_gradients_equal_stock(family, as_on_an_amd):
 )
 def test_attention_in_blocks_equals_sdpa(examples, heads, causal):
     """Each example has some queries, and some keys before them."""
-    lengths = patches.Lengths([queries for queries, _ in examples], [sum(example) for example in examples])
+    lengths = patches.Lengths(
+        [queries for queries, _ in examples], [sum(example) for example in examples]
+    )
     cu_q, cu_k = (patches.cumulative(torch.tensor(x)) for x in (lengths.queries, lengths.keys))
     call = patches.AttentionCall(
         cu_q, cu_k, max(lengths.queries), max(lengths.keys), lengths, causal, 0.4, None, None, 0.0
@@ -99,47 +107,79 @@ def test_attention_in_blocks_equals_sdpa(examples, heads, causal):
     shapes = [(cu_q[-1], heads[0], 8), (cu_k[-1], heads[1], 8), (cu_k[-1], heads[1], 8)]
     leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
     outputs = patches._Blocks.apply(*leaves, call), patches._sdpa(*leaves, call)
-    got, expected = ([output, *torch.autograd.grad(output.sin().sum(), leaves)] for output in outputs)
+    got, expected = (
+        [output, *torch.autograd.grad(output.sin().sum(), leaves)] for output in outputs
+    )
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--use_lora"], ["--precision", "bf16"]], ids=str)
 def test_a_resumed_run_gives_the_same_bits(flags, as_on_an_amd, model_dir, chats, tmp_path):
-    flags = ["--model", model_dir, *chats, *flags, "--max_steps", 4, "--save_steps", 2, "--micro_batch_size", 3]
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        *flags,
+        "--max_steps",
+        4,
+        "--save_steps",
+        2,
+        "--micro_batch_size",
+        3,
+    ]
     jobs.run(*flags, "--output_dir", tmp_path / "whole")
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", tmp_path / "resumed")
     jobs.run(*flags, "--output_dir", tmp_path / "resumed")
-    torch.testing.assert_close(jobs.weights(tmp_path / "resumed"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "resumed"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
-    ("has_bf16", "flags", "says"), [(True, [], True), (False, [], False), (True, ["--precision", "bf16"], False)]
+    ("has_bf16", "flags", "says"),
+    [(True, [], True), (False, [], False), (True, ["--precision", "bf16"], False)],
 )
-def test_the_plan_says_when_bf16_would_be_faster(has_bf16, flags, says, model_dir, chats, monkeypatch, capsys):
+def test_the_plan_says_when_bf16_would_be_faster(
+    has_bf16, flags, says, model_dir, chats, monkeypatch, capsys
+):
     monkeypatch.setattr(products, "has_fast_bf16", lambda: has_bf16)
     jobs.run("--model", model_dir, *chats, *flags, "--dry_run")
-    assert ("--precision bf16" in re.search("^precision.*", capsys.readouterr().out, re.M)[0]) == says
+    assert (
+        "--precision bf16" in re.search("^precision.*", capsys.readouterr().out, re.M)[0]
+    ) == says
 
 
 # ---------------------------------------------------------------- sampling
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "phi3", "mixtral"])
-@pytest.mark.parametrize(("slots", "packs"), [(1, True), (2, True), (7, True), (1, False), (7, False)])
-def test_replies_are_stock_codes_with_the_weights_packed_or_in_place(family, slots, packs, monkeypatch):
+@pytest.mark.parametrize(
+    ("slots", "packs"), [(1, True), (2, True), (7, True), (1, False), (7, False)]
+)
+def test_replies_are_stock_codes_with_the_weights_packed_or_in_place(
+    family, slots, packs, monkeypatch
+):
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
     monkeypatch.setattr(cpu_weights, "_STEPS_TO_COPY", 0 if packs else 1000)
     model, kinds = lively(family), set()
     before = [(type(module), set(vars(module))) for module in families.layers(model).modules()]
 
     def look(*_):
-        kinds.update(type(module.projection).__name__ for module in model.modules() if "projection" in vars(module))
+        kinds.update(
+            type(module.projection).__name__
+            for module in model.modules()
+            if "projection" in vars(module)
+        )
 
-    replies = sample(model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=slots, on_reply=look))
+    replies = sample(
+        model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=slots, on_reply=look)
+    )
     assert kinds and (packs or slots == 1 or kinds == {"_Transposed"})
-    assert [(type(module), set(vars(module))) for module in families.layers(model).modules()] == before
+    assert [
+        (type(module), set(vars(module))) for module in families.layers(model).modules()
+    ] == before
     assert_as_stock(replies, model, 5)
 
 
@@ -147,12 +187,20 @@ def test_weights_are_not_copied_without_room_or_packed_without_the_operators(mon
     def kinds():
         with cpu_weights.for_few_rows(model, rows=8, steps=100):
             block = model.model.layers[0].mlp
-            return [type(getattr(x, "projection", None)).__name__ for x in (block, block.up_proj, block.down_proj)]
+            return [
+                type(getattr(x, "projection", None)).__name__
+                for x in (block, block.up_proj, block.down_proj)
+            ]
 
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
-    model, fastest = lively().requires_grad_(False), "_OneDnn" if products.cpu_has("avx2") else "_Transposed"
+    model, fastest = (
+        lively().requires_grad_(False),
+        "_OneDnn" if products.cpu_has("avx2") else "_Transposed",
+    )
     assert kinds() == [fastest, "NoneType", fastest]
-    monkeypatch.setattr(compiling, "onednn_operators", lambda: None)
+    monkeypatch.setattr(cpu_weights, "onednn_operators", lambda: None)
     assert kinds() == ["_Transposed", "NoneType", "_Transposed"]
-    monkeypatch.setattr(cpu_weights.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**5}))
+    monkeypatch.setattr(
+        cpu_weights.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**5})
+    )
     assert kinds() == ["NoneType", "_Transposed", "_Transposed"]

@@ -47,7 +47,9 @@ def test_joined_products_give_stock_autocasts_gradients(family):
         expected.backward(retain_graph=True)
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 2e-2
     attention = net.model.model.layers[0].self_attn
-    assert (attention.q_proj if family == "phi" else attention).projection.weight.dtype == torch.bfloat16
+    assert (
+        attention.q_proj if family == "phi" else attention
+    ).projection.weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("change", ["in place", "unseen, then zero_grad", "unseen, after clipping"])
@@ -69,7 +71,10 @@ def test_autograd_grad_gets_the_gradients_and_leaves_grad_alone(world, tolerance
     net, batcher = in_a_step("llama", world)
     gradients = torch.autograd.grad(loss_of(net, batcher), list(net.parameters()))
     assert not tiny.gradient(net).any()
-    assert tiny.error(torch.cat([x.flatten() for x in gradients]), stock_gradient(net, "llama")) < tolerance
+    assert (
+        tiny.error(torch.cat([x.flatten() for x in gradients]), stock_gradient(net, "llama"))
+        < tolerance
+    )
 
 
 @pytest.mark.slow
@@ -135,7 +140,9 @@ def test_adamw_clips_as_the_multiplication_would(max_norm, loss_scale):
         for limit in (1e-3, max_norm):  # the first step's factor must not stay
             optimization.clear_gradients(net, batcher.world)
             (loss_of(net, batcher) * loss_scale).backward()
-            optimization.clip_gradients(net, batcher.world, limit, loss_scale, optimizer if hands_over else None)
+            optimization.clip_gradients(
+                net, batcher.world, limit, loss_scale, optimizer if hands_over else None
+            )
             optimizer.step()
         results.append(net.state_dict())
     torch.testing.assert_close(*results)
@@ -147,9 +154,13 @@ def test_token_rows_give_pefts_logits_and_gradients(family):
 
     def adapted():
         model = tiny.model(family)
-        tables = ["embed_tokens"] if model.config.tie_word_embeddings else ["embed_tokens", "lm_head"]
+        tables = (
+            ["embed_tokens"] if model.config.tie_word_embeddings else ["embed_tokens", "lm_head"]
+        )
         rows = dict.fromkeys(tables, tokens)
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows)
+        )
         with torch.no_grad():
             for weight in model.parameters():
                 weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
@@ -161,7 +172,12 @@ def test_token_rows_give_pefts_logits_and_gradients(family):
     for model in (ours, stock):
         logits = model(ids).logits
         results.append(
-            [logits, *torch.autograd.grad(logits.sin().sum(), [p for p in model.parameters() if p.requires_grad])]
+            [
+                logits,
+                *torch.autograd.grad(
+                    logits.sin().sum(), [p for p in model.parameters() if p.requires_grad]
+                ),
+            ]
         )
         with model.disable_adapter():
             results[-1].append(model(ids).logits)

@@ -33,48 +33,101 @@ def base_model(folder, **changes):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
-    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|im_", "<|spare_"))
+    (folder / "tokenizer.json").write_text(
+        (folder / "tokenizer.json").read_text().replace("<|im_", "<|spare_")
+    )
     return folder
 
 
 def train(model, chats, output, *flags):
-    return jobs.run("--model", model, *chats, "--max_steps", 2, "--warmup_steps", 0, "--output_dir", output, *flags)
+    return jobs.run(
+        "--model",
+        model,
+        *chats,
+        "--max_steps",
+        2,
+        "--warmup_steps",
+        0,
+        "--output_dir",
+        output,
+        *flags,
+    )
 
 
 @pytest.mark.parametrize("adapter", [[], ["--use_lora", "--merge_lora"]], ids=["full", "lora"])
 @pytest.mark.parametrize("template", ["chatml", "lender"])
-def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(chats, tmp_path, template, adapter):
-    base, new = base_model(tmp_path / "base", tie_word_embeddings=False), ["<|im_start|>", "<|im_end|>"]
+def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(
+    chats, tmp_path, template, adapter
+):
+    base, new = (
+        base_model(tmp_path / "base", tie_word_embeddings=False),
+        ["<|im_start|>", "<|im_end|>"],
+    )
     if template == "lender":
-        lender, new, template = tiny.tokenizer(), ["<|user|>", "<|assistant|>", "<|done|>"], tmp_path / "lender"
+        lender, new, template = (
+            tiny.tokenizer(),
+            ["<|user|>", "<|assistant|>", "<|done|>"],
+            tmp_path / "lender",
+        )
         lender.add_tokens([new[0]])  # not special, as Qwen's <think> is not
         lender.add_tokens([*new[1:], "<|unused|>"], special_tokens=True)
         lender.chat_template = LENT
         lender.save_pretrained(template)
     for name, rate in (("start", 0), ("run", 1e-2)):
-        train(base, chats, tmp_path / name, "--template", template, "--learning_rate", rate, *adapter)
-    exported = ["--model", tmp_path / "run/checkpoint-2", "--output_dir", tmp_path / "exported", *adapter[1:]]
+        train(
+            base, chats, tmp_path / name, "--template", template, "--learning_rate", rate, *adapter
+        )
+    exported = [
+        "--model",
+        tmp_path / "run/checkpoint-2",
+        "--output_dir",
+        tmp_path / "exported",
+        *adapter[1:],
+    ]
     jobs.run(*exported, script="export")
 
     for folder in (tmp_path / "run", tmp_path / "exported"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model, end = transformers.AutoModelForCausalLM.from_pretrained(folder), tiny.VOCAB + len(new) - 1
+        model, end = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder),
+            tiny.VOCAB + len(new) - 1,
+        )
         assert tokenizer.convert_ids_to_tokens(range(tiny.VOCAB, len(tokenizer))) == new
         assert (
-            tokenizer.eos_token_id == model.config.eos_token_id == end and end in model.generation_config.eos_token_id
+            tokenizer.eos_token_id == model.config.eos_token_id == end
+            and end in model.generation_config.eos_token_id
         )
-        assert bool(tokenizer.decode([tiny.VOCAB], skip_special_tokens=True)) == (template != "chatml")
+        assert bool(tokenizer.decode([tiny.VOCAB], skip_special_tokens=True)) == (
+            template != "chatml"
+        )
         ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False)
         assert end in ids and tiny.VOCAB in ids
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        before, after = (jobs.weights(tmp_path / run)[name][tiny.VOCAB :] for run in ("start", "run"))
+        before, after = (
+            jobs.weights(tmp_path / run)[name][tiny.VOCAB :] for run in ("start", "run")
+        )
         assert (before != after).any(1).all()
-    jobs.run("--model", base, "--template", template, "--prompt", "a", "--max_new_tokens", 2, script="generate")
+    jobs.run(
+        "--model",
+        base,
+        "--template",
+        template,
+        "--prompt",
+        "a",
+        "--max_new_tokens",
+        2,
+        script="generate",
+    )
 
 
 def test_new_tokens_on_frozen_embeddings_get_a_note(chats, tmp_path, capsys):
     base = base_model(tmp_path / "base")
-    for flags in ([], ["--use_lora"], ["--use_lora", "--freeze_embedding"], ["--trainable_modules", "layers.1"]):
+    for flags in (
+        [],
+        ["--use_lora"],
+        ["--use_lora", "--freeze_embedding"],
+        ["--trainable_modules", "layers.1"],
+    ):
         train(base, chats, tmp_path / "run", "--template", "chatml", "--dry_run", *flags)
         assert ("won't be learned" in capsys.readouterr().err) == (len(flags) == 2)
 
@@ -97,7 +150,10 @@ def test_a_lender_needs_a_template_and_plain_text_keeps_its_end_token(model_dir,
     ],
 )
 def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, modules, whole):
-    base, target = tiny.save(tmp_path / "base", family, eos_token_id=[2, 5]), "c_attn" if family == "gpt2" else "q_proj"
+    base, target = (
+        tiny.save(tmp_path / "base", family, eos_token_id=[2, 5]),
+        "c_attn" if family == "gpt2" else "q_proj",
+    )
     flags = ["--use_lora", "--lora_target_modules", target, "--trainable_modules", *modules.split()]
     flags += ["--learning_rate", 1e-2, "--save_steps", 1, "--split", "8,2"]
     scores = train(base, chats, tmp_path / "run", *flags)
@@ -110,28 +166,69 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, mo
     again = jobs.run("--model", tmp_path / "merged", *chats, "--split", "8,2", "--eval_only")
     assert again["eval_loss"] == pytest.approx(scores["eval_loss"], rel=1e-5)
 
-    stock = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run")
-    ours = loading.load_for_inference(ModelArguments(model=str(tmp_path / "run")), "cpu", torch.float32)
-    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(9)[None]
+    stock = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run"
+    )
+    ours = loading.load_for_inference(
+        ModelArguments(model=str(tmp_path / "run")), "cpu", torch.float32
+    )
+    merged, ids = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
+        torch.arange(9)[None],
+    )
     for model in (stock, ours):
         assert tiny.error(model(input_ids=ids).logits, merged(ids).logits) < 1e-5
     if family == "llama":
-        given = ["--model", base, *chats, "--max_steps", 2, "--warmup_steps", 0, "--output_dir", tmp_path / "two"]
-        dora = [*given, *flags, "--use_dora", "--save_only_model", "--output_dir", tmp_path / "dora"]
-        assert jobs.launch(tmp_path, {"two": [*given, *flags], "dora": dora}, 2) == {"two": None, "dora": None}
+        given = [
+            "--model",
+            base,
+            *chats,
+            "--max_steps",
+            2,
+            "--warmup_steps",
+            0,
+            "--output_dir",
+            tmp_path / "two",
+        ]
+        dora = [
+            *given,
+            *flags,
+            "--use_dora",
+            "--save_only_model",
+            "--output_dir",
+            tmp_path / "dora",
+        ]
+        assert jobs.launch(tmp_path, {"two": [*given, *flags], "dora": dora}, 2) == {
+            "two": None,
+            "dora": None,
+        }
         jobs.run(*dora, "--output_dir", tmp_path / "dora alone")
         jobs.assert_same_run(tmp_path / "two", tmp_path / "run")
         jobs.assert_same_run(tmp_path / "dora", tmp_path / "dora alone")
 
 
-def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_the_users(model_dir, chats, tmp_path):
-    scores = train(model_dir, chats, tmp_path / "run", "--split", "8,2", "--token", "secret", "--share_prefixes", "no")
+def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_the_users(
+    model_dir, chats, tmp_path
+):
+    scores = train(
+        model_dir,
+        chats,
+        tmp_path / "run",
+        "--split",
+        "8,2",
+        "--token",
+        "secret",
+        "--share_prefixes",
+        "no",
+    )
     text = (tmp_path / "run/README.md").read_text()
     assert f"| eval_loss | {scores['eval_loss']:.5g} |" in text and "secret" not in text
     assert f"from `{model_dir}` on `{chats[1]}` for 2 steps" in text
     assert huggingface_hub.ModelCard(text).data.base_model is None  # a folder is no name on the Hub
     command = text.partition("python train.py")[2].partition("```")[0].replace("\\", "").split()
-    assert jobs.run(*command, "--output_dir", tmp_path / "again")["eval_loss"] == scores["eval_loss"]
+    assert (
+        jobs.run(*command, "--output_dir", tmp_path / "again")["eval_loss"] == scores["eval_loss"]
+    )
 
     (tmp_path / "run/README.md").write_text(edited := text + "A licence.")
     train(model_dir, chats, tmp_path / "run", "--split", "8,2", "--max_steps", 3)
@@ -149,9 +246,23 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
 def test_odd_names_and_values_train_and_the_cards_command_can_be_pasted(model_dir, chats, tmp_path):
     pytest.importorskip("tensorboard")
     data = shutil.copy(chats[1], tmp_path / os.fsdecode(b"caf\xe9 '1'.jsonl"))
-    flags = ["--data", data, chats[1], *chats[2:], "--validation_file", data, "--report_to", "tensorboard"]
+    flags = [
+        "--data",
+        data,
+        chats[1],
+        *chats[2:],
+        "--validation_file",
+        data,
+        "--report_to",
+        "tensorboard",
+    ]
     train(model_dir, flags, tmp_path / "run", "--added_tokens=-x", "--added_tokens", "a\n```\\é")
-    command = (tmp_path / "run/README.md").read_text().split("```")[1].removeprefix("bash\npython train.py")
+    command = (
+        (tmp_path / "run/README.md")
+        .read_text()
+        .split("```")[1]
+        .removeprefix("bash\npython train.py")
+    )
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")[:-1]
     args = cli.parse(Args, list(map(os.fsdecode, words)))
     assert args.data == [str(data), chats[1]] and args.added_tokens == ["-x", "a\n```\\é"]
@@ -159,10 +270,16 @@ def test_odd_names_and_values_train_and_the_cards_command_can_be_pasted(model_di
         train(model_dir, chats, tmp_path / os.fsdecode(b"caf\xe9"))
 
 
-def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(chats, tmp_path, capsys):
+def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(
+    chats, tmp_path, capsys
+):
     tiny.model().bfloat16().save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    small, large, half = ["--learning_rate", 1e-6], ["--learning_rate", 1e-2], ["--save_dtype", "bf16"]
+    small, large, half = (
+        ["--learning_rate", 1e-6],
+        ["--learning_rate", 1e-2],
+        ["--save_dtype", "bf16"],
+    )
     for name, (flags, doubled, erased) in {
         "full": (large, True, False),
         "slight": (small, True, True),
@@ -172,14 +289,25 @@ def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(ch
     }.items():
         train(tmp_path / "base", chats, tmp_path / name, *flags)
         said = capsys.readouterr().err
-        assert ("--save_dtype bf16 keeps the size" in said, "rounds away much" in said) == (doubled, erased)
-    for name, flags, note in [("merged", [], "keeps the size"), ("merged in half", half, "bf16 rounds away much")]:
+        assert ("--save_dtype bf16 keeps the size" in said, "rounds away much" in said) == (
+            doubled,
+            erased,
+        )
+    for name, flags, note in [
+        ("merged", [], "keeps the size"),
+        ("merged in half", half, "bf16 rounds away much"),
+    ]:
         flags = ["--model", tmp_path / "adapter", "--merge_lora", *flags]
         jobs.run(*flags, "--output_dir", tmp_path / name, script="export")
         assert note in capsys.readouterr().err
 
 
-STALE = ["adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin"]
+STALE = [
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model-00001-of-00002.safetensors",
+    "pytorch_model.bin",
+]
 THERE = [*STALE, "model.safetensors", "LICENSE", "models/old.safetensors", "v1/adapter_config.json"]
 
 
@@ -190,7 +318,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         """The repository's files, and nothing else: the client caches some other answers in the user's home."""
         self.send_response(200 if "/tree/" in self.path else 404)
         self.end_headers()
-        self.wfile.write(json.dumps([{"type": "file", "path": x, "size": 1, "oid": "1"} for x in THERE]).encode())
+        self.wfile.write(
+            json.dumps([{"type": "file", "path": x, "size": 1, "oid": "1"} for x in THERE]).encode()
+        )
 
     def do_POST(self):
         body, seen = self.rfile.read(int(self.headers["Content-Length"])), self.server.seen
@@ -201,11 +331,18 @@ class Hub(http.server.BaseHTTPRequestHandler):
             answer = {"url": f"{self.server.url}/me/{seen['created']['name']}"}
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
-            answer = {"files": [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in files]}
+            answer = {
+                "files": [
+                    {"path": x["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for x in files
+                ]
+            }
         elif "/commit/" in self.path:
             lines = list(map(json.loads, body.splitlines()))
             files = [line["value"] for line in lines if line["key"] == "file"]
-            seen["deleted"] = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
+            seen["deleted"] = [
+                line["value"]["path"] for line in lines if line["key"] == "deletedFile"
+            ]
             seen[self.path] = {file["path"]: base64.b64decode(file["content"]) for file in files}
             status = 403 if "locked" in self.path else 200
             answer = {"commitUrl": f"{self.server.url}/me/model/commit/1", "commitOid": "1"}
@@ -239,5 +376,7 @@ def test_export_pushes_the_whole_folder(model_dir, chats, tmp_path, monkeypatch)
         server.shutdown()
     uploaded = server.seen["/api/models/me/model/commit/main"]
     assert uploaded == {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
-    assert {"README.md", "model.safetensors"} <= uploaded.keys() and "private" in json.dumps(server.seen["created"])
+    assert {"README.md", "model.safetensors"} <= uploaded.keys() and "private" in json.dumps(
+        server.seen["created"]
+    )
     assert jobs.weights(tmp_path / "locked") and server.seen["deleted"] == STALE

@@ -33,7 +33,9 @@ NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 def stock_4bit(folder, auto_class=transformers.AutoModelForCausalLM, **settings):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **(settings or NF4))
-    model = auto_class.from_pretrained(folder, quantization_config=config, attn_implementation="eager")
+    model = auto_class.from_pretrained(
+        folder, quantization_config=config, attn_implementation="eager"
+    )
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # or in evaluation mode it would compute in bf16
     return model
@@ -53,16 +55,21 @@ def placed(folder, dtype=torch.float32, **flags):
 
 def with_adapter_of(ours, base):
     stock = peft.get_peft_model(base, ours.peft_config["default"])
-    peft.set_peft_model_state_dict(stock, peft.get_peft_model_state_dict(ours, save_embedding_layers=False))
+    peft.set_peft_model_state_dict(
+        stock, peft.get_peft_model_state_dict(ours, save_embedding_layers=False)
+    )
     assert any(isinstance(module, bnb.nn.Linear4bit) for module in stock.modules())
     return stock.train()
 
 
 def opened(folder, **flags):
-    return loading.load_for_inference(ModelArguments(model=str(folder), **flags), "cpu", torch.float32)
+    return loading.load_for_inference(
+        ModelArguments(model=str(folder), **flags), "cpu", torch.float32
+    )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi"])  # plain; with transposed weights; with biases
+# Plain; with transposed weights; with biases.
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi"])
 def test_loss_and_gradients_equal_stock_pefts(family, tmp_path):
     ours, _ = placed(tiny.save(tmp_path, family), load_in_4bit=True)
     step = check(with_adapter_of(ours, stock_4bit(tmp_path)), *fast(ours), with_prefixes())
@@ -71,8 +78,15 @@ def test_loss_and_gradients_equal_stock_pefts(family, tmp_path):
 
 def test_a_model_that_reads_its_weights_without_calling_them_runs_in_4_bits(tmp_path):
     """Jamba's Mamba layers multiply by dt_proj.weight."""
-    sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "num_experts": 1, "num_experts_per_tok": 1}
-    args = ModelArguments(model=tiny.save(tmp_path, "jamba", **sizes, mamba_dt_rank=4), load_in_4bit=True)
+    sizes = {
+        "intermediate_size": 48,
+        "num_key_value_heads": 2,
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+    }
+    args = ModelArguments(
+        model=tiny.save(tmp_path, "jamba", **sizes, mamba_dt_rank=4), load_in_4bit=True
+    )
     dequantized, _ = loading.open_as_stored(args, None, None)
     quantization.dequantize(dequantized, torch.float32)
     expected = dequantized(IDS, use_cache=False).logits
@@ -83,11 +97,17 @@ def test_a_model_that_reads_its_weights_without_calling_them_runs_in_4_bits(tmp_
 
 def with_4_bit_values(folder, auto_class):
     """A plain model whose linear layers and experts have been through bitsandbytes and back."""
-    model = auto_class.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
+    model = auto_class.from_pretrained(
+        folder, attn_implementation="eager", experts_implementation="eager"
+    )
     for name, module in stock_4bit(folder, auto_class).named_modules():
         if isinstance(module, bnb.nn.Linear4bit):
-            model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(module.weight, module.quant_state)
-    for weight in (p for name, p in model.named_parameters() if p.dim() == 3 and ".experts." in name):
+            model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(
+                module.weight, module.quant_state
+            )
+    for weight in (
+        p for name, p in model.named_parameters() if p.dim() == 3 and ".experts." in name
+    ):
         codes = bnb.functional.quantize_4bit(
             weight.flatten(0, 1), blocksize=64, compress_statistics=True, quant_type="nf4"
         )
@@ -98,23 +118,35 @@ def with_4_bit_values(folder, auto_class):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapted"),
-    [("qwen3_moe", []), ("gpt_oss", []), ("llama4", []), ("qwen3_moe", ["experts.gate_up_proj", "experts.down_proj"])],
+    [
+        ("qwen3_moe", []),
+        ("gpt_oss", []),
+        ("llama4", []),
+        ("qwen3_moe", ["experts.gate_up_proj", "experts.down_proj"]),
+    ],
     ids=str,
 )
 def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, adapted, tmp_path):
     folder, auto_class = model_types.save(tmp_path, family), model_types.auto_class(family)
     ours, size = placed(folder, load_in_4bit=True, lora_target_parameters=adapted)
     stock = peft.get_peft_model(with_4_bit_values(folder, auto_class), ours.peft_config["default"])
-    peft.set_peft_model_state_dict(stock, peft.get_peft_model_state_dict(ours, save_embedding_layers=False))
+    peft.set_peft_model_state_dict(
+        stock, peft.get_peft_model_state_dict(ours, save_embedding_layers=False)
+    )
     assert size.experts_in_4_bits == sum(
         p.numel() for n, p in stock.named_parameters() if p.dim() == 3 and "experts" in n
     )
     net, batcher = fast(ours)
     for net.checkpointing in (False, True):
         check(stock.train(), net, batcher, with_prefixes(), 1e-4)
-    assert not any(x.dim() == 3 for x in [*families.layers(ours).parameters(), *families.layers(ours).buffers()])
+    assert not any(
+        x.dim() == 3
+        for x in [*families.layers(ours).parameters(), *families.layers(ours).buffers()]
+    )
 
-    marked, _ = loading.open_as_stored(ModelArguments(model=str(folder), load_in_4bit=True), None, None)
+    marked, _ = loading.open_as_stored(
+        ModelArguments(model=str(folder), load_in_4bit=True), None, None
+    )
     quantization.dequantize(marked, torch.float32)
     expected = families.layers(with_4_bit_values(folder, auto_class))
     torch.testing.assert_close(families.layers(marked).state_dict(), expected.state_dict())
@@ -125,7 +157,9 @@ def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
     results = []
     for compiled in (False, True):
         torch.manual_seed(0)
-        ours, _ = placed(tiny.save(tmp_path, "mixtral", num_hidden_layers=3), torch.bfloat16, load_in_4bit=True)
+        ours, _ = placed(
+            tiny.save(tmp_path, "mixtral", num_hidden_layers=3), torch.bfloat16, load_in_4bit=True
+        )
         with fake_gpu.pretending(backend=lambda graph, inputs: graph) as gpu:
             args = train.Args(model="-", dry_run=True, gradient_checkpointing=True)
             net, batcher = fast(ours, distributed.World(dtype=torch.bfloat16), args=args)
@@ -141,11 +175,30 @@ def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
 
 
 def test_qwen3_30b_a3b_is_planned_to_fit_24_gb(tmp_path, chats, capsys):
-    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
-    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    sizes = {
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    }
+    sizes |= {
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    }
     transformers.Qwen3MoeConfig(vocab_size=151936, **sizes).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    flags = ["--model", tmp_path, *chats, "--max_seq_length", 2048, "--use_lora", "--load_in_4bit", "--dry_run"]
+    flags = [
+        "--model",
+        tmp_path,
+        *chats,
+        "--max_seq_length",
+        2048,
+        "--use_lora",
+        "--load_in_4bit",
+        "--dry_run",
+    ]
     with fake_gpu.pretending(free=[23.5e9]):
         jobs.run(*flags, "--precision", "bf16", "--compile", "--global_batch_size", 1)
     out, err = capsys.readouterr()
@@ -162,7 +215,9 @@ def saved_shapes(node):
 @pytest.mark.slow
 def test_compiled_and_checkpointed_layers_are_exact_and_keep_no_dequantized_weight(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=1)
-    ours, _ = placed(folder, load_in_4bit=True, lora_rank=4, lora_target_modules=["v_proj", "down_proj"])
+    ours, _ = placed(
+        folder, load_in_4bit=True, lora_rank=4, lora_target_modules=["v_proj", "down_proj"]
+    )
     stock = with_adapter_of(ours, stock_4bit(folder))
     args = train.Args(model="-", dry_run=True, compile=True)
     with fake_gpu.pretending() as pretended:
@@ -188,13 +243,17 @@ def test_the_layers_take_under_three_tenths_of_bf16_as_estimated(tmp_path):
     held = sum(x.nbytes for x in [*stack.parameters(), *stack.buffers()] if not x.requires_grad)
     assert size.in_4_bits / 2 < held < 0.3 * 2 * size.in_4_bits
     whole = sum(x.nbytes * (1 + x.requires_grad) for x in [*model.parameters(), *model.buffers()])
-    memory = costs.Memory.of(Net(model), size, distributed.World(dtype=torch.bfloat16), "adamw", False)
+    memory = costs.Memory.of(
+        Net(model), size, distributed.World(dtype=torch.bfloat16), "adamw", False
+    )
     assert memory.weights == pytest.approx(whole, rel=0.02)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gpt2"])
-def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(family, chats, tmp_path):
+def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(
+    family, chats, tmp_path
+):
     base, auto_class = tmp_path / "base", transformers.AutoModelForCausalLM
     if family == "gpt2":
         tiny.save(base, family)
@@ -202,7 +261,9 @@ def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weig
         auto_class = model_types.auto_class(family)
         model_types.save(base, family)
     run, trained = model_types.stopped_and_resumed(tmp_path, "--model", base, *chats, *QLORA)
-    expected = peft.PeftModel.from_pretrained(stock_4bit(base, auto_class), run)(input_ids=IDS).logits
+    expected = peft.PeftModel.from_pretrained(stock_4bit(base, auto_class), run)(
+        input_ids=IDS
+    ).logits
     jobs.run("--model", run, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
     merged = auto_class.from_pretrained(tmp_path / "merged")
     assert not hasattr(merged.config, "quantization_config")
@@ -215,7 +276,10 @@ def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weig
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", NF4), ("gpt2", {"bnb_4bit_quant_type": "fp4", "llm_int8_skip_modules": ["c_fc", "lm_head"]})],
+    [
+        ("llama", NF4),
+        ("gpt2", {"bnb_4bit_quant_type": "fp4", "llm_int8_skip_modules": ["c_fc", "lm_head"]}),
+    ],
 )
 def test_a_checkpoint_in_4_bits_opens_as_it_is(family, settings, chats, tmp_path):
     stored = tmp_path / "stored"
@@ -226,16 +290,27 @@ def test_a_checkpoint_in_4_bits_opens_as_it_is(family, settings, chats, tmp_path
     for model in (opened(stored), opened(stored, load_in_4bit=False)):
         assert tiny.error(model(IDS).logits, expected) < 1e-5
     ours, size = placed(stored)
-    assert size.in_4_bits == sum(2 * p.numel() for p in stock.parameters() if p.dtype == torch.uint8)
+    assert size.in_4_bits == sum(
+        2 * p.numel() for p in stock.parameters() if p.dtype == torch.uint8
+    )
     check(with_adapter_of(ours, stock), *fast(ours), with_prefixes())
 
     flags = ["--model", stored, *chats, "--max_steps", 1, "--learning_rate", 0]
-    with pytest.raises(UserError, match="Add --use_lora, or dequantize them with --load_in_4bit false"):
+    with pytest.raises(
+        UserError, match="Add --use_lora, or dequantize them with --load_in_4bit false"
+    ):
         jobs.run(*flags, "--output_dir", tmp_path / "refused")
-    for name, more in {"merged": ["--use_lora", "--merge_lora"], "full": ["--load_in_4bit", "false"]}.items():
+    for name, more in {
+        "merged": ["--use_lora", "--merge_lora"],
+        "full": ["--load_in_4bit", "false"],
+    }.items():
         jobs.run(*flags, *more, "--output_dir", tmp_path / name)
         assert (
-            tiny.error(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)(IDS).logits, expected) < 1e-5
+            tiny.error(
+                transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)(IDS).logits,
+                expected,
+            )
+            < 1e-5
         )
 
 
@@ -252,8 +327,14 @@ def in_fp8(weights):
 
 def in_mxfp4(weights):
     """Random codes: two to a byte, in blocks of 32 along the inputs that share an exponent."""
-    stored, values, levels = dict(weights), dict(weights), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+    stored, values, levels = (
+        dict(weights),
+        dict(weights),
+        torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+    )
+    for name in [
+        name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    ]:
         experts, inputs, outputs = stored.pop(name).shape
         codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
         stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
@@ -275,13 +356,24 @@ def store_as(folder, settings):
         ("gpt_oss", in_mxfp4, {"quant_method": "mxfp4"}),
     ],
 )
-def test_a_format_that_cannot_be_trained_is_dequantized(family, encode, settings, chats, tmp_path, capsys):
+def test_a_format_that_cannot_be_trained_is_dequantized(
+    family, encode, settings, chats, tmp_path, capsys
+):
     base = model_types.save(tmp_path / "base", family)
     stored, values = encode(jobs.weights(base))
     safetensors.torch.save_file(stored, base / "model.safetensors", {"format": "pt"})
     store_as(base, settings)
     for name, more in {"full": [], "merged": ["--use_lora", "--merge_lora"]}.items():
-        flags = ["--max_steps", 1, "--global_batch_size", 1, "--learning_rate", 0, "--output_dir", tmp_path / name]
+        flags = [
+            "--max_steps",
+            1,
+            "--global_batch_size",
+            1,
+            "--learning_rate",
+            0,
+            "--output_dir",
+            tmp_path / name,
+        ]
         jobs.run("--model", base, *chats, *flags, *more)
         assert f"stored as {settings['quant_method']}" in capsys.readouterr().err
         torch.testing.assert_close(jobs.weights(tmp_path / name), values)
@@ -300,7 +392,9 @@ def test_other_formats_are_refused_with_what_to_use(method, model_dir, chats, tm
 
 
 @pytest.mark.slow
-def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir, chats, tmp_path, monkeypatch):
+def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(
+    model_dir, chats, tmp_path, monkeypatch
+):
     flags = ["--model", model_dir, "--load_in_4bit", "--output_dir", tmp_path / "new"]
     for script, more, message in [
         ("train", chats, "Add --use_lora"),
@@ -310,7 +404,9 @@ def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir
     ]:
         with pytest.raises(UserError, match=message):
             jobs.run(*flags, *more, script=script)
-    monkeypatch.setattr(bnb.functional, "quantize_4bit", mock.Mock(side_effect=RuntimeError("no kernel image")))
+    monkeypatch.setattr(
+        bnb.functional, "quantize_4bit", mock.Mock(side_effect=RuntimeError("no kernel image"))
+    )
     with pytest.raises(UserError, match="can't quantize on cpu: no kernel image"):
         jobs.run(*flags, *chats, "--use_lora")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
@@ -321,7 +417,9 @@ def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(model_dir
 def test_importing_bitsandbytes_fetches_no_kernel(tmp_path):
     """A stand-in for it asks for `kernels`, as the real one does on a CPU with AVX512-bf16."""
     (tmp_path / "kernels.py").write_text("")
-    (tmp_path / "bitsandbytes.py").write_text("try:\n    import kernels\nexcept ImportError:\n    kernels = None")
+    (tmp_path / "bitsandbytes.py").write_text(
+        "try:\n    import kernels\nexcept ImportError:\n    kernels = None"
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(tmp_path)
         patch.delitem(sys.modules, "bitsandbytes")
@@ -335,25 +433,44 @@ def test_a_diffusion_adapter_trains_and_samples_as_on_the_dequantized_model(chat
     model = tiny.model()
     for name, module in stock_4bit(base).named_modules():
         if isinstance(module, bnb.nn.Linear4bit):
-            model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(module.weight, module.quant_state)
+            model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(
+                module.weight, module.quant_state
+            )
     model.save_pretrained(tiny.save(twin))
     texts = []
     for name, more in {"4 bits": [base, "--load_in_4bit"], "plain": [twin]}.items():
         flags = ["--model", *more, *chats, "--use_lora", "--max_target_length", 8, "--max_steps", 2]
-        jobs.run(*flags, "--optim", "adamw_8bit", "--output_dir", tmp_path / name, script="train_diffusion")
+        jobs.run(
+            *flags,
+            "--optim",
+            "adamw_8bit",
+            "--output_dir",
+            tmp_path / name,
+            script="train_diffusion",
+        )
         texts.append(model_types.generated(tmp_path / name))
     jobs.assert_same_run(tmp_path / "4 bits", tmp_path / "plain")
     assert texts[0] == texts[1]
 
 
 def test_adamw_8bit_is_bitsandbytes_own_with_exact_embeddings():
-    args = train.Args(model="-", dry_run=True, optim="adamw_8bit", adam_beta2=0.9, learning_rate=1e-2, weight_decay=0.1)
+    args = train.Args(
+        model="-",
+        dry_run=True,
+        optim="adamw_8bit",
+        adam_beta2=0.9,
+        learning_rate=1e-2,
+        weight_decay=0.1,
+    )
     nets = [Net(tiny.model(hidden_size=64, intermediate_size=96)) for _ in range(2)]
     for net in nets:
         net.weights = net.named_weights()
     ours = optimization.build_optimizer(nets[0], args)
     stock = bnb.optim.AdamW8bit(optimization.parameter_groups(nets[1], 1e-2, 0.1), betas=(0.9, 0.9))
-    table, manager = nets[1].model.get_input_embeddings().weight, bnb.optim.GlobalOptimManager.get_instance()
+    table, manager = (
+        nets[1].model.get_input_embeddings().weight,
+        bnb.optim.GlobalOptimManager.get_instance(),
+    )
     manager.override_config(table, "optim_bits", 32)
     for net, optimizer in zip(nets, (ours, stock), strict=True):
         for _ in range(3):
@@ -368,11 +485,25 @@ def test_adamw_8bit_is_bitsandbytes_own_with_exact_embeddings():
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(model_dir, chats, tmp_path, capsys):
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(
+    model_dir, chats, tmp_path, capsys
+):
     """Its folder has no weights at all, so reading them would be another error."""
-    folder = shutil.copytree(model_dir, tmp_path / "large", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = shutil.copytree(
+        model_dir, tmp_path / "large", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     sizes = "hidden_size=1024,intermediate_size=4096,num_hidden_layers=8"  # 126M weights
-    flags = ["--model", folder, *chats, "--config_overrides", sizes, "--precision", "bf16", "--compile", "false"]
+    flags = [
+        "--model",
+        folder,
+        *chats,
+        "--config_overrides",
+        sizes,
+        "--precision",
+        "bf16",
+        "--compile",
+        "false",
+    ]
     flags += ["--output_dir", tmp_path / "run"]
 
     def advice(free):
@@ -390,7 +521,11 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(model_di
         assert "can't fit" in capsys.readouterr().err
         jobs.run(*flags, "--dry_run", "--use_lora", "--load_in_4bit")
     plan = capsys.readouterr()
-    assert "125.8M in 4 bits" in plan.out and "0.1 for weights" in plan.out and "can't fit" not in plan.err
+    assert (
+        "125.8M in 4 bits" in plan.out
+        and "0.1 for weights" in plan.out
+        and "can't fit" not in plan.err
+    )
 
     # The weights and a row fit here. The rest of the estimate does not, and refuses nothing.
     with fake_gpu.pretending(free=[2.1e9]), pytest.raises(UserError, match="no safetensors"):

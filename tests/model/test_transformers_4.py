@@ -34,13 +34,22 @@ TEXT = SIZES | {"rope_theta": 77.0, "head_dim": 8}
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
-VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 IMAGE = VISION | {"image_size": 16, "patch_size": 4}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.5] * 3, "long_factor": [3.0] * 3}
-GEMMA3 = TEXT | WINDOWS | {"rope_local_base_freq": 20.0, "rope_scaling": LINEAR, "query_pre_attn_scalar": 8}
+GEMMA3 = (
+    TEXT
+    | WINDOWS
+    | {"rope_local_base_freq": 20.0, "rope_scaling": LINEAR, "query_pre_attn_scalar": 8}
+)
 BASES = {
     "llama": TEXT | {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
     "mistral": TEXT | {"sliding_window": 5},
@@ -70,7 +79,11 @@ BASES = {
 
 def auto_class(config):
     is_wrapper = hasattr(config, "vision_config")
-    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_wrapper
+        else transformers.AutoModelForCausalLM
+    )
 
 
 def write_model(folder, family, settings):
@@ -92,7 +105,8 @@ def read_logits(folder):
 
 def serve():
     assert transformers.__version__.startswith("4.57.")
-    answers, sys.stdout = sys.stdout, sys.stderr  # so that nothing that transformers prints is taken for an answer
+    # So that nothing that transformers prints is taken for an answer.
+    answers, sys.stdout = (sys.stdout, sys.stderr)
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:
@@ -110,7 +124,11 @@ class Version4:
         self.process = process
 
     def call(self, function, folder, *arguments):
-        print(json.dumps([function.__name__, str(folder), *arguments]), file=self.process.stdin, flush=True)
+        print(
+            json.dumps([function.__name__, str(folder), *arguments]),
+            file=self.process.stdin,
+            flush=True,
+        )
         answer = json.loads(self.process.stdout.readline())
         assert "error" not in answer, answer["error"]
         return answer["result"]
@@ -129,7 +147,11 @@ class Version4:
 
 @pytest.fixture(scope="module")
 def old():
-    env = os.environ | {"PYTHONPATH": str(INSTALLED), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env = os.environ | {
+        "PYTHONPATH": str(INSTALLED),
+        "HF_HUB_OFFLINE": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, __file__], env=env, text=True, **pipes) as process:
         yield Version4(process)
@@ -167,7 +189,9 @@ def test_an_export_gives_the_logits_of_its_base(family, old, tmp_path, capsys):
     assert read_logits(result) == read_logits(base)
 
 
-@pytest.mark.parametrize("family, flags", [("llama", ["--use_lora", "--merge_lora"]), ("gemma3", [])])
+@pytest.mark.parametrize(
+    "family, flags", [("llama", ["--use_lora", "--merge_lora"]), ("gemma3", [])]
+)
 def test_a_trained_model_agrees(family, flags, old, chats, tmp_path):
     base = old.base(tmp_path / "base", family)
     old.assert_agrees(train(chats, tmp_path / "run", "--model", base, *flags))
@@ -176,7 +200,15 @@ def test_a_trained_model_agrees(family, flags, old, chats, tmp_path):
 def test_a_model_from_scratch_agrees(old, chats, model_dir, tmp_path):
     overrides = "hidden_size=32,intermediate_size=48,num_hidden_layers=1,num_attention_heads=4,num_key_value_heads=2,"
     overrides += f"initializer_range=0.2,rope_theta=50.0,rope_parameters={json.dumps(LINEAR)}"
-    flags = ["--from_scratch", "--model_type", "llama", "--tokenizer_name", model_dir, "--config_overrides", overrides]
+    flags = [
+        "--from_scratch",
+        "--model_type",
+        "llama",
+        "--tokenizer_name",
+        model_dir,
+        "--config_overrides",
+        overrides,
+    ]
     old.assert_agrees(train(chats, tmp_path / "run", *flags))
 
 
@@ -197,7 +229,11 @@ def test_export_mends_a_model_that_only_version_5_reads_rightly(tied, old, tmp_p
     text = SIZES | {"model_type": "llama", "rope_theta": 77.0, "tie_word_embeddings": False}
     vision = IMAGE | {"model_type": "clip_vision_model"}
     earlier = tmp_path / "earlier"
-    write_model(earlier, "llava", {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied})
+    write_model(
+        earlier,
+        "llava",
+        {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied},
+    )
     tiny.tokenizer().save_pretrained(earlier)
     mended = export(earlier, tmp_path / "mended")
     old.assert_agrees(mended)
@@ -212,7 +248,10 @@ def test_every_part_of_a_wrapper_opens_in_the_dtype_that_was_saved(old, tmp_path
 def test_what_version_4_has_no_name_for_gets_a_note(tmp_path, capsys):
     rope = {"full_attention": {"rope_type": "default"}, "sliding_attention": dict(LINEAR)}
     export(tiny.save(tmp_path / "base", "gemma3_text", rope_parameters=rope), tmp_path / "result")
-    assert "version 4 would not follow the RoPE scaling of its sliding layers" in capsys.readouterr().err
+    assert (
+        "version 4 would not follow the RoPE scaling of its sliding layers"
+        in capsys.readouterr().err
+    )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from packtrain import cli, console, generate
 from packtrain.inference import completions_file, metrics, sampling, terminal
 
 QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
-LIVELY = {"tie_word_embeddings": False, "initializer_range": 0.3}  # else a random model repeats one token
+# Else a random model repeats one token.
+LIVELY = {"tie_word_embeddings": False, "initializer_range": 0.3}
 SHORT = ["--max_new_tokens", "6"]
 
 
@@ -40,10 +41,14 @@ def jsonl(path, records):
 
 def stock_reply(*texts, system=None):
     """transformers' own greedy reply to user and assistant texts in turn."""
-    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    messages = [
+        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+    ]
     messages = [{"role": "system", "content": system}] * bool(system) + messages
     tokenizer = tiny.tokenizer()
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
     ends = tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
     output = tiny.model(**LIVELY).generate(inputs["input_ids"], max_new_tokens=6, eos_token_id=ends)
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
@@ -56,7 +61,10 @@ def model_dir(tmp_path_factory):
 
 @pytest.fixture
 def data(tmp_path):
-    return jsonl(tmp_path / "data.jsonl", [{"question": text, "answer": str(n)} for n, text in enumerate(QUESTIONS)])
+    return jsonl(
+        tmp_path / "data.jsonl",
+        [{"question": text, "answer": str(n)} for n, text in enumerate(QUESTIONS)],
+    )
 
 
 @pytest.fixture
@@ -110,28 +118,65 @@ def test_a_file_is_answered_in_order_and_scored(model_dir, data, out, capsys):
     replies = [stock_reply(text) for text in QUESTIONS]
     assert len(set(replies)) == len(QUESTIONS)
     jsonl(data, [*lines(data)[:4], {"question": "Hi", "answer": ["no", replies[4]]}])
-    run("--model", model_dir, "--data", data, "--output_file", out, "--metrics", "accuracy", "--batch_size", 2, *SHORT)
+    run(
+        "--model",
+        model_dir,
+        "--data",
+        data,
+        "--output_file",
+        out,
+        "--metrics",
+        "accuracy",
+        "--batch_size",
+        2,
+        *SHORT,
+    )
     references = [["0"], ["1"], ["2"], ["3"], ["no", replies[4]]]
     written = lines(out)
     assert [line.pop("finish_reason") for line in written] == ["length"] * 5
     assert written == [
-        {"prompt_index": n, "prompt": QUESTIONS[n], "completion": replies[n], "references": references[n]}
+        {
+            "prompt_index": n,
+            "prompt": QUESTIONS[n],
+            "completion": replies[n],
+            "references": references[n],
+        }
         | {"messages": chat(QUESTIONS[n]), "scores": {"accuracy": n == 4}, **record}
         for n, record in enumerate(lines(data))
     ]
     [saved], printed = lines(f"{out}.metrics.json"), capsys.readouterr()
     assert saved.pop("seconds") > 0 and saved.pop("accuracy_stderr") == pytest.approx(0.2)
-    assert saved == {"model": model_dir, "data": [str(data)], "count": 5, "accuracy": 0.2, "accuracy_count": 5}
+    assert saved == {
+        "model": model_dir,
+        "data": [str(data)],
+        "count": 5,
+        "accuracy": 0.2,
+        "accuracy_count": 5,
+    }
     assert "0.2000 ± 0.2000  of 5" in printed.out
-    assert "0 of 5 completions" in printed.err and "5 of 5 completions" in printed.err and "\r" not in printed.err
+    assert (
+        "0 of 5 completions" in printed.err
+        and "5 of 5 completions" in printed.err
+        and "\r" not in printed.err
+    )
 
 
 def test_only_a_file_of_completions_is_replaced(model_dir, data, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    training = jsonl(tmp_path / "train.jsonl", [{"prompt": "a", "reasoning": "hm", "completion": "b"}])
+    training = jsonl(
+        tmp_path / "train.jsonl", [{"prompt": "a", "reasoning": "hm", "completion": "b"}]
+    )
     for path in (tmp_path / "pipe", training, tmp_path):
         with pytest.raises(console.UserError, match="did not write it"):
-            run("--model", model_dir, "--data", data, "--output_file", path, "--overwrite_output_file")
+            run(
+                "--model",
+                model_dir,
+                "--data",
+                data,
+                "--output_file",
+                path,
+                "--overwrite_output_file",
+            )
     with pytest.raises(console.UserError, match="not a file"):
         run("--output_file", tmp_path / "pipe", "--metrics", "f1")
 
@@ -160,12 +205,25 @@ def test_an_output_file_is_replaced_only_on_request(model_dir, data, out):
 def test_completions_outlive_a_failure_in_scoring(model_dir, data, out):
     jsonl(data, [{"question": "Why?", "answer": "no number"}])
     with pytest.raises(console.UserError, match="needs a number"):
-        run("--model", model_dir, "--data", data, "--output_file", out, "--metrics", "final_number", *SHORT)
+        run(
+            "--model",
+            model_dir,
+            "--data",
+            data,
+            "--output_file",
+            out,
+            "--metrics",
+            "final_number",
+            *SHORT,
+        )
     assert len(lines(out)) == 1
 
 
 def test_scoring_again_needs_no_model_and_adds_to_the_scores(tmp_path, model_dir):
-    records = [{"prompt": "?", "completion": text, "references": ["red fox"]} for text in ("Red fox!", "foxfoxfox")]
+    records = [
+        {"prompt": "?", "completion": text, "references": ["red fox"]}
+        for text in ("Red fox!", "foxfoxfox")
+    ]
     out = jsonl(tmp_path / "out.jsonl", records)
     run("--output_file", out, "--metrics", "exact_match")
     run("--output_file", out, "--metrics", "repetition", "--model", model_dir)
@@ -180,7 +238,9 @@ def test_scoring_again_needs_no_model_and_adds_to_the_scores(tmp_path, model_dir
     assert lines(f"{out}.metrics.json") == [half("f1")]
 
 
-@pytest.mark.parametrize("line", ["{", "[1]", '{"prompt": "x"}', '{"completion": "x", "references": "x"}'])
+@pytest.mark.parametrize(
+    "line", ["{", "[1]", '{"prompt": "x"}', '{"completion": "x", "references": "x"}']
+)
 def test_a_bad_line_to_score_is_named(tmp_path, line):
     (tmp_path / "out.jsonl").write_text(f'{{"completion": "x"}}\n\n{line}\n')
     with pytest.raises(console.UserError, match="line 3"):
@@ -188,7 +248,9 @@ def test_a_bad_line_to_score_is_named(tmp_path, line):
 
 
 def test_a_chat_remembers_until_told_to_forget(model_dir, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n\nAnd then?\n/new\nAnd then?\n/quit\nunread\n"))
+    monkeypatch.setattr(
+        sys, "stdin", io.StringIO("Why?\n\nAnd then?\n/new\nAnd then?\n/quit\nunread\n")
+    )
     run("--model", model_dir, *SHORT)
     first = stock_reply("Why?")
     replies = [first, stock_reply("Why?", first.strip(), "And then?"), stock_reply("And then?")]
@@ -210,7 +272,9 @@ def test_a_chat_with_a_plain_text_model_continues_each_line(tmp_path, capsys, mo
 
 def test_a_models_own_sampling_defaults_are_named_and_unused(tmp_path, capsys):
     folder = tiny.save(tmp_path, **LIVELY)
-    transformers.GenerationConfig(do_sample=True, temperature=9.0, eos_token_id=2).save_pretrained(folder)
+    transformers.GenerationConfig(do_sample=True, temperature=9.0, eos_token_id=2).save_pretrained(
+        folder
+    )
     run("--model", folder, "--prompt", "Why?", *SHORT)
     printed = capsys.readouterr()
     assert printed.out == stock_reply("Why?") + "\n"
@@ -234,13 +298,20 @@ def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
         return tuple(record["completion"] for record in lines(tmp_path / "o"))
 
     greedy = texts()
-    choices = [["--temperature", 1], ["--temperature", 1, "--seed", 1], ["--top_p", 0.5], ["--top_k", 3]]
+    choices = [
+        ["--temperature", 1],
+        ["--temperature", 1, "--seed", 1],
+        ["--top_p", 0.5],
+        ["--top_k", 3],
+    ]
     choices += [["--num_beams", 4], ["--stop_strings", greedy[0][1]], ["--max_new_tokens", 2]]
     choices += [["--repetition_penalty", 0.1]]
     assert len({greedy, *(texts(*flags) for flags in choices)}) == 1 + len(choices)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.6), (999, 1.0), (20, 0.3)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(None, None), (5, None), (None, 0.6), (999, 1.0), (20, 0.3)]
+)
 def test_the_scripts_sampling_is_that_of_transformers(top_k, top_p):
     logits = 3 * torch.randn(4, 50, generator=torch.Generator().manual_seed(0))
     args = generate.Args(model="m", temperature=0.7, top_k=top_k, top_p=top_p)
@@ -250,26 +321,41 @@ def test_the_scripts_sampling_is_that_of_transformers(top_k, top_p):
 
 
 def test_main_returns_the_scores(model_dir, diffusion_dir, data):
-    jsonl(data, [{"question": "Hi", "answer": stock_reply("Hi")}, {"question": "Why?", "answer": "no"}])
+    jsonl(
+        data,
+        [{"question": "Hi", "answer": stock_reply("Hi")}, {"question": "Why?", "answer": "no"}],
+    )
     scores = run("--model", model_dir, "--data", data, "--metrics", "accuracy", *SHORT)
     assert scores.pop("seconds") > 0 and scores == {"accuracy": 0.5}
-    scores = run("--model", diffusion_dir, "--prompt", "x", *SHORT, "--num_inference_diffusion_steps", 1, 2)
+    scores = run(
+        "--model", diffusion_dir, "--prompt", "x", *SHORT, "--num_inference_diffusion_steps", 1, 2
+    )
     assert list(scores) == ["seconds/1", "seconds/2"]
 
 
 @pytest.mark.parametrize("mode", ["prompt", "data", "chat"])
 def test_tools_reach_the_prompt(tmp_path, data, monkeypatch, sampled, mode):
     folder = tiny.save(tmp_path / "model", max_position_embeddings=1024)
-    (tmp_path / "model/chat_template.jinja").write_text("{{ tools | tojson if tools }}" + TOOL_TEMPLATE)
+    (tmp_path / "model/chat_template.jinja").write_text(
+        "{{ tools | tojson if tools }}" + TOOL_TEMPLATE
+    )
     (tmp_path / "tools.json").write_text(json.dumps([TOOLS[0]["function"]], indent=1))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n"))
-    flags = {"prompt": ["--prompt", "Why?"], "data": ["--data", data, "--max_predict_samples", 1], "chat": []}
+    flags = {
+        "prompt": ["--prompt", "Why?"],
+        "data": ["--data", data, "--max_predict_samples", 1],
+        "chat": [],
+    }
     run("--model", folder, "--tools", tmp_path / "tools.json", *flags[mode], *SHORT)
     stock = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
-    assert sampled[0].prompts == [stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]]
+    assert sampled[0].prompts == [
+        stock(chat("Why?"), tools=TOOLS, add_generation_prompt=True)["input_ids"]
+    ]
 
 
-@pytest.mark.parametrize("text", [None, "", "{", "[1]", '[{"description": "no name"}]', '{"tools": []}'])
+@pytest.mark.parametrize(
+    "text", [None, "", "{", "[1]", '[{"description": "no name"}]', '{"tools": []}']
+)
 def test_a_bad_file_of_tools_is_named(model_dir, tmp_path, text):
     if text is not None:
         (tmp_path / "tools.json").write_text(text)
@@ -284,7 +370,11 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
     tiny.model(vocab_size=len(tokenizer), **LIVELY).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
-    conversations = [chat("sky?", "blue"), chat("coal", "<think>hm</think>black"), [*chat("tide now"), call]]
+    conversations = [
+        chat("sky?", "blue"),
+        chat("coal", "<think>hm</think>black"),
+        [*chat("tide now"), call],
+    ]
     data = jsonl(tmp_path / "data.jsonl", [{"messages": messages} for messages in conversations])
     flags = ["--data", data, "--metrics", "accuracy", "--cache_dir", tmp_path]
     jobs.run(
@@ -298,13 +388,24 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
     written = [(record.get("reasoning"), record["completion"]) for record in lines(out)]
     assert written == [(None, "blue"), ("hm", "black"), (None, called)]
     assert run("--output_file", out, "--metrics", "f1") == {"f1": 1}
-    run("--model", tmp_path / "run", "--prompt", "sky?", "--output_file", out, "--overwrite_output_file")
+    run(
+        "--model",
+        tmp_path / "run",
+        "--prompt",
+        "sky?",
+        "--output_file",
+        out,
+        "--overwrite_output_file",
+    )
 
 
 def test_precision_and_batch_size_reach_the_sampler(model_dir, data, sampled):
     for flags in (["--precision", "fp32"], ["--precision", "bf16", "--batch_size", 8]):
         run("--model", model_dir, "--data", data, *flags, *SHORT)
-    assert [(x.model.dtype, x.options.batch_size) for x in sampled] == [(torch.float32, None), (torch.bfloat16, 8)]
+    assert [(x.model.dtype, x.options.batch_size) for x in sampled] == [
+        (torch.float32, None),
+        (torch.bfloat16, 8),
+    ]
 
 
 def test_several_samples_start_with_the_one_and_have_pass_at_k(model_dir, data, out, tmp_path):
@@ -312,45 +413,104 @@ def test_several_samples_start_with_the_one_and_have_pass_at_k(model_dir, data, 
     run(*command, tmp_path / "one", "--temperature", 1)
     run(*command, out, "--num_return_sequences", 3)
     texts = [line["completion"] for line in lines(out)]
-    assert texts[::3] == [line["completion"] for line in lines(tmp_path / "one")] and len(set(texts)) == 15
+    assert (
+        texts[::3] == [line["completion"] for line in lines(tmp_path / "one")]
+        and len(set(texts)) == 15
+    )
     answers = [texts[:2], texts[3:4], ["none"], ["none"], ["none"]]
-    jsonl(data, [{"question": text, "answer": answer} for text, answer in zip(QUESTIONS, answers, strict=True)])
-    scores = run(*command, out, "--overwrite_output_file", "--num_return_sequences", 3, "--metrics", "accuracy")
-    expected = {"accuracy_pass@1": 3 / 15, "accuracy_pass@2": (1 + 2 / 3) / 5, "accuracy_pass@3": 2 / 5}
+    jsonl(
+        data,
+        [
+            {"question": text, "answer": answer}
+            for text, answer in zip(QUESTIONS, answers, strict=True)
+        ],
+    )
+    scores = run(
+        *command,
+        out,
+        "--overwrite_output_file",
+        "--num_return_sequences",
+        3,
+        "--metrics",
+        "accuracy",
+    )
+    expected = {
+        "accuracy_pass@1": 3 / 15,
+        "accuracy_pass@2": (1 + 2 / 3) / 5,
+        "accuracy_pass@3": 2 / 5,
+    }
     assert scores == pytest.approx(expected | {"accuracy": 3 / 15, "seconds": scores["seconds"]})
-    error = statistics.stdev([2 / 3, 1 / 3, 0, 0, 0]) / 5**0.5  # of five prompts, not of fifteen lines
+    # Of five prompts, not of fifteen lines.
+    error = statistics.stdev([2 / 3, 1 / 3, 0, 0, 0]) / 5**0.5
     assert lines(f"{out}.metrics.json")[0]["accuracy_stderr"] == pytest.approx(error)
     assert run("--output_file", out, "--metrics", "exact_match")["exact_match_pass@3"] == 2 / 5
     assert lines(out)[0]["scores"] == {"accuracy": 1, "exact_match": 1}
 
 
 def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
-    (tmp_path / "rewards.py").write_text("def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]")
-    asked = [[{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello", "Why?")], chat("2 + 2")]
-    data = jsonl(tmp_path / "data.jsonl", [{"prompt": x, "label": False, "reward": "theirs"} for x in asked])
+    (tmp_path / "rewards.py").write_text(
+        "def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]"
+    )
+    asked = [
+        [{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello", "Why?")],
+        chat("2 + 2"),
+    ]
+    data = jsonl(
+        tmp_path / "data.jsonl", [{"prompt": x, "label": False, "reward": "theirs"} for x in asked]
+    )
     flags = ["--model", model_dir, "--data", data, "--num_return_sequences", 6, *SHORT]
     flags += ["--reward_funcs", f"{tmp_path}/rewards.py:even", "--reward_weights", 2]
     scores = run(*flags, "--output_file", tmp_path / "all")
-    assert run(*flags, "--min_reward", 2, "--output_file", out)["reward"] == scores["reward"] == len(lines(out)) / 6
+    assert (
+        run(*flags, "--min_reward", 2, "--output_file", out)["reward"]
+        == scores["reward"]
+        == len(lines(out)) / 6
+    )
     kept = lines(out)
-    assert kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2] and 0 < len(kept) < 12
-    assert (kept[0]["label"], kept[0]["data_reward"], kept[0]["scores"]) == (False, "theirs", {"rewards/even": 1})
+    assert (
+        kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2]
+        and 0 < len(kept) < 12
+    )
+    assert (kept[0]["label"], kept[0]["data_reward"], kept[0]["scores"]) == (
+        False,
+        "theirs",
+        {"rewards/even": 1},
+    )
 
-    jobs.run("--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data")
+    jobs.run(
+        "--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data"
+    )
     trained, tokenizer = [], tiny.tokenizer()
     for row in datasets.load_from_disk(tmp_path / "packed")["train"]:
-        for end, length in zip(itertools.accumulate(row["seq_lengths"]), row["seq_lengths"], strict=True):
+        for end, length in zip(
+            itertools.accumulate(row["seq_lengths"]), row["seq_lengths"], strict=True
+        ):
             ids, labels = (row[key][end - length : end] for key in ("input_ids", "labels"))
             start = [label == -100 for label in labels].index(False)
-            trained.append((ids[:start], tokenizer.decode(ids[start:], skip_special_tokens=True).strip()))
+            trained.append(
+                (ids[:start], tokenizer.decode(ids[start:], skip_special_tokens=True).strip())
+            )
     prompts = sampled[0].prompts[::6]
-    assert sorted(trained) == sorted((prompts[line["prompt_index"]], line["completion"].strip()) for line in kept)
+    assert sorted(trained) == sorted(
+        (prompts[line["prompt_index"]], line["completion"].strip()) for line in kept
+    )
 
 
-def test_a_stopped_job_goes_on_from_where_it_was(model_dir, data, out, tmp_path, monkeypatch, sampled):
-    command = ["--model", model_dir, "--data", data, "--num_return_sequences", 2, *SHORT, "--output_file"]
+def test_a_stopped_job_goes_on_from_where_it_was(
+    model_dir, data, out, tmp_path, monkeypatch, sampled
+):
+    command = [
+        "--model",
+        model_dir,
+        "--data",
+        data,
+        "--num_return_sequences",
+        2,
+        *SHORT,
+        "--output_file",
+    ]
     run(*command, tmp_path / "whole")
-    add, progress = completions_file.Progress.add, out.with_name("out.jsonl.progress")
+    add, progress = completions_file.ProgressFile.add, out.with_name("out.jsonl.progress")
 
     def add_then_stop(self, entry):
         add(self, entry)
@@ -358,10 +518,14 @@ def test_a_stopped_job_goes_on_from_where_it_was(model_dir, data, out, tmp_path,
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(completions_file.Progress, "add", add_then_stop)
+        patch.setattr(completions_file.ProgressFile, "add", add_then_stop)
         run(*command, out)
     progress.write_bytes(progress.read_bytes()[:-9])  # as a kill may leave it
-    for other in (["--seed", 1], ["--model", tiny.save(tmp_path / "other")], ["--max_predict_samples", 4]):
+    for other in (
+        ["--seed", 1],
+        ["--model", tiny.save(tmp_path / "other")],
+        ["--max_predict_samples", 4],
+    ):
         with pytest.raises(console.UserError, match="3 completions of a stopped job"):
             run(*command, out, *other)
     (tmp_path / "rewards.py").write_text("def broken(**_): 1 / 0")
@@ -369,7 +533,9 @@ def test_a_stopped_job_goes_on_from_where_it_was(model_dir, data, out, tmp_path,
         run(*command, out, "--batch_size", 2, "--reward_funcs", f"{tmp_path}/rewards.py:broken")
     run(*command, out)
     assert [len(call.prompts) for call in sampled] == [10, 10, 7, 0]
-    assert out.read_bytes() == (tmp_path / "whole").read_bytes() and list(out.parent.iterdir()) == [out]
+    assert out.read_bytes() == (tmp_path / "whole").read_bytes() and list(out.parent.iterdir()) == [
+        out
+    ]
     progress.write_text("my notes")
     with pytest.raises(console.UserError, match="in the way"):
         run(*command, out, "--overwrite_output_file")
@@ -390,14 +556,33 @@ def test_from_python_a_model_is_loaded_once_and_rewards_are_functions(model_dir,
 def test_a_stored_job_goes_on(tmp_path, sampled):
     stored = jobs.ROOT / "tests/stored"
     shutil.copy(stored / "v2-completions/stopped.jsonl.progress", tmp_path)
-    flags = ["--model", stored / "v1/model", "--data", stored / "v1/chats.jsonl", "--max_predict_samples", 2]
-    run(*flags, "--max_new_tokens", 4, "--num_return_sequences", 2, "--output_file", tmp_path / "stopped.jsonl")
+    flags = [
+        "--model",
+        stored / "v1/model",
+        "--data",
+        stored / "v1/chats.jsonl",
+        "--max_predict_samples",
+        2,
+    ]
+    run(
+        *flags,
+        "--max_new_tokens",
+        4,
+        "--num_return_sequences",
+        2,
+        "--output_file",
+        tmp_path / "stopped.jsonl",
+    )
     got, whole = lines(tmp_path / "stopped.jsonl"), lines(stored / "v2-completions/out.jsonl")
-    assert [x["completion"] for x in got] == [x["completion"] for x in whole] and len(sampled[0].prompts) == 2
+    assert [x["completion"] for x in got] == [x["completion"] for x in whole] and len(
+        sampled[0].prompts
+    ) == 2
 
 
 def test_a_stored_file_of_completions_is_scored_again(tmp_path):
-    out = Path(shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy"), "out.jsonl")
+    out = Path(
+        shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy"), "out.jsonl"
+    )
     os.utime(f"{out}.metrics.json")  # git keeps no times
     before, [saved] = lines(out), lines(f"{out}.metrics.json")
     assert run("--output_file", out, "--metrics", "f1")["f1_pass@2"] == saved["f1_pass@2"]
@@ -406,7 +591,17 @@ def test_a_stored_file_of_completions_is_scored_again(tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
-    command = ["--model", model_dir, "--data", str(data), "--temperature", "1", "--metrics", "dist", *SHORT]
+    command = [
+        "--model",
+        model_dir,
+        "--data",
+        str(data),
+        "--temperature",
+        "1",
+        "--metrics",
+        "dist",
+        *SHORT,
+    ]
     command += ["--precision", "fp32"]
     run(*command, "--output_file", tmp_path / "one")
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
@@ -426,12 +621,27 @@ def as_rank(env, *flags):
 
 
 @pytest.mark.slow
-def test_diffusion_gives_a_line_and_a_row_for_each_step_count(diffusion_dir, data, out, tmp_path, capsys):
-    command = ["--model", diffusion_dir, "--data", data, "--top_p", 0.9, *SHORT, "--num_inference_diffusion_steps"]
+def test_diffusion_gives_a_line_and_a_row_for_each_step_count(
+    diffusion_dir, data, out, tmp_path, capsys
+):
+    command = [
+        "--model",
+        diffusion_dir,
+        "--data",
+        data,
+        "--top_p",
+        0.9,
+        *SHORT,
+        "--num_inference_diffusion_steps",
+    ]
     run(*command, 1, 3, "--output_file", out, "--metrics", "dist")
     records, [scores] = lines(out), lines(f"{out}.metrics.json")
-    assert [(r["prompt"], r["diffusion_steps"]) for r in records] == [(text, n) for text in QUESTIONS for n in (1, 3)]
-    expected = metrics.score(["dist"], QUESTIONS, [record["completion"] for record in records[1::2]], [[]] * 5)
+    assert [(r["prompt"], r["diffusion_steps"]) for r in records] == [
+        (text, n) for text in QUESTIONS for n in (1, 3)
+    ]
+    expected = metrics.score(
+        ["dist"], QUESTIONS, [record["completion"] for record in records[1::2]], [[]] * 5
+    )
     assert {key: scores[key]["3"] for key in expected} == expected
     shown = [line.split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
     assert shown == [f"{key}/{n}" for n in (1, 3) for key in ("seconds", *expected)]
@@ -443,7 +653,14 @@ def test_diffusion_gives_a_line_and_a_row_for_each_step_count(diffusion_dir, dat
 
 
 def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
-    command = ["--model", diffusion_dir, "--prompt", "A <gap:3> b", "--num_inference_diffusion_steps", 2]
+    command = [
+        "--model",
+        diffusion_dir,
+        "--prompt",
+        "A <gap:3> b",
+        "--num_inference_diffusion_steps",
+        2,
+    ]
     run(*command)
     plain = capsys.readouterr().out
     assert plain.startswith("A") and plain.endswith(" b\n") and "[step" not in plain
@@ -455,7 +672,10 @@ def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
 
 
 def test_an_encoder_is_neither_a_writer_nor_a_judge(tmp_path):
-    folder, out = tiny.save(tmp_path, "roberta"), jsonl(tmp_path / "out.jsonl", [{"completion": "x"}])
+    folder, out = (
+        tiny.save(tmp_path, "roberta"),
+        jsonl(tmp_path / "out.jsonl", [{"completion": "x"}]),
+    )
     with pytest.raises(console.UserError, match="is an encoder"):
         run("--model", folder, "--prompt", "x")
     with pytest.raises(console.UserError, match="is an encoder"):

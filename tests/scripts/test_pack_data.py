@@ -29,13 +29,32 @@ def pack(tmp_path, model_dir):
 
 def test_the_folder_opens_with_datasets_and_holds_the_rows_of_the_raw_data(tmp_path, pack):
     folder = pack("--split", "8,1,1")
-    raw, packed = load(tmp_path, tmp_path / "a.jsonl", "--split", "8,1,1"), load(tmp_path, folder, "--split", "8,1,1")
+    raw, packed = (
+        load(tmp_path, tmp_path / "a.jsonl", "--split", "8,1,1"),
+        load(tmp_path, folder, "--split", "8,1,1"),
+    )
     stored = datasets.load_from_disk(folder)
     assert list(stored) == ["train", "validation", "test"]
-    assert stored["train"].column_names == ["input_ids", "labels", "seq_lengths", "example_ids", "source_ids"]
+    assert stored["train"].column_names == [
+        "input_ids",
+        "labels",
+        "seq_lengths",
+        "example_ids",
+        "source_ids",
+    ]
     for split, data in [(split, data) for split in stored for data in (raw, packed)]:
-        assert list(stored[split]) == [{name: row[name].tolist() for name in row} for row in data.splits[split]]
-    for name in ("fingerprint", "examples", "tokens", "source_names", "stop_token_ids", "template", "prompts"):
+        assert list(stored[split]) == [
+            {name: row[name].tolist() for name in row} for row in data.splits[split]
+        ]
+    for name in (
+        "fingerprint",
+        "examples",
+        "tokens",
+        "source_names",
+        "stop_token_ids",
+        "template",
+        "prompts",
+    ):
         assert getattr(packed, name) == getattr(raw, name)
     manifest = json.loads((folder / "packtrain.json").read_text())
     assert (manifest["format_version"], manifest["template"]) == (1, tiny.TEMPLATE)
@@ -79,14 +98,22 @@ def test_output_is_whole_or_absent_and_never_replaced_silently(tmp_path, pack, m
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "packed"]
 
 
-@pytest.mark.parametrize("flags", ["--max_seq_length 64", "--split 1,1", "--template tulu", "--max_train_samples 1"])
+@pytest.mark.parametrize(
+    "flags", ["--max_seq_length 64", "--split 1,1", "--template tulu", "--max_train_samples 1"]
+)
 def test_what_a_packed_folder_cannot_honour_is_refused(tmp_path, pack, flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         load(tmp_path, pack(), *flags.split())
 
 
 def test_rows_longer_than_the_default_are_taken_if_the_model_can(pack, model_dir):
-    data = open_data(DataArguments(model=model_dir, data=[str(pack())]), tiny.tokenizer(), 64, tiny.VOCAB)
+    data = open_data(
+        DataArguments(model=model_dir, data=[str(pack())]),
+        tiny.tokenizer(),
+        64,
+        tiny.VOCAB,
+        check_length=lambda length: None,
+    )
     assert data.max_seq_length == max(len(row["input_ids"]) for row in data.splits["train"]) > 64
 
 
@@ -110,37 +137,50 @@ def test_diffusion_can_fill_a_folder_that_was_packed_without_the_fill(tmp_path, 
     folder = pack("--template", "none", records=pairs(2))
     data = load(tmp_path, folder, "--max_target_length", 4, "--pad_to_max_target_length")
     assert (
-        shown(data) == ["q0⟦a</s><pad><pad>⟧", "q1⟦aa</s><pad>⟧"] and data.template == load(tmp_path, folder).template
+        shown(data) == ["q0⟦a</s><pad><pad>⟧", "q1⟦aa</s><pad>⟧"]
+        and data.template == load(tmp_path, folder).template
     )
 
 
 def test_any_saved_data_set_of_ids(tmp_path):
     columns = {"input_ids": [[6, 7, 8, 9], [10, 11]]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "ids")
-    assert examples(load(tmp_path, tmp_path / "ids").splits["train"]) == [(ids, ids) for ids in columns["input_ids"]]
-    rows = datasets.Dataset.from_dict(columns | {"seq_lengths": [[2, 2], [2]], "labels": [[-100, 7, 8, 9], [10, 11]]})
+    assert examples(load(tmp_path, tmp_path / "ids").splits["train"]) == [
+        (ids, ids) for ids in columns["input_ids"]
+    ]
+    rows = datasets.Dataset.from_dict(
+        columns | {"seq_lengths": [[2, 2], [2]], "labels": [[-100, 7, 8, 9], [10, 11]]}
+    )
     datasets.DatasetDict(train=rows, valid=rows).save_to_disk(tmp_path / "rows")
     data = load(tmp_path, tmp_path / "rows")
-    assert [row["seq_lengths"].tolist() for row in data.splits["validation"]] == [[2, 2], [2]]  # as they were packed
-    assert examples(load(tmp_path, tmp_path / "rows", "--max_train_samples", 1).splits["train"]) == [
-        ([6, 7], [-100, 7])
-    ]
+    # As they were packed.
+    assert [row["seq_lengths"].tolist() for row in data.splits["validation"]] == [[2, 2], [2]]
+    assert examples(
+        load(tmp_path, tmp_path / "rows", "--max_train_samples", 1).splits["train"]
+    ) == [([6, 7], [-100, 7])]
 
 
 def weighed(data, name="weight"):
     """Each example's value, by its source and number."""
     rows = [row for rows in data.splits.values() for row in rows]
-    return {(s, i): x for row in rows for s, i, x in zip(row["source_ids"], row["example_ids"], row[name], strict=True)}
+    return {
+        (s, i): x
+        for row in rows
+        for s, i, x in zip(row["source_ids"], row["example_ids"], row[name], strict=True)
+    }
 
 
 @pytest.mark.slow
-def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_folders(tmp_path, pack, capsys):
+def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_folders(
+    tmp_path, pack, capsys
+):
     records = [record | {"weight": i / 4, "Score": str(-i)} for i, record in enumerate(pairs(30))]
     flags = ["--split", "8,1,1", "--extra_columns", "weight", "score"]
     folder = pack(*flags, records=records)
     assert "unread" not in capsys.readouterr().out
     raw, packed = load(tmp_path, tmp_path / "a.jsonl", *flags), load(tmp_path, folder, *flags)
-    assert weighed(raw) == weighed(packed) == {(0, i): i / 4 for i in range(30)}  # a weight of 0 masks nothing
+    # A weight of 0 masks nothing.
+    assert weighed(raw) == weighed(packed) == {(0, i): i / 4 for i in range(30)}
     assert weighed(packed, "score") == {(0, i): -i for i in range(30)}
     mixed = load(tmp_path, folder, tmp_path / "a.jsonl", *flags, "--data_weights", 1, 2)
     assert weighed(mixed) == {(source, i): i / 4 for source in (0, 1) for i in range(30)}
@@ -151,7 +191,10 @@ def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_
         load(tmp_path, tmp_path / "a.jsonl", *flags[:3], "score"),
     ]
     fingerprints += [raw, load(tmp_path, folder)]
-    assert len({data.fingerprint for data in fingerprints}) == 4 and packed.fingerprint == raw.fingerprint
+    assert (
+        len({data.fingerprint for data in fingerprints}) == 4
+        and packed.fingerprint == raw.fingerprint
+    )
     assert "unread key 'weight' in every row" in capsys.readouterr().err
 
 
@@ -162,7 +205,11 @@ def test_extra_columns_that_are_not_there_are_refused(tmp_path, pack):
             pack("--extra_columns", "w", records=[{"text": "a", "w": 1}, {"text": "b"} | value])
     (tmp_path / "a.bin").write_bytes(bytes(8))
     (tmp_path / "a.txt").write_text("plain")
-    for data, message in [(pack(), "no column 'w'"), ("a.bin", "is a token file"), ("a.txt", "'w' is missing")]:
+    for data, message in [
+        (pack(), "no column 'w'"),
+        ("a.bin", "is a token file"),
+        ("a.txt", "'w' is missing"),
+    ]:
         with pytest.raises(UserError, match=message):
             load(tmp_path, tmp_path / data, "--extra_columns", "w")
     with pytest.raises(UserError, match="key of its own"):

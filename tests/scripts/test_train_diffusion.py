@@ -44,13 +44,23 @@ def write(model, *flags):
 
 def load(model, *flags):
     args = cli.parse(generate.Args, ["--model", model, "--prompt", "", *flags])
-    return simplex_sampler.load_sampler(args, tokenization.load_tokenizer(args), torch.device("cpu"), torch.float32)
+    return simplex_sampler.load_sampler(
+        args, tokenization.load_tokenizer(args), torch.device("cpu"), torch.float32
+    )
 
 
 def learn_to_reverse(home, output, family, flags):
     sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16" * (family == "llama")
-    flags += f" --from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
-    train(home, output, f"{flags} --max_target_length 8 --max_seq_length 56 --global_batch_size 8", family, "train")
+    flags += (
+        f" --from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
+    )
+    train(
+        home,
+        output,
+        f"{flags} --max_target_length 8 --max_seq_length 56 --global_batch_size 8",
+        family,
+        "train",
+    )
     records = write(output, "--data", home / "test.jsonl", "--batch_size", 200)
     return sum(record["completion"] == record["prompt"][::-1] for record in records) / len(records)
 
@@ -79,7 +89,12 @@ def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
     ],
 )
 def test_the_variants_learn_it_too(home, tmp_path, flags):
-    assert learn_to_reverse(home, tmp_path / "run", "roberta", f"{flags} --max_steps 250 --learning_rate 4e-3") >= 0.95
+    assert (
+        learn_to_reverse(
+            home, tmp_path / "run", "roberta", f"{flags} --max_steps 250 --learning_rate 4e-3"
+        )
+        >= 0.95
+    )
 
 
 def test_guided_and_sampled_replies_end_too(reverser):
@@ -88,15 +103,23 @@ def test_guided_and_sampled_replies_end_too(reverser):
 
 
 def test_infilling_keeps_the_text_around_the_gaps(reverser):
-    assert write(reverser[0], "--prompt", "lengthh<gap:2>n<gap:4>")[0]["completion"] == "lengthhtgnel"
-    assert not write(reverser[0], "--prompt", "ab<gap:2>", "--gap_marker", "")[0]["completion"].startswith("ab")
+    assert (
+        write(reverser[0], "--prompt", "lengthh<gap:2>n<gap:4>")[0]["completion"] == "lengthhtgnel"
+    )
+    assert not write(reverser[0], "--prompt", "ab<gap:2>", "--gap_marker", "")[0][
+        "completion"
+    ].startswith("ab")
 
 
 def test_the_live_view_sees_every_step_and_a_prompt_must_fit(reverser):
     loaded, seen = load(reverser[0]), []
     prompt = Prompt("length", loaded.tokenizer("length")["input_ids"])
-    texts = simplex_sampler.complete(loaded, [prompt], 3, seeds=[0], watch=lambda *view: seen.append(view))
-    assert [view[:2] for view in seen] == [(1, 3), (2, 3), (3, 3)] and seen[-1][2] == texts == ["htgnel"]
+    texts = simplex_sampler.complete(
+        loaded, [prompt], 3, seeds=[0], watch=lambda *view: seen.append(view)
+    )
+    assert [view[:2] for view in seen] == [(1, 3), (2, 3), (3, 3)] and seen[-1][2] == texts == [
+        "htgnel"
+    ]
     with pytest.raises(console.UserError, match="64 positions"):
         simplex_sampler.complete(loaded, [Prompt("x", [9] * 64)], 3, seeds=[0])
 
@@ -110,9 +133,19 @@ def test_a_classifier_steers_and_must_share_the_vocabulary(home, reverser, tmp_p
     config.initializer_range = 0.1
     classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     classifier.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
-    flags = ["--prompt", "length", "--classifier_model_name_or_path", tmp_path, "--guidance_scale", 1e5]
+    flags = [
+        "--prompt",
+        "length",
+        "--classifier_model_name_or_path",
+        tmp_path,
+        "--guidance_scale",
+        1e5,
+    ]
     flags += ["--softmax_temperature", 5]
-    texts = [write(reverser[0], *flags, "--classifier_label", label)[0]["completion"] for label in ("no", "yes")]
+    texts = [
+        write(reverser[0], *flags, "--classifier_label", label)[0]["completion"]
+        for label in ("no", "yes")
+    ]
     ids = [torch.tensor([[*tokenizer(f"length{text}")["input_ids"][:12], 2, 1]]) for text in texts]
     no, yes = (classifier(each).logits.log_softmax(-1)[0, 1] for each in ids)
     assert no < yes
@@ -126,13 +159,29 @@ def test_a_classifier_steers_and_must_share_the_vocabulary(home, reverser, tmp_p
 def test_evaluation_scores_the_loss_the_simplex_and_replies(home, reverser, tmp_path):
     flags = "--eval_only --metrics exact_match --compute_eval_loss_with_simplex"
     (record,) = train(home, tmp_path, flags, "reverser", "test")
-    assert record["eval_exact_match"] >= 0.95 and record["eval_loss"] < 0.2 and record["eval_simplex_loss"] < 0.5
+    assert (
+        record["eval_exact_match"] >= 0.95
+        and record["eval_loss"] < 0.2
+        and record["eval_simplex_loss"] < 0.5
+    )
 
 
 LAYOUTS = {
-    "encoder": ("roberta", "few", f"{MEAN} --use_model tokenwise_cdcd --metrics exact_match --gradient_checkpointing"),
-    "decoder": ("llama", "text", "--self_condition logits --conditional_generation ul2_with_unconditional"),
-    "adapter": ("roberta", "few", f"{MEAN} --use_lora --use_model cdcd --compute_eval_loss_with_simplex"),
+    "encoder": (
+        "roberta",
+        "few",
+        f"{MEAN} --use_model tokenwise_cdcd --metrics exact_match --gradient_checkpointing",
+    ),
+    "decoder": (
+        "llama",
+        "text",
+        "--self_condition logits --conditional_generation ul2_with_unconditional",
+    ),
+    "adapter": (
+        "roberta",
+        "few",
+        f"{MEAN} --use_lora --use_model cdcd --compute_eval_loss_with_simplex",
+    ),
 }
 
 
@@ -146,7 +195,9 @@ def test_processes_and_accumulation_change_nothing(home, tmp_path):
     assert jobs.launch(tmp_path, plan, 2) == dict.fromkeys(LAYOUTS)
     for name in LAYOUTS:
         jobs.assert_same_run(tmp_path / f"{name}-2", tmp_path / name)
-        assert read(tmp_path / f"{name}-2" / "samples.jsonl") == read(tmp_path / name / "samples.jsonl")
+        assert read(tmp_path / f"{name}-2" / "samples.jsonl") == read(
+            tmp_path / name / "samples.jsonl"
+        )
 
 
 def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
@@ -162,12 +213,16 @@ def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
     log = train(home, tmp_path / "killed", flags, "dropout", "text")
     assert f"Resuming from {tmp_path / 'killed'}" in capsys.readouterr().out
     assert [record["step"] for record in log if "loss" in record] == list(range(1, 31))
-    torch.testing.assert_close(jobs.weights(tmp_path / "killed"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "killed"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
+    )
     assert read(tmp_path / "killed/samples.jsonl") == read(tmp_path / "whole/samples.jsonl")
 
 
 def test_an_adapter_carries_the_diffusion_modules(home, tmp_path):
-    flags = "--use_lora --self_condition logits --resize_position_embeddings random --max_seq_length 80"
+    flags = (
+        "--use_lora --self_condition logits --resize_position_embeddings random --max_seq_length 80"
+    )
     train(home, tmp_path / "adapter", f"{flags} --added_tokens xyz")
     train(home, tmp_path / "merged", f"{flags} --added_tokens xyz --merge_lora")
     merged = load(tmp_path / "merged").model.state_dict()
@@ -176,13 +231,19 @@ def test_an_adapter_carries_the_diffusion_modules(home, tmp_path):
         torch.testing.assert_close(load(tmp_path / folder).model.state_dict(), merged)
 
 
-@pytest.mark.parametrize(("model", "how", "size"), [("roberta", "repeat", 142), ("gpt2", "random", 140)])
+@pytest.mark.parametrize(
+    ("model", "how", "size"), [("roberta", "repeat", 142), ("gpt2", "random", 140)]
+)
 def test_position_tables_grow(home, tmp_path, model, how, size):
     flags = f"--resize_position_embeddings {how} --max_seq_length 140 --max_target_length 130 --learning_rate 0"
     train(home, tmp_path / "run", flags, model)
     (name,) = (name for name in jobs.weights(home / model) if "position" in name or "wpe" in name)
     old, new = jobs.weights(home / model)[name], jobs.weights(tmp_path / "run")[name]
-    assert len(new) == size and torch.equal(new[:66], old) and torch.equal(new[66:132], old) == (how == "repeat")
+    assert (
+        len(new) == size
+        and torch.equal(new[:66], old)
+        and torch.equal(new[66:132], old) == (how == "repeat")
+    )
     assert len(write(tmp_path / "run", "--prompt", "abc")) == 1
 
 
@@ -203,7 +264,8 @@ def test_freezing_and_the_time_embedding_rate(home, tmp_path):
 def test_conversations(home, tmp_path, capsys, exchanges, replies):
     flags = f"--exchanges {exchanges} --template tulu --max_target_length 10 --max_seq_length 150 --dry_run"
     jobs.run(
-        *words(home, tmp_path, f"{flags} --resize_position_embeddings random", data="chat"), script="train_diffusion"
+        *words(home, tmp_path, f"{flags} --resize_position_embeddings random", data="chat"),
+        script="train_diffusion",
     )
     assert f"({10 * replies} supervised)" in capsys.readouterr().out
 
@@ -211,13 +273,26 @@ def test_conversations(home, tmp_path, capsys, exchanges, replies):
 def test_a_tess_2_checkpoint_loads_as_it_is(tmp_path):
     tiny.save(tmp_path, "mistral")
     time_map = {"timestep_embed.weight": torch.randn(32, 1)}
-    safetensors.torch.save_file(jobs.weights(tmp_path) | time_map, tmp_path / "model.safetensors", {"format": "pt"})
-    config = json.loads((tmp_path / "config.json").read_text()) | {"architectures": ["MistralForDiffusionLM"]}
-    config |= {"self_condition": "logits_mean", "self_condition_mix_before_weights": True, "is_causal": False}
-    config |= {"classifier_free_uncond_input": "empty_token", "self_condition_zeros_after_softmax": True}
+    safetensors.torch.save_file(
+        jobs.weights(tmp_path) | time_map, tmp_path / "model.safetensors", {"format": "pt"}
+    )
+    config = json.loads((tmp_path / "config.json").read_text()) | {
+        "architectures": ["MistralForDiffusionLM"]
+    }
+    config |= {
+        "self_condition": "logits_mean",
+        "self_condition_mix_before_weights": True,
+        "is_causal": False,
+    }
+    config |= {
+        "classifier_free_uncond_input": "empty_token",
+        "self_condition_zeros_after_softmax": True,
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     loaded = load(tmp_path)
-    expected = Settings(num_diffusion_steps=5000, self_condition="logits_mean", self_condition_mix="probabilities")
+    expected = Settings(
+        num_diffusion_steps=5000, self_condition="logits_mean", self_condition_mix="probabilities"
+    )
     assert loaded.denoiser.settings == expected
     assert torch.equal(loaded.model.timestep_embed.weight, time_map["timestep_embed.weight"])
     with pytest.raises(console.UserError, match="classifier_free_uncond_input"):

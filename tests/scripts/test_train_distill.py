@@ -45,14 +45,25 @@ def dense(student, teacher, pairs, beta=0.0, temperature=1.0):
     for ids, labels in pairs:
         ids, labels = torch.tensor(ids)[None], torch.tensor(labels[1:])
         output, scored = student(ids), labels != -100
-        own, its = output.logits[0, :-1][scored].double(), teacher(ids).logits[0, :-1][scored].detach().double()
+        own, its = (
+            output.logits[0, :-1][scored].double(),
+            teacher(ids).logits[0, :-1][scored].detach().double(),
+        )
         q, p = ((logits[:, : tiny.VOCAB] / temperature).softmax(-1) for logits in (own, its))
         m = beta * p + (1 - beta) * q
-        forward, reverse, to_p, to_q = ((a * (a / b).log()).sum(-1) for a, b in ((p, q), (q, p), (p, m), (q, m)))
+        forward, reverse, to_p, to_q = (
+            (a * (a / b).log()).sum(-1) for a, b in ((p, q), (q, p), (p, m), (q, m))
+        )
         divergence = {0: forward, 1: reverse}.get(beta, beta * to_p + (1 - beta) * to_q)
-        router = student.router_aux_loss_coef * output.aux_loss if "aux_loss" in output else torch.zeros(())
+        router = (
+            student.router_aux_loss_coef * output.aux_loss
+            if "aux_loss" in output
+            else torch.zeros(())
+        )
         nll = F.cross_entropy(own, labels[scored], reduction="none")
-        parts.append(torch.stack([divergence, nll, q.argmax(-1) == p.argmax(-1), router.expand(len(nll))]))
+        parts.append(
+            torch.stack([divergence, nll, q.argmax(-1) == p.argmax(-1), router.expand(len(nll))])
+        )
     return torch.cat(parts, 1)
 
 
@@ -78,33 +89,66 @@ def questions(tmp_path_factory):
         ("bloom", {}, "phi", 1, 1, 1),
     ],
 )
-def test_loss_and_gradient_are_dense_ones(family, changes, its_family, beta, temperature, sft_weight, chats, tmp_path):
+def test_loss_and_gradient_are_dense_ones(
+    family, changes, its_family, beta, temperature, sft_weight, chats, tmp_path
+):
     pairs = tiny.examples(prefix=8)
-    weights = torch.cat([torch.full([(labels[1:] != -100).sum()], n / 2) for n, (_, labels) in enumerate(pairs)])
+    weights = torch.cat(
+        [torch.full([(labels[1:] != -100).sum()], n / 2) for n, (_, labels) in enumerate(pairs)]
+    )
 
     def step(run, batcher):
         step = batcher([tiny.row(pairs)])
         assert bool(step.shared) == ("bloom" not in (family, its_family))
         for batch in step.batches:
             batch.weights = batch.example_ids[batch.examples] / 2
-        with mock.patch.object(lm_head, "chunk_rows", lambda *_: 14), mock.patch.object(train_distill, "_PIECE", 3):
-            train_distill.forward_backward(run, batcher([tiny.row(pairs[:1])]), 1)  # which must leave no trace
-            return train_distill.forward_backward(run, step, 1), tiny.gradient(run.net), run.net.tally.means(run.world)
+        with (
+            mock.patch.object(lm_head, "chunk_rows", lambda *_: 14),
+            mock.patch.object(train_distill, "_PIECE", 3),
+        ):
+            # Which must leave no trace.
+            train_distill.forward_backward(run, batcher([tiny.row(pairs[:1])]), 1)
+            return (
+                train_distill.forward_backward(run, step, 1),
+                tiny.gradient(run.net),
+                run.net.tally.means(run.world),
+            )
 
-    flags = ["--model", tiny.save(tmp_path / "student", family, **changes), *chats, "--output_dir", tmp_path / "run"]
+    flags = [
+        "--model",
+        tiny.save(tmp_path / "student", family, **changes),
+        *chats,
+        "--output_dir",
+        tmp_path / "run",
+    ]
     flags += ["--teacher", tiny.save(tmp_path / "teacher", its_family, **PADDED), "--beta", beta]
-    loss, gradient, means = prepared(step, *flags, "--temperature", temperature, "--sft_weight", sft_weight)
+    loss, gradient, means = prepared(
+        step, *flags, "--temperature", temperature, "--sft_weight", sft_weight
+    )
 
     stock = tiny.model(family, **changes)
     each = dense(stock, tiny.model(its_family, **PADDED).eval(), pairs, beta, temperature) * weights
     expected = (each[0] + sft_weight * each[1] + each[3]).mean()
     expected.backward()
     assert tiny.error(loss, expected) < 1e-5 and tiny.error(gradient, tiny.gradient(stock)) < 2e-5
-    assert list(means.values()) == pytest.approx((each[:3].sum(1) / weights.sum()).tolist(), rel=1e-5)
+    assert list(means.values()) == pytest.approx(
+        (each[:3].sum(1) / weights.sum()).tolist(), rel=1e-5
+    )
 
 
 def test_a_model_taught_by_itself_has_nothing_to_learn(model_dir, chats, tmp_path, capsys):
-    got = run("--model", model_dir, "--teacher", model_dir, *chats, *SGD, "--max_steps", 1, "--output_dir", tmp_path)
+    got = run(
+        "--model",
+        model_dir,
+        "--teacher",
+        model_dir,
+        *chats,
+        *SGD,
+        "--max_steps",
+        1,
+        "--output_dir",
+        tmp_path,
+    )
     assert abs(got["loss"]) < 1e-6 and got["grad_norm"] < 1e-5 and got["agreement"] == 1
     assert "ends a reply" not in capsys.readouterr().err
 
@@ -117,16 +161,39 @@ def test_logits_exist_a_chunk_at_a_time(model_dir, teacher, chats, tmp_path):
             torch.profiler.profile(record_shapes=True) as seen,
         ):
             train_distill.forward_backward(run, step, 1)
-        shapes = [shape for event in seen.events() for shape in event.input_shapes if len(shape) == 2]
+        shapes = [
+            shape for event in seen.events() for shape in event.input_shapes if len(shape) == 2
+        ]
         return {rows for rows, width in shapes if width in (tiny.VOCAB, PADDED["vocab_size"])}
 
-    sizes = prepared(largest, "--model", model_dir, "--teacher", teacher, *chats, "--output_dir", tmp_path)
+    sizes = prepared(
+        largest, "--model", model_dir, "--teacher", teacher, *chats, "--output_dir", tmp_path
+    )
     assert max(sizes - {32, 64}) == 7  # those two are the heads, transposed
 
 
 def test_validation_resuming_and_the_teachers_identity(model_dir, teacher, chats, tmp_path):
-    flags = ["--model", model_dir, *chats, "--split", "7,3", "--global_batch_size", 3, "--learning_rate", 1e-2]
-    flags += ["--max_steps", 4, "--save_steps", 2, "--eval_steps", 2, "--early_stopping_patience", 2]
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        "--split",
+        "7,3",
+        "--global_batch_size",
+        3,
+        "--learning_rate",
+        1e-2,
+    ]
+    flags += [
+        "--max_steps",
+        4,
+        "--save_steps",
+        2,
+        "--eval_steps",
+        2,
+        "--early_stopping_patience",
+        2,
+    ]
     result = run(*flags, "--teacher", teacher, "--output_dir", tmp_path / "whole")
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         run(*flags, "--teacher", teacher, "--output_dir", tmp_path / "cut")
@@ -134,19 +201,30 @@ def test_validation_resuming_and_the_teachers_identity(model_dir, teacher, chats
         with pytest.raises(UserError, match="--teacher changed"):
             run(*flags, *other, "--output_dir", tmp_path / "cut")
     run(*flags, "--teacher", teacher, "--output_dir", tmp_path / "cut")
-    torch.testing.assert_close(jobs.weights(tmp_path / "cut"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "cut"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
+    )
     assert jobs.weights(tmp_path / "whole").keys() == jobs.weights(model_dir).keys()
 
-    first, last = (line["eval_divergence"] for line in jobs.records(tmp_path / "whole", "validation"))
+    first, last = (
+        line["eval_divergence"] for line in jobs.records(tmp_path / "whole", "validation")
+    )
     best = json.loads((tmp_path / "whole/checkpoint-4/checkpoint.json").read_text())["best"]
     assert best["value"] == last < first
     rows = prepared(
-        lambda run, _: [*run.data.splits["validation"]], *flags, "--teacher", teacher, "--output_dir", tmp_path / "rows"
+        lambda run, _: [*run.data.splits["validation"]],
+        *flags,
+        "--teacher",
+        teacher,
+        "--output_dir",
+        tmp_path / "rows",
     )
     pairs = [(one["input_ids"], one["labels"]) for row in rows for one in batches.split_row(row)]
     student = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     expected = dense(student, tiny.model("gemma2", **PADDED), pairs).mean(1)[:3].tolist()
-    assert [result[f"eval_{x}"] for x in ("divergence", "loss", "agreement")] == pytest.approx(expected, rel=1e-4)
+    assert [result[f"eval_{x}"] for x in ("divergence", "loss", "agreement")] == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, questions, tmp_path):
@@ -157,8 +235,24 @@ def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, que
         pairs.extend((row["input_ids"], row["labels"]) for row in rows)
         return rows, lengths
 
-    flags = ["--model", tiny.save(tmp_path / "student", vocab_size=600), "--teacher", teacher, *questions, *SGD]
-    flags += ["--temperature", 1.5, "--max_steps", 1, "--global_batch_size", 10, "--output_dir", tmp_path / "run"]
+    flags = [
+        "--model",
+        tiny.save(tmp_path / "student", vocab_size=600),
+        "--teacher",
+        teacher,
+        *questions,
+        *SGD,
+    ]
+    flags += [
+        "--temperature",
+        1.5,
+        "--max_steps",
+        1,
+        "--global_batch_size",
+        10,
+        "--output_dir",
+        tmp_path / "run",
+    ]
     with mock.patch.object(train_distill, "own_replies", keeping):
         got = run(*flags)
     expected = dense(student, tiny.model("gemma2", **PADDED), pairs, 1, 1.5)[0].mean()
@@ -169,10 +263,12 @@ def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, que
 
     replies = [labels[labels != -100].tolist() for _, labels in pairs]
     ended = [reply[-1] in (2, 5) for reply in replies]
-    assert len({*map(tuple, replies)}) == 10 and max(map(max, replies)) < tiny.VOCAB  # never a row of padding
+    # Never a row of padding.
+    assert len({*map(tuple, replies)}) == 10 and max(map(max, replies)) < tiny.VOCAB
     assert max(map(len, replies)) == 12 and max(len(ids) for ids, _ in pairs) == 48
     assert all(
-        end or len(reply) == 12 or len(ids) == 48 for end, reply, (ids, _) in zip(ended, replies, pairs, strict=True)
+        end or len(reply) == 12 or len(ids) == 48
+        for end, reply, (ids, _) in zip(ended, replies, pairs, strict=True)
     )
     assert got["completions/mean_length"] == sum(map(len, replies)) / 10
     assert got["completions/clipped_ratio"] == pytest.approx(1 - sum(ended) / 10)
@@ -180,9 +276,22 @@ def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, que
 
 @pytest.mark.slow
 def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions, tmp_path):
-    common = ["--model", model_dir, "--teacher", teacher, "--split", "6,4", "--global_batch_size", 3, *SGD]
+    common = [
+        "--model",
+        model_dir,
+        "--teacher",
+        teacher,
+        "--split",
+        "6,4",
+        "--global_batch_size",
+        3,
+        *SGD,
+    ]
     common += ["--max_steps", 3, "--save_steps", 1, "--eval_steps", 2]
-    cases = {"text": [*common, *chats, "--teacher_in_4bit", "--use_lora"], "own": [*common, *questions]}
+    cases = {
+        "text": [*common, *chats, "--teacher_in_4bit", "--use_lora"],
+        "own": [*common, *questions],
+    }
     two = {
         name: {"flags": [*flags, "--output_dir", tmp_path / name], "script": "train_distill"}
         for name, flags in cases.items()
@@ -199,8 +308,26 @@ def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions
 
 @pytest.mark.slow
 def test_both_models_and_the_loss_compile_once(model_dir, chats, tmp_path, capsys):
-    flags = ["--model", model_dir, "--teacher", tiny.save(tmp_path / "teacher", **PADDED), *chats, *SGD, "--beta", 0.5]
-    flags += ["--max_steps", 3, "--global_batch_size", 2, "--sft_weight", 0.1, "--share_prefixes", "false"]
+    flags = [
+        "--model",
+        model_dir,
+        "--teacher",
+        tiny.save(tmp_path / "teacher", **PADDED),
+        *chats,
+        *SGD,
+        "--beta",
+        0.5,
+    ]
+    flags += [
+        "--max_steps",
+        3,
+        "--global_batch_size",
+        2,
+        "--sft_weight",
+        0.1,
+        "--share_prefixes",
+        "false",
+    ]
     run(*flags, "--output_dir", tmp_path / "eager")
     with fake_gpu.pretending() as gpu:
         run(*flags, "--compile", "--output_dir", tmp_path / "compiled")
@@ -212,8 +339,21 @@ def test_both_models_and_the_loss_compile_once(model_dir, chats, tmp_path, capsy
 
 def test_the_teacher_is_counted_in_the_memory(model_dir, chats, tmp_path):
     large = tiny.save(tmp_path / "large", hidden_size=512)
-    flags = ["--model", model_dir, *chats, "--max_steps", 1, "--compile", "false", "--output_dir", tmp_path / "run"]
-    with mock.patch.object(costs, "free_memory", lambda _: 5e6), pytest.raises(UserError, match="the frozen model"):
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        "--max_steps",
+        1,
+        "--compile",
+        "false",
+        "--output_dir",
+        tmp_path / "run",
+    ]
+    with (
+        mock.patch.object(costs, "free_memory", lambda _: 5e6),
+        pytest.raises(UserError, match="the frozen model"),
+    ):
         run(*flags, "--teacher", large)
 
 
@@ -227,11 +367,21 @@ def with_tokenizer(folder, change):
 
 
 def test_vocabularies_are_compared_by_their_tokens(model_dir, chats, tmp_path, capsys):
-    swapped = with_tokenizer(tmp_path / "swapped", lambda vocab: vocab.update(a=vocab["b"], b=vocab["a"]))
+    swapped = with_tokenizer(
+        tmp_path / "swapped", lambda vocab: vocab.update(a=vocab["b"], b=vocab["a"])
+    )
     larger = with_tokenizer(tmp_path / "larger", lambda vocab: vocab.update(ab=len(vocab)))
     for other in (swapped, larger):  # before the data is looked for
         with pytest.raises(UserError, match=r"vocabulary than --model\. .*generate\.py.*train\.py"):
-            run("--model", model_dir, "--teacher", other, "--data", tmp_path / "absent.jsonl", "--dry_run")
+            run(
+                "--model",
+                model_dir,
+                "--teacher",
+                other,
+                "--data",
+                tmp_path / "absent.jsonl",
+                "--dry_run",
+            )
 
     flags = ["--model", model_dir, "--teacher", model_dir, *chats, "--dry_run", "--added_tokens"]
     with pytest.raises(UserError, match=r"the data has 'brief'.*generate\.py"):
@@ -260,13 +410,27 @@ def test_other_end_tokens_are_named_and_either_ends_a_reply(model_dir, questions
         (["--temperature", 0], "--temperature must be above 0"),
         (["--sft_weight", -1], "--sft_weight must be at least 0"),
         (["--sft_weight", 1, "--on_policy"], "--sft_weight can't be used with --on_policy"),
-        (["--max_completion_length", 9], "--max_completion_length can't be used without --on_policy"),
+        (
+            ["--max_completion_length", 9],
+            "--max_completion_length can't be used without --on_policy",
+        ),
         (["--on_policy", "--eval_steps", 2], "--eval_steps needs validation data"),
         (["--on_policy", "--metrics", "rouge"], "--metrics can't be used with --on_policy"),
-        (["--config_overrides", "max_position_embeddings=512", "--max_seq_length", 300], "has only 256 positions"),
+        (
+            ["--config_overrides", "max_position_embeddings=512", "--max_seq_length", 300],
+            "has only 256 positions",
+        ),
     ],
 )
 def test_mistakes_are_named(model_dir, teacher, chats, flags, message):
     given = {"--teacher": teacher} if flags[0] != "--teacher" else {}
     with pytest.raises(UserError, match=message):
-        run("--model", model_dir, *chats[:2], *chats[4:], "--dry_run", *sum(given.items(), ()), *flags)
+        run(
+            "--model",
+            model_dir,
+            *chats[:2],
+            *chats[4:],
+            "--dry_run",
+            *sum(given.items(), ()),
+            *flags,
+        )

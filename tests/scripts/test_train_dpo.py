@@ -36,7 +36,11 @@ def setup(tmp_path_factory, model_dir):
     """Flags for 14 uneven pairs in about 7 rows, and a reference that is not the model."""
     folder = tmp_path_factory.mktemp("pairs")
     records = [
-        {"prompt": f"What is {i} + {i}?", "chosen": f" {2 * i}" + "!" * (i % 4), "rejected": f" {i}" + " no" * (i % 5)}
+        {
+            "prompt": f"What is {i} + {i}?",
+            "chosen": f" {2 * i}" + "!" * (i % 4),
+            "rejected": f" {i}" + " no" * (i % 5),
+        }
         for i in range(1, 15)
     ]
     reference = tiny.model()
@@ -58,7 +62,9 @@ def first_step(monkeypatch, folder, *flags):
         return clip(net, *args)
 
     def watched_train(args, run, *more):
-        found["examples"] = [example for row in run.data.splits["train"] for example in batches.split_row(row)]
+        found["examples"] = [
+            example for row in run.data.splits["train"] for example in batches.split_row(row)
+        ]
         train(args, run, *more)
 
     with monkeypatch.context() as patch:
@@ -72,11 +78,17 @@ def first_step(monkeypatch, folder, *flags):
 
 def padded(examples, prefix=""):
     def pad(name, value):
-        return torch.nn.utils.rnn.pad_sequence([torch.tensor(e[name]) for e in examples], True, value)
+        return torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(e[name]) for e in examples], True, value
+        )
 
     ids, labels = pad("input_ids", -1), pad("labels", -100)
     batch = {"input_ids": ids.clamp(min=1), "attention_mask": (ids >= 0).long()}
-    batch |= {"labels": labels} if prefix in ("chosen_", "rejected_") else {"completion_mask": (labels >= 0).long()}
+    batch |= (
+        {"labels": labels}
+        if prefix in ("chosen_", "rejected_")
+        else {"completion_mask": (labels >= 0).long()}
+    )
     return {prefix + name: x for name, x in batch.items()}
 
 
@@ -85,28 +97,45 @@ def by_trl(loss_type, sft_weight, more, model, reference, examples, folder):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     from trl.experimental import cpo, orpo
 
-    chosen, rejected, mismatched = ([e for e in examples if e["preference"] == side] for side in (1, -1, 0))
-    options = {"output_dir": folder, "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "beta": 0.3}
+    chosen, rejected, mismatched = (
+        [e for e in examples if e["preference"] == side] for side in (1, -1, 0)
+    )
+    options = {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "beta": 0.3,
+    }
     options |= {"report_to": "none", "max_length": 128} | more
-    data = datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2)  # never used
+    # Never used.
+    data = datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2)
     given = {"model": model, "train_dataset": data, "processing_class": tiny.tokenizer()}
     if loss_type in ("simpo", "orpo"):
         if loss_type == "simpo":
-            trainer = cpo.CPOTrainer(args=cpo.CPOConfig(loss_type="simpo", cpo_alpha=sft_weight, **options), **given)
+            trainer = cpo.CPOTrainer(
+                args=cpo.CPOConfig(loss_type="simpo", cpo_alpha=sft_weight, **options), **given
+            )
         else:
             trainer = orpo.ORPOTrainer(args=orpo.ORPOConfig(**options), **given)
-        return trainer.get_batch_loss_metrics(model, padded(chosen, "chosen_") | padded(rejected, "rejected_"))
+        return trainer.get_batch_loss_metrics(
+            model, padded(chosen, "chosen_") | padded(rejected, "rejected_")
+        )
     given["ref_model"] = transformers.AutoModelForCausalLM.from_pretrained(reference)
     batch = padded(chosen + rejected)
     if loss_type == "kto":
         trainer = trl.KTOTrainer(args=trl.KTOConfig(**options), **given)
-        batch |= padded(mismatched, "KL_") | {"label": torch.arange(len(batch["input_ids"])) < len(chosen)}
+        batch |= padded(mismatched, "KL_") | {
+            "label": torch.arange(len(batch["input_ids"])) < len(chosen)
+        }
     else:
         # TRL's sigmoid ignores label_smoothing. With e for it, its "robust" is ((1 - e) L+ - e L-) / (1 - 2e), so
         # the smoothed (1 - e) L+ + e L- is a mixture of that and of the plain L+.
         e = more.get("label_smoothing", 0)
         weights = [2 * (1 - e), 2 * e - 1] if e else [1, 0]
-        config = trl.DPOConfig(loss_type=[loss_type, "robust", "sft"], loss_weights=[*weights, sft_weight], **options)
+        config = trl.DPOConfig(
+            loss_type=[loss_type, "robust", "sft"], loss_weights=[*weights, sft_weight], **options
+        )
         trainer = trl.DPOTrainer(args=config, **given)
     loss = trainer.compute_loss(model.train(), batch)
     return loss, {name: values[0] for name, values in trainer._metrics["train"].items()}
@@ -123,21 +152,37 @@ def by_trl(loss_type, sft_weight, more, model, reference, examples, folder):
         ("kto", 0, {"desirable_weight": 1.5, "undesirable_weight": 0.4}),
     ],
 )
-def test_each_loss_and_its_gradient_are_trls(setup, model_dir, tmp_path, monkeypatch, loss_type, sft_weight, more):
+def test_each_loss_and_its_gradient_are_trls(
+    setup, model_dir, tmp_path, monkeypatch, loss_type, sft_weight, more
+):
     flags, reference = setup
-    flags = [*flags, "--loss_type", loss_type, "--sft_weight", sft_weight, "--beta", 0.3, "--template", "none"]
+    flags = [
+        *flags,
+        "--loss_type",
+        loss_type,
+        "--sft_weight",
+        sft_weight,
+        "--beta",
+        0.3,
+        "--template",
+        "none",
+    ]
     flags += [f"--{name}={value}" for name, value in more.items()]
     flags += [] if loss_type in ("simpo", "orpo") else ["--ref_model", reference]
     if loss_type == "kto":  # with replies that have no partner, too
         lone = [{"prompt": f"Say {i}.", "completion": " x" * i, "label": i != 2} for i in (1, 2, 3)]
         flags += ["--data", write(tmp_path / "lone.jsonl", lone)]
-    log, gradient, examples = first_step(monkeypatch, tmp_path / "packed", *flags, "--micro_batch_size", 3)
+    log, gradient, examples = first_step(
+        monkeypatch, tmp_path / "packed", *flags, "--micro_batch_size", 3
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(model_dir)
     loss, scores = by_trl(loss_type, sft_weight, more, model, reference, examples, tmp_path / "trl")
     loss.backward()
     assert log["shared_tokens"] > 0 and log.get("kl", 1) > 0
     names = [name for name in scores if name.startswith(("rewards/", "logps/", "kl"))]
-    assert len(names) >= 5 and {n: log[n] for n in names} == pytest.approx({n: scores[n] for n in names}, rel=1e-4)
+    assert len(names) >= 5 and {n: log[n] for n in names} == pytest.approx(
+        {n: scores[n] for n in names}, rel=1e-4
+    )
     stock = first_step(monkeypatch, tmp_path / "stock", *flags, "--attention", "stock")
     for got, got_gradient, _ in [(log, gradient, None), stock]:
         assert got["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -147,13 +192,29 @@ def test_each_loss_and_its_gradient_are_trls(setup, model_dir, tmp_path, monkeyp
 def assert_same(got, expected):
     jobs.assert_same_run(got, expected)
     for split in (None, "validation"):
-        for ours, theirs in zip(jobs.records(got, split), jobs.records(expected, split), strict=True):
+        for ours, theirs in zip(
+            jobs.records(got, split), jobs.records(expected, split), strict=True
+        ):
             names = [name for name in theirs if "rewards/" in name or "logps/" in name]
-            names = [name for name in names if ours["step"] > 1 or "accuracies" not in name]  # at first all are ties
-            assert [ours[n] for n in names] == pytest.approx([theirs[n] for n in names], rel=1e-5, abs=1e-5)
+            # At first all are ties.
+            names = [name for name in names if ours["step"] > 1 or "accuracies" not in name]
+            assert [ours[n] for n in names] == pytest.approx(
+                [theirs[n] for n in names], rel=1e-5, abs=1e-5
+            )
 
 
-TRAINING = ["--max_steps", 4, "--global_batch_size", 3, "--split", "8,2", "--optim", "sgd", "--learning_rate", 0.05]
+TRAINING = [
+    "--max_steps",
+    4,
+    "--global_batch_size",
+    3,
+    "--split",
+    "8,2",
+    "--optim",
+    "sgd",
+    "--learning_rate",
+    0.05,
+]
 
 
 def test_two_processes_train_as_one(setup, tmp_path):
@@ -188,7 +249,17 @@ def test_out_of_memory_redoes_the_step(setup, tmp_path, monkeypatch, capsys):
 
 
 def test_a_resumed_run_is_identical_and_keeps_its_reference(setup, tmp_path, monkeypatch, capsys):
-    flags = [*setup[0], "--max_steps", 4, "--global_batch_size", 2, "--save_steps", 2, "--learning_rate", 1e-2]
+    flags = [
+        *setup[0],
+        "--max_steps",
+        4,
+        "--global_batch_size",
+        2,
+        "--save_steps",
+        2,
+        "--learning_rate",
+        1e-2,
+    ]
     dpo(*flags, "--output_dir", tmp_path / "whole")
     with jobs.stopping_after(3), pytest.raises(jobs.Stopped):
         dpo(*flags, "--output_dir", tmp_path / "kept")
@@ -202,23 +273,53 @@ def test_a_resumed_run_is_identical_and_keeps_its_reference(setup, tmp_path, mon
     monkeypatch.delattr(reference_cache.Reference, "_compute")
     dpo(*flags, "--output_dir", tmp_path / "kept")
     for name in ("kept", "damaged"):
-        torch.testing.assert_close(jobs.weights(tmp_path / name), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
+        torch.testing.assert_close(
+            jobs.weights(tmp_path / name), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
+        )
     assert "reference.json" in json.loads((tmp_path / "kept/run.json").read_text())["logs"]
 
 
-def test_an_adapter_goes_on_from_fine_tuning_without_dropout_and_is_its_own_reference(setup, tmp_path, capsys):
+def test_an_adapter_goes_on_from_fine_tuning_without_dropout_and_is_its_own_reference(
+    setup, tmp_path, capsys
+):
     flags, base = setup[0], tiny.save(tmp_path / "base", "gpt2", resid_pdrop=0.5, attn_pdrop=0.5)
-    tuning = ["--use_lora", "--lora_dropout", 0.5, "--added_tokens", " no", "--learning_rate", 0.1, "--max_steps", 2]
+    tuning = [
+        "--use_lora",
+        "--lora_dropout",
+        0.5,
+        "--added_tokens",
+        " no",
+        "--learning_rate",
+        0.1,
+        "--max_steps",
+        2,
+    ]
     tuning += ["--prompt_column", "prompt", "--response_column", "rejected", "--template", "none"]
     jobs.run(*flags, "--model", base, *tuning, "--output_dir", tmp_path / "sft")
-    more = ["--model", tmp_path / "sft", "--max_steps", 8, "--learning_rate", 3e-3, "--validation_file", flags[-1]]
+    more = [
+        "--model",
+        tmp_path / "sft",
+        "--max_steps",
+        8,
+        "--learning_rate",
+        3e-3,
+        "--validation_file",
+        flags[-1],
+    ]
     final = dpo(*flags, *more, "--output_dir", tmp_path / "dpo")
     first = jobs.records(tmp_path / "dpo")[0]
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5) and first["shared_tokens"]
     assert final["eval_rewards/accuracies"] > 0.7 and final["eval_loss"] < 0.68
-    scored = dpo(*flags, "--model", tmp_path / "dpo", "--ref_model", tmp_path / "sft", "--eval_only")
-    assert scored == pytest.approx({name: final[name] for name in scored}, rel=1e-4) and len(scored) > 6
-    jobs.run("--model", tmp_path / "dpo", "--prompt", "1 + 1?", "--max_new_tokens", 2, script="generate")
+    scored = dpo(
+        *flags, "--model", tmp_path / "dpo", "--ref_model", tmp_path / "sft", "--eval_only"
+    )
+    assert (
+        scored == pytest.approx({name: final[name] for name in scored}, rel=1e-4)
+        and len(scored) > 6
+    )
+    jobs.run(
+        "--model", tmp_path / "dpo", "--prompt", "1 + 1?", "--max_new_tokens", 2, script="generate"
+    )
     assert json.loads((tmp_path / "dpo/base_config.json").read_text())["resid_pdrop"] == 0.5
 
 
@@ -241,7 +342,13 @@ def test_a_model_is_known_by_its_content_with_its_adapter(setup, tmp_path, capsy
     with pytest.raises(console.UserError, match="--ref_model changed"):
         dpo(*flags, "--ref_model", first, "--output_dir", tmp_path / "ref")
     capsys.readouterr()
-    dpo(*flags, "--ref_model", f"{sft.rename(tmp_path / 'moved')}/", "--output_dir", tmp_path / "ref")
+    dpo(
+        *flags,
+        "--ref_model",
+        f"{sft.rename(tmp_path / 'moved')}/",
+        "--output_dir",
+        tmp_path / "ref",
+    )
     assert "Computing the reference" not in capsys.readouterr().out
 
 
@@ -250,7 +357,15 @@ def test_a_reference_that_is_not_finite_is_named(setup, tmp_path):
     broken.model.norm.weight.data[0] = math.nan
     broken.save_pretrained(tiny.save(tmp_path / "broken"))
     with pytest.raises(console.UserError, match=r"The reference, .*broken, gives"):
-        dpo(*setup[0], "--ref_model", tmp_path / "broken", "--max_steps", 4, "--output_dir", tmp_path / "run")
+        dpo(
+            *setup[0],
+            "--ref_model",
+            tmp_path / "broken",
+            "--max_steps",
+            4,
+            "--output_dir",
+            tmp_path / "run",
+        )
 
 
 @pytest.mark.parametrize("kto", [False, True])
@@ -258,7 +373,9 @@ def test_a_side_of_several_examples_is_their_sum_and_a_repeated_record_counts_tw
     examples = tiny.examples((9, 14, 7, 11, 6, 8, 10), prefix=3)
     sides = [(0, 1, [0, 1]), (0, -1, [2, 3, 4]), *[(1, 1, [5])] * kto, (1, 1, [5]), (1, -1, [6])]
     row = tiny.row([examples[i] for *_, own in sides for i in own])
-    row["example_ids"], row["preference"] = np.array([side[:2] for side in sides for _ in side[2]]).T
+    row["example_ids"], row["preference"] = np.array(
+        [side[:2] for side in sides for _ in side[2]]
+    ).T
     net, plain = fast(tiny.model())
     net = preference.LogProbs(net.model)
     step = preference.Batcher.of(plain, kto, with_prompts=False)([row])
@@ -268,15 +385,30 @@ def test_a_side_of_several_examples_is_their_sum_and_a_repeated_record_counts_tw
         own = [[examples[i] for i in side[2]] for side in sides if side[1] == sign]
         tokens = [sum((labels[1:] != -100).sum() for _, labels in side) for side in own]
         assert got.tokens.tolist() == tokens
-        expected = [-count * tiny.stock_loss(stock, side).item() for side, count in zip(own, tokens, strict=True)]
+        expected = [
+            -count * tiny.stock_loss(stock, side).item()
+            for side, count in zip(own, tokens, strict=True)
+        ]
         assert got.logps.tolist() == pytest.approx(expected, rel=1e-5)
 
 
 def test_4_bit_weights_with_an_8_bit_optimizer_and_a_4_bit_reference(setup, model_dir, tmp_path):
     pytest.importorskip("bitsandbytes")
-    flags = ["--use_lora", "--load_in_4bit", "--optim", "adamw_8bit", "--learning_rate", 1e-2, "--max_steps", 3]
+    flags = [
+        "--use_lora",
+        "--load_in_4bit",
+        "--optim",
+        "adamw_8bit",
+        "--learning_rate",
+        1e-2,
+        "--max_steps",
+        3,
+    ]
     final = dpo(*setup[0], *flags, "--ref_model", model_dir, "--output_dir", tmp_path)
-    assert jobs.records(tmp_path)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and final["loss"] < 0.68
+    assert (
+        jobs.records(tmp_path)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+        and final["loss"] < 0.68
+    )
 
 
 def test_the_reference_is_gone_before_the_model_is_loaded(setup, tmp_path, monkeypatch):
@@ -293,12 +425,23 @@ def test_the_reference_is_gone_before_the_model_is_loaded(setup, tmp_path, monke
         dpo(*setup[0], "--ref_model", setup[1], "--max_steps", 1, "--output_dir", tmp_path)
     finally:
         gc.enable()
-    assert alive == [False] and transformers.AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
+    assert (
+        alive == [False]
+        and transformers.AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
+    )
 
 
 def test_what_cannot_apply_is_refused(setup, tmp_path):
     lone = write(tmp_path / "lone.jsonl", [{"prompt": "q", "completion": "a", "label": True}])
-    jobs.run(*setup[0][:2], "--data", lone, "--preference", "--output_dir", tmp_path / "packed", script="pack_data")
+    jobs.run(
+        *setup[0][:2],
+        "--data",
+        lone,
+        "--preference",
+        "--output_dir",
+        tmp_path / "packed",
+        script="pack_data",
+    )
     (other := tiny.tokenizer()).add_tokens(["new"])
     other.save_pretrained(shutil.copytree(setup[1], tmp_path / "other"))
     for flags, message in [
@@ -311,8 +454,14 @@ def test_what_cannot_apply_is_refused(setup, tmp_path):
         (["--label_smoothing", 0.5], "below 0.5"),
         (["--label_smoothing", 0.1, "--loss_type", "ipo"], "--label_smoothing does nothing"),
         (["--desirable_weight", 2], "--desirable_weight does nothing"),
-        *[(flag.split(), flag.split()[0]) for flag in ("--metrics f1", "--lora_dropout 0.1", "--simpo_gamma 1")],
-        *[(flag.split(), flag.split()[0]) for flag in ("--train_on all", "--text_column a", "--tensor_parallel 2")],
+        *[
+            (flag.split(), flag.split()[0])
+            for flag in ("--metrics f1", "--lora_dropout 0.1", "--simpo_gamma 1")
+        ],
+        *[
+            (flag.split(), flag.split()[0])
+            for flag in ("--train_on all", "--text_column a", "--tensor_parallel 2")
+        ],
     ]:
         with pytest.raises(console.UserError, match=message):
             dpo(*setup[0][:-2], *flags, *([] if "--data" in flags else setup[0][-2:]), "--dry_run")
@@ -322,8 +471,22 @@ def test_the_benchmarks_contestants_do_the_same_work(model_dir, monkeypatch, cap
     pytest.importorskip("trl")
     monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(bench_dpo, "_RATE", 1e-4)
-    jobs.run("--model", model_dir, "--pairs", 4, "--prompt_length", 12, "--reply_length", 12, script="bench_dpo")
-    table = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
+    jobs.run(
+        "--model",
+        model_dir,
+        "--pairs",
+        4,
+        "--prompt_length",
+        12,
+        "--reply_length",
+        12,
+        script="bench_dpo",
+    )
+    table = [
+        line.split("|")[1:-1]
+        for line in capsys.readouterr().out.splitlines()
+        if line.startswith("|")
+    ][2:]
     results = [[float(cell) for cell in row[-2:]] for row in table]
     assert len(results) == 4 and results[0][1] < 0.69
     assert all(result == pytest.approx(results[0], rel=1e-3) for result in results)

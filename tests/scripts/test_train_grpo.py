@@ -62,20 +62,40 @@ def home(tmp_path_factory):
 
 
 def common(home, reward="uneven"):
-    flags = ["--model", home / "model", "--data", home / "prompts.jsonl", "--reward_funcs", f"{home}/funcs.py:{reward}"]
+    flags = [
+        "--model",
+        home / "model",
+        "--data",
+        home / "prompts.jsonl",
+        "--reward_funcs",
+        f"{home}/funcs.py:{reward}",
+    ]
     return [*flags, "--num_generations", 3, "--max_completion_length", 6, "--global_batch_size", 4]
 
 
-PLAIN = ["--optim", "sgd", "--learning_rate", 0.3, "--lr_scheduler_type", "constant", "--max_grad_norm", 0]
+PLAIN = [
+    "--optim",
+    "sgd",
+    "--learning_rate",
+    0.3,
+    "--lr_scheduler_type",
+    "constant",
+    "--max_grad_norm",
+    0,
+]
 
 
 @pytest.fixture
 def watched(monkeypatch):
     """Each step's completions, and each update's gradient."""
     sample, clip, found = rollouts.Task.sample, optimization.clip_gradients, ([], [])
-    monkeypatch.setattr(rollouts.Task, "sample", lambda *args: found[0].append(sample(*args)) or found[0][-1])
     monkeypatch.setattr(
-        optimization, "clip_gradients", lambda net, *args: found[1].append(tiny.gradient(net)) or clip(net, *args)
+        rollouts.Task, "sample", lambda *args: found[0].append(sample(*args)) or found[0][-1]
+    )
+    monkeypatch.setattr(
+        optimization,
+        "clip_gradients",
+        lambda net, *args: found[1].append(tiny.gradient(net)) or clip(net, *args),
     )
     return found
 
@@ -89,13 +109,31 @@ def by_trl(home, folder, sampled, options):
         def on_pre_optimizer_step(self, *_, model, **__):
             gradients.append(tiny.gradient(model))
 
-    config = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "optim": "sgd"}
-    config |= {"learning_rate": 0.3, "lr_scheduler_type": "constant", "max_grad_norm": 0, "save_strategy": "no"}
-    config |= {"per_device_train_batch_size": 12, "num_generations": 3, "max_completion_length": 6, "max_steps": 2}
+    config = {
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "optim": "sgd",
+    }
+    config |= {
+        "learning_rate": 0.3,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+    }
+    config |= {
+        "per_device_train_batch_size": 12,
+        "num_generations": 3,
+        "max_completion_length": 6,
+        "max_steps": 2,
+    }
     trainer = trl.GRPOTrainer(
         str(home / "model"),
         rewarding.import_file(home / "funcs.py").uneven,
-        trl.GRPOConfig(folder, **config, **options, shuffle_dataset=False, logging_steps=1, disable_tqdm=True),
+        trl.GRPOConfig(
+            folder, **config, **options, shuffle_dataset=False, logging_steps=1, disable_tqdm=True
+        ),
         datasets.Dataset.from_list([{"prompt": x.prompt.text} for x in sampled[::3]]),
         callbacks=[Keep()],
     )
@@ -110,7 +148,12 @@ LOSSES = {
     "grpo": {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "epsilon": 0.02},
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "batch"},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.1, "beta": 0.1},
+    "gspo": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 0.1,
+        "beta": 0.1,
+    },
 }
 
 
@@ -121,9 +164,19 @@ def as_flags(options):
 @pytest.mark.parametrize("name", LOSSES)
 def test_both_updates_of_a_step_equal_trls(home, tmp_path, watched, name):
     options = LOSSES[name] | {"num_iterations": 2}
-    grpo(*common(home), *PLAIN, *as_flags(options), "--max_steps", 1, "--output_dir", tmp_path / "run")
+    grpo(
+        *common(home),
+        *PLAIN,
+        *as_flags(options),
+        "--max_steps",
+        1,
+        "--output_dir",
+        tmp_path / "run",
+    )
     [sampled], ours = watched
-    assert {x.cut_short for x in sampled} == {True, False} and None in [x.rewards["reward"] for x in sampled]
+    assert {x.cut_short for x in sampled} == {True, False} and None in [
+        x.rewards["reward"] for x in sampled
+    ]
     theirs, log = by_trl(home, tmp_path / "trl", sampled, options)
     assert [tiny.error(*pair) < 1e-5 for pair in zip(ours, theirs, strict=True)] == [True, True]
     assert any(value for key, value in log[1].items() if "clip_ratio" in key) or name == "cispo"
@@ -135,7 +188,10 @@ def test_both_updates_of_a_step_equal_trls(home, tmp_path, watched, name):
 
 def stock_log_probs(model, completion, temperature=1.0):
     """Of the tokens that were sampled."""
-    ids, start = torch.tensor(completion.prompt.input_ids + completion.ids), len(completion.prompt.input_ids)
+    ids, start = (
+        torch.tensor(completion.prompt.input_ids + completion.ids),
+        len(completion.prompt.input_ids),
+    )
     logits = model(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1] / temperature
     return logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0][completion.is_sampled]
 
@@ -148,7 +204,11 @@ def stock_gradient(model, sampled, count=3, reference=None):
         known = [x.rewards["reward"] for x in group if x.rewards["reward"] is not None]
         for x in group:
             reward, now = x.rewards["reward"], stock_log_probs(model, x)
-            advantage = 0 if reward is None or len(known) < 2 else (reward - mean(known)) / (stdev(known) + 1e-4)
+            advantage = (
+                0
+                if reward is None or len(known) < 2
+                else (reward - mean(known)) / (stdev(known) + 1e-4)
+            )
             correction = (now.detach() - torch.tensor(x.log_probs)[x.is_sampled]).exp().clamp(max=2)
             loss = -advantage * correction * now
             if reference:
@@ -163,29 +223,37 @@ def stock(folder):
 
 
 @pytest.mark.parametrize("more", [[], ["--micro_batch_size", 1], ["--attention", "stock"]], ids=str)
-def test_a_sampler_that_is_off_is_corrected_token_by_token(home, tmp_path, watched, monkeypatch, more):
+def test_a_sampler_that_is_off_is_corrected_token_by_token(
+    home, tmp_path, watched, monkeypatch, more
+):
     sample, trained = sampling.sample, []
 
     def off(*args):
         replies = sample(*args)
         for reply in replies:
             reply.log_probs = [
-                value + (token % 5 - 2) / 2 for token, value in zip(reply.ids, reply.log_probs, strict=True)
+                value + (token % 5 - 2) / 2
+                for token, value in zip(reply.ids, reply.log_probs, strict=True)
             ]
         return replies
 
     loss = train_grpo.policy_loss
     monkeypatch.setattr(sampling, "sample", off)
-    monkeypatch.setattr(train_grpo, "policy_loss", lambda *args: trained.append(args[1]) or loss(*args))
+    monkeypatch.setattr(
+        train_grpo, "policy_loss", lambda *args: trained.append(args[1]) or loss(*args)
+    )
     grpo(*common(home), *more, "--max_steps", 1, "--output_dir", tmp_path)
     [sampled], [ours] = watched
     assert tiny.error(ours, stock_gradient(stock(home / "model"), sampled)) < 1e-5
     assert jobs.records(tmp_path)[0]["sampler_mismatch"] > 0.3
-    assert 0 < sum(len(batch.example_ids) for batch in trained) <= 9  # the equal group costs nothing
+    # The equal group costs nothing.
+    assert 0 < sum(len(batch.example_ids) for batch in trained) <= 9
     assert more or trained[0].inputs["input_ids"].numel() < len(trained[0].inputs["key_index"]) / 2
 
 
-def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_resume(home, tmp_path, watched):
+def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_resume(
+    home, tmp_path, watched
+):
     peft = pytest.importorskip("peft")
     flags = [*common(home), *PLAIN, "--learning_rate", 0.05, "--max_steps", 2, "--save_steps", 1]
     grpo(*flags, "--use_lora", "--output_dir", tmp_path / "first")
@@ -193,11 +261,7 @@ def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_res
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         grpo(*flags)
     jobs.run(
-        "--model",
-        tmp_path / "run/checkpoint-1",
-        "--output_dir",
-        tmp_path / "one",
-        script="export",
+        "--model", tmp_path / "run/checkpoint-1", "--output_dir", tmp_path / "one", script="export"
     )
     grpo(*flags)
     now, start = (
@@ -211,16 +275,35 @@ def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_res
 
 def test_two_processes_sample_and_learn_as_one_does(home, tmp_path):
     runs = {
-        name: [*common(home), *PLAIN, *as_flags(options), "--num_iterations", 2] for name, options in LOSSES.items()
+        name: [*common(home), *PLAIN, *as_flags(options), "--num_iterations", 2]
+        for name, options in LOSSES.items()
     }
     runs = {name: [*flags, "--max_steps", 1] for name, flags in runs.items()}
-    lora = [*common(home), *PLAIN, "--use_lora", "--learning_rate", 0.01, "--beta", 0.1, "--max_steps", 2]
+    lora = [
+        *common(home),
+        *PLAIN,
+        "--use_lora",
+        "--learning_rate",
+        0.01,
+        "--beta",
+        0.1,
+        "--max_steps",
+        2,
+    ]
     runs["4 bits"] = [*lora, "--load_in_4bit", "--validation_file", home / "prompts.jsonl"]
     runs["replicated"] = [*lora, "--sharding", "none", "--micro_batch_size", 1]
     runs["idle"] = [*common(home, "flat"), "--max_steps", 1]
     two = {name: [*flags, "--output_dir", tmp_path / name / "two"] for name, flags in runs.items()}
-    two["wrong"] = [*common(home), "--reward_funcs", "exact_match", "--output_dir", tmp_path / "wrong"]
-    errors = jobs.launch(tmp_path, {name: {"flags": x, "script": "train_grpo"} for name, x in two.items()}, 2)
+    two["wrong"] = [
+        *common(home),
+        "--reward_funcs",
+        "exact_match",
+        "--output_dir",
+        tmp_path / "wrong",
+    ]
+    errors = jobs.launch(
+        tmp_path, {name: {"flags": x, "script": "train_grpo"} for name, x in two.items()}, 2
+    )
     assert "needs a reference" in errors.pop("wrong") and not any(errors.values())
     start = jobs.weights(home / "model")
     for name, flags in runs.items():
@@ -230,20 +313,41 @@ def test_two_processes_sample_and_learn_as_one_does(home, tmp_path):
         assert jobs.records(folders[0], "validation") == [
             pytest.approx(record) for record in jobs.records(folders[1], "validation")
         ]
-        moves = [torch.cat([(x - start.get(key, 0)).flatten() for key, x in jobs.weights(f).items()]) for f in folders]
+        moves = [
+            torch.cat([(x - start.get(key, 0)).flatten() for key, x in jobs.weights(f).items()])
+            for f in folders
+        ]
         assert not moves[0].any() if name == "idle" else tiny.error(*moves) < 1e-5, name
 
 
-def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_same_bits(home, tmp_path):
+def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_same_bits(
+    home, tmp_path
+):
     def run(folder, fails_at=None):
         def score(completion_ids, trainer_state, **_):
-            return [math.nan if trainer_state.global_step == fails_at else len(ids) for ids in completion_ids]
+            return [
+                math.nan if trainer_state.global_step == fails_at else len(ids)
+                for ids in completion_ids
+            ]
 
-        flags = {"model": home / "model", "data": home / "prompts.jsonl", "output_dir": tmp_path / folder}
-        flags |= {"num_generations": 3, "max_completion_length": 6, "global_batch_size": 2, "learning_rate": 0.01}
-        return train_grpo.main(train_grpo.Args(**flags, reward_funcs=score, max_steps=4, num_iterations=2, beta=0.1))
+        flags = {
+            "model": home / "model",
+            "data": home / "prompts.jsonl",
+            "output_dir": tmp_path / folder,
+        }
+        flags |= {
+            "num_generations": 3,
+            "max_completion_length": 6,
+            "global_batch_size": 2,
+            "learning_rate": 0.01,
+        }
+        return train_grpo.main(
+            train_grpo.Args(**flags, reward_funcs=score, max_steps=4, num_iterations=2, beta=0.1)
+        )
 
-    with pytest.raises(console.UserError, match=r"The reward score failed on \S*prompts.jsonl.*\?|\.', .*finite"):
+    with pytest.raises(
+        console.UserError, match=r"The reward score failed on \S*prompts.jsonl.*\?|\.', .*finite"
+    ):
         run("broken", fails_at=2)
     assert [path.name for path in tmp_path.glob("broken/checkpoint-*")] == ["checkpoint-2"]
     with (tmp_path / "broken/completions.jsonl").open("a") as file:  # as if it was killed later
@@ -255,7 +359,9 @@ def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_
     assert [line["step"] for line in completions(tmp_path / "whole")] == sorted([1, 2, 3, 4] * 3)
 
 
-def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(home, tmp_path, monkeypatch):
+def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
+    home, tmp_path, monkeypatch
+):
     flags = [*common(home), *PLAIN, "--num_iterations", 2, "--max_steps", 3]
     grpo(*flags, "--output_dir", tmp_path / "whole")
     forward_backward = train_grpo.forward_backward
@@ -272,7 +378,9 @@ def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
 
 
 @pytest.mark.parametrize("update", [1, 2])
-def test_running_out_of_memory_changes_no_update(home, tmp_path, watched, monkeypatch, capsys, update):
+def test_running_out_of_memory_changes_no_update(
+    home, tmp_path, watched, monkeypatch, capsys, update
+):
     flags = [*common(home), *PLAIN, "--num_iterations", 2, "--beta", 0.1, "--max_steps", 1]
     grpo(*flags, "--output_dir", tmp_path / "roomy")
     loss, calls = train_grpo.policy_loss, itertools.count(1)
@@ -292,12 +400,26 @@ def test_running_out_of_memory_changes_no_update(home, tmp_path, watched, monkey
 def test_it_learns_logs_the_reward_first_and_ends_with_the_best(home, tmp_path, capsys):
     flags = [*common(home, "length"), "--reward_funcs", "repetition", "--reward_weights", -1, 0]
     flags += ["--validation_file", home / "prompts.jsonl", "--test_file", home / "prompts.jsonl"]
-    more = ["--eval_on_start", "--eval_steps", 2, "--early_stopping_patience", 1, "--learning_rate", 0.02]
+    more = [
+        "--eval_on_start",
+        "--eval_steps",
+        2,
+        "--early_stopping_patience",
+        1,
+        "--learning_rate",
+        0.02,
+    ]
     result = grpo(*flags, *more, "--max_steps", 30, "--output_dir", tmp_path)
     rewards = [record["eval_reward"] for record in jobs.records(tmp_path, "validation")]
     assert rewards[0] < -3 and result["test_reward"] == max(rewards) > -1.3 and len(rewards) < 10
     assert "step 1/30: reward -" in capsys.readouterr().out and (tmp_path / "loss.png").exists()
-    assert completions(tmp_path)[0].keys() >= {"prompt", "completion", "reward", "rewards/length", "extra/step"}
+    assert completions(tmp_path)[0].keys() >= {
+        "prompt",
+        "completion",
+        "reward",
+        "rewards/length",
+        "extra/step",
+    }
     assert result["mine"] == 2
     assert grpo(*flags, "--model", tmp_path, "--eval_only")["eval_reward"] == max(rewards)
 
@@ -331,7 +453,11 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
     model, tokenizer = tiny.save(tmp_path / "model", max_position_embeddings=1024), tiny.tokenizer()
     (tmp_path / "tools.py").write_text(TOOLS)
     call = '<tool_call>\n{"name": "%s", "arguments": {"a": 1, "b": %s}}\n</tool_call>'
-    scripts = [[call % ("add", 2), "3"], [call % ("add", '"x"'), call % ("sub", 1), call % ("add", 1)], ["4"]]
+    scripts = [
+        [call % ("add", 2), "3"],
+        [call % ("add", '"x"'), call % ("sub", 1), call % ("add", 1)],
+        ["4"],
+    ]
     seen = []
 
     def scripted(model, prompts, rooms, seeds, options):
@@ -344,15 +470,25 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
 
     monkeypatch.setattr(sampling, "sample", scripted)
     data = write(tmp_path / "data.jsonl", [{"prompt": [{"role": "user", "content": "1 + 2?"}]}])
-    flags = {"model": model, "data": data, "reward_funcs": right, "tool_funcs": tmp_path / "tools.py"}
+    flags = {
+        "model": model,
+        "data": data,
+        "reward_funcs": right,
+        "tool_funcs": tmp_path / "tools.py",
+    }
     flags |= {"num_generations": 3, "max_tool_calling_iterations": 2, "max_steps": 1}
     train_grpo.main(train_grpo.Args(**flags, output_dir=tmp_path / "run"))
     [sampled], [ours] = watched
     assert tiny.error(ours, stock_gradient(stock(model), sampled)) < 1e-5
     for x, script in zip(sampled, scripts, strict=True):
-        assert tokenizer.decode(torch.tensor(x.ids)[x.is_sampled]) == "".join(f"{text}<|im_end|>" for text in script)
+        assert tokenizer.decode(torch.tensor(x.ids)[x.is_sampled]) == "".join(
+            f"{text}<|im_end|>" for text in script
+        )
     assert [[turn["role"][0] for turn in turns] for turns in seen] == [[*"ata"], [*"atata"], ["a"]]
-    assert seen[1][1]["content"].startswith("TypeError: ") and "no tool called sub" in seen[1][3]["content"]
+    assert (
+        seen[1][1]["content"].startswith("TypeError: ")
+        and "no tool called sub" in seen[1][3]["content"]
+    )
     assert [tool["function"]["name"] for tool in sampled[0].prompt.tools] == ["add"]
 
     # The trained model's own template writes the very conversation that was trained on.
@@ -361,8 +497,14 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
     text = saved.apply_chat_template(chat, tools=sampled[0].prompt.tools, tokenize=False)
     assert text == tokenizer.decode(sampled[0].prompt.input_ids + sampled[0].ids) + "\n"
 
-    train_grpo.main(train_grpo.Args(**flags, max_completion_length=90, output_dir=tmp_path / "short"))
-    assert [(x.cut_short, x.is_sampled.all()) for x in watched[0][1]] == [(True, True), (True, True), (False, True)]
+    train_grpo.main(
+        train_grpo.Args(**flags, max_completion_length=90, output_dir=tmp_path / "short")
+    )
+    assert [(x.cut_short, x.is_sampled.all()) for x in watched[0][1]] == [
+        (True, True),
+        (True, True),
+        (False, True),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -393,14 +535,20 @@ def test_a_stored_run_resumes_with_its_completions(tmp_path, monkeypatch, capsys
     before = completions(folder / "run")
     grpo(*flags.split(), "--output_dir", "grpo/run")
     assert "Resuming from" in capsys.readouterr().out and completions(folder / "run")[:4] == before
-    assert [record["grad_norm"] for record in jobs.records(folder / "run")] == pytest.approx(norms, rel=1e-4)
+    assert [record["grad_norm"] for record in jobs.records(folder / "run")] == pytest.approx(
+        norms, rel=1e-4
+    )
 
 
-def test_the_benchmark_runs_both_trainers_on_prompts_four_times_as_long_as_completions(monkeypatch, capsys, watched):
+def test_the_benchmark_runs_both_trainers_on_prompts_four_times_as_long_as_completions(
+    monkeypatch, capsys, watched
+):
     pytest.importorskip("trl")
     sizes = {"hidden_size": 18, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 99}
     monkeypatch.setattr(harness.SHAPES["smollm2-135m"], "config", harness.SMOLLM2 | sizes)
     monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    bench_generate.main_grpo(bench_generate.GrpoArgs(prompts=1, max_completion_length=3, steps=1, peers=["generate"]))
+    bench_generate.main_grpo(
+        bench_generate.GrpoArgs(prompts=1, max_completion_length=3, steps=1, peers=["generate"])
+    )
     assert "| TRL with generate | " in capsys.readouterr().out
     assert [len(x.prompt.input_ids) for step in watched[0] for x in step] == [12] * 16

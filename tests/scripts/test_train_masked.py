@@ -15,10 +15,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusion_runs import (
-    read,
-    words,
-)
+from diffusion_runs import read, words
 from exactness import ARGS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,11 +29,20 @@ from packtrain.training import speedups
 
 MASK = 3
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-NO_DROPOUT = {"intermediate_size": 48, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+NO_DROPOUT = {
+    "intermediate_size": 48,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
 FAMILIES = {
     "roberta": {},
     "bert": NO_DROPOUT,
-    "modernbert": {"intermediate_size": 48, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
+    "modernbert": {
+        "intermediate_size": 48,
+        "local_attention": 8,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
     "distilbert": {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0},
     "llama": {},
     "gpt2": {},
@@ -59,14 +65,18 @@ def build(family):
 def fast(model):
     net, world = masked_model.MaskedLoss(model, lm_head.cross_entropy), distributed.World()
     speedups.pack_attention(net, ARGS, world, 256)
-    return net, masked_model.Masker(world, patches.PackingCollator(), 8, settings=MaskedSettings.read(model.config))
+    return net, masked_model.MaskedBatcher(
+        world, patches.PackingCollator(), 8, settings=MaskedSettings.read(model.config)
+    )
 
 
 def stock_nll(model, ids, masked):
     """Each masked token's, on one example."""
     ids, places = torch.as_tensor(ids), torch.as_tensor(np.flatnonzero(masked))
     logits = model(input_ids=ids.index_fill(0, places, MASK)[None], use_cache=False).logits[0]
-    return F.cross_entropy(logits[places - int(model.can_generate())], ids[places], reduction="none")
+    return F.cross_entropy(
+        logits[places - int(model.can_generate())], ids[places], reduction="none"
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,8 +95,11 @@ def test_the_loss_and_gradients_equal_stock_on_one_example_at_a_time(family):
         masked = np.isin(np.arange(len(ids)), places[chosen])
         expected += weight * stock_nll(stock, ids, masked).sum() / sum(map(len, maskable))
     expected.backward()
-    assert not net.unpackable and 0 < len(step.batches[0].targets) < step.targets
-    assert tiny.error(loss, expected) < 1e-5 and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+    assert not net.why_not_packed and 0 < len(step.batches[0].targets) < step.targets
+    assert (
+        tiny.error(loss, expected) < 1e-5
+        and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+    )
 
     early = [stock(input_ids=torch.tensor([[7, 8, last]])).logits[0, 0] for last in (9, 10)]
     assert not torch.allclose(*early), "stock transformers must look ahead too"
@@ -103,7 +116,11 @@ def test_compiled_on_a_fused_kernel_it_is_the_same(family):
         speedups.wrap_layers(net, ARGS, masker.world)
         net(batch).backward()
     plain(batch).backward()
-    assert net.attention == "torch varlen_attn" and gpu.graphs and not (net.compiler.failed or gpu.report()["breaks"])
+    assert (
+        net.attention == "torch varlen_attn"
+        and gpu.graphs
+        and not (net.compiler.failed or gpu.report()["breaks"])
+    )
     assert tiny.error(tiny.gradient(net), tiny.gradient(plain)) < 1e-5
 
 
@@ -112,27 +129,44 @@ def test_a_mask_spares_the_prompt_and_depends_on_the_example_alone(lengths, seed
     pairs, settings = tiny.examples(lengths, seed=seed), MaskedSettings(MASK, False, 8)
 
     def seen(rows, world):
-        masker = masked_model.Masker(world, patches.PackingCollator(), 2, settings=settings)
+        masker = masked_model.MaskedBatcher(world, patches.PackingCollator(), 2, settings=settings)
         step, found = masker(rows, train_masked.training_mask, str(seed)), set()
         for batch in step.batches:
             assert torch.equal(batch.at, (batch.inputs["input_ids"][0] == MASK).nonzero()[:, 0])
-            columns = (batch.example_ids[batch.examples], batch.positions, batch.targets, batch.weights)
+            columns = (
+                batch.example_ids[batch.examples],
+                batch.positions,
+                batch.targets,
+                batch.weights,
+            )
             found |= set(zip(*(column.tolist() for column in columns), strict=True))
         return step.targets, found
 
     count, whole = seen([tiny.row(pairs)], distributed.World())
     rows = [tiny.row([pair]) | {"example_ids": np.array([i])} for i, pair in enumerate(pairs)][::-1]
-    counts, parts = zip(*(seen(rows, distributed.World(rank=rank, size=ranks)) for rank in range(ranks)), strict=True)
+    counts, parts = zip(
+        *(seen(rows, distributed.World(rank=rank, size=ranks)) for rank in range(ranks)),
+        strict=True,
+    )
     assert set().union(*parts) == whole and set(counts) == {count}
     assert all(pairs[example][1][place] == token for example, place, token, _ in whole)
 
 
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_the_bound_equals_the_mean_over_all_orders_of_five_tokens(family):
-    stock, (net, masker), ids = build(family).eval(), fast(build(family)), np.array([0, 11, 22, 33, 44, 55])
+    stock, (net, masker), ids = (
+        build(family).eval(),
+        fast(build(family)),
+        np.array([0, 11, 22, 33, 44, 55]),
+    )
     with torch.no_grad():
-        subsets = [np.array(bits) for bits in itertools.product([False, True], repeat=5) if any(bits)]
-        nll = {tuple(np.flatnonzero(bits)): stock_nll(stock, ids, np.r_[False, bits]).double() for bits in subsets}
+        subsets = [
+            np.array(bits) for bits in itertools.product([False, True], repeat=5) if any(bits)
+        ]
+        nll = {
+            tuple(np.flatnonzero(bits)): stock_nll(stock, ids, np.r_[False, bits]).double()
+            for bits in subsets
+        }
         orders = [
             sum(nll[tuple(sorted(order[i:]))][sorted(order[i:]).index(order[i])] for i in range(5))
             for order in itertools.permutations(range(5))
@@ -142,7 +176,10 @@ def test_the_bound_equals_the_mean_over_all_orders_of_five_tokens(family):
             """Stands in for the generator, so that bound_mask goes through every k and every subset."""
 
             def __init__(self, bits):
-                self.random, self.permutation = lambda: 0.5, lambda n: np.argsort(np.argsort(~bits, kind="stable"))
+                self.random, self.permutation = (
+                    lambda: 0.5,
+                    lambda n: np.argsort(np.argsort(~bits, kind="stable")),
+                )
 
         bound = 0
         for bits in subsets:
@@ -150,7 +187,8 @@ def test_the_bound_equals_the_mean_over_all_orders_of_five_tokens(family):
             step = masker([tiny.row([(ids, ids)])], lambda n, rng, drawn=drawn: drawn)
             bound += float(net(step.batches[0])) / 5 / math.comb(5, bits.sum())
     assert bound == pytest.approx(float(np.mean(orders)), rel=1e-6)
-    assert bound > -math.log(np.mean(np.exp(-np.array(orders))))  # the true NLL under a random order
+    # The true NLL under a random order.
+    assert bound > -math.log(np.mean(np.exp(-np.array(orders))))
 
 
 def test_both_kinds_of_mask_weigh_each_target_by_one_on_average():
@@ -168,11 +206,15 @@ def test_the_steps_reveal_every_mask_and_never_cross_a_block(masks, steps, block
     counts = masked_sampler.reveal_counts(masks, steps, block)
     starts = range(block or masks, masks, block or masks)
     assert sum(counts) == masks and min(counts) > 0 and set(starts) <= set(np.cumsum(counts))
-    assert len(counts) <= max(steps, len(starts) + 1) and (block or len(counts) == min(steps, masks))
+    assert len(counts) <= max(steps, len(starts) + 1) and (
+        block or len(counts) == min(steps, masks)
+    )
 
 
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "llama"])
-@pytest.mark.parametrize("options", [{}, {"block_length": 4}, {"confidence_threshold": 0.015}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"block_length": 4}, {"confidence_threshold": 0.015}], ids=str
+)
 def test_a_padded_batch_unmasks_as_a_plain_loop_does(family, options):
     model, tokenizer, expected = build(family).eval(), tiny.tokenizer(), []
     prompts = [Prompt("", tokenizer.encode(text)) for text in ("a", "a longer one", "third")]
@@ -182,12 +224,14 @@ def test_a_padded_batch_unmasks_as_a_plain_loop_does(family, options):
             blocks = (places - len(prompt.input_ids)) // options.get("block_length", 8)
             places = places[blocks == blocks[0]]
             logits = model(input_ids=ids[None]).logits[0, places - int(model.can_generate())]
-            confidence, tokens = logits.index_fill(1, torch.tensor(MASK), -math.inf).softmax(-1).max(-1)
+            confidence, tokens = (
+                logits.index_fill(1, torch.tensor(MASK), -math.inf).softmax(-1).max(-1)
+            )
             count = max(1, (confidence > 0.015).sum()) if "confidence_threshold" in options else 2
             ids[places[confidence.topk(count).indices]] = tokens[confidence.topk(count).indices]
         new = itertools.takewhile(lambda token: token != 2, ids[len(prompt.input_ids) :].tolist())
         expected.append(tokenizer.decode(list(new), skip_special_tokens=True))
-    sampler = masked_sampler.Sampler(model, tokenizer, args=UnmaskingArguments(**options))
+    sampler = masked_sampler.MaskedSampler(model, tokenizer, args=UnmaskingArguments(**options))
     assert sampler.complete(prompts, 4, seeds=[0, 1, 2]) == expected and any(expected)
 
 
@@ -195,23 +239,37 @@ def test_a_padded_batch_unmasks_as_a_plain_loop_does(family, options):
 def test_end_tokens_wait_for_the_words_however_sure_they_are(options, monkeypatch):
     tokenizer, drafts = tiny.tokenizer(), []
     sampler, word = (
-        masked_sampler.Sampler(build("bert"), tokenizer, args=UnmaskingArguments(**options)),
+        masked_sampler.MaskedSampler(build("bert"), tokenizer, args=UnmaskingArguments(**options)),
         tokenizer.vocab["a"],
     )
     logits = torch.zeros(9, tiny.VOCAB)
     logits[1:3, word], logits[3:, tokenizer.eos_token_id] = torch.tensor([4.0, 5.0]), 20
     monkeypatch.setattr(sampler, "_logits", lambda texts, places: [logits[places[0]]])
-    texts = sampler.complete([Prompt("", [0])], 8, seeds=[0], watch=lambda *view: drafts.append(view[2][0]))
-    assert texts == ["aa"] and drafts[:2] == ["░a░░░░░░", "aa░░░░░░"] and len(drafts) == (3 if options else 8)
+    texts = sampler.complete(
+        [Prompt("", [0])], 8, seeds=[0], watch=lambda *view: drafts.append(view[2][0])
+    )
+    assert (
+        texts == ["aa"]
+        and drafts[:2] == ["░a░░░░░░", "aa░░░░░░"]
+        and len(drafts) == (3 if options else 8)
+    )
 
 
 def test_draws_depend_on_the_seed_alone_and_the_live_view_shows_the_masks():
     tokenizer, views = tiny.tokenizer(), []
     prompts = [Prompt("", tokenizer.encode(text)) for text in ("a", "a longer one", "a")]
-    args, softmax = UnmaskingArguments(unmask_order="random"), functools.partial(torch.softmax, dim=-1)
-    sampler = masked_sampler.Sampler(build("bert"), tokenizer, args=args, probabilities=softmax)
+    args, softmax = (
+        UnmaskingArguments(unmask_order="random"),
+        functools.partial(torch.softmax, dim=-1),
+    )
+    sampler = masked_sampler.MaskedSampler(
+        build("bert"), tokenizer, args=args, probabilities=softmax
+    )
     texts = sampler.complete(prompts, 4, seeds=[5, 6, 7], watch=lambda *view: views.append(view))
-    assert texts == sampler.complete(prompts, 4, seeds=[5, 6, 7], batch_size=1) and texts[0] != texts[2]
+    assert (
+        texts == sampler.complete(prompts, 4, seeds=[5, 6, 7], batch_size=1)
+        and texts[0] != texts[2]
+    )
     assert [(step, steps, drafts[0].count("░")) for step, steps, drafts in views] == [
         (step, 4, 8 - 2 * step) for step in (1, 2, 3, 4)
     ]
@@ -226,25 +284,41 @@ def train(home, output, flags="", model="roberta", data="few"):
 
 def write(model, *flags):
     output = model.parent / "out.jsonl"
-    jobs.run("--model", model, "--output_file", output, "--overwrite_output_file", *flags, script="generate")
+    jobs.run(
+        "--model",
+        model,
+        "--output_file",
+        output,
+        "--overwrite_output_file",
+        *flags,
+        script="generate",
+    )
     return [record["completion"] for record in read(output)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 600)])
 def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, steps):
-    sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16,rope_theta=10,num_hidden_layers=3" * (
-        family == "llama"
+    sizes = (
+        "hidden_size=64,intermediate_size=128"
+        + ",head_dim=16,rope_theta=10,num_hidden_layers=3" * (family == "llama")
     )
-    flags = f"--from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
+    flags = (
+        f"--from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
+    )
     flags += f" --max_target_length 8 --max_seq_length 56 --global_batch_size 8 --max_steps {steps}"
     flags += f" --learning_rate 4e-3 --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
-    if family == "llama":  # without these, whether it learns depends on the seed, and on how the CPU rounds
+    # Without these, whether it learns depends on the seed, and on how the CPU rounds.
+    if family == "llama":
         flags += " --optim muon --warmup_steps 150"
     scores = train(home, tmp_path / "run", flags, family, "train")
     assert scores["eval_exact_match"] >= 0.95 and 1 < scores["eval_perplexity"] < 1.1
     wanted = [record["completion"] for record in read(home / "test.jsonl")]
-    for how in (["--unmask_order", "random"], ["--confidence_threshold", 0.9], ["--block_length", 3, "--top_p", 0.5]):
+    for how in (
+        ["--unmask_order", "random"],
+        ["--confidence_threshold", 0.9],
+        ["--block_length", 3, "--top_p", 0.5],
+    ):
         texts = write(tmp_path / "run", "--data", home / "test.jsonl", "--batch_size", 200, *how)
         assert np.mean([text == truth for text, truth in zip(texts, wanted, strict=True)]) >= 0.95
     assert write(tmp_path / "run", "--prompt", "lengthh<gap:2>n<gap:4>") == ["lengthhtgnel"]
@@ -269,7 +343,13 @@ def test_processes_accumulation_and_a_resume_change_nothing(home, tmp_path):
         given = words(home, tmp_path / f"{name}-2", f"{flags} --micro_batch_size 1", model, data)
         plan[name] = {"flags": given, "script": "train_masked"}
     assert jobs.launch(tmp_path, plan, 2) == dict.fromkeys(layouts)
-    train(home, tmp_path / "stock", "--split 19,2 --eval_steps 2 --max_steps 4 --attention stock", "llama", "text")
+    train(
+        home,
+        tmp_path / "stock",
+        "--split 19,2 --eval_steps 2 --max_steps 4 --attention stock",
+        "llama",
+        "text",
+    )
     for other, name in [("stock", "decoder"), *((f"{name}-2", name) for name in layouts)]:
         jobs.assert_same_run(tmp_path / other, tmp_path / name)
 
@@ -279,13 +359,21 @@ def test_processes_accumulation_and_a_resume_change_nothing(home, tmp_path):
 def test_a_decoder_gets_a_mask_token_and_learns_it(home, tmp_path, flags):
     tokenizer = tiny.tokenizer()
     tokenizer.mask_token = None
-    tiny.model("llama", vocab_size=tiny.VOCAB + 10).save_pretrained(tmp_path / "base")  # with spare rows, as Qwen has
+    # With spare rows, as Qwen has.
+    tiny.model("llama", vocab_size=tiny.VOCAB + 10).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     train(home, tmp_path / "run", flags + " --merge_lora" * bool(flags), tmp_path / "base")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").mask_token_id == tiny.VOCAB
     stored = json.loads((tmp_path / "run/config.json").read_text())["masked_diffusion"]
-    assert stored == {"version": 1, "mask_token_id": tiny.VOCAB, "shifted": True, "max_target_length": 24}
-    before, after = (jobs.weights(tmp_path / name)["model.embed_tokens.weight"] for name in ("base", "run"))
+    assert stored == {
+        "version": 1,
+        "mask_token_id": tiny.VOCAB,
+        "shifted": True,
+        "max_target_length": 24,
+    }
+    before, after = (
+        jobs.weights(tmp_path / name)["model.embed_tokens.weight"] for name in ("base", "run")
+    )
     assert not torch.equal(before[tiny.VOCAB], after[tiny.VOCAB])
     texts = [write(tmp_path / name, "--prompt", "abc") for name in ("run", "run/checkpoint-3")]
     assert texts[0] == texts[1]
@@ -294,16 +382,29 @@ def test_a_decoder_gets_a_mask_token_and_learns_it(home, tmp_path, flags):
 @pytest.mark.slow
 def test_bert_with_its_own_kind_of_tokenizer(home, tmp_path, capsys):
     letters = [prefix + letter for prefix in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"]
-    vocab = {token: i for i, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters])}
+    vocab = {
+        token: i for i, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters])
+    }
     transformers.BertTokenizer(vocab).save_pretrained(tmp_path / "bert")
     config = tiny.config("bert", **NO_DROPOUT, pad_token_id=0, bos_token_id=None, eos_token_id=None)
     transformers.BertForPreTraining(config).save_pretrained(tmp_path / "bert")
     train(home, tmp_path / "run", "--dry_run --max_target_length 9", tmp_path / "bert")
     assert "[SEP] [SEP] [SEP]⟧" in capsys.readouterr().out.replace("][", "] [")
     train(home, tmp_path / "run", "--use_lora", tmp_path / "bert")
-    jobs.run("--model", tmp_path / "run", "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
-    assert transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "merged").config.masked_diffusion
-    assert write(tmp_path / "run", "--prompt", "ab <gap:3> c") == write(tmp_path / "merged", "--prompt", "ab <gap:3> c")
+    jobs.run(
+        "--model",
+        tmp_path / "run",
+        "--merge_lora",
+        "--output_dir",
+        tmp_path / "merged",
+        script="export",
+    )
+    assert transformers.AutoModelForMaskedLM.from_pretrained(
+        tmp_path / "merged"
+    ).config.masked_diffusion
+    assert write(tmp_path / "run", "--prompt", "ab <gap:3> c") == write(
+        tmp_path / "merged", "--prompt", "ab <gap:3> c"
+    )
 
 
 @pytest.mark.slow
@@ -311,7 +412,9 @@ def test_what_does_not_fit_is_refused_by_name(home, tmp_path):
     train(home, tmp_path / "masked", model="llama")
     jobs.run(*words(home, tmp_path / "simplex", ""), script="train_diffusion")
     jobs.run(*words(home, tmp_path / "adapter", "--use_lora", "llama"))
-    tiny.save(tmp_path / "lfm2", "lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"])
+    tiny.save(
+        tmp_path / "lfm2", "lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"]
+    )
     tiny.save(tmp_path / "bloom", "bloom")
     for model, script, message in [
         ("masked", "train", "further with train_masked.py"),
@@ -323,7 +426,11 @@ def test_what_does_not_fit_is_refused_by_name(home, tmp_path):
     ]:
         with pytest.raises(console.UserError, match=message):
             jobs.run(*words(home, tmp_path / "out", "", tmp_path / model), script=script)
-    for model, flag in [("masked", "--num_beams"), ("simplex", "--block_length"), ("adapter", "--block_length")]:
+    for model, flag in [
+        ("masked", "--num_beams"),
+        ("simplex", "--block_length"),
+        ("adapter", "--block_length"),
+    ]:
         with pytest.raises(console.UserError, match=f"{flag} is"):
             write(tmp_path / model, "--prompt", "a", flag, 2)
     with pytest.raises(console.UserError, match="is a diffusion model"):
@@ -342,6 +449,11 @@ def test_a_stored_run_resumes_and_is_sampled(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
     shutil.copytree(jobs.ROOT / "tests/stored/v1-masked", ".", dirs_exist_ok=True)
     expected = json.loads((tmp_path / "v1/masked.json").read_text())
-    assert write(tmp_path / "v1/masked/checkpoint-2", "--prompt", "1 + 1?", "--top_p", 0.9) == expected["samples"]
+    assert (
+        write(tmp_path / "v1/masked/checkpoint-2", "--prompt", "1 + 1?", "--top_p", 0.9)
+        == expected["samples"]
+    )
     jobs.run(*expected["flags"].split(), "--output_dir", "masked", script="train_masked")
-    assert [line["loss"] for line in jobs.records("masked")] == pytest.approx(expected["losses"], rel=1e-4)
+    assert [line["loss"] for line in jobs.records("masked")] == pytest.approx(
+        expected["losses"], rel=1e-4
+    )

@@ -42,27 +42,64 @@ def test_a_version_1_run_resumes(stored, name, capsys):
 def test_a_version_1_checkpoint_is_exported_and_sampled(stored, name):
     jobs.run("--model", f"{name}/checkpoint-2", "--output_dir", "exported", script="export")
     for model in ("exported", f"{name}/checkpoint-2"):
-        flags = ["--model", model, "--prompt", "1 + 1?", "--max_new_tokens", 8, "--precision", "fp32", "--top_p", 0.9]
+        flags = [
+            "--model",
+            model,
+            "--prompt",
+            "1 + 1?",
+            "--max_new_tokens",
+            8,
+            "--precision",
+            "fp32",
+            "--top_p",
+            0.9,
+        ]
         flags += [] if name == "diffusion" else ["--temperature", 0.7, "--top_k", 20]
-        generate.main(cli.parse(generate.Args, [*flags, "--output_file", "out.jsonl", "--overwrite_output_file"]))
+        generate.main(
+            cli.parse(
+                generate.Args, [*flags, "--output_file", "out.jsonl", "--overwrite_output_file"]
+            )
+        )
         assert json.loads((stored / "out.jsonl").read_text())["completion"] == SAMPLES[name]
 
 
 def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(stored):
     shutil.copytree(jobs.ROOT / "tests/stored/v1-quantized", "quantized")
-    flags = (
-        f"--model model --data chats.jsonl --use_lora --lora_rank 512 --lora_target_modules 0.self_attn.o_proj {RUN}"
-    )
-    flags = [*flags.split(), "--optim", "adamw_8bit", "--cache_dir", "cache", "--output_dir", "quantized"]
+    flags = f"--model model --data chats.jsonl --use_lora --lora_rank 512 --lora_target_modules 0.self_attn.o_proj {RUN}"
+    flags = [
+        *flags.split(),
+        "--optim",
+        "adamw_8bit",
+        "--cache_dir",
+        "cache",
+        "--output_dir",
+        "quantized",
+    ]
     with pytest.raises(console.UserError, match="--load_in_4bit was True and is now False"):
         jobs.run(*flags)
     with pytest.raises(console.UserError, match="--load_in_4bit was False and is now True"):
-        jobs.run(*RUNS["lora"][1].split(), "--load_in_4bit", "--cache_dir", "cache", "--output_dir", "lora")
+        jobs.run(
+            *RUNS["lora"][1].split(),
+            "--load_in_4bit",
+            "--cache_dir",
+            "cache",
+            "--output_dir",
+            "lora",
+        )
     jobs.run(*flags, "--load_in_4bit")
-    assert [line["loss"] for line in jobs.records("quantized")] == pytest.approx(QUANTIZED, rel=1e-4)
+    assert [line["loss"] for line in jobs.records("quantized")] == pytest.approx(
+        QUANTIZED, rel=1e-4
+    )
     scored = ["--data", "chats.jsonl", "--eval_only", "--precision", "fp32", "--cache_dir", "cache"]
-    scores = [jobs.run("--model", "quantized/checkpoint-2", *scored, *more) for more in ([], ["--load_in_4bit"])]
-    assert scores[0] == scores[1] != jobs.run("--model", "quantized/checkpoint-2", *scored, "--load_in_4bit", "false")
+    scores = [
+        jobs.run("--model", "quantized/checkpoint-2", *scored, *more)
+        for more in ([], ["--load_in_4bit"])
+    ]
+    assert (
+        scores[0]
+        == scores[1]
+        != jobs.run("--model", "quantized/checkpoint-2", *scored, "--load_in_4bit", "false")
+    )
 
 
 def test_a_released_run_on_an_adapter_keeps_it_although_its_flags_say_use_lora_false(stored):
@@ -78,14 +115,33 @@ def test_a_released_run_on_an_adapter_keeps_it_although_its_flags_say_use_lora_f
 def test_runs_that_know_their_models_and_their_files_resume(stored, capsys):
     """The base is a mixture in bf16, with a norm in float32 and a weight that transformers leaves unread."""
     shutil.copytree(jobs.ROOT / "tests/stored/v1-identified", "new")
-    for name, (script, flags, losses) in json.loads((stored / "new/expected.json").read_text()).items():
+    for name, (script, flags, losses) in json.loads(
+        (stored / "new/expected.json").read_text()
+    ).items():
         jobs.run(*flags.split(), "--output_dir", f"new/{name}", script=script)
         said = capsys.readouterr()
-        assert "Resuming from" in said.out and "Computing" not in said.out and "was changed" not in said.err
-        assert [line["loss"] for line in jobs.records(f"new/{name}")] == pytest.approx(losses, rel=1e-4)
+        assert (
+            "Resuming from" in said.out
+            and "Computing" not in said.out
+            and "was changed" not in said.err
+        )
+        assert [line["loss"] for line in jobs.records(f"new/{name}")] == pytest.approx(
+            losses, rel=1e-4
+        )
     shutil.move("new/base", "base")
-    jobs.run("--model", "new/full/checkpoint-2", "--save_dtype", "bf16", "--output_dir", "exported", script="export")
-    kinds = [{name: x.dtype for name, x in jobs.weights(folder).items()} for folder in ("base", "exported")]
+    jobs.run(
+        "--model",
+        "new/full/checkpoint-2",
+        "--save_dtype",
+        "bf16",
+        "--output_dir",
+        "exported",
+        script="export",
+    )
+    kinds = [
+        {name: x.dtype for name, x in jobs.weights(folder).items()}
+        for folder in ("base", "exported")
+    ]
     assert kinds[0] == kinds[1] and "mtp.weight" in kinds[1]
     shutil.copytree("exported", "new/base")
     with pytest.raises(console.UserError, match="--allow_base_change"):
@@ -103,7 +159,15 @@ def test_a_released_run_in_4_bits_keeps_its_experts_whole(legacy):
 def test_a_half_deleted_checkpoint_is_passed_over_and_pruned(stored):
     old = shutil.copytree(stored / "lora/checkpoint-2", stored / "lora/checkpoint-1")
     (old / "adapter_config.json").unlink()
-    jobs.run(*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache", "--save_total_limit", 1)
+    jobs.run(
+        *RUNS["lora"][1].split(),
+        "--output_dir",
+        "lora",
+        "--cache_dir",
+        "cache",
+        "--save_total_limit",
+        1,
+    )
     expected = json.loads((stored / "expected.json").read_text())["lora"]
     assert [line["loss"] for line in jobs.records("lora")] == pytest.approx(expected, rel=1e-4)
     assert not old.exists()
@@ -115,14 +179,19 @@ def test_a_run_that_lists_its_logs_resumes_and_is_overwritten(stored):
     flags = [*RUNS["full"][1].split(), "--logging_steps", 4, "--output_dir", "listed"]
     jobs.run(*flags)
     expected = json.loads((stored / "expected.json").read_text())["full"]
-    assert [line["mean_loss"] for line in jobs.records("listed")] == pytest.approx([sum(expected) / 4], rel=1e-4)
+    assert [line["mean_loss"] for line in jobs.records("listed")] == pytest.approx(
+        [sum(expected) / 4], rel=1e-4
+    )
     jobs.run(*flags, "--overwrite_output_dir", "--max_steps", 1)
     assert [path.name for path in stored.glob("listed/checkpoint-*")] == ["checkpoint-1"]
 
 
 def test_a_run_on_a_packed_folder_of_pairs_resumes_with_its_stored_reference(stored, capsys):
     shutil.copytree(jobs.ROOT / "tests/stored/v2-pairs", stored, dirs_exist_ok=True)
-    jobs.run(*f"--model model --data pairs --optim sgd {RUN} --output_dir dpo".split(), script="train_dpo")
+    jobs.run(
+        *f"--model model --data pairs --optim sgd {RUN} --output_dir dpo".split(),
+        script="train_dpo",
+    )
     said = capsys.readouterr().out
     assert "Resuming from" in said and "Computing the reference" not in said
     expected = json.loads((stored / "losses.json").read_text())
@@ -136,4 +205,6 @@ def test_a_run_of_distillation_resumes(stored, name, capsys):
     flags, losses = json.loads((stored / "distill/expected.json").read_text())[name]
     jobs.run(*flags.split(), "--output_dir", f"distill/{name}", script="train_distill")
     assert "Resuming from distill" in capsys.readouterr().out
-    assert [line["loss"] for line in jobs.records(f"distill/{name}")] == pytest.approx(losses, rel=1e-4)
+    assert [line["loss"] for line in jobs.records(f"distill/{name}")] == pytest.approx(
+        losses, rel=1e-4
+    )

@@ -12,13 +12,26 @@ import tiny
 def home(tmp_path_factory):
     """Tiny models, strings with their reversals (no test string is a training string), plain text and chats."""
     folder, rng = tmp_path_factory.mktemp("diffusion"), random.Random(0)
-    words = list(dict.fromkeys("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(4200)))
+    words = list(
+        dict.fromkeys("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(4200))
+    )
     pairs = [{"prompt": word, "completion": word[::-1]} for word in words]
     texts = [{"text": " ".join(words[i : i + 2 + i % 5])} for i in range(40)]
-    turns = [{"role": role, "content": word} for role, word in zip(["user", "assistant"] * 3, words, strict=False)]
-    files = {"train": pairs[200:], "test": pairs[:200], "few": pairs[:21], "text": texts, "chat": [{"messages": turns}]}
+    turns = [
+        {"role": role, "content": word}
+        for role, word in zip(["user", "assistant"] * 3, words, strict=False)
+    ]
+    files = {
+        "train": pairs[200:],
+        "test": pairs[:200],
+        "few": pairs[:21],
+        "text": texts,
+        "chat": [{"messages": turns}],
+    }
     for name, records in files.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(record) + "\n" for record in records)
+        )
     for family in ("roberta", "llama", "gpt2"):
         tiny.save(folder / family, family, max_position_embeddings=66)
     tiny.save(folder / "dropout", "roberta", hidden_dropout_prob=0.1)

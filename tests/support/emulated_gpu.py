@@ -49,7 +49,8 @@ def _is_ours(file):
 @dataclass
 class Wait:
     reason: str
-    stack: list[str]  # the project's functions that led to it, innermost first, such as sampling._finished
+    # The project's functions that led to it, innermost first, such as sampling._finished.
+    stack: list[str]
 
     def __repr__(self):
         return f"{self.reason} in {' < '.join(self.stack[:3])}"
@@ -59,7 +60,8 @@ class Wait:
 class Gpu:
     waits: list[Wait] = field(default_factory=list)
     bytes_moved: int = 0  # between the host and the device, by copy_()
-    operators: list[tuple] = field(default_factory=list)  # (name, operands' shapes) of each that ran, while `records`
+    # (name, operands' shapes) of each that ran, while `records`
+    operators: list[tuple] = field(default_factory=list)
     records: bool = False
     replays: int = 0
 
@@ -71,7 +73,9 @@ class Gpu:
     def wait(self, reason):
         frames = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
         ours = [code for code in frames if _is_ours(Path(code.co_filename))]
-        self.waits.append(Wait(reason, [f"{Path(code.co_filename).stem}.{code.co_name}" for code in ours]))
+        self.waits.append(
+            Wait(reason, [f"{Path(code.co_filename).stem}.{code.co_name}" for code in ours])
+        )
         if self.forbids_waits or self.capturing:
             raise RuntimeError(f"called a synchronizing CUDA operation: {self.waits[-1]}")
 
@@ -113,7 +117,9 @@ class _Operators(TorchDispatchMode):
         if graph and not operator.is_view:
             graph.operators.append((operator, args, kwargs, result))
         if self.gpu.records and not operator.is_view:
-            self.gpu.operators.append((operator._opname, [tuple(x.shape) for x in _tensors(args, result)]))
+            self.gpu.operators.append(
+                (operator._opname, [tuple(x.shape) for x in _tensors(args, result)])
+            )
         return result
 
     def _runs_on_gpu(self, operator, args, kwargs):
@@ -127,12 +133,18 @@ class _Operators(TorchDispatchMode):
         if name == "copy_":
             self._copy(*args)
             return _on_gpu(args[0])
-        if name in _INDEXING and _on_gpu(args[0]) and all(_on_gpu(x) or not x.dim() for x in args[2:3]):
+        if (
+            name in _INDEXING
+            and _on_gpu(args[0])
+            and all(_on_gpu(x) or not x.dim() for x in args[2:3])
+        ):
             if any(not _on_gpu(index) or index.dtype == torch.bool for index in _tensors(args[1])):
                 gpu.wait("an index that is a mask, or on the host")
         elif any(not _on_gpu(x) and x.dim() and x.numel() and not x.is_meta for x in operands):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
-        is_sized_by_data = operator is torch.ops.aten.repeat_interleave.Tensor and not kwargs.get("output_size")
+        is_sized_by_data = operator is torch.ops.aten.repeat_interleave.Tensor and not kwargs.get(
+            "output_size"
+        )
         if name in _READS or is_sized_by_data:
             gpu.wait(name)
         return True
@@ -157,11 +169,15 @@ class _Devices(TorchFunctionMode):
         if name == "__get__":
             answers = {"device": GPU, "is_cuda": True, "is_cpu": False}
             attribute = getattr(function.__self__, "__name__", "")
-            return answers[attribute] if attribute in answers and _on_gpu(args[0]) else function(*args)
+            return (
+                answers[attribute] if attribute in answers and _on_gpu(args[0]) else function(*args)
+            )
         if function is torch.device or name in ("__set__", "_parse_to"):
             return function(*args, **kwargs)
         if name == "pin_memory" or kwargs.pop("pin_memory", False):
-            pinned = self.__torch_function__(Tensor.clone if name == "pin_memory" else function, types, args, kwargs)
+            pinned = self.__torch_function__(
+                Tensor.clone if name == "pin_memory" else function, types, args, kwargs
+            )
             _mark(pinned, "pinned")
             return pinned
         if name == "numpy" and _on_gpu(args[0]):
@@ -185,7 +201,8 @@ class _Devices(TorchFunctionMode):
         if name in _MOVES and to_gpu != (from_gpu and name != "new_tensor"):
             if not kwargs.get("non_blocking"):
                 gpu.wait("a copy to the GPU" if to_gpu else "a copy to the host")
-            if isinstance(args[0], Tensor) and name != "new_tensor":  # or the result would share the storage
+            # Or the result would share the storage.
+            if isinstance(args[0], Tensor) and name != "new_tensor":
                 function, kwargs = Tensor.to, kwargs | {"copy": True}
         outer = gpu.call, gpu.call_wants_gpu
         gpu.call, gpu.call_wants_gpu = name, to_gpu
@@ -197,7 +214,11 @@ class _Devices(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _unwatched():
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.autocast("cpu", enabled=False),
+    ):
         yield
 
 
@@ -226,7 +247,9 @@ class Graph:
         self.gpu.replays += 1
         with _unwatched():
             for operator, args, kwargs, recorded in self.operators:
-                for kept, new in zip(_tensors(recorded), _tensors(operator(*args, **kwargs)), strict=True):
+                for kept, new in zip(
+                    _tensors(recorded), _tensors(operator(*args, **kwargs)), strict=True
+                ):
                     kept.copy_(new)
 
 
@@ -247,7 +270,11 @@ def _for_the_cpu(stock):
 
 def _replacements(gpu, capability):
     """(owner, name, value) for all of torch that a CPU build lacks or does otherwise."""
-    run_backward, histc, fork_rng = torch.autograd._engine_run_backward, torch.histc, torch.random.fork_rng
+    run_backward, histc, fork_rng = (
+        torch.autograd._engine_run_backward,
+        torch.histc,
+        torch.random.fork_rng,
+    )
 
     def backward(*args, **kwargs):
         call, gpu.call = gpu.call, ""
@@ -269,8 +296,15 @@ def _replacements(gpu, capability):
         "get_device_properties": SimpleNamespace(memory_clock_rate=2619e3, memory_bus_width=5120),
     }
     return [
-        *((torch.cuda, name, lambda *_, answer=answer, **__: answer) for name, answer in answers.items()),
-        (torch.cuda, "set_sync_debug_mode", lambda mode: setattr(gpu, "forbids_waits", mode == "error")),
+        *(
+            (torch.cuda, name, lambda *_, answer=answer, **__: answer)
+            for name, answer in answers.items()
+        ),
+        (
+            torch.cuda,
+            "set_sync_debug_mode",
+            lambda mode: setattr(gpu, "forbids_waits", mode == "error"),
+        ),
         (torch.cuda, "synchronize", lambda *_: gpu.wait("synchronize")),
         (torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing is not None),
         (torch.cuda, "CUDAGraph", lambda: Graph(gpu)),
@@ -282,11 +316,16 @@ def _replacements(gpu, capability):
         (torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
         (torch.autocast, "__init__", _for_the_cpu(torch.autocast.__init__)),
         (torch.autograd, "_engine_run_backward", backward),
-        (torch, "histc", lambda x, **options: histc(x.float(), **options).to(x.dtype)),  # CUDA's takes integers
+        # CUDA's takes integers
+        (torch, "histc", lambda x, **options: histc(x.float(), **options).to(x.dtype)),
         (torch, "Generator", _Generator),
         (torch.random, "fork_rng", lambda *_, enabled=True, **__: fork_rng([], enabled)),
         # A recomputation outside the modes would seem to be on another device.
-        (torch.utils.checkpoint, "_allowed_determinism_checks_to_fns", {"default": lambda x: {"shape": x.shape}}),
+        (
+            torch.utils.checkpoint,
+            "_allowed_determinism_checks_to_fns",
+            {"default": lambda x: {"shape": x.shape}},
+        ),
     ]
 
 
@@ -296,7 +335,8 @@ def h100(capability=(9, 0)):
     gpu, runs_on = Gpu(), patches._runs_on
     ours = [
         (distributed, "pick_device", lambda *_, **__: GPU),
-        (batches, "ahead", lambda prepare, numbers: ((n, prepare(n)) for n in numbers)),  # a mode is for one thread
+        # A mode is for one thread.
+        (batches, "ahead", lambda prepare, numbers: ((n, prepare(n)) for n in numbers)),
         (patches, "_runs_on", lambda name, *where: name != "flex" and runs_on(name, *where)),
         (planning, "_compiles_by_default", lambda device: False),
     ]

@@ -18,7 +18,7 @@ def fast(model, world=None, size=2, args=ARGS):
     speedups.pack_attention(net, ARGS, world, 256)
     speedups.check_packing(net, world, ARGS)
     collator = patches.PackingCollator(share_prefixes=not speedups.why_not_shared(net))
-    batcher = batches.Batcher(world, collator, size, one_by_one=bool(net.unpackable))
+    batcher = batches.Batcher(world, collator, size, one_by_one=bool(net.why_not_packed))
     speedups.wrap_layers(net, args, world)
     return net, batcher
 
@@ -38,8 +38,21 @@ def check(stock, net, batcher, pairs, tolerance=1e-5):
 
 def with_prefixes():
     """Two prefixes, partly supervised; a duplicate; an example inside another; a reply right after the prefix."""
-    first, second = tiny.examples((5, 14, 1), prefix=11, seed=1), tiny.examples((7, 2), prefix=6, seed=2)
+    first, second = (
+        tiny.examples((5, 14, 1), prefix=11, seed=1),
+        tiny.examples((7, 2), prefix=6, seed=2),
+    )
     ids = np.r_[first[0][0][:11], 9, 10, 11]
     reply = (ids, np.r_[[-100] * 11, ids[11:]])
     inside = tuple(part[:15] for part in first[1])
-    return [first[0], second[0], first[1], reply, first[0], inside, second[1], first[2], *tiny.examples((13,))]
+    return [
+        first[0],
+        second[0],
+        first[1],
+        reply,
+        first[0],
+        inside,
+        second[1],
+        first[2],
+        *tiny.examples((13,)),
+    ]

@@ -29,23 +29,38 @@ def visible(cu_q, cu_k, left, right):
 
 def _weights(q, k, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options):
     """The scores (heads, T, K), and dropout's factors for their softmax."""
-    assert cu_q.dtype == cu_k.dtype == torch.int32 and max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
-    mask = visible(cu_q, cu_k, options["window_size_left"], 0 if causal else options["window_size_right"])
+    assert (
+        cu_q.dtype == cu_k.dtype == torch.int32
+        and max_q >= cu_q.diff().max()
+        and max_k >= cu_k.diff().max()
+    )
+    mask = visible(
+        cu_q, cu_k, options["window_size_left"], 0 if causal else options["window_size_right"]
+    )
     scores = (q @ k.mT * options["scale"]).masked_fill(~mask, -torch.inf)
-    return scores, (torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed)) >= dropout) / (1 - dropout)
+    return scores, (
+        torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed)) >= dropout
+    ) / (1 - dropout)
 
 
 def _by_head(*tensors):
     assert len({x.dtype for x in tensors}) == 1
-    return [x.float().repeat_interleave(tensors[0].shape[1] // x.shape[1], 1).transpose(0, 1) for x in tensors]
+    return [
+        x.float().repeat_interleave(tensors[0].shape[1] // x.shape[1], 1).transpose(0, 1)
+        for x in tensors
+    ]
 
 
 @torch.autocast("cpu", enabled=False)
-def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, seqused_k=None, **options):
+def _flash_forward(
+    q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, seqused_k=None, **options
+):
     options = {"window_size_left": -1, "window_size_right": -1} | options
     if seqused_k is not None:  # only so many of each example's keys count
         assert seqused_k.dtype == torch.int32 and cu_k[-1] == len(k) and max_k >= cu_k.diff().max()
-        used = torch.cat([start + torch.arange(count) for start, count in zip(cu_k[:-1], seqused_k, strict=True)])
+        used = torch.cat(
+            [start + torch.arange(count) for start, count in zip(cu_k[:-1], seqused_k, strict=True)]
+        )
         k, v, cu_k = k[used], v[used], patches.cumulative(seqused_k)
     seed, (query, key, value) = int(torch.randint(2**31, ())) if dropout else 0, _by_head(q, k, v)
     scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options)
@@ -55,12 +70,18 @@ def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, se
 
 
 @torch.autocast("cpu", enabled=False)
-def _flash_backward(grad, q, k, v, output, log_sum, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, **options):
+def _flash_backward(
+    grad, q, k, v, output, log_sum, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, **options
+):
     """As the real one does: from the output and the log-sum-exp that it is given."""
     query, key, value, grad, output = _by_head(q, k, v, grad, output)
-    scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, int(state[0]), options)
+    scores, kept = _weights(
+        query, key, cu_q, cu_k, max_q, max_k, dropout, causal, int(state[0]), options
+    )
     p = (scores - log_sum[..., None]).exp()
-    d_scores = p * (grad @ value.mT * kept - (grad * output).sum(-1, keepdim=True)) * options["scale"]
+    d_scores = (
+        p * (grad @ value.mT * kept - (grad * output).sum(-1, keepdim=True)) * options["scale"]
+    )
     gradients = d_scores @ key, d_scores.mT @ query, (p * kept).mT @ grad
     return tuple(
         g.unflatten(0, (x.shape[1], -1)).sum(1).transpose(0, 1).to(x.dtype).contiguous()
@@ -68,29 +89,61 @@ def _flash_backward(grad, q, k, v, output, log_sum, cu_q, cu_k, max_q, max_k, dr
     )
 
 
-def _efficient_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_sums=False, *, scale):
+def _efficient_forward(
+    q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_sums=False, *, scale
+):
     """(1, T, heads, dim), with as many heads of keys. Mask 2 is causal from the bottom right."""
-    assert len(q) == 1 and q.shape[2] == k.shape[2] and bias is None and not dropout and mask in (0, 2) and keeps_sums
+    assert (
+        len(q) == 1
+        and q.shape[2] == k.shape[2]
+        and bias is None
+        and not dropout
+        and mask in (0, 2)
+        and keeps_sums
+    )
     options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
-    output, log_sum, *_ = _flash_forward(q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, 0.0, mask == 2, False, **options)
+    output, log_sum, *_ = _flash_forward(
+        q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, 0.0, mask == 2, False, **options
+    )
     sums = torch.zeros(len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32)
     for row, part in zip(sums, log_sum.split(cu_q.diff().tolist(), 1), strict=True):
         row[:, : part.shape[1]] = part
     return output[None].clone(), sums, torch.tensor(0), torch.tensor(0), max_q, max_k
 
 
-def _efficient_backward(grad, q, k, v, bias, output, cu_q, cu_k, max_q, max_k, sums, dropout, *rest, scale):
+def _efficient_backward(
+    grad, q, k, v, bias, output, cu_q, cu_k, max_q, max_k, sums, dropout, *rest, scale
+):
     assert max_q <= q.shape[1] and max_k <= k.shape[1]
     log_sum = torch.cat([row[:, :length] for row, length in zip(sums, cu_q.diff(), strict=True)], 1)
     options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
-    operands = (grad[0], q[0], k[0], v[0], output[0], log_sum, cu_q, cu_k, max_q, max_k, 0.0, rest[2] == 2, [0], None)
+    operands = (
+        grad[0],
+        q[0],
+        k[0],
+        v[0],
+        output[0],
+        log_sum,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        0.0,
+        rest[2] == 2,
+        [0],
+        None,
+    )
     return *(x[None].clone() for x in _flash_backward(*operands, **options)), torch.zeros(())
 
 
 def _copy_through_float(targets, sources, non_blocking=False):
     """As on CUDA, where all of a half-precision type's NaNs come out as one."""
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source.float().where(~source.isnan(), torch.nan) if source.is_floating_point() else source)
+        target.copy_(
+            source.float().where(~source.isnan(), torch.nan)
+            if source.is_floating_point()
+            else source
+        )
 
 
 def _addmm_in_float32(total, a, b, out_dtype, *, beta=1, alpha=1, out):
@@ -113,7 +166,8 @@ def cuda_kernels():
 @dataclass
 class Card:
     graphs: list = field(default_factory=list)  # as Dynamo captured them
-    trials: list = field(default_factory=list)  # (tokens in a pass, checkpointing) for each that was measured
+    # (tokens in a pass, checkpointing) for each that was measured
+    trials: list = field(default_factory=list)
 
     @property
     def layers(self):
@@ -123,7 +177,12 @@ class Card:
 
     def report(self):
         breaks = [reason.partition("\n")[0] for reason in counters["graph_break"]]
-        return {"graphs": len(self.graphs), "layers": len(self.layers), "breaks": breaks, "trials": self.trials}
+        return {
+            "graphs": len(self.graphs),
+            "layers": len(self.layers),
+            "breaks": breaks,
+            "trials": self.trials,
+        }
 
 
 @contextlib.contextmanager
@@ -145,7 +204,12 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
     def memory_during(device, work):
         run, step, _ = work.args
         work()
-        card.trials.append([max(batch.inputs["input_ids"].numel() for batch in step.batches), run.net.checkpointing])
+        card.trials.append(
+            [
+                max(batch.inputs["input_ids"].numel() for batch in step.batches),
+                run.net.checkpointing,
+            ]
+        )
         return 0, card.trials[-1][0] * token_bytes / (10 if run.net.checkpointing else 1)
 
     with contextlib.ExitStack() as stack:
@@ -157,7 +221,11 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
         counters.clear()
         patches._choose_kernel.cache_clear()
         stack.callback(patches._choose_kernel.cache_clear)
-        patch(torch, "compile", lambda function, **options: compile(function, **{"backend": counting} | options))
+        patch(
+            torch,
+            "compile",
+            lambda function, **options: compile(function, **{"backend": counting} | options),
+        )
         patch(torch, "_foreach_copy_", _copy_through_float)
         if kernels:
             stack.enter_context(cuda_kernels())

@@ -19,11 +19,13 @@ CONFIGS = FAMILIES | {
     "deepseek_v3": FAMILIES["deepseek_v3"] | {"v_head_dim": 12},
     # One for each mechanism that those leave out.
     "nemotron": TEXT,  # passes attention no arguments
-    "phimoe": TEXT | EXPERTS | {"sliding_window": 5, "router_jitter_noise": 0.0},  # only its mask has the window
+    # Only its mask has the window.
+    "phimoe": TEXT | EXPERTS | {"sliding_window": 5, "router_jitter_noise": 0.0},
     "roberta": ENCODER,  # a block before the head, and positions that start late
     "jetmoe": {name: x for name, x in TEXT.items() if name not in ("head_dim", "num_attention_heads")}
     | EXPERTS | {"kv_channels": 8, "output_router_logits": True, "aux_loss_coef": 0.5},
-    "mamba": {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # no attention at all
+    # No attention at all.
+    "mamba": {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "minimax": TEXT | EXPERTS | HYBRID | {"block_size": 4},  # a mixer without a convolution
     "doge": TEXT | {"keep_window_size": 64},  # attention with a bias of its own
     "deepseek_v32": FAMILIES["deepseek_v3"] | {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16},

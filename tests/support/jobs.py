@@ -21,7 +21,7 @@ ENV = os.environ | {
 
 def script_module(name):
     """A script of the root or a benchmark, as the package has it; or else a test's own module."""
-    if (ROOT / f"{name}.py").exists():
+    if (ROOT / f"{name}.py").exists() or name == "census":
         return importlib.import_module(f"packtrain.{name}")
     if name.startswith("bench_"):
         return importlib.import_module(f"packtrain.bench.{name}")
@@ -55,16 +55,25 @@ def records(folder, split=None):
 
 
 def assert_same_run(got, expected, tolerance=1e-5):
-    for split, keys in [(None, ["loss", "grad_norm", "learning_rate", "tokens"]), ("validation", ["eval_loss"])]:
+    for split, keys in [
+        (None, ["loss", "grad_norm", "learning_rate", "tokens"]),
+        ("validation", ["eval_loss"]),
+    ]:
         for key in ["step", *keys]:
-            values = [[record[key] for record in records(folder, split)] for folder in (got, expected)]
+            values = [
+                [record[key] for record in records(folder, split)] for folder in (got, expected)
+            ]
             assert values[0] == pytest.approx(values[1], rel=tolerance), key
 
 
 def weights(folder):
     from safetensors.torch import load_file
 
-    return {name: x for path in sorted(Path(folder).glob("*.safetensors")) for name, x in load_file(path).items()}
+    return {
+        name: x
+        for path in sorted(Path(folder).glob("*.safetensors"))
+        for name, x in load_file(path).items()
+    }
 
 
 def free_port():
@@ -75,7 +84,14 @@ def free_port():
 
 def on_one_node(processes):
     """torchrun's flags for that."""
-    return ["--nproc_per_node", str(processes), "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    return [
+        "--nproc_per_node",
+        str(processes),
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        str(free_port()),
+    ]
 
 
 def start(log, function, *args):
@@ -83,7 +99,11 @@ def start(log, function, *args):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
     process = context.Process(target=_logging_to, args=(log, function, *args))
-    with mock.patch.dict(os.environ, ENV, PYTHONPATH=os.pathsep.join([str(ROOT / "tests/support"), ENV["PYTHONPATH"]])):
+    with mock.patch.dict(
+        os.environ,
+        ENV,
+        PYTHONPATH=os.pathsep.join([str(ROOT / "tests/support"), ENV["PYTHONPATH"]]),
+    ):
         process.start()
     return process
 
@@ -101,15 +121,24 @@ def launch(folder, jobs, processes, nodes=1):
     jobs, size = json.loads(json.dumps(jobs, default=str)), processes * nodes
     ranks = []
     for rank in range(size):
-        env = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % processes, "LOCAL_WORLD_SIZE": processes}
+        env = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": rank % processes,
+            "LOCAL_WORLD_SIZE": processes,
+        }
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}  # as torchrun sets them
         ranks.append(start(log, _be_a_rank, env, jobs, log.with_suffix(".out")))
     try:
         waiting = ranks
         while waiting and not any(rank.exitcode for rank in ranks):
-            assert multiprocessing.connection.wait([rank.sentinel for rank in waiting], timeout=600), "it hangs"
+            assert multiprocessing.connection.wait(
+                [rank.sentinel for rank in waiting], timeout=600
+            ), "it hangs"
             waiting = [rank for rank in ranks if rank.is_alive()]
-        assert not any(rank.exitcode for rank in ranks), log.read_text().partition("Traceback")[2][:6000]
+        assert not any(rank.exitcode for rank in ranks), log.read_text().partition("Traceback")[2][
+            :6000
+        ]
     finally:
         for rank in ranks:
             rank.kill()

@@ -19,13 +19,28 @@ TEXT = {
     "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 # Deeper than the text model, as a small model's tower is.
-VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+}
 IMAGE = VISION | {"image_size": 16, "patch_size": 4}
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 32}
+ROUTED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "first_k_dense_replace": 1,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "original_max_position_embeddings": 32,
+}
 
 FAMILIES = {
     "llama": TEXT | {"rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -87,7 +102,9 @@ PROCESSOR = '{"size": 16}'
 
 def auto_class(family):
     wrapped = "text_config" in FAMILIES[family]
-    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
 
 
 def save(folder, family):
@@ -113,7 +130,17 @@ def stopped_and_resumed(folder, *flags):
             logits.append(run.net.bare(IDS).logits)
         return export(run, score)
 
-    flags = [*flags, "--max_steps", 2, "--global_batch_size", 1, "--save_steps", 1, "--precision", "fp32"]
+    flags = [
+        *flags,
+        "--max_steps",
+        2,
+        "--global_batch_size",
+        1,
+        "--save_steps",
+        1,
+        "--precision",
+        "fp32",
+    ]
     flags += ["--learning_rate", 1e-2, "--weight_decay", 0.1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs.Run, "test_and_export", keep_logits)
@@ -134,6 +161,10 @@ def generated(folder):
 
 def generated_by_stock(model):
     tokenizer = tiny.tokenizer()
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
-    output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=4, eos_token_id=[2, 5], do_sample=False)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True
+    )["input_ids"]
+    output = model.generate(
+        input_ids=torch.tensor([prompt]), max_new_tokens=4, eos_token_id=[2, 5], do_sample=False
+    )
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)

@@ -30,13 +30,30 @@ import datasets  # noqa: F401
 os.fsync = os.fstat
 torch.accelerator.current_accelerator = lambda check_available=False: None
 reporting._plot = lambda records, path: None
-distributed.init_device_mesh = functools.cache(distributed.init_device_mesh)  # each gloo group left over keeps polling
-os.register_at_fork(after_in_child=lambda: vars(run_folder).update(_PROCESS=uuid.uuid4().hex))  # as an import would
+# Each gloo group left over keeps polling.
+distributed.init_device_mesh = functools.cache(distributed.init_device_mesh)
+# As an import would.
+os.register_at_fork(after_in_child=lambda: vars(run_folder).update(_PROCESS=uuid.uuid4().hex))
 
 # One run, for all that the libraries import, parse and compile only when it is first used.
 with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-    flags = ["--model", tiny.save(f"{folder}/model"), "--data", jobs.ROOT / "examples/pirate.jsonl", "--use_lora"]
-    flags += ["--max_train_samples", 1, "--max_steps", 1, "--cache_dir", folder, "--output_dir", f"{folder}/run"]
+    flags = [
+        "--model",
+        tiny.save(f"{folder}/model"),
+        "--data",
+        jobs.ROOT / "examples/pirate.jsonl",
+        "--use_lora",
+    ]
+    flags += [
+        "--max_train_samples",
+        1,
+        "--max_steps",
+        1,
+        "--cache_dir",
+        folder,
+        "--output_dir",
+        f"{folder}/run",
+    ]
     with contextlib.redirect_stderr(io.StringIO()):
         jobs.run(*flags)
 

@@ -21,7 +21,10 @@ def write(path, records):
 
 
 def chat(*texts, system=None):
-    turns = [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(itertools.cycle(["user", "assistant"]), texts)
+    ]
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
@@ -33,7 +36,9 @@ def load(folder, *words, using=None, vocab_size=None):
     """open_data with these flags. The first words are --data."""
     using = using or tokenizer()
     args = cli.parse(DataArguments, ["--data", *words])
-    return open_data(args, using, args.max_seq_length or 256, vocab_size or len(using), cache=folder / ".cache")
+    return open_data(
+        args, using, args.max_seq_length or 256, vocab_size or len(using), cache=folder / ".cache"
+    )
 
 
 def examples(rows):
@@ -41,8 +46,16 @@ def examples(rows):
     found = []
     for row in rows:
         cuts = np.cumsum(row["seq_lengths"])[:-1]
-        found += zip(row["example_ids"], np.split(row["input_ids"], cuts), np.split(row["labels"], cuts), strict=True)
-    return [(ids.tolist(), labels.tolist()) for _, ids, labels in sorted(found, key=lambda example: example[0])]
+        found += zip(
+            row["example_ids"],
+            np.split(row["input_ids"], cuts),
+            np.split(row["labels"], cuts),
+            strict=True,
+        )
+    return [
+        (ids.tolist(), labels.tolist())
+        for _, ids, labels in sorted(found, key=lambda example: example[0])
+    ]
 
 
 def shown(data, split="train"):
@@ -50,7 +63,10 @@ def shown(data, split="train"):
     texts = []
     for ids, labels in examples(data.splits[split]):
         runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != -100)
-        parts = [(supervised, data.tokenizer.decode([token for token, _ in run])) for supervised, run in runs]
+        parts = [
+            (supervised, data.tokenizer.decode([token for token, _ in run]))
+            for supervised, run in runs
+        ]
         texts.append("".join(f"⟦{text}⟧" if supervised else text for supervised, text in parts))
     return texts
 

@@ -12,7 +12,15 @@ def lively(family="llama", **changes):
 
 
 SYSTEM = list(range(20, 34))
-PROMPTS = [[*SYSTEM, 7, 8, 9], [40], [*SYSTEM, 7, 8, 9], SYSTEM, [50, 51, 52], [*SYSTEM, 60, 61], [*SYSTEM, 7, 8, 9]]
+PROMPTS = [
+    [*SYSTEM, 7, 8, 9],
+    [40],
+    [*SYSTEM, 7, 8, 9],
+    SYSTEM,
+    [50, 51, 52],
+    [*SYSTEM, 60, 61],
+    [*SYSTEM, 7, 8, 9],
+]
 SEEDS = [(3, place) for place in range(len(PROMPTS))]
 ENDS = list(range(100, 130))  # so that replies are uneven
 HEADS = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
@@ -21,7 +29,12 @@ OTHERS = {
     "gpt_oss": HEADS | {"num_local_experts": 4, "sliding_window": 5},  # sinks
     "qwen3_moe": HEADS | EXPERTS,
     "olmo2": HEADS,
-    "deepseek_v3": {"num_key_value_heads": 4, "intermediate_size": 48, "q_lora_rank": 8, "kv_lora_rank": 8}
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "intermediate_size": 48,
+        "q_lora_rank": 8,
+        "kv_lora_rank": 8,
+    }
     | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
 }
 
@@ -31,9 +44,16 @@ def plain(model, prompt, count, seed=None, temperature=1.0, ends=ENDS):
     """No cache, and each token drawn on the host by a running sum over the whole vocabulary."""
     ids, log_probs, generator = list(prompt), [], np.random.default_rng(seed)
     while len(log_probs) < count and not (log_probs and ids[-1] in ends):
-        logits = model(torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1].float().cpu()
+        logits = (
+            model(torch.tensor([ids], device=model.device), use_cache=False)
+            .logits[0, -1]
+            .float()
+            .cpu()
+        )
         sums = (logits / temperature).softmax(-1).double().cumsum(0)
-        ids.append(int(logits.argmax() if seed is None else (sums <= generator.random() * sums[-1]).sum()))
+        ids.append(
+            int(logits.argmax() if seed is None else (sums <= generator.random() * sums[-1]).sum())
+        )
         log_probs.append(float((logits / temperature).log_softmax(-1)[ids[-1]]))
     return ids[len(prompt) :], log_probs
 
@@ -41,6 +61,8 @@ def plain(model, prompt, count, seed=None, temperature=1.0, ends=ENDS):
 def assert_as_stock(replies, stock, count=8, temperature=1.0, prompts=PROMPTS, ends=ENDS):
     assert len(replies) == len(prompts)
     for place, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
-        ids, log_probs = plain(stock.eval(), prompt, count, (3, place) if temperature else None, temperature or 1, ends)
+        ids, log_probs = plain(
+            stock.eval(), prompt, count, (3, place) if temperature else None, temperature or 1, ends
+        )
         assert reply.ids == ids and reply.log_probs == pytest.approx(log_probs, abs=1e-4)
         assert reply.finish_reason == ("stop" if ids[-1] in ends else "length")

@@ -24,8 +24,15 @@ FAMILIES = {
     "gemma": _GQA | {"head_dim": 16},
     "gemma2": _GQA
     | _LAYERED
-    | {"head_dim": 8, "query_pre_attn_scalar": 3, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.7},
-    "gemma3_text": _GQA | _LAYERED | {"head_dim": 8, "query_pre_attn_scalar": 3, "final_logit_softcapping": 0.7},
+    | {
+        "head_dim": 8,
+        "query_pre_attn_scalar": 3,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 0.7,
+    },
+    "gemma3_text": _GQA
+    | _LAYERED
+    | {"head_dim": 8, "query_pre_attn_scalar": 3, "final_logit_softcapping": 0.7},
     "phi": _GQA,
     "phi3": _GQA | _WINDOW,
     "cohere": _GQA | {"logit_scale": 0.3},
@@ -36,32 +43,60 @@ FAMILIES = {
     "glm": _GQA | {"head_dim": 8},
     "glm4": _GQA | {"head_dim": 8},
     "gpt_neox": {"intermediate_size": 48},
-    "mixtral": _GQA | _WINDOW | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "mixtral": _GQA
+    | _WINDOW
+    | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
-_OTHERS = {"roberta": {"intermediate_size": 48, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
+_OTHERS = {
+    "roberta": {
+        "intermediate_size": 48,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+    }
+}
 
 
 def tokenizer():
     """One token a byte, with a chat template."""
-    vocab = {token: i for i, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    vocab = {
+        token: i for i, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))
+    }
     backend = Tokenizer(models.BPE(vocab, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)
     names = dict(zip(["bos_token", "pad_token", "eos_token", "mask_token"], SPECIAL, strict=False))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **names)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=TEMPLATE, **names
+    )
 
 
 def config(family="llama", **changes):
-    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"max_position_embeddings": 256, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-    return transformers.AutoConfig.for_model(family, **(sizes | (FAMILIES | _OTHERS).get(family, {}) | changes))
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    sizes |= {
+        "max_position_embeddings": 256,
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return transformers.AutoConfig.for_model(
+        family, **(sizes | (FAMILIES | _OTHERS).get(family, {}) | changes)
+    )
 
 
 def model(family="llama", **changes):
     """Stock, with eager attention. Biases and norms are shaken too, so that forgetting one shows."""
     torch.manual_seed(0)
-    auto = transformers.AutoModelForMaskedLM if family == "roberta" else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForMaskedLM
+        if family == "roberta"
+        else transformers.AutoModelForCausalLM
+    )
     built = auto.from_config(config(family, **changes), attn_implementation="eager")
     with torch.no_grad():
         for parameter in built.parameters():
@@ -102,7 +137,10 @@ def stock_loss(stock, pairs):
     """The mean loss per supervised token, by transformers' own loss on one example at a time."""
     counts = [int((labels[1:] != -100).sum()) for _, labels in pairs]
     losses = [
-        count * stock(input_ids=torch.tensor(ids)[None], labels=torch.tensor(labels)[None], use_cache=False).loss
+        count
+        * stock(
+            input_ids=torch.tensor(ids)[None], labels=torch.tensor(labels)[None], use_cache=False
+        ).loss
         for (ids, labels), count in zip(pairs, counts, strict=True)
         if count
     ]
@@ -111,7 +149,9 @@ def stock_loss(stock, pairs):
 
 def gradient(module):
     trained = [p for p in module.parameters() if p.requires_grad]
-    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+    return torch.cat(
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained]
+    )
 
 
 def error(got, expected):

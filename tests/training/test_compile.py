@@ -25,7 +25,18 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def flags(model_dir, chats):
     """Steps of three rows in passes of two, so that lengths change and some passes have no prefix to share."""
-    more = ["--split", "8,2", "--max_steps", 6, "--eval_steps", 3, "--global_batch_size", 3, "--micro_batch_size", 2]
+    more = [
+        "--split",
+        "8,2",
+        "--max_steps",
+        6,
+        "--eval_steps",
+        3,
+        "--global_batch_size",
+        3,
+        "--micro_batch_size",
+        2,
+    ]
     return ["--model", model_dir, *chats, *more, "--learning_rate", 1e-3, "--adam_epsilon", 1e-5]
 
 
@@ -42,7 +53,9 @@ def same_weights(got, expected):
     ],
     ids=["full", "lora checkpointed", "sdpa"],
 )
-def test_a_whole_run_compiles_a_few_whole_layers(flags, tmp_path, monkeypatch, capsys, more, kernels, most):
+def test_a_whole_run_compiles_a_few_whole_layers(
+    flags, tmp_path, monkeypatch, capsys, more, kernels, most
+):
     jobs.run(*flags, *more, "--compile", "false", "--output_dir", tmp_path / "eager")
     monkeypatch.setattr(planning, "_SECONDS_TO_REPAY", 0)
     with fake_gpu.pretending(kernels=kernels) as gpu:
@@ -52,7 +65,11 @@ def test_a_whole_run_compiles_a_few_whole_layers(flags, tmp_path, monkeypatch, c
     jobs.assert_same_run(tmp_path / "compiled", tmp_path / "eager")
     same_weights(tmp_path / "compiled", tmp_path / "eager")
     # A layer, shared and not, in training and in evaluation; LoRA's first has no input gradient. And the loss twice.
-    assert not gpu.report()["breaks"] and 3 <= len(gpu.layers) <= most and len(gpu.graphs) == len(gpu.layers) + 2
+    assert (
+        not gpu.report()["breaks"]
+        and 3 <= len(gpu.layers) <= most
+        and len(gpu.graphs) == len(gpu.layers) + 2
+    )
     assert {"index_select" in graph.code for graph in gpu.layers} == {True, False}
     assert all(("varlen_attn" in graph.code) == kernels for graph in gpu.layers)
 
@@ -76,7 +93,10 @@ def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
         for pairs in (tiny.examples(prefix=7), tiny.examples((30, 4, 11), prefix=9, seed=1)):
             net.zero_grad()
             stock = tiny.model("mistral")
-            logits = [stock(torch.tensor(ids)[None]).logits[0, :-1][labels[1:] != -100] for ids, labels in pairs]
+            logits = [
+                stock(torch.tensor(ids)[None]).logits[0, :-1][labels[1:] != -100]
+                for ids, labels in pairs
+            ]
             targets = [torch.tensor(labels[1:][labels[1:] != -100]) for _, labels in pairs]
             expected = z_loss(torch.cat(logits), torch.cat(targets)).mean()
             expected.backward()
@@ -88,12 +108,23 @@ def test_inductor_gives_stock_loss_and_gradients_with_a_forks_token_loss():
 @pytest.mark.parametrize(
     ("family", "changes", "dtype", "attention", "operator", "tolerance"),
     [
-        ("gemma2", {"layer_types": ["sliding_attention"] * 2}, torch.float32, "auto", "flex_attention", 1e-5),
-        ("mixtral", {}, torch.float32, "flex", "flex_attention", 1e-5),  # its router's logits must still come out
-        ("mixtral", {}, torch.bfloat16, "auto", "torch._grouped_mm", 0.15),  # near ties flip experts
+        (
+            "gemma2",
+            {"layer_types": ["sliding_attention"] * 2},
+            torch.float32,
+            "auto",
+            "flex_attention",
+            1e-5,
+        ),
+        # Its router's logits must still come out.
+        ("mixtral", {}, torch.float32, "flex", "flex_attention", 1e-5),
+        # Near ties flip experts.
+        ("mixtral", {}, torch.bfloat16, "auto", "torch._grouped_mm", 0.15),
     ],
 )
-def test_softcaps_and_experts_are_inside_the_layers_graph(family, changes, dtype, attention, operator, tolerance):
+def test_softcaps_and_experts_are_inside_the_layers_graph(
+    family, changes, dtype, attention, operator, tolerance
+):
     stock, pairs = tiny.model(family, **changes), tiny.examples(prefix=7)
     expected = tiny.stock_loss(stock, pairs)
     expected.backward()
@@ -102,8 +133,11 @@ def test_softcaps_and_experts_are_inside_the_layers_graph(family, changes, dtype
         gpu.graphs.clear()  # flex's trial
         assert tiny.error(loss_of(net, batcher, pairs), expected) < tolerance
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < tolerance
-    if attention == "flex" and torch.__version__ < "2.13":  # it ends the graph at a router that follows flex
-        assert operator in gpu.layers[0].code and gpu.report()["breaks"] == ["Unsupported method call"]
+    # It ends the graph at a router that follows flex.
+    if attention == "flex" and torch.__version__ < "2.13":
+        assert operator in gpu.layers[0].code and gpu.report()["breaks"] == [
+            "Unsupported method call"
+        ]
         return
     assert not gpu.report()["breaks"] and len(gpu.graphs) == len(gpu.layers) + 1
     assert operator in gpu.layers[0].code
@@ -116,41 +150,82 @@ def test_on_an_old_gpu_the_memory_efficient_kernel_is_inside_the_graph():
     with fake_gpu.pretending(old=True) as gpu:
         net, batcher = compiled_net(tiny.model("mistral", sliding_window=40, num_hidden_layers=1))
         for lengths, graphs in [((17, 3, 26), 1), ((9, 20, 4, 4), 1), ((50, 6, 7), 1)]:
-            stock, pairs = tiny.model("mistral", sliding_window=40, num_hidden_layers=1), tiny.examples(lengths, 7)
+            stock, pairs = (
+                tiny.model("mistral", sliding_window=40, num_hidden_layers=1),
+                tiny.examples(lengths, 7),
+            )
             net.zero_grad()
             tiny.stock_loss(stock, pairs).backward()
             loss_of(net, batcher, pairs)
-            assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5 and len(gpu.layers) == graphs
+            assert (
+                tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+                and len(gpu.layers) == graphs
+            )
     assert "'efficient'" in gpu.layers[0].code and not gpu.report()["breaks"]
 
 
 def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again():
     gradients = []
     with fake_gpu.pretending() as gpu:
-        net, batcher = compiled_net(tiny.model("gpt2", attn_pdrop=0.5, scale_attn_by_inverse_layer_idx=False))
+        net, batcher = compiled_net(
+            tiny.model("gpt2", attn_pdrop=0.5, scale_attn_by_inverse_layer_idx=False)
+        )
         for seed, net.checkpointing in [(0, False), (0, True), (1, False)]:
             torch.manual_seed(seed)
             net.zero_grad()
             loss_of(net, batcher, tiny.examples())
             gradients.append(tiny.gradient(net))
-    assert tiny.error(gradients[1], gradients[0]) < 1e-6 and tiny.error(gradients[2], gradients[0]) > 0.1
-    assert not gpu.report()["breaks"] and len(gpu.graphs) == 2 and "_flash_attention_forward" in gpu.layers[0].code
+    assert (
+        tiny.error(gradients[1], gradients[0]) < 1e-6
+        and tiny.error(gradients[2], gradients[0]) > 0.1
+    )
+    assert (
+        not gpu.report()["breaks"]
+        and len(gpu.graphs) == 2
+        and "_flash_attention_forward" in gpu.layers[0].code
+    )
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
 def test_diffusion_compiles_its_layers_loss_and_noise(chats, tmp_path, precision, tolerance):
-    flags = ["--model", tiny.save(tmp_path / "model", "roberta"), *chats, "--max_target_length", 16, "--max_steps", 4]
-    flags += ["--self_condition", "logits_mean", "--log_generated_texts", "false", "--global_batch_size", 3]
+    flags = [
+        "--model",
+        tiny.save(tmp_path / "model", "roberta"),
+        *chats,
+        "--max_target_length",
+        16,
+        "--max_steps",
+        4,
+    ]
+    flags += [
+        "--self_condition",
+        "logits_mean",
+        "--log_generated_texts",
+        "false",
+        "--global_batch_size",
+        3,
+    ]
     flags += ["--learning_rate", 1e-3]
     jobs.run(*flags, "--output_dir", tmp_path / "eager", script="train_diffusion")
     with fake_gpu.pretending() as gpu:
         jobs.run(
-            *flags, "--compile", "--precision", precision, "--output_dir", tmp_path / "fast", script="train_diffusion"
+            *flags,
+            "--compile",
+            "--precision",
+            precision,
+            "--output_dir",
+            tmp_path / "fast",
+            script="train_diffusion",
         )
     jobs.assert_same_run(tmp_path / "fast", tmp_path / "eager", tolerance)
     noising = [graph for graph in gpu.graphs if "l_noise_" in graph.code]
-    assert len(noising) == 2 and all("softmax" in graph.code for graph in noising)  # with a prediction, and without
-    assert not gpu.report()["breaks"] and len(gpu.layers) <= 3 and len(gpu.graphs) == len(gpu.layers) + 3
+    # With a prediction, and without.
+    assert len(noising) == 2 and all("softmax" in graph.code for graph in noising)
+    assert (
+        not gpu.report()["breaks"]
+        and len(gpu.layers) <= 3
+        and len(gpu.graphs) == len(gpu.layers) + 3
+    )
 
 
 def failing_from(number):
@@ -167,22 +242,36 @@ def failing_from(number):
 
 @pytest.mark.parametrize(
     "backend",
-    [failing_from(1), failing_from(3), aot_autograd(fw_compiler=boxed_nop, bw_compiler=failing_from(1))],
+    [
+        failing_from(1),
+        failing_from(3),
+        aot_autograd(fw_compiler=boxed_nop, bw_compiler=failing_from(1)),
+    ],
     ids=["at once", "later", "in the backward graph"],
 )
-def test_a_compiler_failure_is_reported_and_leaves_the_same_weights(flags, tmp_path, capsys, backend):
+def test_a_compiler_failure_is_reported_and_leaves_the_same_weights(
+    flags, tmp_path, capsys, backend
+):
     flags += ["--gradient_checkpointing"]
     jobs.run(*flags, "--output_dir", tmp_path / "eager")
     with fake_gpu.pretending(backend=backend):
         jobs.run(*flags, "--compile", "--output_dir", tmp_path / "failed")
-    (note,) = (line for line in capsys.readouterr().err.splitlines() if "compiling the layers failed" in line)
+    (note,) = (
+        line
+        for line in capsys.readouterr().err.splitlines()
+        if "compiling the layers failed" in line
+    )
     assert "no compiler here" in note
     same_weights(tmp_path / "failed", tmp_path / "eager")
 
 
 @pytest.mark.parametrize(
     ("fault", "more"),
-    [("gradient", []), ("gradient", ["--precision", "bf16", "--use_lora", "--lora_dropout", 0.1]), ("loss", [])],
+    [
+        ("gradient", []),
+        ("gradient", ["--precision", "bf16", "--use_lora", "--lora_dropout", 0.1]),
+        ("loss", []),
+    ],
     ids=["gradient", "gradient in bf16 with dropout", "loss"],
 )
 def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
@@ -203,7 +292,10 @@ def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
         jobs.run(*flags, "--compile", "false", "--output_dir", tmp_path / "eager")
         jobs.run(*flags, "--compile", "--output_dir", tmp_path / "caught")
     out, err = capsys.readouterr()
-    assert re.search(r"compiled code gave a wrong result here \(.* is off by", err) and "eager (compiled code" in out
+    assert (
+        re.search(r"compiled code gave a wrong result here \(.* is off by", err)
+        and "eager (compiled code" in out
+    )
     same_weights(tmp_path / "caught", tmp_path / "eager")
 
 
@@ -212,17 +304,27 @@ def run_without_private_names(*flags):
     for name in [name for name in sys.modules if name.partition(".")[0] == "packtrain"]:
         del sys.modules[name]
     find = pkgutil.resolve_name
-    pkgutil.resolve_name = lambda path: find(path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename))
+    pkgutil.resolve_name = lambda path: find(
+        path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename)
+    )
     importlib.import_module("packtrain.model.compiling").Compiler().enable()
     importlib.import_module("packtrain.training.reporting")._plot = lambda records, path: None
     jobs.run(*flags)
 
 
 def test_no_private_name_of_torch_or_transformers_can_stop_a_run(flags, tmp_path):
-    flags += ["--model", tiny.save(tmp_path / "mixtral", "mixtral"), "--gradient_checkpointing", "--max_steps", 2]
+    flags += [
+        "--model",
+        tiny.save(tmp_path / "mixtral", "mixtral"),
+        "--gradient_checkpointing",
+        "--max_steps",
+        2,
+    ]
     flags += ["--precision", "bf16", "--max_grad_norm", 0.01]
     jobs.run(*flags, "--output_dir", tmp_path / "known")
-    process = jobs.start(tmp_path / "log", run_without_private_names, *flags, "--output_dir", tmp_path / "renamed")
+    process = jobs.start(
+        tmp_path / "log", run_without_private_names, *flags, "--output_dir", tmp_path / "renamed"
+    )
     process.join(300)
     said = (tmp_path / "log").read_text()
     assert process.exitcode == 0 and said.count("this version lacks") == 12, said

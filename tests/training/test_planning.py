@@ -46,12 +46,16 @@ def run_on_a_card(shape, tokens=10**9, **flags):
 
 
 @pytest.mark.parametrize(("width", "inner"), [(64, 96), (64, 448), (128, 256)])
-@pytest.mark.parametrize(("kind", "dtype"), [("cpu", torch.float32), ("cpu", torch.bfloat16), ("cuda", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("cpu", torch.float32), ("cpu", torch.bfloat16), ("cuda", torch.bfloat16)]
+)
 def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pass(
     width, inner, kind, dtype, monkeypatch
 ):
     monkeypatch.setattr(fused, "_in_place", lambda x: kind == "cpu")
-    net, batcher = fast(tiny.model(hidden_size=width, intermediate_size=inner), distributed.World(dtype=dtype))
+    net, batcher = fast(
+        tiny.model(hidden_size=width, intermediate_size=inner), distributed.World(dtype=dtype)
+    )
 
     def kept(tokens):
         storages = {}
@@ -65,8 +69,12 @@ def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pa
         return sum(storage.nbytes() for storage in storages.values())
 
     device = torch.device(kind)
-    memory = costs.Memory.of(net, costs.Size.of(net), distributed.World(device, dtype), "adamw", offload=False)
-    assert memory.activations(100, checkpointing=False) == pytest.approx(kept(200) - kept(100), rel=0.2)
+    memory = costs.Memory.of(
+        net, costs.Size.of(net), distributed.World(device, dtype), "adamw", offload=False
+    )
+    assert memory.activations(100, checkpointing=False) == pytest.approx(
+        kept(200) - kept(100), rel=0.2
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +89,9 @@ def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pa
     ],
     ids=str,
 )
-def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(monkeypatch, shape, gigabytes, flags, rows, checkpointing):
+def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
+    monkeypatch, shape, gigabytes, flags, rows, checkpointing
+):
     monkeypatch.setattr(costs, "free_memory", lambda _: gigabytes * 1e9)
     run, batcher = run_on_a_card(shape, **flags), types.SimpleNamespace(size=1)
     run.net.compiler.enabled = True
@@ -109,38 +119,57 @@ def test_a_run_on_cuda_is_compiled_if_it_is_long_enough(monkeypatch, shape, toke
 # ---------------------------------------------------------------- passes from lengths
 
 EXAMPLE = st.builds(
-    lambda n, rest: [7] * n + rest, st.integers(0, 12), st.lists(st.integers(0, 2), min_size=2, max_size=4)
+    lambda n, rest: [7] * n + rest,
+    st.integers(0, 12),
+    st.lists(st.integers(0, 2), min_size=2, max_size=4),
 )
 
 
 @given(
-    st.lists(st.lists(EXAMPLE, min_size=1, max_size=3), min_size=1, max_size=12), st.integers(1, 3), st.integers(1, 2)
+    st.lists(st.lists(EXAMPLE, min_size=1, max_size=3), min_size=1, max_size=12),
+    st.integers(1, 3),
+    st.integers(1, 2),
 )
 def test_grown_passes_hold_each_example_once_within_their_room(groups, ranks, size):
     rows = [tiny.row([(np.array(ids), np.array(ids)) for ids in group]) for group in groups]
     collator, seen, counts = patches.PackingCollator(share_prefixes=True), [], set()
     for rank in range(ranks):
-        step = batches.Batcher(distributed.World(rank=rank, size=ranks), collator, size, True, row_length=48)(rows)
+        step = batches.Batcher(
+            distributed.World(rank=rank, size=ranks), collator, size, True, row_length=48
+        )(rows)
         counts.add(len(step.batches))
         for batch in (batch for batch in step.batches if len(batch.targets)):
             ids, lengths = batch.inputs["input_ids"][0], batch.inputs["host_lengths"].keys
             assert len(ids) + (sum(lengths) - len(ids)) / 16 <= size * 48
-            seen += [part.tolist() for part in ids[batch.inputs.get("key_index", slice(None))].split(lengths)]
+            seen += [
+                part.tolist()
+                for part in ids[batch.inputs.get("key_index", slice(None))].split(lengths)
+            ]
     assert sorted(seen) == sorted(ids for group in groups for ids in group)
-    assert len(counts) == 1 and max(counts) <= len(batches.deal(rows, ranks, size)[0])
+    assert len(counts) == 1 and max(counts) <= len(batches.split_across_ranks(rows, ranks, size)[0])
 
 
 @pytest.mark.parametrize(
     ("prefix", "share", "longest"), [(0, True, 60), (4, True, 60), (30, True, 180), (30, False, 60)]
 )
-def test_on_a_cpu_a_micro_batch_is_cut_short_unless_that_would_repeat_a_long_prefix(prefix, share, longest):
+def test_on_a_cpu_a_micro_batch_is_cut_short_unless_that_would_repeat_a_long_prefix(
+    prefix, share, longest
+):
     pairs = tiny.examples([15] * 24, prefix=prefix)
     rows = batches.pack([tiny.row([pair]) for pair in pairs], 180)
     batcher = batches.Batcher(
-        distributed.World(), patches.PackingCollator(True, share), 1, share, row_length=180, enough=60
+        distributed.World(),
+        patches.PackingCollator(True, share),
+        1,
+        share,
+        row_length=180,
+        enough=60,
     )
     sizes = [batch.inputs["input_ids"].numel() for batch in batcher(rows).batches]
-    assert 0.6 * longest < max(sizes) <= longest and sum(len(b.example_ids) for b in batcher(rows).batches) == 24
+    assert (
+        0.6 * longest < max(sizes) <= longest
+        and sum(len(b.example_ids) for b in batcher(rows).batches) == 24
+    )
 
 
 def test_each_example_of_a_step_is_collated_once():
@@ -152,7 +181,9 @@ def test_each_example_of_a_step_is_collated_once():
             return super().__call__(rows)
 
     rows = [tiny.row([pair]) for pair in tiny.examples([4] * 400, prefix=60)]
-    step = batches.Batcher(distributed.World(), Counting(share_prefixes=True), 4, True, row_length=64)(rows)
+    step = batches.Batcher(
+        distributed.World(), Counting(share_prefixes=True), 4, True, row_length=64
+    )(rows)
     assert len(collated) == 400 and len(step.batches) <= 17  # by rows, it would be 100
 
 
@@ -168,20 +199,44 @@ def test_each_example_of_a_step_is_collated_once():
 def test_out_of_memory_redoes_the_step_and_leaves_the_same_weights(
     model_dir, chats, tmp_path, monkeypatch, capsys, script, above, after, remedy
 ):
-    flags = ["--model", model_dir, *chats, "--max_steps", 4, "--global_batch_size", 5, "--optim", "sgd"]
-    flags += ["--learning_rate", 0.1, *(["--max_target_length", 16] if script == "train_diffusion" else [])]
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        "--max_steps",
+        4,
+        "--global_batch_size",
+        5,
+        "--optim",
+        "sgd",
+    ]
+    flags += [
+        "--learning_rate",
+        0.1,
+        *(["--max_target_length", 16] if script == "train_diffusion" else []),
+    ]
     jobs.run(*flags, "--output_dir", tmp_path / "roomy", script=script)
     running_out(monkeypatch, above, after)
     jobs.run(*flags, "--output_dir", tmp_path / "tight", script=script)
     assert re.search(f"out of memory in step .*{remedy}", capsys.readouterr().err)
     jobs.assert_same_run(tmp_path / "tight", tmp_path / "roomy")
-    torch.testing.assert_close(jobs.weights(tmp_path / "tight"), jobs.weights(tmp_path / "roomy"), rtol=0, atol=1e-6)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "tight"), jobs.weights(tmp_path / "roomy"), rtol=0, atol=1e-6
+    )
 
 
 @pytest.mark.slow
 def test_out_of_memory_overrides_no_flag(model_dir, chats, tmp_path, monkeypatch):
     running_out(monkeypatch, above=200)
-    flags = ["--model", model_dir, *chats, "--output_dir", tmp_path / "run", "--micro_batch_size", 4]
+    flags = [
+        "--model",
+        model_dir,
+        *chats,
+        "--output_dir",
+        tmp_path / "run",
+        "--micro_batch_size",
+        4,
+    ]
     with pytest.raises(console.UserError, match="Out of memory"):
         jobs.run(*flags, "--gradient_checkpointing", "false")
 
@@ -202,7 +257,15 @@ LAYOUTS = {
 def two_processes(tmp_path_factory, chats):
     """Qwen3's two layers differ only in their window, so one that ran the other's graph would show."""
     folder = tmp_path_factory.mktemp("planned")
-    flags = ["--model", tiny.save(folder / "model", "qwen3"), *chats, "--max_steps", 3, "--learning_rate", 1e-3]
+    flags = [
+        "--model",
+        tiny.save(folder / "model", "qwen3"),
+        *chats,
+        "--max_steps",
+        3,
+        "--learning_rate",
+        1e-3,
+    ]
     jobs.run(*flags, "--output_dir", folder / "alone")
     plans = {
         name: {"flags": [*flags, *more, "--output_dir", folder / name], "card": options}
@@ -228,7 +291,12 @@ def test_several_processes_plan_alike_and_train_as_one(two_processes, name):
 def test_several_processes_try_the_worst_pass_up_to_what_the_smallest_card_holds(two_processes):
     _, reports = two_processes
     assert reports["fit"][0]["trials"] == [[160, False], [320, False]]
-    assert reports["checkpoint"][0]["trials"] == [[160, False], [160, True], [320, True], [640, True]]
+    assert reports["checkpoint"][0]["trials"] == [
+        [160, False],
+        [160, True],
+        [320, True],
+        [640, True],
+    ]
 
 
 @pytest.mark.slow

@@ -33,8 +33,25 @@ pytestmark = pytest.mark.slow
 def base(tmp_path_factory, chats):
     """Flags for a run with dropout that crosses an epoch's end, and the folder of its unbroken run."""
     folder = tmp_path_factory.mktemp("recovery")
-    flags = ["--model", tiny.save(folder / "model", attention_dropout=0.2), *chats, "--split", "8,1,1"]
-    flags += ["--max_steps", 7, "--global_batch_size", 3, "--save_steps", 2, "--eval_steps", 3, "--precision", "fp32"]
+    flags = [
+        "--model",
+        tiny.save(folder / "model", attention_dropout=0.2),
+        *chats,
+        "--split",
+        "8,1,1",
+    ]
+    flags += [
+        "--max_steps",
+        7,
+        "--global_batch_size",
+        3,
+        "--save_steps",
+        2,
+        "--eval_steps",
+        3,
+        "--precision",
+        "fp32",
+    ]
     flags += ["--learning_rate", 1e-2]
     jobs.run(*flags, "--output_dir", folder / "unbroken")
     return flags, folder / "unbroken"
@@ -57,7 +74,10 @@ def stopped(base, crashed, tmp_path):
 def assert_unbroken(folder, unbroken):
     torch.testing.assert_close(jobs.weights(folder), jobs.weights(unbroken), rtol=0, atol=0)
     for split, key in [(None, "loss"), ("validation", "eval_loss"), ("test", "eval_loss")]:
-        logs = [[(line["step"], line[key]) for line in jobs.records(run, split)] for run in (folder, unbroken)]
+        logs = [
+            [(line["step"], line[key]) for line in jobs.records(run, split)]
+            for run in (folder, unbroken)
+        ]
         assert logs[0] == logs[1]
 
 
@@ -78,7 +98,11 @@ def test_resuming_inside_the_second_epoch_with_dropout(base, stopped, tmp_path, 
 )  # fmt: skip
 def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
     """Those two flushes come just before and just after the second checkpoint takes its name."""
-    flags, function, calls = [*base[0], "--output_dir", tmp_path, "--save_total_limit", 1], resolve_name(where), []
+    flags, function, calls = (
+        [*base[0], "--output_dir", tmp_path, "--save_total_limit", 1],
+        resolve_name(where),
+        [],
+    )
 
     def crash(*args, **kwargs):
         calls.append(1)
@@ -88,7 +112,10 @@ def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
 
     with mock.patch(where, crash), pytest.raises(jobs.Stopped):
         jobs.run(*flags)
-    assert where != "packtrain.disk.flush" or names(tmp_path) == ["checkpoint-2", "checkpoint-4"][: call - 14]
+    assert (
+        where != "packtrain.disk.flush"
+        or names(tmp_path) == ["checkpoint-2", "checkpoint-4"][: call - 14]
+    )
     jobs.run(*flags)
     assert_unbroken(tmp_path, base[1])
     assert names(tmp_path) == ["checkpoint-7"] and not list(tmp_path.glob(".*partial"))
@@ -104,7 +131,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_in_use(base, stopped, tmp_pat
     def full(*args, **kwargs):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"No space left.*checkpoint-4 is whole"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match=r"No space left.*checkpoint-4 is whole"),
+    ):
         patch.setattr(torch, "save", full)
         jobs.run(*stopped, "--save_total_limit", 1)
     assert not list((tmp_path / "run").glob(".*partial"))
@@ -117,7 +147,9 @@ def test_a_damaged_checkpoint_is_set_aside(base, stopped, tmp_path, harm, capsys
     newest = tmp_path / "run/checkpoint-4"
     path = newest / ("checkpoint.json" if harm == "record" else "state/__0_0.distcp")
     data = path.read_bytes()
-    path.write_bytes(data[:9000] + bytes([data[9000] ^ 1]) + data[9001:] if harm == "flip" else data[:100])
+    path.write_bytes(
+        data[:9000] + bytes([data[9000] ^ 1]) + data[9001:] if harm == "flip" else data[:100]
+    )
     if harm == "delete":
         path.unlink()
     with pytest.raises(UserError, match="damaged"):
@@ -142,7 +174,10 @@ def test_another_run_is_refused_by_name_and_nothing_is_lost(base, stopped, tmp_p
         (["--optim", "sgd"], "--optim"),
         (["--max_steps", 3], "past this run's 3 steps"),
         (["--eval_only"], "Give --model"),
-        (["--model", tmp_path / "run/checkpoint-2", "--overwrite_output_dir"], "would be overwritten"),
+        (
+            ["--model", tmp_path / "run/checkpoint-2", "--overwrite_output_dir"],
+            "would be overwritten",
+        ),
         (["--overwrite_output_dir", "--lora_rank", 2], "needs --use_lora"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -155,13 +190,22 @@ def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, mon
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
     flags = [*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache"]
     outcomes = cache._outcomes
-    monkeypatch.setattr(cache, "_outcomes", lambda records, recipe: outcomes(iter([*records][:-1]), recipe))
+    monkeypatch.setattr(
+        cache, "_outcomes", lambda records, recipe: outcomes(iter([*records][:-1]), recipe)
+    )
     with pytest.raises(UserError, match=r"(?s)reads them differently.*--allow_data_change"):
         jobs.run(*flags)
     with pytest.raises(UserError, match="--seed was 42"):
         jobs.run(*flags, "--allow_data_change", "--seed", 1)
     # The exact way on: the rows as the first release packed them.
-    jobs.run(*RUNS["full"][1].split(), "--use_lora", "--lora_rank", 2, "--output_dir", shutil.copytree("lora", "exact"))
+    jobs.run(
+        *RUNS["full"][1].split(),
+        "--use_lora",
+        "--lora_rank",
+        2,
+        "--output_dir",
+        shutil.copytree("lora", "exact"),
+    )
     expected = json.loads(Path("expected.json").read_text())["lora"]
     assert [line["loss"] for line in jobs.records("exact")] == pytest.approx(expected, rel=1e-4)
 
@@ -170,7 +214,9 @@ def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, mon
         jobs.run(*flags, "--allow_data_change", "--save_steps", 1)
     assert "this resume is not exact" in capsys.readouterr().err
     jobs.run(*flags)  # the new checkpoint knows the new data
-    assert jobs.records("lora")[:2] == before and [line["step"] for line in jobs.records("lora")] == [1, 2, 3, 4]
+    assert jobs.records("lora")[:2] == before and [
+        line["step"] for line in jobs.records("lora")
+    ] == [1, 2, 3, 4]
 
 
 def test_the_mean_loss_is_that_of_the_whole_window_across_a_resume(base, tmp_path):
@@ -180,7 +226,9 @@ def test_the_mean_loss_is_that_of_the_whole_window_across_a_resume(base, tmp_pat
     jobs.run(*flags)
     each, lines = [line["loss"] for line in jobs.records(base[1])], jobs.records(tmp_path)
     assert [line["loss"] for line in lines] == [each[2], each[5], each[6]]
-    assert [line["mean_loss"] for line in lines] == pytest.approx([sum(each[:3]) / 3, sum(each[3:6]) / 3, each[6]])
+    assert [line["mean_loss"] for line in lines] == pytest.approx(
+        [sum(each[:3]) / 3, sum(each[3:6]) / 3, each[6]]
+    )
 
 
 def test_a_finished_run_is_overwritten_only_on_request(base, tmp_path):
@@ -188,7 +236,9 @@ def test_a_finished_run_is_overwritten_only_on_request(base, tmp_path):
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="finished run"):
         jobs.run(*base[0], "--output_dir", folder)
-    jobs.run(*base[0], "--output_dir", folder, "--overwrite_output_dir", "--max_steps", 1, "--use_lora")
+    jobs.run(
+        *base[0], "--output_dir", folder, "--overwrite_output_dir", "--max_steps", 1, "--use_lora"
+    )
     assert names(folder) == ["checkpoint-1"] and len(jobs.records(folder)) == 1
     assert (folder / "notes.txt").exists() and not (folder / "model.safetensors").exists()
     with pytest.raises(UserError, match="in the way"):
@@ -197,7 +247,9 @@ def test_a_finished_run_is_overwritten_only_on_request(base, tmp_path):
 
 def test_save_only_model_leaves_the_result_and_its_logs(base, stopped, tmp_path, capsys):
     jobs.run(*stopped, "--save_only_model")
-    assert "can't be extended" in capsys.readouterr().out and not list(tmp_path.glob("run/checkpoint*"))
+    assert "can't be extended" in capsys.readouterr().out and not list(
+        tmp_path.glob("run/checkpoint*")
+    )
     assert_unbroken(tmp_path / "run", base[1])
     with pytest.raises(UserError, match="give it as --model"):
         jobs.run(*stopped, "--max_steps", 9)
@@ -205,7 +257,8 @@ def test_save_only_model_leaves_the_result_and_its_logs(base, stopped, tmp_path,
 
 def test_only_a_runs_own_script_or_a_fork_of_it_carries_it_on(stopped, tmp_path, monkeypatch):
     pairs = ["--data", jobs.ROOT / "examples/brevity.jsonl"]
-    old = shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1")  # these runs name no script
+    # These runs name no script.
+    old = shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1")
     for folder, scripts in {
         tmp_path / "run": ["train_dpo", "train_masked", "train_diffusion"],
         old / "full": ["train_dpo", "train_masked"],
@@ -213,8 +266,19 @@ def test_only_a_runs_own_script_or_a_fork_of_it_carries_it_on(stopped, tmp_path,
     }.items():
         for script in scripts:
             with pytest.raises(UserError, match="which this one can't carry on"):
-                jobs.run(*stopped[:2], *pairs, "--output_dir", folder, "--allow_data_change", script=script)
-    source = (jobs.ROOT / "train.py").read_text().replace("    dry_run: ", "    mine: int = 0\n    dry_run: ")
+                jobs.run(
+                    *stopped[:2],
+                    *pairs,
+                    "--output_dir",
+                    folder,
+                    "--allow_data_change",
+                    script=script,
+                )
+    source = (
+        (jobs.ROOT / "train.py")
+        .read_text()
+        .replace("    dry_run: ", "    mine: int = 0\n    dry_run: ")
+    )
     (tmp_path / "my_fork.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     assert jobs.run(*stopped, "--mine", 1, script="my_fork")["step"] == 7
@@ -222,7 +286,10 @@ def test_only_a_runs_own_script_or_a_fork_of_it_carries_it_on(stopped, tmp_path,
 
 def test_two_runs_cannot_share_a_folder(base, tmp_path):
     flags = [*base[0], "--output_dir", tmp_path]
-    with run_folder.claim(cli.parse(train.Args, flags)), pytest.raises(UserError, match="Another run"):
+    with (
+        run_folder.claim(cli.parse(train.Args, flags)),
+        pytest.raises(UserError, match="Another run"),
+    ):
         jobs.run(*flags)
 
 
@@ -251,17 +318,31 @@ def test_a_checkpoint_cannot_run_code(stopped, tmp_path):
 
 
 def test_the_best_checkpoint_is_kept_tested_and_exported(base, tmp_path):
-    flags = [*base[0], "--output_dir", tmp_path / "run", "--metric_for_best_model", "loss", "--save_total_limit", 1]
-    flags += ["--eval_steps", 1, "--learning_rate", 1, "--warmup_steps", 7]  # up and up, until it diverges
+    flags = [
+        *base[0],
+        "--output_dir",
+        tmp_path / "run",
+        "--metric_for_best_model",
+        "loss",
+        "--save_total_limit",
+        1,
+    ]
+    # Up and up, until it diverges.
+    flags += ["--eval_steps", 1, "--learning_rate", 1, "--warmup_steps", 7]
     with jobs.stopping_after(6), pytest.raises(jobs.Stopped):
         jobs.run(*flags)
     jobs.run(*flags)
     best = min(jobs.records(tmp_path / "run", "validation"), key=lambda record: record["eval_loss"])
-    assert best["step"] < 6 and names(tmp_path / "run") == [f"checkpoint-{best['step']}", "checkpoint-7"]
+    assert best["step"] < 6 and names(tmp_path / "run") == [
+        f"checkpoint-{best['step']}",
+        "checkpoint-7",
+    ]
     for name in ("", f"checkpoint-{best['step']}"):
         out = tmp_path / f"scored{name}"
         jobs.run(*base[0], "--model", tmp_path / "run" / name, "--eval_only", "--output_dir", out)
-        assert jobs.records(out, "validation")[0]["eval_loss"] == pytest.approx(best["eval_loss"], rel=1e-6)
+        assert jobs.records(out, "validation")[0]["eval_loss"] == pytest.approx(
+            best["eval_loss"], rel=1e-6
+        )
         assert jobs.records(out, "test")[0]["eval_loss"] == pytest.approx(
             jobs.records(tmp_path / "run", "test")[0]["eval_loss"]
         )
@@ -280,7 +361,13 @@ def test_checkpoints_are_archived_to_s3_before_they_are_pruned(base, tmp_path, m
         store.pipe("bucket/run/checkpoint-2/checkpoint.json", b"another run's")
         store.pipe("bucket/run/checkpoint-6/config.json", b"another program's")
         jobs.run(
-            *base[0], "--output_dir", tmp_path / "run", "--archive_url", "s3://bucket/run", "--save_total_limit", 1
+            *base[0],
+            "--output_dir",
+            tmp_path / "run",
+            "--archive_url",
+            "s3://bucket/run",
+            "--save_total_limit",
+            1,
         )
         assert names(tmp_path / "run") == ["checkpoint-2", "checkpoint-6", "checkpoint-7"]
         assert store.cat("bucket/run/checkpoint-6/config.json") == b"another program's"
@@ -289,7 +376,9 @@ def test_checkpoints_are_archived_to_s3_before_they_are_pruned(base, tmp_path, m
     finally:
         server.stop()
     jobs.run(*base[0], "--output_dir", tmp_path / "again")
-    torch.testing.assert_close(jobs.weights(tmp_path / "again"), jobs.weights(base[1]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "again"), jobs.weights(base[1]), rtol=0, atol=0
+    )
 
 
 def test_a_non_finite_step_changes_nothing_and_a_run_of_them_stops(base, tmp_path, monkeypatch):
@@ -297,11 +386,19 @@ def test_a_non_finite_step_changes_nothing_and_a_run_of_them_stops(base, tmp_pat
     monkeypatch.setattr(train, "token_loss", lambda *args: plain(*args) * torch.inf)
     for _ in range(2):  # the same command again finds nothing left to do, and is no success either
         with pytest.raises(UserError, match="No step changed the weights"):
-            jobs.run(*base[0], "--output_dir", tmp_path / "two", "--max_steps", 2, "--weight_decay", 0.5)
+            jobs.run(
+                *base[0], "--output_dir", tmp_path / "two", "--max_steps", 2, "--weight_decay", 0.5
+            )
     assert not jobs.weights(tmp_path / "two")
-    jobs.run("--model", tmp_path / "two/checkpoint-2", "--output_dir", tmp_path / "last", script="export")
-    assert [(line["loss"], line["skipped"]) for line in jobs.records(tmp_path / "two")] == [(None, True)] * 2
-    torch.testing.assert_close(jobs.weights(tmp_path / "last"), jobs.weights(base[0][1]), rtol=0, atol=0)
+    jobs.run(
+        "--model", tmp_path / "two/checkpoint-2", "--output_dir", tmp_path / "last", script="export"
+    )
+    assert [(line["loss"], line["skipped"]) for line in jobs.records(tmp_path / "two")] == [
+        (None, True)
+    ] * 2
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "last"), jobs.weights(base[0][1]), rtol=0, atol=0
+    )
     with pytest.raises(UserError, match="5 steps in a row"):
         jobs.run(*base[0], "--output_dir", tmp_path / "many")
 
@@ -312,7 +409,9 @@ def test_fp16_lowers_its_scale_until_the_gradient_fits(base, tmp_path, monkeypat
     jobs.run(*base[0], "--output_dir", tmp_path, "--precision", "fp16", "--max_steps", 12)
     skipped = ["skipped" in line for line in jobs.records(tmp_path)]
     assert skipped[0] and not all(skipped)
-    assert checkpoint.read_record(tmp_path / "checkpoint-12")["loss_scale"]["value"] == 2.0 ** (16 - sum(skipped))
+    assert checkpoint.read_record(tmp_path / "checkpoint-12")["loss_scale"]["value"] == 2.0 ** (
+        16 - sum(skipped)
+    )
 
 
 def test_out_of_memory_names_the_flags_that_help(base, tmp_path, monkeypatch):
@@ -346,7 +445,9 @@ KILLS = int(os.environ.get("PACKTRAIN_KILLS", 2))
 def wait_for_step(alive, folder, step):
     """Until the log shows that step, written by this process and not by the one before."""
     log, started = folder / "metrics.jsonl", time.time()
-    while not (log.exists() and log.stat().st_mtime > started and f'"step": {step},' in log.read_text()):
+    while not (
+        log.exists() and log.stat().st_mtime > started and f'"step": {step},' in log.read_text()
+    ):
         assert alive() and time.time() < started + 300, (folder.parent / "output").read_text()
         time.sleep(0.005)
 
@@ -355,10 +456,16 @@ def wait_for_step(alive, folder, step):
 def test_killed_at_random_moments(base, tmp_path, script):
     """PACKTRAIN_KILLS=20 gives the long form. Saving takes most of a tiny step, so most kills land in a save."""
     flags = [*base[0], "--max_steps", 3 * KILLS + 6, "--save_steps", 1, "--save_total_limit", 2]
-    flags += ["--max_target_length", 40, "--self_condition", "logits_mean"] if script == "train_diffusion" else []
+    flags += (
+        ["--max_target_length", 40, "--self_condition", "logits_mean"]
+        if script == "train_diffusion"
+        else []
+    )
     chance = random.Random(0)
     for kill in range(KILLS):
-        process = jobs.start(tmp_path / "output", jobs.as_script, script, *flags, "--output_dir", tmp_path / "run")
+        process = jobs.start(
+            tmp_path / "output", jobs.as_script, script, *flags, "--output_dir", tmp_path / "run"
+        )
         try:
             wait_for_step(process.is_alive, tmp_path / "run", 3 * kill + 3)
             time.sleep(chance.uniform(0, 0.12))
@@ -374,8 +481,24 @@ def test_killed_at_random_moments(base, tmp_path, script):
 def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_path):
     psutil = pytest.importorskip("psutil")
     folder = tmp_path / "run"
-    flags = [*base[0], "--max_steps", 30, "--save_steps", 4, "--config_overrides", "attention_dropout=0"]
-    command = [*jobs.on_one_node(2), "--max-restarts", 1, jobs.ROOT / "train.py", *flags, "--output_dir", folder]
+    flags = [
+        *base[0],
+        "--max_steps",
+        30,
+        "--save_steps",
+        4,
+        "--config_overrides",
+        "attention_dropout=0",
+    ]
+    command = [
+        *jobs.on_one_node(2),
+        "--max-restarts",
+        1,
+        jobs.ROOT / "train.py",
+        *flags,
+        "--output_dir",
+        folder,
+    ]
     agent = jobs.start(tmp_path / "output", jobs.as_torchrun, *command, "--overwrite_output_dir")
     try:
         wait_for_step(agent.is_alive, folder, 6)
@@ -387,7 +510,9 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
         agent.kill()
     said, last = (tmp_path / "output").read_text(), jobs.records(folder)[-1]["step"]
     assert (
-        "Resuming from" in said and f"Stopped after step {last}" in said and names(folder)[-1] == f"checkpoint-{last}"
+        "Resuming from" in said
+        and f"Stopped after step {last}" in said
+        and names(folder)[-1] == f"checkpoint-{last}"
     )
     assert "To carry on, run the command without --overwrite_output_dir" in said
     for name in ("run", "unbroken"):
@@ -419,16 +544,28 @@ def test_two_nodes_carry_on_when_only_the_second_counts_the_restart(base, tmp_pa
     (tmp_path / "blocking.py").write_text(BLOCKING)
     flags = [*base[0], "--config_overrides", "attention_dropout=0", "--logging_steps", 3]
     for name in ("unbroken", "run"):  # the job has an old run to overwrite
-        jobs.run(*flags, "--output_dir", tmp_path / name, *(["--max_steps", 1] if name == "run" else []))
+        jobs.run(
+            *flags, "--output_dir", tmp_path / name, *(["--max_steps", 1] if name == "run" else [])
+        )
     command = ["--nnodes", 2, "--max-restarts", 1, "--local_addr", "127.0.0.1"]
     command += ["--rdzv_backend", "c10d", "--rdzv_endpoint", f"127.0.0.1:{jobs.free_port()}"]
-    command += [tmp_path / "blocking.py", *flags, "--output_dir", tmp_path / "run", "--overwrite_output_dir"]
+    command += [
+        tmp_path / "blocking.py",
+        *flags,
+        "--output_dir",
+        tmp_path / "run",
+        "--overwrite_output_dir",
+    ]
     log, notes = tmp_path / "output", ["blocked0", "blocked1"]
     agents = [jobs.start(log, jobs.as_torchrun, *command) for _ in range(2)]
     try:
         deadline = time.time() + 300
-        while not all((tmp_path / note).exists() and (tmp_path / note).read_text() for note in notes):
-            assert all(agent.is_alive() for agent in agents) and time.time() < deadline, log.read_text()
+        while not all(
+            (tmp_path / note).exists() and (tmp_path / note).read_text() for note in notes
+        ):
+            assert all(agent.is_alive() for agent in agents) and time.time() < deadline, (
+                log.read_text()
+            )
             time.sleep(0.05)
         os.kill(int((tmp_path / "blocked1").read_text()), signal.SIGKILL)
         for agent in agents:
@@ -439,7 +576,13 @@ def test_two_nodes_carry_on_when_only_the_second_counts_the_restart(base, tmp_pa
             agent.kill()
     said = log.read_text()
     assert said.count("rank 0 counts 0 restarts") == 2 and "rank 1 counts 1 restarts" in said
-    assert said.count("Deleting the old run") == 1 and f"Resuming from {tmp_path / 'run/checkpoint-4'}" in said
+    assert (
+        said.count("Deleting the old run") == 1
+        and f"Resuming from {tmp_path / 'run/checkpoint-4'}" in said
+    )
     jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken", tolerance=1e-4)
-    means = [[line["mean_loss"] for line in jobs.records(tmp_path / name)] for name in ("run", "unbroken")]
+    means = [
+        [line["mean_loss"] for line in jobs.records(tmp_path / name)]
+        for name in ("run", "unbroken")
+    ]
     assert means[0] == pytest.approx(means[1], rel=1e-4)

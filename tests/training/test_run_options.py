@@ -18,14 +18,24 @@ from packtrain.training import evaluation
 @pytest.fixture
 def train(model_dir, chats, tmp_path):
     def run(name, *flags):
-        given = ["--model", model_dir, *chats, "--global_batch_size", 4, "--output_dir", tmp_path / name]
+        given = [
+            "--model",
+            model_dir,
+            *chats,
+            "--global_batch_size",
+            4,
+            "--output_dir",
+            tmp_path / name,
+        ]
         return jobs.run(*given, *flags)
 
     return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flag", "short", "long"), [("--max_steps", 2, 5), ("--num_train_epochs", 1, 2)])
+@pytest.mark.parametrize(
+    ("flag", "short", "long"), [("--max_steps", 2, 5), ("--num_train_epochs", 1, 2)]
+)
 def test_a_finished_run_is_extended_with_its_optimizer(train, tmp_path, capsys, flag, short, long):
     constant = ["--lr_scheduler_type", "constant", "--learning_rate", 1e-2, "--split", "8,1,1"]
     train("whole", *constant, flag, long)
@@ -40,26 +50,52 @@ def test_a_finished_run_is_extended_with_its_optimizer(train, tmp_path, capsys, 
         assert json.loads((tmp_path / "run/run.json").read_text())["finished"]
     train("run", *constant, flag, long)
     assert "so is 1.00e-02 at step" in capsys.readouterr().err
-    torch.testing.assert_close(jobs.weights(tmp_path / "run"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        jobs.weights(tmp_path / "run"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
+    )
     for split in (None, "test"):
-        steps = [[line["step"] for line in jobs.records(tmp_path / name, split)] for name in ("run", "whole")]
+        steps = [
+            [line["step"] for line in jobs.records(tmp_path / name, split)]
+            for name in ("run", "whole")
+        ]
         assert steps[0] == steps[1]
 
 
 @pytest.mark.slow
 def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, monkeypatch):
     losses = {1: 3.0, 2: 3.5, 3: 2.0, 4: 2.0, 5: 2.5, 6: 1.0, 7: 1.0, 8: 1.0}
-    monkeypatch.setattr(evaluation, "causal_scores", lambda run, batcher, split: {"eval_loss": losses[run.step]})
-    flags = ["--split", "8,2", "--eval_steps", 1, "--save_steps", 4, "--early_stopping_patience", 2, "--max_steps", 7]
+    monkeypatch.setattr(
+        evaluation, "causal_scores", lambda run, batcher, split: {"eval_loss": losses[run.step]}
+    )
+    flags = [
+        "--split",
+        "8,2",
+        "--eval_steps",
+        1,
+        "--save_steps",
+        4,
+        "--early_stopping_patience",
+        2,
+        "--max_steps",
+        7,
+    ]
     assert train("whole", *flags)["eval_loss"] == 2.0
     for step in (4, 5):
         with jobs.stopping_after(step), pytest.raises(jobs.Stopped):
             train("killed", *flags)
     train("killed", *flags)
-    jobs.run("--model", tmp_path / "whole/checkpoint-3", "--output_dir", tmp_path / "best", script="export")
+    jobs.run(
+        "--model",
+        tmp_path / "whole/checkpoint-3",
+        "--output_dir",
+        tmp_path / "best",
+        script="export",
+    )
     for name in ("whole", "killed"):
         assert [line["step"] for line in jobs.records(tmp_path / name)] == [1, 2, 3, 4, 5]
-        torch.testing.assert_close(jobs.weights(tmp_path / name), jobs.weights(tmp_path / "best"), rtol=0, atol=0)
+        torch.testing.assert_close(
+            jobs.weights(tmp_path / name), jobs.weights(tmp_path / "best"), rtol=0, atol=0
+        )
     for steps in (7, 6):
         with pytest.raises(console.UserError, match="finished run"):
             train("whole", *flags, "--max_steps", steps)
@@ -74,38 +110,72 @@ def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, mo
         ("--eval_steps 0.25 --save_steps 0.5", [2, 4, 6, 7], [4, 7]),
     ],
 )
-def test_intervals_are_epochs_or_shares_and_survive_a_resume(train, tmp_path, flags, validated, saved):
+def test_intervals_are_epochs_or_shares_and_survive_a_resume(
+    train, tmp_path, flags, validated, saved
+):
     with jobs.stopping_after(saved[0]), pytest.raises(jobs.Stopped):
         train("run", "--split", "8,2", "--max_steps", 7, *flags.split())
     jobs.run("--config", tmp_path / "run/args.json")
     assert [line["step"] for line in jobs.records(tmp_path / "run", "validation")] == validated
     assert sorted(int(path.name[11:]) for path in tmp_path.glob("run/checkpoint-*")) == saved
-    assert [line["epoch"] for line in jobs.records(tmp_path / "run")] == pytest.approx([n / 3 for n in range(1, 8)])
+    assert [line["epoch"] for line in jobs.records(tmp_path / "run")] == pytest.approx(
+        [n / 3 for n in range(1, 8)]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["train_masked", "train_diffusion", "train_dpo"])
 def test_the_other_scripts_validate_at_the_start_and_stop_early(model_dir, chats, tmp_path, script):
-    data = ["--data", jobs.ROOT / "examples/brevity.jsonl", *chats[4:]] if script == "train_dpo" else chats
-    flags = ["--model", model_dir, *data, "--split", "9,1", "--global_batch_size", 1, "--output_dir", tmp_path]
-    flags += ["--eval_on_start", "--eval_steps", 1, "--early_stopping_patience", 1, "--learning_rate", 0]
+    data = (
+        ["--data", jobs.ROOT / "examples/brevity.jsonl", *chats[4:]]
+        if script == "train_dpo"
+        else chats
+    )
+    flags = [
+        "--model",
+        model_dir,
+        *data,
+        "--split",
+        "9,1",
+        "--global_batch_size",
+        1,
+        "--output_dir",
+        tmp_path,
+    ]
+    flags += [
+        "--eval_on_start",
+        "--eval_steps",
+        1,
+        "--early_stopping_patience",
+        1,
+        "--learning_rate",
+        0,
+    ]
     jobs.run(*flags, *["--max_target_length", 8] * (script != "train_dpo"), script=script)
     assert [line["step"] for line in jobs.records(tmp_path, "validation")] == [0, 1, 2]
 
 
-@pytest.mark.parametrize("family", ["llama", "phi", "bloom"])  # phi's head has a bias, and bloom runs on stock code
+# Phi's head has a bias, and bloom runs on stock code.
+@pytest.mark.parametrize("family", ["llama", "phi", "bloom"])
 @pytest.mark.parametrize("training", [True, False])
 def test_token_accuracy_is_stocks(family, training):
-    stock, (net, batcher), pairs, right = tiny.model(family), fast(tiny.model(family)), with_prefixes(), []
+    stock, (net, batcher), pairs, right = (
+        tiny.model(family),
+        fast(tiny.model(family)),
+        with_prefixes(),
+        [],
+    )
     for ids, labels in pairs:  # so that some targets are the likeliest token
         ids[-1] = labels[-1] = stock(input_ids=torch.tensor(ids[:-1])[None]).logits[0, -1].argmax()
     for ids, labels in pairs:
         guesses = stock(input_ids=torch.tensor(ids)[None]).logits[0, :-1].argmax(-1).numpy()
         right += (guesses == labels[1:])[labels[1:] != -100].tolist()
-    net.guesses = None
+    net.predictions = None
     for batch in batcher([tiny.row(pairs)]).batches:
         net.train(training)(batch)
-    assert evaluation.token_accuracy(net, batcher.world) == {"mean_token_accuracy": sum(right) / len(right)}
+    assert evaluation.token_accuracy(net, batcher.world) == {
+        "mean_token_accuracy": sum(right) / len(right)
+    }
 
 
 @pytest.mark.slow
@@ -113,12 +183,24 @@ def test_tensorboard_has_the_flags_beside_the_curves(train, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     from tensorboard.plugins.hparams import metadata
 
-    train("run", "--max_steps", 1, "--report_to", "tensorboard", "--token", "secret", "--weight_decay", 0.25)
+    train(
+        "run",
+        "--max_steps",
+        1,
+        "--report_to",
+        "tensorboard",
+        "--token",
+        "secret",
+        "--weight_decay",
+        0.25,
+    )
     events = reader.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     flags = metadata.parse_session_start_info_plugin_data(start).hparams
     assert flags["weight_decay"].number_value == 0.25 and "token" not in flags
-    assert {"train/loss", "train/epoch", "train/mean_token_accuracy"} <= set(events.Tags()["scalars"])
+    assert {"train/loss", "train/epoch", "train/mean_token_accuracy"} <= set(
+        events.Tags()["scalars"]
+    )
 
 
 @pytest.mark.slow
@@ -126,7 +208,11 @@ def test_a_sweep_holds_the_split_fixed(train):
     def held_out(*flags):
         return train("scores", "--split", "7,3", "--eval_only", *flags)["eval_loss"]
 
-    assert held_out("--seed", 1, "--split_seed", 5) == held_out("--seed", 2, "--split_seed", 5) == held_out("--seed", 5)
+    assert (
+        held_out("--seed", 1, "--split_seed", 5)
+        == held_out("--seed", 2, "--split_seed", 5)
+        == held_out("--seed", 5)
+    )
     assert held_out("--seed", 1) != held_out("--seed", 5)
 
 
@@ -145,7 +231,9 @@ def test_the_second_step_of_each_start_is_profiled(train, tmp_path, capsys):
 def test_a_run_speaks_before_torch_loads(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     command = [sys.executable, jobs.ROOT / "train.py", "--model", "m", "--dry_run"]
-    done = subprocess.run(command, env=jobs.ENV | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=jobs.ENV | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
     assert done.stderr.splitlines() == [
         f"packtrain {__version__}: loading torch and transformers...",
         "torch was imported",
@@ -160,6 +248,12 @@ def test_only_long_work_is_announced(capsys, monkeypatch, terminal):
         pass
     said, deadline = "", time.monotonic() + 60
     with console.working("Waiting"):
-        while "Waiting" not in (said := said + capsys.readouterr().err) and time.monotonic() < deadline:
+        while (
+            "Waiting" not in (said := said + capsys.readouterr().err)
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.05)
-    assert said.strip().startswith("Waiting... 00:0" if terminal else "Waiting...") and "Blinking" not in said
+    assert (
+        said.strip().startswith("Waiting... 00:0" if terminal else "Waiting...")
+        and "Blinking" not in said
+    )
