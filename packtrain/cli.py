@@ -35,8 +35,19 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 _Hint: TypeAlias = Any  # an annotation, such as `list[str] | None`: Python has no type for these
 
 
+class _Provenance:
+    """What parsing found out besides the flags.
+
+    This class is no dataclass, so that these attributes are neither fields nor flags.
+    """
+
+    config: str | None = None  # the file that was read, which a run must not overwrite
+    needless: Sequence[str] = ()  # the given settings that change nothing here
+    reading_notes: Sequence[str] = ()  # what to tell the user about how the config was read
+
+
 @dataclasses.dataclass(kw_only=True)
-class Arguments:
+class Arguments(_Provenance):
     """The root of every dataclass of flags. A field's comment is its help."""
 
     def __post_init__(self) -> None:
@@ -61,7 +72,7 @@ class Arguments:
         return _Reading(cls, config, {}, []).arguments(changes)._explained()
 
     def _explained(self) -> Self:
-        for note in vars(self)["reading_notes"]:
+        for note in self.reading_notes:
             notice(note)
         return self
 
@@ -187,8 +198,9 @@ class _Reading(typing.Generic[_Args]):
         )
         notes = [f"these change nothing here: {', '.join(self.needless)}."] if self.needless else []
         notes += [f"{peer}'s defaults apply: {taken}"] if taken else []
-        # The config is no field, but a file that is read, and so must not be overwritten.
-        vars(args).update(config=self.file, needless=self.needless, reading_notes=notes)
+        args.config = self.file
+        args.needless = self.needless
+        args.reading_notes = notes
         return args
 
     def _convert(
