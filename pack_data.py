@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from packtrain import cli, console
-from packtrain.flags.data import PREFERENCE, DataArguments
+from packtrain.flags.data import PREFERENCE, DataArguments, Schema
 
 
 @dataclass(kw_only=True)
@@ -67,6 +67,10 @@ class Args(DataArguments):
             raise console.UserError(
                 "Give --output_dir to keep the rows, or --show N to look at them."
             )
+
+    @property
+    def schema(self) -> Schema:
+        return "ranked" if self.preference else "examples"
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from packtrain import cli, console
-from packtrain.flags.data import DataArguments
+from packtrain.flags.data import DataArguments, Schema
 from packtrain.flags.run import TrainingArguments
 
 
@@ -73,14 +73,12 @@ class Args(TrainingArguments, DataArguments):
     context_parallel: int = 1
 
     script = "train_dpo.py"  # a copy that keeps this line resumes this script's runs
-    preference = True  # how the records are read
 
     def __post_init__(self) -> None:
         if self.learning_rate is None:
             self.learning_rate = 1e-5 if self.trains_adapter else 1e-6
         super().__post_init__()
         self.at_least(1, "context_parallel")
-        self.needs_pairs = self.loss_type != "kto"
         self.at_least(0, "sft_weight", "desirable_weight", "undesirable_weight")
         if not 0 <= self.label_smoothing < 0.5:
             raise console.UserError("--label_smoothing must be at least 0 and below 0.5.")
@@ -102,6 +100,11 @@ class Args(TrainingArguments, DataArguments):
             raise console.UserError(
                 "--eval_only needs --ref_model: measured against itself, a model's rewards are all 0."
             )
+
+    @property
+    def schema(self) -> Schema:
+        """Only KTO can learn from a lone reply with a label."""
+        return "ranked" if self.loss_type == "kto" else "pairs"
 
     @property
     def has_reference(self) -> bool:

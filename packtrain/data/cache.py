@@ -407,6 +407,4 @@ def _read_by_a_fork(args: DataArguments) -> set[str]:
         for part in parts
     ):
         return own
-    return own & {*re.findall(r"""args(?:\.|, ["'])(\w+)""", "".join(_code()))} - {
-        *vars(RecordArguments)
-    }
+    return own & {*re.findall(r"""args(?:\.|, ["'])(\w+)""", "".join(_code()))}

@@ -16,7 +16,7 @@ from packtrain import console
 from packtrain.console import UserError
 from packtrain.data.readers import file_kind, read_aligned, read_file, table_rows, unpacked_name
 from packtrain.data.records import Located
-from packtrain.data.schemas import is_record, known_columns
+from packtrain.data.schemas import PreferenceRules, is_record, known_columns
 from packtrain.data.token_files import is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, DatasetName, RecordArguments
 
@@ -39,7 +39,9 @@ class Source:
     identity: Callable[[], object]  # changes when the data does; for the cache's key
 
 
-def open_sources(names: list[str], args: RecordArguments) -> list[Source]:
+def open_sources(
+    names: list[str], args: RecordArguments, preference: PreferenceRules | None = None
+) -> list[Source]:
     if not names:
         raise UserError("Give --data: files, folders, globs or a Hub data set.")
     if flags := args.changed("line_by_line", "by_paragraph"):
@@ -62,7 +64,7 @@ def open_sources(names: list[str], args: RecordArguments) -> list[Source]:
                 "Line-aligned text files come in pairs: the source's file, then the target's."
             )
         return [_aligned(list(pair), args) for pair in zip(paths[::2], paths[1::2], strict=True)]
-    return [_open(name, args) for name in names]
+    return [_open(name, args, preference) for name in names]
 
 
 def find_files(name: str) -> dict[str, list[Path]]:
@@ -231,7 +233,7 @@ def _note(lead: str, paths: list[Path], advice: str = "") -> None:
 notice_once = functools.cache(console.notice)
 
 
-def _open(name: str, args: RecordArguments) -> Source:
+def _open(name: str, args: RecordArguments, preference: PreferenceRules | None) -> Source:
     path, config = Path(name), args.dataset_config_name
     is_clone = (path / "README.md").is_file() and re.search(
         rb"(?m)^configs:", (path / "README.md").read_bytes()
@@ -247,7 +249,9 @@ def _open(name: str, args: RecordArguments) -> Source:
             state = "on this machine" if files else "loaded already"
             raise UserError(f"{unused[0]} is for Hub data sets, and {name} is {state}.")
         source = (
-            _from_dataset(name) if isinstance(name, DatasetName) else _from_files(name, files, args)
+            _from_dataset(name)
+            if isinstance(name, DatasetName)
+            else _from_files(name, files, args, preference)
         )
     elif is_clone or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_path):
         source = _from_hub(name, args)
@@ -274,11 +278,19 @@ def _from_dataset(name: DatasetName) -> Source:
     return Source(name, splits, lambda: [part._fingerprint for part in name.parts.values()])
 
 
-def _from_files(name: str, files: dict[str, list[Path]], args: RecordArguments) -> Source:
+def _from_files(
+    name: str,
+    files: dict[str, list[Path]],
+    args: RecordArguments,
+    preference: PreferenceRules | None,
+) -> Source:
     def read(paths: list[Path]) -> Iterator[Located]:
         for path in paths:
             yield from read_file(
-                path, args, known_columns(args), lambda value: is_record(value, args)
+                path,
+                args,
+                known_columns(args, preference),
+                lambda value: is_record(value, args, preference),
             )
 
     readers: dict[str, _Reader] = {

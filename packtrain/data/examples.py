@@ -15,22 +15,30 @@ from packtrain.console import UserError
 from packtrain.data.chat_formats import Message, start_of
 from packtrain.data.readers import text_blocks
 from packtrain.data.records import BadRecord, Located
-from packtrain.data.schemas import Chat, Item, Text, Tokens, parse_record
+from packtrain.data.schemas import Chat, Item, PreferenceRules, Text, Tokens, parse_record
 from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
 from packtrain.data.templates import Marked, Template, is_chat_model, is_supervised, template_source
 from packtrain.data.token_files import check_ids
 from packtrain.flags.data import DataArguments
+from packtrain.flags.run import Start
 
 _AT_ONCE = 1 << 20  # characters
 _MANY_WINDOWS = 8
+NEW_RUN = Start()  # what a run that begins today fixes
 
 
 class TokenizationConfig:
     """All that decides a record's tokens."""
 
     def __init__(
-        self, args: DataArguments, tokenizer: Tokenizer, max_seq_length: int, vocab_size: int
+        self,
+        args: DataArguments,
+        tokenizer: Tokenizer,
+        max_seq_length: int,
+        vocab_size: int,
+        start: Start = NEW_RUN,
     ) -> None:
+        self.preference = PreferenceRules.of(args, start)
         self.args, self.max_seq_length, self.vocab_size = args, max_seq_length, vocab_size
         self.encoder = Encoder(tokenizer)
         self.template, self.joined = (
@@ -38,20 +46,20 @@ class TokenizationConfig:
                 template_source(name, self.encoder),
                 self.encoder,
                 args.split_special_tokens,
-                args.run_start.date,
+                start.date,
             )
             for name in (args.template, "none")
         )
         self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
         self.follows_model, self.sign_column = (
-            self.chat_model and args.follows_model,
+            self.chat_model and bool(self.preference and self.preference.follows_model),
             args.sign_column,
         )
         self.continues = bool((tokenizer.init_kwargs.get("packtrain") or {}).get("continuation"))
 
     def identity(self) -> list[object]:
         """What decides tokens beside the flags, the tokenizer and the template, for a cache's key."""
-        reading = [self.sign_column, self.args.needs_pairs, self.args.follows_model]
+        reading = [self.sign_column, self.preference]
         return [*reading, self.chat_model, self.continues, self.max_seq_length, self.vocab_size]
 
     def is_rendered(self, chat: Chat) -> bool:
@@ -116,7 +124,11 @@ def tokenize_records(records: list[Located], recipe: TokenizationConfig) -> list
     for outcome, (_, record) in zip(outcomes, records, strict=True):
         try:
             items, outcome.columns = parse_record(
-                record, recipe.args, notes=outcome.notes, numbers=outcome.numbers
+                record,
+                recipe.args,
+                notes=outcome.notes,
+                numbers=outcome.numbers,
+                preference=recipe.preference,
             )
             items = [part for item in items for part in _in_parts(item)]
             pieces += [

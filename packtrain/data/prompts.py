@@ -123,7 +123,7 @@ class _Style:
 
     def __init__(self, args: RecordArguments, tokenizer: Tokenizer) -> None:
         saved = PromptFormat.read(tokenizer)
-        self.args = args.with_values(**saved.kept(args), preference=False)
+        self.args = args.with_values(**saved.kept(args))
         self.continuation = saved.continuation and args.template == "auto"
         self.template_pairs = saved.template_pairs or args.template != "auto"
         self.joins_columns = self.continuation and saved.options.get("template") == "none"

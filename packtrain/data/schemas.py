@@ -32,7 +32,8 @@ from packtrain.data.records import (
     column_key,
     is_null,
 )
-from packtrain.flags.data import RecordArguments
+from packtrain.flags.data import DataArguments, RecordArguments
+from packtrain.flags.run import Start
 
 # Bytes: a conversation is tokenized whole, which takes up to 300 times its size.
 _MAX_CHAT = 2 << 20
@@ -66,6 +67,25 @@ class Tokens:
 
 
 Item = Text | Chat | Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class PreferenceRules:
+    """How a script reads preference data."""
+
+    needs_pairs: bool  # a lone reply with a label is a bad record
+    rejected_column: str | None
+    # A prompt is put as the model was trained on it, and may not be empty. It is false only in a
+    # run that began when pairs of strings were always joined.
+    follows_model: bool
+
+    @classmethod
+    def of(cls, args: DataArguments, start: Start) -> "PreferenceRules | None":
+        """The rules of this run, or None if its script reads ordinary examples."""
+        if args.schema == "examples":
+            return None
+        return cls(args.schema == "pairs", args.rejected_column, not start.joins_pairs)
+
 
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 _TEXTS = ("text", "content")
@@ -123,22 +143,28 @@ _PAIRS = {
 }
 
 
-def known_columns(args: RecordArguments) -> set[str]:
+def known_columns(args: RecordArguments, preference: PreferenceRules | None = None) -> set[str]:
     paired = (name for prompts, replies in _PAIRS.items() for name in (*prompts, *replies))
     guessed = {*CHATS, *_TEXTS, "input_ids", "context", *paired}
-    named = {*map(column_key, _named(args))}
-    return named | {*_CHOSEN, *_REJECTED, *guessed} if args.preference else named or guessed
+    named = {*map(column_key, _named(args, preference))}
+    return named | {*_CHOSEN, *_REJECTED, *guessed} if preference else named or guessed
 
 
-def _named(args: RecordArguments) -> list[str]:
+def _named(args: RecordArguments, preference: PreferenceRules | None) -> list[str]:
     named = [args.text_column, *args.prompt_column, args.response_column, args.messages_column]
-    named += [args.source_lang, args.target_lang, getattr(args, "rejected_column", None)]
+    named += [
+        args.source_lang,
+        args.target_lang,
+        preference.rejected_column if preference else None,
+    ]
     return [name for name in named if name]
 
 
-def is_record(value: Json, args: RecordArguments) -> bool:
+def is_record(
+    value: Json, args: RecordArguments, preference: PreferenceRules | None = None
+) -> bool:
     try:
-        return bool(parse_record(value, args))
+        return bool(parse_record(value, args, preference=preference))
     except BadRecord:
         return False
 
@@ -172,6 +198,7 @@ def parse_record(
     notes: set[str] | None = None,
     *,
     numbers: dict[str, float] | None = None,
+    preference: PreferenceRules | None = None,
 ) -> tuple[list[Item], str]:
     """The record's items (one for each of several answers), and a description of the columns read.
 
@@ -190,10 +217,10 @@ def parse_record(
     if numbers:
         numbers |= {name: fields.number(name) for name in numbers}
         fields.carried = {*map(column_key, numbers)}
-    items = _items(fields, args, need_reply)
-    _check_sizes(items, need_reply, getattr(args, "max_seq_length", None) or 0)
+    items = _items(fields, args, need_reply, preference)
+    _check_sizes(items, need_reply, args.given_row_length or 0)
     asked = [item.messages[:-1] for item in items[:2] if isinstance(item, Chat)]
-    if need_reply and not args.preference and len(asked) == 2 and asked[0] == asked[1]:
+    if need_reply and not preference and len(asked) == 2 and asked[0] == asked[1]:
         fields.notes.add(
             "it lists several replies to one prompt, and each becomes an example, whatever its rank"
         )
@@ -229,12 +256,14 @@ def _check_sizes(items: list[Item], need_reply: bool, row: int) -> None:
             )
 
 
-def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item]:
-    named = [fields.steps(path)[0] for path in _named(args)]
+def _items(
+    fields: Fields, args: RecordArguments, need_reply: bool, preference: PreferenceRules | None
+) -> list[Item]:
+    named = [fields.steps(path)[0] for path in _named(args, preference)]
     if (
         "prompt_index" in fields.values
         and "completion" in fields.values
-        and not (named or args.preference)
+        and not (named or preference)
     ):
         return [_generated(fields, args)]
     if not named and (media := next((name for name in MEDIA if fields.get(name)), None)):
@@ -242,8 +271,8 @@ def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item
             f"{media!r} holds images, audio or video, and only text can be trained on. To leave it out, "
             "name the text with --text_column, --prompt_column and --response_column, or --messages_column"
         )
-    if args.preference:
-        return _masked(fields, [*_preferences(fields, args)])
+    if preference:
+        return _masked(fields, [*_preferences(fields, args, preference)])
     if need_reply and not named:
         _refuse_pairs(fields)
     nested = next((name for name in _NESTED if _lists_records(fields.values.get(name))), None)
@@ -257,7 +286,11 @@ def _items(fields: Fields, args: RecordArguments, need_reply: bool) -> list[Item
             _refuse_bad_reply(fields, bool(named))
         return _masked(fields, items) if need_reply else items
     if nested:
-        return [item for inner in fields.each(nested) for item in _items(inner, args, need_reply)]
+        return [
+            item
+            for inner in fields.each(nested)
+            for item in _items(inner, args, need_reply, preference)
+        ]
     if isinstance(languages := fields.values.get("translation"), dict):
         raise BadRecord(f"choose among {', '.join(languages)} with --source_lang and --target_lang")
     raise BadRecord(
@@ -399,19 +432,19 @@ def _refuse_pairs(fields: Fields) -> None:
     )
 
 
-def _preferences(fields: Fields, args: RecordArguments) -> list[Chat]:
+def _preferences(fields: Fields, args: RecordArguments, rules: PreferenceRules) -> list[Chat]:
     """A chosen and a rejected conversation; or as in KTO's data, a lone one that a label says is either."""
     chosen = args.response_column or fields.first(*_CHOSEN)
     good = chosen or _guess_pair(fields)[1]  # ms-swift adds a rejected reply to an ordinary record
-    if rejected := getattr(args, "rejected_column", None) or fields.first(*_REJECTED):
-        sides = _sides(fields, args, {"chosen": good, "rejected": rejected})
+    if rejected := rules.rejected_column or fields.first(*_REJECTED):
+        sides = _sides(fields, args, rules, {"chosen": good, "rejected": rejected})
         sides[0].chosen, sides[1].chosen = True, False
     elif (verdict := fields.first(*_VERDICTS)) and not fields.first(*_CHOSEN):
-        if args.needs_pairs:
+        if rules.needs_pairs:
             raise BadRecord(
                 f"it has {verdict!r} and no rejected reply. Such data needs --loss_type kto"
             )
-        sides = _sides(fields, args, {"labelled": good})
+        sides = _sides(fields, args, rules, {"labelled": good})
         sides[0].chosen = _verdict(fields.get(verdict))
         if sides[0].chosen is None:
             raise BadRecord(
@@ -429,7 +462,9 @@ def _verdict(value: Json) -> bool | None:
     return False if str(value) in ("-1", "-1.0") else truth(value)
 
 
-def _sides(fields: Fields, args: RecordArguments, columns: dict[str, str | None]) -> list[Chat]:
+def _sides(
+    fields: Fields, args: RecordArguments, rules: PreferenceRules, columns: dict[str, str | None]
+) -> list[Chat]:
     """A conversation for each reply's column, all with one prompt and one form. None means the end of `messages`."""
     names = list(columns.values())
     values = [_value(fields, name, lone=True) if name else None for name in names]
@@ -440,7 +475,7 @@ def _sides(fields: Fields, args: RecordArguments, columns: dict[str, str | None]
     chat = (
         _chat(fields, [], args)
         if names[0] and any(map(_has_prompt, sides))
-        else _asked(fields, args)
+        else _asked(fields, args, rules)
     )
     if chat and chat.messages and chat.messages[-1]["role"] == "assistant":
         if names[0]:
@@ -496,7 +531,7 @@ def _shared(left: Sequence[object], right: Sequence[object]) -> int:
     return [*map(operator.eq, left, right), False].index(False)
 
 
-def _asked(fields: Fields, args: RecordArguments) -> Chat | None:
+def _asked(fields: Fields, args: RecordArguments, rules: PreferenceRules) -> Chat | None:
     """A preference record's own prompt, if it has a column for one."""
     inner = fields.values.get("input")
     # OpenAI's
@@ -513,7 +548,7 @@ def _asked(fields: Fields, args: RecordArguments) -> Chat | None:
     chat = cast(Chat, _pair(fields, names, None, args, auto=not args.prompt_column)[0])
     if [message["content"] for message in chat.messages] == [
         args.source_prefix
-    ] and not args.run_start.joins_pairs:
+    ] and rules.follows_model:
         raise BadRecord(f"its prompt, {names[0]!r}, is empty")
     return chat
 

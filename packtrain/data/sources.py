@@ -19,14 +19,15 @@ from packtrain.console import UserError
 from packtrain.data import templates
 from packtrain.data.cache import Part, open_cached
 from packtrain.data.data_files import Source, find_files, for_role, open_sources, used_splits
-from packtrain.data.examples import TokenizationConfig
+from packtrain.data.examples import NEW_RUN, TokenizationConfig
 from packtrain.data.packed_folder import holds_rows, open_packed, read_manifest, require_signs
 from packtrain.data.prompts import Prompt, PromptFormat, split_prompts, stop_token_ids
 from packtrain.data.rows import Row, Rows, mix
+from packtrain.data.schemas import PreferenceRules
 from packtrain.data.span_encoder import Encoder, Tokenizer
 from packtrain.data.token_files import is_token_file, open_token_files
 from packtrain.flags.data import MOST, SHORTEST, SPLITS, DataArguments
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.run import ModelArguments, Start
 
 _SHARED = {field.name for field in dataclasses.fields(ModelArguments)}
 _OPTIONS = [field.name for field in dataclasses.fields(DataArguments) if field.name not in _SHARED]
@@ -119,19 +120,22 @@ def open_data(
     vocab_size: int,
     cache: Path | None = None,
     check_length: Callable[[int], object] | None = None,
+    *,
+    start: Start = NEW_RUN,
 ) -> Data:
     """Every rank calls this. It prints what was read, cut and dropped.
 
     check_length(n) refuses a length that the model can't take. Given that, a packed folder may have longer rows.
     """
     args = _read_blend(args)
+    preference = PreferenceRules.of(args, start)
     data = Data(tokenizer, max_seq_length)
     parts: list[Part] = []
     raw: list[tuple[int, Source]] = []
     weighted: list[int] = []  # the first source number of each entry of --data
     usable = {*_FOR_ANY}  # the flags that apply to at least one source
     for role in SPLITS:
-        for name, source in _entries(args.names(role), role, args, tokenizer):
+        for name, source in _entries(args.names(role), role, args, tokenizer, preference):
             manifest = read_manifest(name, tokenizer, bool(args.sign_column))
             if args.sign_column and (manifest or not source):
                 require_signs(name, manifest)
@@ -189,7 +193,7 @@ def open_data(
     )
     if raw:
         recipe = TokenizationConfig(
-            _as_prompted(args, tokenizer), tokenizer, max_seq_length, vocab_size
+            _as_prompted(args, tokenizer, preference), tokenizer, max_seq_length, vocab_size, start
         )
         parts += _open_raw(raw, recipe, data, cache)
     if tokenizer.eos_token_id is not None:
@@ -252,9 +256,11 @@ def _prompt_rows(prompts: list[Prompt]) -> Rows:
     return Rows(len(prompts), read, len(prompts), tokens, 0, digest.hexdigest())
 
 
-def _as_prompted(args: DataArguments, tokenizer: Tokenizer) -> DataArguments:
+def _as_prompted(
+    args: DataArguments, tokenizer: Tokenizer, preference: PreferenceRules | None
+) -> DataArguments:
     """To follow the model is also to take the flags that shaped its prompts."""
-    if not args.follows_model:
+    if not (preference and preference.follows_model):
         return args
     kept = PromptFormat.read(tokenizer).kept(args)
     for name, value in kept.items():
@@ -302,14 +308,21 @@ def _read_blend(args: DataArguments) -> DataArguments:
 
 
 def _entries(
-    names: list[str], role: str, args: DataArguments, tokenizer: Tokenizer
+    names: list[str],
+    role: str,
+    args: DataArguments,
+    tokenizer: Tokenizer,
+    preference: PreferenceRules | None,
 ) -> list[tuple[str, Source | None]]:
     """Each source's name, and unless it is ready its records."""
     args = for_role(args, names, role)
     if names and args.source_lang:
-        return [(source.name, source) for source in open_sources(names, args)]
+        return [(source.name, source) for source in open_sources(names, args, preference)]
     return [
-        (name, None if _is_ready(name, args, tokenizer) else open_sources([name], args)[0])
+        (
+            name,
+            None if _is_ready(name, args, tokenizer) else open_sources([name], args, preference)[0],
+        )
         for name in names
     ]
 
@@ -346,7 +359,11 @@ def _admit(
     """Refuse a packed folder that is not what the flags ask for. Returns the flags that it satisfies."""
     same = {
         "dataset_split",
-        *(flag for flag, value in options.items() if getattr(args, flag, None) == value),
+        *(
+            flag
+            for flag, value in options.items()
+            if flag in ("seed", *_OPTIONS) and getattr(args, flag) == value
+        ),
     }
     selection = (
         ["split", "split_seed", *_LIMITS, *_SHORTEST]
@@ -447,7 +464,12 @@ def _open_raw(
     prompts = PromptFormat.of(
         args, continuation=not kinds & {"chat", "pair"} and args.template == "auto"
     )
-    if args.template == "auto" and args.follows_model and "pair" not in kinds:
+    if (
+        args.template == "auto"
+        and recipe.preference
+        and recipe.preference.follows_model
+        and "pair" not in kinds
+    ):
         prompts.template_pairs = PromptFormat.read(data.tokenizer).template_pairs
     elif args.template in ("auto", "none"):
         prompts.template_pairs = "chat" in kinds and (

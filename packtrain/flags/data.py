@@ -9,7 +9,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Literal, Self
 
 from packtrain.console import UserError, listed
-from packtrain.flags.run import ModelArguments, RunArguments
+from packtrain.flags.run import ModelArguments
 
 if TYPE_CHECKING:
     import datasets
@@ -26,6 +26,7 @@ SHORTEST = dict(
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
 # One more in preference data: 1 for a chosen reply, -1 for a rejected one.
 PREFERENCE = "preference"
+Schema = Literal["examples", "ranked", "pairs"]
 
 
 class DatasetName(str):
@@ -103,10 +104,6 @@ class RecordArguments(ModelArguments):
     # read a Hub data set as it arrives, without downloading it
     streaming: bool = False
 
-    # Not flags: a script that reads preference data sets them.
-    preference = False
-    needs_pairs = False  # a lone reply with a label is then a bad record
-
     def __post_init__(self) -> None:
         self._accept_datasets("data")
         super().__post_init__()
@@ -120,7 +117,7 @@ class RecordArguments(ModelArguments):
             > 1
         ):
             raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
-        if self.response_column and not (self.prompt_column or self.preference):
+        if self.response_column and not (self.prompt_column or self.schema != "examples"):
             raise UserError("--response_column needs --prompt_column.")
         if (self.source_lang is None) != (self.target_lang is None):
             raise UserError("--source_lang and --target_lang go together.")
@@ -134,6 +131,21 @@ class RecordArguments(ModelArguments):
             raise UserError(
                 f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or gb18030."
             ) from None
+
+    @property
+    def schema(self) -> Schema:
+        """What the script reads. A script that reads preference data overrides this.
+
+        examples: text, conversations or ready tokens, to be trained on as they are.
+        ranked: chosen and rejected pairs, or lone replies that a label says are good or bad.
+        pairs: chosen and rejected pairs only. A lone reply is a bad record.
+        """
+        return "examples"
+
+    @property
+    def given_row_length(self) -> int | None:
+        """--max_seq_length, in the scripts that have that flag."""
+        return None
 
     def with_values(self, **values: object) -> Self:
         """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
@@ -195,6 +207,8 @@ class DataArguments(RecordArguments):
     # preference data: the rejected reply's column
     rejected_column: str | None = None
 
+    eval_only = False  # a flag only of runs
+
     def __post_init__(self) -> None:
         self._accept_datasets("validation_file", "test_file")
         super().__post_init__()
@@ -208,9 +222,9 @@ class DataArguments(RecordArguments):
             raise UserError(
                 f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column."
             )
-        if self.rejected_column and not self.preference:
+        if self.rejected_column and self.schema == "examples":
             raise UserError("--rejected_column is for train_dpo.py, and pack_data.py --preference.")
-        if self.preference:
+        if self.schema != "examples":
             unfit = self.changed(
                 "text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph"
             )
@@ -262,17 +276,16 @@ class DataArguments(RecordArguments):
 
     @property
     def only_evaluates(self) -> bool:
-        return isinstance(self, RunArguments) and self.eval_only
+        return self.eval_only
 
     @property
     def sign_column(self) -> str | None:
         """If a record is a group of examples that stays together, the key under which a row has each one's sign."""
-        return PREFERENCE if self.preference else None
+        return None if self.schema == "examples" else PREFERENCE
 
     @property
-    def follows_model(self) -> bool:
-        """Whether prompts are put as the model was trained on them. Otherwise the data teaches it how they are put."""
-        return self.preference and not self.run_start.joins_pairs
+    def given_row_length(self) -> int | None:
+        return self.max_seq_length
 
     def names(self, split: str) -> list[str]:
         return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]

@@ -104,7 +104,9 @@ def load_data(
     row_length = row_length or configs.sequence_limit(config, args.max_seq_length)
     vocab_size = loading.vocabulary_size(args, config, tokenizer)
     check_length = functools.partial(configs.sequence_limit, config)
-    data = sources.open_data(args, tokenizer, row_length, vocab_size, check_length=check_length)
+    data = sources.open_data(
+        args, tokenizer, row_length, vocab_size, check_length=check_length, start=args.run_start
+    )
     evaluation.check_splits(args, data)
     return data
 
