@@ -121,7 +121,9 @@ class PromptFormat:
 class _Style:
     """The flags, over what was saved with the model."""
 
-    def __init__(self, args: RecordArguments, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, args: RecordArguments, tokenizer: Tokenizer, date: str | None = None
+    ) -> None:
         saved = PromptFormat.read(tokenizer)
         self.args = args.with_values(**saved.kept(args))
         self.continuation = saved.continuation and args.template == "auto"
@@ -132,7 +134,7 @@ class _Style:
         self.reader, self.vocab_size = own_template(tokenizer), len(tokenizer)
         encoder, escape = self.reader.encoder, self.args.split_special_tokens
         self.template, self.joined = (
-            _template(template_source(name, encoder), encoder, escape)
+            _template(template_source(name, encoder), encoder, escape, date)
             for name in (args.template, "none")
         )
 
@@ -270,11 +272,11 @@ def load_prompts(args: RecordArguments, tokenizer: Tokenizer, tools: Tools = ())
 
 
 def split_prompts(
-    args: DataArguments, tokenizer: Tokenizer, max_length: int, tools: Tools
+    args: DataArguments, tokenizer: Tokenizer, max_length: int, tools: Tools, date: str | None
 ) -> tuple[dict[str, list[Prompt]], list[str], str | None]:
     """The prompts by split, the names of their sources, and the template to save if any prompt went through one."""
     style, splits, names = (
-        _Style(args, tokenizer),
+        _Style(args, tokenizer, date),
         {split: list[Prompt]() for split in SPLITS},
         list[str](),
     )

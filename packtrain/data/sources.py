@@ -204,7 +204,12 @@ def open_data(
 
 
 def open_prompts(
-    args: DataArguments, tokenizer: Tokenizer, max_length: int, tools: templates.Tools = ()
+    args: DataArguments,
+    tokenizer: Tokenizer,
+    max_length: int,
+    tools: templates.Tools = (),
+    *,
+    start: Start = NEW_RUN,
 ) -> tuple[Data, dict[str, list[Prompt]]]:
     """For a script that writes its own replies: the prompts by split, and a Data in which each is one row.
 
@@ -219,7 +224,7 @@ def open_prompts(
         "preprocessing_num_workers",
     ]
     _refuse(args, [*unfit, *_FILL, *_SHORTEST], "only prompts are read")
-    splits, names, template = split_prompts(args, tokenizer, max_length, tools)
+    splits, names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
     data = Data(
         tokenizer,
         max_length,

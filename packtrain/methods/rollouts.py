@@ -60,7 +60,9 @@ def load_prompts(setup: Setup, most: int, tools: templates.Tools = ()) -> dict[s
     limit = configs.sequence_limit(
         setup.config, args.max_seq_length or sampling.context_length(setup.config)
     )
-    setup.data, prompts = sources.open_prompts(args, setup.tokenizer, limit - 1, tools)
+    setup.data, prompts = sources.open_prompts(
+        args, setup.tokenizer, limit - 1, tools, start=args.run_start
+    )
     evaluation.check_splits(setup.args, setup.data)
     lengths = [len(prompt.input_ids) + most for split in prompts.values() for prompt in split]
     if tight := sum(length > limit for length in lengths):

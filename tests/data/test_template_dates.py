@@ -7,8 +7,12 @@ import shutil
 import jobs
 import pytest
 import tiny
-from samples import chat, render
+from samples import chat, render, tokenizer, write
 
+from packtrain import cli
+from packtrain.data.sources import open_prompts
+from packtrain.flags.data import DataArguments
+from packtrain.flags.run import Start
 from packtrain.model import checkpoint
 
 pytestmark = pytest.mark.slow
@@ -35,6 +39,14 @@ def test_the_cache_does_not_keep_yesterdays_date(tmp_path, dated, monkeypatch):
         assert render(tmp_path, [{"messages": chat("a", "b")}], *dated)[0].startswith(
             f"{day} Mar<|im_start|>"
         )
+
+
+def test_prompts_have_the_date_on_which_their_run_started(tmp_path, dated, monkeypatch):
+    set_today(monkeypatch, 15)
+    path = write(tmp_path / "a.jsonl", [{"messages": chat("a")}])
+    args = cli.parse(DataArguments, ["--data", path, *dated])
+    _, prompts = open_prompts(args, tokenizer(), 256, start=Start(date="2031-03-14"))
+    assert tokenizer().decode(prompts["train"][0].input_ids).startswith("14 Mar<|im_start|>")
 
 
 @pytest.mark.parametrize("recorded", [True, False])  # the first release recorded no date
