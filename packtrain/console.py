@@ -2,9 +2,7 @@
 
 import contextlib
 import difflib
-import importlib.abc
-import importlib.machinery
-import importlib.util
+import importlib
 import os
 import re
 import sys
@@ -13,6 +11,9 @@ import types
 from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
 
 from tqdm import tqdm
+
+# Control codes but for tab and newline, and the surrogates that stand for bytes that are not UTF-8.
+_UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(Exception):
@@ -23,47 +24,49 @@ class UserError(Exception):
 
 
 def harmless(text: str) -> str:
-    """Spell out control codes, which a terminal would obey, and the bytes of a file name that are not UTF-8."""
-    return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text
-    )
+    """Escape control codes, which a terminal would obey, and a file name's non-UTF-8 bytes."""
+    return _UNSAFE_CHARACTER.sub(lambda found: ascii(found[0]).strip("'"), text)
+
+
+def _is_rank_zero() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    """Print once per job, above any progress bar."""
-    if os.environ.get("RANK", "0") == "0":
+    """Print on rank 0 only, above any progress bar."""
+    if _is_rank_zero():
         tqdm.write(harmless(str(message)))
         sys.stdout.flush()
 
 
 def notice(message: str) -> None:
-    """Like say, on stderr: for a fallback, or anything else that the user did not ask for."""
-    if os.environ.get("RANK", "0") == "0":
+    """Like say(), on stderr: for a fallback, or anything else that the user did not ask for."""
+    if _is_rank_zero():
         tqdm.write(harmless(f"note: {message}"), file=sys.stderr)
 
 
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
-    """If the block takes over a second, say what it does: with a clock on a terminal, or else in one line."""
-    done, what = threading.Event(), harmless(what)
-
-    def show() -> None:
-        if done.wait(1) or os.environ.get("RANK", "0") != "0":
-            return
-        if not sys.stderr.isatty():
-            print(f"{what}...", file=sys.stderr, flush=True)
-            return
-        with tqdm(desc=what, bar_format="{desc}... {elapsed}", leave=False) as clock:
-            while not done.wait(0.5):
-                clock.refresh()
-
-    thread = threading.Thread(target=show, daemon=True)
+    """If the block takes over a second, say what it does. A terminal also gets a clock."""
+    done = threading.Event()
+    thread = threading.Thread(target=_show_until_done, args=(harmless(what), done), daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()
+
+
+def _show_until_done(what: str, done: threading.Event) -> None:
+    if done.wait(1) or not _is_rank_zero():
+        return
+    if not sys.stderr.isatty():
+        print(f"{what}...", file=sys.stderr, flush=True)
+        return
+    with tqdm(desc=what, bar_format="{desc}... {elapsed}", leave=False) as clock:
+        while not done.wait(0.5):
+            clock.refresh()
 
 
 def require(module: str, extra: str) -> types.ModuleType:
@@ -77,28 +80,32 @@ def require(module: str, extra: str) -> types.ModuleType:
 
 
 def listed(value: object) -> list[object]:
-    """What Python gave for a list of values. Anything but a plain collection is one value."""
+    """A value as a list: a plain collection gives its items, None none, and anything else one."""
     if hasattr(value, "tolist"):  # numpy's arrays and scalars
         value = value.tolist()
-    if isinstance(value, Sequence | Set | Iterator | ValuesView) and not isinstance(
-        value, str | bytes
-    ):
+    if value is None:
+        return []
+    if isinstance(value, str | bytes):
+        return [value]
+    if isinstance(value, Sequence | Set | Iterator | ValuesView):
         return list(value)
-    return [] if value is None else [value]
+    return [value]
 
 
 def counted(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
+    """A number with its noun, as in "1 row" or "2,048 rows". `many` is an irregular plural."""
+    plural = many or one + "s"
+    return f"{number:,} {one if number == 1 else plural}"
 
 
 def refuse(*checks: tuple[object, str]) -> None:
     """Raise the message of the first check whose condition holds."""
-    for wrong, message in checks:
-        if wrong:
+    for is_wrong, message in checks:
+        if is_wrong:
             raise UserError(message)
 
 
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A ' Did you mean ...?' to append to a message, or nothing."""
+    """A ' Did you mean ...?' to append to a message, or "" if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{close[0]}?" if close else ""

@@ -1,6 +1,9 @@
-"""What TRL, transformers' Trainer, LLaMA-Factory and Axolotl call their options, and what each is here."""
+"""Reads settings as TRL, transformers' Trainer, LLaMA-Factory or Axolotl would, into our flags.
 
-import contextlib
+The tables of their names are in other_trainers_names.py, and other_trainers_data.py reads their
+descriptions of data sets.
+"""
+
 import json
 import os
 import re
@@ -8,594 +11,510 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-Settings = Mapping[str, object]
-_Entry = TypeVar("_Entry")
-# Among the flags that a setting becomes: a sentence on how they differ from it, or on why there are
-# none.
-WHY = "#"
-TEMPLATES = ("auto", "alpaca", "chatml", "tulu", "none")
-_PAIR_LOSSES = ("dpo", "sigmoid", "ipo", "simpo", "orpo", "kto")
-
-
-def _by_name(**names: str) -> dict[str, str]:
-    return {theirs: ours for ours, words in names.items() for theirs in words.split()}
-
-
-ALIASES = _by_name(
-    model="model_name_or_path base_model", model_revision="revision_of_model", tokenizer_name="tokenizer_config",
-    added_tokens="tokens", token="hf_hub_token hub_token", data="data_path dataset_name",
-    dataset_config_name="dataset_config", streaming="dataset_streaming", text_column="dataset_text_field",
-    template="chat_template_path", preprocessing_num_workers="dataset_num_proc dataset_processes",
-    overlong="excess_length_strategy", max_train_samples="max_samples", num_train_epochs="num_epochs",
-    optim="optimizer", lr_scheduler_type="lr_scheduler", eval_strategy="evaluation_strategy", compile="torch_compile",
-    gradient_checkpointing="activation_checkpointing", use_liger_kernel="enable_liger_kernel",
-    use_lora="use_peft", lora_rank="lora_r", lora_target_modules="lora_target", use_dora="peft_use_dora",
-    use_rslora="peft_use_rslora", trainable_modules="lora_modules_to_save modules_to_save additional_target",
-    loss_type="pref_loss dpo_loss_type", beta="pref_beta rl_beta orpo_alpha", ref_model="ref_model_name_or_path",
-    sft_weight="pref_ftx rpo_alpha cpo_alpha", label_smoothing="dpo_label_smoothing",
-    desirable_weight="kto_desirable_weight kto_chosen_weight",
-    undesirable_weight="kto_undesirable_weight kto_rejected_weight",
-)  # fmt: skip
-# The keys that describe one data set, in Axolotl's and TRL's `datasets` and in LLaMA-Factory's dataset_info.json.
-_DATA_KEYS = _by_name(
-    dataset_config_name="name subset", dataset_split="split", dataset_revision="revision",
-    max_train_samples="num_samples", text_column="field", messages_column="field_messages messages",
-    prompt_column="field_instruction field_prompt prompt field_input query", system_column="field_system system",
-    response_column="field_output field_completion field_chosen response chosen",
-    rejected_column="field_rejected rejected",
-)  # fmt: skip
-_USUAL = "instruction|input|output|system|conversations|messages|text|chosen|rejected"  # of columns
-# As key=value.
-_IMPLIED = r"(system|chosen|rejected|tools|history|kto_tag)=\1|(kto_tag|label)=label|split=train"
-
-# In the next two tables a key is a pattern for their names. First: our flags for each of a setting's values.
-_LORA = {"use_lora": True}
-_CHOICES: dict[str, Mapping[str, Settings]] = {
-    "finetuning_type|adapter": {
-        "lora": _LORA,
-        "qlora": _LORA | {"load_in_4bit": True},
-        "full": {"use_lora": False},
-    },
-    "quantization_bit": {"4": {"load_in_4bit": True}},
-    "chat_template": {
-        "tokenizer_default": {},
-        "chatml": {"template": "chatml"},
-        "alpaca": {"template": "alpaca"},
-    },
-    "train_on_prompt|train_on_inputs": {"true": {"train_on": "all"}, "false": {}},
-    "mask_history": {"true": {"train_on": "last"}, "false": {}},
-    "assistant_only_loss": {"true": {"train_on": "replies"}},
-    "completion_only_loss": {"true": {"train_on": "replies"}, "false": {"train_on": "all"}},
-    "bf16": {"true": {"precision": "bf16"}, "false": {"precision": "fp32"}, "auto": {}},
-    "fp16": {"true": {"precision": "fp16"}, "false": {}},
-    "(disable|no)_gradient_checkpointing": {"true": {"gradient_checkpointing": False}, "false": {}},
-    "use_tensorboard": {"true": {"report_to": "tensorboard"}, "false": {}},
-    "dataset_train_split": {"train": {}},
-    "lora_target_linear": {"true": {}, "false": {}},
-    "top_p|repetition_penalty|top_entropy_quantile": {"1": {}, "1.0": {}},
-    "log_completions|disable_dropout|shuffle_dataset|use_bias_correction_kl": {"true": {}},
-    "sync_ref_model": {"false": {}},
-    "(sample_|neat_|eval_|eval_sample_)?packing|padding_free|do_train|plot_loss|save_safetensors": {
-        "true": {}
-    },
-    "packing_strategy|pad_to_.*|group_by_length|load_in_8bit|tf32|pure_bf16|push_to_hub|use_vllm|strict": {
-        "false": {}
-    },
-}
-# Then: why a setting, or any other value of it, has no equivalent.
-_REASONS = {
-    "finetuning_type|adapter|loraplus_.*|pissa_.*": "Only LoRA is built; see also --trainable_modules.",
-    "lora_task_type|(tokenizer|processor|model)_type|use_fast_tokenizer": "It follows from --model.",
-    "load_in_8bit|.*quantization.*|bnb_.*|use_bnb_.*": "There is only --load_in_4bit: NF4, with double quantization.",
-    "neftune_noise_alpha|label_smoothing.*": "It is not built; docs/forking.md shows how to change the loss.",
-    "(chat_)?template(_jinja)?": "The model's own is used. --template takes chat, chatml, a .jinja file or a model.",
-    "assistant_only_loss": "Only replies are supervised; --train_on all adds the prompts.",
-    "max_prompt_len(gth)?": "--max_source_length counts a prompt's own text, without the template.",
-    "dataset_test_split": "Use --validation_file, or --split such as 95,5.",
-    ".*packing.*|padding_free|pad_to_.*|group_by_length": "Examples are always packed, which changes no result.",
-    "(eos|pad)_token|(special|eot)_tokens|resize_vocab": "Nothing is padded, and the end token is the template's.",
-    "dataset_prepared_path|tokenized_path|overwrite_cache": "Packed data is cached by its content, in --cache_dir.",
-    "data_seed": "--seed orders the rows, and --split_seed makes the split.",
-    "(per_device_)?eval_batch_size|auto_find_batch_size": "A micro-batch is fitted to the free memory.",
-    "tf32|pure_bf16|(torch_)?dtype": "--precision sets the arithmetic, and --save_dtype the result's type.",
-    "flash_attn.*|attn_implementation|(flash|sdp|xformers|flex)_attention": "--attention picks the fastest kernel.",
-    "lora_.*_kernel|use_unsloth|liger_.*|plugins": "On CUDA the layers and the loss are compiled.",
-    "(gradient|activation)_checkpointing_kwargs": "Whole layers are checkpointed, and never reentrantly.",
-    "deepspeed|fsdp.*|ddp_.*|local_rank": "Under torchrun the model is sharded by FSDP2; see --sharding.",
-    "dataloader_.*|remove_unused_columns": "There is no data loader.",
-    "use_vllm|vllm.*": "The model that is being trained does its own sampling.",
-    "top_[pk]|min_p|repetition_penalty|generation_kwargs": "The loss needs samples of the model's own distribution.",
-    "steps_per_generation|generation_batch_size": "Each step samples its own --global_batch_size prompts.",
-    "sync_ref_model|ref_model_(mixup_alpha|sync_steps)": "The reference never changes.",
-    "log_(completions.*|unique_prompts)|num_completions_to_print": "Some are always written to completions.jsonl.",
-    "reward_model.*": "Call it in a function, and give that as --reward_funcs FILE.py:FUNCTION.",
-    "do_(train|eval|predict)": "Any validation and test split is scored; --eval_only does only that.",
-    "strict": "A key that is unknown is always an error.",
-    "greater_is_better": "Each metric's direction is known.",
-    "resume_from_checkpoint|auto_resume_from_checkpoints": "The same command again resumes.",
-    "save_(strategy|safetensors)": "The last step is always saved, as safetensors; see --save_total_limit.",
-    "loss_watchdog_.*": "Five steps in a row that are not finite stop a run.",
-    "logging_(strategy|first_step|dir)|plot_loss": "The log and loss.png are in --output_dir; see --logging_steps.",
-    "wandb_.*|run_name|project": "Use --report_to wandb, and its variables, such as WANDB_PROJECT or WANDB_NAME.",
-    "push_to_hub|hub_.*": "Afterwards, run export.py --push_to_hub --hub_model_id NAME.",
-}
-_LENGTHS = ("max_length", "cutoff_len", "sequence_len")
-_ADAPTERS = ("adapter_name_or_path", "lora_model_dir")
-_SHARES = ("val_size", "val_set_size", "test_split_size")
-_BATCH = ("gradient_accumulation_steps", "per_device_train_batch_size", "micro_batch_size")
-# Flags of ours that a peer also has, with another meaning or values. Any other, such as a fork's, is taken as given.
-_SHARED = (
-    "model_type|template|loss_type|lora_target_modules|reward_funcs|micro_batch_size|optim|lr_scheduler_type|"
-    "(eval|save)_strategy|overwrite_output_dir|lora_dropout|num_iterations"
+from packtrain import other_trainers_data
+from packtrain.other_trainers_data import as_list
+from packtrain.other_trainers_names import (
+    ADAPTER_KEYS,
+    ALIASES,
+    BATCH_KEYS,
+    CHOICES,
+    LENGTH_KEYS,
+    REASONS,
+    SHARED_FLAGS,
+    VALIDATION_SIZE_KEYS,
+    VALUE_ALIASES,
+    WHY,
+    Settings,
 )
-NAMES = [
-    *ALIASES,
-    *_LENGTHS,
-    *_ADAPTERS,
-    *_SHARES,
-    *_BATCH,
-    *"|".join(_CHOICES).split("|"),
-    "datasets",
-    "warmup_ratio",
-]
+
+_Entry = TypeVar("_Entry")
+
+TEMPLATES = ("auto", "alpaca", "chatml", "tulu", "none")  # the values of --template that are names
+_PREFERENCE_LOSSES = ("sigmoid", "ipo", "simpo", "orpo", "kto")
+# What a script trains shows in its flags, so a copy of it converts alike. The first match counts.
+_METHOD_BY_FLAG = {"num_generations": "grpo", "simpo_gamma": "dpo", "eval_strategy": "sft"}
+# TRL and LLaMA-Factory both build on transformers' Trainer.
+_TRAINER_DEFAULTS = {"num_train_epochs": 3, "lr_scheduler_type": "linear", "warmup_steps": 0}
 
 
-def author(keys: Collection[str]) -> str | None:
-    """Whose config has these keys, none of which is a flag here. `model_name_or_path` alone is also our spelling."""
-    marks = {"Axolotl": "base_model", "LLaMA-Factory": "stage|finetuning_type"}
-    if "model_name_or_path" in keys:
-        marks["LLaMA-Factory"] += (
-            "|dataset|cutoff_len|lora_target|pref_.*|adapter_name_or_path|val_size"
-        )
-        marks["TRL"] = (
-            "dataset(s|_name|_text_field)|use_peft|lora_r|max_length|packing|per_device_.*|.*_only_loss"
-        )
-    return next(
-        (
-            peer
-            for peer, pattern in marks.items()
-            if any(re.fullmatch(pattern, key) for key in keys)
-        ),
-        None,
-    )
+def detect(keys: Collection[str]) -> str | None:
+    """The trainer that a config was written for, judged by its keys that are no flags of ours."""
+
+    def has(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, key) for key in keys)
+
+    if has("base_model"):
+        return "Axolotl"
+    if has("stage|finetuning_type"):
+        return "LLaMA-Factory"
+    # The two below both have this key. On its own it says nothing, since it is also our spelling.
+    if not has("model_name_or_path"):
+        return None
+    if has("dataset|cutoff_len|lora_target|pref_.*|adapter_name_or_path|val_size"):
+        return "LLaMA-Factory"
+    if has(
+        "dataset(s|_name|_text_field)|use_peft|lora_r|max_length|packing|per_device_.*|.*_only_loss"
+    ):
+        return "TRL"
+    return None
+
+
+def flattened(settings: Settings) -> dict[str, object]:
+    """A config in which the keys that Axolotl nests under `trl` are at the top."""
+    flat = dict(settings)
+    nested = flat.get("trl")
+    if isinstance(nested, dict):
+        del flat["trl"]
+        flat |= nested
+    return flat
+
+
+def our_spelling(name: str, value: object) -> object:
+    """Our spelling of a value that other trainers give the flag `name`, or else the value."""
+    if name == "split" and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if name == "lr_scheduler_kwargs" and isinstance(value, dict):
+        quoted_number = r'"(-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)"'  # a file's numbers are still text
+        return re.sub(quoted_number, lambda found: str(float(found[1])), json.dumps(value))
+    return VALUE_ALIASES.get(name, {}).get(_as_text(value), value)
 
 
 class Translator:
-    """Reads each setting as its own trainer would, in the light of the others."""
+    """Reads each setting as its own trainer would, in the light of the other settings.
 
-    def __init__(self, given: Settings, flags: Collection[str], peer: str | None) -> None:
-        self.flags, self.keys = flags, given.keys()
+    `given` holds all settings, `flags` the names of the script's flags, and `trainer` the result
+    of detect().
+    """
+
+    def __init__(self, given: Settings, flags: Collection[str], trainer: str | None) -> None:
+        self.flags = flags
+        self.keys = given.keys()  # as they were written, even those without a value
         self.given = {
             self._our_name(key): value for key, value in given.items() if value is not None
         }
-        # What a script trains shows in its flags, so a copy of it converts alike.
-        marks = {"num_generations": "grpo", "simpo_gamma": "dpo", "eval_strategy": "sft"}
-        self.method = next((method for flag, method in marks.items() if flag in flags), None)
-        self.peer = peer if self.method else None
-        self.adapter = next(
-            (given[key] for key in _ADAPTERS if given.get(key) and key not in flags), None
-        )
-        kind = (
-            self._text("finetuning_type")
-            or self._text("adapter")
-            or "lora" * (peer == "LLaMA-Factory")
-        )
-        self.lora = (
-            self._text("use_lora") in ("true", "1")
-            if "use_lora" in self.given
-            else kind.endswith("lora")
-        )
-        self.loss = (
-            self._text("rl") or self._text("stage").removeprefix("dpo") or self._text("loss_type")
-        )
+        methods = [method for flag, method in _METHOD_BY_FLAG.items() if flag in flags]
+        self.method = methods[0] if methods else None  # what this script trains
+        self.trainer = trainer if self.method else None
+        adapters = [given[key] for key in ADAPTER_KEYS if given.get(key) and key not in flags]
+        self.adapter = adapters[0] if adapters else None  # a trained adapter to start from
+        self.lora = self._trains_lora(trainer)
+        stage = self._text("stage").removeprefix("dpo")  # "dpo" leaves the loss to `loss_type`
+        self.loss = self._text("rl") or stage or self._text("loss_type")
 
     def _our_name(self, key: str) -> str:
         return key if key in self.flags else ALIASES.get(key, key)
 
     def _text(self, name: str) -> str:
-        return _text(self.given.get(name, ""))
+        """A setting as lower-case text, which is empty if it was not given."""
+        return _as_text(self.given.get(name, ""))
 
     def _number(self, name: str, default: float = 0) -> float:
-        with contextlib.suppress(ValueError):
+        """A setting as a number, or `default` if it was not given or is no number."""
+        try:
             return float(self._text(name))
-        return default
+        except ValueError:
+            return default
+
+    def _has_any(self, *names: str) -> bool:
+        return any(name in self.given for name in names)
+
+    def _trains_lora(self, trainer: str | None) -> bool:
+        if "use_lora" in self.given:
+            return self._text("use_lora") in ("true", "1")
+        tuning = self._text("finetuning_type") or self._text("adapter")
+        if tuning:
+            return tuning.endswith("lora")
+        return trainer == "LLaMA-Factory"  # its default
+
+    # ------------------------------------------------------------ the method
 
     def other_method(self) -> str | None:
         """The method that the settings ask for, if this script trains another."""
-        foreign = [name for name in self.given if name not in self.flags]
-        asked = self.method
-        if named := [name for name in ("rl", "stage") if name in foreign]:
-            asked = self._text(named[0])
-        elif {"num_generations", "reward_funcs"} & {*foreign}:
-            asked = "grpo"
-        elif self.method == "sft" and (
-            {"beta", "desirable_weight"} & {*foreign} or "loss_type" in foreign
-        ):
-            # Those are losses of TRL's SFT.
-            asked = "sft" if self.loss.endswith(("nll", "dft")) else "dpo"
-        asked = "dpo" if asked in _PAIR_LOSSES else "sft" if asked == "pt" else asked
-        return asked if self.method and asked != self.method else None
+        if not self.method:
+            return None
+        asked = self._asked_method()
+        if asked in _PREFERENCE_LOSSES:
+            asked = "dpo"
+        elif asked == "pt":  # LLaMA-Factory's pretraining
+            asked = "sft"
+        return asked if asked != self.method else None
+
+    def _asked_method(self) -> str | None:
+        """The method, in their words, that the settings ask for. By default it is the script's."""
+        foreign = {name for name in self.given if name not in self.flags}
+        if "rl" in foreign:
+            return self._text("rl")
+        if "stage" in foreign:
+            return self._text("stage")
+        if foreign & {"num_generations", "reward_funcs"}:
+            return "grpo"
+        if self.method == "sft" and foreign & {"beta", "desirable_weight", "loss_type"}:
+            is_sft_loss = self.loss.endswith(("nll", "dft"))  # TRL's SFT has a `loss_type` too
+            return "sft" if is_sft_loss else "dpo"
+        return self.method
+
+    # ------------------------------------------------------------ what a config leaves out
 
     def defaults(self) -> Settings:
-        """The peer's own defaults, where they change what is trained."""
-        trainer = {"num_train_epochs": 3, "lr_scheduler_type": "linear", "warmup_steps": 0}
-        found: dict[str, object] = {}
-        if self.peer == "Axolotl":
-            found = {"max_seq_length": self._row(512), "overlong": "drop"}
-        elif self.peer == "LLaMA-Factory":
-            found = {"learning_rate": 5e-5, "max_seq_length": self._row(2048), **trainer}
-            found |= {"use_lora": True} if self.lora else {}
-            found |= {"lora_rank": 8, "lora_alpha": 2 * self._number("lora_rank", 8)}
-            if self.adapter and self.loss not in ("simpo", "orpo"):
-                # It scores with the adapter switched off.
-                found["ref_model"] = self.given.get("model")
-        elif self.peer == "TRL":
-            found = {"learning_rate": 2e-5 if self.method == "sft" else 1e-6, **trainer}
-            found |= {"lora_dropout": 0.05} if self.method == "sft" else {}
-            # peft's choice for Llama and its kin
-            found |= {"lora_target_modules": ["q_proj", "v_proj"]}
-            found |= (
-                {}
-                if self.method == "grpo" or "max_length" in self.keys
-                else {"max_seq_length": self._row(1024)}
-            )
-            found |= (
-                {"loss_type": "kto"}
-                if self.given.keys() & {"desirable_weight", "undesirable_weight"}
-                else {}
-            )
-        if self.peer in ("Axolotl", "TRL") and self.loss == "simpo":
-            found["sft_weight"] = 1  # TRL's cpo_alpha
-        if self.peer and self._text("eval_strategy") == "steps":
-            found["eval_steps"] = self._number("logging_steps", 10 if self.peer == "TRL" else 500)
-        return {
-            name: value
-            for name, value in found.items()
-            if name in self.flags and not self._is_idle(name)
-        }
+        """The other trainer's own defaults, where they change what is trained."""
+        defaults: dict[str, object] = {}
+        if self.trainer == "Axolotl":
+            defaults = {"max_seq_length": self._row_length(512), "overlong": "drop"}
+        elif self.trainer == "LLaMA-Factory":
+            defaults = self._llama_factory_defaults()
+        elif self.trainer == "TRL":
+            defaults = self._trl_defaults()
+        if self.trainer in ("Axolotl", "TRL") and self.loss == "simpo":
+            defaults["sft_weight"] = 1  # TRL's cpo_alpha
+        if self.trainer and self._text("eval_strategy") == "steps":
+            default_logging_steps = 10 if self.trainer == "TRL" else 500
+            defaults["eval_steps"] = self._number("logging_steps", default_logging_steps)
+        used = [name for name in defaults if name in self.flags and not self._is_ignored(name)]
+        return {name: defaults[name] for name in used}
 
-    def _is_idle(self, key: str) -> bool:
-        """Whether the peer itself ignores this key, beside the others."""
-        name = self._our_name(key)
-        if name == "trainable_modules":
-            return key != name and not self.lora
-        unvalidated = not (
-            any(map(self._number, _SHARES)) or self.given.keys() & {"eval_dataset", "test_datasets"}
-        )
-        unvalidated &= not self.given.keys() & {"split", "validation_file"}
-        idle = {
-            "lora_(rank|alpha|dropout|target_.*)|use_(do|rslo)ra": not self.lora or self.adapter,
-            "lora_dropout": self.method == "dpo",
-            "num_train_epochs": self._number("max_steps") > 0,
-            "warmup_(steps|ratio)": self._text("lr_scheduler_type") == "constant",
-            "warmup_ratio": self._number("warmup_steps"),
-            "eval_(steps|strategy)|evals_per_epoch": unvalidated
-            and self.given.keys() & {"dataset", "datasets"},
+    def _llama_factory_defaults(self) -> dict[str, object]:
+        defaults: dict[str, object] = {
+            "learning_rate": 5e-5,
+            "max_seq_length": self._row_length(2048),
+            **_TRAINER_DEFAULTS,
         }
-        return bool(self.peer) and any(
-            holds and re.fullmatch(pattern, name) for pattern, holds in idle.items()
-        )
+        if self.lora:  # otherwise it stays None, since False would merge an adapter in --model
+            defaults["use_lora"] = True
+        defaults["lora_rank"] = 8
+        defaults["lora_alpha"] = 2 * self._number("lora_rank", 8)
+        if self.adapter and self.loss not in ("simpo", "orpo"):
+            # Its reference is the model with the adapter switched off.
+            defaults["ref_model"] = self.given.get("model")
+        return defaults
+
+    def _trl_defaults(self) -> dict[str, object]:
+        defaults: dict[str, object] = {"learning_rate": 1e-6, **_TRAINER_DEFAULTS}
+        if self.method == "sft":
+            defaults["learning_rate"] = 2e-5
+            defaults["lora_dropout"] = 0.05
+        defaults["lora_target_modules"] = ["q_proj", "v_proj"]  # peft's, for Llama and its kin
+        if self.method != "grpo" and "max_length" not in self.keys:
+            defaults["max_seq_length"] = self._row_length(1024)
+        if self._has_any("desirable_weight", "undesirable_weight"):
+            defaults["loss_type"] = "kto"
+        return defaults
+
+    def _is_ignored(self, key: str) -> bool:
+        """Whether the other trainer itself ignores this key, given the other settings."""
+        name = self._our_name(key)
+        if name == "trainable_modules":  # under their names, these are trained only beside LoRA
+            return key != name and not self.lora
+        if not self.trainer:
+            return False
+        if name == "lora_dropout" and self.method == "dpo":
+            return True
+        if re.fullmatch("lora_(rank|alpha|dropout|target_.*)|use_dora|use_rslora", name):
+            return not self.lora or bool(self.adapter)
+        if name == "num_train_epochs":
+            return self._number("max_steps") > 0
+        if name == "warmup_ratio" and self._number("warmup_steps"):
+            return True
+        if name in ("warmup_steps", "warmup_ratio"):
+            return self._text("lr_scheduler_type") == "constant"
+        if name in ("eval_steps", "eval_strategy", "evals_per_epoch"):
+            return self._has_any("dataset", "datasets") and not self._has_validation_data()
+        return False
+
+    def _has_validation_data(self) -> bool:
+        if any(self._number(key) for key in VALIDATION_SIZE_KEYS):
+            return True
+        return self._has_any("eval_dataset", "test_datasets", "split", "validation_file")
+
+    # ------------------------------------------------------------ one setting
 
     def translate(self, key: str, value: object) -> Settings | None:
-        """Our flags for a setting: none if it changes nothing here, and None if no one is known to have it."""
-        name, text = self._our_name(key), _text(value)
-        if (
-            key == "max_length"
-            and value is None
-            and "overlong" in self.flags
-            and key not in self.flags
-        ):
-            # TRL cuts nothing
-            return {"overlong": "error", "max_seq_length": min(8192, self._positions()) or None}
-        if value is None:  # Axolotl's examples list many keys with no value
-            return {name: None} if name in self.flags else {}
-        if self._is_idle(key):
-            return {}
-        why = _look_up(_REASONS, name)
-        reason = {WHY: f"no equivalent. {why}"} if why else None
-        found = (
-            self._work_out(key, value, reason)
-            if key not in self.flags or re.fullmatch(_SHARED, key)
-            else None
-        )
-        if found is None and name in self.flags:
-            return {name: value}
-        if found is None:
-            choices = _look_up(_CHOICES, name)
-            found = (
-                choices.get(text, reason or {WHY: f"it takes {', '.join(choices)}."})
-                if choices
-                else reason
-            )
-        return found if found is None or found.keys() <= {*self.flags, WHY} else None
+        """Our flags for one setting, perhaps with a sentence under WHY.
 
-    def _work_out(self, key: str, value: object, reason: Settings | None) -> Settings | None:
-        """The settings that take more than a look-up."""
-        name, text, given = self._our_name(key), _text(value), self.given
+        The result is empty if the setting changes nothing here, and None if the key is unknown.
+        """
+        if value is None:
+            return self._translate_null(key)
+        if self._is_ignored(key):
+            return {}
+        name = self._our_name(key)
+        translated = None
+        if key not in self.flags or key in SHARED_FLAGS:
+            translated = self._work_out(key, value)
+        if translated is None:
+            if name in self.flags:
+                return {name: value}
+            translated = _from_tables(name, value)
+        if translated is None or not translated.keys() <= {*self.flags, WHY}:
+            return None  # no one is known to have this key, or it is for another script
+        return translated
+
+    def _translate_null(self, key: str) -> Settings:
+        """Our flags for a key without a value, of which Axolotl's examples list many."""
+        if key == "max_length" and key not in self.flags and "overlong" in self.flags:
+            # TRL then cuts nothing.
+            longest = min(8192, self._max_positions())
+            return {"overlong": "error", "max_seq_length": longest or None}
+        name = self._our_name(key)
+        return {name: None} if name in self.flags else {}
+
+    def _work_out(self, key: str, value: object) -> Settings | None:
+        """Translate a setting that takes more than a look-up. Returns None for any other."""
+        name = self._our_name(key)
+        text = _as_text(value)
         number = self._number(name, -1)
         match name:
+            # The method and the loss
             case "rl" | "stage" if self.method:
-                return {"loss_type": text} if text in _PAIR_LOSSES[1:] else {}
+                return {"loss_type": text} if text in _PREFERENCE_LOSSES else {}
             case "loss_type" if self.method == "sft" and text.endswith("nll"):
                 return {}
-            case "loss_type" | "loss_weights" if isinstance(value, list):
-                losses = _items(
-                    given.get("loss_type", "sigmoid") if name == "loss_weights" else value
-                )
-                terms = dict(
-                    zip(losses, _items(given.get("loss_weights", [1] * len(losses))), strict=False)
-                )
-                extra = {"sft_weight": terms.pop("sft")} if "sft" in terms else {}
-                if list(map(_text, terms.values())) in (["1"], ["1.0"]):
-                    return {"loss_type": next(iter(terms)), **extra}
-                return {
-                    WHY: "no equivalent. There is one --loss_type, to which --sft_weight adds the NLL."
-                }
+            case "loss_type" if isinstance(value, list):
+                return self._weighted_losses(value)
+            case "loss_weights" if isinstance(value, list):
+                return self._weighted_losses(as_list(self.given.get("loss_type", "sigmoid")))
+            case "reward_funcs" if self.trainer:
+                return _reward_funcs(value)
+            case "num_iterations" if self.trainer and number > 1:
+                why = "a step is all these updates, so divide --max_steps and the like by them."
+                return {name: value, WHY: why}
+
+            # The model
             case "model" | "adapter_name_or_path" | "lora_model_dir" if self.adapter:
                 return {"model": self.adapter}  # an adapter knows its base
-            case "model_type" if re.search("^Auto|For[A-Z]", str(value)) or self.peer == "Axolotl":
-                return reason  # a class, where ours is an architecture to train from scratch
-            case "template" if value not in (*TEMPLATES, "chat") and not re.search("[/.]", text):
-                return None if os.path.exists(str(value)) else reason
-            case "save_strategy" if str(value) in ("no", "best"):
-                return reason
+            case "model_type" if self.trainer == "Axolotl" or _is_class_name(value):
+                # Theirs is a class, and ours is an architecture to train from scratch.
+                return _no_equivalent(name)
+            case "bf16" if text == "false" and self._text("fp16") == "true":
+                return {}
             case "lora_target_modules" if key == "lora_target":
-                return {} if text == "all" else {name: ",".join(map(str, _items(value)))}
+                return {} if text == "all" else {name: ",".join(map(str, as_list(value)))}
             case "lora_target_modules" if self._text("lora_target_linear") == "true":
-                return {name: ["all-linear", *_items(value)]}
-            case "datasets" | "test_datasets" | "pretraining_dataset":
-                entries = [x if isinstance(x, dict) else {"path": x} for x in _items(value)]
-                return _sources(entries, "validation_file" if name == "test_datasets" else "data")
+                return {name: ["all-linear", *as_list(value)]}
+            case "lora_dropout" if self.trainer and self.method == "grpo" and number > 0:
+                why = "The loss needs the very probabilities that were sampled from."
+                return {WHY: f"no equivalent. {why}"}
+
+            # The data
+            case "datasets" | "pretraining_dataset":
+                return other_trainers_data.from_list(value, "data")
+            case "test_datasets":
+                return other_trainers_data.from_list(value, "validation_file")
             case "dataset" | "eval_dataset":
-                return self._registered(value, "data" if name == "dataset" else "validation_file")
+                flag = "data" if name == "dataset" else "validation_file"
+                dataset_dir = self.given.get("dataset_dir", "data")
+                return other_trainers_data.from_registry(value, dataset_dir, flag)
             case "dataset_dir":
                 return {}
             case "dataset_train_split" if text != "train":
                 return {"dataset_split": value}
+            case "template" if not _is_our_template(value):
+                return _no_equivalent(name)
             case "max_completion_length":
-                return {
-                    "max_target_length": value,
-                    WHY: "--max_target_length keeps the end token of a reply it cuts.",
-                }
-            case _ if name in _LENGTHS:
-                return {
-                    "max_seq_length": self._row(int(number))
-                    if self.method == "dpo" and number > 0
-                    else value
-                }
-            case _ if name in _SHARES and 0 <= number < 1:
-                return {"split": f"{1 - number:g},{number:g}"} if number else {}
-            case _ if name in _SHARES:
-                return {
-                    "split": "95,5",
-                    "max_eval_samples": value,
-                    WHY: "--split takes shares, so at most 5% is held.",
-                }
-            case "eval_strategy" if text in ("steps", "epoch") and "dataset_name" in self.keys:
-                why = "TRL validates on the test split, which here is scored at the end. So --split 95,5 is added."
-                return (
-                    None
-                    if given.keys() & {"split", "validation_file"}
-                    else {name: text, "split": "95,5", WHY: why}
-                )
-            case "micro_batch_size" if (
-                "base_model" not in self.keys or "global_batch_size" in given
-            ):
+                why = "--max_target_length keeps the end token of a reply it cuts."
+                return {"max_target_length": value, WHY: why}
+            case _ if name in LENGTH_KEYS:
+                return self._max_length(name, value)
+            case _ if name in VALIDATION_SIZE_KEYS:
+                return self._validation_size(name, value)
+
+            # The optimization
+            case "micro_batch_size" if "base_model" not in self.keys:
+                return None  # it is our flag, and not Axolotl's
+            case "micro_batch_size" if "global_batch_size" in self.given:
                 return None
-            case _ if name in _BATCH:
-                return self._batch(name)
-            case "evals_per_epoch" | "saves_per_epoch":
-                times = number * self._number("num_train_epochs", 1)
-                if number == 1 or (times > 1 and self._number("max_steps") <= 0):
-                    return (
-                        {f"{name[:4]}_strategy": "epoch"}
-                        if number == 1
-                        else {f"{name[:4]}_steps": 1 / times}
-                    )
-                return {WHY: f"use --{name[:4]}_steps, a count or a share of the run."}
+            case _ if name in BATCH_KEYS:
+                return self._batch_size(name)
             case "warmup_ratio":
-                return (
-                    {"warmup_steps": value}
-                    if number < 1
-                    else {WHY: "use --warmup_steps, with a count."}
-                )
-            case "cosine_min_lr_ratio" | "lr_scheduler_type" if floor := self._number(
-                "cosine_min_lr_ratio"
-            ):
-                if self._text("lr_scheduler_type") in ("", "cosine"):
-                    return {
-                        "lr_scheduler_type": "cosine_with_min_lr",
-                        "lr_scheduler_kwargs": {"min_lr_rate": floor},
-                    }
+                if number < 1:
+                    return {"warmup_steps": value}
+                return {WHY: "use --warmup_steps, with a count."}
+            case "cosine_min_lr_ratio" | "lr_scheduler_type":
+                return self._cosine_with_floor()
             case "optim" if text.startswith("paged_adamw"):
-                return {
-                    name: "adamw_8bit" if "8bit" in text else "adamw",
-                    WHY: "the same optimizer, but not paged.",
-                }
-            case "bf16" if text == "false" and self._text("fp16") == "true":
-                return {}
+                optimizer = "adamw_8bit" if "8bit" in text else "adamw"
+                return {name: optimizer, WHY: "the same optimizer, but not paged."}
+
+            # Evaluating and saving
+            case "eval_strategy" if text in ("steps", "epoch") and "dataset_name" in self.keys:
+                return self._trl_eval_strategy(text)
+            case "evals_per_epoch":
+                return self._interval("eval", number)
+            case "saves_per_epoch":
+                return self._interval("save", number)
+            case "save_strategy" if str(value) in ("no", "best"):
+                return _no_equivalent(name)
             case "load_best_model_at_end":
-                best = given.get("metric_for_best_model")
-                if text == "true":
-                    return {"metric_for_best_model": best or "loss"}
-                return (
-                    {WHY: "no equivalent. --metric_for_best_model always ends with the best."}
-                    if best
-                    else {}
-                )
-            case "overwrite_output_dir" if text == "true" and self._text(
-                "resume_from_checkpoint"
-            ) not in ("", "false"):
+                return self._load_best_model(text == "true")
+            case "overwrite_output_dir" if text == "true" and self._resumes():
                 return {WHY: "leave it out to resume: here it deletes the checkpoints."}
-            case "lora_dropout" if self.peer and self.method == "grpo" and number > 0:
-                return {
-                    WHY: "no equivalent. The loss needs the very probabilities that were sampled from."
-                }
-            case "num_iterations" if self.peer and number > 1:
-                return {
-                    name: value,
-                    WHY: "a step is all these updates, so divide --max_steps and the like by them.",
-                }
-            case "reward_funcs" if self.peer and re.search(
-                r"'(trl\.rewards\.\w+|\w+_reward)'", text
-            ):
-                return {
-                    name: value,
-                    WHY: "import TRL's own rewards in a file, and name each as FILE.py:FUNCTION.",
-                }
-            case "reward_funcs" if self.peer and isinstance(value, list):
-                paths = [re.fullmatch(r"([\w.]+)\.(\w+)", str(item)) or item for item in value]
-                return {
-                    name: [
-                        f"{x[1].replace('.', '/')}.py:{x[2]}" if isinstance(x, re.Match) else x
-                        for x in paths
-                    ]
-                }
         return None
 
-    def _positions(self) -> int:
+    def _weighted_losses(self, losses: list[object]) -> Settings:
+        """TRL sums a list of losses. We have one loss at weight 1, and a weight for the NLL."""
+        weights = as_list(self.given.get("loss_weights", [1] * len(losses)))
+        weight_of = dict(zip(losses, weights, strict=False))
+        nll = {"sft_weight": weight_of.pop("sft")} if "sft" in weight_of else {}
+        if len(weight_of) == 1:
+            loss, weight = weight_of.popitem()
+            if _as_text(weight) in ("1", "1.0"):
+                return {"loss_type": loss, **nll}
+        return {WHY: "no equivalent. There is one --loss_type, to which --sft_weight adds the NLL."}
+
+    def _max_length(self, name: str, value: object) -> Settings:
+        length = self._number(name)
+        if self.method == "dpo" and length > 0:
+            return {"max_seq_length": self._row_length(int(length))}
+        return {"max_seq_length": value}
+
+    def _row_length(self, length: int) -> int:
+        """Our row length for their limit. That is for each side of a pair, and a row holds both."""
+        if self.method == "dpo" and self.loss != "kto":
+            length *= 2
+        return min(length, self._max_positions() or length)
+
+    def _max_positions(self) -> int:
         """The most tokens that the model takes, or 0 if its config is not at hand."""
-        with contextlib.suppress(OSError, ValueError):
-            config = json.loads(Path(str(self.given.get("model")), "config.json").read_bytes())
-            return config.get("text_config", config).get("max_position_embeddings") or config.get(
-                "n_positions", 0
-            )
-        return 0
-
-    def _row(self, length: int) -> int:
-        """A row for their length, which limits each side of a pair, where a row holds both."""
-        length *= 2 if self.method == "dpo" and self.loss != "kto" else 1
-        return min(length, self._positions() or length)
-
-    def _batch(self, name: str) -> Settings:
-        each = self._number(
-            _BATCH[1], self._number(_BATCH[2], 1 if "base_model" in self.keys else 8)
-        )
-        step = each * self._number(_BATCH[0], 1) * (world := int(os.environ.get("WORLD_SIZE", 1)))
-        if self.method == "grpo":
-            step, why = (
-                max(1, step // self._number("num_generations", 8)),
-                "It counts prompts, not completions.",
-            )
-        elif (
-            any(self._text(f"{kind}packing") == "true" for kind in ("", "sample_", "neat_"))
-            or self.loss == "pt"
-        ):
-            why = "It counts rows, as that packed run did."
-        else:
-            why = (
-                "But it counts rows, each packed with many examples. For the same examples in a step, multiply it by "
-                "the mean example's tokens / --max_seq_length; --dry_run prints the examples in a step."
-            )
-        why = f"with a world size of {world}, a step is --global_batch_size {step:g}. {why}"
-        # One sentence does for all three keys.
-        first = next(key for key in _BATCH if key in self.given)
-        return {"global_batch_size": self.given.get("global_batch_size", step)} | (
-            {WHY: why} if name == first else {}
-        )
-
-    def _registered(self, names: object, flag: str) -> Settings:
-        """LLaMA-Factory's data sets, which are names in a dataset_info.json."""
-        file = Path(str(self.given.get("dataset_dir", "data")), "dataset_info.json")
-        wanted = re.findall(r"[^,\s]+", ",".join(map(str, _items(names))))
         try:
-            info = (
-                {x: {"path": x} for x in wanted}
-                if file.parent.name == "ONLINE"
-                else json.loads(file.read_bytes())
+            config = json.loads(Path(str(self.given.get("model")), "config.json").read_bytes())
+        except (OSError, ValueError):
+            return 0
+        text_config = config.get("text_config", config)
+        return text_config.get("max_position_embeddings") or config.get("n_positions", 0)
+
+    def _validation_size(self, name: str, value: object) -> Settings:
+        """Their size of the validation split is a share if below 1, and otherwise a count."""
+        size = self._number(name, -1)
+        if size == 0:
+            return {}
+        if 0 < size < 1:
+            return {"split": f"{1 - size:g},{size:g}"}
+        why = "--split takes shares, so at most 5% is held."
+        return {"split": "95,5", "max_eval_samples": value, WHY: why}
+
+    def _batch_size(self, name: str) -> Settings:
+        """Our --global_batch_size, from their micro-batch size and their accumulation steps."""
+        default_size = 1 if "base_model" in self.keys else 8  # Axolotl's, or the Trainer's
+        micro_batch_size = self._number("micro_batch_size", default_size)
+        micro_batch_size = self._number("per_device_train_batch_size", micro_batch_size)
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
+        size = micro_batch_size * self._number("gradient_accumulation_steps", 1) * world_size
+        if self.method == "grpo":
+            size = max(1, size // self._number("num_generations", 8))
+
+        translated = {"global_batch_size": self.given.get("global_batch_size", size)}
+        first_key = next(key for key in BATCH_KEYS if key in self.given)
+        if name == first_key:  # one sentence does for all three keys
+            translated[WHY] = (
+                f"with a world size of {world_size}, a step is --global_batch_size {size:g}. "
+                + self._what_a_batch_counts()
             )
-            entries = [{"path": info[name].get("hf_hub_url"), **info[name]} for name in wanted]
-            entries = [
-                entry | {"path": entry["path"] or str(file.parent / entry["file_name"])}
-                for entry in entries
-            ]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return {
-                WHY: f"{file} does not give its files. Give them, or Hub data sets, as --{flag}."
-            }
-        return _sources(entries, flag)
+        return translated
 
-
-def _sources(entries: list[dict[str, object]], flag: str) -> Settings:
-    """Their descriptions of data sets. Our flags hold for all sources, so only what all agree on is kept."""
-    paths, each, lost = list[object](), list[dict[str, object]](), set[str]()
-    for entry in entries:
-        nested = [part for key in ("type", "columns") if isinstance(part := entry.get(key), dict)]
-        entry = {
-            key: x for part in (entry, *nested) for key, x in part.items() if x and x not in nested
-        }
-        path, kind = entry.pop("path", None), str(entry.pop("type", "completion"))
-        # Whose files can't be picked out here.
-        is_on_hub = "/" in str(path) and not os.path.exists(str(path))
-        paths += _items(path if is_on_hub else entry.pop("data_files", path))
-        lost |= (
-            set()
-            if re.match("alpaca$|chat_template|completion|pretrain", kind)
-            else {f"type {kind}"}
+    def _what_a_batch_counts(self) -> str:
+        if self.method == "grpo":
+            return "It counts prompts, not completions."
+        packing_keys = ("packing", "sample_packing", "neat_packing")
+        if any(self._text(key) == "true" for key in packing_keys) or self.loss == "pt":
+            return "It counts rows, as that packed run did."
+        return (
+            "But it counts rows, each packed with many examples. For the same examples in a step, "
+            "multiply it by the mean example's tokens / --max_seq_length; --dry_run prints the "
+            "examples in a step."
         )
-        options: dict[str, object] = {"template": "alpaca"} if kind == "alpaca" else {}
-        columns = [
-            value for key, value in entry.items() if _DATA_KEYS.get(key, "").endswith("_column")
-        ]
-        usual = all(re.fullmatch(_USUAL, str(column)) for column in columns)
-        for key, value in entry.items():
-            name = (
-                "text_column" if key == "prompt" and len(columns) == 1 else _DATA_KEYS.get(key, "")
-            )
-            if re.fullmatch(_IMPLIED, f"{key.removeprefix('field_')}={value}") or (
-                usual and name.endswith("_column")
-            ):
-                continue
-            if name == "prompt_column":
-                options[name] = [
-                    entry[key] for key in _DATA_KEYS if _DATA_KEYS[key] == name and key in entry
-                ]
-            elif name:
-                options[name] = value
-            elif not re.fullmatch("file_name|.*_hub_url|ds_type|formatting|ranking|tags", key):
-                lost.add(key)
-        each.append(options)
-    shared = {
-        name: x
-        for options in each
-        for name, x in options.items()
-        if all(o.get(name) == x for o in each)
-    }
-    shared = shared if flag == "data" else {}
-    lost |= {f"--{name}" for options in each for name in options.keys() - shared.keys()}
-    why = f"converted without {', '.join(sorted(lost))}. Check how it is read with pack_data.py --show."
-    return {flag: paths, **shared} | ({WHY: why} if lost else {})
+
+    def _cosine_with_floor(self) -> Settings | None:
+        floor = self._number("cosine_min_lr_ratio")
+        if not floor or self._text("lr_scheduler_type") not in ("", "cosine"):
+            return None
+        return {
+            "lr_scheduler_type": "cosine_with_min_lr",
+            "lr_scheduler_kwargs": {"min_lr_rate": floor},
+        }
+
+    def _trl_eval_strategy(self, strategy: str) -> Settings | None:
+        if self._has_any("split", "validation_file"):
+            return None
+        why = (
+            "TRL validates on the test split, which here is scored at the end. "
+            "So --split 95,5 is added."
+        )
+        return {"eval_strategy": strategy, "split": "95,5", WHY: why}
+
+    def _interval(self, action: str, per_epoch: float) -> Settings:
+        """Our flags to do `action`, which is "eval" or "save", so many times in an epoch."""
+        if per_epoch == 1:
+            return {f"{action}_strategy": "epoch"}
+        per_run = per_epoch * self._number("num_train_epochs", 1)
+        if per_run > 1 and self._number("max_steps") <= 0:
+            return {f"{action}_steps": 1 / per_run}
+        return {WHY: f"use --{action}_steps, a count or a share of the run."}
+
+    def _load_best_model(self, is_wanted: bool) -> Settings:
+        metric = self.given.get("metric_for_best_model")
+        if is_wanted:
+            return {"metric_for_best_model": metric or "loss"}
+        if metric:
+            return {WHY: "no equivalent. --metric_for_best_model always ends with the best."}
+        return {}
+
+    def _resumes(self) -> bool:
+        return self._text("resume_from_checkpoint") not in ("", "false")
+
+
+def _is_class_name(value: object) -> bool:
+    return bool(re.search("^Auto|For[A-Z]", str(value)))
+
+
+def _is_our_template(value: object) -> bool:
+    """Whether this is one of our templates, a file or a model, and not LLaMA-Factory's name."""
+    if value in (*TEMPLATES, "chat"):
+        return True
+    return bool(re.search("[/.]", str(value))) or os.path.exists(str(value))
+
+
+def _reward_funcs(value: object) -> Settings | None:
+    """They name a reward as package.module.function, and we as package/module.py:function."""
+    if re.search(r"'(trl\.rewards\.\w+|\w+_reward)'", _as_text(value)):
+        why = "import TRL's own rewards in a file, and name each as FILE.py:FUNCTION."
+        return {"reward_funcs": value, WHY: why}
+    if not isinstance(value, list):
+        return None
+    rewards = []
+    for reward in value:
+        dotted = re.fullmatch(r"([\w.]+)\.(\w+)", str(reward))
+        if dotted:
+            module, function = dotted.groups()
+            reward = f"{module.replace('.', '/')}.py:{function}"
+        rewards.append(reward)
+    return {"reward_funcs": rewards}
+
+
+def _from_tables(name: str, value: object) -> Settings | None:
+    """Our flags for a setting according to CHOICES, or else the reason that there are none."""
+    choices = _look_up(CHOICES, name)
+    if not choices:
+        return _no_equivalent(name)
+    text = _as_text(value)
+    if text in choices:
+        return choices[text]
+    return _no_equivalent(name) or {WHY: f"it takes {', '.join(choices)}."}
+
+
+def _no_equivalent(name: str) -> Settings | None:
+    """The reason that a setting has no equivalent, if one is known."""
+    reason = _look_up(REASONS, name)
+    return {WHY: f"no equivalent. {reason}"} if reason else None
 
 
 def _look_up(table: Mapping[str, _Entry], name: str) -> _Entry | None:
-    return next((entry for pattern, entry in table.items() if re.fullmatch(pattern, name)), None)
+    """The first entry whose key, a regular expression, matches the name."""
+    for pattern, entry in table.items():
+        if re.fullmatch(pattern, name):
+            return entry
+    return None
 
 
-def _items(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
-
-
-def _text(value: object) -> str:
+def _as_text(value: object) -> str:
+    """A value in lower case, with YAML's yes and no as true and false."""
     text = str(value).lower()
     return {"yes": "true", "no": "false"}.get(text, text)
-
-
-def usual_value(name: str, value: object) -> object:
-    """Our spelling of a value that is ordinary there."""
-    if name == "split" and isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if name == "lr_scheduler_kwargs" and isinstance(value, dict):  # a file's numbers are still text
-        return re.sub(
-            r'"(-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)"', lambda x: str(float(x[1])), json.dumps(value)
-        )
-    same: dict[str, Settings] = {
-        "report_to": {"none": [], "['none']": []},
-        "optim": {
-            "adamw_torch": "adamw",
-            "adamw_torch_fused": "adamw",
-            "adamw_bnb_8bit": "adamw_8bit",
-        },
-        "overlong": {"raise": "error"},
-        "scale_rewards": {"true": "group", "false": "none"},
-    }
-    return same.get(name, {}).get(_text(value), value)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from packtrain import __main__ as launcher
-from packtrain import cli, console
+from packtrain import cli, console, flag_types
 from packtrain.data import cache
 from packtrain.flags.data import DataArguments
 
@@ -34,16 +34,8 @@ class Args(cli.Arguments):
 
 
 def test_spellings():
-    words = [
-        "--model-name-or-path=a-b",
-        "--data_path",
-        "x",
-        "y",
-        "--learning-rate",
-        "1e-4",
-        "--packed",
-        "false",
-    ]
+    words = ["--model-name-or-path=a-b", "--data_path", "x", "y"]
+    words += ["--learning-rate", "1e-4", "--packed", "false"]
     assert cli.parse(Args, words) == Args("a-b", ["x", "y"], 1e-4, packed=False)
 
 
@@ -56,9 +48,16 @@ def test_spellings():
 )
 def test_flags_override_a_config_whose_text_stays_text(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert cli.parse(Args, ["--max_steps", "7", "--config", tmp_path / name]) == Args(
-        "no", ["010"], 1e-4, 7
-    )
+    args = cli.parse(Args, ["--max_steps", "7", "--config", tmp_path / name])
+    assert args == Args("no", ["010"], 1e-4, 7)
+
+
+def test_the_config_file_is_recorded_and_is_no_flag(tmp_path):
+    (tmp_path / "a.yaml").write_text("max_steps: 5")
+    args = cli.parse(Args, ["--config", tmp_path / "a.yaml"])
+    assert args.config == str(tmp_path / "a.yaml")
+    assert "config" not in dataclasses.asdict(args)
+    assert Args().config is None
 
 
 @pytest.mark.parametrize(
@@ -100,10 +99,8 @@ def test_escape_codes_and_bytes_that_are_not_utf8_are_spelled_out(capsys):
     shown = r"\x1b[2J\x9b\x07\rcaf\udce9" + "\n\t⟦é⟧"
     console.say(text)
     console.notice(text)
-    assert (
-        capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n")
-        and str(console.UserError(text)) == shown
-    )
+    assert capsys.readouterr() == (f"{shown}\n", f"note: {shown}\n")
+    assert str(console.UserError(text)) == shown
 
 
 def test_help_shows_comments_choices_and_defaults(capsys):
@@ -122,14 +119,11 @@ def test_help_shows_a_redeclared_flag_once_and_first_and_a_switch_with_three_sta
     with pytest.raises(SystemExit):
         cli.parse(Fork, ["--help"])
     shown = " ".join(capsys.readouterr().out.split())
-    assert (
-        "Flags: --compile [true|false] --model TEXT" in shown and shown.count("what to load") == 1
-    )
-    assert [cli.parse(Fork, words).compile for words in ([], ["--compile"], ["--compile=no"])] == [
-        None,
-        True,
-        False,
-    ]
+    assert "Flags: --compile [true|false] --model TEXT" in shown
+    assert shown.count("what to load") == 1
+    assert cli.parse(Fork, []).compile is None
+    assert cli.parse(Fork, ["--compile"]).compile is True
+    assert cli.parse(Fork, ["--compile=no"]).compile is False
 
 
 @pytest.mark.parametrize(
@@ -193,10 +187,8 @@ def test_a_forks_fields_are_checked_where_the_command_line_knows_their_type():
 def test_data_takes_a_path_and_a_token_may_be_a_switch_as_on_the_hub():
     args = DataArguments(data=Path("a"), validation_file="b", token=True)
     assert (args.data, args.validation_file, args.token) == (["a"], ["b"], True)
-    with pytest.raises(
-        console.UserError,
-        match=r"test_file takes names of files or a datasets\.Dataset, not a dict",
-    ):
+    message = r"test_file takes names of files or a datasets\.Dataset, not a dict"
+    with pytest.raises(console.UserError, match=message):
         DataArguments(test_file=[{"text": "a"}])
 
 
@@ -206,12 +198,9 @@ def test_help_opens_with_the_scripts_own_flags(script, capsys):
     with pytest.raises(SystemExit):
         cli.parse(cls, ["--help"])
     shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, flags=re.MULTILINE)
-    own = [
-        name
-        for name in inspect.get_annotations(cls)
-        if name != "_" and cls.__dataclass_fields__[name].init
-    ]
-    assert shown[: len(own)] == own and len(set(shown)) == len(shown)
+    own = [name for name in inspect.get_annotations(cls) if name in flag_types.hints(cls)]
+    assert shown[: len(own)] == own
+    assert len(set(shown)) == len(shown)
     assert any(name.startswith("model") for name in shown[:3])
 
 
@@ -222,19 +211,21 @@ MEANT_TO_DIFFER["train_diffusion"] = MEANT_TO_DIFFER["train_masked"] | {"attenti
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
     def declared(owner, name):
-        item = owner.__dataclass_fields__[name]
-        return typing.get_type_hints(owner)[name], cli._default(item), item.init
+        is_flag = owner.__dataclass_fields__[name].init
+        return typing.get_type_hints(owner)[name], flag_types.default(owner, name), is_flag
+
+    def keyed_flags(owner):
+        return set(cache._keyed_flags(owner.__new__(owner)))
 
     cls = jobs.script_module(script).Args
-    pairs = [(base, name) for base in cls.__mro__[1:] for name in inspect.get_annotations(base)]
-    pairs = [
-        (base, name) for base, name in pairs if name in getattr(base, "__dataclass_fields__", ())
-    ]
-    differing = {name for base, name in pairs if declared(cls, name) != declared(base, name)}
+    inherited = set()
+    differing = set()
+    for base in filter(dataclasses.is_dataclass, cls.__mro__[1:]):
+        for name in inspect.get_annotations(base).keys() & base.__dataclass_fields__.keys():
+            inherited.add(name)
+            if declared(cls, name) != declared(base, name):
+                differing.add(name)
     assert differing == MEANT_TO_DIFFER.get(script, set())
     if issubclass(cls, DataArguments):
         plain = dataclasses.make_dataclass("Plain", [], bases=cls.__bases__)
-        inherited = {name for _, name in pairs}
-        assert set(cache._keyed_flags(cls.__new__(cls))) & inherited == set(
-            cache._keyed_flags(plain.__new__(plain))
-        )
+        assert keyed_flags(cls) & inherited == keyed_flags(plain)

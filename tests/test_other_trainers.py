@@ -10,7 +10,17 @@ import jobs
 import pytest
 import yaml
 
-from packtrain import cli, console, generate, other_trainers, train, train_dpo, train_grpo
+from packtrain import (
+    cli,
+    console,
+    generate,
+    other_trainers,
+    other_trainers_data,
+    other_trainers_names,
+    train,
+    train_dpo,
+    train_grpo,
+)
 from packtrain.training import optimization
 
 BASE = {"model": "m", "data": "d", "output_dir": "o"}
@@ -28,7 +38,7 @@ def problems(tmp_path, config, *flags, cls=train.Args):
 
 
 def converted(tmp_path, config, cls=train.Args):
-    """The script that the report names, the config that it ends with, and the keys that are comments in that."""
+    """From the report: the script that it names, its config, and the keys commented out there."""
     text = problems(tmp_path, config, cls=cls).partition("\n\n")[2]
     script = re.match(r"# .* python (\w+)\.py --config", text)[1]
     (tmp_path / "packtrain.yaml").write_text(text)
@@ -44,21 +54,26 @@ def has(args, **expected):
 @pytest.fixture(autouse=True)
 def dataset_info(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    info = {
-        "identity": {"file_name": "identity.json"},
-        "hub": {"hf_hub_url": "a/b", "subset": "en", "split": "sft"},
-    }
-    info["qa"] = {
-        "file_name": "qa.csv",
-        "columns": {"query": "context", "prompt": "q", "response": "a"},
-    }
-    info["wiki"] = {"file_name": "wiki.json", "columns": {"prompt": "body"}}
-    info["ranked"] = {"file_name": "r.json", "ranking": True, "formatting": "sharegpt"}
-    info["ranked"]["columns"] = {
+    ranked_columns = {
         "messages": "conversations",
         "chosen": "chosen",
         "rejected": "rejected",
         "kto_tag": "label",
+    }
+    info = {
+        "identity": {"file_name": "identity.json"},
+        "hub": {"hf_hub_url": "a/b", "subset": "en", "split": "sft"},
+        "qa": {
+            "file_name": "qa.csv",
+            "columns": {"query": "context", "prompt": "q", "response": "a"},
+        },
+        "wiki": {"file_name": "wiki.json", "columns": {"prompt": "body"}},
+        "ranked": {
+            "file_name": "r.json",
+            "ranking": True,
+            "formatting": "sharegpt",
+            "columns": ranked_columns,
+        },
     }
     Path("data").mkdir()
     Path("data/dataset_info.json").write_text(json.dumps(info))
@@ -71,81 +86,70 @@ TRL = {
     "learning_rate": 2e-4,
     "num_train_epochs": 1,
     "packing": True,
-}
-TRL |= {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 8,
     "gradient_checkpointing": True,
-}
-TRL |= {
     "eos_token": "<|im_end|>",
     "eval_strategy": "steps",
     "eval_steps": 100,
     "use_peft": True,
     "lora_r": 32,
+    "lora_alpha": 16,
+    "output_dir": "o",
+    "push_to_hub": True,
 }
-TRL |= {"lora_alpha": 16, "output_dir": "o", "push_to_hub": True}
 FACTORY = {
     "model_name_or_path": "m",
     "stage": "sft",
     "do_train": True,
     "finetuning_type": "lora",
     "lora_rank": 32,
-}
-FACTORY |= {
     "lora_target": "all",
     "dataset": "identity",
     "template": "llama3",
     "cutoff_len": 2048,
     "max_samples": 9,
-}
-FACTORY |= {
     "dataloader_num_workers": 4,
     "output_dir": "o",
     "plot_loss": True,
     "save_only_model": False,
     "bf16": True,
+    "report_to": "none",
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 8,
+    "warmup_ratio": 0.1,
+    "ddp_timeout": 99,
+    "resume_from_checkpoint": None,
+    "val_size": 0.1,
 }
-FACTORY |= {"report_to": "none", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
-FACTORY |= {"warmup_ratio": 0.1, "ddp_timeout": 99, "resume_from_checkpoint": None, "val_size": 0.1}
 AXOLOTL = {
     "base_model": "m",
     "model_type": "LlamaForCausalLM",
     "load_in_8bit": True,
     "load_in_4bit": False,
-}
-AXOLOTL |= {
     "datasets": [{"path": "a/b", "type": "alpaca"}],
     "val_set_size": 0.05,
     "output_dir": "o",
     "adapter": "lora",
-}
-AXOLOTL |= {
     "sequence_len": 4096,
     "sample_packing": True,
     "lora_model_dir": None,
     "lora_r": 32,
     "wandb_name": None,
-}
-AXOLOTL |= {
     "lora_target_linear": True,
     "lora_modules_to_save": ["lm_head"],
     "gradient_accumulation_steps": 8,
-}
-AXOLOTL |= {
     "micro_batch_size": 2,
     "num_epochs": 4,
     "optimizer": "adamw_bnb_8bit",
     "lr_scheduler": "cosine",
-}
-AXOLOTL |= {
     "bf16": "auto",
     "tf32": False,
     "flash_attention": True,
     "evals_per_epoch": 4,
     "saves_per_epoch": 1,
+    "special_tokens": {"pad_token": "<pad>"},
 }
-AXOLOTL |= {"special_tokens": {"pad_token": "<pad>"}}
 LORA = {"model": "m", "output_dir": "o", "use_lora": True, "lora_rank": 32, "global_batch_size": 16}
 LINEAR = {"lr_scheduler_type": "linear"}
 
@@ -160,15 +164,11 @@ LINEAR = {"lr_scheduler_type": "linear"}
                 "learning_rate": 2e-4,
                 "num_train_epochs": 1,
                 "gradient_checkpointing": True,
-            }
-            | {
                 "eval_strategy": "steps",
                 "eval_steps": 100,
                 "split": "95,5",
                 "lora_alpha": 16,
                 "lora_dropout": 0.05,
-            }
-            | {
                 "lora_target_modules": ["q_proj", "v_proj"],
                 "max_seq_length": 1024,
                 "warmup_steps": 0,
@@ -183,15 +183,15 @@ LINEAR = {"lr_scheduler_type": "linear"}
                 "max_seq_length": 2048,
                 "max_train_samples": 9,
                 "save_only_model": False,
-            }
-            | {
                 "precision": "bf16",
                 "report_to": [],
                 "warmup_steps": 0.1,
                 "split": "0.9,0.1",
                 "lora_alpha": 64,
-            }
-            | {"learning_rate": 5e-5, "num_train_epochs": 3, **LINEAR},
+                "learning_rate": 5e-5,
+                "num_train_epochs": 3,
+                **LINEAR,
+            },
             "stage do_train lora_target template dataloader_num_workers plot_loss ddp_timeout",
         ),
         (
@@ -202,15 +202,16 @@ LINEAR = {"lr_scheduler_type": "linear"}
                 "load_in_4bit": False,
                 "split": "0.95,0.05",
                 "overlong": "drop",
-            }
-            | {
                 "max_seq_length": 4096,
                 "trainable_modules": ["lm_head"],
                 "num_train_epochs": 4,
                 "optim": "adamw_8bit",
-            }
-            | {"lr_scheduler_type": "cosine", "eval_steps": 1 / 16, "save_strategy": "epoch"},
-            "model_type load_in_8bit sample_packing lora_target_linear bf16 tf32 flash_attention special_tokens",
+                "lr_scheduler_type": "cosine",
+                "eval_steps": 1 / 16,
+                "save_strategy": "epoch",
+            },
+            "model_type load_in_8bit sample_packing lora_target_linear bf16 tf32 flash_attention "
+            "special_tokens",
         ),
     ],
     ids=["TRL", "LLaMA-Factory", "Axolotl"],
@@ -222,10 +223,8 @@ def test_a_stock_lora_example_is_converted_whole(tmp_path, config, expected, com
 
 OUT = {"data": "d", "output_dir": "o"}
 AS_TRL = {"model_name_or_path": "m", "dataset_name": "d", "output_dir": "o"}
-AS_FACTORY, AS_AXOLOTL = (
-    {"model_name_or_path": "m", "stage": "sft", **OUT},
-    {"base_model": "m", **OUT},
-)
+AS_FACTORY = {"model_name_or_path": "m", "stage": "sft", **OUT}
+AS_AXOLOTL = {"base_model": "m", **OUT}
 
 
 @pytest.mark.parametrize(
@@ -308,25 +307,20 @@ AS_FACTORY, AS_AXOLOTL = (
     ],
     ids=str,
 )
-def test_a_key_that_is_left_out_or_idle_is_as_it_is_there(tmp_path, config, expected):
+def test_a_key_that_is_left_out_or_ignored_is_as_it_is_there(tmp_path, config, expected):
     has(parse(tmp_path, config), **expected)
 
 
-def test_flags_override_a_peers_defaults_and_a_note_names_the_rest(tmp_path, capsys):
-    has(
-        parse(tmp_path, AS_FACTORY, "--lora_rank", 2, "--max_steps", 5),
-        lora_alpha=4,
-        num_train_epochs=None,
-    )
+def test_flags_override_another_trainers_defaults_and_a_note_names_the_rest(tmp_path, capsys):
+    args = parse(tmp_path, AS_FACTORY, "--lora_rank", 2, "--max_steps", 5)
+    has(args, lora_alpha=4, num_train_epochs=None)
     has(parse(tmp_path, AS_FACTORY, "--use_lora", "false"), use_lora=False, lora_rank=16)
     args = train.Args.from_config(tmp_path / "c.yaml", learning_rate=1e-3, data=Path("e"))
     has(args, learning_rate=1e-3, data=["e"], lora_rank=8, config=str(tmp_path / "c.yaml"))
     said = capsys.readouterr().err
-    assert (
-        "LLaMA-Factory's defaults apply: " in said
-        and "--lora_rank 8" in said
-        and "learning_rate" not in said
-    )
+    assert "LLaMA-Factory's defaults apply: " in said
+    assert "--lora_rank 8" in said
+    assert "learning_rate" not in said
     assert train.Args.from_config(AS_FACTORY, learning_rate=1e-3, data="e") == args
     with pytest.raises(console.UserError, match="the config: unknown key lora_rnak"):
         train.Args.from_config(BASE | {"lora_rnak": 4})
@@ -406,15 +400,11 @@ GRPO = {
     "max_completion_length": 9,
     "reward_funcs": ["my.rewards.tidy"],
     "scale_rewards": False,
-}
-GRPO |= {
     "reward_weights": [2.0],
     "beta": 0.01,
     "epsilon_high": 0.28,
     "loss_type": "dr_grpo",
     "temperature": 0.9,
-}
-GRPO |= {
     "num_iterations": 2,
     "mask_truncated_completions": True,
     "importance_sampling_level": "sequence",
@@ -426,10 +416,10 @@ NO_EQUIVALENT = {
     "num_completions_to_print": 2,
 }
 SAME = {"top_p": 1.0, "log_completions": True, "sync_ref_model": False}
+TRL_KEYS = GRPO | NO_EQUIVALENT | SAME
 GRPO_CONFIGS = [
-    AS_AXOLOTL
-    | {"rl": "grpo", "trl": GRPO | NO_EQUIVALENT | SAME, "micro_batch_size": 12, "adapter": "lora"},
-    AS_TRL | GRPO | NO_EQUIVALENT | SAME | {"per_device_train_batch_size": 12, "use_peft": True},
+    AS_AXOLOTL | {"rl": "grpo", "trl": TRL_KEYS, "micro_batch_size": 12, "adapter": "lora"},
+    AS_TRL | TRL_KEYS | {"per_device_train_batch_size": 12, "use_peft": True},
 ]
 
 
@@ -442,12 +432,8 @@ def test_a_method_goes_to_its_script_if_there_is_one(tmp_path, monkeypatch, conf
     }
     for cls, more in [(train.Args, {}), (train_grpo.Args, {"lora_dropout": 0.1})]:
         name, _, comments = converted(tmp_path, config | more, cls)
-        has(
-            train_grpo.Args.from_config(tmp_path / "packtrain.yaml"),
-            **expected,
-            use_lora=True,
-            lora_dropout=0,
-        )
+        args = train_grpo.Args.from_config(tmp_path / "packtrain.yaml")
+        has(args, **expected, use_lora=True, lora_dropout=0)
         assert name == "train_grpo" and {*NO_EQUIVALENT, *more} <= {*comments}
         report = problems(tmp_path, config, cls=cls).partition("\n\n")[0]
         assert not [key for key in SAME if key in report]
@@ -518,14 +504,13 @@ def test_what_is_left_out_of_a_converted_config_is_a_comment_and_a_secret_is_not
         "model_type": "Gemma3ForConditionalGeneration",
         "optimizer": "lion_8bit",
         "odd": "a\nb: c",
-    }
-    config |= {
         "hf_hub_token": "hf_hidden",
         "swanlab_api_key": "hidden",
         "output_dir": "\x1b: #é🙂",
         "seed": -1,
+        "overwrite_output_dir": True,
+        "resume_from_checkpoint": "o/checkpoint-5",
     }
-    config |= {"overwrite_output_dir": True, "resume_from_checkpoint": "o/checkpoint-5"}
     _, ours, comments = converted(tmp_path, config)
     assert ours == {
         "model": "m",
@@ -542,41 +527,32 @@ def test_what_is_left_out_of_a_converted_config_is_a_comment_and_a_secret_is_not
 @pytest.mark.slow
 def test_converted_configs_train_what_they_would_there(tmp_path, model_dir, chats):
     def trained(config, name):
-        script, *_ = converted(
-            tmp_path, config | {"output_dir": name, "max_steps": 2, "learning_rate": 0.01}
-        )
+        """Convert and train. Returns the layers that got LoRA or, without LoRA, the weights."""
+        config = config | {"output_dir": name, "max_steps": 2, "learning_rate": 0.01}
+        script, *_ = converted(tmp_path, config)
         jobs.run("--config", "packtrain.yaml", *chats[4:], script=script)
-        found = {
-            re.sub(r".*\.(\w+)\.lora_[AB].*", r"\1", key)
-            for key in jobs.weights(name)
-            if "lora_" in key
+        weights = jobs.weights(name)
+        adapted = {
+            re.sub(r".*\.(\w+)\.lora_[AB].*", r"\1", key) for key in weights if "lora_" in key
         }
-        return found or jobs.weights(name)
+        return adapted or weights
 
     axolotl = {
         "base_model": model_dir,
         "datasets": [{"path": "json", "data_files": chats[1]}],
         "micro_batch_size": 2,
     }
-    before, after = (
-        jobs.weights(model_dir),
-        trained(axolotl | {"lora_modules_to_save": ["norm"]}, "full"),
-    )
-    assert before.keys() == after.keys() and not any(
-        after[key].equal(before[key]) for key in before
-    )
+    before = jobs.weights(model_dir)
+    after = trained(axolotl | {"lora_modules_to_save": ["norm"]}, "full")
+    assert before.keys() == after.keys()
+    assert not any(after[key].equal(before[key]) for key in before)
 
     axolotl |= {"adapter": "lora"}
-    union = trained(
-        axolotl | {"lora_target_linear": True, "lora_target_modules": ["q_proj"]}, "union"
-    )
-    assert union == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
-    assert trained(
-        axolotl | {"lora_target_modules": r".*\.\d{1,2}\.mlp\.(up|down)_proj"}, "regex"
-    ) == {
-        "up_proj",
-        "down_proj",
-    }
+    union = axolotl | {"lora_target_linear": True, "lora_target_modules": ["q_proj"]}
+    all_linear = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    assert trained(union, "union") == all_linear
+    regex = axolotl | {"lora_target_modules": r".*\.\d{1,2}\.mlp\.(up|down)_proj"}
+    assert trained(regex, "regex") == {"up_proj", "down_proj"}
 
     trl = {
         "model_name_or_path": model_dir,
@@ -633,29 +609,14 @@ def test_their_spelling_gives_our_arguments(tmp_path, theirs, ours):
 
 
 def test_their_names_work_as_flags_and_their_values_from_python(tmp_path):
-    flags = [
-        "--use-peft",
-        "--lora_r=4",
-        "--max_steps",
-        -1,
-        "--packing",
-        "--data",
-        "a",
-        "--data_path",
-        "b",
-    ]
-    args = parse(tmp_path, BASE | {"lora_rank": 8}, *flags)
-    assert (args.use_lora, args.lora_rank, args.data, args.needless) == (
-        True,
-        4,
-        ["a", "b"],
-        ["packing"],
-    )
+    flags = ["--use-peft", "--lora_r=4", "--max_steps", -1, "--packing"]
+    args = parse(tmp_path, BASE | {"lora_rank": 8}, *flags, "--data", "a", "--data_path", "b")
+    has(args, use_lora=True, lora_rank=4, data=["a", "b"], needless=["packing"])
     usual = train.Args(**BASE, optim="adamw_torch", report_to="none", split=(9, 1), eval_steps=5.0)
     assert repr(usual) == repr(train.Args(**BASE, split="9,1", eval_steps=5))
 
 
-def test_a_forks_own_flag_is_never_read_as_a_peers(tmp_path):
+def test_a_forks_own_flag_is_never_read_as_another_trainers(tmp_path):
     own = {
         "max_length": None,
         "dataset": "x",
@@ -666,9 +627,8 @@ def test_a_forks_own_flag_is_never_read_as_a_peers(tmp_path):
     }
     fields = [(name, type(value or 1) | None, None) for name, value in own.items()]
     fork = dataclasses.make_dataclass("Fork", fields, bases=(train.Args,))
-    assert parse(tmp_path, {"model_name_or_path": "m", **OUT, **own}, cls=fork) == fork(
-        model="m", **OUT, **own
-    )
+    args = parse(tmp_path, {"model_name_or_path": "m", **OUT, **own}, cls=fork)
+    assert args == fork(model="m", **OUT, **own)
 
 
 def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
@@ -687,10 +647,11 @@ def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
         "both set --lora_rank",
         "always packed",
         "mean --learning_rate?",
+        "--seed",
+        "--lora_dropout",
     ]
-    assert report.startswith("7 problems") and all(
-        part in report for part in [*wanted, "--seed", "--lora_dropout"]
-    )
+    assert report.startswith("7 problems")
+    assert all(part in report for part in wanted)
     assert "Did you mean" not in problems(tmp_path, BASE | {"base_model_config": "m"})
 
 
@@ -739,34 +700,27 @@ def test_a_name_means_what_it_means_to_this_script(tmp_path):
     assert "train_dpo.py" in problems(tmp_path, dpo)
     assert parse(tmp_path, BASE | {"max_length": 512}, cls=train_dpo.Args).max_seq_length == 1024
     assert converted(tmp_path, AS_FACTORY, cls=train_dpo.Args)[0] == "train"
-    assert "unknown key cutoff_len" in problems(
-        tmp_path, {"model": "m", "cutoff_len": 9}, cls=generate.Args
-    )
+    report = problems(tmp_path, {"model": "m", "cutoff_len": 9}, cls=generate.Args)
+    assert "unknown key cutoff_len" in report
 
 
-def test_the_table_names_only_flags_that_exist():
-    flags = {
-        name
-        for script in (train, train_dpo, train_grpo)
-        for name in script.Args.__dataclass_fields__
-    }
-    flags |= {"push_to_hub", "hub_model_id"}
-    named = set(re.findall(r"--([a-z]\w+)", Path(other_trainers.__file__).read_text())) - {"show"}
-    named |= {
-        name
-        for choices in other_trainers._CHOICES.values()
-        for ours in choices.values()
-        for name in ours
-    }
-    assert (
-        not {*named, *other_trainers.ALIASES.values(), *other_trainers._DATA_KEYS.values()} - flags
-    )
+def test_the_tables_name_only_flags_that_exist():
+    flags = {"push_to_hub", "hub_model_id", "show"}  # of export.py and pack_data.py
+    for script in (train, train_dpo, train_grpo):
+        flags.update(script.Args.__dataclass_fields__)
+
+    named = {*other_trainers_names.ALIASES.values(), *other_trainers_data._DATA_KEYS.values()}
+    for module in (other_trainers, other_trainers_data, other_trainers_names):
+        named.update(re.findall(r"--([a-z]\w+)", Path(module.__file__).read_text()))
+    for choices in other_trainers_names.CHOICES.values():
+        for ours in choices.values():
+            named.update(ours)
+    assert not named - flags
 
 
 def test_a_cosine_with_a_floor(tmp_path):
     floor = {"lr_scheduler_type": "cosine_with_min_lr", "warmup_steps": 0}
-    schedule = optimization.schedule(
-        parse(tmp_path, BASE | floor | {"lr_scheduler_kwargs": {"min_lr": 5e-6}}), 10
-    )
+    args = parse(tmp_path, BASE | floor | {"lr_scheduler_kwargs": {"min_lr": 5e-6}})
+    schedule = optimization.schedule(args, 10)
     assert [schedule(step) for step in (1, 6, 11)] == pytest.approx([1, 0.625, 0.25])
     assert "needs its floor" in problems(tmp_path, BASE | floor)
