@@ -255,6 +255,8 @@ class Translator:
             longest = min(8192, self._max_positions())
             return {"overlong": "error", "max_seq_length": longest or None}
         name = self._our_name(key)
+        if name == "use_lora":
+            return {}  # its None means "not given", so another key or their default may set it
         return {name: None} if name in self.flags else {}
 
     def _work_out(self, key: str, value: object) -> Settings | None:

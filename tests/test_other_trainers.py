@@ -311,6 +311,13 @@ def test_a_key_that_is_left_out_or_ignored_is_as_it_is_there(tmp_path, config, e
     has(parse(tmp_path, config), **expected)
 
 
+@pytest.mark.parametrize("key", ["use_lora", "use_peft"])
+def test_use_lora_without_a_value_leaves_the_choice_to_the_other_keys(tmp_path, key):
+    assert parse(tmp_path, AS_FACTORY | {key: None}).use_lora is True
+    assert parse(tmp_path, AS_AXOLOTL | {key: None, "adapter": "lora"}).use_lora is True
+    assert parse(tmp_path, BASE | {key: None}).use_lora is None
+
+
 def test_flags_override_another_trainers_defaults_and_a_note_names_the_rest(tmp_path, capsys):
     args = parse(tmp_path, AS_FACTORY, "--lora_rank", 2, "--max_steps", 5)
     has(args, lora_alpha=4, num_train_epochs=None)
