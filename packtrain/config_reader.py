@@ -126,7 +126,9 @@ class ConfigReader(Generic[_Args]):
     def _redirect(self, method: str, overrides: Settings, is_redirected: bool) -> _Args:
         """Have the script that trains `method` read the config, and so write the report."""
         script = "train" if method == "sft" else f"train_{method}"
-        if is_redirected or not importlib.util.find_spec(f"packtrain.{script}"):
+        # For a name with a dot in it, find_spec would raise.
+        exists = script.isidentifier() and importlib.util.find_spec(f"packtrain.{script}")
+        if is_redirected or not exists:
             raise UserError(
                 f"{self._source} asks for the method {method}, "
                 "which this version of packtrain does not have."

@@ -673,6 +673,7 @@ def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
             {"stage": "ppo"},
             "asks for the method ppo, which this version of packtrain does not have.",
         ),
+        ({"rl": "my.method"}, "asks for the method my.method, which this version"),
         ({"loss_type": ["sigmoid", "hinge"]}, "There is one --loss_type"),
         (
             {"load_best_model_at_end": False, "metric_for_best_model": "loss"},
