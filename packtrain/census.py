@@ -1,4 +1,4 @@
-"""Which of transformers' causal model types are packed exactly. Each is tried on a shrunken twin.
+"""Which of transformers' causal model types are packed exactly. Each is tried on a tiny copy.
 
 python census.py --output_file docs/census.md
 python census.py --model_types qwen3_5 gpt_oss
@@ -52,79 +52,101 @@ _UNSET: dict[str, dict[str, object]] = {
 
 
 def model_types() -> list[str]:
+    """The causal model types of the installed transformers."""
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def verdict(model_type: str) -> Packing | str:
-    """For the type's default config, as a decoder and with any router loss. No weights of the real size are made."""
+    """How the type's default config is packed, or the reason that it is not."""
     try:
-        with tiny_copy.quietly(), torch.device("meta"):
-            config = transformers.AutoConfig.for_model(
-                model_type, **copy.deepcopy(_UNSET.get(model_type, {}))
-            )
-            fields = vars(config.get_text_config())
-            fields.update(
-                {name: True for name in ("is_decoder", "output_router_logits") if name in fields}
-            )
-            model = transformers.AutoModelForCausalLM.from_config(config)
+        model = _default_model(model_type)
     except Exception as error:  # an unknown model can fail in any way
         return f"its default config builds no model ({tiny_copy.brief(error)})"
     return patches.inexact_settings(model.config, 2048) or packing_check.try_tiny_copy(model)
 
 
+def _default_model(model_type: str) -> transformers.PreTrainedModel:
+    """The type's default model, as a decoder and with any router loss, on the meta device."""
+    with tiny_copy.quietly(), torch.device("meta"):
+        missing = copy.deepcopy(_UNSET.get(model_type, {}))
+        config = transformers.AutoConfig.for_model(model_type, **missing)
+        settings = vars(config.get_text_config())
+        for name in ("is_decoder", "output_router_logits"):
+            if name in settings:
+                settings[name] = True
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def _describe(how: Packing | str) -> str:
+    """A verdict in words."""
     if isinstance(how, str):
         return f"Not packed: {how}"
-    shared = "" if how.shares_prefixes else ", without shared prefixes"
-    return f"Packed{', with attention example by example' if how.attention_apart else ''}{shared}"
+    description = "Packed"
+    if how.attention_apart:
+        description += ", with attention example by example"
+    if not how.shares_prefixes:
+        description += ", without shared prefixes"
+    return description
 
 
-def main(args: Args) -> None:
-    for name in args.model_types:
-        if name not in model_types():
-            raise console.UserError(
-                f"transformers has no causal model type {name}.{console.nearest(name, model_types())}"
-            )
-    path = Path(args.output_file) if args.output_file else None
-    if path and not path.parent.is_dir():
+def _summary(verdicts: dict[str, Packing | str]) -> str:
+    packed = sum(isinstance(how, Packing) for how in verdicts.values())
+    version = transformers.__version__
+    return f"{packed} of {len(verdicts)} model types are packed, on transformers {version}."
+
+
+def _markdown(verdicts: dict[str, Packing | str]) -> str:
+    """The census page: the types under each way of packing, then a table of the others."""
+    packed: dict[str, list[str]] = {}
+    table_rows = []
+    for name, how in verdicts.items():
+        if isinstance(how, Packing):
+            packed.setdefault(_describe(how), []).append(name)
+        else:
+            table_rows.append(f"| {name} | {how} |")
+
+    origin = "`python census.py` wrote this page; [models.md](models.md) says what it tests."
+    paragraphs = [_TITLE, f"{_summary(verdicts)} {origin}"]
+    for description, names in sorted(packed.items()):
+        paragraphs.append(f"## {description}: {len(names)}")
+        paragraphs.append(textwrap.fill(", ".join(names), 120, break_on_hyphens=False))
+    paragraphs.append(f"## Not packed: {len(table_rows)}")
+    paragraphs.append("\n".join(["| type | why |", "| --- | --- |", *table_rows]))
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _check_model_types(names: list[str]) -> None:
+    known = model_types()
+    for name in names:
+        if name not in known:
+            suggestion = console.nearest(name, known)
+            raise console.UserError(f"transformers has no causal model type {name}.{suggestion}")
+
+
+def _check_output_file(path: Path) -> None:
+    """Raise UserError unless the page can be written here, replacing at most an older census."""
+    if not path.parent.is_dir():
         raise console.UserError(f"--output_file: there is no folder {path.parent}. Make it first.")
-    if (
-        path
-        and path.exists()
-        and not (path.is_file() and path.read_bytes().startswith(_TITLE.encode()))
-    ):
+    is_census = path.is_file() and path.read_bytes().startswith(_TITLE.encode())
+    if path.exists() and not is_census:
         raise console.UserError(
             f"--output_file {path} exists, and is not a census. Choose another name."
         )
 
-    found = {}
+
+def main(args: Args) -> None:
+    """Try each model type, print its verdict, and write the page if one was asked for."""
+    _check_model_types(args.model_types)
+    if args.output_file:
+        _check_output_file(Path(args.output_file))
+
+    verdicts = {}
     for name in args.model_types or model_types():
-        found[name] = _describe(verdict(name))
-        console.say(f"{name:<28}{found[name]}")
-    packed = {name: text for name, text in found.items() if text.startswith("Packed")}
-    count = f"{len(packed)} of {len(found)} model types are packed, on transformers {transformers.__version__}."
-    console.say(count)
-    if path:
-        parts = [
-            _TITLE,
-            f"{count} `python census.py` wrote this page; [models.md](models.md) says what it tests.",
-        ]
-        for kind in sorted(set(packed.values())):
-            names = [name for name, text in packed.items() if text == kind]
-            parts += [
-                f"## {kind}: {len(names)}",
-                textwrap.fill(", ".join(names), 120, break_on_hyphens=False),
-            ]
-        rows = [
-            f"| {name} | {text.partition(': ')[2]} |"
-            for name, text in found.items()
-            if name not in packed
-        ]
-        parts += [
-            f"## Not packed: {len(rows)}",
-            "\n".join(["| type | why |", "| --- | --- |", *rows]),
-        ]
-        path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        verdicts[name] = verdict(name)
+        console.say(f"{name:<28}{_describe(verdicts[name])}")
+    console.say(_summary(verdicts))
+    if args.output_file:
+        Path(args.output_file).write_text(_markdown(verdicts), encoding="utf-8")
 
 
 if __name__ == "__main__":

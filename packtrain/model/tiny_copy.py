@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -20,35 +20,22 @@ from packtrain.model import families
 from packtrain.model.compiling import mix_in
 
 VOCABULARY = 96
-_MOST_NUMBERS = 50_000_000  # in a twin; checked before any has memory
-
-# The most that a config's whole number may be, by its name. The first match counts; None leaves it as it is.
-_LIMITS = {
-    r"(^|_)layers?(_|$)(?!input)|_idxs$|^original_max|^seed$": None,
-    # More than an example, and less than all of them.
-    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,
-    r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
-    r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha|_base$": None,
-    r"vocab": VOCABULARY,
-    r"experts_per_tok|top_?k_experts|moe_(top_?k|k)$|shared_experts$|(n|num|num_expert)_?groups?$|topk_group": 2,
-    r"experts$|expert_num$": 8,
-    r"index.*(topk$|budget|pool_size)": 8,
-    r"window|^local_attention$|num_local_tokens": 5,
-    r"chunk|floor_scale": 8,
-    r"block_size|compress|topk_blocks|ngram_parts": 2,
-    r"intermediate|ffn|inner|^dff$|rank$|state|_dim$|embedding_size|per_layer_input|multiple_of|_bins$": 32,
-    r"^mamba|token|limit|iters$|^mask_|proj_size|codebooks": None,
-}
+_MAX_ELEMENTS = 50_000_000  # in a copy's tensors; checked before any of them has memory
 
 
 def brief(error: Exception) -> str:
-    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:120].rstrip(".")
+    """The start of an error's first line, to quote inside a sentence."""
+    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return first_line[:120].rstrip(".")
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """With no draw from the run's random numbers, and no remarks on a config that the user never wrote."""
-    level = transformers.logging.get_verbosity()
+    """A context for building and trying a tiny copy, with gradients on and a fixed seed.
+
+    It leaves the run's random numbers alone, and hides remarks on a config that no user wrote.
+    """
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         with (
@@ -59,154 +46,238 @@ def quietly() -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        transformers.logging.set_verbosity(level)
+        transformers.logging.set_verbosity(verbosity)
 
 
 @contextlib.contextmanager
 def without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
-    """transformers 5.17 calls an installed kernel, such as causal-conv1d's, also for the twin on the CPU."""
+    """A context in which this family's mixers run their plain PyTorch code.
+
+    transformers 5.17 calls an installed kernel, such as causal-conv1d's, even on the CPU.
+    """
+    mixers = filter(families.is_mixer, model.modules())
+    sources = {sys.modules[type(mixer).__module__] for mixer in mixers}
     with contextlib.ExitStack() as stack:
-        for home in {
-            sys.modules[type(module).__module__]
-            for module in model.modules()
-            if families.is_mixer(module)
-        }:
-            for name, function in list(vars(home).items()):
+        for source in sources:
+            for name, function in list(vars(source).items()):
                 if inspect.isfunction(function) and re.search("conv1d_fn|delta_rule|scan", name):
-                    stack.enter_context(mock.patch.object(home, name, inspect.unwrap(function)))
+                    stack.enter_context(mock.patch.object(source, name, inspect.unwrap(function)))
         yield
 
 
-# ---------------------------------------------------------------- shrinking
+# ---------------------------------------------------------------- building the copy
 
 
 def shrunken(model: PreTrainedModel) -> PreTrainedModel:
-    """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind."""
+    """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind.
+
+    Raises ValueError if no small copy would be a fair test of the model.
+    """
     config = copy.deepcopy(model.config)
-    classes = {
-        type(m)
-        for m in families.text_modules(model)
-        if type(m).__module__.startswith("transformers.models")
-    }
-    homes = {sys.modules[kind.__module__] for kind in (*classes, type(config.get_text_config()))}
-    _shrink(config.get_text_config(), code="".join(map(inspect.getsource, homes)))
+    text_config = config.get_text_config()
+    all_classes = {type(module) for module in families.text_modules(model)}
+    classes = {cls for cls in all_classes if cls.__module__.startswith("transformers.models")}
+    sources = {sys.modules[cls.__module__] for cls in (*classes, type(text_config))}
+    _shrink_config(text_config, source_code="".join(map(inspect.getsource, sources)))
+
     with torch.device("meta"):
-        twin = type(model)._from_config(config, attn_implementation="eager", dtype=torch.float32)
-    modules = families.text_modules(twin)
-    if lost := {kind.__name__ for kind in classes} - {type(module).__name__ for module in modules}:
+        tiny = type(model)._from_config(config, attn_implementation="eager", dtype=torch.float32)
+    modules = families.text_modules(tiny)
+    lost = {cls.__name__ for cls in classes} - {type(module).__name__ for module in modules}
+    if lost:
         raise ValueError(f"it would have no {min(lost)}")
 
-    skipped = _skip_repeats(modules, getattr(config.get_text_config(), "layer_types", None) or [])
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or []
+    skipped = _skip_repeated_layers(modules, layer_types)
     kept = [module for module in modules if module not in skipped]
-    if sum(x.numel() for module in kept for x in _own_tensors(module)) > _MOST_NUMBERS:
+    if sum(tensor.numel() for module in kept for tensor in _own_tensors(module)) > _MAX_ELEMENTS:
         raise ValueError("it would be too large")
-    for module in twin.modules():
-        module._is_hf_initialized = True
-    with torch.no_grad():
-        for module in kept:
-            module.to_empty(device="cpu", recurse=False)._is_hf_initialized = False
-            for tensor in _own_tensors(module):
-                tensor.zero_()
-        twin.initialize_weights()
-        # So that no gate is shut, and attention is far from uniform.
-        for weight in twin.parameters():
-            if weight.is_floating_point() and not weight.is_meta:
-                weight += torch.randn_like(weight) * (
-                    0.2 if weight.dim() < 2 else 0.7 * weight.shape[-1] ** -0.5
-                )
-    for block in families.expert_blocks(twin):
+    _initialize(tiny, kept)
+    for block in families.expert_blocks(tiny):
         block.config._experts_implementation = "eager"
-    return twin.eval()
+    return tiny.eval()
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-def _shrink(config: PreTrainedConfig, code: str) -> None:
-    """Two heads of the real size, few experts and short lengths. Every layer stays, so no list of them goes wrong."""
-    fields, width = vars(config), families.setting(config, "hidden_size", "d_model")
-    heads = families.setting(config, "num_attention_heads")
-    narrow = 2 * (width // heads) if heads and width % heads == 0 else 64
+@torch.no_grad()
+def _initialize(tiny: PreTrainedModel, kept: list[Any]) -> None:
+    """Give the kept modules memory and random weights. All others stay on the meta device."""
+    for module in tiny.modules():
+        module._is_hf_initialized = True
+    for module in kept:
+        module.to_empty(device="cpu", recurse=False)
+        module._is_hf_initialized = False
+        for tensor in _own_tensors(module):
+            tensor.zero_()
+    tiny.initialize_weights()
+    # Add noise, so that no gate is shut, and attention is far from uniform.
+    for weight in tiny.parameters():
+        if weight.is_floating_point() and not weight.is_meta:
+            std = 0.2 if weight.dim() < 2 else 0.7 * weight.shape[-1] ** -0.5
+            weight += torch.randn_like(weight) * std
 
-    def shrunk(name: str, value: Any, own_heads: int) -> Any:
+
+# ---------------------------------------------------------------- shrinking the config
+
+# These patterns are searched for in the names of a config's settings.
+_HEAD_COUNT = r"heads?(_per_layer|_per_ngram)?$|query_groups"
+_WIDTH = r"(hidden|input)_size$|^dim$|d_model|n_embd|_width$|(embed|proj)_dim$"
+# The upper limit of any other whole number. The first match counts; None leaves the number alone.
+_LIMITS = {
+    r"(^|_)layers?(_|$)(?!input)|_idxs$|^original_max|^seed$": None,
+    # More than one of the check's examples, and less than all of them.
+    r"position|^(n_ctx|max_seq_len|model_max_length)$": 36,
+    r"head_?(dim|size)|^(d_head|kv_channels|rotary_dim|mrope_section)$": None,
+    r"scalar$|^scale_|scaling$|multiplier|theta|^beta_|factor|clip|alpha|_base$": None,
+    r"vocab": VOCABULARY,
+    r"experts_per_tok|top_?k_experts|moe_(top_?k|k)$|shared_experts$": 2,
+    r"(n|num|num_expert)_?groups?$|topk_group": 2,
+    r"experts$|expert_num$": 8,
+    r"index.*(topk$|budget|pool_size)": 8,
+    r"window|^local_attention$|num_local_tokens": 5,
+    r"chunk|floor_scale": 8,
+    r"block_size|compress|topk_blocks|ngram_parts": 2,
+    r"intermediate|ffn|inner|^dff$|rank$|state|_dim$": 32,
+    r"embedding_size|per_layer_input|multiple_of|_bins$": 32,
+    r"^mamba|token|limit|iters$|^mask_|proj_size|codebooks": None,
+}
+
+
+def _shrink_config(config: PreTrainedConfig, source_code: str) -> None:
+    """Change the config to two heads of the real size, few experts and short lengths.
+
+    Every layer stays, so that no list with an entry for each layer goes wrong.
+    """
+    width = families.setting(config, "hidden_size", "d_model")
+    heads = families.setting(config, "num_attention_heads")
+    tiny_width = 2 * (width // heads) if heads and width % heads == 0 else 64
+    settings = vars(config)
+    _Shrinker(width, tiny_width, source_code).shrink_group("", settings, heads)
+
+    # A state-space mixer's two heads must fill its inner width.
+    expand = settings.get("mamba_expand") or settings.get("expand")
+    if expand:
+        inner = int(expand * tiny_width)
+        sizes = dict.fromkeys(("mamba_d_head", "mamba_headdim", "mamba_head_dim"), inner // 2)
+        sizes["mamba_d_ssm"] = inner
+        if not heads:  # without attention, the plain names are the mixer's
+            sizes["head_dim"] = inner // 2
+            sizes["intermediate_size"] = inner
+        settings.update({name: size for name, size in sizes.items() if name in settings})
+
+
+@dataclass
+class _Shrinker:
+    """Chooses the tiny copy's value of each setting, by the setting's name.
+
+    In the methods, `heads` is the real number of attention heads where the setting applies.
+    """
+
+    width: int  # the real hidden size
+    tiny_width: int
+    source_code: str  # the family's, to tell whether a setting is ever read
+
+    def shrink_group(self, name: str, settings: dict[str, Any], heads: int) -> None:
+        """Shrink, in place, the settings of a config or of a group that is nested in one."""
+        heads = settings.get("num_attention_heads", heads)  # some layers have their own
+        has_original_length = "original_max_position_embeddings" in settings
+        if has_original_length and settings.get("rope_type", "longrope") != "longrope":
+            # Some families scale their queries from there on, so the examples must pass it.
+            settings["original_max_position_embeddings"] = 8
+        if re.match("vision|audio|depth", name):  # a tower is never given memory
+            return
+        for key, value in settings.items():
+            settings[key] = self._shrink_value(str(key), value, heads)
+
+    def _shrink_value(self, name: str, value: object, heads: int) -> object:
         if isinstance(value, list | tuple):
-            return type(value)(shrunk(name, item, own_heads) for item in value)
-        if isinstance(value, dict) or name.endswith(("_config", "_spec")):
-            inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            own_heads = inner.get("num_attention_heads", own_heads)  # some layers have their own
-            if (
-                "original_max_position_embeddings" in inner
-                and inner.get("rope_type", "longrope") != "longrope"
-            ):
-                # Some scale their queries from there on.
-                inner["original_max_position_embeddings"] = 8
-            if not re.match("vision|audio|depth", name):  # a tower is never given memory
-                inner.update(
-                    {key: shrunk(str(key), item, own_heads) for key, item in inner.items()}
-                )
+            return type(value)(self._shrink_value(name, item, heads) for item in value)
+        if isinstance(value, dict):
+            self.shrink_group(name, value, heads)
+        elif name.endswith(("_config", "_spec")):
+            self.shrink_group(name, getattr(value, "__dict__", {}), heads)
         elif isinstance(value, float | int) and re.search("soft_?cap|loss_(coef$|weight)", name):
-            return 1.5  # so that they bite
-        if type(value) is not int:
-            return value
+            return 1.5  # so that a fault in a softcap or a router loss shows
+        if type(value) is int:  # and not a bool
+            return self._shrink_number(name, value, heads)
+        return value
+
+    def _shrink_number(self, name: str, value: int, heads: int) -> int:
+        if name == "pad_token_id" and value >= VOCABULARY:
+            return 1
         if name.endswith(("token_id", "_index")):
-            return 1 if name == "pad_token_id" and value >= VOCABULARY else value
-        if re.search("heads?(_per_layer|_per_ngram)?$|query_groups", name):
-            return min(
-                value, 1 if re.search("kv|key|query_groups", name) and value < own_heads else 2
-            )
-        if (
-            re.search("(hidden|input)_size$|^dim$|d_model|n_embd|_width$|(embed|proj)_dim$", name)
-            and value % width == 0
-        ):
-            return value // width * narrow
+            return value
+        if re.search(_HEAD_COUNT, name):
+            is_grouped = re.search("kv|key|query_groups", name) and value < heads
+            return min(value, 1 if is_grouped else 2)
+        if re.search(_WIDTH, name) and value % self.width == 0:
+            return value // self.width * self.tiny_width
         for pattern, limit in _LIMITS.items():
             if re.search(pattern, name):
-                return min(value, limit or value)
-        # Published configs have leftovers.
-        if value > 16 and re.search(rf"\b{re.escape(name)}\b", code):
+                return value if limit is None else min(value, limit)
+        # An unknown number only matters if the code reads it. Published configs have leftovers.
+        if value > 16 and re.search(rf"\b{re.escape(name)}\b", self.source_code):
             raise ValueError(f"{name} may be a length that its examples would not reach")
         return value
 
-    shrunk("", fields, heads)
-    # A state-space mixer's heads must fill its inner width.
-    if expand := fields.get("mamba_expand") or fields.get("expand"):
-        inner = int(expand * narrow)
-        sizes = dict.fromkeys(("mamba_d_head", "mamba_headdim", "mamba_head_dim"), inner // 2) | {
-            "mamba_d_ssm": inner
-        }
-        sizes |= {} if heads else {"head_dim": inner // 2, "intermediate_size": inner}
-        fields.update({name: size for name, size in sizes.items() if name in fields})
+
+# ---------------------------------------------------------------- skipping repeated layers
 
 
-def _skip_repeats(modules: list[nn.Module], layer_types: list[str]) -> set[nn.Module]:
-    """Have each layer that is like an earlier one pass its input on. Returns the modules that then never run."""
-    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
-    stack: Any = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
-    seen, skipped, last = set(), set[nn.Module](), SimpleNamespace(output=None)
-    for index, layer in enumerate(stack):
-        kind = (*layer_types[index : index + 1], index == 0, *map(_kind, layer.modules()))
-        if kind in seen:
-            mix_in(layer, _Skipped)
-            skipped.update(layer.modules())
-        seen.add(kind)
-        vars(layer)["last"] = last
-        layer.register_forward_hook(lambda layer, _, output: setattr(layer.last, "output", output))
-    return skipped - {
-        part for layer in stack if not isinstance(layer, _Skipped) for part in layer.modules()
-    }
+@dataclass
+class _Latest:
+    """The output of the layer that ran last. All layers of a copy share one of these."""
 
-
-def _kind(module: nn.Module) -> tuple[object, ...]:
-    """Its class and switches. Of a number only whether it is set, or each layer's index would make it a kind."""
-    plain = {name: x for name, x in vars(module).items() if isinstance(x, str | int | float | None)}
-    return type(module), *(
-        (name, x if isinstance(x, str) else bool(x)) for name, x in plain.items()
-    )
+    output: object = None
 
 
 class _Skipped(nn.Module):
-    last: SimpleNamespace  # has the output of the layer before
+    """A mixin that makes a layer return the output of the layer before it."""
+
+    latest: _Latest
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        return self.last.output
+        return self.latest.output
+
+
+def _skip_repeated_layers(modules: list[nn.Module], layer_types: list[str]) -> set[nn.Module]:
+    """Skip each layer that is like an earlier one. Returns the modules that then never run."""
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+    stack = max(lists, key=families.count_weights)
+    latest = _Latest()
+    seen = set()
+    in_skipped_layers: set[nn.Module] = set()
+    in_kept_layers: set[nn.Module] = set()
+    for index, layer in enumerate(stack):
+        layer_type = layer_types[index] if index < len(layer_types) else None
+        signature = (layer_type, index == 0, *map(_signature, layer.modules()))
+        if signature in seen:
+            mix_in(layer, _Skipped)
+        seen.add(signature)
+        if isinstance(layer, _Skipped):
+            in_skipped_layers.update(layer.modules())
+        else:
+            in_kept_layers.update(layer.modules())
+        vars(layer)["latest"] = latest
+        layer.register_forward_hook(_keep_output)
+    return in_skipped_layers - in_kept_layers  # layers can share a module
+
+
+def _keep_output(layer: nn.Module, args: tuple[object, ...], output: object) -> None:
+    # It is found through the layer, so that a deep copy of the model has its own.
+    vars(layer)["latest"].output = output
+
+
+def _signature(module: nn.Module) -> tuple[object, ...]:
+    """The module's class and plain settings. Layers are alike if these are equal throughout."""
+    signature: list[object] = [type(module)]
+    for name, value in vars(module).items():
+        if isinstance(value, str):
+            signature.append((name, value))
+        elif isinstance(value, int | float | None):
+            # Only whether it is set, or each layer's index would make it unlike the others.
+            signature.append((name, bool(value)))
+    return tuple(signature)

@@ -285,7 +285,7 @@ def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
         real_size("inkling_text"), 2048
     )
     assert "not exact" in packing_check.how_to_pack(real_size("mbart"), 1024)
-    monkeypatch.setattr(tiny_copy, "_MOST_NUMBERS", 1000)
+    monkeypatch.setattr(tiny_copy, "_MAX_ELEMENTS", 1000)
     assert "too large" in packing_check.how_to_pack(real_size("olmo2"), 2048)
 
 
