@@ -15,8 +15,8 @@ from packtrain.training import runs
 
 TEXT = {
     "vocab_size": 272, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256,
-    "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
+    "max_position_embeddings": 256, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 # Deeper than the text model, as a small model's tower is.
 VISION = {
@@ -46,18 +46,22 @@ FAMILIES = {
     "llama": TEXT | {"rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     "llama4": {
         "text_config": TEXT | EXPERTS | {
-            "intermediate_size_mlp": 48, "interleave_moe_layer_step": 2, "no_rope_layer_interval": 2,
-            "attention_chunk_size": 8,
+            "intermediate_size_mlp": 48, "interleave_moe_layer_step": 2,
+            "no_rope_layer_interval": 2, "attention_chunk_size": 8,
         },
-        "vision_config": IMAGE | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+        "vision_config": IMAGE | {
+            "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16,
+        },
     },
     "qwen3": TEXT | {"tie_word_embeddings": True},
     "qwen3_moe": TEXT | EXPERTS | {"moe_intermediate_size": 16},
     "qwen3_5": {
         "text_config": TEXT | HYBRID | {
-            "head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+            "head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+            "rope_parameters": {
+                "rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1],
+            },
         },
         "vision_config": {
             "depth": 4, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4,
@@ -67,32 +71,37 @@ FAMILIES = {
     "gemma3": {"text_config": TEXT | WINDOWS, "vision_config": IMAGE, "mm_tokens_per_image": 4},
     "gemma4": {
         "text_config": TEXT | WINDOWS | {
-            "num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2,
-            "global_head_dim": 16, "vocab_size_per_layer_input": 272, "hidden_size_per_layer_input": 8,
-            "final_logit_softcapping": 3.0,
+            "num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2,
+            "num_kv_shared_layers": 2, "global_head_dim": 16, "vocab_size_per_layer_input": 272,
+            "hidden_size_per_layer_input": 8, "final_logit_softcapping": 3.0,
         },
         "vision_config": VISION | {
-            "num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 16,
-            "use_clipped_linears": True,
+            "num_key_value_heads": 2, "head_dim": 16, "patch_size": 4,
+            "position_embedding_size": 16, "use_clipped_linears": True,
         },
-        "audio_config": VISION | {"num_hidden_layers": 1, "subsampling_conv_channels": [8, 4], "output_proj_dims": 16},
+        "audio_config": VISION | {
+            "num_hidden_layers": 1, "subsampling_conv_channels": [8, 4], "output_proj_dims": 16,
+        },
     },
     "mistral3": {
         "text_config": TEXT | {"model_type": "mistral", "sliding_window": None},
         "vision_config": IMAGE | {"model_type": "pixtral"},
         "tie_word_embeddings": False, "image_token_index": 3,
     },
-    "gpt_oss": TEXT | WINDOWS | EXPERTS | {"intermediate_size": 32, "max_position_embeddings": 131072},
+    "gpt_oss": TEXT | WINDOWS | EXPERTS | {
+        "intermediate_size": 32, "max_position_embeddings": 131072,
+    },
     "smollm3": TEXT | {"no_rope_layer_interval": 2},
     "olmo3": TEXT | WINDOWS,
     "granitemoehybrid": TEXT | HYBRID | EXPERTS | {
         "shared_intermediate_size": 16, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8,
-        "mamba_chunk_size": 16, "logits_scaling": 2.0, "embedding_multiplier": 3.0, "tie_word_embeddings": True,
+        "mamba_chunk_size": 16, "logits_scaling": 2.0, "embedding_multiplier": 3.0,
+        "tie_word_embeddings": True,
     },
     "glm4_moe": TEXT | ROUTED,
     "deepseek_v3": TEXT | ROUTED | {
-        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8,
-        "v_head_dim": 8, "n_group": 2, "topk_group": 1,
+        "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 16, "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8, "v_head_dim": 8, "n_group": 2, "topk_group": 1,
     },
     "lfm2": TEXT | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
 }  # fmt: skip
@@ -101,13 +110,13 @@ PROCESSOR = '{"size": 16}'
 
 
 def auto_class(family):
-    wrapped = "text_config" in FAMILIES[family]
-    return (
-        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
-    )
+    if "text_config" in FAMILIES[family]:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def save(folder, family):
+    """Write a tiny model of the family to the folder, with the files that a published one has."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(FAMILIES[family])))
     model = auto_class(family).from_config(config)
@@ -122,26 +131,17 @@ def save(folder, family):
 
 
 def stopped_and_resumed(folder, *flags):
-    """The run's folder, and the logits of the model as training left it."""
-    logits, export = [], runs.Run.test_and_export
+    """Check that a run resumes exactly. Returns its folder, and its trained model's logits."""
+    logits = []
+    export = runs.Run.test_and_export
 
     def keep_logits(run, score):
         with torch.no_grad(), sampling.on_stock_attention(run.net.bare):
             logits.append(run.net.bare(IDS).logits)
         return export(run, score)
 
-    flags = [
-        *flags,
-        "--max_steps",
-        2,
-        "--global_batch_size",
-        1,
-        "--save_steps",
-        1,
-        "--precision",
-        "fp32",
-    ]
-    flags += ["--learning_rate", 1e-2, "--weight_decay", 0.1]
+    flags = [*flags, "--max_steps", 2, "--global_batch_size", 1, "--save_steps", 1]
+    flags += ["--precision", "fp32", "--learning_rate", 1e-2, "--weight_decay", 0.1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs.Run, "test_and_export", keep_logits)
         jobs.run(*flags, "--output_dir", folder / "unbroken")
@@ -154,16 +154,17 @@ def stopped_and_resumed(folder, *flags):
 
 
 def generated(folder):
-    jobs.run("--model", folder, "--prompt", "Hi", "--max_new_tokens", 4, "--output_file", folder / "out.jsonl",
-             "--precision", "fp32", script="generate")  # fmt: skip
+    """The reply that generate.py writes to "Hi"."""
+    flags = ["--model", folder, "--prompt", "Hi", "--max_new_tokens", 4, "--precision", "fp32"]
+    jobs.run(*flags, "--output_file", folder / "out.jsonl", script="generate")
     return json.loads((folder / "out.jsonl").read_text())["completion"]
 
 
 def generated_by_stock(model):
+    """The reply that transformers' own generate() writes to "Hi"."""
     tokenizer = tiny.tokenizer()
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Hi"}], add_generation_prompt=True
-    )["input_ids"]
+    messages = [{"role": "user", "content": "Hi"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     output = model.generate(
         input_ids=torch.tensor([prompt]), max_new_tokens=4, eos_token_id=[2, 5], do_sample=False
     )
