@@ -983,24 +983,6 @@ def _trial(
     needs: Sequence[str],
 ) -> str:
     """Run the kernel beside SDPA on a small case. Returns what went wrong, or "" if nothing did."""
-    # Two examples. The second shares a prefix.
-    call = AttentionCall(
-        cu_q=torch.tensor([0, 150, 180]).int().to(device),
-        cu_k=torch.tensor([0, 150, 290]).int().to(device),
-        max_q=150,
-        max_k=150,
-        lengths=None,
-        causal=True,
-        scale=qk_dim**-0.5,
-        window=None,
-        softcap=2.0 if "softcap" in needs else None,
-        dropout=0.0,
-    )
-    random = torch.Generator().manual_seed(0)
-
-    def random_leaf(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random).to(device, dtype).requires_grad_()
-
     try:
         if name.startswith("flash"):
             package = importlib.import_module(name)
@@ -1013,11 +995,7 @@ def _trial(
             torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
-            q = random_leaf(180, 4, qk_dim)
-            k = random_leaf(290, 2, qk_dim)
-            v = random_leaf(290, 2, v_dim)
-            if "sinks" in needs:
-                call.sinks = torch.arange(4.0, device=device, requires_grad=True)
+            q, k, v, call = _trial_inputs(device, dtype, qk_dim, v_dim, needs)
             if not _agrees_with_sdpa(name, q, k, v, call):
                 return "its result differs from SDPA's"
             if "dropout" in needs:  # it is random, so it only has to run
@@ -1028,6 +1006,34 @@ def _trial(
         first_line = str(error).strip().partition("\n")[0]
         return f"{type(error).__name__}: {first_line}"
     return ""
+
+
+def _trial_inputs(
+    device: torch.device, dtype: torch.dtype, qk_dim: int, v_dim: int, needs: Sequence[str]
+) -> tuple[Tensor, Tensor, Tensor, AttentionCall]:
+    """q, k, v and the call for two random examples, of which the second shares a prefix."""
+    random = torch.Generator().manual_seed(0)
+
+    def random_leaf(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device, dtype).requires_grad_()
+
+    q = random_leaf(180, 4, qk_dim)
+    k = random_leaf(290, 2, qk_dim)
+    v = random_leaf(290, 2, v_dim)
+    call = AttentionCall(
+        cu_q=torch.tensor([0, 150, 180]).int().to(device),
+        cu_k=torch.tensor([0, 150, 290]).int().to(device),
+        max_q=150,
+        max_k=150,
+        lengths=None,
+        causal=True,
+        scale=qk_dim**-0.5,
+        window=None,
+        softcap=2.0 if "softcap" in needs else None,
+        dropout=0.0,
+        sinks=torch.arange(4.0, device=device, requires_grad=True) if "sinks" in needs else None,
+    )
+    return q, k, v, call
 
 
 def _agrees_with_sdpa(name: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> bool:

@@ -398,6 +398,13 @@ def test_old_gpus_and_float32_get_the_memory_efficient_kernel(
     assert choose("auto", torch.device("cuda"), dtype, 64, 64, "dropout") == with_dropout
 
 
+def test_a_kernel_passes_its_trial_under_inference_mode(install):
+    install({})
+    model = tiny.model()
+    with torch.inference_mode():
+        assert patches.enable_packing(model) == "varlen"
+
+
 def test_a_forced_kernel_that_cannot_run_is_refused():
     with pytest.raises(ValueError, match="needs a CUDA device"):
         patches.enable_packing(tiny.model(), "flash")
