@@ -1,7 +1,10 @@
 """Leaner forward passes for Llama's RMSNorm, MLP and attention, which several families share.
 
-On every device, the linear layers that read one input can run as one product. On a CPU, where torch.compile needs a
-C++ compiler, the elementwise work is also done in place, and keeps fewer tensors for the backward pass.
+On every device, the linear layers that read the same input can run as one matrix product. On a CPU,
+where torch.compile needs a C++ compiler, the elementwise work is also done in place, with
+hand-written backward passes that keep fewer tensors than autograd would.
+
+Shapes: B rows, T tokens, d the model's width.
 """
 
 from collections.abc import Callable
@@ -17,11 +20,11 @@ from packtrain.model.compiling import mix_in
 from packtrain.model.families import has_llama_forward
 from packtrain.model.projections import Joined, add_weight_gradients, is_plain
 
-_ATTENTION = AttentionInterface()
+_ATTENTION_FUNCTIONS = AttentionInterface()
 
 
 def fuse(model: nn.Module) -> None:
-    """Replace the forward pass of the modules that have a leaner one here."""
+    """Replace the forward pass of every module that has a leaner one here."""
     for module in model.modules():
         if has_llama_forward(module, "RMSNorm"):
             mix_in(module, _Norm)
@@ -32,21 +35,23 @@ def fuse(model: nn.Module) -> None:
 
 
 def _in_place(x: Tensor) -> bool:
-    """A compiler fuses the plain formulas better."""
+    """Whether to use the in-place functions below. A compiler fuses the plain formulas better."""
     return not torch.compiler.is_compiling() and x.is_cpu
 
 
+# ---------------------------------------------------------------- the modules
+
+
 class _Norm(nn.Module):
+    """A mixin for Llama's RMSNorm, which acts on float32 tensors on a CPU."""
+
     weight: Tensor
     variance_epsilon: float
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if (
-            not _in_place(x)
-            or isinstance(weight, DTensor)
-            or not x.dtype == weight.dtype == torch.float32
-        ):
+        is_float32 = x.dtype == weight.dtype == torch.float32
+        if not _in_place(x) or isinstance(weight, DTensor) or not is_float32:
             return super().forward(x)
         if not torch.is_grad_enabled():
             return torch.rms_norm(x, weight.shape, weight, self.variance_epsilon)
@@ -54,25 +59,26 @@ class _Norm(nn.Module):
 
 
 class _MLP(Joined):
+    """A mixin for Llama's MLP: down(silu(gate(x)) * up(x))."""
+
     inputs = ("gate_proj", "up_proj")
     down_proj: nn.Linear
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.project(x)
+        down = self.down_proj
         if not (_in_place(x) and torch.is_grad_enabled()):
-            return self.down_proj(F.silu(gate) * up)
-        down = self.down_proj  # it may have an adapter, or be split over processes
-        if (
-            is_plain(down)
-            and down.bias is None
-            and type(down.weight) is nn.Parameter
-            and gate.dtype == torch.float32
-        ):
+            return down(F.silu(gate) * up)
+        # It may have an adapter, or be split across ranks.
+        is_bare_weight = is_plain(down) and down.bias is None and type(down.weight) is nn.Parameter
+        if is_bare_weight and gate.dtype == torch.float32:
             return _GatedDown.apply(gate, up, down.weight)
         return down(_SwiGLU.apply(gate, up))
 
 
 class _Attention(Joined):
+    """A mixin for Llama's attention, which acts when one of our attention functions is selected."""
+
     inputs = ("q_proj", "k_proj", "v_proj")
     config: PreTrainedConfig
     head_dim: int
@@ -88,7 +94,8 @@ class _Attention(Joined):
         implementation = self.config._attn_implementation
         if implementation not in ("packed", "sampling"):  # stock attention, which may have a cache
             return super().forward(hidden_states, position_embeddings, **kwargs)
-        # Each is (B, T, heads, dim).
+
+        # Each is (B, T, heads, head_dim).
         q, k, v = (x.view(*x.shape[:-1], -1, self.head_dim) for x in self.project(hidden_states))
         if "q_norm" in self._modules:
             q = self.q_norm(q)
@@ -99,20 +106,46 @@ class _Attention(Joined):
 
         kwargs["scaling"] = self.scaling
         kwargs["dropout"] = self.attention_dropout if self.training else 0.0
-        output, _ = _ATTENTION[implementation](
-            self, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **kwargs
-        )
+        attend = _ATTENTION_FUNCTIONS[implementation]
+        output, _ = attend(self, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **kwargs)
         return self.o_proj(output.flatten(2)), None
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x (B, T, heads, dim) with each pair (i, i + dim / 2) turned by its angle. cos and sin are (B, T, dim)."""
+    """Apply rotary embeddings: turn each pair of channels (i, i + head_dim / 2) by its angle.
+
+    x is (B, T, heads, head_dim), and cos and sin are (B, T, head_dim).
+    """
     first, second = x.chunk(2, -1)
     return x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
 
 
+# ---------------------------------------------------------------- in place, on a CPU
+
+
+class _Context(FunctionCtx):
+    """What the functions below keep for their backward passes, declared for the type checker."""
+
+    saved_tensors: tuple[Tensor, ...]
+    weight: Tensor
+
+
+class _Rotary(torch.autograd.Function):
+    """Rotary embeddings. The backward pass is the same rotation, the other way."""
+
+    @staticmethod
+    def forward(ctx: _Context, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate_in_place(x, cos, sin, sign=1)
+
+    @staticmethod
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate_in_place(gradient, cos, sin, sign=-1), None, None
+
+
 def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """_rotate() by ± the angles, with one new tensor."""
+    """Do what _rotate() does with `sign` times the angles, allocating only the result."""
     rotated = x * cos.unsqueeze(2)
     sin = sin[:, :, None, : x.shape[-1] // 2]  # its two halves are equal
     first, second = x.chunk(2, -1)
@@ -122,33 +155,14 @@ def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return rotated
 
 
-class _Context(FunctionCtx):
-    saved_tensors: tuple[Tensor, ...]
-    weight: Tensor
-
-
-class _Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: _Context, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotate_in_place(x, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotate_in_place(gradient, cos, sin, -1), None, None
-
-
 class _RMSNorm(torch.autograd.Function):
+    """x * scale * weight, where scale = 1 / sqrt(mean(x²) + eps) for each token."""
+
     @staticmethod
     def forward(ctx: _Context, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-            .square_()
-            .div_(x.shape[-1])
-            .add_(eps)
-            .rsqrt_()
-        )
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        mean_square = norm.square_().div_(x.shape[-1])
+        scale = mean_square.add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -158,17 +172,15 @@ class _RMSNorm(torch.autograd.Function):
         x, weight, scale = ctx.saved_tensors
         product = (gradient * x).flatten(0, -2)  # (T, d); both reductions are of this
         d_weight = scale.flatten() @ product
-        along = (product @ weight).view_as(scale) * scale.square() / x.shape[-1]
-        d_x = (
-            torch.mul(gradient, weight, out=product.view_as(x))
-            .addcmul_(x, along, value=-1)
-            .mul_(scale)
-        )
+        # d_x = scale * (gradient * weight - along_x * x), written over `product`.
+        along_x = (product @ weight).view_as(scale) * scale.square() / x.shape[-1]
+        d_x = torch.mul(gradient, weight, out=product.view_as(x))
+        d_x.addcmul_(x, along_x, value=-1).mul_(scale)
         return d_x, d_weight, None
 
 
 class _SwiGLU(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate)."""
+    """silu(gate) * up, without keeping silu(gate) for the backward pass."""
 
     @staticmethod
     def forward(ctx: _Context, gate: Tensor, up: Tensor) -> Tensor:
@@ -182,29 +194,30 @@ class _SwiGLU(torch.autograd.Function):
 
 
 class _GatedDown(torch.autograd.Function):
-    """down(silu(gate) * up), keeping two of the four (T, intermediate) tensors that autograd would."""
+    """down(silu(gate) * up), keeping two (T, intermediate) tensors where autograd keeps four."""
 
     @staticmethod
     def forward(ctx: _Context, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        # The parameter itself: a checkpoint would hand back a copy, which has no .grad.
+        # Keep the parameter itself: a checkpoint would hand back a copy, which has no .grad.
         ctx.weight = weight
         return F.linear(F.silu(gate).mul_(up), weight)
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up = ctx.saved_tensors
-        active = F.silu(gate)
+        activated = F.silu(gate)
         d_weight = None
         if ctx.weight.requires_grad:
-            (d_weight,) = add_weight_gradients([ctx.weight], gradient, active * up)
-        return *_swiglu_gradients(gradient @ ctx.weight, gate, up, active), d_weight
+            (d_weight,) = add_weight_gradients([ctx.weight], gradient, activated * up)
+        d_gate, d_up = _swiglu_gradients(gradient @ ctx.weight, gate, up, activated)
+        return d_gate, d_up, d_weight
 
 
 def _swiglu_gradients(
-    gradient: Tensor, gate: Tensor, up: Tensor, active: Tensor
+    gradient: Tensor, gate: Tensor, up: Tensor, activated: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Of gate and up. They overwrite `gradient`, and `active`, which is silu(gate)."""
-    d_up = active.mul_(gradient)
+    """The gradients of gate and up. They overwrite `gradient` and `activated`, or silu(gate)."""
+    d_up = activated.mul_(gradient)
     d_gate = torch.ops.aten.silu_backward.grad_input(gradient.mul_(up), gate, grad_input=gradient)
     return d_gate, d_up

@@ -1,9 +1,11 @@
-"""The CPU's tuned path against the plain one. It is forced here, so that every CPU without AMX tests it."""
+"""The CPU's tuned path against the plain one. It is forced, so every CPU without AMX tests it."""
 
 import contextlib
 import re
+from types import SimpleNamespace
 
 import jobs
+import psutil
 import pytest
 import tiny
 import torch
@@ -27,7 +29,7 @@ rounds_float32 = pytest.mark.skipif(
 
 @pytest.fixture
 def as_on_an_amd(monkeypatch):
-    """With no product too small for oneDNN, and blocks of attention that tiny examples fill."""
+    """Make every product large enough for oneDNN, and attention blocks fit tiny examples."""
     if not products.cpu_has("amx_bf16") and products.cpu_has("avx2"):
         monkeypatch.setattr(products, "_SMALLEST", 0)
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
@@ -36,7 +38,9 @@ def as_on_an_amd(monkeypatch):
 
 
 @pytest.fixture
-def choice(monkeypatch):
+def prefers_onednn(monkeypatch):
+    """The uncached choice of a library, on a CPU with the given features."""
+
     def on_a_cpu_with(*features):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
         return products.prefers_onednn.__wrapped__()
@@ -45,17 +49,20 @@ def choice(monkeypatch):
 
 
 @rounds_float32
-def test_the_library_follows_the_cpu(choice):
-    assert choice("sse4a", "avx2", "avx512_f")
-    assert not choice("sse4a", "avx2") and not choice("avx2", "avx512_f", "amx_bf16")
+def test_the_library_follows_the_cpu(prefers_onednn):
+    assert prefers_onednn("sse4a", "avx2", "avx512_f")
+    assert not prefers_onednn("sse4a", "avx2")
+    assert not prefers_onednn("avx2", "avx512_f", "amx_bf16")
 
 
-def test_a_library_that_rounds_or_is_missing_is_not_used(choice, monkeypatch, capsys):
+def test_a_library_that_rounds_or_is_missing_is_not_used(prefers_onednn, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16().float(), b))
-        assert not choice("sse4a", "avx512_f") and "rounds" in capsys.readouterr().err
+        assert not prefers_onednn("sse4a", "avx512_f")
+        assert "rounds" in capsys.readouterr().err
     monkeypatch.delattr(torch.library, "get_kernel")
-    assert not choice("sse4a", "avx512_f") and "get_kernel" in capsys.readouterr().err
+    assert not prefers_onednn("sse4a", "avx512_f")
+    assert "get_kernel" in capsys.readouterr().err
 
 
 @rounds_float32
@@ -64,10 +71,8 @@ def test_a_library_that_rounds_or_is_missing_is_not_used(choice, monkeypatch, ca
 )
 def test_large_products_reach_onednn_and_the_process_is_left_as_it_was(monkeypatch, capfd):
     def sizes_in_onednn(context):
-        x, weight = (
-            torch.ones(200, 160, requires_grad=True),
-            torch.ones(192, 160, requires_grad=True),
-        )
+        x = torch.ones(200, 160, requires_grad=True)
+        weight = torch.ones(192, 160, requires_grad=True)
         with context, torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
             F.linear(x, weight, torch.ones(192)).square().sum().backward()
             x[:8] @ weight.T
@@ -86,7 +91,8 @@ def test_loss_and_gradients_equal_stock(family, as_on_an_amd):
     net, batcher = fast(tiny.model(family), size=3)
     with products.at_full_rate(CPU):
         check(tiny.model(family), net, batcher, with_prefixes())
-    assert "blocks" in net.attention and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+    assert "blocks" in net.attention
+    assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
 
 
 @given(
@@ -96,38 +102,31 @@ def test_loss_and_gradients_equal_stock(family, as_on_an_amd):
 )
 def test_attention_in_blocks_equals_sdpa(examples, heads, causal):
     """Each example has some queries, and some keys before them."""
-    lengths = patches.Lengths(
-        [queries for queries, _ in examples], [sum(example) for example in examples]
-    )
-    cu_q, cu_k = (patches.cumulative(torch.tensor(x)) for x in (lengths.queries, lengths.keys))
+    query_lengths = [queries for queries, _ in examples]
+    key_lengths = [queries + earlier_keys for queries, earlier_keys in examples]
+    lengths = patches.Lengths(query_lengths, key_lengths)
+    cu_q = patches.cumulative(torch.tensor(query_lengths))
+    cu_k = patches.cumulative(torch.tensor(key_lengths))
     call = patches.AttentionCall(
         cu_q, cu_k, max(lengths.queries), max(lengths.keys), lengths, causal, 0.4, None, None, 0.0
     )
     torch.manual_seed(0)
     shapes = [(cu_q[-1], heads[0], 8), (cu_k[-1], heads[1], 8), (cu_k[-1], heads[1], 8)]
     leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    outputs = patches._Blocks.apply(*leaves, call), patches._sdpa(*leaves, call)
-    got, expected = (
-        [output, *torch.autograd.grad(output.sin().sum(), leaves)] for output in outputs
-    )
+
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.sin().sum(), leaves)]
+
+    got = with_gradients(patches._Blocks.apply(*leaves, call))
+    expected = with_gradients(patches._sdpa(*leaves, call))
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--use_lora"], ["--precision", "bf16"]], ids=str)
 def test_a_resumed_run_gives_the_same_bits(flags, as_on_an_amd, model_dir, chats, tmp_path):
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        *flags,
-        "--max_steps",
-        4,
-        "--save_steps",
-        2,
-        "--micro_batch_size",
-        3,
-    ]
+    flags = ["--model", model_dir, *chats, *flags]
+    flags += ["--max_steps", 4, "--save_steps", 2, "--micro_batch_size", 3]
     jobs.run(*flags, "--output_dir", tmp_path / "whole")
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", tmp_path / "resumed")
@@ -146,9 +145,8 @@ def test_the_plan_says_when_bf16_would_be_faster(
 ):
     monkeypatch.setattr(products, "has_fast_bf16", lambda: has_bf16)
     jobs.run("--model", model_dir, *chats, *flags, "--dry_run")
-    assert (
-        "--precision bf16" in re.search("^precision.*", capsys.readouterr().out, re.M)[0]
-    ) == says
+    line = re.search("^precision.*", capsys.readouterr().out, re.M)[0]
+    assert ("--precision bf16" in line) == says
 
 
 # ---------------------------------------------------------------- sampling
@@ -163,44 +161,38 @@ def test_replies_are_stock_codes_with_the_weights_packed_or_in_place(
 ):
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
     monkeypatch.setattr(cpu_weights, "_STEPS_TO_COPY", 0 if packs else 1000)
-    model, kinds = lively(family), set()
-    before = [(type(module), set(vars(module))) for module in families.layers(model).modules()]
+    model = lively(family)
+    kinds = set()
 
-    def look(*_):
-        kinds.update(
-            type(module.projection).__name__
-            for module in model.modules()
-            if "projection" in vars(module)
-        )
+    def classes_and_attributes():
+        return [(type(module), set(vars(module))) for module in families.layers(model).modules()]
 
-    replies = sample(
-        model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=slots, on_reply=look)
-    )
-    assert kinds and (packs or slots == 1 or kinds == {"_Transposed"})
-    assert [
-        (type(module), set(vars(module))) for module in families.layers(model).modules()
-    ] == before
+    def note_projections(*_):
+        for module in model.modules():
+            if "projection" in vars(module):
+                kinds.add(type(module.projection).__name__)
+
+    before = classes_and_attributes()
+    options = Options(ENDS, temperature=1.0, batch_size=slots, on_reply=note_projections)
+    replies = sample(model, PROMPTS, 5, SEEDS, options)
+    assert kinds
+    assert packs or slots == 1 or kinds == {"_Transposed"}
+    assert classes_and_attributes() == before
     assert_as_stock(replies, model, 5)
 
 
-def test_weights_are_not_copied_without_room_or_packed_without_the_operators(monkeypatch):
+def test_weights_are_not_copied_without_memory_or_packed_without_the_operators(monkeypatch):
     def kinds():
         with cpu_weights.for_few_rows(model, rows=8, steps=100):
             block = model.model.layers[0].mlp
-            return [
-                type(getattr(x, "projection", None)).__name__
-                for x in (block, block.up_proj, block.down_proj)
-            ]
+            modules = (block, block.up_proj, block.down_proj)
+            return [type(getattr(module, "projection", None)).__name__ for module in modules]
 
     monkeypatch.setattr(cpu_weights, "_SMALLEST", 0)
-    model, fastest = (
-        lively().requires_grad_(False),
-        "_OneDnn" if products.cpu_has("avx2") else "_Transposed",
-    )
+    model = lively().requires_grad_(False)
+    fastest = "_OneDnn" if products.cpu_has("avx2") else "_Transposed"
     assert kinds() == [fastest, "NoneType", fastest]
     monkeypatch.setattr(cpu_weights, "onednn_operators", lambda: None)
     assert kinds() == ["_Transposed", "NoneType", "_Transposed"]
-    monkeypatch.setattr(
-        cpu_weights.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**5})
-    )
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**5))
     assert kinds() == ["NoneType", "_Transposed", "_Transposed"]
