@@ -1,4 +1,4 @@
-"""Weights that are cast once a step and gradients that are added in place, under whatever a fork may do."""
+"""Weights cast once a step and gradients added in place, under whatever a fork may do."""
 
 import fake_gpu
 import peft
@@ -47,9 +47,8 @@ def test_joined_products_give_stock_autocasts_gradients(family):
         expected.backward(retain_graph=True)
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 2e-2
     attention = net.model.model.layers[0].self_attn
-    assert (
-        attention.q_proj if family == "phi" else attention
-    ).projection.weight.dtype == torch.bfloat16
+    owner = attention.q_proj if family == "phi" else attention
+    assert owner.projection.weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("change", ["in place", "unseen, then zero_grad", "unseen, after clipping"])
@@ -71,10 +70,8 @@ def test_autograd_grad_gets_the_gradients_and_leaves_grad_alone(world, tolerance
     net, batcher = in_a_step("llama", world)
     gradients = torch.autograd.grad(loss_of(net, batcher), list(net.parameters()))
     assert not tiny.gradient(net).any()
-    assert (
-        tiny.error(torch.cat([x.flatten() for x in gradients]), stock_gradient(net, "llama"))
-        < tolerance
-    )
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    assert tiny.error(flat, stock_gradient(net, "llama")) < tolerance
 
 
 @pytest.mark.slow
@@ -92,7 +89,9 @@ def test_compiled_layers_add_in_place_and_refuse_autograd_grad():
 
 def test_hooks_on_layers_and_weights_still_run():
     net, batcher = in_a_step("llama")
-    layer, table, calls = net.model.model.layers[0], net.model.get_input_embeddings().weight, []
+    layer = net.model.model.layers[0]
+    table = net.model.get_input_embeddings().weight
+    calls = []
     layer.self_attn.k_proj.register_forward_hook(lambda *_: calls.append(1))
     for weight in (layer.mlp.up_proj.weight, table):
         weight.register_hook(torch.zeros_like)
@@ -110,9 +109,10 @@ def test_a_projections_output_can_be_changed_in_place():
 
 def test_checkpointing_keeps_no_cast_weights():
     net, batcher = in_a_step()
-    for net.checkpointing in (False, True):
+    for checkpointing in (False, True):
+        net.checkpointing = checkpointing
         loss_of(net, batcher).backward()
-        assert (net.model.model.layers[0].mlp.projection.weight is None) == net.checkpointing
+        assert (net.model.model.layers[0].mlp.projection.weight is None) == checkpointing
     assert tiny.error(tiny.gradient(net), 2 * stock_gradient(net)) < 5e-2
 
 
@@ -154,32 +154,30 @@ def test_token_rows_give_pefts_logits_and_gradients(family):
 
     def adapted():
         model = tiny.model(family)
-        tables = (
-            ["embed_tokens"] if model.config.tie_word_embeddings else ["embed_tokens", "lm_head"]
-        )
+        tables = ["embed_tokens"]
+        if not model.config.tie_word_embeddings:
+            tables.append("lm_head")
         rows = dict.fromkeys(tables, tokens)
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows)
-        )
+        config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows)
+        model = peft.get_peft_model(model, config)
         with torch.no_grad():
             for weight in model.parameters():
                 weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
         return model
 
-    stock, ours, ids = adapted(), adapted(), torch.tensor([[*tokens, 20, 21]])
-    token_rows.install(ours)
-    results = []
-    for model in (ours, stock):
+    def logits_and_gradients(model):
+        ids = torch.tensor([[*tokens, 20, 21]])
         logits = model(ids).logits
-        results.append(
-            [
-                logits,
-                *torch.autograd.grad(
-                    logits.sin().sum(), [p for p in model.parameters() if p.requires_grad]
-                ),
-            ]
-        )
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(logits.sin().sum(), trained)
         with model.disable_adapter():
-            results[-1].append(model(ids).logits)
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+            base_logits = model(ids).logits
+        return [logits, *gradients, base_logits]
+
+    stock = adapted()
+    ours = adapted()
+    token_rows.install(ours)
+    torch.testing.assert_close(
+        logits_and_gradients(ours), logits_and_gradients(stock), atol=1e-4, rtol=1e-4
+    )
     check(stock, *fast(ours), with_prefixes() + PAIRS)
