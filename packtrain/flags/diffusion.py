@@ -1,22 +1,30 @@
 """The flags of diffusion, and the settings that a diffusion model carries in its config."""
 
+import inspect
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from packtrain import cli
 from packtrain.console import UserError
+from packtrain.flags.data import DataArguments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-_VERSION = 1
+_VERSION = 1  # of the settings that are stored in a config
 
 _Schedule = Literal["linear", "scaled_linear", "squaredcos_cap_v2", "squaredcos_improved_ddpm"]
 SelfCondition = Literal[
-    "none", "logits", "logits_with_projection", "logits_addition", "logits_with_projection_addition",
-    "logits_mean", "logits_max", "logits_multiply",
-]  # fmt: skip
+    "none",
+    "logits",
+    "logits_with_projection",
+    "logits_addition",
+    "logits_with_projection_addition",
+    "logits_mean",
+    "logits_max",
+    "logits_multiply",
+]
 _Mix = Literal["embeddings", "probabilities", "logits"]
 _EmptyInput = Literal[
     "none", "empty_token", "mask_token", "empty_simplex", "mask_simplex", "noisy_simplex"
@@ -24,14 +32,26 @@ _EmptyInput = Literal[
 _Growth = Literal["none", "random", "repeat"]
 _Variant = Literal["base", "cdcd", "tokenwise_cdcd", "confidence"]
 Objective = Literal[
-    "unconditional", "span_infilling", "prefix_lm", "ul2", "ul2_with_unconditional", "prefix_with_unconditional",
-    "ul2_variable", "seq2seq",
-]  # fmt: skip
+    "unconditional",
+    "span_infilling",
+    "prefix_lm",
+    "ul2",
+    "ul2_with_unconditional",
+    "prefix_with_unconditional",
+    "ul2_variable",
+    "seq2seq",
+]
+
+# The modes of self-conditioning that concatenate the previous prediction. The others mix it in.
+_CONCATENATING_MODES = ("logits", "logits_with_projection")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What training and sampling must agree on. DenoiserArguments explains each."""
+    """What a simplex model's training and sampling must agree on, kept in its config.
+
+    DenoiserArguments explains each, but for `max_target_length`, which is a flag of the data.
+    """
 
     simplex_value: float = 5.0
     num_diffusion_steps: int = 2500
@@ -52,39 +72,44 @@ class Settings:
 
     @property
     def concatenates(self) -> bool:
-        return self.self_condition in ("logits", "logits_with_projection")
+        """Whether the previous prediction is concatenated to the input, and not mixed into it."""
+        return self.self_condition in _CONCATENATING_MODES
 
     def __post_init__(self) -> None:
-        mixes = self.self_condition_mix != "embeddings"
-        if mixes and (self.concatenates or self.self_condition == "none"):
+        """Refuse the combinations of self-conditioning's options that have no meaning."""
+        is_self_conditioned = self.self_condition != "none"
+        mixes = is_self_conditioned and not self.concatenates
+        if self.self_condition_mix != "embeddings" and not mixes:
             raise UserError(
                 "--self_condition_mix needs a --self_condition that mixes, such as logits_mean."
             )
         if self.deepmind_conditional and not self.concatenates:
             raise UserError(
-                "--deepmind_conditional concatenates: use --self_condition logits or logits_with_projection."
+                "--deepmind_conditional concatenates: "
+                "use --self_condition logits or logits_with_projection."
             )
-        if self.self_condition_mlp_projection and (
-            self.deepmind_conditional or not self.concatenates
-        ):
+        concatenates_two = self.concatenates and not self.deepmind_conditional
+        if self.self_condition_mlp_projection and not concatenates_two:
             raise UserError(
-                "--self_condition_mlp_projection needs --self_condition logits or logits_with_projection, "
-                "without --deepmind_conditional."
+                "--self_condition_mlp_projection needs --self_condition logits or "
+                "logits_with_projection, without --deepmind_conditional."
             )
         if self.self_condition_zeros_after_softmax:
-            if self.self_condition == "none" or self.self_condition_mix == "logits":
+            if not is_self_conditioned or self.self_condition_mix == "logits":
                 raise UserError(
-                    "--self_condition_zeros_after_softmax needs --self_condition, mixed after the softmax."
+                    "--self_condition_zeros_after_softmax needs --self_condition, "
+                    "mixed after the softmax."
                 )
             if self.self_condition == "logits_multiply":
                 raise UserError(
-                    "--self_condition_zeros_after_softmax would multiply the input by 0. Leave it out."
+                    "--self_condition_zeros_after_softmax would multiply the input by 0. "
+                    "Leave it out."
                 )
 
 
 @dataclass(kw_only=True)
 class DenoiserArguments(cli.Arguments):
-    """The diffusion model (one that is trained further keeps its own values, where these are not given)."""
+    """The diffusion model (if trained further, it keeps its own values where these are unset)."""
 
     # k: a token is +k at its id and -k elsewhere (default: 5)
     simplex_value: float | None = None
@@ -120,7 +145,7 @@ class DenoiserArguments(cli.Arguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(2, "num_diffusion_steps")
-        _above_zero(simplex_value=self.simplex_value, multiply_factor=self.multiply_factor)
+        _check_above_zero(simplex_value=self.simplex_value, multiply_factor=self.multiply_factor)
 
 
 @dataclass(kw_only=True)
@@ -148,22 +173,22 @@ class ObjectiveArguments(cli.Arguments):
         super().__post_init__()
         self.at_least(0, "extra_padding_ratio", "truncation_length", "eval_context_size")
         self.at_least(1, "mean_mask_span_length")
-        for name, ratio in (
-            ("mask_ratio", self.mask_ratio),
-            ("ul2_max_mask_ratio", self.ul2_max_mask_ratio),
-        ):
-            if not 0 < ratio <= 1:
-                raise UserError(f"--{name} must be above 0 and at most 1, not {ratio}.")
+        _check_ratios(mask_ratio=self.mask_ratio, ul2_max_mask_ratio=self.ul2_max_mask_ratio)
+
         mode = self.conditional_generation
-        unused = (
-            self.changed("mask_ratio", "mean_mask_span_length") if mode != "span_infilling" else []
-        )
-        unused += self.changed("ul2_max_mask_ratio") if mode != "ul2_variable" else []
-        unused += self.changed("eval_context_size") if mode in ("span_infilling", "seq2seq") else []
-        unused += self.changed("extra_padding_ratio") if mode == "seq2seq" else []
+        unused = []
+        if mode != "span_infilling":
+            unused += self.changed("mask_ratio", "mean_mask_span_length")
+        if mode != "ul2_variable":
+            unused += self.changed("ul2_max_mask_ratio")
+        if mode in ("span_infilling", "seq2seq"):
+            unused += self.changed("eval_context_size")
+        if mode == "seq2seq":
+            unused += self.changed("extra_padding_ratio")
         if unused:
             raise UserError(
-                f"{unused[0]} does nothing with --conditional_generation {mode or 'unset'}. See --help."
+                f"{unused[0]} does nothing with --conditional_generation {mode or 'unset'}. "
+                "See --help."
             )
 
 
@@ -194,16 +219,18 @@ class SamplerArguments(cli.Arguments):
         super().__post_init__()
         self.at_least(0, "guidance_scale")
         self.at_least(1, "num_guidance_steps")
-        _above_zero(softmax_temperature=self.softmax_temperature)
+        _check_above_zero(softmax_temperature=self.softmax_temperature)
         if min(self.num_inference_diffusion_steps, default=0) < 1:
             raise UserError("--num_inference_diffusion_steps takes counts of at least 1.")
-        rewarded = self.classifier_model_name_or_path is not None
-        unused = self.changed(
+
+        has_classifier = self.classifier_model_name_or_path is not None
+        classifier_flags = self.changed(
             "classifier_label", "num_guidance_steps", "softmax_temperature", "gumbel_softmax"
         )
-        if unused and not rewarded:
-            raise UserError(f"{unused[0]} needs --classifier_model_name_or_path.")
-        if not self.guidance_softmax_combination and (rewarded or self.guidance_scale == 1):
+        if classifier_flags and not has_classifier:
+            raise UserError(f"{classifier_flags[0]} needs --classifier_model_name_or_path.")
+        is_classifier_free = self.guidance_scale != 1 and not has_classifier
+        if not self.guidance_softmax_combination and not is_classifier_free:
             raise UserError(
                 "--guidance_softmax_combination needs --guidance_scale, without a classifier."
             )
@@ -223,15 +250,32 @@ class UnmaskingArguments(cli.Arguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "block_length")
-        if self.confidence_threshold is not None and not 0 <= self.confidence_threshold < 1:
+        if self.confidence_threshold is None:
+            return
+        if not 0 <= self.confidence_threshold < 1:
             raise UserError("--confidence_threshold must be at least 0 and below 1, such as 0.9.")
-        if self.confidence_threshold is not None and self.changed("unmask_order"):
+        if self.changed("unmask_order"):
             raise UserError("Give either --confidence_threshold or --unmask_order random.")
+
+
+def _check_above_zero(**flags: float | None) -> None:
+    for name, value in flags.items():
+        if value is not None and value <= 0:
+            raise UserError(f"--{name} must be above 0, not {value}.")
+
+
+def _check_ratios(**flags: float) -> None:
+    for name, value in flags.items():
+        if not 0 < value <= 1:
+            raise UserError(f"--{name} must be above 0 and at most 1, not {value}.")
+
+
+# ---------------------------------------------------------------- settings in a model's config
 
 
 @dataclass(frozen=True)
 class MaskedSettings:
-    """What makes a model a masked diffusion model. Kept as "masked_diffusion" in its config."""
+    """The settings of a masked diffusion model, kept as "masked_diffusion" in its config."""
 
     mask_token_id: int
     shifted: bool  # it was a decoder, whose output i - 1 predicts token i
@@ -239,79 +283,93 @@ class MaskedSettings:
 
     @classmethod
     def read(cls, config: "PreTrainedConfig") -> Self | None:
-        stored = _versioned(config, "masked_diffusion")
+        """The settings in this config, or None if it is not that of a masked diffusion model."""
+        stored = _stored_values(config, "masked_diffusion")
         return cls(**stored) if stored else None
 
     def store(self, config: "PreTrainedConfig") -> None:
+        """Write the settings into the config, which makes it that of a masked diffusion model."""
         config.masked_diffusion = {"version": _VERSION, **asdict(self)}
         config.get_text_config().is_causal = False  # so stock transformers attends both ways too
 
 
-def _versioned(config: "PreTrainedConfig", key: str) -> dict[str, Any]:
-    stored = dict(getattr(config, key, None) or {})
-    if stored and (version := stored.pop("version", None)) != _VERSION:
-        raise UserError(
-            f"This model's diffusion settings have version {version}, not {_VERSION}. Upgrade packtrain."
-        )
-    return stored
-
-
 def read_settings(config: "PreTrainedConfig") -> Settings | None:
     """A simplex model's settings, from a config of ours or of TESS 2. None for any other model."""
-    if stored := _versioned(config, "diffusion"):
+    stored = _stored_values(config, "diffusion")
+    if stored:
         return Settings(**stored)
-    if not any(name.endswith("ForDiffusionLM") for name in config.architectures or []):
-        return None
-    return _tess2_settings(config)
-
-
-def _tess2_settings(config: "PreTrainedConfig") -> Settings:
-    given = {name: value for name, value in config.to_dict().items() if value is not None}
-    # TESS 2 stores every switch, also those that its model ignores. Keep the ones that it acts on.
-    stored = {
-        name: given.pop(name)
-        for name in list(given)
-        if name.startswith(("self_condition_", "deepmind"))
-    }
-    switches = {name.removeprefix("self_condition_") for name, is_on in stored.items() if is_on}
-    mode = given.pop("self_condition", None)
-    if config.model_type != "roberta":
-        switches &= {"mix_before_weights"}
-        mode = mode if switches else None
-    if mode:
-        given |= {
-            "self_condition": mode,
-            "self_condition_zeros_after_softmax": "zeros_after_softmax" in switches,
-        }
-        if "deepmind_conditional" in switches:
-            given["deepmind_conditional"] = True
-            given["self_condition"] = "logits_with_projection" if "projection" in mode else "logits"
-        elif "mix_logits_before_weights" in switches:
-            given |= {"self_condition_mix": "logits", "self_condition_zeros_after_softmax": False}
-        elif "mix_before_weights" in switches:
-            given["self_condition_mix"] = "probabilities"
-        elif mode in ("logits", "logits_with_projection"):
-            given["self_condition_mlp_projection"] = "mlp_projection" in switches
-    # Always there, though no TESS 2 model was trained with it.
-    given.pop("classifier_free_uncond_input", None)
-    # Its configs leave the schedule out; its released models used this.
-    given.setdefault("num_diffusion_steps", 5000)
-    return Settings(
-        **{item.name: given[item.name] for item in fields(Settings) if item.name in given}
-    )
+    if any(name.endswith("ForDiffusionLM") for name in config.architectures or []):
+        return _tess2_settings(config)
+    return None
 
 
 def store_settings(config: "PreTrainedConfig", args: DenoiserArguments) -> Settings:
-    """Write the flags into the config, over any settings it has."""
+    """Write the flags that were given into the config, over any settings that it has."""
+    given = {name: getattr(args, name) for name in inspect.get_annotations(DenoiserArguments)}
+    if isinstance(args, DataArguments):  # a training script's flags are both
+        given["max_target_length"] = args.max_target_length
     values = asdict(read_settings(config) or Settings())
-    values |= {
-        name: value for name, value in vars(args).items() if name in values and value is not None
-    }
+    values |= {name: value for name, value in given.items() if value is not None}
     config.diffusion = {"version": _VERSION, **values}
     return Settings(**values)
 
 
-def _above_zero(**flags: float | None) -> None:
-    for name, value in flags.items():
-        if value is not None and value <= 0:
-            raise UserError(f"--{name} must be above 0, not {value}.")
+def _stored_values(config: "PreTrainedConfig", key: str) -> dict[str, Any]:
+    """The settings under this key, once their version is checked. Empty if there are none."""
+    stored = dict(getattr(config, key, None) or {})
+    if not stored:
+        return {}
+    version = stored.pop("version", None)
+    if version != _VERSION:
+        raise UserError(
+            f"This model's diffusion settings have version {version}, not {_VERSION}. "
+            "Upgrade packtrain."
+        )
+    return stored
+
+
+def _tess2_settings(config: "PreTrainedConfig") -> Settings:
+    """Translate the config of a TESS 2 model, which has its settings at the top level."""
+    stored = {name: value for name, value in config.to_dict().items() if value is not None}
+    # Its configs leave the number of steps out. Its released models used this.
+    stored.setdefault("num_diffusion_steps", 5000)
+    # This is always there, though no TESS 2 model was trained with it.
+    stored.pop("classifier_free_uncond_input", None)
+
+    mode = stored.pop("self_condition", None)
+    switches = set()  # the options of self-conditioning that are on
+    for name in list(stored):
+        if name.startswith(("self_condition_", "deepmind")):
+            is_on = stored.pop(name)
+            if is_on:
+                switches.add(name.removeprefix("self_condition_"))
+    # TESS 2 stores every switch, also those that its model ignores. Its decoders self-condition
+    # only by mixing probabilities.
+    if config.model_type != "roberta":
+        switches &= {"mix_before_weights"}
+        if not switches:
+            mode = None
+    if mode:
+        stored |= _tess2_self_conditioning(mode, switches)
+
+    names = {setting.name for setting in fields(Settings)}
+    return Settings(**{name: value for name, value in stored.items() if name in names})
+
+
+def _tess2_self_conditioning(mode: str, switches: set[str]) -> dict[str, str | bool]:
+    """Our settings for a mode of TESS 2 and its switches, of which the first that is on decides."""
+    values: dict[str, str | bool] = {
+        "self_condition": mode,
+        "self_condition_zeros_after_softmax": "zeros_after_softmax" in switches,
+    }
+    if "deepmind_conditional" in switches:
+        values["deepmind_conditional"] = True
+        values["self_condition"] = "logits_with_projection" if "projection" in mode else "logits"
+    elif "mix_logits_before_weights" in switches:
+        values["self_condition_mix"] = "logits"
+        values["self_condition_zeros_after_softmax"] = False
+    elif "mix_before_weights" in switches:
+        values["self_condition_mix"] = "probabilities"
+    elif mode in _CONCATENATING_MODES:
+        values["self_condition_mlp_projection"] = "mlp_projection" in switches
+    return values
