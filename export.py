@@ -55,24 +55,28 @@ import torch
 
 from packtrain import disk, distributed
 from packtrain.methods import simplex_model, simplex_sampler
-from packtrain.model import configs, model_card, model_files, saving, tokenization
+from packtrain.model import configs, loading, model_card, model_files, saving, tokenization
 
 
 def main(args: Args) -> None:
-    config, tokenizer = configs.load_config(args), tokenization.load_tokenizer(args)
-    if args.merge_lora and not model_files.adapter_base(args):
+    config, tokenizer = configs.load_config(args.source), tokenization.load_tokenizer(args.source)
+    if args.merge_lora and not model_files.adapter_base(args.source):
         raise console.UserError(
             f"--merge_lora needs an adapter, and {args.model} is a whole model."
         )
-    if args.load_in_4bit and not model_files.adapter_base(args):
+    if args.load_in_4bit and not model_files.adapter_base(args.source):
         raise console.UserError(
             "--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights."
         )
-    if args.added_tokens and model_files.adapter_base(args) and not args.merge_lora:
+    if args.added_tokens and model_files.adapter_base(args.source) and not args.merge_lora:
         raise console.UserError(
             "An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora."
         )
-    opening = simplex_model.load_options(config) if simplex_sampler.is_diffusion(config) else {}
+    options = (
+        simplex_model.load_options(config)
+        if simplex_sampler.is_diffusion(config)
+        else loading.LoadOptions()
+    )
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
@@ -83,11 +87,11 @@ def main(args: Args) -> None:
         with disk.temporary_path(folder) as draft:
             draft.mkdir()
             saving.export(
-                args, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, **opening
+                args.source, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, options
             )
             tokenizer.save_pretrained(draft)
             tokenization.set_end_token(draft, tokenizer)
-            card = model_files.find_file(args, args.model, model_card.CARD)
+            card = model_files.find_file(args.source, args.model, model_card.CARD)
             if card and model_card.is_card(card):
                 (draft / model_card.CARD).write_bytes(card.read_bytes())
             elif card:

@@ -247,9 +247,12 @@ class Generator:
     """A model that is loaded once, at the first call: Generator(Args(model="runs/demo"))(["Why is the sea salty?"])."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.tokenizer = args, prompt_tokenizer(args, tokenization.load_tokenizer(args))
+        self.args, self.tokenizer = (
+            args,
+            prompt_tokenizer(args, tokenization.load_tokenizer(args.source)),
+        )
         self.tools = [] if args.tools is None else read_tools(args.tools)
-        self.kind = families.kind(configs.load_config(args))
+        self.kind = families.kind(configs.load_config(args.source))
         simplex, masked = _own_flags(SamplerArguments), _own_flags(UnmaskingArguments)
         if self.kind == "causal" and (unused := args.changed(*simplex, *masked)):
             raise UserError(
@@ -296,9 +299,9 @@ class Generator:
                 top_p=args.top_p,
             )
         if self.kind == "causal":
-            decoding.check_causal(configs.load_config(args), f"--model {args.model}")
+            decoding.check_causal(configs.load_config(args.source), f"--model {args.model}")
         model, ends = (
-            loading.load_for_inference(args, device, dtype),
+            loading.load_for_inference(args.source, device, dtype),
             stop_token_ids(args, tokenizer),
         )
         sampling = (
@@ -425,7 +428,7 @@ def _digest(args: Args, prompts: list[Prompt]) -> str:
     flags = {item.name: getattr(args, item.name) for item in fields(args) if item.name not in free}
     flags = {name: value for name, value in flags.items() if args.changed(name)}
     job = (
-        model_files.model_identity(args),
+        model_files.model_identity(args.source),
         sorted(flags.items()),
         [prompt.input_ids for prompt in prompts],
     )
@@ -609,7 +612,7 @@ def main(args: Args) -> dict[str, float]:
         scores = _score(
             args,
             records,
-            tokenization.load_tokenizer(args) if needs_tokenizer(args.metrics) else None,
+            tokenization.load_tokenizer(args.source) if needs_tokenizer(args.metrics) else None,
         )
         completions_file.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
     elif not args.has_input:

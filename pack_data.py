@@ -112,8 +112,8 @@ def _show(data: Data, count: int) -> None:
 def main(args: Args) -> None:
     if os.environ.get("RANK", "0") != "0":  # under torchrun, one process is enough
         return
-    tokenizer = load_tokenizer(args)
-    config = load_config(args) if args.model else None
+    tokenizer = load_tokenizer(args.source)
+    config = load_config(args.source) if args.model else None
     length = sequence_limit(config, args.max_seq_length) if config else args.max_seq_length or 2048
     vocab_size = max(len(tokenizer), config.get_text_config().vocab_size if config else 0)
     folder = Path(args.output_dir)

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from packtrain import cli
 from packtrain.flags.data import DataArguments
 from packtrain.flags.run import TrainingArguments
+from packtrain.flags.specs import ParallelDims
 
 
 @dataclass(kw_only=True)
@@ -155,9 +156,10 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with planning.open_run(
-        args, args.tensor_parallel, args.pipeline_parallel, args.context_parallel
-    ) as setup:
+    dims = ParallelDims(
+        tensor=args.tensor_parallel, pipeline=args.pipeline_parallel, context=args.context_parallel
+    )
+    with planning.open_run(args, dims) as setup:
         model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)
         # Pack, shard, compile, fit the memory, print the plan.

@@ -267,7 +267,7 @@ def main(args: Args) -> dict[str, float]:
             args, config, tokenizer, _configure(args, config, tokenizer)
         )
         model = setup.load_model(
-            **simplex_model.load_options(config, args.max_seq_length or 0)
+            simplex_model.load_options(config, args.max_seq_length or 0)
         )  # with diffusion's own modules
         _check_data(args, data, model.config)
 

@@ -242,7 +242,7 @@ def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
 
 
 def end_tokens(args: Args, model: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    saved = model_files.read_json(args, model, "generation_config.json").get("eos_token_id")
+    saved = model_files.read_json(args.source, model, "generation_config.json").get("eos_token_id")
     return set(cast(list[int], console.listed(tokenizer.eos_token_id) + console.listed(saved)))
 
 

@@ -18,6 +18,7 @@ from typing import Literal, cast
 from packtrain import cli, console
 from packtrain.flags.data import DataArguments, Schema
 from packtrain.flags.run import TrainingArguments
+from packtrain.flags.specs import ParallelDims
 
 
 @dataclass(kw_only=True)
@@ -238,7 +239,7 @@ def train(
 
 def main(args: Args) -> dict[str, float]:
     """Returns the final metrics."""
-    with planning.open_run(args, context=args.context_parallel) as setup:
+    with planning.open_run(args, ParallelDims(context=args.context_parallel)) as setup:
         kto = args.loss_type == "kto"
         preference.prepare(setup.data, kto)
 

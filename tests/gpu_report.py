@@ -296,7 +296,9 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
         args = bench_dpo.Args(
             model=model, steps=2, pairs=pairs, prompt_length=prompt, reply_length=reply
         )
-        pairs = bench_dpo._pairs(args, tokenization.load_tokenizer(bench_train.Args(model=model)))
+        pairs = bench_dpo._pairs(
+            args, tokenization.load_tokenizer(bench_train.Args(model=model).source)
+        )
         steps, reference = bench_dpo._turn(
             "ours" if contestant == "ours" else "trl_batched", args, pairs
         )

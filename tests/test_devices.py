@@ -10,7 +10,6 @@ import tiny
 import torch
 
 from packtrain import console, distributed
-from packtrain.flags.run import RunArguments
 from packtrain.parallel import process_groups
 
 
@@ -24,8 +23,10 @@ def test_mps_is_passed_over_for_work_that_it_cannot_do(monkeypatch, capsys):
         distributed.pick_device(float64=True).type == "cpu"
         and "no float64" in capsys.readouterr().err
     )
-    offloading = RunArguments(model="unused", dry_run=True, cpu_offload=True)
-    with pytest.raises(console.UserError, match="--cpu_offload"), process_groups.launch(offloading):
+    with (
+        pytest.raises(console.UserError, match="--cpu_offload"),
+        process_groups.launch(cpu_offload=True),
+    ):
         pass
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert distributed.pick_device().type == "cpu"

@@ -238,7 +238,7 @@ def _start(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def main(args: Args) -> None:
-    tokenizer = load_tokenizer(args)
+    tokenizer = load_tokenizer(args.source)
     for name, part in {
         "speed": _speed,
         "scale": _scale,

@@ -54,7 +54,7 @@ from packtrain import distributed, patches
 from packtrain.bench.harness import clock, timed
 from packtrain.data.batches import Batch
 from packtrain.flags.diffusion import DenoiserArguments, MaskedSettings, Settings, store_settings
-from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ExecutionSpec
 from packtrain.methods import masked_model
 from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 from packtrain.methods.simplex_model import Denoiser, extend, is_shifted
@@ -206,13 +206,10 @@ def _time_masked(
     stock: PreTrainedModel, examples: list[DiffusionExample], world: distributed.World, repeats: int
 ) -> None:
     """Whole steps of train_masked.py's kind, AdamW included, with new masks each. Both sides get the same ones."""
-    settings, flags = (
-        MaskedSettings(3, shifted=False, max_target_length=0),
-        RunArguments(model="-", dry_run=True),
-    )
+    settings = MaskedSettings(3, shifted=False, max_target_length=0)
     settings.store(stock.config)
     net = masked_model.MaskedLoss(copy.deepcopy(stock), lm_head.cross_entropy)
-    speedups.pack_attention(net, flags, world, max(len(e.tokens) for e in examples))
+    speedups.pack_attention(net, ExecutionSpec(), world, max(len(e.tokens) for e in examples))
     masker = masked_model.MaskedBatcher(
         world, patches.PackingCollator(), len(examples), settings=settings
     )
@@ -253,7 +250,7 @@ def _time_masked(
 
 def main(args: Args) -> None:
     # Both sides get the trainer's process settings: without them, dense tensors would spend much on page faults.
-    with process_groups.launch(RunArguments(model=args.model, dry_run=True), float64=True) as world:
+    with process_groups.launch(float64=True) as world:
         _compare(args, dataclasses.replace(world, dtype=torch.float32))
 
 

@@ -24,7 +24,7 @@ import transformers
 from packtrain import cli, console, train_dpo
 from packtrain.bench import harness
 from packtrain.bench.harness import Steps, clock
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.methods import reference_cache
 from packtrain.model import tokenization
 
@@ -126,7 +126,7 @@ def _pairs(args: Args, tokenizer: transformers.PreTrainedTokenizerBase) -> list[
 
 
 def main(args: Args) -> None:
-    tokenizer = tokenization.load_tokenizer(ModelArguments(model=args.model))
+    tokenizer = tokenization.load_tokenizer(ModelSource(name=args.model))
     pairs, rows = _pairs(args, tokenizer), []
     for name in args.contestants or typing.get_args(_Name):
         (steps, reference), memory = harness.apart(_turn, name, args, pairs)

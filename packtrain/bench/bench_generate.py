@@ -24,7 +24,7 @@ from packtrain.bench import harness
 from packtrain.bench.harness import Steps
 from packtrain.data import prompts
 from packtrain.flags.data import RecordArguments
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.inference import rewarding, sampling
 from packtrain.model import loading, tokenization
 
@@ -56,7 +56,7 @@ class Args(cli.Arguments):
 
 
 def main(args: Args) -> None:
-    source, reading = ModelArguments(model=args.model), RecordArguments(data=[args.data])
+    source, reading = ModelSource(name=args.model), RecordArguments(data=[args.data])
     world = harness.world_of("auto")
     model = loading.load_for_inference(source, device := world.device, world.dtype)
     tokenizer, on_cpu = tokenization.load_tokenizer(source), device.type == "cpu"

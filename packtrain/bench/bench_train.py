@@ -26,6 +26,7 @@ from packtrain.bench import harness
 from packtrain.bench.harness import Example, Shape, Steps, clock
 from packtrain.data import batches, sources
 from packtrain.flags.data import DataArguments
+from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import configs, loading, model_files, products, tokenization
 from packtrain.training import costs
 
@@ -126,7 +127,7 @@ def _stock_model(job: _Job, frozen: str = "") -> transformers.PreTrainedModel:
         frozen or job.args.model,
         job.world.dtype if frozen or job.shape.lora else torch.float32,
     )
-    options = model_files.hub_options(job.args, name)
+    options = model_files.hub_options(job.args.source, name)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, use_safetensors=True, **options
     )
@@ -177,7 +178,7 @@ def _trl(job: _Job, model: transformers.PreTrainedModel, **options: object) -> S
     options |= {"max_length": job.length, "gradient_accumulation_steps": len(job.examples)}
     return job.trl(
         "trl.SFT",
-        {"model": model, "processing_class": tokenization.load_tokenizer(job.args)},
+        {"model": model, "processing_class": tokenization.load_tokenizer(job.args.source)},
         options,
     )
 
@@ -220,7 +221,7 @@ def _trl_distilling(job: _Job, gkd: bool) -> Steps:
         [{"prompt": str(n)} for n in range(len(examples))], job.folder, job.world, job.steps, _RATE
     )
     given = {"model": _stock_model(job), "teacher_model": _stock_model(job, job.args.teacher)}
-    given["processing_class"] = tokenization.load_tokenizer(job.args)
+    given["processing_class"] = tokenization.load_tokenizer(job.args.source)
     options = {"beta": 0.0, "temperature": 1.0, "gradient_checkpointing": False}
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(examples)}
 
@@ -283,9 +284,9 @@ def _examples(args: Args, shape: Shape, vocab_size: int, length: int) -> list[Ex
     tokens = args.tokens or shape.tokens
     if not args.data:
         return harness.examples(shape.work, tokens, length, vocab_size, args.seed)
-    rows = sources.open_data(args, tokenization.load_tokenizer(args), length, vocab_size).splits[
-        "train"
-    ]
+    rows = sources.open_data(
+        args, tokenization.load_tokenizer(args.source), length, vocab_size
+    ).splits["train"]
     chosen = batches.step_rows(len(rows), 1, math.ceil(tokens / length), args.seed)
     examples = (example for number in chosen for example in batches.split_row(rows[number]))
     return [
@@ -301,10 +302,12 @@ def _arithmetic(job: _Job, shared: bool) -> int:
     ).collate(rows)
 
     def of(name: str) -> int:
-        args = train.Args(model=name, dry_run=True, use_lora=job.shape.lora)
-        model = loading.load_model(
-            args, configs.load_config(args), tokenization.load_tokenizer(job.args)
+        source, tuning = ModelSource(name=name), TuningSpec(use_lora=job.shape.lora)
+        config, tokenizer = (
+            configs.load_config(source),
+            tokenization.load_tokenizer(job.args.source),
         )
+        model = loading.load_model(source, tuning, config, tokenizer, with_weights=False)
         return costs.Flops.of(model)(batch)
 
     # It has no backward pass.
@@ -326,7 +329,7 @@ def _job(args: Args, shape: Shape, world: distributed.World, folder: Path) -> _J
         args.teacher = harness.save_random_model(shape.config, folder / "teacher", world.device)
     sizes = shape.config | ({"num_hidden_layers": 4} if args.teacher else {})
     args.model = args.model or harness.save_random_model(sizes, folder / "model", world.device)
-    config = configs.load_config(args)
+    config = configs.load_config(args.source)
     length = configs.sequence_limit(config, args.max_seq_length)
     examples = _examples(args, shape, config.vocab_size, length)
     return _Job(examples, folder, world, args.steps, _RATE, args, length, shape)

@@ -4,12 +4,13 @@ import codecs
 import copy
 import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Literal, Self
 
 from packtrain.console import UserError, listed
 from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 
 if TYPE_CHECKING:
     import datasets
@@ -147,6 +148,11 @@ class RecordArguments(ModelArguments):
         """--max_seq_length, in the scripts that have that flag."""
         return None
 
+    @property
+    def source(self) -> ModelSource:
+        source = super().source
+        return replace(source, tokenizer=replace(source.tokenizer, template=self.template))
+
     def with_values(self, **values: object) -> Self:
         """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
         changed = copy.copy(self)
@@ -269,6 +275,11 @@ class DataArguments(RecordArguments):
                 f"then the validation share: --split {1 - held:g},{held:g}"
             )
         return [part / sum(parts) for part in (*parts, 0, 0)][:3]
+
+    @property
+    def source(self) -> ModelSource:
+        source = super().source
+        return replace(source, tokenizer=replace(source.tokenizer, learns_template=True))
 
     @property
     def seed_of_split(self) -> int:

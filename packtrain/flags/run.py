@@ -1,15 +1,25 @@
 """The flags that scripts share. Each script's own dataclass inherits them, so on the command line all are flat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from packtrain import cli, console
+from packtrain.flags.specs import (
+    Access,
+    ExecutionSpec,
+    LoraSpec,
+    ModelSource,
+    TokenizerSpec,
+    TuningSpec,
+)
 
 INTERVALS = ("eval_steps", "save_steps", "logging_steps")
-# Hold for every model.
-ACCESS = ("cache_dir", "token", "trust_remote_code", "allow_pickle", "allow_base_change")
+_LORA_FLAGS = (
+    "lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "lora_target_modules",
+    "lora_target_parameters", "merge_lora",
+)  # fmt: skip
 REFERENCE_METRICS = [
     "exact_match", "f1", "final_number", "tool_call", "rouge", "bleu", "accuracy", "binary_f1", "matthews", "pearson",
     "spearman", "mauve",
@@ -80,9 +90,6 @@ class ModelArguments(cli.Arguments):
     seed: int = 42
 
     run_start = Start()  # not a flag: runs.guarded() sets it for a run
-    # Not a flag: a checkpoint that is known to be whole, so that its files are not summed again.
-    checked = ""
-    from_scratch = False  # a flag only of runs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +100,30 @@ class ModelArguments(cli.Arguments):
             raise console.UserError(
                 "Give either --tokenizer_name or --vocab_file with --merge_file."
             )
+
+    @property
+    def source(self) -> ModelSource:
+        """Which model these flags name. A subclass with more flags about that extends it."""
+        access = Access(
+            cache_dir=self.cache_dir,
+            token=self.token,
+            trust_remote_code=self.trust_remote_code,
+            allow_pickle=self.allow_pickle,
+            allow_base_change=self.allow_base_change,
+        )
+        tokenizer = TokenizerSpec(
+            name=self.tokenizer_name,
+            vocab_file=self.vocab_file,
+            merge_file=self.merge_file,
+            added_tokens=tuple(self.added_tokens),
+        )
+        return ModelSource(
+            name=self.model,
+            revision=self.model_revision,
+            access=access,
+            load_in_4bit=self.load_in_4bit,
+            tokenizer=tokenizer,
+        )
 
 
 @dataclass(kw_only=True)
@@ -298,6 +329,51 @@ class RunArguments(MetricArguments, ModelArguments):
                 unscored and not self.metrics,
                 f"{' and '.join(unscored)} would do nothing without --metrics.",
             ),
+        )
+
+    @property
+    def source(self) -> ModelSource:
+        return replace(
+            super().source,
+            model_type=self.model_type,
+            config_overrides=self.config_overrides,
+            from_scratch=self.from_scratch,
+        )
+
+    @property
+    def tuning(self) -> TuningSpec:
+        """Which weights these flags train."""
+        lora = LoraSpec(
+            rank=self.lora_rank,
+            alpha=self.lora_alpha,
+            dropout=self.lora_dropout,
+            use_rslora=self.use_rslora,
+            use_dora=self.use_dora,
+            target_modules=tuple(self.lora_target_modules),
+            target_parameters=tuple(self.lora_target_parameters),
+            changed_flags=tuple(self.changed(*_LORA_FLAGS)),
+        )
+        return TuningSpec(
+            use_lora=self.use_lora,
+            lora=lora,
+            freeze_embedding=self.freeze_embedding,
+            freeze_model=self.freeze_model,
+            trainable_modules=tuple(self.trainable_modules),
+            eval_only=self.eval_only,
+            seed=self.seed,
+        )
+
+    @property
+    def execution(self) -> ExecutionSpec:
+        """How these flags run the trained model's layers."""
+        return ExecutionSpec(
+            attention=self.attention,
+            micro_batch_size=self.micro_batch_size,
+            compile=self.compile,
+            use_liger_kernel=self.use_liger_kernel,
+            gradient_checkpointing=self.gradient_checkpointing,
+            tiled_mlp=self.tiled_mlp,
+            activation_offloading=self.activation_offloading,
         )
 
     @property

@@ -23,6 +23,7 @@ from packtrain.flags.run import (
     check_metric_names,
     score_names,
 )
+from packtrain.flags.specs import Access, ModelSource
 
 if TYPE_CHECKING:
     import numpy as np
@@ -425,17 +426,17 @@ def _judge(flag: str, judges: MetricArguments, device: "torch.device | str") -> 
     from packtrain.inference import decoding, sampling
     from packtrain.model import configs, loading, tokenization
 
-    hub = {
-        name: value
-        for name, value in vars(judges).items()
-        if name in ("cache_dir", "token", "allow_pickle")
-    }
-    args = ModelArguments(model=getattr(judges, flag), **hub)
+    access = Access()
+    if isinstance(judges, ModelArguments):  # trust in --model's code does not extend to a judge's
+        access = Access(
+            cache_dir=judges.cache_dir, token=judges.token, allow_pickle=judges.allow_pickle
+        )
+    source = ModelSource(name=getattr(judges, flag), access=access)
     try:
-        decoding.check_causal(configs.load_config(args), args.model)
+        decoding.check_causal(configs.load_config(source), source.name)
         model, tokenizer = (
-            loading.load_for_inference(args, device, torch.float32),
-            tokenization.load_tokenizer(args),
+            loading.load_for_inference(source, device, torch.float32),
+            tokenization.load_tokenizer(source),
         )
     except console.UserError as error:
         raise console.UserError(f"--{flag} can't be used: {error}") from error

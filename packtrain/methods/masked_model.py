@@ -43,7 +43,7 @@ def configure(
             f"{args.model} is a simplex diffusion model. Train it further with train_diffusion.py."
         )
     stored = MaskedSettings.read(config)
-    if not stored and args.model and model_files.adapter_base(args):
+    if not stored and args.model and model_files.adapter_base(args.source):
         raise console.UserError(
             f"{args.model} is a causal adapter. Merge it first: export.py --merge_lora"
         )

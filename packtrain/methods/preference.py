@@ -214,7 +214,7 @@ class Replies:
 
 
 class LogProbs(losses.WithoutDropout):
-    """net(batch) is (2, E): at each side's first example, the log-probability of its reply and of its prompt."""
+    """A model that scores the chosen and the rejected replies of a micro-batch."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
@@ -223,19 +223,18 @@ class LogProbs(losses.WithoutDropout):
                 "the model's config asks for a router loss, which preference tuning leaves out."
             )
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.summed_loss(batch) if _FIRST in batch.columns else super().forward(batch)
-
-    def summed_loss(self, batch: Batch) -> Tensor:
+    def side_log_probs(self, batch: Batch) -> Tensor:
+        """(2, E): at each side's first example, the log-probability of its reply and of its prompt."""
         apart = dataclasses.replace(
             batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2)
         )
-        return self.log_probs(apart).view(2, -1)
+        return self.call(lambda: self.log_probs(apart).view(2, -1))
 
 
 def replies(net: Net, batch: Batch) -> tuple[Replies, Replies]:
     """Run a micro-batch. Returns its chosen replies and its rejected ones."""
-    logps, columns = net(batch), batch.columns
+    assert isinstance(net, LogProbs)
+    logps, columns = net.side_log_probs(batch), batch.columns
     tokens = logps.new_zeros(logps.numel()).index_add(0, _parts(batch), batch.weights).view(2, -1)
     reference, nll = columns.get(REFERENCE_COLUMN, torch.zeros_like(tokens[0])), -logps.sum(0)
 
@@ -257,10 +256,11 @@ def estimate_kl(run: runs.Run, step: Step) -> float:
     """KTO's reference point: the mean log-ratio of the step's mismatched examples, at least 0. Other losses get 0."""
     if not step.mismatched:
         return 0.0
+    assert isinstance(run.net, LogProbs)
     tally = RunningMeans()
     for batch in step.mismatched:
         with run.world.autocast():
-            ratios = run.net(batch)[0] - batch.columns.get(REFERENCE_COLUMN, 0)
+            ratios = run.net.side_log_probs(batch)[0] - batch.columns.get(REFERENCE_COLUMN, 0)
         tally.add("kl", ratios, batch.sum_by_example(batch.weights) > 0)  # a filler has no targets
     distributed.reshard(run.net)
     return max(tally.means(run.world).get("kl", 0.0), 0.0)

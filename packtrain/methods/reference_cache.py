@@ -1,7 +1,5 @@
 """The reference's log-probabilities, computed once and kept with the run."""
 
-import contextlib
-import copy
 import dataclasses
 import functools
 import gc
@@ -22,8 +20,9 @@ from packtrain.data.rows import Row, Rows
 from packtrain.data.sources import Data
 from packtrain.distributed import World
 from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ModelSource, TokenizerSpec
 from packtrain.methods.preference import NUMBER_COLUMN, REFERENCE_COLUMN, Batcher, LogProbs
-from packtrain.model import configs
+from packtrain.model import configs, loading
 from packtrain.model.nets import Net
 from packtrain.training import evaluation, planning, reporting, run_folder, runs, speedups
 
@@ -44,28 +43,30 @@ class Reference:
 
     def use_model(self, name: str) -> None:
         """Load a model, take it as the reference, and let it go again. Call before the trained model is loaded."""
-        vars(given := copy.copy(self.args))["ref_model"] = name
-        own = {"load_in_4bit": given.load_in_4bit, "added_tokens": given.added_tokens}
-        frozen = planning.Frozen(given, self.data.tokenizer, "ref_model", "", **own)
+        source = planning.source_of(self.args).another(name, self.args.load_in_4bit)
+        tokenizer = TokenizerSpec(added_tokens=tuple(self.args.added_tokens))
+        source = dataclasses.replace(source, tokenizer=tokenizer)
+        frozen = planning.Frozen(self.args, self.data.tokenizer, "ref_model", source)
         if frozen.shared_tokens < len(self.data.tokenizer):
             raise console.UserError(
                 f"{frozen.name} has another vocabulary than --model. {frozen.remedy}"
             )
         configs.sequence_limit(frozen.bare.config, self.data.max_seq_length)
         if not self.args.dry_run:
-            self._use_opened(frozen.args, frozen.model)
+            self._use_opened(source, frozen.model)
             del frozen
             gc.collect()  # a module's hooks refer back to it
             torch.cuda.empty_cache()
 
-    def _use_opened(self, args: RunArguments, model: PreTrainedModel) -> None:
+    def _use_opened(self, source: ModelSource, model: PreTrainedModel) -> None:
         net, world, length = LogProbs(model), self.world, self.data.max_seq_length
-        self.model_key = _model_key(runs.Run(args, world, contextlib.ExitStack(), net, self.data))
+        args, weights = self.args, loading.weights_identity(model, source.legacy)
+        self.model_key = _model_key(source, args.seed, weights)
 
         def ready() -> tuple[Net, batches.Batcher]:
             planning.place(net, args, world, length)
             batcher = speedups.causal_batcher(
-                net, world, args, True, vars(self.args).get("share_prefixes", True)
+                net, world, args.execution, True, vars(self.args).get("share_prefixes", True)
             )
             return net, dataclasses.replace(
                 batcher, size=batches.rows_per_micro_batch(args, world, length)
@@ -75,7 +76,8 @@ class Reference:
 
     def use_start(self, run: runs.Run, batcher: batches.Batcher) -> None:
         """Take the run's own model as the reference, with its adapter as it starts. Call before run.resume()."""
-        self._use(_model_key(run), lambda: (run.net, batcher))
+        weights = run.identity["--model's weights"]
+        self._use(_model_key(run.args.source, run.args.seed, weights), lambda: (run.net, batcher))
 
     def _use(self, model_key: str, ready: Callable[[], tuple[Net, batches.Batcher]]) -> None:
         args, splits = self.args, self.data.splits
@@ -122,6 +124,7 @@ class Reference:
 
     def _compute(self, net: Net, like: batches.Batcher, split: str) -> list[list[float]]:
         """For each row, one number for each example: its side's if it is the side's first, or else 0."""
+        assert isinstance(net, LogProbs)
         world, rows = self.world, self.data.splits[split]
         plain = {
             field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)
@@ -142,7 +145,9 @@ class Reference:
             for batch in step.batches + step.mismatched:
                 with world.autocast():
                     # A filler adds 0.
-                    found.index_add_(0, batch.columns[NUMBER_COLUMN].long(), net(batch)[0])
+                    found.index_add_(
+                        0, batch.columns[NUMBER_COLUMN].long(), net.side_log_probs(batch)[0]
+                    )
             found = world.sum(found)
             bar.update(len(group))
             return [found[start:end].tolist() for start, end in edges]
@@ -165,12 +170,11 @@ class Reference:
             self.unsaved = {}
 
 
-def _model_key(run: runs.Run) -> str:
-    args, weights = run.args, run.identity["--model's weights"]
-    in_4_bits = [] if args.load_in_4bit is None else [args.load_in_4bit]
+def _model_key(source: ModelSource, seed: int, weights: object) -> str:
+    in_4_bits = [] if source.load_in_4bit is None else [source.load_in_4bit]
     # An identity needs no name; first_numbers() does.
-    name = None if isinstance(weights, str) else args.model
-    return _digest([name, args.config_overrides, args.seed, weights, *in_4_bits])
+    name = None if isinstance(weights, str) else source.name
+    return _digest([name, source.config_overrides, seed, weights, *in_4_bits])
 
 
 def _with_reference(rows: Rows, values: list[np.ndarray], index: int) -> Row:

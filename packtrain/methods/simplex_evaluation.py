@@ -54,7 +54,7 @@ def scores(args: _Flags, run: Run, masker: ObjectiveBatcher, split: str) -> dict
         for examples in masker(chosen, run.args.seed, training=False).batches:
             scored = torch.from_numpy(np.concatenate([e.is_scored[e.is_target] for e in examples]))
             losses, simplex_losses = (
-                net(examples, self_conditioned=True).cpu(),
+                net.eval_losses(examples, self_conditioned=True).cpu(),
                 torch.zeros(len(scored)),
             )
             if args.compute_eval_loss_with_simplex:

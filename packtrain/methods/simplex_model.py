@@ -34,6 +34,7 @@ from packtrain.methods.simplex_noise import (
 )
 from packtrain.model import families, lm_head
 from packtrain.model.compiling import mark_dynamic
+from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import Net
 from packtrain.model.products import add_product, product_dtype
 
@@ -46,14 +47,14 @@ def is_shifted(config: PreTrainedConfig) -> bool:
     return not families.is_encoder(config)
 
 
-def load_options(config: PreTrainedConfig, length: int = 0) -> dict[str, Any]:
+def load_options(config: PreTrainedConfig, length: int = 0) -> LoadOptions:
     """What models.py needs to open a diffusion model. A position table that may grow is grown to hold `length`."""
     auto_class = (
         transformers.AutoModelForCausalLM
         if is_shifted(config)
         else transformers.AutoModelForMaskedLM
     )
-    return {"auto_class": auto_class, "extend": functools.partial(extend, length=length)}
+    return LoadOptions(auto_class, functools.partial(extend, length=length))
 
 
 def position_limit(config: PreTrainedConfig) -> int:
@@ -138,7 +139,7 @@ class _Canvas:
 
 
 class Denoiser(Net):
-    """An extended model with packed attention. Calling it gives the summed loss; in evaluation, each target's."""
+    """An extended model with packed attention. Calling it gives the summed loss."""
 
     def __init__(
         self, model: PreTrainedModel, specials: Specials, chunk_size: int | None = None
@@ -166,6 +167,17 @@ class Denoiser(Net):
     def forward(
         self, examples: Sequence[DiffusionExample], self_conditioned: bool = False
     ) -> Tensor:
+        return self._losses(examples, self_conditioned)[0]
+
+    def eval_losses(
+        self, batch: Sequence[DiffusionExample], self_conditioned: bool = False
+    ) -> Tensor:
+        return self.call(lambda: self._losses(batch, self_conditioned)[1])
+
+    def _losses(
+        self, examples: Sequence[DiffusionExample], self_conditioned: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and each scored target's cross-entropy."""
         settings, canvas, steps = (
             self.settings,
             self.lay_out(examples),
@@ -195,11 +207,12 @@ class Denoiser(Net):
 
         scored = canvas.scored
         hidden, labels = hidden.index_select(0, scored), canvas.input_ids[canvas.targets[scored]]
-        loss, seen = lm_head.chunked_loss(
+        loss, each = lm_head.chunked_loss(
             self.bare, hidden, labels, chunk_size=self.chunk_size, compiler=self.compiler
         )
         if curve is None or not self.training:
-            return loss if self.training else seen
+            return loss, each
+        seen = each
         if settings.use_model == "cdcd":  # each target is fitted to its example's mean
             owners = canvas.owners[canvas.targets][scored]
             seen = seen.new_zeros(len(examples)).scatter_reduce(
@@ -215,7 +228,7 @@ class Denoiser(Net):
                 if settings.use_model == "cdcd"
                 else fit.masked_fill(canvas.is_padding[scored], 0)
             ).sum()
-        )
+        ), each
 
     def plain_examples(self, rows: list[Row]) -> list[DiffusionExample]:
         """For speedups.check_packing: each row with two tokens of context, and short of any sliding window."""

@@ -17,6 +17,7 @@ from packtrain import console, patches
 from packtrain.data.prompts import Prompt, stop_token_ids
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, read_settings
+from packtrain.flags.specs import TokenizerSpec
 from packtrain.inference import decoding
 from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 from packtrain.methods.simplex_model import (
@@ -75,11 +76,11 @@ def load_sampler(
 ) -> SimplexSampler:
     """The diffusion model of --model, and any classifier. `args` are SamplerArguments too."""
     assert isinstance(args, SamplerArguments)
-    config = configs.load_config(args)
+    config = configs.load_config(args.source)
     classifier = None
     if name := args.classifier_model_name_or_path:
         classifier = _load_classifier(args, name, args.classifier_label, tokenizer).to(device)
-    model = loading.load_for_inference(args, device, dtype, **load_options(config))
+    model = loading.load_for_inference(args.source, device, dtype, load_options(config))
     patches.enable_packing(model)
     denoiser = Denoiser(model, special_tokens(tokenizer, stop_token_ids(args, tokenizer))).eval()
     if (
@@ -245,10 +246,8 @@ def _load_classifier(
     args: RecordArguments, name: str, label: str | None, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedModel:
     flag = "--classifier_model_name_or_path"
-    own = dataclasses.replace(
-        args, model=name, model_revision=None, tokenizer_name=None, added_tokens=[]
-    )
-    own.vocab_file = own.merge_file = None
+    own_tokenizer = TokenizerSpec(template=args.template)
+    own = dataclasses.replace(args.source.another(name), tokenizer=own_tokenizer)
     if tokenization.load_tokenizer(own).get_vocab() != tokenizer.get_vocab():
         raise console.UserError(
             f"{flag} {name} has another vocabulary. Use a classifier with the model's tokenizer."

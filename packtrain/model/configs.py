@@ -8,7 +8,7 @@ import transformers
 from transformers import PreTrainedConfig
 
 from packtrain import console
-from packtrain.flags.run import ModelArguments, RunArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.model.model_files import (
     BASE_CONFIG,
     adapter_base,
@@ -19,11 +19,9 @@ from packtrain.model.model_files import (
 )
 
 
-def load_config(args: ModelArguments) -> PreTrainedConfig:
+def load_config(source: ModelSource) -> PreTrainedConfig:
     """The config of --model or --model_type, with --config_overrides where the script has that flag."""
-    family, overrides = None, {}
-    if isinstance(args, RunArguments):
-        family, overrides = args.model_type, _parse_overrides(args.config_overrides or "")
+    family, overrides = source.model_type, _parse_overrides(source.config_overrides or "")
     if family:
         if family not in transformers.CONFIG_MAPPING:
             hint = console.nearest(family, transformers.CONFIG_MAPPING.keys())
@@ -31,13 +29,13 @@ def load_config(args: ModelArguments) -> PreTrainedConfig:
                 f"--model_type {family} is not an architecture that transformers knows.{hint}"
             )
         config, values = transformers.AutoConfig.for_model(family), {}
-    elif not args.model:
+    elif not source.name:
         raise console.UserError("Give --model: a Hub name or a folder.")
     else:
-        base = adapter_base(args)
-        config = stored_config(args, base or args.model)
+        base = adapter_base(source)
+        config = stored_config(source, base or source.name)
         if base:
-            config = _as_adapted(args, config)
+            config = _as_adapted(source, config)
         values = config.to_dict()
         if not overrides:
             return config
@@ -93,14 +91,14 @@ def _with_scaling(rope: dict[str, Any], scaling: dict[str, Any]) -> dict[str, An
     return rope | {kind: _with_scaling(rope[kind], own) for kind, own in scaling.items()}
 
 
-def _as_adapted(args: ModelArguments, config: PreTrainedConfig) -> PreTrainedConfig:
+def _as_adapted(source: ModelSource, config: PreTrainedConfig) -> PreTrainedConfig:
     """The base's config as the adapter was trained on it, which may have been without a multimodal wrapper."""
     text = config.get_text_config()
-    if trained := find_file(args, args.model, BASE_CONFIG):
+    if trained := find_file(source, source.name, BASE_CONFIG):
         alone = json.loads(trained.read_text()).get("model_type") == text.model_type
         return type(text if alone else config).from_json_file(trained)
     names = (
-        read_tensors(args, args.model, "adapter_model.safetensors") if text is not config else {}
+        read_tensors(source, source.name, "adapter_model.safetensors") if text is not config else {}
     )
     return (
         text if any(name.startswith("base_model.model.model.layers.") for name in names) else config

@@ -5,6 +5,7 @@ Weights stay mapped from their files, or on the meta device, until parallel.shar
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 import re
@@ -21,7 +22,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from packtrain import console, distributed
 from packtrain.data.rows import Rows
-from packtrain.flags.run import ModelArguments, RunArguments
+from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import (
     checkpoint,
     configs,
@@ -31,6 +32,7 @@ from packtrain.model import (
     quantization,
     tokenization,
 )
+from packtrain.model.origin import ModelOrigin, origin_of, set_origin
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "PreTrainedModel | PeftModel"
 AutoClass: TypeAlias = "type[transformers.models.auto.auto_factory._BaseAutoModelClass]"
-# model.carried is what a result needs from its base and the model itself lacks. A checkpoint has it in this file.
+# ModelOrigin.carried is what a result needs from its base and the model itself lacks. A checkpoint has it in this file.
 CARRIED = "carried.safetensors"
 # Then a key of the base's files that transformers has no place for, such as an MTP layer's.
 UNREAD = "unread/"
@@ -49,36 +51,46 @@ Tensors = dict[str, Tensor]
 Extend = Callable[[PreTrainedModel], None] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    """How to open a model that is not a plain language model."""
+
+    auto_class: "AutoClass | None" = None
+    extend: Extend = None
+
+
 def vocabulary_size(
-    args: RunArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    source: ModelSource, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> int:
     """How many token ids the model will take."""
-    if args.from_scratch:
-        _fit_to_tokenizer(config := copy.deepcopy(config), tokenizer, args)
+    if source.from_scratch:
+        _fit_to_tokenizer(config := copy.deepcopy(config), tokenizer, source)
     return max(config.get_text_config().vocab_size, len(tokenizer))
 
 
 def load_model(
-    args: RunArguments,
+    source: ModelSource,
+    tuning: TuningSpec,
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
+    *,
+    with_weights: bool,
     stop_token_ids: Sequence[int] = (),
-    auto_class: "AutoClass | None" = None,
-    extend: Extend = None,
     rows: Rows | None = None,
+    options: LoadOptions = LoadOptions(),
 ) -> Model:
     """The model to train, with exactly the weights that should learn requiring gradients.
 
     Given the training rows, a new adapter also trains the tokens that they supervise and the base never learned.
     With --load_in_4bit the weights are only marked here, and parallel.shard() quantizes them.
     """
-    torch.manual_seed(args.seed)  # for new rows, adapters and extensions: the same on every rank
-    if args.from_scratch:
-        _fit_to_tokenizer(config, tokenizer, args)
-    weights = not (args.from_scratch or args.dry_run)
-    model, added = _open(args, config, len(tokenizer), auto_class, extend, weights)
-    identity = model_files.model_identity(args) if weights else None
-    if lora.is_adapter(model) and args.use_lora is False and not args.run_start.legacy:
+    torch.manual_seed(tuning.seed)  # for new rows, adapters and extensions: the same on every rank
+    if source.from_scratch:
+        _fit_to_tokenizer(config, tokenizer, source)
+    weights = with_weights and not source.from_scratch
+    model, added = _open(source, config, len(tokenizer), options, weights)
+    identity = model_files.model_identity(source) if weights else None
+    if lora.is_adapter(model) and tuning.use_lora is False and not source.legacy:
         console.say(
             "--use_lora is false, so the adapter is merged into its base, and all weights are trained."
         )
@@ -86,18 +98,18 @@ def load_model(
         model = (merged(model, lambda *_: None) if weights else model.unload()).requires_grad_(True)
         for parameter in model.parameters():  # a dry run has no values to dequantize
             vars(parameter).pop("in_4_bits", None)
-    model.identity, model.base_files = (
-        identity,
-        {} if args.dry_run or args.eval_only else model_files.base_files(args),
-    )
+    base_files = model_files.base_files(source) if with_weights and not tuning.eval_only else {}
+    origin = dataclasses.replace(origin_of(model), identity=identity, base_files=base_files)
+    set_origin(model, origin)
     if lora.is_adapter(model):
-        args.use_lora = True
-        lora.check_continued(model, args, new_tokens=bool(vars(tokenizer).get("to_learn")))
-    elif args.use_lora:
-        tokens = [] if args.freeze_embedding else args.run_start.token_rows
+        lora.check_continued(
+            model, source, tuning, new_tokens=bool(vars(tokenizer).get("to_learn"))
+        )
+    elif tuning.use_lora:
+        tokens = [] if tuning.freeze_embedding else tuning.token_rows
         if tokens is None:
-            tokens = lora.unlearned(model, args, tokenizer, stop_token_ids, rows)
-        model = lora.add(model, args, tokens)
+            tokens = lora.unlearned(model, source, tokenizer, stop_token_ids, rows)
+        model = lora.add(model, source, tuning, tokens)
         model.config.base_identity = identity
         if learned := lora.trained_tokens(model):
             names = [repr(tokenizer.decode([token])) for token in sorted(learned)]
@@ -105,32 +117,33 @@ def load_model(
             console.say(
                 f"LoRA also trains the embeddings of what the base has not learned: {', '.join(names[:8])}{more}."
             )
-    elif unused := args.changed(
-        *lora.SETTINGS, "lora_target_modules", "lora_target_parameters", "merge_lora"
-    ):
+    elif unused := tuning.lora.changed_flags:
         raise console.UserError(f"{unused[0]} needs --use_lora.")
-    elif quantization.marked(model) and not args.eval_only:
+    elif quantization.marked(model) and not tuning.eval_only:
         other = (
             "leave out --load_in_4bit"
-            if args.load_in_4bit
+            if source.load_in_4bit
             else "dequantize them with --load_in_4bit false"
         )
         raise console.UserError(f"Weights in 4 bits can't be trained. Add --use_lora, or {other}.")
     else:
-        _freeze(model, args)
+        _freeze(model, tuning)
     for parameter in added:
         parameter.requires_grad_(True)
     for name, parameter in model.named_parameters():  # training in bf16 would round a frozen one
-        if FLOAT32 + name in model.carried:
-            model.carried[FLOAT32 + name] = (
+        if FLOAT32 + name in origin.carried:
+            origin.carried[FLOAT32 + name] = (
                 torch.empty(0) if parameter.requires_grad else parameter.detach().float()
             )
-    if not any(parameter.requires_grad for parameter in model.parameters()) and not args.eval_only:
+    if (
+        not any(parameter.requires_grad for parameter in model.parameters())
+        and not tuning.eval_only
+    ):
         raise console.UserError(
             "Everything is frozen, so there is nothing to train. See --trainable_modules."
         )
     learns = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
-    if len(tokenizer) > model.rows_as_stored and not (learns or args.eval_only):
+    if len(tokenizer) > origin.rows_as_stored and not (learns or tuning.eval_only):
         console.notice(
             "the tokenizer has new tokens, and the embeddings are frozen, so those tokens won't be learned."
         )
@@ -143,14 +156,13 @@ def load_model(
 
 
 def load_for_inference(
-    args: ModelArguments,
+    source: ModelSource,
     device: torch.device | str,
     dtype: torch.dtype,
-    auto_class: "AutoClass | None" = None,
-    extend: Extend = None,
+    options: LoadOptions = LoadOptions(),
 ) -> Model:
     """A stock model in evaluation mode, with any adapter merged into it; in 4 bits, the adapter stays in its layers."""
-    model, _ = open_as_stored(args, auto_class, extend)
+    model, _ = open_as_stored(source, options)
     if quantization.marked(model):
         quantization.place(model, torch.device(device), dtype)
         model = model.get_base_model() if lora.is_adapter(model) else model
@@ -183,90 +195,103 @@ def _cast(model: Model, dtype: torch.dtype) -> Model:
 
 
 def open_as_stored(
-    args: ModelArguments, auto_class: "AutoClass | None", extend: Extend
+    source: ModelSource, options: LoadOptions = LoadOptions()
 ) -> tuple[Model, list[nn.Parameter]]:
-    tokens = len(tokenization.load_tokenizer(args)) if args.added_tokens else 0
-    return _open(args, configs.load_config(args), tokens, auto_class, extend)
+    tokens = len(tokenization.load_tokenizer(source)) if source.tokenizer.added_tokens else 0
+    return _open(source, configs.load_config(source), tokens, options)
 
 
 def _open(
-    args: ModelArguments,
+    source: ModelSource,
     config: PreTrainedConfig,
     tokens: int,
-    auto_class: "AutoClass | None",
-    extend: Extend,
+    options: LoadOptions,
     weights: bool = True,
 ) -> tuple[Model, list[nn.Parameter]]:
     """The model with room for `tokens` ids and with its adapter, and the parameters that extend() gave it."""
-    base = None if args.from_scratch else model_files.adapter_base(args)
-    source, config, dtype = base or args.model, copy.deepcopy(config), config.dtype
+    base = None if source.from_scratch else model_files.adapter_base(source)
+    weights_name, config, dtype = base or source.name, copy.deepcopy(config), config.dtype
     if base and weights:
-        _check_base(args, base, config)
+        _check_base(source, base, config)
     tokens = max(tokens, config.get_text_config().vocab_size)
-    stored = model_files.stored_config(args, base) if base else copy.deepcopy(config)
+    stored = model_files.stored_config(source, base) if base else copy.deepcopy(config)
     for name, size in vars(stored.get_text_config()).items():
         if name.startswith("vocab_size"):  # an adapter may have grown the embeddings
             setattr(config.get_text_config(), name, size)
-    on_disk, held = _formats(args, source, stored, config)
-    model, misfits = _skeleton(auto_class or families.auto_class(config), config, args), set[str]()
+    on_disk, held = _formats(source, weights_name, stored, config)
+    model, misfits = (
+        _skeleton(options.auto_class or families.auto_class(config), config, source),
+        set[str](),
+    )
     if weights:
-        model, added, misfits = _with_weights(model, args, source, extend, on_disk)
+        model, added, misfits, carried = _with_weights(
+            model, source, weights_name, options.extend, on_disk
+        )
     else:
-        added, model.carried = _extended(model, extend), {}
+        added, carried = _extended(model, options.extend), {}
     # Cut down on purpose.
-    if model.carried and _outline(config) != _outline(model_files.stored_config(args, source)):
-        model.carried = {
-            key: tensor for key, tensor in model.carried.items() if not key.startswith(UNREAD)
-        }
+    if carried and _outline(config) != _outline(model_files.stored_config(source, weights_name)):
+        carried = {key: tensor for key, tensor in carried.items() if not key.startswith(UNREAD)}
     if held:
         _hold_in_4_bits(model, held, list(added.values()), weights)
     elif quantization.marked(model):
         quantization.dequantize(model, model.get_input_embeddings().weight.dtype)
 
-    model.rows_as_stored, model.dtype_as_stored = (
-        model.get_input_embeddings().weight.shape[0],
-        dtype,
-    )
+    rows_as_stored = model.get_input_embeddings().weight.shape[0]
     # An adapter from elsewhere.
-    if base and not model_files.find_file(args, args.model, model_files.BASE_CONFIG):
-        rows = lora.stored_rows(model, args) or max(
-            model.rows_as_stored, len(tokenization.load_tokenizer(args))
+    if base and not model_files.find_file(source, source.name, model_files.BASE_CONFIG):
+        rows = lora.stored_rows(model, source) or max(
+            rows_as_stored, len(tokenization.load_tokenizer(source))
         )
         tokens = (
             rows
-            if tokens <= stored.get_text_config().vocab_size and not args.added_tokens
+            if tokens <= stored.get_text_config().vocab_size and not source.tokenizer.added_tokens
             else max(rows, tokens)
         )
     # Spare rows are padding for speed, and adapters count on them.
     elif tokens >= stored.get_text_config().vocab_size:
-        tokens = max(tokens, model.rows_as_stored)
-    if tokens != model.rows_as_stored:
+        tokens = max(tokens, rows_as_stored)
+    if tokens != rows_as_stored:
         with silenced():
             _cast(model.get_input_embeddings(), torch.float32)
             _cast(model.get_output_embeddings(), torch.float32)
             model.resize_token_embeddings(tokens, mean_resizing=weights)
 
+    adapter_carried: Tensors = {}
     if base:
-        model = lora.reopen(model, args, weights and not checkpoint.is_checkpoint(args.model))
+        model, adapter_carried = lora.reopen(
+            model, source, weights and not checkpoint.is_checkpoint(source.name)
+        )
         for parameter in added.values():
             parameter.requires_grad_(True).data = parameter.data.float()
-        if weights and checkpoint.is_checkpoint(args.model):
+        if weights and checkpoint.is_checkpoint(source.name):
             _load_checkpoint(
-                args,
-                args.model,
+                source,
+                source.name,
                 {name: p for name, p in model.named_parameters() if p.requires_grad},
             )
-            model.carried = model_files.read_tensors(args, args.model, CARRIED)
-            model.load_state_dict(model.carried, strict=False)
+            adapter_carried = model_files.read_tensors(source, source.name, CARRIED)
+            model.load_state_dict(adapter_carried, strict=False)
             misfits.clear()
         elif weights and (added or misfits):
             extras = {name: model.get_base_model().get_parameter(name) for name in misfits} | added
-            misfits -= _fill(extras, model_files.read_tensors(args, args.model, model_files.EXTRA))
+            misfits -= _fill(
+                extras, model_files.read_tensors(source, source.name, model_files.EXTRA)
+            )
     if misfits:
         raise console.UserError(
-            f"The weights of {source} lack {min(misfits)}, or have it in another shape ({len(misfits)} in all). "
+            f"The weights of {weights_name} lack {min(misfits)}, or have it in another shape ({len(misfits)} in all). "
             "To change the architecture, use --from_scratch."
         )
+    set_origin(
+        model,
+        ModelOrigin(
+            rows_as_stored=rows_as_stored,
+            dtype_as_stored=dtype,
+            carried=carried,
+            adapter_carried=adapter_carried,
+        ),
+    )
     return model, list(added.values())
 
 
@@ -274,15 +299,15 @@ def _outline(config: PreTrainedConfig) -> tuple[str, int]:
     return config.model_type, getattr(config.get_text_config(), "num_hidden_layers", 0)
 
 
-def _check_base(args: ModelArguments, base: str, config: PreTrainedConfig) -> None:
+def _check_base(source: ModelSource, base: str, config: PreTrainedConfig) -> None:
     """Refuse an adapter whose base is not the one that it was trained on. The config then records today's."""
     then, config.base_identity = (
         getattr(config, "base_identity", None),
-        model_files.model_identity(args, base),
+        model_files.model_identity(source, base),
     )
     if then not in (None, config.base_identity):
-        changed = f"{base} has changed since the adapter {args.model} was trained on it"
-        if not args.allow_base_change:
+        changed = f"{base} has changed since the adapter {source.name} was trained on it"
+        if not source.access.allow_base_change:
             raise console.UserError(
                 f"{changed}. Put the earlier model back, or name its copy as base_model_name_or_path in "
                 "adapter_config.json. To go on with the base as it is now, add --allow_base_change."
@@ -291,20 +316,22 @@ def _check_base(args: ModelArguments, base: str, config: PreTrainedConfig) -> No
 
 
 def _formats(
-    args: ModelArguments, source: str, stored: PreTrainedConfig, config: PreTrainedConfig
+    source: ModelSource, weights_name: str, stored: PreTrainedConfig, config: PreTrainedConfig
 ) -> tuple[quantization.Settings, quantization.Settings]:
     """How the weights are quantized in their files, and how in memory. An adapter's config remembers the latter."""
     on_disk, remembered = quantization.take_settings(stored), quantization.take_settings(config)
-    if args.from_scratch:
+    if source.from_scratch:
         return {}, {}
-    quantization.check_stored(on_disk, source)
-    wanted = quantization.is_4bit(remembered) if args.load_in_4bit is None else args.load_in_4bit
-    default = quantization.NF4_WITHOUT_EXPERTS if args.run_start.legacy else quantization.NF4
+    quantization.check_stored(on_disk, weights_name)
+    wanted = (
+        quantization.is_4bit(remembered) if source.load_in_4bit is None else source.load_in_4bit
+    )
+    default = quantization.NF4_WITHOUT_EXPERTS if source.legacy else quantization.NF4
     held = next(filter(quantization.is_4bit, (on_disk, remembered, default))) if wanted else {}
     if on_disk and held is not on_disk:
         method = on_disk.get("quant_method", "bitsandbytes")
         console.notice(
-            f"{source} is stored as {method}, which can't be trained, so it is dequantized as it is loaded."
+            f"{weights_name} is stored as {method}, which can't be trained, so it is dequantized as it is loaded."
         )
     return on_disk, held
 
@@ -330,29 +357,31 @@ def _hold_in_4_bits(
 
 @console.working("Opening the model")
 def _with_weights(
-    model: Model, args: ModelArguments, source: str, extend: Extend, on_disk: quantization.Settings
-) -> tuple[Model, dict[str, nn.Parameter], set[str]]:
+    model: Model,
+    source: ModelSource,
+    weights_name: str,
+    extend: Extend,
+    on_disk: quantization.Settings,
+) -> tuple[Model, dict[str, nn.Parameter], set[str], Tensors]:
     """A skeleton, extended and filled from a model or a checkpoint; what extend() added; and what is lacking."""
-    if not checkpoint.is_checkpoint(source):
-        tensors = model_files.read_tensors(args, source)
-        model, misfits = _pretrained(model, args, source, on_disk, tensors)
-        _carry(model, tensors, quantized=bool(on_disk))
+    if not checkpoint.is_checkpoint(weights_name):
+        tensors = model_files.read_tensors(source, weights_name)
+        model, misfits = _pretrained(model, source, weights_name, on_disk, tensors)
+        carried = _carry(model, tensors, quantized=bool(on_disk))
         added = _extended(model, extend)
         for name in _fill(added, tensors):
-            model.carried.pop(UNREAD + name, None)
-        return model, added, misfits
+            carried.pop(UNREAD + name, None)
+        return model, added, misfits, carried
     for parameter in list(model.parameters()):
         torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device="cpu")))
     with contextlib.suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(weights_name)
     added, stored = _extended(model, extend), model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    _load_checkpoint(args, source, dict(model.named_parameters()) | buffers)
-    model.carried = model_files.read_tensors(args, source, CARRIED)
-    _fill(
-        {FLOAT32 + name: parameter for name, parameter in model.named_parameters()}, model.carried
-    )
-    return model, added, set()
+    _load_checkpoint(source, weights_name, dict(model.named_parameters()) | buffers)
+    carried = model_files.read_tensors(source, weights_name, CARRIED)
+    _fill({FLOAT32 + name: parameter for name, parameter in model.named_parameters()}, carried)
+    return model, added, set(), carried
 
 
 def _extended(model: Model, extend: Extend) -> dict[str, nn.Parameter]:
@@ -380,7 +409,7 @@ class _Unallocated(torch.overrides.TorchFunctionMode):
         return make()
 
 
-def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArguments) -> Model:
+def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, source: ModelSource) -> Model:
     """The architecture: float32 buffers, and parameters on the meta device."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -393,7 +422,7 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
         vars(empty)["_is_hf_initialized"] = True
         return empty
 
-    options = {"dtype": torch.float32, "trust_remote_code": args.trust_remote_code}
+    options = {"dtype": torch.float32, "trust_remote_code": source.access.trust_remote_code}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # stock SDPA has no softcap
     # Remote code may set its initial weights anywhere, so only its constructor can be trusted to. That is also the way
@@ -401,7 +430,7 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
     by_layer = type(config).__module__.startswith("transformers.") and hasattr(
         PreTrainedModel, "_init_weights"
     )
-    real = args.from_scratch and not by_layer
+    real = source.from_scratch and not by_layer
     hook: Callable[..., RemovableHandle] = (
         nn.modules.module.register_module_parameter_registration_hook
     )
@@ -415,7 +444,7 @@ def _skeleton(auto_class: AutoClass, config: PreTrainedConfig, args: ModelArgume
 
 def _pretrained(
     skeleton: PreTrainedModel,
-    args: ModelArguments,
+    source: ModelSource,
     name: str,
     on_disk: quantization.Settings,
     tensors: Tensors,
@@ -425,12 +454,12 @@ def _pretrained(
     config.dtype = None
     options: dict[str, object] = {"dtype": "auto"}
     if on_disk:  # the files' first tensor may be a code or a scale, so their dtype is the config's
-        dtype = model_files.stored_config(args, name).dtype or torch.bfloat16
+        dtype = model_files.stored_config(source, name).dtype or torch.bfloat16
         options = {"dtype": dtype, "device_map": "cpu"}
         if _dequantize_fp8(tensors, on_disk.get("weight_block_size"), dtype):
             options["state_dict"] = dict(tensors)
-            if model_files.find_file(args, name, "generation_config.json"):
-                hub = model_files.hub_options(args, name)
+            if model_files.find_file(source, name, "generation_config.json"):
+                hub = model_files.hub_options(source, name)
                 options["generation_config"] = transformers.GenerationConfig.from_pretrained(
                     name, **hub
                 )
@@ -451,12 +480,12 @@ def _pretrained(
         model, report = type(skeleton).from_pretrained(
             None if "state_dict" in options else name,
             config=config,
-            use_safetensors=None if args.allow_pickle else True,
+            use_safetensors=None if source.access.allow_pickle else True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             # Else transformers may fetch code from the Hub, and it undoes wrap_layers().
             use_kernels=False,
-            **options | model_files.hub_options(args, name),
+            **options | model_files.hub_options(source, name),
         )
     if quantization.is_4bit(on_disk):
         quantization.adopt(model, skeleton)
@@ -494,12 +523,12 @@ def _dequantize_fp8(tensors: Tensors, block: list[int] | None, dtype: torch.dtyp
     return True
 
 
-def _carry(model: PreTrainedModel, tensors: Tensors, quantized: bool) -> None:
-    """Set model.carried, and undo the rounding of what a half-precision file has in float32."""
+def _carry(model: PreTrainedModel, tensors: Tensors, quantized: bool) -> Tensors:
+    """Return what to carry, and undo the rounding of what a half-precision file has in float32."""
     state = model.state_dict(keep_vars=True)
     is_half = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors.values())
     strict = () if is_half else getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    model.carried = {
+    carried = {
         FLOAT32 + name: torch.empty(0) for name in state if any(part in name for part in strict)
     }
     for key, name in _loaded_names(model, state, list(tensors)).items():
@@ -513,9 +542,10 @@ def _carry(model: PreTrainedModel, tensors: Tensors, quantized: bool) -> None:
             and tensor.dtype == torch.float32
             and state[name].shape == tensor.shape
         ):
-            state[name].data, model.carried[FLOAT32 + name] = tensor, torch.empty(0)
+            state[name].data, carried[FLOAT32 + name] = tensor, torch.empty(0)
         elif name not in state and not is_code_or_scale:
-            model.carried[UNREAD + key] = tensor
+            carried[UNREAD + key] = tensor
+    return carried
 
 
 def _loaded_names(model: PreTrainedModel, state: Tensors, keys: list[str]) -> dict[str, str]:
@@ -557,8 +587,9 @@ def silenced() -> Iterator[None]:
         log._tqdm_active = bars
 
 
-def _load_checkpoint(args: ModelArguments, folder: str, tensors: Tensors) -> None:
-    if folder != args.checked and (problem := checkpoint.damage(Path(folder), distributed.World())):
+def _load_checkpoint(source: ModelSource, folder: str, tensors: Tensors) -> None:
+    is_checked = source.checked and folder == source.name
+    if not is_checked and (problem := checkpoint.damage(Path(folder), distributed.World())):
         raise console.UserError(f"{folder} is damaged: {problem}. Use an earlier checkpoint.")
     checkpoint.load(
         Path(folder),
@@ -579,11 +610,11 @@ def _fill(parameters: dict[str, nn.Parameter], tensors: Tensors) -> set[str]:
     return found
 
 
-def _freeze(model: Model, args: RunArguments) -> None:
-    if args.freeze_model or args.trainable_modules:
+def _freeze(model: Model, tuning: TuningSpec) -> None:
+    if tuning.freeze_model or tuning.trainable_modules:
         model.requires_grad_(False)
-    nn.ModuleList(lora.named_modules(model, args.trainable_modules).values()).requires_grad_(True)
-    if args.freeze_embedding:
+    nn.ModuleList(lora.named_modules(model, tuning.trainable_modules).values()).requires_grad_(True)
+    if tuning.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
     if towers := families.towers(model):
         # Or weight decay alone would change them.
@@ -595,15 +626,15 @@ def _freeze(model: Model, args: RunArguments) -> None:
 
 
 def _fit_to_tokenizer(
-    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, args: RunArguments
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, source: ModelSource
 ) -> None:
     config = config.get_text_config()
-    own = args.model_type or args.tokenizer_name or args.vocab_file
-    if "vocab_size" in (args.config_overrides or "") and config.vocab_size < len(tokenizer):
+    own = source.model_type or source.tokenizer.name or source.tokenizer.vocab_file
+    if "vocab_size" in (source.config_overrides or "") and config.vocab_size < len(tokenizer):
         raise console.UserError(
             f"--config_overrides: vocab_size must be at least the tokenizer's {len(tokenizer)}."
         )
-    if own and "vocab_size" not in (args.config_overrides or ""):
+    if own and "vocab_size" not in (source.config_overrides or ""):
         config.vocab_size = len(tokenizer)
     if own:
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -651,6 +682,12 @@ def initial_weights(model: Model, seed: int) -> Callable[[str], Tensor]:
         return weight
 
     return value
+
+
+def weights_identity(model: nn.Module, legacy: bool) -> str | int:
+    """What a run stores to know this model's weights again."""
+    known = None if legacy else origin_of(model).identity
+    return known or first_numbers(model)
 
 
 def first_numbers(model: nn.Module) -> int:

@@ -19,8 +19,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from packtrain import console
 from packtrain.data.rows import Rows
-from packtrain.flags.run import ModelArguments, RunArguments
+from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import families, model_files, quantization, token_rows
+from packtrain.model.origin import origin_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -53,14 +54,17 @@ def is_adapter(model: nn.Module) -> bool:
 
 def unlearned(
     model: PreTrainedModel,
-    args: RunArguments,
+    source: ModelSource,
     tokenizer: PreTrainedTokenizerBase,
     stop_token_ids: Sequence[int],
     rows: Rows | None = None,
 ) -> list[int]:
     """Tokens that frozen embeddings could not do justice to: new ones, and targets that the base never learned."""
-    added = [*args.added_tokens, *vars(tokenizer).get("to_learn", [])]
-    ids = {*range(model.rows_as_stored, len(tokenizer)), *tokenizer.convert_tokens_to_ids(added)}
+    added = [*source.tokenizer.added_tokens, *vars(tokenizer).get("to_learn", [])]
+    ids = {
+        *range(origin_of(model).rows_as_stored, len(tokenizer)),
+        *tokenizer.convert_tokens_to_ids(added),
+    }
     ends = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
     ids |= set(stop_token_ids) - set(console.listed(ends))
     # One, if they are tied.
@@ -97,7 +101,7 @@ def _untrained_rows(table: Tensor, targets: set[int], markup: list[int]) -> set[
     return alike | targets.intersection(zero)
 
 
-def named_modules(model: nn.Module, suffixes: list[str]) -> dict[str, nn.Module]:
+def named_modules(model: nn.Module, suffixes: Sequence[str]) -> dict[str, nn.Module]:
     """The modules that --trainable_modules names."""
     modules = dict(model.named_modules())
     for wanted in suffixes:
@@ -109,7 +113,9 @@ def named_modules(model: nn.Module, suffixes: list[str]) -> dict[str, nn.Module]
     return {name: modules[name] for name in _matches(modules, *suffixes)}
 
 
-def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftModel":
+def add(
+    model: PreTrainedModel, source: ModelSource, tuning: TuningSpec, tokens: list[int]
+) -> "PeftModel":
     """Wrap the model in a new adapter, which also trains the embeddings of `tokens`, and --trainable_modules."""
     import peft
 
@@ -122,8 +128,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     others = [*(name for module, name in names.items() if module not in linear), *experts.values()]
     every = sorted(set(linear.values()) if _matches(others, *leaves) else leaves)
     targets, parameters = (
-        _targets(args.lora_target_modules, names.values(), every),
-        _split(args.lora_target_parameters),
+        _targets(tuning.lora.target_modules, names.values(), every),
+        _split(tuning.lora.target_parameters),
     )
     matrices = [name for name, p in families.layers(model).named_parameters() if p.dim() > 1]
     for flag, asked, known, choices in (
@@ -137,7 +143,8 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
                 else "It is for a mixture's experts."
             )
             raise console.UserError(f"{flag}: there is no {missing[0]}. {hint}")
-    if parameters and (unfit := args.changed("lora_dropout", "use_dora")):
+    unfit = [flag for flag in tuning.lora.changed_flags if flag in ("--lora_dropout", "--use_dora")]
+    if parameters and unfit:
         raise console.UserError(
             f"peft can't combine {unfit[0]} with --lora_target_parameters. Leave one out."
         )
@@ -146,9 +153,9 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
     tied = head.weight is embeddings.weight
     # peft trains a tied head through the embeddings' rows
     tables = [embeddings] if tied else [embeddings, head]
-    if embeddings.num_embeddings > model.rows_as_stored:
+    if embeddings.num_embeddings > origin_of(model).rows_as_stored:
         tables += families.other_token_tables(model)
-    whole = _trained_whole(model, args, names)
+    whole = _trained_whole(model, tuning, names)
     tables = [table for table in tables if table not in whole]
     tokens = tokens if tables else []
     for module in (embeddings, head):
@@ -166,26 +173,28 @@ def add(model: PreTrainedModel, args: RunArguments, tokens: list[int]) -> "PeftM
         # Without a task, peft opens the class that auto_mapping names: the wrapper, not its text model.
         task_type="CAUSAL_LM" if model.can_generate() and not towers else None,
         auto_mapping=own_class if towers else None,
-        r=args.lora_rank,
-        lora_alpha=int(args.lora_alpha) if args.lora_alpha % 1 == 0 else args.lora_alpha,
-        lora_dropout=args.lora_dropout,
-        use_rslora=args.use_rslora,
-        use_dora=args.use_dora,
+        r=tuning.lora.rank,
+        lora_alpha=int(tuning.lora.alpha) if tuning.lora.alpha % 1 == 0 else tuning.lora.alpha,
+        lora_dropout=tuning.lora.dropout,
+        use_rslora=tuning.lora.use_rslora,
+        use_dora=tuning.lora.use_dora,
         target_modules=targets or every,
         target_parameters=parameters or None,
         exclude_modules=rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None,
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in linear),
         trainable_token_indices={names[table]: tokens for table in tables} if tokens else None,
         modules_to_save=sorted(names[module] for module in whole) or None,
-        revision=model_files.commit(args),
+        revision=model_files.commit(source),
     )
     if tied and head in whole:
         # peft's ensure_weight_tying knows only Llama's names
         model.config.ties_trained_copies = True
     model = _wrap(
-        model, config, str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+        model,
+        config,
+        str(Path(source.name).resolve()) if Path(source.name).exists() else source.name,
     )
-    for module in model.modules() if args.use_dora else ():
+    for module in model.modules() if tuning.lora.use_dora else ():
         if isinstance(module, peft.tuners.lora.Linear) and not module.base_layer.weight.is_meta:
             module.lora_magnitude_vector["default"].weight.data = _magnitudes(module.base_layer)
     adapted = {module.get_param() for module in model.modules() if hasattr(module, "get_param")}
@@ -216,13 +225,13 @@ def trained_tokens(model: "PeftModel") -> set[int]:
 
 
 def _trained_whole(
-    model: PreTrainedModel, args: RunArguments, names: dict[nn.Module, str]
+    model: PreTrainedModel, tuning: TuningSpec, names: dict[nn.Module, str]
 ) -> set[nn.Module]:
     """The modules of which peft trains a copy, beside the adapter."""
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
     whole = {
         module
-        for module in named_modules(model, args.trainable_modules).values()
+        for module in named_modules(model, tuning.trainable_modules).values()
         if module in names
     }
     if whole & tables and len({table.weight for table in tables}) == 1:
@@ -237,7 +246,7 @@ def _trained_whole(
         raise console.UserError(
             f"--trainable_modules names weights that are tied to {sharing[0]}. Train without LoRA."
         )
-    if args.freeze_embedding and model.get_input_embeddings() in inside:
+    if tuning.freeze_embedding and model.get_input_embeddings() in inside:
         raise console.UserError(
             "--trainable_modules would train the embeddings. Leave out --freeze_embedding."
         )
@@ -248,20 +257,20 @@ def _trained_whole(
     return whole
 
 
-def _split(texts: list[str]) -> list[str]:
+def _split(texts: Sequence[str]) -> list[str]:
     return [
         name.strip() for text in texts for name in text.split(",") if name.strip() != "all-linear"
     ]
 
 
-def _targets(texts: list[str], modules: Iterable[str], every: list[str]) -> list[str]:
+def _targets(texts: Sequence[str], modules: Iterable[str], every: list[str]) -> list[str]:
     """--lora_target_modules: names, of which all-linear stands for `every`; or as in peft, one regular expression."""
     if len(texts) != 1 or re.fullmatch(r"[\w.,\s-]*", texts[0]):
         return list(
             dict.fromkeys(_split(texts) + (every if "all-linear" in "".join(texts) else []))
         )
     try:
-        return [name for name in modules if re.fullmatch(texts[0], name)] or texts
+        return [name for name in modules if re.fullmatch(texts[0], name)] or list(texts)
     except re.error as error:
         raise console.UserError(
             f"--lora_target_modules {texts[0]} is no regular expression: {error}."
@@ -297,7 +306,7 @@ def _wrap(model: PreTrainedModel, config: "LoraConfig", base: str) -> "PeftModel
         _copy_in(model.get_output_embeddings()).weight = _copy_in(
             model.get_input_embeddings()
         ).weight
-    model.peft_config["default"].base_model_name_or_path, model.carried = base, {}
+    model.peft_config["default"].base_model_name_or_path = base
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft gives some of them the base's half precision
             parameter.data = parameter.data.float()
@@ -308,17 +317,19 @@ def _copy_in(wrapper: "ModulesToSaveWrapper") -> nn.Module:
     return wrapper.modules_to_save["default"]
 
 
-def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "PeftModel":
-    """Wrap the base model in the adapter that --model names."""
+def reopen(
+    model: PreTrainedModel, source: ModelSource, weights: bool
+) -> tuple["PeftModel", dict[str, Tensor]]:
+    """Wrap the base model in the adapter that --model names. Also returns what that carries."""
     import peft
 
     settings, defaults = (
-        model_files.read_json(args, args.model, "adapter_config.json"),
+        model_files.read_json(source, source.name, "adapter_config.json"),
         peft.LoraConfig().to_dict(),
     )
     if (kind := settings.get("peft_type")) != "LORA":
         raise console.UserError(
-            f"--model {args.model} is a {kind} adapter, and only LoRA is supported."
+            f"--model {source.name} is a {kind} adapter, and only LoRA is supported."
         )
     for name, value in settings.items():
         if (
@@ -327,33 +338,34 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
             and value not in (defaults.get(name), *_CHOICES.get(name, ()))
         ):
             raise console.UserError(
-                f"The adapter {args.model} sets {name} to {value}, which packtrain does not support."
+                f"The adapter {source.name} sets {name} to {value}, which packtrain does not support."
             )
-    with model_files.loading(f"the adapter {args.model}"):
+    with model_files.loading(f"the adapter {source.name}"):
         config = peft.LoraConfig.from_pretrained(
-            args.model, **model_files.hub_options(args, args.model)
+            source.name, **model_files.hub_options(source, source.name)
         )
     model = _wrap(model, config, config.base_model_name_or_path)
     if config.lora_bias and any(
         m.base_layer.bias is None for m in model.modules() if hasattr(m, "lora_A")
     ):
         raise console.UserError(
-            f"The adapter {args.model} sets lora_bias on layers with no bias, so it can't be merged."
+            f"The adapter {source.name} sets lora_bias on layers with no bias, so it can't be merged."
         )
-    if generation := model_files.find_file(args, args.model, "generation_config.json"):
+    if generation := model_files.find_file(source, source.name, "generation_config.json"):
         model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(
             generation.parent
         )
+    carried = {}
     if weights:
-        if not args.allow_pickle and not model_files.find_file(
-            args, args.model, "adapter_model.safetensors"
+        if not source.access.allow_pickle and not model_files.find_file(
+            source, source.name, "adapter_model.safetensors"
         ):
             raise console.UserError(
-                f"{args.model} has no safetensors. For pickled weights you trust, pass --allow_pickle."
+                f"{source.name} has no safetensors. For pickled weights you trust, pass --allow_pickle."
             )
-        with model_files.loading(f"the adapter {args.model}"):
+        with model_files.loading(f"the adapter {source.name}"):
             stored = peft.load_peft_weights(
-                args.model, device="cpu", **model_files.hub_options(args, args.model)
+                source.name, device="cpu", **model_files.hub_options(source, source.name)
             )
             report = peft.set_peft_model_state_dict(model, stored)
         # Of resized embeddings, peft stores these under two names.
@@ -361,53 +373,63 @@ def reopen(model: PreTrainedModel, args: ModelArguments, weights: bool) -> "Peft
         unexpected = [key for key in report.unexpected_keys if not re.search(twice, key)]
         if wrong := [*unexpected, *(key for key in report.missing_keys if "lora_" in key)]:
             raise console.UserError(
-                f"The adapter {args.model} does not fit its base model, at {wrong[0]}."
+                f"The adapter {source.name} does not fit its base model, at {wrong[0]}."
             )
         # peft also stores frozen embeddings, if they were resized or have an adapter.
-        model.carried = {
+        carried = {
             key: stored[key]
             for key in stored.keys() & model.state_dict().keys() - _state(model).keys()
         }
-    return model
+    return model, carried
 
 
-def stored_rows(model: PreTrainedModel, args: ModelArguments) -> int | None:
+def stored_rows(model: PreTrainedModel, source: ModelSource) -> int | None:
     """The size of the vocabulary, if the adapter that --model names holds the embeddings or the head whole."""
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
     names = "|".join(re.escape(name) for name, module in model.named_modules() if module in tables)
     pattern = rf"base_model\.model\.({names})(\.token_adapter)?(\.base_layer)?\.weight"
-    stored = model_files.read_tensors(args, args.model, "adapter_model.safetensors")
+    stored = model_files.read_tensors(source, source.name, "adapter_model.safetensors")
     return next((len(tensor) for key, tensor in stored.items() if re.fullmatch(pattern, key)), None)
 
 
-def check_continued(model: "PeftModel", args: RunArguments, new_tokens: bool = False) -> None:
+def check_continued(
+    model: "PeftModel", source: ModelSource, tuning: TuningSpec, new_tokens: bool = False
+) -> None:
     """An adapter keeps the shape that it has; refuse the flags that would change it."""
     config = model.peft_config["default"]
     has = {flag: getattr(config, name) for flag, name in SETTINGS.items()}
     wrong = [
         f"--{flag}"
         for flag, value in has.items()
-        if args.changed(flag) and getattr(args, flag) != value
+        if f"--{flag}" in tuning.lora.changed_flags
+        and getattr(tuning.lora, flag.removeprefix("lora_")) != value
     ]
     modules = dict(model.get_base_model().named_modules())
     adapted = [
         name for name, m in modules.items() if hasattr(m, "lora_A") and not hasattr(m, "get_param")
     ]
-    asked = _targets(args.lora_target_modules, modules, adapted)
+    asked = _targets(tuning.lora.target_modules, modules, adapted)
     if asked and adapted != _matches(modules, *asked):
         wrong.append("--lora_target_modules")
-    if set(_split(args.lora_target_parameters)) not in (set(), set(config.target_parameters or ())):
+    if set(_split(tuning.lora.target_parameters)) not in (
+        set(),
+        set(config.target_parameters or ()),
+    ):
         wrong.append("--lora_target_parameters")
-    new = range(model.rows_as_stored, model.config.get_text_config().vocab_size)
+    new = range(origin_of(model).rows_as_stored, model.config.get_text_config().vocab_size)
     whole_table = hasattr(model.get_input_embeddings(), "modules_to_save")
-    if (args.added_tokens or new_tokens) and not (whole_table or trained_tokens(model) >= set(new)):
-        wrong.append("--added_tokens" if args.added_tokens else "--template")
+    if (source.tokenizer.added_tokens or new_tokens) and not (
+        whole_table or trained_tokens(model) >= set(new)
+    ):
+        wrong.append("--added_tokens" if source.tokenizer.added_tokens else "--template")
     whole = [name for name, module in model.named_modules() if hasattr(module, "original_module")]
-    if not all(_matches(whole, name) for name in args.trainable_modules):
+    if not all(_matches(whole, name) for name in tuning.trainable_modules):
         wrong.append("--trainable_modules")
-    if wrong := wrong + args.changed("freeze_model"):
+    if tuning.freeze_model:
+        wrong.append("--freeze_model")
+    if wrong:
         raise console.UserError(
-            f"{wrong[0]} can't change the adapter {args.model}. Merge it with export.py, and start anew."
+            f"{wrong[0]} can't change the adapter {source.name}. Merge it with export.py, and start anew."
         )
 
 
@@ -461,7 +483,7 @@ def save(model: "PeftModel", folder: Path, dtype: torch.dtype, extras: list[nn.P
     """The adapter as peft stores it, and beside it any other weights that were trained with it."""
     extra = {name: p for name, p in model.get_base_model().named_parameters() if p in set(extras)}
     for file, tensors in (
-        ("adapter_model.safetensors", _state(model) | model.carried),
+        ("adapter_model.safetensors", _state(model) | origin_of(model).adapter_carried),
         (model_files.EXTRA, extra),
     ):
         if tensors:

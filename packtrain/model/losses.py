@@ -28,12 +28,10 @@ class CausalLoss(Net):
         self.token_loss = token_loss
 
     def forward(self, batch: Batch) -> Tensor:
-        """In evaluation mode: each target's plain cross-entropy (N,), whatever the training loss is."""
-        if self.bare.get_output_embeddings() is None:  # an earlier stage of a pipeline
-            return self.bare.base_model(**batch.inputs).last_hidden_state
-        if self.training:
-            return self.summed_loss(batch)
-        return self._token_losses(batch, cross_entropy, counted=True)
+        return self.summed_loss(batch)
+
+    def eval_losses(self, batch: Batch) -> Tensor:
+        return self.call(lambda: self._token_losses(batch, cross_entropy, counted=True))
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The sum of token_loss times batch.weights, with any router loss."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from packtrain import console, disk
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 
 BASE_CONFIG = "base_config.json"  # beside an adapter: the base model's config as it was trained
 EXTRA = "extra.safetensors"  # beside an adapter: the other weights that were trained with it
@@ -37,15 +37,19 @@ TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 # ---------------------------------------------------------------- files and identity
 
 
-def hub_options(args: ModelArguments, name: str) -> dict[str, Any]:
+def hub_options(source: ModelSource, name: str) -> dict[str, Any]:
     """What from_pretrained needs to fetch `name`. --model_revision is --model's; an adapter records its base's."""
-    revision = args.model_revision
-    if name != args.model:
-        adapter = read_json(args, args.model, "adapter_config.json") if args.model else {}
+    revision = source.revision
+    if name != source.name:
+        adapter = read_json(source, source.name, "adapter_config.json") if source.name else {}
         revision = (
             adapter.get("revision") if name == adapter.get("base_model_name_or_path") else None
         )
-    return {"cache_dir": args.cache_dir, "token": args.token, "revision": revision}
+    return {
+        "cache_dir": source.access.cache_dir,
+        "token": source.access.token,
+        "revision": revision,
+    }
 
 
 @contextlib.contextmanager
@@ -68,31 +72,35 @@ def loading(what: str) -> Iterator[None]:
         raise console.UserError(f"Can't load {what}: {cause}") from error
 
 
-def find_file(args: ModelArguments, name: str, file: str) -> Path | None:
+def find_file(source: ModelSource, name: str, file: str) -> Path | None:
     """A file of the model `name`, downloaded if need be; None if it has none."""
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     with loading(name), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, file, **hub_options(args, name)))
+        return Path(huggingface_hub.hf_hub_download(name, file, **hub_options(source, name)))
     return None
 
 
-def commit(args: ModelArguments) -> str | None:
+def commit(source: ModelSource) -> str | None:
     """The commit that --model and --model_revision stand for on the Hub, whose cache names a folder for it."""
-    config = None if Path(args.model).exists() else find_file(args, args.model, "config.json")
+    config = None if Path(source.name).exists() else find_file(source, source.name, "config.json")
     return config.parent.name if config else None
 
 
-def base_files(args: ModelArguments) -> dict[str, bytes]:
+def base_files(source: ModelSource) -> dict[str, bytes]:
     """The files of --model, of its base and of the tokenizer that transformers would not save again."""
-    models = list(filter(None, [adapter_base(args), args.model])) if args.model else []
+    models = list(filter(None, [adapter_base(source), source.name])) if source.name else []
     tokenizers = (
-        [] if args.vocab_file else [args.tokenizer_name] if args.tokenizer_name else list(models)
+        []
+        if source.tokenizer.vocab_file
+        else [source.tokenizer.name]
+        if source.tokenizer.name
+        else list(models)
     )
     # An adapter may have been trained with another tokenizer than its base's.
     if len(tokenizers) == 2:
         of_base, own = (
-            read_json(args, name, "tokenizer.json").get("model", {}).get("vocab")
+            read_json(source, name, "tokenizer.json").get("model", {}).get("vocab")
             for name in tokenizers
         )
         tokenizers = tokenizers if own in (None, of_base) else tokenizers[1:]
@@ -106,10 +114,10 @@ def base_files(args: ModelArguments) -> dict[str, bytes]:
             # Offline, there is only what the cache has. The files are small, and need no progress bar.
             with contextlib.suppress(OSError), contextlib.redirect_stderr(io.StringIO()):
                 huggingface_hub.snapshot_download(
-                    name, allow_patterns=patterns, **hub_options(args, name)
+                    name, allow_patterns=patterns, **hub_options(source, name)
                 )
-            known = find_file(args, name, "tokenizer_config.json") or find_file(
-                args, name, "config.json"
+            known = find_file(source, name, "tokenizer_config.json") or find_file(
+                source, name, "config.json"
             )
             folder = known.parent if known else folder
         paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
@@ -117,7 +125,7 @@ def base_files(args: ModelArguments) -> dict[str, bytes]:
             path.name: b"{}" if path.name in TOKEN_LISTS else path.read_bytes() for path in paths
         }
     if "tekken.json" in files and (
-        args.added_tokens or vars(args).get("template", "auto") not in ("auto", "none")
+        source.tokenizer.added_tokens or source.tokenizer.template not in (None, "auto", "none")
     ):
         del files["tekken.json"]
         console.notice(
@@ -126,40 +134,42 @@ def base_files(args: ModelArguments) -> dict[str, bytes]:
     return files
 
 
-def read_json(args: ModelArguments, name: str, file: str) -> dict[str, Any]:
+def read_json(source: ModelSource, name: str, file: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
-    path = find_file(args, name, file)
+    path = find_file(source, name, file)
     with loading(str(path)):
         return json.loads(path.read_bytes()) if path else {}
 
 
-def weight_files(args: ModelArguments, name: str, file: str = "model.safetensors") -> list[Path]:
+def weight_files(source: ModelSource, name: str, file: str = "model.safetensors") -> list[Path]:
     """That file of a model, or else its shards."""
-    if whole := find_file(args, name, file):
+    if whole := find_file(source, name, file):
         return [whole]
-    shards = sorted(set(read_json(args, name, f"{file}.index.json").get("weight_map", {}).values()))
-    return [path for shard in shards if (path := find_file(args, name, shard))]
+    shards = sorted(
+        set(read_json(source, name, f"{file}.index.json").get("weight_map", {}).values())
+    )
+    return [path for shard in shards if (path := find_file(source, name, shard))]
 
 
 def read_tensors(
-    args: ModelArguments, name: str, file: str = "model.safetensors"
+    source: ModelSource, name: str, file: str = "model.safetensors"
 ) -> dict[str, Tensor]:
     """All that those files hold. They are mapped, so a tensor is read only when it is used."""
     tensors: dict[str, Tensor] = {}
-    for path in weight_files(args, name, file):
+    for path in weight_files(source, name, file):
         with loading(str(path)), safetensors.safe_open(path, "pt") as stored:
             tensors |= {key: stored.get_tensor(key) for key in stored.offset_keys()}
     return tensors
 
 
-def model_identity(args: ModelArguments, name: str | None = None) -> str:
+def model_identity(source: ModelSource, name: str | None = None) -> str:
     """What tells --model, or `name`, from every other model: its config and weights, and an adapter's base's.
 
     Its path and its sharding don't count. Each tensor is sampled, so that at most about 128 MB are read.
     """
-    name = name or args.model
-    adapter = read_json(args, name, "adapter_config.json")
-    config = adapter or read_json(args, name, "config.json")
+    name = name or source.name
+    adapter = read_json(source, name, "adapter_config.json")
+    config = adapter or read_json(source, name, "config.json")
     parts = {
         key: value for key, value in config.items() if key not in VOLATILE and value is not None
     }
@@ -169,19 +179,19 @@ def model_identity(args: ModelArguments, name: str | None = None) -> str:
         if adapter and isinstance(value, list)
     }
     if adapter:
-        parts["base"] = model_identity(args, adapter["base_model_name_or_path"])
+        parts["base"] = model_identity(source, adapter["base_model_name_or_path"])
     with loading(f"the weights of {name}"):
-        sums = read_json(args, name, "checkpoint.json").get("crc32", {})
+        sums = read_json(source, name, "checkpoint.json").get("crc32", {})
         parts["weights"] = {file: crc for file, crc in sums.items() if file.startswith("state/")}
         if files := weight_files(
-            args, name, "adapter_model.safetensors" if adapter else "model.safetensors"
+            source, name, "adapter_model.safetensors" if adapter else "model.safetensors"
         ):
             parts["weights"] = _sampled_tensors(
-                files + (weight_files(args, name, EXTRA) if adapter else [])
+                files + (weight_files(source, name, EXTRA) if adapter else [])
             )
-        elif args.allow_pickle and not sums:
+        elif source.access.allow_pickle and not sums:
             files = weight_files(
-                args, name, "adapter_model.bin" if adapter else "pytorch_model.bin"
+                source, name, "adapter_model.bin" if adapter else "pytorch_model.bin"
             )
             parts["weights"] = [disk.fingerprint(path) for path in files]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -205,13 +215,13 @@ def _sampled_tensors(files: list[Path]) -> dict[str, str]:
         }
 
 
-def adapter_base(args: ModelArguments) -> str | None:
+def adapter_base(source: ModelSource) -> str | None:
     """The base model's name, if --model is a LoRA adapter or a checkpoint of one."""
-    folder = Path(args.model)
+    folder = Path(source.name)
     is_gguf = (
         any(folder.glob("*.gguf"))
         if folder.is_dir()
-        else args.model.lower().endswith(("-gguf", ".gguf"))
+        else source.name.lower().endswith(("-gguf", ".gguf"))
     )
     if (
         is_gguf
@@ -219,7 +229,7 @@ def adapter_base(args: ModelArguments) -> str | None:
         and not (folder / "adapter_config.json").exists()
     ):
         raise console.UserError(
-            f"--model {args.model} is GGUF, which packtrain can't open. Use the model that it was made from; "
+            f"--model {source.name} is GGUF, which packtrain can't open. Use the model that it was made from; "
             "--use_lora --load_in_4bit trains that in as little memory."
         )
     if folder.is_dir() and not any(
@@ -232,17 +242,17 @@ def adapter_base(args: ModelArguments) -> str | None:
                 f"{folder} is an unfinished run. Try --model {folder}/checkpoint-{steps[-1]}"
             )
         raise console.UserError(f"--model {folder} has no config.json, so it is not a model.")
-    if not folder.is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", args.model):
-        raise console.UserError(f"--model {args.model} is neither a folder nor a Hub name.")
-    return read_json(args, args.model, "adapter_config.json").get("base_model_name_or_path")
+    if not folder.is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source.name):
+        raise console.UserError(f"--model {source.name} is neither a folder nor a Hub name.")
+    return read_json(source, source.name, "adapter_config.json").get("base_model_name_or_path")
 
 
 # ---------------------------------------------------------------- config and tokenizer
 
 
-def stored_config(args: ModelArguments, name: str, **options: object) -> PreTrainedConfig:
-    options |= hub_options(args, name)
+def stored_config(source: ModelSource, name: str, **options: object) -> PreTrainedConfig:
+    options |= hub_options(source, name)
     with loading(name):
         return transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=args.trust_remote_code, **options
+            name, trust_remote_code=source.access.trust_remote_code, **options
         )

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from packtrain import console
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.model import lora, model_files, older_transformers, quantization
 from packtrain.model.loading import (
     CARRIED,
     FLOAT32,
     UNREAD,
-    AutoClass,
-    Extend,
+    LoadOptions,
     Model,
     Tensors,
     merged,
     open_as_stored,
     silenced,
 )
+from packtrain.model.origin import origin_of
 
 if TYPE_CHECKING:
     pass
@@ -36,14 +36,17 @@ if TYPE_CHECKING:
 
 def describe(model: Model, folder: Path) -> None:
     """Write all that a checkpoint needs beside its weights and its tokenizer, to be opened and exported."""
-    _write_configs(model, folder)
-    if carried := getattr(model, "carried", None):
+    origin = origin_of(model)
+    _write_configs(model, folder, origin.base_files)
+    if carried := origin.adapter_carried if lora.is_adapter(model) else origin.carried:
         safetensors.torch.save_file(
             {key: x.clone() for key, x in carried.items()}, folder / CARRIED
         )
 
 
-def _write_configs(model: Model, folder: Path, is_result: bool = False) -> None:
+def _write_configs(
+    model: Model, folder: Path, base_files: dict[str, bytes], is_result: bool = False
+) -> None:
     if lora.is_adapter(model):
         model.peft_config["default"].save_pretrained(folder)
     elif not type(model).__module__.startswith("transformers."):
@@ -54,7 +57,7 @@ def _write_configs(model: Model, folder: Path, is_result: bool = False) -> None:
         model.config.to_json_file(folder / model_files.BASE_CONFIG)
     else:
         _write_model_config(model, folder, is_result)
-    for name, content in getattr(model, "base_files", {}).items():
+    for name, content in base_files.items():
         (folder / name).write_bytes(content)
     if getattr(model, "generation_config", None) is not None:
         generation = copy.deepcopy(model.generation_config)
@@ -77,26 +80,24 @@ def _write_model_config(model: PreTrainedModel, folder: Path, is_result: bool) -
 
 
 def export(
-    args: ModelArguments,
+    source: ModelSource,
     folder: Path,
     dtype: torch.dtype,
     merge: bool,
-    auto_class: "AutoClass | None" = None,
-    extend: Extend = None,
+    options: LoadOptions = LoadOptions(),
 ) -> None:
     """Write --model as safetensors that stock transformers opens; an adapter for stock peft, unless merged."""
-    model, added = open_as_stored(args, auto_class, extend)
+    model, added = open_as_stored(source, options)
     if lora.is_adapter(model) and not merge:
         lora.save(model, folder, dtype, added)
     else:
         model = _save_whole(model, folder, dtype)
-    model.base_files = model_files.base_files(args)
-    _write_configs(model, folder, is_result=True)
+    _write_configs(model, folder, model_files.base_files(source), is_result=True)
 
 
 def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     carried, samples = (
-        (model.get_base_model() if lora.is_adapter(model) else model).carried,
+        origin_of(model).carried,
         [torch.empty(0)],
     )
 
@@ -113,7 +114,7 @@ def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> PreTrainedMod
         )
     model = merged(model, cast)
     cast(model, "")
-    _note_precision(torch.cat(samples), dtype, model.dtype_as_stored)
+    _note_precision(torch.cat(samples), dtype, origin_of(model).dtype_as_stored)
     generation = getattr(model, "generation_config", None)
     if generation is not None:
         # save_pretrained refuses many published ones

@@ -10,9 +10,8 @@ from transformers import AddedToken, PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import console, other_trainers
 from packtrain.data import templates
-from packtrain.flags.data import DataArguments, RecordArguments
 from packtrain.flags.diffusion import MaskedSettings, read_settings
-from packtrain.flags.run import ACCESS, ModelArguments
+from packtrain.flags.specs import ModelSource, TokenizerSpec
 from packtrain.model.model_files import (
     BASE_CONFIG,
     TOKEN_LISTS,
@@ -23,52 +22,53 @@ from packtrain.model.model_files import (
 )
 
 
-def load_tokenizer(args: ModelArguments) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     """The tokenizer of --model, --tokenizer_name or --vocab_file, with --added_tokens."""
-    if args.vocab_file and args.merge_file:
-        with loading(f"--vocab_file {args.vocab_file} with --merge_file {args.merge_file}"):
+    if source.tokenizer.vocab_file and source.tokenizer.merge_file:
+        with loading(
+            f"--vocab_file {source.tokenizer.vocab_file} with --merge_file {source.tokenizer.merge_file}"
+        ):
             from tokenizers.models import BPE
 
-            vocab, merges = BPE.read_file(args.vocab_file, args.merge_file)
+            vocab, merges = BPE.read_file(source.tokenizer.vocab_file, source.tokenizer.merge_file)
             tokenizer = transformers.GPT2Tokenizer(vocab=vocab, merges=merges)
-    elif not (args.tokenizer_name or args.model):
+    elif not (source.tokenizer.name or source.name):
         raise console.UserError(
             "Name a tokenizer: --model, --tokenizer_name, or --vocab_file with --merge_file."
         )
     else:
-        name = args.tokenizer_name or args.model
+        name = source.tokenizer.name or source.name
         if (
-            name == args.model
-            and (base := adapter_base(args))
-            and not find_file(args, name, "tokenizer_config.json")
+            name == source.name
+            and (base := adapter_base(source))
+            and not find_file(source, name, "tokenizer_config.json")
         ):
             name = base
         with loading(f"the tokenizer of {name}"):
-            options = hub_options(args, name)
+            options = hub_options(source, name)
             # Mistral-common's class has no template, and takes no tokens.
-            if find_file(args, name, "tekken.json"):
+            if find_file(source, name, "tekken.json"):
                 options["mistral_format"] = False
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=args.trust_remote_code, **options
+                name, trust_remote_code=source.access.trust_remote_code, **options
             )
         # What transformers builds from no files at all.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise console.UserError(
                 f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name."
             )
-    tokenizer.add_tokens(args.added_tokens)
-    if isinstance(args, RecordArguments):
-        markup = _borrow_template(args, tokenizer)
-        if isinstance(args, DataArguments):  # to generate, a model can't be given new tokens
+    tokenizer.add_tokens(list(source.tokenizer.added_tokens))
+    if source.tokenizer.template is not None:
+        markup = _borrow_template(source.tokenizer.template, source, tokenizer)
+        if source.tokenizer.learns_template:  # to generate, a model can't be given new tokens
             add_control_tokens(tokenizer, markup)
     return tokenizer
 
 
 def _borrow_template(
-    args: RecordArguments, tokenizer: PreTrainedTokenizerBase
+    name: str, source: ModelSource, tokenizer: PreTrainedTokenizerBase
 ) -> list[str | AddedToken]:
     """If --template names a model, hand its template to the tokenizer. Returns the template's control tokens."""
-    name = args.template
     if name == "chatml" and not Path(name).is_file():
         return ["<|im_start|>", "<|im_end|>"]
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(
@@ -80,9 +80,7 @@ def _borrow_template(
         or not (is_hub_name or Path(name).is_dir())
     ):
         return []
-    lender = load_tokenizer(
-        ModelArguments(tokenizer_name=name, **{flag: getattr(args, flag) for flag in ACCESS})
-    )
+    lender = load_tokenizer(ModelSource(tokenizer=TokenizerSpec(name=name), access=source.access))
     if not lender.chat_template:
         raise console.UserError(
             f"--template {name} has no chat template to borrow. Name a chat model."

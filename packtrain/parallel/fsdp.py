@@ -17,7 +17,6 @@ from transformers import Conv1D, PreTrainedModel
 
 from packtrain import console
 from packtrain.distributed import World, local, own_part
-from packtrain.flags.run import RunArguments
 from packtrain.model import quantization
 from packtrain.model.families import layers
 from packtrain.model.nets import OWN, Net
@@ -28,9 +27,9 @@ SHARDS_INTEGERS = torch.__version__ >= "2.13"  # such as the codes of 4-bit weig
 def shard(
     net: Net,
     world: World,
-    args: RunArguments,
     initial: Callable[[str], Tensor],
     split: Callable[[Net, World], None] = lambda net, world: None,
+    cpu_offload: bool = False,
 ) -> None:
     """Shard `net` with FSDP if there are several processes, and put this one's part of the weights on its device.
 
@@ -64,7 +63,7 @@ def shard(
         # Some of torch's tensor-parallel styles unfreeze weights.
         for name, parameter in net.named_weights().items():
             parameter.requires_grad_(values[names[name]].requires_grad)
-        _allocate(net, world, args.cpu_offload)
+        _allocate(net, world, cpu_offload)
         net.weights = {names[name]: parameter for name, parameter in net.named_weights().items()}
         for name, parameter in net.weights.items():
             if values[name] in quantized:

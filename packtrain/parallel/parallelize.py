@@ -1,17 +1,18 @@
 """Splitting a net by tensor, pipeline and context parallelism, before it is sharded."""
 
+import copy
+
 from packtrain.distributed import World
 from packtrain.model.nets import Net
 from packtrain.parallel.context_parallel import split_rows
-from packtrain.parallel.pipelining import split_layers, without_weights
+from packtrain.parallel.pipelining import split_layers
 from packtrain.parallel.tensor_parallel import split_tensors
 
 
 def split(net: Net, world: World) -> None:
     """Divide the model as --tensor_parallel, --pipeline_parallel and --context_parallel say, if they do."""
-    if world.pipeline > 1:
-        # Not a submodule, which would be sharded and filled.
-        vars(net)["unsplit"] = without_weights(net.model)
+    unsplit = copy.deepcopy(net.model) if world.pipeline > 1 else None
     split_tensors(net, world)
-    split_layers(net, world)
+    if unsplit is not None:
+        split_layers(net, world, unsplit)
     split_rows(net, world)

@@ -17,7 +17,7 @@ from packtrain.data.batches import Batch
 from packtrain.distributed import World
 from packtrain.model import families
 from packtrain.model.families import require_known_family
-from packtrain.model.nets import Net
+from packtrain.model.nets import Net, PipelineStage
 from packtrain.parallel import fsdp
 
 # ---------------------------------------------------------------- pipeline parallel
@@ -34,10 +34,8 @@ class _Elsewhere(nn.Module):
         return self.function(x)
 
 
-def split_layers(net: Net, world: World) -> None:
+def split_layers(net: Net, world: World, unsplit: PreTrainedModel) -> None:
     """Keep only this stage's layers; the first stage also has the embeddings, and the last the head."""
-    if world.pipeline == 1:
-        return
     require_known_family(net, "--pipeline_parallel")
     model, stack = net.bare, families.layers(net.model)
     if world.pipeline > len(stack):
@@ -53,24 +51,28 @@ def split_layers(net: Net, world: World) -> None:
         p for p in model.get_input_embeddings().parameters() if p in in_head and p.requires_grad
     }
     ends = world.stage in (0, world.pipeline - 1)
-    net.tied = [name for name, p in net.model.named_parameters() if p in in_both and ends]
+    tied = [name for name, p in net.model.named_parameters() if p in in_both and ends]
     stage_size = world.size // world.pipeline
     pairs = [[rank, rank + world.size - stage_size] for rank in range(stage_size)]
-    net.ends_group = dist.new_subgroups_by_enumeration(pairs)[0]
+    embeddings = model.get_input_embeddings()
+    net.stage = own = PipelineStage(
+        tied=tied,
+        ends_group=dist.new_subgroups_by_enumeration(pairs)[0],
+        unsplit=unsplit,
+        hidden_dtype=embeddings.weight.dtype,
+    )
 
     start, stop = (len(stack) * stage // world.pipeline for stage in (world.stage, world.stage + 1))
     as_layer = functools.partial(families.as_layer_output, model.config)
     for index in range(len(stack)):
         if index == start - 1:
-            stack[index] = _Elsewhere(lambda _: as_layer(net.received))
+            stack[index] = _Elsewhere(lambda _: as_layer(own.received))
         elif not start <= index < stop:
             stack[index] = _Elsewhere(as_layer)
 
     def no_embedding(ids: Tensor) -> Tensor:
-        return net.received.new_zeros(*ids.shape, model.config.hidden_size)
+        return own.received.new_zeros(*ids.shape, model.config.hidden_size)
 
-    embeddings = model.get_input_embeddings()
-    net.hidden_dtype = embeddings.weight.dtype
     for name, child in list(model.base_model.named_children()):
         if child is embeddings or isinstance(child, nn.Embedding):
             if world.stage > 0:
@@ -78,20 +80,14 @@ def split_layers(net: Net, world: World) -> None:
         elif "Norm" in type(child).__name__ and world.stage < world.pipeline - 1:
             setattr(model.base_model, name, nn.Identity())
     if world.stage < world.pipeline - 1:
-        model.set_output_embeddings(None)  # so the net returns its hidden states
-
-
-def without_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy of a model that is on the meta device. What it only carries for the result may be large, so is shared."""
-    return copy.deepcopy(
-        model, {id(x.carried): x.carried for x in model.modules() if hasattr(x, "carried")}
-    )
+        model.set_output_embeddings(None)
 
 
 @torch.no_grad()
 def all_stages(net: Net, world: World) -> PreTrainedModel:
     """One model with every stage's current weights, to generate with. Each process gets a copy."""
-    model = without_weights(net.unsplit).eval()
+    assert net.stage is not None
+    model = copy.deepcopy(net.stage.unsplit).eval()
     own = net.weights | dict(net.model.named_buffers(remove_duplicate=False))
     weights, held = (
         dict(model.named_parameters()),
@@ -112,7 +108,7 @@ def all_stages(net: Net, world: World) -> PreTrainedModel:
         else:  # such as the scales of a 4-bit weight, which only its own stage has
             owner, _, attribute = name.rpartition(".")
             model.get_submodule(owner).register_buffer(attribute, value, persistent=False)
-    patches.use_attention(model, net.stock_attention)
+    patches.use_attention(model, net.attention.stock)
     return model
 
 
@@ -140,19 +136,26 @@ def _hidden_like(net: Net, batch: Batch) -> Tensor:
     )
 
 
-def _run_stage(net: Net, batch: object, world: World, received: Tensor | None) -> Tensor:
+def _run_stage(
+    net: Net, batch: object, world: World, received: Tensor | None, loss: Callable[[object], Tensor]
+) -> Tensor:
+    """loss(batch) on the last stage, and on an earlier one the hidden states for the next."""
     if received is not None:
-        net.received = received.requires_grad_(torch.is_grad_enabled()).to(net.hidden_dtype)
+        assert net.stage is not None
+        received.requires_grad_(torch.is_grad_enabled())
+        net.stage.received = received.to(net.stage.hidden_dtype)
     with world.autocast():
-        return net(batch)
+        if world.stage < world.pipeline - 1:
+            return net.stage_output(cast(Batch, batch).inputs)
+        return loss(batch)
 
 
-def forward(net: Net, batch: object, world: World) -> Tensor | None:
-    """net(batch) without a backward pass. Only the last stage has a result."""
+def eval_losses(net: Net, batch: object, world: World) -> Tensor | None:
+    """net.eval_losses(batch), through any pipeline. Only the last stage has a result."""
     received = (
         _exchange(world, -1, like=_hidden_like(net, cast(Batch, batch))) if world.stage else None
     )
-    output = _run_stage(net, batch, world, received)
+    output = _run_stage(net, batch, world, received, net.eval_losses)
     _exchange(world, 1, send=output)
     return output if world.stage == world.pipeline - 1 else None
 
@@ -162,6 +165,7 @@ def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: floa
 
     torch.distributed.pipelining fixes its buffers' shapes at the first batch, and packed batches all differ.
     """
+    assert net.stage is not None
     last_stage = world.stage == world.pipeline - 1
     # Forward passes before the first backward.
     ahead = min(world.pipeline - 1 - world.stage, len(batches))
@@ -172,7 +176,7 @@ def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: floa
         received = _exchange(
             world, -1, input_gradient, None if batch is None else _hidden_like(net, batch)
         )
-        output = None if batch is None else _run_stage(net, batch, world, received)
+        output = None if batch is None else _run_stage(net, batch, world, received, net)
         if output is not None:
             in_flight.append((received, output))
         output_gradient = _exchange(world, 1, output, in_flight[0][1] if turn >= ahead else None)
@@ -187,7 +191,7 @@ def pipeline_step(net: Net, batches: Sequence[Batch], world: World, factor: floa
                 output.backward(output_gradient.to(output.dtype))
             input_gradient = None if received is None else received.grad
     _exchange(world, -1, send=input_gradient)
-    for name in net.tied:  # the two ends each hold a copy, with a part of its gradient
+    for name in net.stage.tied:  # the two ends each hold a copy, with a part of its gradient
         if (gradient := net.weights[name].grad) is not None:
-            dist.all_reduce(distributed.local(gradient), group=net.ends_group)
+            dist.all_reduce(distributed.local(gradient), group=net.stage.ends_group)
     return total

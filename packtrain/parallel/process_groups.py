@@ -15,14 +15,20 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from packtrain import console
 from packtrain.distributed import World, pick_device, pick_dtype, tune_process
-from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ParallelDims
 
 
 @contextlib.contextmanager
 def launch(
-    args: RunArguments, tensor: int = 1, pipeline: int = 1, float64: bool = False, context: int = 1
+    dims: ParallelDims = ParallelDims(),
+    *,
+    precision: str = "auto",
+    sharding: str = "full",
+    cpu_offload: bool = False,
+    float64: bool = False,
 ) -> Iterator[World]:
     """Join the job that torchrun started, or be the whole of it."""
+    tensor, pipeline, context = dims.tensor, dims.pipeline, dims.context
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if context > 1 and (size % context or tensor * pipeline > 1):
         raise console.UserError(
@@ -38,13 +44,13 @@ def launch(
         )
     device = pick_device(float64)
     world = World(
-        device, pick_dtype(args.precision, device), rank, size, pipeline, tensor, context=context
+        device, pick_dtype(precision, device), rank, size, pipeline, tensor, context=context
     )
     logging.getLogger("packtrain").disabled = rank > 0
     tune_process(device, sharded=size > 1)
-    if args.cpu_offload:
+    if cpu_offload:
         _prepare_offload(device)
-    if size == 1 and not args.cpu_offload:
+    if size == 1 and not cpu_offload:
         yield world
         return
 
@@ -55,7 +61,7 @@ def launch(
         backend = backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     world.host_group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
-    shards = _shard_count(args.sharding, world)
+    shards = _shard_count(sharding, world)
     shape = (pipeline, world.dp_size * context // shards, shards, tensor)
     world.mesh = init_device_mesh(
         device.type, shape, mesh_dim_names=("pipeline", "replica", "shard", "tensor")

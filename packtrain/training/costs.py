@@ -241,9 +241,9 @@ class Memory:
             wide, deep = 14, 3
         inner = item * deep * shape.inner / world.tensor
         layer = item * wide * (width + shape.heads * shape.head_dim) / 2 + (
-            0 if net.tiled_mlp else inner
+            0 if net.layer_options.tiled_mlp else inner
         )
-        working += 2 * inner * width * net.tiled_mlp  # one tile, with its gradients
+        working += 2 * inner * width * net.layer_options.tiled_mlp  # one tile, with its gradients
         # A module that runs example by example computes a shared prefix for each.
         key_and_value = (
             layer / 2
@@ -256,7 +256,7 @@ class Memory:
             working=working,
             layer=layer / world.context,
             layer_input=width * (4 if in_float32 else item) / world.context,
-            offloaded=net.activation_offloading,
+            offloaded=net.layer_options.activation_offloading,
             depth=depth,
             logits=16 * vocabulary if net.why_not_packed else 0,
             shared_cost=max(1 / 16, key_and_value / layer),

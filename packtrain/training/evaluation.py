@@ -111,7 +111,8 @@ def causal_loss(
 
     def add(step_rows: list[Row]) -> None:
         results = [
-            (batch, pipelining.forward(net, batch, world)) for batch in batcher(step_rows).batches
+            (batch, pipelining.eval_losses(net, batch, world))
+            for batch in batcher(step_rows).batches
         ]
         for batch, losses in results:  # only now does the host wait for the device
             if losses is not None:

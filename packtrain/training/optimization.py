@@ -312,10 +312,11 @@ def clip_gradients(
     torch's clip_grad_norm_ fails on a mix of meshes and knows nothing of pipeline stages.
     """
     net.step_weights.end_step()
+    tied = net.stage.tied if net.stage else ()
     by_copies = defaultdict(list)  # a part that several ranks hold must count once
     for name, parameter in net.weights.items():
         if parameter.grad is not None:
-            holders = world.size // world.pipeline * (2 if name in net.tied else 1)
+            holders = world.size // world.pipeline * (2 if name in tied else 1)
             by_copies[holders // _pieces(parameter)].append(distributed.local(parameter.grad))
     square = sum(_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items())
     # The host waits here.

@@ -26,11 +26,14 @@ from packtrain.data.rows import Row
 from packtrain.data.sources import Data
 from packtrain.distributed import World
 from packtrain.flags.data import DataArguments
-from packtrain.flags.run import ACCESS, RunArguments, Start
+from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ExecutionSpec, ModelSource, ParallelDims, TuningSpec
 from packtrain.inference import decoding, sampling
 from packtrain.model import configs, families, loading, losses, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
+from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import Net
+from packtrain.model.origin import origin_of
 from packtrain.parallel import fsdp, parallelize, process_groups
 from packtrain.training import costs, optimization, runs, speedups
 from packtrain.training.runs import Run
@@ -64,15 +67,31 @@ _WorstRows = Callable[[int], list[Row]]  # that many rows, each as costly as one
 
 @contextlib.contextmanager
 def open_run(
-    args: RunArguments, tensor: int = 1, pipeline: int = 1, context: int = 1, float64: bool = False
+    args: RunArguments, dims: ParallelDims = ParallelDims(), float64: bool = False
 ) -> Iterator["Setup"]:
     """Join the other processes, hold the run folder, and read the model's config and tokenizer."""
     with (
-        process_groups.launch(args, tensor, pipeline, float64, context) as world,
+        process_groups.launch(
+            dims,
+            precision=args.precision,
+            sharding=args.sharding,
+            cpu_offload=args.cpu_offload,
+            float64=float64,
+        ) as world,
         runs.guarded(args, world) as stack,
     ):
         stack.enter_context(products.at_full_rate(world.device))
         yield Setup(args, world, stack)
+
+
+def source_of(args: RunArguments) -> ModelSource:
+    """--model, as this run opened it when it first started."""
+    return dataclasses.replace(args.source, legacy=args.run_start.legacy)
+
+
+def tuning_of(args: RunArguments) -> TuningSpec:
+    """What is trained, with the embedding rows that the run fixed when it first started."""
+    return dataclasses.replace(args.tuning, token_rows=args.run_start.token_rows)
 
 
 class Setup:
@@ -80,9 +99,10 @@ class Setup:
 
     def __init__(self, args: RunArguments, world: World, stack: contextlib.ExitStack) -> None:
         self.args, self.world, self.stack = args, world, stack
-        self.config, self.tokenizer = configs.load_config(args), tokenization.load_tokenizer(args)
+        self.config = configs.load_config(args.source)
+        self.tokenizer = tokenization.load_tokenizer(args.source)
         self.identity: dict[str, object] = {}  # what else a resume must leave as it is, by flag
-        self._opening: dict[str, object] = {}
+        self._load_options = LoadOptions()
         self._frozen: list[Frozen] = []
         self._beside = 0.0  # the bytes of frozen models
 
@@ -96,20 +116,27 @@ class Setup:
             )
         return runs.load_data(self.args, self.config, self.tokenizer)
 
-    def load_model(self, **opening: Any) -> PreTrainedModel:
-        """--model, with any adapter. Its weights are still in their files. `opening` is as for models.load_model()."""
-        args, data, self._opening = self.args, self.data, opening
+    def load_model(self, options: LoadOptions = LoadOptions()) -> PreTrainedModel:
+        """--model, with any adapter. Its weights are still in their files."""
+        args, data, self._load_options = self.args, self.data, options
         self._refuse_what_cannot_fit()
         rows = data.splits.get("train")
         return loading.load_model(
-            args, self.config, self.tokenizer, data.stop_token_ids, rows=rows, **opening
+            source_of(args),
+            tuning_of(args),
+            self.config,
+            self.tokenizer,
+            with_weights=not args.dry_run,
+            stop_token_ids=data.stop_token_ids,
+            rows=rows,
+            options=options,
         )
 
     def _refuse_what_cannot_fit(self) -> None:
         row = min(self.data.max_seq_length, max(self.data.tokens.values()))
         model = (self.config, self.tokenizer)
         refuse_what_cannot_fit(
-            self.args, self.world, *model, beside=self._beside, row=row, **self._opening
+            self.args, self.world, *model, beside=self._beside, row=row, options=self._load_options
         )
 
     def load_frozen(
@@ -119,7 +146,8 @@ class Setup:
 
         It is never trained or saved. Run it by net.call(), since it may be sharded.
         """
-        net = Frozen(self.args, self.tokenizer, flag, remedy, load_in_4bit=load_in_4bit)
+        source = source_of(self.args).another(getattr(self.args, flag), load_in_4bit)
+        net = Frozen(self.args, self.tokenizer, flag, source, remedy)
         if (
             set(range(net.shared_tokens, len(net.tokenizer)))
             - net.tokenizer.added_tokens_decoder.keys()
@@ -132,7 +160,7 @@ class Setup:
         if "data" in vars(self):  # or else load_model() is still to come, and checks
             self._refuse_what_cannot_fit()
         self.identity[f"--{flag}"] = [
-            net.model.identity,
+            origin_of(net.model).identity,
             "quantization_config" in vars(net.model.config),
         ]
         self._frozen.append(net)
@@ -157,21 +185,22 @@ class Setup:
         args, world, data = self.args, self.world, self.data
         for frozen in self._frozen:
             frozen.check(data)
-        run = Run(args, world, self.stack, net, data, **self._opening)
+        run = Run(args, world, self.stack, net, data, self._load_options)
         run.identity |= self.identity
         run.flops, run.beside = costs.Flops.of(net.model), self._beside
         place(net, args, world, data.max_seq_length, check_rows)
         for frozen in self._frozen:
-            place(frozen, frozen.args, world, data.max_seq_length)
+            place(frozen, args, world, data.max_seq_length)
 
         apart, share = (
             vars(args).get(name, True) for name in ("block_diag_attn", "share_prefixes")
         )
-        made = batcher(speedups.causal_batcher(net, world, args, apart, share, self._frozen))
+        made = batcher(
+            speedups.causal_batcher(net, world, args.execution, apart, share, self._frozen)
+        )
         compile_if_it_pays(run)
         for frozen in self._frozen:
-            frozen.compiler = frozen.compiler if frozen.why_not_packed else net.compiler
-            speedups.wrap_layers(frozen, frozen.args, world)
+            speedups.wrap_frozen_layers(frozen, net, args.attention, world)
         fit_pass_to_memory(run, made, forward_backward, worst_rows)
         print_plan(run, made, **lines)
         return run, made
@@ -182,30 +211,18 @@ class Frozen(losses.WithoutDropout):
 
     def __init__(
         self,
-        given: RunArguments,
+        args: RunArguments,
         tokenizer: PreTrainedTokenizerBase,
         flag: str,
+        source: ModelSource,
         remedy: str = "",
-        **flags: Any,
     ) -> None:
-        """`tokenizer` is --model's. `flags` are this model's own, such as load_in_4bit."""
-        shared = (
-            *ACCESS,
-            "seed",
-            "attention",
-            "sharding",
-            "cpu_offload",
-            "dry_run",
-            "global_batch_size",
-        )
-        flags |= {name: vars(given)[name] for name in (*shared, "micro_batch_size")}
-        args = RunArguments(model=vars(given)[flag], eval_only=True, **flags)
-        args.run_start = Start(legacy=given.run_start.legacy)
+        """`args` and `tokenizer` are the run's, and `source` is this model's own."""
         try:
-            config, own = configs.load_config(args), tokenization.load_tokenizer(args)
+            config, own = configs.load_config(source), tokenization.load_tokenizer(source)
         except console.UserError as error:
             raise console.UserError(str(error).replace("--model ", f"--{flag} ")) from error
-        self.args, self.tokenizer, self.name = args, own, f"--{flag} {args.model}"
+        self.source, self.tokenizer, self.name = source, own, f"--{flag} {source.name}"
         decoding.check_causal(config, self.name)
         self.remedy = remedy or "Use one with the same."
         differing = {index for _, index in tokenizer.get_vocab().items() - own.get_vocab().items()}
@@ -215,7 +232,9 @@ class Frozen(losses.WithoutDropout):
             )
         # The ids below this mean the same to both.
         self.shared_tokens = min(differing, default=len(tokenizer))
-        super().__init__(loading.load_model(args, config, own).requires_grad_(False))
+        tuning = TuningSpec(eval_only=True, seed=args.seed)
+        model = loading.load_model(source, tuning, config, own, with_weights=not args.dry_run)
+        super().__init__(model.requires_grad_(False))
 
     def check(self, data: Data) -> None:
         """Refuse rows that are too long for it, or that hold one of --model's added tokens which it lacks."""
@@ -239,12 +258,16 @@ def place(
     check_rows: Callable[[list[Row]], object] | None = None,
 ) -> None:
     """Give a net packed attention, and each process its own part of the weights. Then check it against stock code."""
-    speedups.pack_attention(net, args, world, length)
+    speedups.pack_attention(net, args.execution, world, length)
     if not args.dry_run:
         fsdp.shard(
-            net, world, args, loading.initial_weights(net.model, args.seed), parallelize.split
+            net,
+            world,
+            loading.initial_weights(net.model, args.seed),
+            parallelize.split,
+            args.cpu_offload,
         )
-        speedups.check_packing(net, world, args, check_rows)
+        speedups.check_packing(net, world, args.execution, check_rows)
 
 
 # ---------------------------------------------------------------- compiling
@@ -258,7 +281,7 @@ def compile_if_it_pays(run: Run) -> None:
     run.notes["layers"] = (
         "compiled" if run.net.compiler.enabled else f"eager ({reason or 'as on another process'})"
     )
-    speedups.wrap_layers(run.net, run.args, run.world)
+    speedups.wrap_layers(run.net, run.args.execution, run.world)
 
 
 def _why_not_compiled(run: Run) -> str | None:
@@ -307,7 +330,7 @@ def refuse_what_cannot_fit(
     *,
     beside: float = 0,
     row: int = 0,
-    **opening: Any,
+    options: LoadOptions = LoadOptions(),
 ) -> None:
     """Before any weight is read: stop if the weights, the optimizer and a row's activations exceed the GPU.
 
@@ -317,23 +340,37 @@ def refuse_what_cannot_fit(
         return
     capacity = min(world.gather(capacity)) - beside
 
-    def memory_with(changes: dict[str, object]) -> costs.Memory:
+    def memory_with(changes: dict[str, Any]) -> costs.Memory:
         """With all the savings that the flags allow."""
-        # So the model is built without its weights.
-        vars(trial := copy.copy(args)).update(changes, dry_run=True)
+        in_4bit = changes.get("load_in_4bit", args.load_in_4bit)
+        source = dataclasses.replace(source_of(args), load_in_4bit=in_4bit)
+        use_lora = changes.get("use_lora", args.use_lora)
+        tuning = dataclasses.replace(tuning_of(args), use_lora=use_lora)
+        allowed = {name: changes[name] for name in speedups.MEMORY_OPTIMIZATIONS if name in changes}
+        execution = dataclasses.replace(args.execution, **allowed)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            net = Net(loading.load_model(trial, copy.deepcopy(config), tokenizer, **opening))
+            net = Net(
+                loading.load_model(
+                    source,
+                    tuning,
+                    copy.deepcopy(config),
+                    tokenizer,
+                    with_weights=False,
+                    options=options,
+                )
+            )
         net.compiler.enabled = (
             _compiles_by_default(world.device) if args.compile is None else args.compile
         )
-        for name in _savings(trial, net):
+        for name in _savings(execution, args.eval_only, net):
             speedups.save_memory(net, name)
         size = costs.Size.of(net)
         size = (
             dataclasses.replace(size, trained=0, trained_embeddings=0) if args.eval_only else size
         )
+        optim = changes.get("optim", vars(args).get("optim", "adamw"))
         return costs.Memory.of(
-            net, size, world, vars(trial).get("optim", "adamw"), trial.cpu_offload
+            net, size, world, optim, changes.get("cpu_offload", args.cpu_offload)
         )
 
     memory, checkpointing = memory_with({}), args.gradient_checkpointing is not False
@@ -470,7 +507,7 @@ def _fit(
         1 if net.why_not_packed else batches.rows_per_micro_batch(args, world, length, _MOST_TOKENS)
     )
     least = most if args.micro_batch_size else 1
-    while memory.total(least * length, net.checkpointing) > budget and _save_more(
+    while memory.total(least * length, net.layer_options.checkpointing) > budget and _save_more(
         run, least * length
     ):
         memory = _memory(run)
@@ -478,7 +515,7 @@ def _fit(
         fitting = (
             n
             for n in range(least, most + 1)
-            if memory.total(n * length, net.checkpointing) <= budget
+            if memory.total(n * length, net.layer_options.checkpointing) <= budget
         )
         size = max(fitting, default=least)
     else:
@@ -489,7 +526,7 @@ def _fit(
     # The same number of micro-batches, evenly filled, takes less memory.
     each = math.ceil(args.rows_per_step / world.dp_size)
     batcher.size = size if args.micro_batch_size else math.ceil(each / math.ceil(each / size))
-    while net.activation_offloading and (
+    while net.layer_options.activation_offloading and (
         lacking := _host_lacks(_memory(run), batcher.size * length, world)
     ):
         if batcher.size <= least:
@@ -505,23 +542,25 @@ def _memory(run: Run) -> costs.Memory:
     return dataclasses.replace(memory, weights=memory.weights + run.beside)
 
 
-def _savings(args: RunArguments, net: Net) -> list[str]:
+def _savings(execution: ExecutionSpec, eval_only: bool, net: Net) -> list[str]:
     """Those of speedups.MEMORY_OPTIMIZATIONS that are still off, that no flag rules out, and that would help this model."""
     helps = {
-        "gradient_checkpointing": not args.eval_only,
+        "gradient_checkpointing": not eval_only,
         "tiled_mlp": bool(families.mlps(families.layers(net.bare))),
-        "activation_offloading": not args.eval_only and args.gradient_checkpointing is not False,
+        "activation_offloading": not eval_only and execution.gradient_checkpointing is not False,
     }
     return [
         name
         for name in helps
-        if helps[name] and vars(args)[name] is not False and not speedups.saves_memory(net, name)
+        if helps[name]
+        and getattr(execution, name) is not False
+        and not speedups.saves_memory(net, name)
     ]
 
 
 def _save_more(run: Run, tokens: int) -> str | None:
     """Switch on the next saving of memory, if one is left. Returns its flag."""
-    for name in _savings(run.args, run.net)[:1]:
+    for name in _savings(run.args.execution, run.args.eval_only, run.net)[:1]:
         if name == "activation_offloading" and (
             lacking := _host_lacks(_memory(run), tokens, run.world)
         ):
@@ -564,7 +603,7 @@ def _size_by_trial(
         net.zero_grad()
         # One more row takes no more than the mean of these did; nor than twice its estimate, or what the last took.
         last = (peak - proven_peak) / (batcher.size - proven) if batcher.size > proven else 0
-        estimate = _memory(run).activations(length, net.checkpointing)
+        estimate = _memory(run).activations(length, net.layer_options.checkpointing)
         row = min((peak - resting) / batcher.size, max(2 * estimate, last))
         spare = min(world.gather(math.floor((budget - peak) / max(row, 1))))
         if spare < 0 and batcher.size == 1 and _save_more(run, length):
@@ -624,7 +663,7 @@ def print_plan(run: Run, batcher: _Batcher[_T], **more: str) -> None:
     args, net = run.args, run.net
     lines = {
         "model": f"{args.model or args.model_type}: {run.size}",
-        "attention": net.attention,
+        "attention": net.attention.kernel,
         **run.notes,
     }
     if isinstance(batcher, batches.Batcher):
@@ -658,7 +697,7 @@ def print_plan(run: Run, batcher: _Batcher[_T], **more: str) -> None:
     capacity = costs.free_memory(run.world.device)
     if capacity or args.dry_run:
         lines["memory"] = _memory(run).describe(
-            batcher.size * run.data.max_seq_length, net.checkpointing
+            batcher.size * run.data.max_seq_length, net.layer_options.checkpointing
         )
         lines["memory"] += f"; {capacity / 1e9:.1f} are free" if capacity else ""
     lines |= {name.replace("_", " "): line for name, line in more.items() if line}

@@ -234,7 +234,7 @@ def _check(args: RunArguments, folder: Path, launchers: dict[str, str]) -> None:
     paths = _paths(args)
     # An adapter on the Hub may name a local base.
     if doomed and args.model and not Path(args.model).exists():
-        paths["model"] = model_files.adapter_base(args)
+        paths["model"] = model_files.adapter_base(args.source)
     disk.check_unread(doomed, paths)
 
 

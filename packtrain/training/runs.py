@@ -26,12 +26,14 @@ from packtrain.data import batches, sources
 from packtrain.data.sources import Data
 from packtrain.distributed import DTYPES, World
 from packtrain.flags.data import DataArguments
-from packtrain.flags.run import ACCESS, INTERVALS, ModelArguments, RunArguments, TrainingArguments
+from packtrain.flags.run import INTERVALS, RunArguments, TrainingArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.inference import metrics
 from packtrain.model import (
     checkpoint,
     configs,
     loading,
+    lora,
     model_card,
     model_files,
     products,
@@ -40,6 +42,7 @@ from packtrain.model import (
 )
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.nets import OWN, Net
+from packtrain.model.origin import origin_of
 from packtrain.training import costs, evaluation, optimization, reporting, run_folder
 from packtrain.training.optimization import LossScale
 
@@ -102,7 +105,7 @@ def load_data(
     """--data as packed rows that this model can take, with the splits that the run's flags need."""
     assert isinstance(args, RunArguments)
     row_length = row_length or configs.sequence_limit(config, args.max_seq_length)
-    vocab_size = loading.vocabulary_size(args, config, tokenizer)
+    vocab_size = loading.vocabulary_size(args.source, config, tokenizer)
     check_length = functools.partial(configs.sequence_limit, config)
     data = sources.open_data(
         args, tokenizer, row_length, vocab_size, check_length=check_length, start=args.run_start
@@ -134,15 +137,14 @@ def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[st
     config = model.config.to_dict()
     identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
     if "--use_lora" in identity:
-        identity["--use_lora"] = bool(args.use_lora)
+        identity["--use_lora"] = lora.is_adapter(model)
     identity["--load_in_4bit"] = "quantization_config" in config
     identity |= {
         f"the model's {key}": value
         for key, value in config.items()
         if key not in model_files.VOLATILE
     }
-    known = None if args.run_start.legacy else getattr(model, "identity", None)
-    identity["--model's weights"] = known or loading.first_numbers(model)
+    identity["--model's weights"] = loading.weights_identity(model, args.run_start.legacy)
     identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
     return json.loads(json.dumps(identity, default=str))
 
@@ -224,15 +226,15 @@ class Run:
         stack: contextlib.ExitStack,
         net: Net,
         data: Data,
-        **opening: Any,
+        load_options: loading.LoadOptions = loading.LoadOptions(),
     ) -> None:
-        """Call before parallel.shard(). `opening` is the auto_class and extend that the model was loaded with."""
-        self.args, self.world, self.stack, self.data, self.opening = (
+        """Call before parallel.shard(). `load_options` are those that the model was loaded with."""
+        self.args, self.world, self.stack, self.data, self.load_options = (
             args,
             world,
             stack,
             data,
-            opening,
+            load_options,
         )
         self.net, self.size = net, costs.Size.of(net)
         self.beside = 0.0  # the bytes that frozen models take on the device
@@ -266,7 +268,7 @@ class Run:
         self.optimizer, self.steps = optimizer, steps
         launchers = _launchers(self.world)
         self._count_intervals()
-        base_files = list(getattr(self.net.model, "base_files", ()))
+        base_files = list(origin_of(self.net.model).base_files)
         found = self.world.on_rank_zero(
             lambda: run_folder.to_resume_from(self.args, steps, base_files, launchers)
         )
@@ -601,13 +603,9 @@ class Run:
 
     # ------------------------------------------------------------ the model as a whole
 
-    def _as_model(self, folder: Path) -> ModelArguments:
-        """The arguments that open a checkpoint which this run has just written or checked."""
-        source = ModelArguments(
-            model=str(folder), **{flag: vars(self.args)[flag] for flag in ACCESS}
-        )
-        source.checked = source.model
-        return source
+    def _as_model(self, folder: Path) -> ModelSource:
+        """The source of a checkpoint which this run has just written or checked."""
+        return ModelSource(name=str(folder), access=self.args.source.access, checked=True)
 
     def score_only(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
         """--eval_only: report score(split) for each held-out split, or else for all the data. Returns the metrics."""
@@ -652,7 +650,7 @@ class Run:
                     draft,
                     DTYPES[self.args.save_dtype],
                     self.args.merge_lora,
-                    **self.opening,
+                    self.load_options,
                 )
                 self.data.save_tokenizer(draft)
                 tokenization.set_end_token(draft, self.data.tokenizer)
@@ -666,7 +664,7 @@ class Run:
                     )
                 if own:
                     checkpoint.load(
-                        Path(source.model), {f"model/{name}": x for name, x in own.items()}, World()
+                        Path(source.name), {f"model/{name}": x for name, x in own.items()}, World()
                     )
                     tensors = {name.removeprefix(OWN): x for name, x in own.items()}
                     safetensors.torch.save_file(tensors, draft / "net.safetensors")

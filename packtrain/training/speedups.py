@@ -1,5 +1,6 @@
 """Switches on the fast paths that are exact for the model in hand, and checks them against its stock code."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from packtrain import console, distributed, patches
 from packtrain.data.batches import Batcher, to_device
 from packtrain.data.rows import Row
 from packtrain.distributed import World
-from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ExecutionSpec
 from packtrain.model import (
     families,
     fused,
@@ -34,7 +35,7 @@ from packtrain.model.compiling import (
     map_leaves,
     mark_dynamic,
 )
-from packtrain.model.nets import Net
+from packtrain.model.nets import AttentionMode, Net
 from packtrain.parallel import pipelining
 
 _KERNELS = {
@@ -53,33 +54,34 @@ _DIFFERENT = "packed and separate examples gave different losses"
 
 
 @console.working("Checking that packing is exact")
-def pack_attention(net: Net, args: RunArguments, world: World, max_length: int) -> str:
-    """Give the model packed attention, or set net.why_not_packed to the reason not to. Returns what it will run."""
-    net.stock_attention = net.model.config.get_text_config()._attn_implementation
+def pack_attention(net: Net, execution: ExecutionSpec, world: World, max_length: int) -> None:
+    """Give the model packed attention, or record in net.attention the reason not to."""
+    stock = net.model.config.get_text_config()._attn_implementation
+    net.attention = AttentionMode(stock=stock)
     how = (
         "--attention is stock"
-        if args.attention == "stock"
+        if execution.attention == "stock"
         else packing_check.how_to_pack(net.bare, max_length)
     )
     how = world.gather(how)[0]  # machines may round a twin differently
-    if isinstance(how, str) and args.attention not in ("auto", "stock"):
+    if isinstance(how, str) and execution.attention not in ("auto", "stock"):
         raise console.UserError(
-            f"--attention {args.attention} would not be exact: {how}. Leave the flag out."
+            f"--attention {execution.attention} would not be exact: {how}. Leave the flag out."
         )
     if isinstance(how, str):
-        _run_on_stock_code(net, args, how)
-        return net.attention
+        _run_on_stock_code(net, execution, how)
+        return
     try:
         kernel = packed_layers.pack(
-            net.bare, how, _kernel_to_ask_for(args, world), world.device, world.dtype
+            net.bare, how, _kernel_to_ask_for(execution, world), world.device, world.dtype
         )
     except ValueError as error:
         raise console.UserError(
             f"{error} Leave out --attention to get the best one that works."
         ) from error
-    if kernel is None and args.attention != "auto":
+    if kernel is None and execution.attention != "auto":
         raise console.UserError(
-            f"--attention {args.attention} has no attention to replace here. Leave the flag out."
+            f"--attention {execution.attention} has no attention to replace here. Leave the flag out."
         )
     mixers = None
     if packed_layers.runs_apart(net):
@@ -90,26 +92,21 @@ def pack_attention(net: Net, args: RunArguments, world: World, max_length: int) 
                 "this model's recurrent or convolutional layers run example by example, which is slow. "
                 f"On a GPU, they take packed examples after pip install {missing}"
             )
-    net.why_not_packed, net.attention = (
-        None,
-        "; ".join(filter(None, [kernel and _KERNELS[kernel], mixers])),
-    )
-    return net.attention
+    description = "; ".join(filter(None, [kernel and _KERNELS[kernel], mixers]))
+    net.attention = AttentionMode(description, stock)
 
 
-def _kernel_to_ask_for(args: RunArguments, world: World) -> str:
+def _kernel_to_ask_for(execution: ExecutionSpec, world: World) -> str:
     """The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention that is made of them."""
-    if args.attention == "auto" and world.device.type == "cpu" and products.prefers_onednn():
+    if execution.attention == "auto" and world.device.type == "cpu" and products.prefers_onednn():
         return "blocks"
-    return args.attention
+    return execution.attention
 
 
-def _run_on_stock_code(net: Net, args: RunArguments, reason: str) -> None:
-    net.why_not_packed, net.attention = (
-        reason,
-        f"stock {net.stock_attention}, one example at a time",
-    )
-    whatever = ", whatever --micro_batch_size says" if args.micro_batch_size else ""
+def _run_on_stock_code(net: Net, execution: ExecutionSpec, reason: str) -> None:
+    stock = net.attention.stock
+    net.attention = AttentionMode(f"stock {stock}, one example at a time", stock, reason)
+    whatever = ", whatever --micro_batch_size says" if execution.micro_batch_size else ""
     console.notice(
         f"{reason}, so the model runs one example at a time on its stock code{whatever}."
     )
@@ -133,7 +130,10 @@ def why_not_shared(net: Net) -> str | None:
 @torch.no_grad()
 @console.working("Comparing packed examples with stock code")
 def check_packing(
-    net: Net, world: World, args: RunArguments, collate: Callable[[list[Row]], object] | None = None
+    net: Net,
+    world: World,
+    execution: ExecutionSpec,
+    collate: Callable[[list[Row]], object] | None = None,
 ) -> None:
     """Run a few examples packed, and apart on stock attention. If their losses differ, stay on stock attention.
 
@@ -155,13 +155,14 @@ def check_packing(
 
     def token_losses(group: list[Row]) -> Tensor:
         batch = to_device((collate or causal.collate)(group), world.device)
-        result = pipelining.forward(net, batch, world)
+        result = pipelining.eval_losses(net, batch, world)
         return torch.zeros(1) if result is None else result  # only a pipeline's last stage has any
 
     net.eval()
     packed = token_losses(rows)
-    net.why_not_packed = _DIFFERENT
-    patches.use_attention(net.bare, net.stock_attention)
+    packed_mode = net.attention
+    net.attention = dataclasses.replace(packed_mode, why_not_packed=_DIFFERENT)
+    patches.use_attention(net.bare, net.attention.stock)
     plain = torch.cat([token_losses([row]) for row in rows])
     distributed.reshard(net.train())
 
@@ -171,31 +172,31 @@ def check_packing(
         plain - plain.mean()
     ).norm() + 1e-5 * plain.norm()
     if not any(world.gather(bool(differ))):
-        net.why_not_packed = None
+        net.attention = packed_mode
         patches.use_attention(net.bare, "packed")
     elif collate:
         raise console.UserError(
             f"On this model, {_DIFFERENT}, and this script can only train packed. Use another model."
         )
-    elif args.attention != "auto" or world.tensor * world.pipeline * world.context > 1:
+    elif execution.attention != "auto" or world.tensor * world.pipeline * world.context > 1:
         raise console.UserError(
             f"On this model, {_DIFFERENT}. Use --attention stock, with sharding alone."
         )
     else:
-        _run_on_stock_code(net, args, _DIFFERENT)
+        _run_on_stock_code(net, execution, _DIFFERENT)
 
 
 def causal_batcher(
     net: Net,
     world: World,
-    args: RunArguments,
+    execution: ExecutionSpec,
     block_diag_attn: bool,
     share_prefixes: bool,
     beside: Sequence[Net] = (),
 ) -> Batcher:
     """A batcher that packs and shares as far as is exact for this net and any beside it. planning.py sets its size."""
     share = share_prefixes and not any(map(why_not_shared, [net, *beside]))
-    grow = share and not args.micro_batch_size and world.pipeline == 1
+    grow = share and not execution.micro_batch_size and world.pipeline == 1
     return Batcher(
         world,
         patches.PackingCollator(block_diag_attn, share),
@@ -208,22 +209,22 @@ def causal_batcher(
 # ---------------------------------------------------------------- layers
 
 
-def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
+def wrap_layers(net: Net, execution: ExecutionSpec, world: World) -> None:
     """Fuse the layers' small operations: by torch.compile, by Liger, or else by hand on a CPU.
 
     From here on each layer follows net.compiler and the net's savings of memory, also when they change.
     """
-    model, net.checkpointing = net.bare, False
-    if args.use_liger_kernel:
+    model, net.layer_options.checkpointing = net.bare, False
+    if execution.use_liger_kernel:
         _apply_liger(model, world)
-    elif args.attention != "stock":
+    elif execution.attention != "stock":
         fused.fuse(model)
     if world.dtype != torch.float32:
         _group_experts(model, world)
     # Not another stage's.
     stack = [layer for layer in families.layers(model) if list(layer.parameters())]
     if not stack and (
-        flags := [name for name in ("compile", *MEMORY_OPTIMIZATIONS) if vars(args)[name]]
+        flags := [name for name in ("compile", *MEMORY_OPTIMIZATIONS) if getattr(execution, name)]
     ):
         raise console.UserError(
             f"--{flags[0]} works layer by layer, and this model has no list of layers."
@@ -233,33 +234,48 @@ def wrap_layers(net: Net, args: RunArguments, world: World) -> None:
         layer.forward = functools.partial(
             _run_layer, net, layer, layer.forward, packed_layers.runs_apart(layer)
         )
-    if world.mesh is None and args.attention != "stock":  # FSDP gathers, casts and sums for itself
+    if (
+        world.mesh is None and execution.attention != "stock"
+    ):  # FSDP gathers, casts and sums for itself
         projections.add_rows_in_place(model.get_input_embeddings())
         for layer in stack:
             net.step_weights.add_layer(layer, world.dtype)
-    if args.tiled_mlp and not families.mlps(families.layers(model)):
+    if execution.tiled_mlp and not families.mlps(families.layers(model)):
         raise console.UserError(
             "--tiled_mlp found no dense MLP in this model's layers, and experts are not tiled. Drop it."
         )
-    if args.activation_offloading and world.device.type == "cpu":
+    if execution.activation_offloading and world.device.type == "cpu":
         console.notice("--activation_offloading saves nothing here: the device is the CPU.")
     for name in MEMORY_OPTIMIZATIONS:
-        if vars(args)[name]:
+        if getattr(execution, name):
             save_memory(net, name)
 
 
+def wrap_frozen_layers(frozen: Net, trained: Net, attention: str, world: World) -> None:
+    """wrap_layers() for a frozen model. It compiles if the trained one does, and saves no memory."""
+    if not frozen.why_not_packed:
+        frozen.layer_options.compiler = trained.compiler
+    wrap_layers(frozen, ExecutionSpec(attention=attention), world)
+
+
 def saves_memory(net: Net, flag: str) -> bool:
-    return net.checkpointing if flag == "gradient_checkpointing" else getattr(net, flag)
+    return (
+        net.layer_options.checkpointing
+        if flag == "gradient_checkpointing"
+        else getattr(net.layer_options, flag)
+    )
 
 
 def save_memory(net: Net, flag: str) -> None:
     """Switch one of MEMORY_OPTIMIZATIONS on."""
-    if flag == "tiled_mlp" and not net.tiled_mlp:
-        net.tiled_mlp = True
+    if flag == "tiled_mlp" and not net.layer_options.tiled_mlp:
+        net.layer_options.tiled_mlp = True
         for block in families.mlps(families.layers(net.bare)):
             block.forward = functools.partial(_in_tiles, net, block.forward)
-    net.checkpointing |= flag != "tiled_mlp"  # it is a checkpoint's input that is offloaded
-    net.activation_offloading |= flag == "activation_offloading"
+    net.layer_options.checkpointing |= (
+        flag != "tiled_mlp"
+    )  # it is a checkpoint's input that is offloaded
+    net.layer_options.activation_offloading |= flag == "activation_offloading"
 
 
 @torch.compiler.disable  # or each count of tiles would compile anew
@@ -345,8 +361,8 @@ def _run_layer(
     *args: object,
     **kwargs: object,
 ) -> object:
-    net.step_weights.refresh(module, saves_memory=net.checkpointing)
-    if not (net.compiler.enabled or net.checkpointing):
+    net.step_weights.refresh(module, saves_memory=net.layer_options.checkpointing)
+    if not (net.compiler.enabled or net.layer_options.checkpointing):
         return forward(*args, **kwargs)
     leaves: list[object] = []
     map_leaves(leaves.append, (args, kwargs))
@@ -368,9 +384,9 @@ def _run_layer(
     collector.compiling = False  # an error in _layer_in_parts leaves it on
     so_far = collector.get() or {}
     wanted = tuple(name for name, outputs in so_far.items() if isinstance(outputs, list))
-    recompute = net.checkpointing and torch.is_grad_enabled()
+    recompute = net.layer_options.checkpointing and torch.is_grad_enabled()
     # Then a recomputation must not stop early, which it does by raising.
-    broken = apart or net.tiled_mlp
+    broken = apart or net.layer_options.tiled_mlp
     layer: tuple[Any, ...] = (
         (_layer_in_parts, packed_layers.running.bounds) if broken else (_layer,)
     )
@@ -380,7 +396,7 @@ def _run_layer(
     on_host = torch.autograd.graph.saved_tensors_hooks(_offload, _fetch)
     with (
         set_checkpoint_early_stop(not broken),
-        on_host if recompute and net.activation_offloading else nullcontext(),
+        on_host if recompute and net.layer_options.activation_offloading else nullcontext(),
     ):
         output, collected = net.compiler.run(
             "the layers", *layer, forward, wanted, kwargs, *args, recompute=recompute

@@ -27,11 +27,13 @@ ALL = dict.fromkeys(speedups.MEMORY_OPTIMIZATIONS, True)
 
 def saving(model, flags, compiled=False):
     world, net = distributed.World(), losses.CausalLoss(model, lm_head.cross_entropy)
-    speedups.pack_attention(net, ARGS, world, 256)
+    speedups.pack_attention(net, ARGS.execution, world, 256)
     if compiled:
         net.compiler.enable()
-    speedups.wrap_layers(net, dataclasses.replace(ARGS, **flags), world)
-    batcher = speedups.causal_batcher(net, world, ARGS, block_diag_attn=True, share_prefixes=True)
+    speedups.wrap_layers(net, dataclasses.replace(ARGS, **flags).execution, world)
+    batcher = speedups.causal_batcher(
+        net, world, ARGS.execution, block_diag_attn=True, share_prefixes=True
+    )
     batcher.size = 3
     return net, batcher
 
@@ -100,7 +102,7 @@ def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
         )
         measured.append((peak_bytes(net, batcher, 1024) - peak_bytes(net, batcher, 512)) / 512)
         memory = costs.Memory.of(net, costs.Size.of(net), batcher.world, "adamw", offload=False)
-        assert 0.6 < measured[-1] / memory.activations(1, net.checkpointing) < 1.1
+        assert 0.6 < measured[-1] / memory.activations(1, net.layer_options.checkpointing) < 1.1
     assert all(after < 0.95 * before for before, after in itertools.pairwise(measured))
 
 

@@ -83,7 +83,9 @@ def test_a_recomputed_layer_finds_its_own_pass_under_lora(family):
         )
 
     net, batcher = fast(adapted())
-    speedups.wrap_layers(net, dataclasses.replace(ARGS, gradient_checkpointing=True), batcher.world)
+    speedups.wrap_layers(
+        net, dataclasses.replace(ARGS, gradient_checkpointing=True).execution, batcher.world
+    )
     assert assert_as_stock(adapted(), net, batcher, with_prefixes(), passes=2).shared
 
 
@@ -104,14 +106,16 @@ def test_compiled_and_checkpointed_attention_is_one_graph_for_each_kind_of_layer
         pytest.skip("this transformers can't pack falcon")
     with fake_gpu.pretending() as gpu:
         world, net = distributed.World(), losses.CausalLoss(model, lm_head.cross_entropy)
-        speedups.pack_attention(net, ARGS, world, 256)
+        speedups.pack_attention(net, ARGS.execution, world, 256)
         net.compiler.enable()
-        speedups.wrap_layers(net, dataclasses.replace(ARGS, gradient_checkpointing=True), world)
+        speedups.wrap_layers(
+            net, dataclasses.replace(ARGS, gradient_checkpointing=True).execution, world
+        )
         # As in half precision, where no loop runs over the experts.
         for block in families.expert_blocks(model):
             block.config._experts_implementation = "batched_mm"
         batcher = speedups.causal_batcher(
-            net, world, ARGS, block_diag_attn=True, share_prefixes=True
+            net, world, ARGS.execution, block_diag_attn=True, share_prefixes=True
         )
         assert_as_stock(stock, net, batcher, tiny.examples(prefix=11), passes=2)
         count = len(gpu.graphs)
@@ -137,7 +141,7 @@ def test_a_pass_reads_nothing_back_from_the_device(family, monkeypatch):
 def test_unequal_head_sizes_chunks_and_shared_keys_reach_the_fused_kernel(family):
     with fake_gpu.pretending():
         net, batcher = fast(build(family))
-        assert net.attention == "torch varlen_attn"
+        assert net.attention.kernel == "torch varlen_attn"
         assert_as_stock(build(family), net, batcher, with_prefixes())
 
 
@@ -164,7 +168,7 @@ def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, capl
     )
     with fake_gpu.pretending():
         net, batcher = fast(build("gpt_oss"))
-        assert net.attention.startswith("SDPA") and "differs from SDPA's" in caplog.text
+        assert net.attention.kernel.startswith("SDPA") and "differs from SDPA's" in caplog.text
         assert_as_stock(build("gpt_oss"), net, batcher, with_prefixes())
 
 
@@ -221,7 +225,7 @@ def test_a_hybrids_mixers_run_packed_if_their_kernels_obey_the_boundaries(
     stock, packed = build("qwen3_5"), len(obedient) == 2
     calls = install_kernels(monkeypatch, stock, obedient)
     net, batcher = fast(build("qwen3_5"), size=3)
-    assert net.attention.endswith("packed" if packed else "example by example")
+    assert net.attention.kernel.endswith("packed" if packed else "example by example")
     assert ("pip install flash-linear-attention causal-conv1d" in capsys.readouterr().err) != packed
     for pairs in (tiny.examples(), with_prefixes()):
         batch = assert_as_stock(stock, net, batcher, pairs).batches[0]
@@ -313,9 +317,12 @@ def test_a_head_that_is_followed_by_something_else_is_not_packed():
 
 def test_on_stock_code_the_router_loss_has_the_familys_own_coefficient():
     world, net = distributed.World(), losses.CausalLoss(build("jetmoe"), lm_head.cross_entropy)
-    speedups.pack_attention(net, dataclasses.replace(ARGS, attention="stock"), world, 256)
+    speedups.pack_attention(net, dataclasses.replace(ARGS, attention="stock").execution, world, 256)
     assert_as_stock(
-        build("jetmoe"), net, speedups.causal_batcher(net, world, ARGS, True, True), tiny.examples()
+        build("jetmoe"),
+        net,
+        speedups.causal_batcher(net, world, ARGS.execution, True, True),
+        tiny.examples(),
     )
 
 

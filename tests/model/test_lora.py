@@ -21,7 +21,9 @@ IDS = torch.tensor([[4, 20, 30, 5, 262, 40]])
 
 
 def opened(folder):
-    return loading.load_for_inference(ModelArguments(model=str(folder)), "cpu", torch.float32)
+    return loading.load_for_inference(
+        ModelArguments(model=str(folder)).source, "cpu", torch.float32
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,14 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
     args = train.Args(model=tiny.save(tmp_path, family), output_dir="-", use_lora=True, **flags)
 
     def adapter():
-        model = loading.load_model(args, tiny.config(family), tiny.tokenizer(), stops)
+        model = loading.load_model(
+            args.source,
+            args.tuning,
+            tiny.config(family),
+            tiny.tokenizer(),
+            with_weights=not args.dry_run,
+            stop_token_ids=stops,
+        )
         for parameter in model.parameters():
             # B starts at zero
             parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad

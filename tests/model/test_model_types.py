@@ -118,7 +118,9 @@ def test_new_tokens_get_trained_rows_in_each_of_gemma_4s_tables(chats, tmp_path)
     ids, args = torch.tensor([[4, 272, 30]]), ModelArguments(model=str(tmp_path / "run"))
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")(input_ids=ids).logits
     assert (
-        tiny.error(loading.load_for_inference(args, "cpu", torch.float32)(ids).logits, expected)
+        tiny.error(
+            loading.load_for_inference(args.source, "cpu", torch.float32)(ids).logits, expected
+        )
         < 1e-5
     )
 
@@ -135,10 +137,11 @@ def test_an_adapter_that_was_trained_without_the_wrapper_opens(tmp_path, with_co
         text.config.to_json_file(tmp_path / "adapter/base_config.json")
     args = ModelArguments(model=str(tmp_path / "adapter"))
     # Before a default 9B model is built.
-    assert configs.load_config(args).get_text_config().hidden_size == 32
+    assert configs.load_config(args.source).get_text_config().hidden_size == 32
     assert (
         tiny.error(
-            loading.load_for_inference(args, "cpu", torch.float32)(IDS).logits, adapter(IDS).logits
+            loading.load_for_inference(args.source, "cpu", torch.float32)(IDS).logits,
+            adapter(IDS).logits,
         )
         < 1e-5
     )
@@ -147,7 +150,7 @@ def test_an_adapter_that_was_trained_without_the_wrapper_opens(tmp_path, with_co
 def test_overrides_reach_a_wrappers_text_model(tmp_path):
     flags = {"model": str(save(tmp_path, "mistral3")), "dry_run": True}
     config = configs.load_config(
-        train.Args(**flags, config_overrides="max_position_embeddings=999,rope_theta=7.0")
+        train.Args(**flags, config_overrides="max_position_embeddings=999,rope_theta=7.0").source
     )
     assert (
         configs.sequence_limit(config, None) == 999
@@ -169,6 +172,6 @@ def test_a_folder_with_tekken_json_gives_transformers_own_tokenizer(tmp_path, mo
     ) as theirs:
         assert transformers.AutoTokenizer.from_pretrained(tmp_path) is theirs.return_value
     tokenizer = tokenization.load_tokenizer(
-        ModelArguments(model=str(tmp_path), added_tokens=["<new>"])
+        ModelArguments(model=str(tmp_path), added_tokens=["<new>"]).source
     )
     assert tokenizer.encode("<new>") == [tiny.VOCAB] and tokenizer.chat_template == tiny.TEMPLATE

@@ -27,12 +27,12 @@ IDS = torch.arange(10, 22)[None]
 
 
 def identity(folder):
-    return model_files.model_identity(ModelArguments(model=str(folder)))
+    return model_files.model_identity(ModelArguments(model=str(folder)).source)
 
 
 def opened(folder, **flags):
     return loading.load_for_inference(
-        ModelArguments(model=str(folder), **flags), "cpu", torch.float32
+        ModelArguments(model=str(folder), **flags).source, "cpu", torch.float32
     )
 
 

@@ -64,8 +64,10 @@ def test_each_target_knows_its_example_and_position(groups, separate, share):
 
 def packed(family, make=losses.CausalLoss):
     net = make(tiny.model(family), train.token_loss)
-    speedups.pack_attention(net, ARGS, WORLD, 256)
-    return net, speedups.causal_batcher(net, WORLD, ARGS, block_diag_attn=True, share_prefixes=True)
+    speedups.pack_attention(net, ARGS.execution, WORLD, 256)
+    return net, speedups.causal_batcher(
+        net, WORLD, ARGS.execution, block_diag_attn=True, share_prefixes=True
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma2", "phi", "bloom"])
@@ -218,7 +220,7 @@ Args = train.Args
 
 def test_a_nets_own_parameter_is_placed_and_gets_its_gradient():
     (net, batcher), stock, pairs = packed("llama", Tempered), tiny.model(), tiny.examples()
-    fsdp.shard(net, WORLD, ARGS, initial=None)
+    fsdp.shard(net, WORLD, initial=None)
     net(batcher([tiny.row(pairs)]).batches[0]).backward()
     sharpness = torch.full((1,), 0.7, requires_grad=True)
     for ids, labels in pairs:
@@ -232,7 +234,7 @@ def test_a_nets_own_parameter_is_placed_and_gets_its_gradient():
 
 def test_a_parameter_that_could_not_be_trained_is_refused():
     net, _ = packed("llama")
-    fsdp.shard(net, WORLD, ARGS, initial=None)
+    fsdp.shard(net, WORLD, initial=None)
     net.late = nn.Parameter(torch.ones(()))
     with pytest.raises(console.UserError, match=r"late was added after parallel\.shard"):
         optimization.parameter_groups(net, 1e-3, 0.0)
@@ -241,7 +243,7 @@ def test_a_parameter_that_could_not_be_trained_is_refused():
         (distributed.World(pipeline=2), "no stage"),
     ]:
         with pytest.raises(console.UserError, match=message):
-            fsdp.shard(net, world, ARGS, initial=None)
+            fsdp.shard(net, world, initial=None)
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def test_loss_and_gradients_equal_stock(family, as_on_an_amd):
     net, batcher = fast(tiny.model(family), size=3)
     with products.at_full_rate(CPU):
         check(tiny.model(family), net, batcher, with_prefixes())
-    assert "blocks" in net.attention
+    assert "blocks" in net.attention.kernel
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
 
 

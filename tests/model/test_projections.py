@@ -110,7 +110,7 @@ def test_a_projections_output_can_be_changed_in_place():
 def test_checkpointing_keeps_no_cast_weights():
     net, batcher = in_a_step()
     for checkpointing in (False, True):
-        net.checkpointing = checkpointing
+        net.layer_options.checkpointing = checkpointing
         loss_of(net, batcher).backward()
         assert (net.model.model.layers[0].mlp.projection.weight is None) == checkpointing
     assert tiny.error(tiny.gradient(net), 2 * stock_gradient(net)) < 5e-2

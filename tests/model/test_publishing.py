@@ -170,7 +170,7 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, mo
         transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run"
     )
     ours = loading.load_for_inference(
-        ModelArguments(model=str(tmp_path / "run")), "cpu", torch.float32
+        ModelArguments(model=str(tmp_path / "run")).source, "cpu", torch.float32
     )
     merged, ids = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),

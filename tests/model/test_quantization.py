@@ -44,9 +44,17 @@ def stock_4bit(folder, auto_class=transformers.AutoModelForCausalLM, **settings)
 def placed(folder, dtype=torch.float32, **flags):
     """The model as train.py holds it, with an adapter that is not zero."""
     args = train.Args(model=str(folder), output_dir="-", use_lora=True, **flags)
-    net = Net(loading.load_model(args, configs.load_config(args), tiny.tokenizer()))
+    net = Net(
+        loading.load_model(
+            args.source,
+            args.tuning,
+            configs.load_config(args.source),
+            tiny.tokenizer(),
+            with_weights=not args.dry_run,
+        )
+    )
     size = costs.Size.of(net)
-    fsdp.shard(net, distributed.World(dtype=dtype), args, initial=None)
+    fsdp.shard(net, distributed.World(dtype=dtype), initial=None)
     for parameter in net.parameters():
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -64,7 +72,7 @@ def with_adapter_of(ours, base):
 
 def opened(folder, **flags):
     return loading.load_for_inference(
-        ModelArguments(model=str(folder), **flags), "cpu", torch.float32
+        ModelArguments(model=str(folder), **flags).source, "cpu", torch.float32
     )
 
 
@@ -87,11 +95,11 @@ def test_a_model_that_reads_its_weights_without_calling_them_runs_in_4_bits(tmp_
     args = ModelArguments(
         model=tiny.save(tmp_path, "jamba", **sizes, mamba_dt_rank=4), load_in_4bit=True
     )
-    dequantized, _ = loading.open_as_stored(args, None, None)
+    dequantized, _ = loading.open_as_stored(args.source)
     quantization.dequantize(dequantized, torch.float32)
     expected = dequantized(IDS, use_cache=False).logits
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-2)):
-        logits = loading.load_for_inference(args, "cpu", dtype)(IDS, use_cache=False).logits
+        logits = loading.load_for_inference(args.source, "cpu", dtype)(IDS, use_cache=False).logits
         assert tiny.error(logits.float(), expected) < tolerance
 
 
@@ -137,16 +145,14 @@ def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, a
         p.numel() for n, p in stock.named_parameters() if p.dim() == 3 and "experts" in n
     )
     net, batcher = fast(ours)
-    for net.checkpointing in (False, True):
+    for net.layer_options.checkpointing in (False, True):
         check(stock.train(), net, batcher, with_prefixes(), 1e-4)
     assert not any(
         x.dim() == 3
         for x in [*families.layers(ours).parameters(), *families.layers(ours).buffers()]
     )
 
-    marked, _ = loading.open_as_stored(
-        ModelArguments(model=str(folder), load_in_4bit=True), None, None
-    )
+    marked, _ = loading.open_as_stored(ModelArguments(model=str(folder), load_in_4bit=True).source)
     quantization.dequantize(marked, torch.float32)
     expected = families.layers(with_4_bit_values(folder, auto_class))
     torch.testing.assert_close(families.layers(marked).state_dict(), expected.state_dict())
@@ -222,14 +228,14 @@ def test_compiled_and_checkpointed_layers_are_exact_and_keep_no_dequantized_weig
     args = train.Args(model="-", dry_run=True, compile=True)
     with fake_gpu.pretending() as pretended:
         net, world = losses.CausalLoss(ours, train.token_loss), distributed.World()
-        speedups.pack_attention(net, args, world, 256)
+        speedups.pack_attention(net, args.execution, world, 256)
         net.compiler.enable()
-        speedups.wrap_layers(net, args, world)
-        batcher = speedups.causal_batcher(net, world, args, True, True)
+        speedups.wrap_layers(net, args.execution, world)
+        batcher = speedups.causal_batcher(net, world, args.execution, True, True)
         batcher.size = 3
-        for net.checkpointing in (False, True):
+        for net.layer_options.checkpointing in (False, True):
             step = check(stock, net, batcher, with_prefixes())
-        net.checkpointing = False
+        net.layer_options.checkpointing = False
         kept = saved_shapes(net.hidden_states(step.batches[0]).grad_fn)
         assert step.shared and not net.compiler.failed and not pretended.report()["breaks"]
     assert pretended.layers and all("product_4bit" in graph.code for graph in pretended.layers)

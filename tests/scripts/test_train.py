@@ -40,7 +40,7 @@ def flags(model_dir, chats, tmp_path):
 def packed(flags):
     args = cli.parse(train.Args, flags)
     return sources.open_data(
-        args, tokenization.load_tokenizer(args), args.max_seq_length, tiny.VOCAB
+        args, tokenization.load_tokenizer(args.source), args.max_seq_length, tiny.VOCAB
     )
 
 
@@ -260,7 +260,14 @@ def test_initial_weights_are_distributed_as_in_stock_transformers(family):
         tiny.config(family, hidden_size=64),
         train.Args(model="m", from_scratch=True, dry_run=True),
     )
-    model = loading.load_model(args, config, tiny.tokenizer(), auto_class=auto)
+    model = loading.load_model(
+        args.source,
+        args.tuning,
+        config,
+        tiny.tokenizer(),
+        with_weights=True,
+        options=loading.LoadOptions(auto),
+    )
     assert all(parameter.is_meta for parameter in model.parameters())
     initial = loading.initial_weights(model, seed=1)
     for name, expected in auto.from_config(config).named_parameters():

@@ -45,7 +45,7 @@ def write(model, *flags):
 def load(model, *flags):
     args = cli.parse(generate.Args, ["--model", model, "--prompt", "", *flags])
     return simplex_sampler.load_sampler(
-        args, tokenization.load_tokenizer(args), torch.device("cpu"), torch.float32
+        args, tokenization.load_tokenizer(args.source), torch.device("cpu"), torch.float32
     )
 
 

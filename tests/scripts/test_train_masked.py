@@ -64,7 +64,7 @@ def build(family):
 
 def fast(model):
     net, world = masked_model.MaskedLoss(model, lm_head.cross_entropy), distributed.World()
-    speedups.pack_attention(net, ARGS, world, 256)
+    speedups.pack_attention(net, ARGS.execution, world, 256)
     return net, masked_model.MaskedBatcher(
         world, patches.PackingCollator(), 8, settings=MaskedSettings.read(model.config)
     )
@@ -113,11 +113,11 @@ def test_compiled_on_a_fused_kernel_it_is_the_same(family):
     with fake_gpu.pretending() as gpu:
         net = fast(build(family))[0]
         net.compiler.enable()
-        speedups.wrap_layers(net, ARGS, masker.world)
+        speedups.wrap_layers(net, ARGS.execution, masker.world)
         net(batch).backward()
     plain(batch).backward()
     assert (
-        net.attention == "torch varlen_attn"
+        net.attention.kernel == "torch varlen_attn"
         and gpu.graphs
         and not (net.compiler.failed or gpu.report()["breaks"])
     )

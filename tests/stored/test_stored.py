@@ -1,5 +1,6 @@
 """Folders that earlier releases wrote must still open. Never rewrite tests/stored; a new format gets a new folder."""
 
+import dataclasses
 import json
 import shutil
 from unittest import mock
@@ -151,8 +152,8 @@ def test_runs_that_know_their_models_and_their_files_resume(stored, capsys):
 @pytest.mark.parametrize("legacy", [True, False])
 def test_a_released_run_in_4_bits_keeps_its_experts_whole(legacy):
     args = ModelArguments(model=jobs.ROOT / "tests/stored/v1-identified/base", load_in_4bit=True)
-    args.run_start = Start(legacy=legacy)
-    experts = loading.load_for_inference(args, "cpu", torch.float32).model.layers[0].mlp.experts
+    source = dataclasses.replace(args.source, legacy=legacy)
+    experts = loading.load_for_inference(source, "cpu", torch.float32).model.layers[0].mlp.experts
     assert (experts.down_proj is not None) == legacy
 
 

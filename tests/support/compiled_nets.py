@@ -14,7 +14,11 @@ ARGS = RunArguments(model="unused", dry_run=True)
 
 def compiled_net(model, dtype=torch.float32, token_loss=lm_head.cross_entropy, attention="auto"):
     world, net = distributed.World(dtype=dtype), losses.CausalLoss(model, token_loss)
-    speedups.pack_attention(net, dataclasses.replace(ARGS, attention=attention), world, 256)
+    speedups.pack_attention(
+        net, dataclasses.replace(ARGS, attention=attention).execution, world, 256
+    )
     net.compiler.enable()
-    speedups.wrap_layers(net, ARGS, world)
-    return net, speedups.causal_batcher(net, world, ARGS, block_diag_attn=True, share_prefixes=True)
+    speedups.wrap_layers(net, ARGS.execution, world)
+    return net, speedups.causal_batcher(
+        net, world, ARGS.execution, block_diag_attn=True, share_prefixes=True
+    )

@@ -15,11 +15,11 @@ ARGS = RunArguments(model="unused", dry_run=True)
 def fast(model, world=None, size=2, args=ARGS):
     world = world or distributed.World()
     net = losses.CausalLoss(model, train.token_loss)
-    speedups.pack_attention(net, ARGS, world, 256)
-    speedups.check_packing(net, world, ARGS)
+    speedups.pack_attention(net, ARGS.execution, world, 256)
+    speedups.check_packing(net, world, ARGS.execution)
     collator = patches.PackingCollator(share_prefixes=not speedups.why_not_shared(net))
     batcher = batches.Batcher(world, collator, size, one_by_one=bool(net.why_not_packed))
-    speedups.wrap_layers(net, args, world)
+    speedups.wrap_layers(net, args.execution, world)
     return net, batcher
 
 

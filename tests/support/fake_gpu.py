@@ -207,10 +207,12 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
         card.trials.append(
             [
                 max(batch.inputs["input_ids"].numel() for batch in step.batches),
-                run.net.checkpointing,
+                run.net.layer_options.checkpointing,
             ]
         )
-        return 0, card.trials[-1][0] * token_bytes / (10 if run.net.checkpointing else 1)
+        return 0, card.trials[-1][0] * token_bytes / (
+            10 if run.net.layer_options.checkpointing else 1
+        )
 
     with contextlib.ExitStack() as stack:
 

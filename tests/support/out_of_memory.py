@@ -13,7 +13,11 @@ def running_out(monkeypatch, above, after=0):
 
     def limited(net, layer, forward, apart, hidden, *args, **kwargs):
         calls.append(1)
-        kept = hidden.shape[1] * torch.is_grad_enabled() / (10 if net.checkpointing else 1)
+        kept = (
+            hidden.shape[1]
+            * torch.is_grad_enabled()
+            / (10 if net.layer_options.checkpointing else 1)
+        )
         if len(calls) > after and kept > above:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return run_layer(net, layer, forward, apart, hidden, *args, **kwargs)

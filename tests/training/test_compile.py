@@ -170,7 +170,7 @@ def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again(
         net, batcher = compiled_net(
             tiny.model("gpt2", attn_pdrop=0.5, scale_attn_by_inverse_layer_idx=False)
         )
-        for seed, net.checkpointing in [(0, False), (0, True), (1, False)]:
+        for seed, net.layer_options.checkpointing in [(0, False), (0, True), (1, False)]:
             torch.manual_seed(seed)
             net.zero_grad()
             loss_of(net, batcher, tiny.examples())

@@ -96,7 +96,7 @@ def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
     run, batcher = run_on_a_card(shape, **flags), types.SimpleNamespace(size=1)
     run.net.compiler.enabled = True
     planning._fit(run, batcher, None, None)
-    assert (batcher.size, run.net.checkpointing) == (rows, checkpointing)
+    assert (batcher.size, run.net.layer_options.checkpointing) == (rows, checkpointing)
 
 
 @pytest.mark.parametrize(
