@@ -15,7 +15,6 @@ from packtrain import train
 from packtrain.console import UserError
 from packtrain.flags.run import ModelArguments
 from packtrain.model import loading, lora
-from packtrain.training import optimization
 
 IDS = torch.tensor([[4, 20, 30, 5, 262, 40]])
 
@@ -189,9 +188,9 @@ def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chat
 
 @pytest.mark.slow
 def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp_path, monkeypatch):
-    seen, build = set(), optimization.build_optimizer
+    seen, build = set(), train.build_optimizer
     monkeypatch.setattr(
-        optimization,
+        train,
         "build_optimizer",
         lambda net, args: (
             seen.update((p.requires_grad, p.dtype) for p in net.parameters()) or build(net, args)
