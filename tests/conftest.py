@@ -1,27 +1,27 @@
-import contextlib
 import gc
 import json
-import os
-import re
+import sys
 
 import pytest
+import shortcuts
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
-# Or from vector code, which takes long to compile.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
-# torch and transformers are a million objects, and searching them for cycles is slow
-gc.set_threshold(100_000)
-# Loading a model compiles more patterns than the usual 512, and so would compile them again.
-re._MAXCACHE = 100_000
+shortcuts.before_imports()
 
 
 def pytest_collection_modifyitems(items):
     """Files of slow tests go first, so that the workers end together."""
     items.sort(key=lambda item: not item.getparent(pytest.Module).get_closest_marker("slow"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Run the whole session on a large stack: this hook calls the other plugins' in its place."""
+    plugins = config.pluginmanager
+    others = plugins.subset_hook_caller("pytest_cmdline_main", [sys.modules[__name__]])
+    return shortcuts.with_a_large_stack(lambda: others(config=config))
 
 
 def pytest_runtest_teardown():
@@ -31,14 +31,10 @@ def pytest_runtest_teardown():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Only tests marked gpu see an accelerator: the others compare runs bit for bit, or with CPU processes."""
+    """Hide any accelerator from tests not marked gpu, which compare runs bit for bit on the CPU."""
     import torch
 
-    from packtrain import console
-    from packtrain.model import quantization
-
-    with contextlib.suppress(console.UserError):
-        quantization.bitsandbytes()  # before stock peft imports it, and it turns to the Hub
+    shortcuts.after_imports()
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
             patch.setattr(

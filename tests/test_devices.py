@@ -48,7 +48,7 @@ def test_a_stopped_and_resumed_gpu_run_follows_the_cpu_run(
     model_dir, chats, tmp_path, capsys, change, tolerance
 ):
     flags = ["--model", model_dir, *chats, "--split", "9,1", "--max_steps", 4, "--save_steps", 2]
-    with mock.patch.object(distributed, "pick_device", return_value=torch.device("cpu")):
+    with mock.patch.object(torch.accelerator, "current_accelerator", return_value=None):
         jobs.run(*flags, "--output_dir", tmp_path / "cpu")
     flags += [*change.split(), "--output_dir", tmp_path / "gpu"]
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):

@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from diffusion_runs import read, words
+from diffusion_runs import make_home, read, words
 
 from packtrain import cli, console, generate, train_diffusion
 from packtrain.data.prompts import Prompt
@@ -20,6 +20,11 @@ from packtrain.model import tokenization
 
 pytestmark = pytest.mark.slow
 MEAN = "--self_condition logits_mean"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return make_home(tmp_path_factory.mktemp("diffusion"))
 
 
 def train(home, output, flags="", model="roberta", data="few"):

@@ -15,7 +15,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusion_runs import read, words
+from diffusion_runs import make_home, read, words
 from exactness import ARGS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -276,6 +276,11 @@ def test_draws_depend_on_the_seed_alone_and_the_live_view_shows_the_masks():
 
 
 # ---------------------------------------------------------------- whole runs
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return make_home(tmp_path_factory.mktemp("diffusion"))
 
 
 def train(home, output, flags="", model="roberta", data="few"):

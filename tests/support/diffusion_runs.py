@@ -4,14 +4,15 @@ import json
 import random
 import string
 
-import pytest
 import tiny
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """Tiny models, strings with their reversals (no test string is a training string), plain text and chats."""
-    folder, rng = tmp_path_factory.mktemp("diffusion"), random.Random(0)
+def make_home(folder):
+    """Fill a folder with tiny models, strings with their reversals, plain text and a chat.
+
+    No test string is a training string.
+    """
+    rng = random.Random(0)
     words = list(
         dict.fromkeys("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(4200))
     )
@@ -39,8 +40,10 @@ def home(tmp_path_factory):
 
 
 def words(home, output, flags, model="roberta", data="few"):
-    given = f"--model {home / model} --data {home / data}.jsonl --cache_dir {home / 'cache'} --output_dir {output}"
-    return f"{given} --max_seq_length 48 --max_steps 3 --global_batch_size 3 --learning_rate 1e-3 {flags}".split()
+    """The command line of a run of three steps."""
+    paths = f"--model {home / model} --data {home / data}.jsonl --cache_dir {home / 'cache'}"
+    sizes = "--max_seq_length 48 --max_steps 3 --global_batch_size 3 --learning_rate 1e-3"
+    return f"{paths} --output_dir {output} {sizes} {flags}".split()
 
 
 def read(path):

@@ -1,15 +1,15 @@
-"""An H100 on the CPU: the real CUDA branches run on real numbers, and what would make the host wait is counted.
+"""An H100 on the CPU: the CUDA branches run on real numbers, and the host's waits are counted.
 
     with emulated_gpu.h100() as gpu:
         jobs.run(...)
     assert len(gpu.waits) == 1
 
-A tensor on this GPU is a CPU tensor whose storage is marked, and whose .device says cuda:0. Mixing devices raises, as
-it would there. A CUDA graph is a list of operators that runs again on the very same tensors. The kernels that only
-CUDA has are card.py's.
+A tensor on this GPU is a CPU tensor whose storage is marked, and whose .device says cuda:0. Mixing
+devices raises, as it would there. A CUDA graph is a list of operators that runs again on the very
+same tensors. The kernels that only CUDA has are fake_gpu.py's.
 
-It can't show speed, memory, NCCL, flex_attention or compiled code, and autocast follows the CPU's list of operators.
-card.pretending() traces the compiled graphs.
+It can't show speed, memory, NCCL, flex_attention or compiled code, and autocast follows the CPU's
+list of operators. fake_gpu.pretending() traces the compiled graphs.
 """
 
 import contextlib
@@ -25,12 +25,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from packtrain import distributed, patches
 from packtrain.data import batches
 from packtrain.model import products
-from packtrain.parallel import fsdp
+from packtrain.parallel import fsdp, process_groups
 from packtrain.training import planning
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -81,7 +80,16 @@ class Gpu:
 
 
 def _tensors(*trees):
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+    """The tensors in nested lists, tuples and dicts. torch's tree_leaves is five times slower."""
+    found = []
+    for tree in trees:
+        if isinstance(tree, Tensor):
+            found.append(tree)
+        elif isinstance(tree, (tuple, list)):
+            found += _tensors(*tree)
+        elif isinstance(tree, dict):
+            found += _tensors(*tree.values())
+    return found
 
 
 def _has_mark(tensor, mark):
@@ -103,6 +111,10 @@ class _Operators(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
         self.gpu = gpu
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and the guard against it costs every operator
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, graph = kwargs or {}, self.gpu.capturing
@@ -158,7 +170,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _Devices(TorchFunctionMode):
-    """Above autograd: answer .device, and turn each request for CUDA into one for a marked CPU tensor."""
+    """Above autograd: answer .device, and serve each request for CUDA with a marked CPU tensor."""
 
     def __init__(self, gpu):
         super().__init__()
@@ -223,7 +235,7 @@ def _unwatched():
 
 
 class Graph:
-    """As a real one, it keeps the tensors and the Python numbers that it saw, and its capture computes nothing."""
+    """A CUDA graph. It keeps the tensors and numbers that it saw; its capture computes nothing."""
 
     def __init__(self, gpu):
         self.gpu, self.operators, self.before = gpu, [], {}
@@ -331,12 +343,13 @@ def _replacements(gpu, capability):
 
 @contextlib.contextmanager
 def h100(capability=(9, 0)):
-    """With a capability of (7, 5), it is a T4: no bf16, no flash attention, and no product that widens."""
+    """Emulate an H100, or with (7, 5) a T4: no bf16, flash attention or product that widens."""
     gpu, runs_on = Gpu(), patches._runs_on
     ours = [
         (distributed, "pick_device", lambda *_, **__: GPU),
+        (process_groups, "pick_device", lambda *_, **__: GPU),
         # A mode is for one thread.
-        (batches, "ahead", lambda prepare, numbers: ((n, prepare(n)) for n in numbers)),
+        (batches, "prefetch", lambda prepare, numbers: ((n, prepare(n)) for n in numbers)),
         (patches, "_runs_on", lambda name, *where: name != "flex" and runs_on(name, *where)),
         (planning, "_compiles_by_default", lambda device: False),
     ]

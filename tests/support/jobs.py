@@ -1,5 +1,6 @@
 """Whole runs for tests: in this process, or many in one job of several processes."""
 
+import functools
 import importlib
 import json
 import multiprocessing.connection
@@ -11,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import shortcuts
 
 ROOT = Path(__file__).parents[2]
 ENV = os.environ | {
@@ -42,7 +44,7 @@ def as_script(script, *flags):
 
 
 def as_torchrun(*words):
-    """What `torchrun WORDS` does, for start(). It forks its workers, so that they have nothing to import."""
+    """What `torchrun WORDS` does, for start(). Its workers are forked, and so import nothing."""
     import torch.distributed.run
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -95,7 +97,10 @@ def on_one_node(processes):
 
 
 def start(log, function, *args):
-    """Call it in a new process, which is forked from one that has imported the libraries. Its output goes to `log`."""
+    """Call a function in a new process, whose output goes to `log`.
+
+    The process is forked from one that has imported the libraries.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
     process = context.Process(target=_logging_to, args=(log, function, *args))
@@ -112,11 +117,16 @@ def _logging_to(log, function, *args):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    function(*args)
+    shortcuts.with_a_large_stack(function, *args)
 
 
 def launch(folder, jobs, processes, nodes=1):
-    """Run each list of flags in turn. Returns each one's error message or None; with `card`, each rank's report."""
+    """Run each of `jobs` in turn on one set of ranks, and return each one's error message or None.
+
+    A job is a list of flags, or a dict of `flags` and any of `script`, `stop` (the step after which
+    it crashes) and `card` (options for fake_gpu.pretending). With `card`, its result is a list of
+    the ranks' reports.
+    """
     log, port = Path(folder, f"jobs-{processes}x{nodes}.log"), free_port()
     jobs, size = json.loads(json.dumps(jobs, default=str)), processes * nodes
     ranks = []
@@ -132,13 +142,11 @@ def launch(folder, jobs, processes, nodes=1):
     try:
         waiting = ranks
         while waiting and not any(rank.exitcode for rank in ranks):
-            assert multiprocessing.connection.wait(
-                [rank.sentinel for rank in waiting], timeout=600
-            ), "it hangs"
+            sentinels = [rank.sentinel for rank in waiting]
+            assert multiprocessing.connection.wait(sentinels, timeout=600), "it hangs"
             waiting = [rank for rank in ranks if rank.is_alive()]
-        assert not any(rank.exitcode for rank in ranks), log.read_text().partition("Traceback")[2][
-            :6000
-        ]
+        _, _, traceback = log.read_text().partition("Traceback")
+        assert not any(rank.exitcode for rank in ranks), traceback[:6000]
     finally:
         for rank in ranks:
             rank.kill()
@@ -164,7 +172,7 @@ def stopping_after(step):
 
 
 def keeping_texts():
-    """A patch that writes the texts which --metrics scores to OUTPUT_DIR.texts, a line for each evaluation."""
+    """A patch that writes the texts of each evaluation with --metrics to OUTPUT_DIR.texts."""
     from packtrain.inference import metrics
 
     score = metrics.score
@@ -186,6 +194,7 @@ def _be_a_rank(env, jobs, result):
 
     os.environ.update({name: str(value) for name, value in env.items()})
     dist.init_process_group("gloo")
+    dist.new_group = functools.cache(dist.new_group)  # each group left over keeps polling
 
     def dist_gather(value):
         values = [None] * dist.get_world_size()

@@ -1,62 +1,60 @@
-"""What every process of jobs.start() begins with. Importing and first uses take longer than most of their work."""
+"""What every process of jobs.start() begins with.
+
+Imports and first uses take longer than most of those processes' work, so they happen once, here.
+"""
 
 import contextlib
 import functools
 import gc
 import io
 import os
-import re
 import tempfile
 import uuid
 
+import shortcuts
+
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked process can't use its parent's threads
+shortcuts.before_imports()
 gc.disable()
-re._MAXCACHE = 100_000  # as in conftest.py
+
+import torch
+from torch.distributed import device_mesh
+
+# The runs of one job share their meshes, since each gloo group left over keeps polling.
+device_mesh.init_device_mesh = functools.cache(device_mesh.init_device_mesh)
 
 import fake_gpu  # noqa: F401
 import jobs
 import tiny
-import torch
 
-from packtrain import console, distributed
-from packtrain.model import quantization
 from packtrain.training import reporting, run_folder
 
-with contextlib.suppress(console.UserError):
-    quantization.bitsandbytes()  # before peft does, as in conftest.py
+shortcuts.after_imports()
 
 import datasets  # noqa: F401
 
-os.fsync = os.fstat
 torch.accelerator.current_accelerator = lambda check_available=False: None
 reporting._plot = lambda records, path: None
-# Each gloo group left over keeps polling.
-distributed.init_device_mesh = functools.cache(distributed.init_device_mesh)
-# As an import would.
-os.register_at_fork(after_in_child=lambda: vars(run_folder).update(_PROCESS=uuid.uuid4().hex))
 
-# One run, for all that the libraries import, parse and compile only when it is first used.
-with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-    flags = [
-        "--model",
-        tiny.save(f"{folder}/model"),
-        "--data",
-        jobs.ROOT / "examples/pirate.jsonl",
-        "--use_lora",
-    ]
-    flags += [
-        "--max_train_samples",
-        1,
-        "--max_steps",
-        1,
-        "--cache_dir",
-        folder,
-        "--output_dir",
-        f"{folder}/run",
-    ]
-    with contextlib.redirect_stderr(io.StringIO()):
-        jobs.run(*flags)
+
+def _renew_process_id():
+    run_folder._PROCESS = uuid.uuid4().hex  # as an import would
+
+
+def _warm_up(folder):
+    """One run, for all that the libraries import, parse and compile only when it is first used."""
+    flags = ["--model", tiny.save(f"{folder}/model"), "--data", jobs.ROOT / "examples/pirate.jsonl"]
+    flags += ["--use_lora", "--max_train_samples", 1, "--max_steps", 1]
+    jobs.run(*flags, "--cache_dir", folder, "--output_dir", f"{folder}/run")
+
+
+os.register_at_fork(after_in_child=_renew_process_id)
+with (
+    tempfile.TemporaryDirectory() as folder,
+    contextlib.redirect_stdout(io.StringIO()),
+    contextlib.redirect_stderr(io.StringIO()),
+):
+    _warm_up(folder)
 
 gc.freeze()
-gc.set_threshold(100_000)
 gc.enable()
