@@ -1,3 +1,5 @@
+"""Reading records from files in each format, as people really save them."""
+
 import bz2
 import csv
 import gzip
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain.console import UserError
-from packtrain.data import readers
+from packtrain.data import csv_reader, file_streams, json_reader, readers
 from packtrain.data.data_files import open_sources
 from packtrain.data.readers import read_aligned, read_file
 from packtrain.data.records import BadRecord
@@ -22,7 +24,21 @@ TABLE = 'question,answer\n"Café, or\ntea?",007\nNA,\n'
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in CLEAN)
 
 
+EN_RO = RecordArguments(source_lang="en", target_lang="ro")
+
+
+def set_block_size(monkeypatch, characters):
+    monkeypatch.setattr(readers, "_BLOCK", characters)
+    monkeypatch.setattr(json_reader, "_READ_SIZE", characters)
+
+
+def set_record_limit(monkeypatch, characters):
+    for module in (csv_reader, file_streams, json_reader, readers):
+        monkeypatch.setattr(module, "MAX_RECORD", characters)
+
+
 def located(folder, name, content, **flags):
+    """Write a file, and read it as pairs of a place and a record."""
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     args = RecordArguments(**flags)
     return list(read_file(folder / name, args, known_columns(args)))
@@ -68,14 +84,20 @@ def test_files_as_saved(tmp_path, name, content):
 
 
 def test_arrow_containers_and_zstd(tmp_path):
-    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pa = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
     nested = [{"messages": [{"role": "user"}, {"role": "assistant", "weight": 0}]}]
-    parquet.write_table(pa.Table.from_pylist(nested), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    parquet.write_table(pa.Table.from_pylist(nested), buffer)
     assert read(tmp_path, "a.parquet", buffer.getvalue()) == nested  # with no null weight invented
-    for new in (pa.ipc.new_file, pa.ipc.new_stream):
-        with new(sink := io.BytesIO(), (table := pa.Table.from_pylist(CLEAN)).schema) as writer:
+
+    table = pa.Table.from_pylist(CLEAN)
+    for new_writer in (pa.ipc.new_file, pa.ipc.new_stream):
+        sink = io.BytesIO()
+        with new_writer(sink, table.schema) as writer:
             writer.write_table(table)
         assert read(tmp_path, "a.arrow", sink.getvalue()) == CLEAN
+
     packed = pa.compress(LINES.encode(), "zstd", asbytes=True)
     assert read(tmp_path, "a.jsonl.zst", packed) == CLEAN
     for name, content in [("a.jsonl.zst", packed), ("a.parquet", buffer.getvalue())]:
@@ -93,25 +115,23 @@ CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
     st.integers(20, 60),
 )
 def test_any_text_survives_any_container(tmp_path_factory, rows, delimiter, block):
-    folder, expected = tmp_path_factory.mktemp("any"), [{"source": a, "target": b} for a, b in rows]
-    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows([("source", "target"), *rows])
+    folder = tmp_path_factory.mktemp("any")
+    expected = [{"source": source, "target": target} for source, target in rows]
+    table = io.StringIO()
+    csv.writer(table, delimiter=delimiter).writerows([("source", "target"), *rows])
     assert read(folder, "a.csv", table.getvalue()) == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_BLOCK", block)  # so that records straddle the blocks
+        set_block_size(patch, block)  # so that records straddle the blocks
         assert read(folder, "a.json", json.dumps(expected, indent=1)) == expected
-        text = " ".join(a + b for a, b in rows)
-        assert (
-            "".join(part["text"] for part in read(folder, "a.txt", text.encode("utf-8-sig")))
-            == text
-        )
+        text = " ".join(source + target for source, target in rows)
+        blocks = read(folder, "a.txt", text.encode("utf-8-sig"))
+        assert "".join(part["text"] for part in blocks) == text
 
 
 def test_text_by_file_paragraph_and_line(tmp_path):
     def texts(**flags):
-        return [
-            (where[-6:], record["text"])
-            for where, record in located(tmp_path, "a.txt", "a\r\nb\n \nc\n", **flags)
-        ]
+        found = located(tmp_path, "a.txt", "a\r\nb\n \nc\n", **flags)
+        return [(where[-6:], record["text"]) for where, record in found]
 
     assert texts() == [("line 1", "a\nb\n \nc\n")]
     assert texts(by_paragraph=True) == [("line 1", "a\nb"), ("line 4", "c")]
@@ -171,7 +191,7 @@ def test_a_bad_record_has_its_line_and_spares_the_others(tmp_path, name, content
     ids=lambda value: value if len(value) < 12 else "",
 )
 def test_a_bad_file_is_refused(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
+    set_record_limit(monkeypatch, 1000)
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
 
@@ -179,9 +199,7 @@ def test_a_bad_file_is_refused(tmp_path, monkeypatch, name, content, message):
 def test_aligned_files_must_be_aligned(tmp_path):
     (tmp_path / "en").write_text("one\n\nthree\n")
     (tmp_path / "ro").write_text("unu\ndoi\n")
-    lines = read_aligned(
-        tmp_path / "en", tmp_path / "ro", RecordArguments(source_lang="en", target_lang="ro")
-    )
+    lines = read_aligned(tmp_path / "en", tmp_path / "ro", EN_RO)
     assert next(lines)[1] == {"translation": {"en": "one", "ro": "unu"}}
     assert isinstance(next(lines)[1], BadRecord)
     with pytest.raises(UserError, match="line 3: one file ends"):
@@ -196,26 +214,18 @@ def test_aligned_files_are_told_apart_by_their_names(tmp_path, ending, order):
         with library.open(tmp_path / f"news.{language}{ending}", "wb") as file:
             file.write(line)
     names = [str(tmp_path / f"news.{language}{ending}") for language in order]
-    [source] = open_sources(names, RecordArguments(source_lang="en", target_lang="ro"))
-    assert [record for _, record in source.splits["train"]()] == [
-        {"translation": {"en": "one", "ro": "unu"}}
-    ]
+    [source] = open_sources(names, EN_RO)
+    [(_, record)] = source.splits["train"]()
+    assert record == {"translation": {"en": "one", "ro": "unu"}}
 
 
 @pytest.mark.parametrize("damaged", ["en", "ro"])
 def test_of_two_aligned_files_the_damaged_one_is_named(tmp_path, damaged):
+    content = gzip.compress(b"one\n" * 99)
     for name in ("en", "ro"):
-        (tmp_path / name).write_bytes(
-            gzip.compress(b"one\n" * 99)[: -9 if name == damaged else None]
-        )
+        (tmp_path / name).write_bytes(content[:-9] if name == damaged else content)
     with pytest.raises(UserError, match=f"{damaged} can't be read"):
-        list(
-            read_aligned(
-                tmp_path / "en",
-                tmp_path / "ro",
-                RecordArguments(source_lang="en", target_lang="ro"),
-            )
-        )
+        list(read_aligned(tmp_path / "en", tmp_path / "ro", EN_RO))
 
 
 def by_source(folder, name, content):
@@ -227,18 +237,16 @@ def by_source(folder, name, content):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_list_inside_a_record_is_not_a_wrapper(tmp_path, indent):
     record = CLEAN[0] | {"examples": [{"input": "a", "output": "b"}]}
-    assert by_source(tmp_path, "a.json", json.dumps([record, record], indent=indent)) == [
-        record,
-        record,
-    ]
+    both = [record, record]
+    assert by_source(tmp_path, "a.json", json.dumps(both, indent=indent)) == both
     assert by_source(tmp_path, "a.json", json.dumps(record, indent=indent)) == [record]
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("block", [1, 7, 1000])
 def test_a_wrapper_may_be_any_size_and_keeps_its_other_keys(tmp_path, monkeypatch, indent, block):
-    monkeypatch.setattr(readers, "MAX_RECORD", 200)
-    monkeypatch.setattr(readers, "_BLOCK", block)
+    set_record_limit(monkeypatch, 200)
+    set_block_size(monkeypatch, block)
     content = {
         "version": 12345.5,
         "source": "web",
@@ -248,10 +256,9 @@ def test_a_wrapper_may_be_any_size_and_keeps_its_other_keys(tmp_path, monkeypatc
     }
     found = by_source(tmp_path, "a.json", json.dumps(content, indent=indent))
     assert found == content.pop("data") and found[-1].wrapper == content
-    [chat], read = parse_record(found[0], RecordArguments())
-    assert chat.messages[0] == {"role": "system", "content": "S"} and read.endswith(
-        "(not version, source, tags)"
-    )
+    [chat], columns = parse_record(found[0], RecordArguments())
+    assert chat.messages[0] == {"role": "system", "content": "S"}
+    assert columns.endswith("(not version, source, tags)")
     with pytest.raises(UserError, match=r"cut off|not valid JSON"):
         by_source(tmp_path, "a.json", json.dumps({"data": CLEAN * 20}, indent=indent)[:-3])
 
@@ -277,9 +284,8 @@ def test_a_header_is_found_below_a_title_and_never_inside_a_cell(tmp_path):
         "| Input | Output | Label |",
     ]:
         assert read(tmp_path, "a.csv", f'id,text\n1,"{cell}"\n') == [{"id": "1", "text": cell}]
-        assert read(tmp_path, "a.csv", f'query,response\n1,"{cell}"\n') == [
-            {"query": "1", "response": cell}
-        ]
+        found = read(tmp_path, "a.csv", f'query,response\n1,"{cell}"\n')
+        assert found == [{"query": "1", "response": cell}]
     assert read(tmp_path, "a.csv", ",text\n0,ebb\n") == [{"column_1": "0", "text": "ebb"}]
 
 
@@ -288,7 +294,5 @@ def test_stray_quotes_that_pair_up_do_not_merge_rows(tmp_path, capsys):
     assert [row["source"] for row in found] == ['"Go', "Stay", '9"']
     assert "plain characters" in capsys.readouterr().err
     found = read(tmp_path, "a.tsv", 'source\ttarget\n"if a:\n\tb"\t1\n')
-    assert (
-        found == [{"source": "if a:\n\tb", "target": "1"}]
-        and "span lines" in capsys.readouterr().err
-    )
+    assert found == [{"source": "if a:\n\tb", "target": "1"}]
+    assert "span lines" in capsys.readouterr().err

@@ -1,3 +1,5 @@
+"""Megatron, nanoGPT and llm.c token files."""
+
 import struct
 
 import numpy as np
@@ -20,18 +22,17 @@ def megatron(prefix, documents=DOCUMENTS, code=8, modes=b""):
 
 
 def index(prefix, code, lengths, width, boundaries, modes=b""):
+    """Write a Megatron index."""
     offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * width
     head = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, len(lengths), len(boundaries))
-    prefix.with_suffix(".idx").write_bytes(
-        head + lengths.tobytes() + offsets.tobytes() + boundaries.tobytes() + modes
-    )
+    arrays = lengths.tobytes() + offsets.tobytes() + boundaries.tobytes()
+    prefix.with_suffix(".idx").write_bytes(head + arrays + modes)
 
 
 def flat(path, ids, dtype="<u2", header=()):
-    path.write_bytes(
-        np.array([*header, *[0] * 253][: 256 * bool(header)], "<i4").tobytes()
-        + np.array(ids, dtype).tobytes()
-    )
+    """Write bare ids, or with a header of (magic, version, count), an llm.c file."""
+    head = np.array(header, "<i4").tobytes().ljust(1024, b"\0") if header else b""
+    path.write_bytes(head + np.array(ids, dtype).tobytes())
     return path
 
 
@@ -43,30 +44,20 @@ def pieces(data, split="train"):
     ("suffix", "code", "modes"), [("", 8, b""), (".bin", 4, b""), (".idx", 4, bytes(6))]
 )
 def test_megatron_rows_are_divided_by_document(tmp_path, suffix, code, modes):
-    data = load(
-        tmp_path,
-        f"{megatron(tmp_path / 'a', code=code, modes=modes)}{suffix}",
-        "--max_seq_length",
-        5,
-    )
+    prefix = megatron(tmp_path / "a", code=code, modes=modes)
+    data = load(tmp_path, f"{prefix}{suffix}", "--max_seq_length", 5)
     assert pieces(data) == [[10, 11, 12], [13, 14], [15, 16, 17], [18, 19], [20, 21]]
     assert len(data.splits["train"]) == 3 and not data.has_prompts
 
 
 def test_megatron_split_limit_and_blend(tmp_path):
-    a, b = megatron(tmp_path / "a"), megatron(tmp_path / "b", [[[30, 31]]])
-    data = load(tmp_path, a, "--split", "2,1,1", "--max_train_samples", 1)
-    assert [pieces(data, split) for split in data.splits] == [
-        [[10, 11, 12]],
-        [[18, 19]],
-        [[20, 21]],
-    ]
-    assert [row["source_ids"][0] for row in load(tmp_path, 25, a, 75, b).splits["train"]] == [
-        0,
-        1,
-        1,
-        1,
-    ]
+    first = megatron(tmp_path / "a")
+    second = megatron(tmp_path / "b", [[[30, 31]]])
+    data = load(tmp_path, first, "--split", "2,1,1", "--max_train_samples", 1)
+    by_split = [pieces(data, split) for split in data.splits]
+    assert by_split == [[[10, 11, 12]], [[18, 19]], [[20, 21]]]
+    blend = load(tmp_path, 25, first, 75, second).splits["train"]
+    assert [row["source_ids"][0] for row in blend] == [0, 1, 1, 1]
 
 
 def test_nanogpt_documents_end_at_eos_and_llmc_documents_start_there(tmp_path):
@@ -83,9 +74,8 @@ def test_bare_32_bit_ids_need_a_flag(tmp_path):
     path = flat(tmp_path / "a.bin", [70_000] * 40, "<u4")
     with pytest.raises(UserError, match="--token_dtype"):
         load(tmp_path, path, vocab_size=80_000)
-    assert pieces(load(tmp_path, path, "--token_dtype", "uint32", vocab_size=80_000)) == [
-        [70_000] * 40
-    ]
+    data = load(tmp_path, path, "--token_dtype", "uint32", vocab_size=80_000)
+    assert pieces(data) == [[70_000] * 40]
 
 
 def test_offsets_past_four_gigabytes_and_ids_that_the_scan_missed(tmp_path, monkeypatch):
@@ -93,8 +83,8 @@ def test_offsets_past_four_gigabytes_and_ids_that_the_scan_missed(tmp_path, monk
     monkeypatch.setattr(token_files, "_ALWAYS_SCANNED", 2)
     index(tmp_path / "a", 8, np.array([2**30, 2**30, 2**30, 3], "<i4"), 2, np.arange(5))
     with open(tmp_path / "a.bin", "wb") as file:  # sparse
-        for at, ids in [(2**32, [999]), (6 * 2**30, [7, 8, 9])]:
-            file.seek(at)
+        for offset, ids in [(2**32, [999]), (6 * 2**30, [7, 8, 9])]:
+            file.seek(offset)
             file.write(np.array(ids, "<u2").tobytes())
     rows = load(tmp_path, tmp_path / "a").splits["train"]
     assert rows[-1]["input_ids"].tolist() == [7, 8, 9] and rows[-1]["example_ids"] == [3 * 2**30]
@@ -107,11 +97,11 @@ def test_a_cut_off_file_is_refused(tmp_path, name):
     megatron(tmp_path / "a")
     flat(tmp_path / "llmc.bin", [7, 8, 9], header=(20240520, 1, 3))
     flat(tmp_path / "bare.bin", [7, 8, 9])
-    (tmp_path / name).write_bytes(
-        (tmp_path / name).read_bytes()[: -1 if name == "bare.bin" else -2]
-    )
+    path = tmp_path / name
+    lost_bytes = 1 if name == "bare.bin" else 2
+    path.write_bytes(path.read_bytes()[:-lost_bytes])
     with pytest.raises(UserError, match=f"{name} is cut off"):
-        load(tmp_path, tmp_path / name)
+        load(tmp_path, path)
 
 
 @pytest.mark.parametrize("wrong", [262, -1])
@@ -130,8 +120,9 @@ def test_flags_that_cannot_apply_are_refused(tmp_path, flags):
 
 
 def test_the_fingerprint_follows_the_content(tmp_path):
-    a, b, c = (
-        load(tmp_path, flat(tmp_path / f"{i}.bin", ids))
-        for i, ids in enumerate([[7, 8], [7, 8], [7, 9]])
-    )
-    assert a.fingerprint == b.fingerprint != c.fingerprint
+    def fingerprint(name, ids):
+        return load(tmp_path, flat(tmp_path / name, ids)).fingerprint
+
+    original = fingerprint("a.bin", [7, 8])
+    assert original == fingerprint("b.bin", [7, 8])
+    assert original != fingerprint("c.bin", [7, 9])
