@@ -1,11 +1,11 @@
-"""Rows: how examples are planned into them, and how several sources' rows are mixed."""
+"""Packed rows: assigning examples to rows and to splits, and mixing the rows of several sources."""
 
 import bisect
 import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -15,23 +15,25 @@ from packtrain.console import UserError
 # Any other key is one of --extra_columns, with a float for each example.
 Row = dict[str, np.ndarray]
 
+_PAIR_CANDIDATES = 64  # lengths that are tried when looking for two examples that fill a row
+
 
 @dataclasses.dataclass
 class Rows:
-    """A split's rows, read one at a time from wherever they are mapped."""
+    """A split's rows, which are read one at a time from wherever they are stored."""
 
     count: int
-    read: Callable[[int], Row]
+    read: Callable[[int], Row]  # from a row's index
     examples: int
     tokens: int
-    supervised: int
+    supervised: int  # tokens
     digest: str  # of the content
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> Row:
-        return self.read(range(self.count)[index])
+        return self.read(range(self.count)[index])  # range checks the bounds, and takes negatives
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.read, range(self.count))
@@ -40,88 +42,116 @@ class Rows:
 def plan_rows(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """Each example's row, by best fit: a row takes the longest example that fits, until none does.
 
-    That alone leaves gaps smaller than the shortest example, 1.4% of GSM8K's rows. So near its end, a row looks for
-    two examples that fill it exactly.
+    That alone leaves gaps smaller than the shortest example, 1.4% of GSM8K's rows. So near its end,
+    a row looks for two examples that fill it exactly.
     """
     order = np.argsort(lengths, kind="stable")
-    sizes, firsts, counts = (
-        a.tolist() for a in np.unique(lengths[order], return_index=True, return_counts=True)
-    )
-    waiting = {
-        size: [first, first + count]
-        for size, first, count in zip(sizes, firsts, counts, strict=True)
-    }
+    distinct, starts, counts = np.unique(lengths[order], return_index=True, return_counts=True)
+    # The lengths that still have examples, ascending; and where in `order` those examples are.
+    sizes = distinct.tolist()
+    next_place = dict(zip(sizes, starts.tolist(), strict=True))
+    end_place = dict(zip(sizes, (starts + counts).tolist(), strict=True))
     if sizes and sizes[-1] > capacity:
         raise ValueError(f"an example of {sizes[-1]} tokens can't fit a row of {capacity}")
-    rows, row = np.empty(len(lengths), dtype=np.int64), 0
+
+    row_of_example = np.empty(len(lengths), dtype=np.int64)
+    row = 0
     while sizes:
-        room = capacity
-        while fits := bisect.bisect_right(sizes, room):
-            size = sizes[fits - 1]
-            if size < room <= min(2 * size, capacity - 1):
-                half = bisect.bisect_right(sizes, room // 2)
-                size = next(
-                    (a for a in sizes[half : min(fits, half + 64)] if room - a in waiting), size
-                )
-            span = waiting[size]  # the examples of this size that are left, as places in `order`
-            rows[order[span[0]]], room = row, room - size
-            span[0] += 1
-            if span[0] == span[1]:
-                del waiting[size], sizes[bisect.bisect_left(sizes, size)]
+        free = capacity
+        while fitting := bisect.bisect_right(sizes, free):
+            size = sizes[fitting - 1]
+            is_near_end = size < free <= 2 * size and free < capacity
+            if is_near_end:
+                size = _longer_of_exact_pair(sizes, fitting, free, next_place) or size
+            place = next_place[size]
+            row_of_example[order[place]] = row
+            free -= size
+            if place + 1 < end_place[size]:
+                next_place[size] = place + 1
+            else:
+                del next_place[size]
+                del sizes[bisect.bisect_left(sizes, size)]
         row += 1
-    return rows
+    return row_of_example
+
+
+def _longer_of_exact_pair(
+    sizes: list[int], fitting: int, free: int, available: Container[int]
+) -> int | None:
+    """One of the first `fitting` sizes that adds up to `free` with a shorter, available one."""
+    first = bisect.bisect_right(sizes, free // 2)
+    for size in sizes[first : min(fitting, first + _PAIR_CANDIDATES)]:
+        if free - size in available:
+            return size
+    return None
 
 
 def assign_splits(groups: np.ndarray, shares: list[float], seed: int) -> np.ndarray:
-    """0, 1 or 2 for each example, with each group whole. The order of the examples plays no part."""
-    distinct, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    # A seeded shuffle of the groups that needs no random generator, whose streams may change: SplitMix64.
-    keys = distinct.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
-    order = np.argsort(keys, kind="stable")
+    """Each example's split, 0, 1 or 2, keeping each group whole. Their order plays no part."""
+    distinct, group_of_example, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(_split_mix(distinct, seed), kind="stable")
+
+    # With the shuffled groups laid end to end on [0, 1], each goes to the split at its middle.
     middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / max(len(groups), 1)
-    counts = np.bincount(np.searchsorted(np.cumsum(shares)[:2], middles), minlength=3)
-    # A small share still gets a group, if another can spare one.
+    boundaries = np.cumsum(shares)[:2]
+    groups_per_split = np.bincount(np.searchsorted(boundaries, middles), minlength=3)
+    # A small share still gets a group, if another split can spare one.
     for split in np.flatnonzero(shares):
-        if counts[split] == 0 and counts.max() > 1:
-            counts[counts.argmax()] -= 1
-            counts[split] = 1
-    splits = np.empty(len(distinct), dtype=np.uint8)
-    splits[order] = np.repeat([0, 1, 2], counts)
-    return splits[group_of]
+        if groups_per_split[split] == 0 and groups_per_split.max() > 1:
+            groups_per_split[groups_per_split.argmax()] -= 1
+            groups_per_split[split] = 1
+
+    split_of_group = np.empty(len(distinct), dtype=np.uint8)
+    split_of_group[order] = np.repeat([0, 1, 2], groups_per_split)
+    return split_of_group[group_of_example]
+
+
+def _split_mix(values: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64 hashes, to shuffle by. A random generator's stream may change between versions."""
+    keys = values.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
 
 
 def mix(parts: list[Rows], weights: list[float] | None = None) -> tuple[Rows, list[float]]:
-    """The parts end to end, and how often each is repeated.
+    """Lay the parts end to end, and return them with how often each is repeated.
 
-    Weights are shares of the rows. They are met by repeating rows, evenly, so that every row is still seen.
+    Weights are shares of the rows. They are met by repeating rows evenly, so that every row is
+    still seen.
     """
     counts = [len(part) for part in parts]
     if weights:
-        scale = max(count / weight for count, weight in zip(counts, weights, strict=True))
-        if not math.isfinite(scale * sum(weights)) or scale * sum(weights) > 2**31:
-            raise UserError(
-                "--data_weights are so uneven that an epoch would have billions of rows."
-            )
-        counts = [
-            max(count, round(scale * weight)) for count, weight in zip(counts, weights, strict=True)
-        ]
+        counts = _weighted_counts(counts, weights)
     repeats = [count / len(part) for count, part in zip(counts, parts, strict=True)]
     if len(parts) == 1:
         return parts[0], repeats
     starts = [0, *itertools.accumulate(counts)]
 
     def read(index: int) -> Row:
-        at = bisect.bisect_right(starts, index) - 1
-        return parts[at].read((index - starts[at]) * len(parts[at]) // counts[at])
+        i = bisect.bisect_right(starts, index) - 1
+        return parts[i].read((index - starts[i]) * len(parts[i]) // counts[i])
 
-    def total(name: str) -> int:
-        return round(
-            sum(getattr(part, name) * repeat for part, repeat in zip(parts, repeats, strict=True))
-        )
+    def total(amounts: list[int]) -> int:
+        return round(sum(amount * repeat for amount, repeat in zip(amounts, repeats, strict=True)))
 
-    digest = hashlib.sha256(repr([counts, [part.digest for part in parts]]).encode()).hexdigest()
-    return Rows(
-        starts[-1], read, total("examples"), total("tokens"), total("supervised"), digest
-    ), repeats
+    content = repr([counts, [part.digest for part in parts]])
+    mixed = Rows(
+        count=starts[-1],
+        read=read,
+        examples=total([part.examples for part in parts]),
+        tokens=total([part.tokens for part in parts]),
+        supervised=total([part.supervised for part in parts]),
+        digest=hashlib.sha256(content.encode()).hexdigest(),
+    )
+    return mixed, repeats
+
+
+def _weighted_counts(counts: list[int], weights: list[float]) -> list[int]:
+    """The fewest rows of each part that meet the weights and leave no row out."""
+    pairs = list(zip(counts, weights, strict=True))
+    scale = max(count / weight for count, weight in pairs)
+    total = scale * sum(weights)
+    if not math.isfinite(total) or total > 2**31:
+        raise UserError("--data_weights are so uneven that an epoch would have billions of rows.")
+    return [max(count, round(scale * weight)) for count, weight in pairs]

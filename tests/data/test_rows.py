@@ -1,3 +1,5 @@
+"""Assigning examples to rows and to splits, and mixing sources."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,12 +19,10 @@ def test_no_row_overflows_and_none_is_left_with_room_for_a_later_example(lengths
 
 @pytest.mark.parametrize(("shortest", "typical", "spread"), [(20, 150, 0.9), (90, 120, 0.45)])
 def test_instructions_fill_their_rows(shortest, typical, spread):
-    lengths = (
-        (shortest + np.random.default_rng(0).lognormal(np.log(typical), spread, 20_000))
-        .astype(int)
-        .clip(1, 2048)
-    )
-    assert lengths.sum() / (plan_rows(lengths, 2048).max() + 1) / 2048 > 0.99
+    drawn = np.random.default_rng(0).lognormal(np.log(typical), spread, 20_000)
+    lengths = (shortest + drawn).astype(int).clip(1, 2048)
+    row_count = plan_rows(lengths, 2048).max() + 1
+    assert lengths.sum() / row_count / 2048 > 0.99
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=100), st.integers(0, 2**40))
@@ -41,15 +41,18 @@ def test_splits_have_their_shares_and_follow_the_seed():
     assert (first != second).sum() > 100
 
 
+def numbered_rows(source, count):
+    """Rows that each read as (source, index)."""
+    return Rows(count, lambda index: (source, index), count, count, count, digest="")
+
+
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 9)), min_size=2, max_size=4))
 def test_a_mixture_meets_its_weights_and_leaves_no_row_out(sources):
-    parts = [
-        Rows(count, lambda i, at=at: (at, i), count, count, count, "")
-        for at, (count, _) in enumerate(sources)
-    ]
+    parts = [numbered_rows(source, count) for source, (count, _) in enumerate(sources)]
     weights = [weight for _, weight in sources]
-    seen = list(mix(parts, weights)[0])
-    for at, part in enumerate(parts):
+    mixed, _ = mix(parts, weights)
+    seen = list(mixed)
+    for part, weight in zip(parts, weights, strict=True):
         times = [seen.count(row) for row in part]
         assert 1 <= min(times) >= max(times) - 1
-        assert abs(sum(times) - len(seen) * weights[at] / sum(weights)) <= 2
+        assert abs(sum(times) - len(seen) * weight / sum(weights)) <= 2
