@@ -1,4 +1,4 @@
-"""Each vendor's spelling of a chat, the keys that mask a reply, and the promise that every key is used or named."""
+"""Each vendor's spelling of a chat, the keys that mask a reply, and reporting unread keys."""
 
 import functools
 import json
@@ -122,7 +122,9 @@ VENDORS = {
 
 
 def parsed(record):
-    [item], _ = parse_record(record, RecordArguments(), notes=(notes := set()))
+    """A record's one chat, and the notes that reading it left."""
+    notes = set()
+    [item], _ = parse_record(record, RecordArguments(), notes=notes)
     return item, notes
 
 
@@ -142,8 +144,8 @@ def test_every_vendor_gives_the_same_chat(vendor):
 
 def test_results_find_their_calls_by_id_or_name_and_text_may_follow_them():
     calls = [{"type": "tool_use", "id": f"id_{name}", "name": name, "input": {}} for name in "abc"]
-    results = [{"type": "tool_result", "tool_use_id": "id_c", "content": "3", "is_error": True}]
-    results += [
+    results = [
+        {"type": "tool_result", "tool_use_id": "id_c", "content": "3", "is_error": True},
         {"functionResponse": {"name": "b", "response": "2"}},
         {"cachePoint": {"type": "default"}},
         "Go on.",
@@ -185,26 +187,17 @@ def test_media_is_refused_in_any_spelling(tmp_path, part):
     ],
 )
 def test_a_masked_message_part_or_record_is_not_supervised(tmp_path, flag):
+    masked_reply = {"role": "assistant", "content": "b", **flag}
+    exchanges = [{"human": "a", "assistant": "b", **flag}, {"human": "c", "assistant": "d"}]
+    parts = [{"text": "b", **flag}, {"text": "c"}, {"text": "d", **flag}, {"text": "e"}]
     records = [
-        {"messages": [*chat("a"), {"role": "assistant", "content": "b", **flag}, *chat("c", "d")]},
-        {
-            "conversation": [
-                {"human": "a", "assistant": "b", **flag},
-                {"human": "c", "assistant": "d"},
-            ]
-        },
-        {
-            "messages": chat(
-                "a", [{"text": "b", **flag}, {"text": "c"}, {"text": "d", **flag}, {"text": "e"}]
-            )
-        },
+        {"messages": [*chat("a"), masked_reply, *chat("c", "d")]},
+        {"conversation": exchanges},
+        {"messages": chat("a", parts)},
         {"question": "a", "answer": "b", **flag},
     ]
-    assert render(tmp_path, records, *PLAIN) == [
-        "ab</s>c⟦d</s>⟧",
-        "ab</s>c⟦d</s>⟧",
-        "ab⟦c⟧d⟦e</s>⟧",
-    ]
+    expected = ["ab</s>c⟦d</s>⟧", "ab</s>c⟦d</s>⟧", "ab⟦c⟧d⟦e</s>⟧"]
+    assert render(tmp_path, records, *PLAIN) == expected
 
 
 def test_spans_of_characters_and_keys_that_only_look_like_masks(tmp_path, capsys):
@@ -219,9 +212,8 @@ def test_spans_of_characters_and_keys_that_only_look_like_masks(tmp_path, capsys
     ]
     assert render(tmp_path, [{"messages": messages, "weight": 2}], *PLAIN) == ["qab⟦cd⟧e</s>"]
     said = capsys.readouterr().out
-    assert all(
-        f"1 × unread key '{key}'" in said for key in ("messages.train", "messages.loss", "weight")
-    )
+    for key in ("messages.train", "messages.loss", "weight"):
+        assert f"1 × unread key '{key}'" in said
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "glm4moe", "deepseekv3"])
@@ -229,19 +221,16 @@ def test_masked_calls_and_parts_under_real_templates(name):
     if name not in TEMPLATES:
         pytest.skip("needs trl")
     using = tokenizer_for(TEMPLATES[name].read_text())
-    recipe = TokenizationConfig(DataArguments(), using, 4096, len(using))
+    config = TokenizationConfig(DataArguments(), using, 4096, len(using))
 
     def supervised(*turns):
-        runs, outcome = replies(recipe, [*chat("q"), *turns])
+        runs, outcome = replies(config, [*chat("q"), *turns])
         assert not outcome.error
         return "|".join(text for _, text, _ in runs)
 
     def call(tool, **flags):
-        return {
-            "from": "function_call",
-            "value": json.dumps({"name": tool, "arguments": {"at": tool * 2}}),
-            **flags,
-        }
+        value = json.dumps({"name": tool, "arguments": {"at": tool * 2}})
+        return {"from": "function_call", "value": value, **flags}
 
     text = supervised({"from": "gpt", "value": "Checking."}, call("wrong", weight=0), call("right"))
     assert "Checking." in text and "wrong" not in text and text.count("right") == 3
@@ -262,22 +251,17 @@ def test_a_mask_that_cannot_be_placed_covers_its_whole_reply():
         {"role": "assistant", "content": "No."},
     ]
     runs, outcome = replies(TokenizationConfig(DataArguments(), using, 4096, len(using)), messages)
-    assert [text for _, text, _ in runs] == ["No.<|eot_id|>"] and "partly masked" in str(
-        outcome.notes
-    )
+    assert [text for _, text, _ in runs] == ["No.<|eot_id|>"]
+    assert "partly masked" in str(outcome.notes)
 
 
 def test_a_speaker_s_name_is_shown_or_reported(tmp_path, capsys):
     records = [{"messages": [{"role": "user", "name": "Ann", "content": "a"}, *chat("a", "b")[1:]]}]
-    assert (
-        render(tmp_path, records, *PLAIN) == ["a⟦b</s>⟧"]
-        and "unread key 'name'" in capsys.readouterr().out
-    )
+    assert render(tmp_path, records, *PLAIN) == ["a⟦b</s>⟧"]
+    assert "unread key 'name'" in capsys.readouterr().out
     using = tokenizer_for(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.name }}{{ m.content }}"))
-    assert (
-        "Anna" in render(tmp_path, records, using=using)[0]
-        and "unread" not in capsys.readouterr().out
-    )
+    assert "Anna" in render(tmp_path, records, using=using)[0]
+    assert "unread" not in capsys.readouterr().out
 
 
 OTHERS = [
@@ -289,40 +273,36 @@ OTHERS = [
     {"text": "a"},
     {"input_ids": [7, 8, 9]},
 ]
-# Any spelling that means something somewhere, since a key in the wrong place is the likeliest to be lost.
-# But not ids: they join a result to its call, and few templates print them.
+# Any spelling that means something somewhere, since a key in the wrong place is the likeliest to be
+# lost. But not ids: they join a result to its call, and few templates print them.
 TABLES = [
     table
     for name, table in vars(chat_formats).items()
     if name.isupper() and isinstance(table, tuple | dict)
 ]
-SPELLINGS = {
-    *(key for table in TABLES for key in table),
-    "name",
-    "type",
-    "context",
-    "history",
-    "label",
-    "thought",
-}
+SPELLINGS = {key for table in TABLES for key in table}
+SPELLINGS |= {"name", "type", "context", "history", "label", "thought"}
 SPELLINGS -= {*chat_formats._CALL_ID, "id"}
 
 
 def objects(value):
-    children = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    )
-    return [value] * isinstance(value, dict) + [
-        found for child in children for found in objects(child)
-    ]
+    """Every object in a JSON value, at any depth."""
+    if isinstance(value, dict):
+        return [value, *objects(list(value.values()))]
+    if isinstance(value, list):
+        return [found for item in value for found in objects(item)]
+    return []
 
 
 @functools.cache
-def plain_recipe():
-    using = tokenizer_for(
-        tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
-    )
+def plain_config():
+    source = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    using = tokenizer_for(source)
     return TokenizationConfig(DataArguments(), using, 4096, len(using))
+
+
+def tokens_of(outcome):
+    return [example.tokens.tolist() for example in outcome.examples]
 
 
 @pytest.mark.slow
@@ -336,15 +316,13 @@ def plain_recipe():
 def test_a_new_key_anywhere_changes_the_tokens_or_is_reported(record, place, key, value):
     changed = json.loads(json.dumps(record))
     targets = [found for found in objects(changed) if key not in map(str.lower, found)]
-    if targets:
-        targets[place % len(targets)][key] = value
-        before, after = tokenize_records([("before", record), ("after", changed)], plain_recipe())
-        assert not before.error
-        tokens = [
-            [example.tokens.tolist() for example in outcome.examples] for outcome in (before, after)
-        ]
-        # The new key may be the one that is read, and then the one that it displaced is reported.
-        assert after.error or tokens[0] != tokens[1] or after.notes - before.notes
+    if not targets:
+        return
+    targets[place % len(targets)][key] = value
+    before, after = tokenize_records([("before", record), ("after", changed)], plain_config())
+    assert not before.error
+    # The new key may be the one that is read, and then the one that it displaced is reported.
+    assert after.error or tokens_of(before) != tokens_of(after) or after.notes - before.notes
 
 
 def read(record, **flags):
@@ -367,12 +345,11 @@ def read(record, **flags):
     ],
     ids=str,
 )
-def test_a_mask_holds_for_every_shape_and_for_named_columns(record, flags):
-    recipe = TokenizationConfig(DataArguments(**flags), tiny.tokenizer(), 256, tiny.VOCAB)
-    (outcome,) = tokenize_records([("here", record)], recipe)
-    assert not outcome.error and not any(
-        (example.tokens >= 0).any() for example in outcome.examples
-    )
+def test_a_mask_holds_for_every_schema_and_for_named_columns(record, flags):
+    config = TokenizationConfig(DataArguments(**flags), tiny.tokenizer(), 256, tiny.VOCAB)
+    (outcome,) = tokenize_records([("here", record)], config)
+    assert not outcome.error
+    assert not any((example.tokens >= 0).any() for example in outcome.examples)
     for key in record.keys() & {"weight", "train"}:
         assert any(f"left out of the loss, as its {key!r}" in note for note in outcome.notes)
 
@@ -387,10 +364,9 @@ def test_a_reply_that_is_labelled_bad_is_refused_however_the_label_is_spelled(la
 
 
 def test_scored_completions_are_refused():
+    completions = [{"score": 1, "completion": "B"}]
     with pytest.raises(BadRecord, match=r"train_dpo\.py"):
-        read(
-            {"contents": chat("Q", "A", "More?"), "completions": [{"score": 1, "completion": "B"}]}
-        )
+        read({"contents": chat("Q", "A", "More?"), "completions": completions})
 
 
 CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", "arguments": OSLO}}
@@ -399,11 +375,22 @@ CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", 
 @pytest.mark.parametrize(
     ("record", "clean"),
     [
-        ({"messages": [*chat("Q"), CALLING | {"tool_calls": []}]}, {"messages": [*chat("Q"), CALLING]}),
-        ({"messages": [*chat("Q"), {"role": "assistant", "content": "", "value": "A"}]}, {"messages": chat("Q", "A")}),
-        ({"instruction": "Q", "input": "", "context": "C", "output": "A"},
-         {"instruction": "Q", "input": "C", "output": "A"}),
-        ({"messages": chat("Q", "A"), "system": "", "system_prompt": "S"}, {"messages": chat("Q", "A", system="S")}),
+        (
+            {"messages": [*chat("Q"), CALLING | {"tool_calls": []}]},
+            {"messages": [*chat("Q"), CALLING]},
+        ),
+        (
+            {"messages": [*chat("Q"), {"role": "assistant", "content": "", "value": "A"}]},
+            {"messages": chat("Q", "A")},
+        ),
+        (
+            {"instruction": "Q", "input": "", "context": "C", "output": "A"},
+            {"instruction": "Q", "input": "C", "output": "A"},
+        ),
+        (
+            {"messages": chat("Q", "A"), "system": "", "system_prompt": "S"},
+            {"messages": chat("Q", "A", system="S")},
+        ),
         ({"messages": chat("Q"), "response": "A"}, {"messages": chat("Q", "A")}),
         ({"text": "A song.", "contents": "[Verse 1] La"}, {"text": "A song."}),
         ({"text": "A book.", "contents": ["One", "Two"]}, {"text": "A book."}),
@@ -411,11 +398,9 @@ CALLING = {"role": "assistant", "content": "", "function_call": {"name": "sky", 
         ({"instruction": "Q", "output": "A", "label": 0}, {"instruction": "Q", "output": "A"}),
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_empty_spellings_and_lookalike_columns_change_nothing(record, clean):
-    recipe = TokenizationConfig(DataArguments(), tiny.tokenizer(), 256, tiny.VOCAB)
-    got, expected = (
-        outcome.examples[0].tokens.tolist()
-        for outcome in tokenize_records([("", record), ("", clean)], recipe)
-    )
+    config = TokenizationConfig(DataArguments(), tiny.tokenizer(), 256, tiny.VOCAB)
+    outcomes = tokenize_records([("", record), ("", clean)], config)
+    got, expected = (tokens_of(outcome)[0] for outcome in outcomes)
     assert got == expected and max(got) > 0
