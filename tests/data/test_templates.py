@@ -1,4 +1,5 @@
-import functools
+"""Which tokens are trained on, under real chat templates and awkward ones."""
+
 import json
 import re
 
@@ -13,15 +14,17 @@ from samples import chat, examples, load, render, shown, tokenizer, write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from packtrain.console import UserError
-from packtrain.data import templates
+from packtrain.data import template_replies
 from packtrain.data.examples import TokenizationConfig, tokenize_records
 from packtrain.data.prompts import load_prompts
 from packtrain.data.span_encoder import unmark
-from packtrain.data.templates import Template, own_template, with_template
+from packtrain.data.template_jinja import Renderer
+from packtrain.data.templates import own_template, with_template
 from packtrain.flags.data import DataArguments
 from packtrain.inference import decoding
 
-# Read from the templates' sources: what ends a reply, by the start of the template's name. The first match counts.
+# Read from the templates' sources: what ends a reply, by the start of the template's name.
+# The first match counts.
 ENDINGS = {
     "cohere2": "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",
     "cohere": "<|END_OF_TURN_TOKEN|>",
@@ -42,7 +45,10 @@ ENDINGS = {
     "qwen|lfm2|nemotron|smollm2|phi4": "<|im_end|>",
 }
 # What a model must write before its answer: an empty thought, or the channel.
-OPENING = r"\s*(?:<think>)?\s*(?:</think>)?\s*(?:<\|channel\|>final<\|message\|>| ?to=user<\|message\|>|<\|content_text\|>)?"
+OPENING = (
+    r"\s*(?:<think>)?\s*(?:</think>)?\s*"
+    r"(?:<\|channel\|>final<\|message\|>| ?to=user<\|message\|>|<\|content_text\|>)?"
+)
 CALL = {
     "id": "abcdefghi",
     "type": "function",
@@ -56,11 +62,28 @@ TOOL_CHAT = [
 ]
 
 
+PARSED_CALL = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+CALLED = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [PARSED_CALL]}]
+
+
+def load_records(tmp_path, records, *flags, **options):
+    return load(tmp_path, write(tmp_path / "data.jsonl", records), *flags, **options)
+
+
+def train_ids(data):
+    """The ids of each training example."""
+    return [ids for ids, _ in examples(data.splits["train"])]
+
+
 def at_inference(using, messages):
-    for form in (
-        messages,
-        [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages],
-    ):
+    """The prompt that transformers renders, from the first form of content that it shows."""
+    as_parts = [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in messages
+    ]
+    for form in (messages, as_parts):
         try:
             text = using.apply_chat_template(form, tokenize=False, add_generation_prompt=True)
         except Exception:
@@ -75,104 +98,109 @@ def name(request):
     return request.param
 
 
-@pytest.mark.slow
-def test_every_template_of_trl(name):
-    using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
-    recipe = TokenizationConfig(DataArguments(), using, 10_000, len(using))
-    ending = next((ending for pattern, ending in ENDINGS.items() if re.match(pattern, name)), None)
-    if ending is None:
-        pytest.skip("a family newer than this test")
-    stops = recipe.template.stop_token_ids()
-
+def check_plain_replies(config, ending):
     # The first reply is also in its prompt; the second is made of the template's own markup.
     markup = f"so {ending.strip()}</think> ends"
     messages = chat("Say yes", "yes", "And then?", markup)
-    runs, outcome = replies(recipe, messages)
+    runs, outcome = replies(config, messages)
     assert len(runs) == 2, outcome.error
     for turn, (before, text, ids), answer in zip([1, 3], runs, ["yes", markup], strict=True):
-        assert before == at_inference(using, messages[:turn])
+        assert before == at_inference(config.encoder.tokenizer, messages[:turn])
         assert re.fullmatch(OPENING + re.escape(answer + ending), text)
-        assert ids[-1] in stops and ids.count(ids[-1]) == 1
+        assert ids[-1] in config.template.stop_token_ids() and ids.count(ids[-1]) == 1
 
-    runs, outcome = replies(recipe, chat("Hi", "Hello", system="Be brief"))
+
+def check_system_prompt(config, ending):
+    runs, outcome = replies(config, chat("Hi", "Hello", system="Be brief"))
     if outcome.error:
         assert "refuses" in outcome.error and re.search("(?i)system|alternate", outcome.error)
     else:
         assert ("Be brief" in runs[0][0]) != any("system" in note for note in outcome.notes)
         assert re.fullmatch(OPENING + re.escape("Hello" + ending), runs[0][1])
 
-    runs, outcome = replies(recipe, TOOL_CHAT, tools=TOOLS)
+
+def check_tool_calls(config, ending, header):
+    runs, outcome = replies(config, TOOL_CHAT, tools=TOOLS)
     assert len(runs) == 2, outcome.error
     (asked, call, call_ids), (told, answer, _) = runs
-    assert "weather" in call and "Oslo" in call and '\\"' not in call and call_ids[-1] in stops
+    assert "weather" in call and "Oslo" in call and '\\"' not in call
+    assert call_ids[-1] in config.template.stop_token_ids()
     assert not re.search("Rain|drizzle|The sky", call) and "drizzle" in told
-    # Its generation prompt lacks it here.
-    header = "<|turn>model\n" if name.startswith("diffusion_gemma") else ""
     assert re.fullmatch(OPENING + re.escape(header + "A little." + ending), answer)
     assert ("The sky" in asked) != ("the template leaves out the list of tools" in outcome.notes)
 
-    for inline in (False, True):
-        messages = chat("One?", "first", "Two?", "second")
-        for message, thought in zip(messages[1::2], ["hmm", "aha"], strict=True):
-            spelled = {"content": f"<think>\n{thought}\n</think>\n\n{message['content']}"}
-            message |= spelled if inline else {"reasoning_content": thought}
-        runs, outcome = replies(recipe, messages)
-        assert len(runs) == 2, outcome.error
-        dropped = any("a reply's reasoning" in note for note in outcome.notes)
-        for (before, text, _), thought, answer in zip(
-            runs, ["hmm", "aha"], ["first", "second"], strict=True
-        ):
-            assert (
-                text.endswith(answer + ending) and "?" not in text and (thought in text) != dropped
-            )
-            turn = before.rpartition("?")[2] + text
-            assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1
-        assert ("hmm" in runs[1][0]) != (
-            "the template leaves out earlier reasoning" in outcome.notes
-        )
+
+def check_reasoning(config, ending, inline):
+    thoughts = ["hmm", "aha"]
+    answers = ["first", "second"]
+    messages = chat("One?", answers[0], "Two?", answers[1])
+    for message, thought in zip(messages[1::2], thoughts, strict=True):
+        spelled = {"content": f"<think>\n{thought}\n</think>\n\n{message['content']}"}
+        message |= spelled if inline else {"reasoning_content": thought}
+    runs, outcome = replies(config, messages)
+    assert len(runs) == 2, outcome.error
+    dropped = any("a reply's reasoning" in note for note in outcome.notes)
+    for (before, text, _), thought, answer in zip(runs, thoughts, answers, strict=True):
+        assert text.endswith(answer + ending) and "?" not in text
+        assert (thought in text) != dropped
+        turn = before.rpartition("?")[2] + text
+        assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1
+    forgets = "the template leaves out earlier reasoning" in outcome.notes
+    assert ("hmm" in runs[1][0]) != forgets
+
+
+@pytest.mark.slow
+def test_every_template_of_trl(name):
+    using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
+    config = TokenizationConfig(DataArguments(), using, 10_000, len(using))
+    ending = next((ending for pattern, ending in ENDINGS.items() if re.match(pattern, name)), None)
+    if ending is None:
+        pytest.skip("a family newer than this test")
+    check_plain_replies(config, ending)
+    check_system_prompt(config, ending)
+    # This family's generation prompt lacks the header after a tool's result.
+    header = "<|turn>model\n" if name.startswith("diffusion_gemma") else ""
+    check_tool_calls(config, ending, header)
+    check_reasoning(config, ending, inline=False)
+    check_reasoning(config, ending, inline=True)
+
+
+def with_thinking(message):
+    """transformers 5.17 gives reasoning to a template only under the name that it was given."""
+    if "reasoning_content" in message:
+        return message | {"thinking": message["reasoning_content"]}
+    return message
 
 
 @pytest.mark.slow
 def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
-    recipe = TokenizationConfig(DataArguments(), using, 10_000, len(using))
-    call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-    asked = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    config = TokenizationConfig(DataArguments(), using, 10_000, len(using))
+    reasoned = {"role": "assistant", "content": "So.", "reasoning_content": "hmm"}
     records = [
         {"messages": chat("Hi", "Hello.")},
-        {
-            "messages": [
-                *chat("Hm?"),
-                {"role": "assistant", "content": "So.", "reasoning_content": "hmm"},
-            ]
-        },
-        {"messages": asked, "tools": TOOLS},
-        {"messages": [*asked, TOOL_CHAT[2] | {"name": "weather"}, TOOL_CHAT[3]], "tools": TOOLS},
+        {"messages": [*chat("Hm?"), reasoned]},
+        {"messages": CALLED, "tools": TOOLS},
+        {"messages": [*CALLED, TOOL_CHAT[2] | {"name": "weather"}, TOOL_CHAT[3]], "tools": TOOLS},
     ]
-    trained = [replies(recipe, **record) for record in records]
-    saved = with_template(
-        using, recipe.template.source_to_save(set().union(*(o.notes for _, o in trained)))
-    )
-    prompts = load_prompts(
-        DataArguments(data=[str(write(tmp_path / "data.jsonl", records))]), saved
-    )
-    stops = recipe.template.stop_token_ids()
+    trained = [replies(config, **record) for record in records]
+    notes = {note for _, outcome in trained for note in outcome.notes}
+    saved = with_template(using, config.template.source_to_save(notes))
+    path = write(tmp_path / "data.jsonl", records)
+    prompts = load_prompts(DataArguments(data=[str(path)]), saved)
+    stops = config.template.stop_token_ids()
     assert own_template(saved).stop_token_ids() == stops
 
     for record, (runs, outcome), prompt in zip(records, trained, prompts, strict=True):
-        stock = functools.partial(
-            saved.apply_chat_template, tools=record.get("tools"), return_dict=False
-        )
-        # transformers 5.17 gives reasoning to a template only under the name that it was given.
-        messages = [
-            m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m
-            for m in record["messages"]
-        ]
-        given, whole = stock(messages[:-1], add_generation_prompt=True), stock(messages)
-        ids, reply = unmark(outcome.examples[-1].tokens)[0].tolist(), runs[-1][2]
+        messages = [with_thinking(message) for message in record["messages"]]
+        options = {"tools": record.get("tools"), "return_dict": False}
+        given = saved.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
+        whole = saved.apply_chat_template(messages, **options)
+        ids = unmark(outcome.examples[-1].tokens)[0].tolist()
+        _, _, reply = runs[-1]
         assert prompt.input_ids == given
         if whole[: len(given)] == given:
-            # GLM's reply ends at the next speaker's token
+            # GLM's reply ends at the next speaker's token.
             assert ids in (whole, [*whole, reply[-1]])
         elif not any("switches reasoning off" in note for note in outcome.notes):
             # The template disagrees with its own prompt.
@@ -185,31 +213,26 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
 
 
 def test_the_saved_tokenizer_writes_tools_as_they_were_trained(tmp_path):
-    twice = [
-        *TOOL_CHAT[:1],
-        TOOL_CHAT[1] | {"content": "Wait.", "tool_calls": [CALL, CALL]},
-        TOOL_CHAT[2],
-        *TOOL_CHAT[2:],
-    ]
-    path = write(
-        tmp_path / "data.jsonl", [{"messages": twice, "tools": TOOLS}, {"messages": chat("a", "b")}]
-    )
+    question, calling, tool_result, answer = TOOL_CHAT
+    calling_twice = calling | {"content": "Wait.", "tool_calls": [CALL, CALL]}
+    twice = [question, calling_twice, tool_result, tool_result, answer]
+    records = [{"messages": twice, "tools": TOOLS}, {"messages": chat("a", "b")}]
+    path = write(tmp_path / "data.jsonl", records)
     data = load(tmp_path, path, "--max_seq_length", 1000)
+    listing = f"Tools that you may call:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools>"
     call = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     result = "<tool_response>\ndrizzle\n</tool_response>"
     assert shown(data)[0] == (
-        f"<|im_start|>user\nTools that you may call:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools>\n\nRain?<|im_end|>\n"
-        f"<|im_start|>assistant\n⟦Wait.{call}{call}<|im_end|>⟧\n<|im_start|>user\n{result}\n{result}<|im_end|>\n"
+        f"<|im_start|>user\n{listing}\n\nRain?<|im_end|>\n"
+        f"<|im_start|>assistant\n⟦Wait.{call}{call}<|im_end|>⟧\n"
+        f"<|im_start|>user\n{result}\n{result}<|im_end|>\n"
         "<|im_start|>assistant\n⟦A little.<|im_end|>⟧\n"
     )
     data.save_tokenizer(tmp_path / "run")
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
-    stock = [
-        saved.apply_chat_template(twice, tools=TOOLS),
-        saved.apply_chat_template(chat("a", "b")),
-    ]
-    assert [ids for ids, _ in examples(data.splits["train"])] == [
-        encoded["input_ids"] for encoded in stock
+    assert train_ids(data) == [
+        saved.apply_chat_template(twice, tools=TOOLS)["input_ids"],
+        saved.apply_chat_template(chat("a", "b"))["input_ids"],
     ]
 
     # Training that model further.
@@ -223,24 +246,16 @@ def test_a_named_tool_use_template_is_picked_as_transformers_picks_it(tmp_path):
     using = tiny.tokenizer()
     using.add_tokens(["<tool_call>"], special_tokens=True)
     records = [{"messages": TOOL_CHAT[:2], "tools": TOOLS}, {"messages": chat("a", "b")}]
-    call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-    called = [*chat("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    listing = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
     for heading in ("Tools: ", "Use: "):  # the cache must notice the change
-        tool_use = (
-            heading + "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + TOOL_TEMPLATE
-        )
+        tool_use = heading + listing + TOOL_TEMPLATE
         using.chat_template = {"default": tiny.TEMPLATE, "tool_use": tool_use}
-        data = load(
-            tmp_path, write(tmp_path / "data.jsonl", records), "--max_seq_length", 1000, using=using
-        )
+        data = load_records(tmp_path, records, "--max_seq_length", 1000, using=using)
         data.save_tokenizer(tmp_path / "run")
         saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
-        stock = [
-            saved.apply_chat_template(called, tools=TOOLS),
-            saved.apply_chat_template(chat("a", "b")),
-        ]
-        assert [ids for ids, _ in examples(data.splits["train"])] == [
-            encoded["input_ids"] for encoded in stock
+        assert train_ids(data) == [
+            saved.apply_chat_template(CALLED, tools=TOOLS)["input_ids"],
+            saved.apply_chat_template(chat("a", "b"))["input_ids"],
         ]
         assert shown(data)[0].startswith(heading)
     [prompt, _] = load_prompts(DataArguments(data=[str(tmp_path / "data.jsonl")]), saved)
@@ -253,14 +268,13 @@ def test_a_replys_own_control_token_is_a_token_and_a_users_is_text(tmp_path, sou
     using = tiny.tokenizer()
     using.add_tokens(["<tool_call>"], special_tokens=special)
     using.chat_template = source
-    path = write(
-        tmp_path / "data.jsonl", [{"messages": chat("<tool_call>?", "<tool_call>f <|im_start|>")}]
-    )
-    data = load(tmp_path, path, using=using)
+    messages = chat("<tool_call>?", "<tool_call>f <|im_start|>")
+    data = load_records(tmp_path, [{"messages": messages}], using=using)
     [(ids, labels)] = examples(data.splits["train"])
     assert ids.count(tiny.VOCAB) == labels.count(tiny.VOCAB) == 1
     assert data.format_example(np.array(ids), np.array(labels)) == (
-        "<|im_start|>user\n«<tool_call>»?<|im_end|>\n<|im_start|>assistant\n⟦<tool_call>f «<|im_start|>»<|im_end|>⟧\n"
+        "<|im_start|>user\n«<tool_call>»?<|im_end|>\n"
+        "<|im_start|>assistant\n⟦<tool_call>f «<|im_start|>»<|im_end|>⟧\n"
     )
 
 
@@ -296,23 +310,16 @@ def test_data_that_spells_its_own_start_and_end_gets_one_of_each(tmp_path, recor
 
 
 def test_a_target_length_that_cannot_apply_is_noted(tmp_path, capsys):
-    render(
-        tmp_path,
-        [{"messages": chat("a", "a long reply")}],
-        "--train_on",
-        "all",
-        "--max_target_length",
-        4,
-    )
+    records = [{"messages": chat("a", "a long reply")}]
+    render(tmp_path, records, "--train_on", "all", "--max_target_length", 4)
     assert "1 × --max_target_length cut nothing" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
 def test_reasoning_that_the_template_forgets_is_trained_turn_by_turn(tmp_path, capsys):
     messages = chat("a", "<think>hmm</think>b", "c", "<think>u</think>d")
-    texts = render(
-        tmp_path, [{"messages": messages}], using=tokenizer_for(TEMPLATES["qwen3"].read_text())
-    )
+    using = tokenizer_for(TEMPLATES["qwen3"].read_text())
+    texts = render(tmp_path, [{"messages": messages}], using=using)
     start = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
     second = "b<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n"
     assert texts == [
@@ -328,13 +335,17 @@ def test_the_alpaca_prompt_has_its_exact_bytes(tmp_path):
         {"instruction": "Add", "input": "1 2", "output": "3"},
         {"instruction": "Hi", "input": "", "output": "Yo"},
     ]
-    assert render(tmp_path, records, "--template", "alpaca", "--max_seq_length", 400) == [
-        "Below is an instruction that describes a task, paired with an input that provides further context. Write a "
-        "response that appropriately completes the request.\n\n### Instruction:\nAdd\n\n### Input:\n1 2\n\n"
-        "### Response:⟦3</s>⟧",
-        "Below is an instruction that describes a task. Write a response that appropriately completes the request."
-        "\n\n### Instruction:\nHi\n\n### Response:⟦Yo</s>⟧",
-    ]
+    with_input, without = render(tmp_path, records, "--template", "alpaca", "--max_seq_length", 400)
+    assert with_input == (
+        "Below is an instruction that describes a task, paired with an input that provides further "
+        "context. Write a response that appropriately completes the request.\n\n"
+        "### Instruction:\nAdd\n\n### Input:\n1 2\n\n### Response:⟦3</s>⟧"
+    )
+    assert without == (
+        "Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n"
+        "### Instruction:\nHi\n\n### Response:⟦Yo</s>⟧"
+    )
 
 
 @pytest.mark.parametrize(
@@ -343,13 +354,15 @@ def test_the_alpaca_prompt_has_its_exact_bytes(tmp_path):
         (
             "--template tulu",
             [
-                "<|system|>\nS\n<|user|>\na\n<|assistant|>\n⟦b</s>⟧\n<|user|>\nc\n<|assistant|>\n⟦d</s>⟧"
+                "<|system|>\nS\n<|user|>\na\n<|assistant|>\n⟦b</s>⟧\n"
+                "<|user|>\nc\n<|assistant|>\n⟦d</s>⟧"
             ],
         ),
         (
             "--template alpaca",
             [
-                "S\n\n### Instruction:\na\n\n### Response:⟦b</s>⟧\n\n### Instruction:\nc\n\n### Response:⟦d</s>⟧"
+                "S\n\n### Instruction:\na\n\n### Response:⟦b</s>⟧\n\n"
+                "### Instruction:\nc\n\n### Response:⟦d</s>⟧"
             ],
         ),
         ("", ["S\n\na⟦b</s>⟧c⟦d</s>⟧"]),
@@ -366,19 +379,14 @@ def test_what_is_supervised(tmp_path, flags, expected):
     assert render(tmp_path, records, "--template", "none", *flags.split()) == expected
 
 
-@given(
-    st.lists(
-        st.lists(st.sampled_from([*tiny.SPECIAL, "a", " ", "\n", "é", "<", "user"])).map("".join),
-        min_size=4,
-        max_size=4,
-    )
-)
+TEXTS = st.lists(st.sampled_from([*tiny.SPECIAL, "a", " ", "\n", "é", "<", "user"])).map("".join)
+
+
+@given(st.lists(TEXTS, min_size=4, max_size=4))
 def test_messages_stay_text_whatever_they_spell(texts):
     using = tokenizer()
-    [outcome] = tokenize_records(
-        [("", {"messages": chat(*texts)})],
-        TokenizationConfig(DataArguments(), using, 10_000, tiny.VOCAB),
-    )
+    config = TokenizationConfig(DataArguments(), using, 10_000, tiny.VOCAB)
+    [outcome] = tokenize_records([("", {"messages": chat(*texts)})], config)
     ids, labels = unmark(outcome.examples[0].tokens)
     assert ids[ids < len(tiny.SPECIAL)].tolist() == [4, 5] * 4
     assert using.decode(ids) == using.apply_chat_template(chat(*texts), tokenize=False)
@@ -387,18 +395,16 @@ def test_messages_stay_text_whatever_they_spell(texts):
 
 def test_control_tokens_can_be_let_through(tmp_path):
     path = write(tmp_path / "data.jsonl", [{"text": "<|im_start|>a"}])
-    assert len(examples(load(tmp_path, path).splits["train"])[0][0]) == 14
-    assert examples(load(tmp_path, path, "--split_special_tokens", "false").splits["train"])[0][0][
-        ::2
-    ] == [4, 2]
+    [as_text] = train_ids(load(tmp_path, path))
+    assert len(as_text) == 14
+    [as_token] = train_ids(load(tmp_path, path, "--split_special_tokens", "false"))
+    assert as_token[::2] == [4, 2]
 
 
 def sentencepiece_like():
     """It adds BOS, puts a space before a text, and has a token that spans "a b"."""
-    vocab = {
-        token: i
-        for i, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b", *"</s>"])
-    }
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b", *"</s>"]
+    vocab = {token: i for i, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "b")], unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Metaspace()
@@ -421,48 +427,37 @@ def sentencepiece_like():
 )
 def test_tokens_at_the_edges(tmp_path, record, tokens, supervised):
     using = sentencepiece_like()
-    [(ids, labels)] = examples(
-        load(tmp_path, write(tmp_path / "data.jsonl", [record]), using=using).splits["train"]
-    )
+    data = load_records(tmp_path, [record], using=using)
+    [(ids, labels)] = examples(data.splits["train"])
     assert using.convert_ids_to_tokens(ids) == tokens.split()
     assert labels == [-100] * (len(ids) - supervised) + ids[-supervised:]
 
 
 def test_a_token_never_spans_the_end_of_a_reply(tmp_path):
-    (tmp_path / "t.jinja").write_text(
+    path = tmp_path / "t.jinja"
+    path.write_text(
         "{% for m in messages %}{{ m.content }}<e>{{ 'b' if not loop.last }}{% endfor %}"
     )
-    backend = Tokenizer(
-        models.BPE({token: i for i, token in enumerate([*"wxyzab<e>", ">b"])}, [(">", "b")])
-    )
+    vocab = {token: i for i, token in enumerate([*"wxyzab<e>", ">b"])}
+    backend = Tokenizer(models.BPE(vocab, [(">", "b")]))
     backend.decoder = decoders.Fuse()
     using = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    texts = render(
-        tmp_path, [{"messages": chat(*"wxyz")}], "--template", tmp_path / "t.jinja", using=using
-    )
+    texts = render(tmp_path, [{"messages": chat(*"wxyz")}], "--template", path, using=using)
     assert texts == ["w<e>⟦bx<e>⟧by<e>⟦bz<e>⟧"]
 
 
 def test_one_bos_and_unknown_text_is_reported(tmp_path, capsys):
-    data = load(
-        tmp_path,
-        write(tmp_path / "data.jsonl", [{"messages": chat("a", "b")}]),
-        using=sentencepiece_like(),
-    )
-    [(ids, _)] = examples(data.splits["train"])
+    data = load_records(tmp_path, [{"messages": chat("a", "b")}], using=sentencepiece_like())
+    [ids] = train_ids(data)
     assert ids[0] == 1 and ids.count(1) == 1
     assert "unknown token" in capsys.readouterr().out
 
 
 def test_a_tokenizer_without_offsets(tmp_path):
     using = transformers.ByT5Tokenizer()
-    data = load(
-        tmp_path,
-        write(tmp_path / "data.jsonl", [{"prompt": "a", "completion": "</s>"}]),
-        using=using,
-    )
+    data = load_records(tmp_path, [{"prompt": "a", "completion": "</s>"}], using=using)
     assert shown(data) == ["a⟦</s></s>⟧"]
-    assert examples(data.splits["train"])[0][0].count(using.eos_token_id) == 1
+    assert train_ids(data)[0].count(using.eos_token_id) == 1
 
 
 def test_a_template_with_no_end_token_gets_eos(tmp_path):
@@ -497,23 +492,18 @@ def long_chat(exchanges):
         if i % 7 == 3:
             messages[-1] = messages[-1] | {"weight": 0}
         if i % 7 == 5:
-            messages[-1] = messages[-1] | {
-                "content": [{"text": "not this ", "weight": 0}, {"text": "but this"}]
-            }
+            parts = [{"text": "not this ", "weight": 0}, {"text": "but this"}]
+            messages[-1] = messages[-1] | {"content": parts}
     return {"messages": messages, "tools": TOOLS}
 
 
 def outcome_of(record, source, length=100_000, **flags):
+    """A record's tokens, notes, counts and error under this template."""
     using = tokenizer_for(source)
-    [outcome] = tokenize_records(
-        [("here", record)], TokenizationConfig(DataArguments(**flags), using, length, len(using))
-    )
-    return (
-        [example.tokens.tolist() for example in outcome.examples],
-        outcome.notes,
-        outcome.counts,
-        outcome.error,
-    )
+    config = TokenizationConfig(DataArguments(**flags), using, length, len(using))
+    [outcome] = tokenize_records([("here", record)], config)
+    tokens = [example.tokens.tolist() for example in outcome.examples]
+    return tokens, outcome.notes, outcome.counts, outcome.error
 
 
 NUMBERED = TOOL_TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
@@ -526,40 +516,46 @@ SOME = ["deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3_1", "qwen2_5", "qwe
 def test_a_long_chat_gets_the_tokens_of_rendering_each_reply_after_all_its_history(
     name, monkeypatch
 ):
-    source = {"tiny": TOOL_TEMPLATE, "numbered": NUMBERED}.get(name) or TEMPLATES[name].read_text(
-        encoding="utf-8"
-    )
+    own_sources = {"tiny": TOOL_TEMPLATE, "numbered": NUMBERED}
+    source = own_sources.get(name) or TEMPLATES[name].read_text(encoding="utf-8")
     fast = outcome_of(long_chat(14), source)
-    monkeypatch.setattr("packtrain.data.templates._STRIDE", 999)
+    monkeypatch.setattr(template_replies, "_STRIDE", 999)
     assert fast == outcome_of(long_chat(14), source) and fast[0]
 
 
 def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
-    rendered, render = [], Template._render
-    monkeypatch.setattr(
-        Template,
-        "_render",
-        lambda *args, **more: rendered.append(len(args[1])) or render(*args, **more),
-    )
-    totals = []
-    for exchanges in (20, 200):
+    message_counts = []
+    original = Renderer.render
+
+    def counting(self, messages, *args, **kwargs):
+        message_counts.append(len(messages))
+        return original(self, messages, *args, **kwargs)
+
+    def messages_rendered(exchanges):
+        message_counts.clear()
         outcome_of(long_chat(exchanges), TOOL_TEMPLATE)
-        totals.append(sum(rendered) - sum(totals))
-    assert totals[1] < 12 * totals[0]
+        return sum(message_counts)
+
+    monkeypatch.setattr(Renderer, "render", counting)
+    short = messages_rendered(20)
+    assert messages_rendered(200) < 12 * short
 
 
 @pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "left out"])
 def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
-    searched, shows = [], templates._shows
-    monkeypatch.setattr(
-        templates, "_shows", lambda text, part: searched.append(len(text)) or shows(text, part)
-    )
-    messages = [
-        message | {"reasoning_content": f"hm{i}"} for i, message in enumerate(chat(*"ab" * 50))
-    ]
-    _, notes, _, error = outcome_of(
-        {"messages": messages}, tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c")
-    )
+    searched = []
+    original = template_replies._shows
+
+    def measuring(text, part):
+        searched.append(len(text))
+        return original(text, part)
+
+    monkeypatch.setattr(template_replies, "_shows", measuring)
+    messages = chat(*"ab" * 50)
+    for i, message in enumerate(messages):
+        message["reasoning_content"] = f"hm{i}"
+    source = tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c")
+    _, notes, _, error = outcome_of({"messages": messages}, source)
     assert not error and ("the template leaves out earlier reasoning" in notes) == (not shown)
     assert sum(size > 1000 for size in searched) <= 1
 
@@ -569,14 +565,13 @@ def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
 def test_windows_too_long_for_a_row_are_counted_as_if_each_had_been_rendered(
     exchanges, overlong, monkeypatch
 ):
-    fast = outcome_of(long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong)
+    flags = {"exchanges": exchanges, "overlong": overlong}
+    fast = outcome_of(long_chat(14), TOOL_TEMPLATE, 200, **flags)
     monkeypatch.setattr("packtrain.data.examples._MANY_WINDOWS", 999)
-    assert fast == outcome_of(
-        long_chat(14), TOOL_TEMPLATE, 200, exchanges=exchanges, overlong=overlong
-    )
-    assert (
-        sum(count for note, count in fast[2].items() if "dropped" in note) == fast[0].count([]) > 5
-    )
+    assert fast == outcome_of(long_chat(14), TOOL_TEMPLATE, 200, **flags)
+    tokens, _, counts, _ = fast
+    dropped = sum(count for note, count in counts.items() if "dropped" in note)
+    assert dropped == tokens.count([]) > 5
 
 
 def test_the_summary_counts_each_dropped_example(tmp_path, capsys):
