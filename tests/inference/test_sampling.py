@@ -18,21 +18,22 @@ from hypothesis import strategies as st
 from stock_sampling import ENDS, HEADS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively
 
 from packtrain import patches
-from packtrain.inference import sampling
+from packtrain.inference import engine, sampling
 from packtrain.inference.sampling import Options, sample
 from packtrain.model import checkpoint, loading
 from packtrain.training import evaluation
 
 
 @pytest.fixture
-def own_way(monkeypatch):
-    monkeypatch.delattr(sampling, "_generate")
+def engine_only(monkeypatch):
+    """Makes a fallback to transformers' generate fail."""
+    monkeypatch.delattr(sampling, "_generate_batch")
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *OTHERS])
-def test_replies_and_log_probabilities_are_stock_codes(family, own_way, monkeypatch):
+def test_replies_and_log_probabilities_are_stock_codes(family, engine_only, monkeypatch):
     # So that some slots share a product, and some don't.
-    monkeypatch.setattr(sampling, "_KEYS_A_PRODUCT", 4)
+    monkeypatch.setattr(engine, "_KEYS_PER_PRODUCT", 4)
     model = lively(family, **OTHERS.get(family, {}))
     if reason := patches.inexact_settings(model.config, 30):
         pytest.skip(reason)
@@ -53,11 +54,8 @@ def test_other_models_go_through_generate_with_one_note(family, changes, note, c
     assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS, temperature=1.0)), model, 4)
     assert_as_stock(sample(model, PROMPTS, 4, SEEDS, Options(ENDS)), model, 4, temperature=0)
     notes = capsys.readouterr().err
-    assert (
-        notes.count("by transformers' generate") == 1
-        and note in notes
-        and "share a batch" not in notes
-    )
+    assert notes.count("by transformers' generate") == 1
+    assert note in notes and "share a batch" not in notes
     assert FALLBACK.search(notes)  # so `make gpu` would show it
 
 
@@ -67,11 +65,12 @@ def test_a_model_whose_rows_disturb_each_other_is_not_batched(capsys):
     assert "share a batch" in capsys.readouterr().err
 
 
-def test_a_window_that_only_the_twin_reaches_is_checked(monkeypatch, capsys):
+def test_a_window_that_only_the_tiny_copy_reaches_is_checked(monkeypatch, capsys):
+    def without_masks(attention_mask, **_):
+        return attention_mask.access
+
     monkeypatch.setitem(
-        transformers.AttentionMaskInterface._global_mapping,
-        "sampling",
-        lambda **x: x["attention_mask"].work,
+        transformers.AttentionMaskInterface._global_mapping, "sampling", without_masks
     )
     model = lively("ministral", **HEADS, sliding_window=16)
     assert_as_stock(sample(model, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0)), model)
@@ -95,9 +94,8 @@ def test_any_prompts_in_any_number_of_slots(prompts, slots):
 def test_what_prompts_share_is_computed_once_and_no_slot_idles():
     sample(MODEL, [[6]], 1, [[0]], Options())  # its check is not counted
     sizes = []
-    with MODEL.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: sizes.append(ids[0].numel())
-    ):
+    embeddings = MODEL.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel())):
         replies = sample(MODEL, PROMPTS, 8, SEEDS, Options(ENDS, temperature=1.0, batch_size=2))
     starts = {tuple(prompt[:length]) for prompt in PROMPTS for length in range(1, len(prompt))}
     assert len({len(reply.ids) for reply in replies}) > 2
@@ -107,54 +105,60 @@ def test_what_prompts_share_is_computed_once_and_no_slot_idles():
 def test_each_prompt_has_its_own_limit_and_the_context_has_the_last_word():
     model = lively("gpt2", max_position_embeddings=17)
     replies = sample(model, PROMPTS[:4], [5, 2, 5, 9], SEEDS[:4], Options())
-    assert [(len(reply.ids), reply.finish_reason) for reply in replies] == [
-        (n, "length") for n in (0, 2, 0, 3)
-    ]
+    assert [len(reply.ids) for reply in replies] == [0, 2, 0, 3]
+    assert {reply.finish_reason for reply in replies} == {"length"}
     assert sample(model, [], 5, [], Options()) == []
 
 
 @pytest.mark.parametrize(("family", "beams"), [("llama", 1), ("llama", 2), ("bloom", 1)])
 def test_the_repetition_penalty_is_that_of_transformers(family, beams):
-    model, flags = tiny.model(family).eval(), {"num_beams": beams, "repetition_penalty": 1.7}
-    stock = [
-        model.generate(torch.tensor([p]), max_new_tokens=6, **flags)[0, len(p) :].tolist()
-        for p in PROMPTS
-    ]
-    assert [reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], **flags))] == stock
-    assert [
-        reply.ids for reply in sample(model, PROMPTS, 6, SEEDS, Options([2], num_beams=beams))
-    ] != stock
+    model = tiny.model(family).eval()
+    flags = {"num_beams": beams, "repetition_penalty": 1.7}
+    stock = []
+    for prompt in PROMPTS:
+        [ids] = model.generate(torch.tensor([prompt]), max_new_tokens=6, **flags)
+        stock.append(ids[len(prompt) :].tolist())
+    penalized = sample(model, PROMPTS, 6, SEEDS, Options([2], **flags))
+    unpenalized = sample(model, PROMPTS, 6, SEEDS, Options([2], num_beams=beams))
+    assert [reply.ids for reply in penalized] == stock
+    assert [reply.ids for reply in unpenalized] != stock
 
 
 @given(st.integers(1, 700), st.integers(0, 9))
 def test_a_draw_is_where_the_running_sum_passes_it(vocabulary, seed):
     generator = torch.Generator().manual_seed(seed)
-    chances = torch.rand(6, vocabulary, generator=generator) * (
-        torch.rand(6, vocabulary, generator=generator) < 0.02
-    )
-    chances[:, vocabulary // 3] += 0.1
-    uniforms = torch.tensor(
-        [0, 1 - 2**-53, *torch.rand(4, generator=generator)], dtype=torch.float64
-    )
-    sums = chances.double().cumsum(-1)
-    assert torch.equal(
-        sampling.pick(chances, uniforms), (sums <= uniforms[:, None] * sums[:, -1:]).sum(-1)
-    )
+    probabilities = torch.rand(6, vocabulary, generator=generator)
+    probabilities *= torch.rand(6, vocabulary, generator=generator) < 0.02
+    probabilities[:, vocabulary // 3] += 0.1
+    edges = [0, 1 - 2**-53]
+    uniforms = torch.tensor([*edges, *torch.rand(4, generator=generator)], dtype=torch.float64)
+    cumulative = probabilities.double().cumsum(-1)
+    expected = (cumulative <= uniforms[:, None] * cumulative[:, -1:]).sum(-1)
+    assert torch.equal(sampling.pick(probabilities, uniforms), expected)
+
+
+@pytest.mark.parametrize("bad", [{"top_k": -1}, {"top_p": -0.5}, {"top_p": 1.5}])
+def test_a_top_k_or_top_p_that_means_nothing_is_refused(bad):
+    with pytest.raises(ValueError, match="must be above 0"):
+        sample(MODEL, PROMPTS, 1, SEEDS, Options(temperature=1.0, **bad))
+
+
+def cached_keys(model):
+    return model.model.layers[0].self_attn.slot_cache[0]
 
 
 def test_the_slots_fit_the_free_memory_and_are_freed(monkeypatch):
-    model, seen = lively(), []
+    model = lively()
+    seen = []
 
     def look(*_):
-        seen.append(
-            (weakref.ref(cache := model.model.layers[0].self_attn.slot_cache[0]), len(cache))
-        )
+        keys = cached_keys(model)
+        seen.append((weakref.ref(keys), len(keys)))
 
     # Tokens, layers, keys and values, heads, their size, bytes.
-    each = 64 * 2 * 2 * 2 * 8 * 4 + 40 * tiny.VOCAB
-    monkeypatch.setattr(
-        sampling.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2 * 3.5 * each})
-    )
+    slot_bytes = 64 * 2 * 2 * 2 * 8 * 4 + 40 * tiny.VOCAB
+    memory = mock.Mock(available=2 * 3.5 * slot_bytes)
+    monkeypatch.setattr(engine.psutil, "virtual_memory", lambda: memory)
     gc.disable()
     try:
         for batch_size, slots in ((None, 3), (5, 5)):
@@ -165,18 +169,12 @@ def test_the_slots_fit_the_free_memory_and_are_freed(monkeypatch):
 
 
 def test_one_long_prompt_does_not_lengthen_every_slot():
-    model, sizes, prompts = (
-        lively(max_position_embeddings=2048),
-        set(),
-        [[7, 8] * 520, *PROMPTS[1:]],
-    )
-    options = Options(
-        ENDS,
-        on_reply=lambda *_: sizes.add(model.model.layers[0].self_attn.slot_cache[0].shape[::2]),
-    )
-    assert_as_stock(
-        sample(model, prompts, 2, SEEDS, options), model, 2, temperature=0, prompts=prompts
-    )
+    model = lively(max_position_embeddings=2048)
+    prompts = [[7, 8] * 520, *PROMPTS[1:]]
+    sizes = set()
+    options = Options(ENDS, on_reply=lambda *_: sizes.add(cached_keys(model).shape[::2]))
+    replies = sample(model, prompts, 2, SEEDS, options)
+    assert_as_stock(replies, model, 2, temperature=0, prompts=prompts)
     assert sizes == {(1, 1088), (6, 64)}
 
 
@@ -206,8 +204,9 @@ def copy_of(run):
 
 
 def train_and_compare(flags):
-    """At each evaluation, before the first step too, the model in place against a copy from a checkpoint."""
-    loss, compared = evaluation.causal_scores, []
+    """At each evaluation, compare the model in place with a copy from a checkpoint."""
+    loss = evaluation.causal_scores
+    compared = []
 
     def compare(run, *args):
         # Uneven work.
@@ -225,7 +224,7 @@ def train_and_compare(flags):
 
     with (
         mock.patch.object(evaluation, "causal_scores", compare),
-        mock.patch.object(sampling, "_generate", None),
+        mock.patch.object(sampling, "_generate_batch", None),
     ):
         for each in flags:
             compared.clear()
@@ -236,27 +235,13 @@ def train_and_compare(flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_model_is_sampled_in_place_as_it_is_trained(processes, chats, tmp_path):
-    common = [
-        "--model",
-        tiny.save(tmp_path / "model", initializer_range=0.2),
-        *chats,
-        "--split",
-        "9,1",
-    ]
-    common += [
-        "--max_steps",
-        2,
-        "--eval_steps",
-        1,
-        "--eval_on_start",
-        "--learning_rate",
-        1e-2,
-        "--warmup_steps",
-        0,
-    ]
+    model = tiny.save(tmp_path / "model", initializer_range=0.2)
+    common = ["--model", model, *chats, "--split", "9,1", "--max_steps", 2]
+    common += ["--eval_steps", 1, "--eval_on_start", "--learning_rate", 1e-2, "--warmup_steps", 0]
     common += ["--metrics", "f1", "--generation_max_length", 2]
     cases = [["--gradient_checkpointing"], ["--use_lora"], ["--use_lora", "--load_in_4bit"]]
-    cases += [["--tensor_parallel", 2]] * (processes - 1)
+    if processes == 2:
+        cases.append(["--tensor_parallel", 2])
     flags = [[*common, *more, "--output_dir", tmp_path / str(n)] for n, more in enumerate(cases)]
     if processes == 1:
         return train_and_compare(flags)
@@ -277,18 +262,18 @@ def as_rank(flags, env):
         jobs.run(*flags[0], "--pipeline_parallel", 2, "--overwrite_output_dir")
 
 
-# ---------------------------------------------------------------- compiled; test_emulated_gpu.py has the rest for CUDA
+# ---------------------------------------------------------------- compiled
+# test_emulated_gpu.py has the rest for CUDA.
 
 
 @pytest.mark.slow
-def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
-    monkeypatch.setattr(sampling, "_keeps_shapes", lambda device: True)
+def test_compiled_layers_share_one_graph(engine_only, monkeypatch, capsys):
+    monkeypatch.setattr(engine, "_has_static_shapes", lambda device: True)
     model = lively()
     with fake_gpu.pretending(kernels=False) as gpu:
         for _ in range(2):
-            replies = sample(
-                model, PROMPTS, 5, SEEDS, Options(ENDS, temperature=1.0, batch_size=4, compile=True)
-            )
+            options = Options(ENDS, temperature=1.0, batch_size=4, compile=True)
+            replies = sample(model, PROMPTS, 5, SEEDS, options)
             assert_as_stock(replies, model, 5)
     assert len(gpu.graphs) == 2 and not gpu.report()["breaks"]  # the layers, and the draws
     assert "note" not in capsys.readouterr().err
@@ -296,12 +281,11 @@ def test_compiled_layers_share_one_graph(own_way, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stance", ["default", "force_eager"])
-def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
+def test_a_softcap_is_sampled_on_flex_attention(stance, engine_only):
     model = lively("gemma2")
     with fake_gpu.pretending(), torch.compiler.set_stance(stance):
-        replies = sample(
-            model, PROMPTS[:1], 2, SEEDS[:1], Options(ENDS, temperature=1.0, attention="flex")
-        )
+        options = Options(ENDS, temperature=1.0, attention="flex")
+        replies = sample(model, PROMPTS[:1], 2, SEEDS[:1], options)
     assert_as_stock(replies, model, 2, prompts=PROMPTS[:1])
 
 
@@ -311,7 +295,7 @@ def test_a_softcap_is_sampled_on_flex_attention(stance, own_way):
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_on_a_gpu_graphs_and_kernels_give_stock_log_probabilities(
-    family, dtype, compile, own_way, capsys
+    family, dtype, compile, engine_only, capsys
 ):
     stock = tiny.model(family, hidden_size=128, head_dim=32).cuda().eval()
     with torch.autocast("cuda", torch.bfloat16, enabled=dtype != torch.float32):
@@ -319,10 +303,8 @@ def test_on_a_gpu_graphs_and_kernels_give_stock_log_probabilities(
         replies = sample(copy.deepcopy(stock), PROMPTS, 40, SEEDS, options)
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         ids = torch.tensor([prompt + reply.ids]).cuda()
-        expected = (
-            stock(ids[:, :-1]).logits[0, -40:].log_softmax(-1).gather(1, ids[0, -40:, None])[:, 0]
-        )
-        assert reply.log_probs == pytest.approx(
-            expected.tolist(), abs=1e-4 if dtype == torch.float32 else 0.15
-        )
+        log_probs = stock(ids[:, :-1]).logits[0, -40:].log_softmax(-1)
+        expected = log_probs.gather(1, ids[0, -40:, None])[:, 0]
+        tolerance = 1e-4 if dtype == torch.float32 else 0.15
+        assert reply.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
     assert "note" not in capsys.readouterr().err

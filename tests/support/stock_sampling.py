@@ -34,35 +34,43 @@ OTHERS = {
         "intermediate_size": 48,
         "q_lora_rank": 8,
         "kv_lora_rank": 8,
-    }
-    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+    },
 }
 
 
 @torch.no_grad()
 def plain(model, prompt, count, seed=None, temperature=1.0, ends=ENDS):
-    """No cache, and each token drawn on the host by a running sum over the whole vocabulary."""
-    ids, log_probs, generator = list(prompt), [], np.random.default_rng(seed)
-    while len(log_probs) < count and not (log_probs and ids[-1] in ends):
-        logits = (
-            model(torch.tensor([ids], device=model.device), use_cache=False)
-            .logits[0, -1]
-            .float()
-            .cpu()
-        )
-        sums = (logits / temperature).softmax(-1).double().cumsum(0)
-        ids.append(
-            int(logits.argmax() if seed is None else (sums <= generator.random() * sums[-1]).sum())
-        )
-        log_probs.append(float((logits / temperature).log_softmax(-1)[ids[-1]]))
-    return ids[len(prompt) :], log_probs
+    """A reply's ids and log-probabilities, from the plainest loop. Without a seed it is greedy.
+
+    There is no cache, and each token is drawn on the host by a sum over the whole vocabulary.
+    """
+    generator = np.random.default_rng(seed)
+    reply = []
+    log_probs = []
+    for _ in range(count):
+        ids = torch.tensor([[*prompt, *reply]], device=model.device)
+        logits = model(ids, use_cache=False).logits[0, -1].float().cpu()
+        if seed is None:
+            token = int(logits.argmax())
+        else:
+            cumulative = (logits / temperature).softmax(-1).double().cumsum(0)
+            token = int((cumulative <= generator.random() * cumulative[-1]).sum())
+        reply.append(token)
+        log_probs.append(float((logits / temperature).log_softmax(-1)[token]))
+        if token in ends:
+            break
+    return reply, log_probs
 
 
 def assert_as_stock(replies, stock, count=8, temperature=1.0, prompts=PROMPTS, ends=ENDS):
+    """The replies, which were sampled with SEEDS, must be those of `plain` on the stock model."""
     assert len(replies) == len(prompts)
     for place, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
-        ids, log_probs = plain(
-            stock.eval(), prompt, count, (3, place) if temperature else None, temperature or 1, ends
-        )
-        assert reply.ids == ids and reply.log_probs == pytest.approx(log_probs, abs=1e-4)
+        seed = (3, place) if temperature else None
+        ids, log_probs = plain(stock.eval(), prompt, count, seed, temperature or 1, ends)
+        assert reply.ids == ids
+        assert reply.log_probs == pytest.approx(log_probs, abs=1e-4)
         assert reply.finish_reason == ("stop" if ids[-1] in ends else "length")
