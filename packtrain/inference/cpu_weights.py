@@ -1,4 +1,8 @@
-"""A model's linear layers for sampling on a CPU, where a step has few rows and mostly waits for the weights."""
+"""Faster linear layers for sampling on a CPU.
+
+A decoding step there has few rows, and mostly waits for the weights to come from memory. So for
+one call, each large layer gets the kernel and the layout that suit its count of rows.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +19,7 @@ from packtrain.model.compiling import onednn_operators
 from packtrain.model.projections import Joined, Projection, is_plain, joined_bias, project
 
 _STEPS_TO_COPY = 12  # copying the weights takes about as long as it saves in this many steps
-_SMALLEST = 2**16  # weights in a layer. A smaller one stays in the cache, and gains nothing
+_MIN_WEIGHTS = 2**16  # a smaller layer stays in the CPU's cache, and gains nothing
 
 
 @contextlib.contextmanager
@@ -25,53 +29,63 @@ def for_few_rows(model: nn.Module, rows: int, steps: int) -> Iterator[None]:
         for module in model.modules():
             undo.callback(_restore, module, type(module), vars(module).get("projection"))
         fused.fuse(model)
-        copies = steps >= _STEPS_TO_COPY and _has_room(model)
-        taken: set[nn.Module] = set()
-        for module in model.modules():
-            if copies and isinstance(module, Joined) and all(map(_is_large, module.input_layers())):
-                module.projection = _fastest(module.input_layers(), rows, copies)
-                taken.update(module.input_layers())
-            elif module not in taken and _is_large(module):
-                project(module, _fastest([module], rows, copies))
+        may_copy = steps >= _STEPS_TO_COPY and _has_memory_for_copy(model)
+        _set_projections(model, rows, may_copy)
         yield
 
 
-def _restore(module: nn.Module, kind: type[nn.Module], projection: object) -> None:
-    module.__class__ = kind
+def _set_projections(model: nn.Module, rows: int, may_copy: bool) -> None:
+    """Give each large layer its fastest product. With `may_copy`, join those with one input."""
+    joined: set[nn.Module] = set()
+    for module in model.modules():
+        if may_copy and isinstance(module, Joined) and all(map(_is_large, module.input_layers())):
+            module.projection = _fastest(module.input_layers(), rows, may_copy)
+            joined.update(module.input_layers())
+        elif module not in joined and _is_large(module):
+            project(module, _fastest([module], rows, may_copy))
+
+
+def _restore(module: nn.Module, old_class: type[nn.Module], projection: Projection | None) -> None:
+    """Undo what `fused.fuse` and `_set_projections` did to a module."""
+    module.__class__ = old_class
     vars(module).pop("projection", None)
     if projection is not None:
         vars(module)["projection"] = projection
 
 
 def _is_large(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether this is a plain linear layer that is large enough to gain."""
     is_linear = is_plain(layer) or is_plain(layer, Conv1D)
-    return is_linear and cast(nn.Linear, layer).weight.numel() >= _SMALLEST
+    return is_linear and cast(nn.Linear, layer).weight.numel() >= _MIN_WEIGHTS
 
 
 def _joined_weight(layers: Sequence[nn.Linear]) -> Tensor:
-    """(all outputs, inputs). GPT-2's Conv1D holds its weight the other way round."""
+    """The layers' weights as one, (all outputs, inputs)."""
+    # GPT-2's Conv1D holds its weight the other way round.
     weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
     return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
-def _has_room(model: nn.Module) -> bool:
-    """For a second copy of the weights, beside the keys and values."""
+def _has_memory_for_copy(model: nn.Module) -> bool:
+    """Whether a second copy of the weights fits beside the KV cache."""
     size = sum(module.weight.nbytes for module in model.modules() if _is_large(module))
     return size < psutil.virtual_memory().available / 3
 
 
-def _fastest(layers: Sequence[nn.Linear], rows: int, copies: bool) -> Projection:
+def _fastest(layers: Sequence[nn.Linear], rows: int, may_copy: bool) -> Projection:
+    """The fastest way on this CPU to multiply `rows` rows by these layers' weights."""
     weight = _joined_weight(layers)
     bias = joined_bias(layers)
     if not _onednn_takes(weight.dtype):
         return _Transposed(weight, bias)
     if rows > 2 or weight.dtype != torch.float32:
-        return _OneDnn(weight, bias, packed_for=rows) if copies else _Transposed(weight, bias)
-    # For one row or two, MKL reads a weight as fast as the memory gives it. On an AMD, that takes short, aligned rows.
+        return _OneDnn(weight, bias, packed_for=rows) if may_copy else _Transposed(weight, bias)
+    # For one row or two, MKL reads a weight as fast as the memory gives it.
+    # On an AMD, it does so only if the weight's rows are short and aligned.
     suits_mkl = weight.is_contiguous() and weight.shape[1] < 2048 and weight.data_ptr() % 8 == 0
-    return (
-        _Transposed(weight, bias) if suits_mkl or not products.is_amd() else _OneDnn(weight, bias)
-    )
+    if suits_mkl or not products.is_amd():
+        return _Transposed(weight, bias)
+    return _OneDnn(weight, bias)
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:
@@ -80,7 +94,11 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
 
 
 class _OneDnn:
-    """With `packed_for`, the weight is laid out once in the order in which the kernel for so many rows reads it."""
+    """A product by oneDNN.
+
+    With `packed_for`, the weight is copied into the order in which the kernel for that many rows
+    reads it.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, packed_for: int | None = None) -> None:
         operators = onednn_operators()
@@ -98,12 +116,15 @@ class _OneDnn:
 
 
 class _Transposed:
-    """For a few rows, W xᵀ is faster than x Wᵀ: by a fifth at 64, and three times as fast at 2."""
+    """A product by torch's default kernel, computed as W xᵀ where that is faster than x Wᵀ.
+
+    It is faster by a fifth at 64 rows, and three times as fast at 2.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight = weight
         self.bias = bias
-        # Or it gets one thread.
+        # There, a product of one row would get only one thread.
         self.doubles_a_lone_row = products.is_amd() and self.weight.dtype == torch.float32
 
     def takes(self, x: Tensor) -> bool:
@@ -119,11 +140,17 @@ class _Transposed:
         elif count == 2:
             output = F.linear(self.weight, rows).T.contiguous()
         else:
-            if count > 6:  # the kernel is slow on a remainder
-                rows = F.pad(rows, (0, 0, 0, -count % 8))
-            output = x.new_empty(count, len(self.weight), dtype=products.product_dtype(self.weight))
-            for part, weight in zip(output.split(2048, 1), self.weight.split(2048), strict=True):
-                part.copy_(F.linear(weight, rows).T[:count])  # turned while it is in the cache
+            output = self._in_blocks(rows)
         if self.bias is not None:
             output += self.bias
         return output.view(*x.shape[:-1], -1)
+
+    def _in_blocks(self, rows: Tensor) -> Tensor:
+        """(W xᵀ)ᵀ in blocks of outputs, so that each is transposed while it is in the cache."""
+        count = len(rows)
+        if count > 6:  # the kernel is slow on a remainder
+            rows = F.pad(rows, (0, 0, 0, -count % 8))
+        output = rows.new_empty(count, len(self.weight), dtype=products.product_dtype(self.weight))
+        for block, weight in zip(output.split(2048, 1), self.weight.split(2048), strict=True):
+            block.copy_(F.linear(weight, rows).T[:count])
+        return output

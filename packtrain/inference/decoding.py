@@ -1,4 +1,7 @@
-"""Text from a causal model: greedy, sampled or by beam search, the same in a batch as alone."""
+"""Text from a causal model: greedy, sampled or by beam search, the same in a batch as alone.
+
+This is the layer over sampling.py that knows the tokenizer: end tokens, stop strings and streaming.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from packtrain import console
 from packtrain.data import templates
 from packtrain.inference import sampling
-from packtrain.inference.sampling import Reply, context_length
+from packtrain.inference.sampling import Reply
 from packtrain.model import families
 
 
@@ -36,112 +39,164 @@ def complete(
     on_reply: Callable[[int, str, Reply], object] | None = None,
     attention: str = "auto",
 ) -> list[str]:
-    """What the model writes after each prompt, up to its end token. With no batch_size, the sampler chooses one.
+    """The text that the model writes after each prompt, up to an end token or a stop string.
 
-    A prompt's draws depend on the seed, its entry in indices (by default its place in the list) and in samples (0).
-    on_text gets the text so far as it grows (one prompt, no beams);
-    on_reply, each one's place in the list, its text and its tokens.
-    `probabilities` turns logits (rows, vocabulary) into what is sampled, in place of temperature, top_k and top_p.
+    batch_size: with None, the sampler chooses one.
+    indices, samples: a prompt's draws depend on `seed` and on its entries in these alone.
+        By default they are its place in the list, and 0.
+    on_text: gets the text so far as it grows. It is for one prompt, without beams.
+    on_reply: gets each prompt's place in the list, its text and its reply, as that ends.
+    probabilities: turns logits (rows, vocabulary) into the distribution to draw from, in place of
+        temperature, top_k and top_p.
     """
-    indices = range(len(prompts)) if indices is None else indices
-    known = model.generation_config.eos_token_id
-    ends = sorted(
-        {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, *stop_token_ids}
-        - {None}
-    )
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    prompts = [list(prompt) or [start] for prompt in prompts]
-    if limit := context_length(model.config):
-        _check_room(dict(zip(indices, map(len, prompts), strict=True)), max_new_tokens, limit)
-    to_text, texts = _decoder(tokenizer, ends), [""] * len(prompts)
+    if indices is None:
+        indices = range(len(prompts))
+    samples = samples or [0] * len(prompts)
+    prompts = [list(prompt) or [start_token_id(tokenizer)] for prompt in prompts]
+    lengths = dict(zip(indices, map(len, prompts), strict=True))
+    _check_context(model.config, lengths, max_new_tokens)
+    eos_ids = _eos_ids(model, tokenizer, stop_token_ids)
+    detokenizer = _Detokenizer(tokenizer, eos_ids)
+    texts = [""] * len(prompts)
 
-    def watch(row: int, ids: list[int]) -> bool:
-        text = to_text(prompts[row], ids)
+    def show_and_check_stop(row: int, ids: list[int]) -> bool:
+        text = detokenizer.continuation(prompts[row], ids)
         if on_text:
             on_text(_settled(text, stop_strings))
         return any(stop in text for stop in stop_strings)
 
     def finish(row: int, reply: Reply) -> None:
-        texts[row] = before_stop(to_text(prompts[row], reply.ids), stop_strings)
+        texts[row] = before_stop(detokenizer.continuation(prompts[row], reply.ids), stop_strings)
         if on_reply:
             on_reply(row, texts[row], reply)
 
     options = sampling.Options(
-        ends, temperature, probabilities, repetition_penalty, num_beams, batch_size
+        ends=eos_ids,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        probabilities=probabilities,
+        repetition_penalty=repetition_penalty,
+        num_beams=num_beams,
+        batch_size=batch_size,
+        attention=attention,
+        stop=show_and_check_stop if on_text or stop_strings else None,
+        on_reply=finish,
     )
-    options.top_k, options.top_p = top_k, top_p
-    options.attention = attention
-    options.stop, options.on_reply = watch if on_text or stop_strings else None, finish
-    # numpy ignores a seed's trailing zero, so a prompt's first sample is the one that it gets alone.
-    seeds = [
-        (seed, index, n) for index, n in zip(indices, samples or [0] * len(prompts), strict=True)
-    ]
+    # numpy ignores a seed's trailing zero, so a prompt's first sample is the one it gets alone.
+    seeds = [(seed, index, sample) for index, sample in zip(indices, samples, strict=True)]
     replies = sampling.sample(model, prompts, max_new_tokens, seeds, options)
-    if (cut := sum(reply.finish_reason == "length" for reply in replies)) and not on_text:
+
+    cut_short = sum(reply.finish_reason == "length" for reply in replies)
+    if cut_short and not on_text:
         console.notice(
-            f"{cut} of {len(prompts)} completions were cut short at {max_new_tokens} new tokens."
+            f"{cut_short} of {len(prompts)} completions were cut short "
+            f"at {max_new_tokens} new tokens."
         )
     return texts
 
 
-def before_stop(text: str, stop_strings: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stop_strings if stop in text), default=None)]
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token to put first where a text needs one: BOS, or EOS if there is no BOS."""
+    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+
+def _eos_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_token_ids: Sequence[int]
+) -> list[int]:
+    """The tokens that end a reply: the model's, the tokenizer's and the caller's."""
+    configured = model.generation_config.eos_token_id
+    if not isinstance(configured, list):
+        configured = [configured]
+    return sorted({*configured, tokenizer.eos_token_id, *stop_token_ids} - {None})
 
 
 def check_causal(config: PreTrainedConfig, what: str) -> None:
-    """transformers would run an encoder left to right too, with only a warning and nonsense for a result."""
+    """Refuse a model that is not causal. `what` names it in the message.
+
+    transformers would run an encoder left to right too, with only a warning, and give nonsense.
+    """
     if families.kind(config) != "causal":
         raise console.UserError(f"{what} is a diffusion model, not a causal one. Name another.")
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    ):
+    has_masked_lm_head = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if has_masked_lm_head and not getattr(config, "is_decoder", False):
         raise console.UserError(
             f"{what} is an encoder ({config.model_type}), not a causal model. Name another."
         )
 
 
-def _check_room(lengths: dict[int, int], max_new_tokens: int, limit: int) -> None:
+def _check_context(config: PreTrainedConfig, lengths: dict[int, int], max_new_tokens: int) -> None:
+    """Refuse a prompt that fills the model's context, and note those that leave it tight.
+
+    `lengths` has each prompt's length by its index.
+    """
+    limit = sampling.context_length(config)
+    if not limit:
+        return
     for index, length in lengths.items():
         if length >= limit:
-            size = f"{length:,} tokens, and the model holds {limit:,} with the reply"
-            raise console.UserError(f"Prompt {index + 1} has {size}. Shorten it.")
-    if tight := sum(length + max_new_tokens > limit for length in lengths.values()):
+            raise console.UserError(
+                f"Prompt {index + 1} has {length:,} tokens, "
+                f"and the model holds {limit:,} with the reply. Shorten it."
+            )
+    tight = sum(length + max_new_tokens > limit for length in lengths.values())
+    if tight:
         console.notice(
-            f"the model's {limit:,} tokens leave {tight} of the prompts fewer than {max_new_tokens} new ones."
+            f"the model's {limit:,} tokens leave {tight} of the prompts "
+            f"fewer than {max_new_tokens} new ones."
         )
+
+
+# ---------------------------------------------------------------- from tokens to text
 
 
 def decode(
     tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int], ends: list[int]
 ) -> str:
-    """The new tokens' text up to an end token. Of special tokens, only the markup of reasoning and tool calls shows."""
-    return _decoder(tokenizer, ends)(prompt, new)
+    """The text of the `new` tokens after a prompt, up to the first token that is in `ends`.
+
+    Of special tokens, only the markup of reasoning and tool calls shows.
+    """
+    return _Detokenizer(tokenizer, ends).continuation(prompt, new)
 
 
-def _decoder(
-    tokenizer: PreTrainedTokenizerBase, ends: list[int]
-) -> Callable[[list[int], list[int]], str]:
-    def plain(ids: list[int]) -> str:
-        return tokenizer.batch_decode(
+class _Detokenizer:
+    """`decode` for many replies. It looks the chat template up once."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, eos_ids: list[int]) -> None:
+        self.tokenizer = tokenizer
+        self.eos_ids = eos_ids
+        has_template = getattr(tokenizer, "chat_template", None)
+        self.template = templates.own_template(tokenizer) if has_template else None
+
+    def continuation(self, prompt: list[int], new: list[int]) -> str:
+        new = list(itertools.takewhile(lambda token: token not in self.eos_ids, new))
+        # SentencePiece drops a space from the start of a text, so the prompt's end goes first.
+        lead = self._text(prompt[-4:])
+        whole = self._text(prompt[-4:] + new)
+        return whole[len(lead) :] if whole.startswith(lead) else self._text(new)
+
+    def _text(self, ids: list[int]) -> str:
+        if self.template is not None:
+            return self.template.decode(ids)
+        [text] = self.tokenizer.batch_decode(
             [ids], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )[0]
+        )
+        return text
 
-    def after(prompt: list[int], new: list[int]) -> str:
-        new = list(itertools.takewhile(lambda token: token not in ends, new))
-        # After the prompt's last tokens, since SentencePiece drops a space from the start of a text.
-        lead, whole = to_text(prompt[-4:]), to_text(prompt[-4:] + new)
-        return whole[len(lead) :] if whole.startswith(lead) else to_text(new)
 
-    to_text = (
-        templates.own_template(tokenizer).decode
-        if getattr(tokenizer, "chat_template", None)
-        else plain
-    )
-    return after
+def before_stop(text: str, stop_strings: Sequence[str]) -> str:
+    """The text up to the first stop string in it."""
+    starts = [text.index(stop) for stop in stop_strings if stop in text]
+    return text[: min(starts, default=len(text))]
 
 
 def _settled(text: str, stop_strings: Sequence[str]) -> str:
-    """The text without what a later token may change: half a character, or the start of a stop string."""
+    """The text without what a later token may change: half a character, or a stop's start."""
     text = before_stop(text, stop_strings).rstrip("\ufffd")
-    held = [n for stop in stop_strings for n in range(len(stop)) if text.endswith(stop[:n])]
-    return text[: len(text) - max(held, default=0)]
+    held_back = 0
+    for stop in stop_strings:
+        for length in range(1, len(stop)):
+            if text.endswith(stop[:length]):
+                held_back = max(held_back, length)
+    return text[: len(text) - held_back]

@@ -87,9 +87,8 @@ def test_an_adapter_takes_part():
         target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
     )
     model = peft.get_peft_model(lively(), config)
-    assert (
-        complete(model, Ids(), PROMPTS[:1], 8) == [plain_greedy(model, PROMPTS[0], 8)] != [before]
-    )
+    after = plain_greedy(model, PROMPTS[0], 8)
+    assert complete(model, Ids(), PROMPTS[:1], 8) == [after] != [before]
 
 
 def test_of_the_generation_config_only_the_end_tokens_count():
@@ -120,34 +119,34 @@ def test_samples_depend_on_the_seed_and_the_index_alone():
 
 @pytest.mark.parametrize("seed", [0, 42, 2**40])
 def test_a_seed_gives_the_text_that_the_releases_gave(seed):
-    model, ids, generator = lively().eval(), list(PROMPTS[1]), np.random.default_rng([seed, 5])
+    model = lively().eval()
+    ids = list(PROMPTS[1])
+    generator = np.random.default_rng([seed, 5])
     for _ in range(6):
         sums = model(torch.tensor([ids])).logits[0, -1].detach().softmax(-1).double().cumsum(0)
         ids.append(int(torch.searchsorted(sums, generator.random() * sums[-1], right=True)))
-    assert complete(
-        model, Ids(), PROMPTS[1:2], 6, temperature=1.0, seed=seed, indices=[5]
-    ) == Ids().batch_decode([ids[3:]])
+    texts = complete(model, Ids(), PROMPTS[1:2], 6, temperature=1.0, seed=seed, indices=[5])
+    assert texts == Ids().batch_decode([ids[3:]])
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.5}])
 def test_samples_follow_the_distribution(options):
     model, count = tiny.model(), 3000
-    chances = (model(torch.tensor([[9]])).logits[0, -1].detach() / 0.3).softmax(-1)
-    ranked, order = chances.sort(descending=True)
-    chances[order[options.get("top_k", tiny.VOCAB) :]] = 0
-    chances[order[ranked.cumsum(0) - ranked >= options.get("top_p", 2)]] = 0
-    chances = (chances / chances.sum()).numpy()
+    shares = (model(torch.tensor([[9]])).logits[0, -1].detach() / 0.3).softmax(-1)
+    ranked, order = shares.sort(descending=True)
+    shares[order[options.get("top_k", tiny.VOCAB) :]] = 0
+    shares[order[ranked.cumsum(0) - ranked >= options.get("top_p", 2)]] = 0
+    shares = (shares / shares.sum()).numpy()
     texts = complete(model, Ids(), [[9]] * count, 1, count, temperature=0.3, **options)
     counts = np.bincount([int(text or 2) for text in texts], minlength=tiny.VOCAB)
-    assert np.all(np.abs(counts - count * chances) <= 5 * np.sqrt(count * chances) + (chances > 0))
+    assert np.all(np.abs(counts - count * shares) <= 5 * np.sqrt(count * shares) + (shares > 0))
     assert options or np.count_nonzero(counts) > 50  # transformers' own default is a top-k of 50
 
 
 def test_sampling_at_the_edges():
     model = lively()
-    assert complete(model, Ids(), PROMPTS, 3, temperature=1e-60) == complete(
-        model, Ids(), PROMPTS, 3
-    )
+    greedy = complete(model, Ids(), PROMPTS, 3)
+    assert complete(model, Ids(), PROMPTS, 3, temperature=1e-60) == greedy
     model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(console.UserError, match="not finite"):
         complete(model, Ids(), PROMPTS, 3, temperature=1.0)
@@ -166,9 +165,8 @@ def test_beams_equal_stock_beam_search_on_each_prompt():
 
 def test_the_context_limit_is_each_prompts_own(capsys):
     model = lively("gpt2", max_position_embeddings=28)
-    assert complete(model, Ids(), PROMPTS, 12) == [
-        plain_greedy(model, p, min(12, 28 - len(p))) for p in PROMPTS
-    ]
+    expected = [plain_greedy(model, p, min(12, 28 - len(p))) for p in PROMPTS]
+    assert complete(model, Ids(), PROMPTS, 12) == expected
     assert "leave 2 of the prompts fewer than 12" in capsys.readouterr().err
     with pytest.raises(console.UserError, match="Prompt 2 has 28 tokens"):
         complete(model, Ids(), [[7], [7] * 28])
@@ -190,9 +188,8 @@ def test_a_stop_string_ends_the_text_and_the_work():
     model, seen = lively(), []
     whole = plain_greedy(model, PROMPTS[0], 8)
     stop = " ".join(whole.split()[2:4])
-    assert complete(model, Ids(), PROMPTS[:1], 8, stop_strings=[stop], on_text=seen.append) == [
-        whole.split(stop)[0]
-    ]
+    texts = complete(model, Ids(), PROMPTS[:1], 8, stop_strings=[stop], on_text=seen.append)
+    assert texts == [whole.split(stop)[0]]
     assert len(seen) <= 4 and all(whole.split(stop)[0].startswith(text) for text in seen)
 
 
