@@ -1,4 +1,8 @@
-"""The file of completions, the scores that go beside it, and the progress of a job that may be stopped."""
+"""generate.py's files: the completions, the scores beside them, and a stopped job's progress.
+
+For an --output_file of out.jsonl, they are out.jsonl, out.jsonl.metrics.json and
+out.jsonl.progress. None of them ever replaces a file that holds something else.
+"""
 
 import contextlib
 import json
@@ -11,32 +15,35 @@ from packtrain import cli, console, disk
 from packtrain.console import UserError
 from packtrain.inference.metrics import Score
 
-Record = dict[str, Any]  # a line of the output file
-# By the number of diffusion steps; None for a causal model.
+Record = dict[str, Any]  # a line of the output file, or of the progress file
+# The scores by their names, for each number of diffusion steps. A causal model's number is None.
 Scores = dict[int | None, dict[str, float]]
-_ABOUT = ("model", "data", "count")  # in the scores' file, what is no score
-# Before lines kept any columns.
-_FIRST_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
-_KEYS = _FIRST_KEYS | {"prompt_index", "messages", "tools", "finish_reason", "scores", "reward"}
+
+_METADATA_KEYS = ("model", "data", "count")  # the keys of the scores' file that are not scores
+# The keys of a line in older files, which kept none of the data's columns.
+_OLD_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
+_KEYS = _OLD_KEYS | {"prompt_index", "messages", "tools", "finish_reason", "scores", "reward"}
+# What some readers take for the end of a line, and lone surrogates, which UTF-8 can't hold.
+_NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+# ---------------------------------------------------------------- the completions
 
 
-def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool) -> None:
-    """Find out now, and not after an hour of generating, that the file can't be written.
-
-    `inputs` is the command's flags, or only its --data.
-    """
-    flags: dict[str, object] = {"data": inputs} if isinstance(inputs, list) else vars(inputs)
-    disk.check_unread([path, _scores_file(path)], flags)
-    # Reading a FIFO would hang.
-    if path.exists() and not (path.is_file() and _holds_completions(path)):
-        raise UserError(
-            f"--output_file {path} exists, and generate.py did not write it. Choose another name."
-        )
-    if path.exists() and not overwrite:
-        raise UserError(
-            f"{path} exists. Pass --overwrite_output_file, or leave out --data to score it again."
-        )
-    _read_scores(path)
+def check_output(path: Path, args: cli.Arguments, overwrite: bool) -> None:
+    """Find out now, and not after an hour of generating, if the file can't be written."""
+    disk.check_unread([path, _scores_file(path)], vars(args))
+    if path.exists():
+        if not (path.is_file() and _holds_completions(path)):  # reading a FIFO would hang
+            raise UserError(
+                f"--output_file {path} exists, and generate.py did not write it. "
+                "Choose another name."
+            )
+        if not overwrite:
+            raise UserError(
+                f"{path} exists. Pass --overwrite_output_file, "
+                "or leave out --data to score it again."
+            )
+    _read_scores(path)  # refuses another file in the place of the scores
     try:
         with disk.temporary_path(path):
             pass
@@ -45,173 +52,215 @@ def check_output(path: Path, inputs: list[str] | cli.Arguments, overwrite: bool)
 
 
 def _holds_completions(path: Path) -> bool:
-    """The file is its own record: each line has a key that generate.py adds to what training data has."""
+    """Whether generate.py wrote this file: each line has keys that training data lacks."""
     try:
-        lines = [json.loads(line).keys() for line in path.read_bytes().splitlines() if line.strip()]
+        lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+        keys_by_line = [json.loads(line).keys() for line in lines]
     except (OSError, ValueError, AttributeError):
         return False
-    return all(
-        x & {"references", "diffusion_steps"} and ("prompt_index" in x or x <= _FIRST_KEYS)
-        for x in lines
-    )
+    for keys in keys_by_line:
+        if not keys & {"references", "diffusion_steps"}:
+            return False
+        if "prompt_index" not in keys and not keys <= _OLD_KEYS:
+            return False
+    return True
 
 
 def with_columns(record: Record, columns: Mapping[str, object]) -> Record:
-    """A column that has the name of a key of ours, and another value, is kept as data_NAME."""
-    others = {
-        name: value
-        for name, value in columns.items()
-        if name not in record or value != record[name]
-    }
-    return record | {
-        f"data_{name}" if name in _KEYS else name: value for name, value in others.items()
-    }
+    """The record with the data's own columns added.
+
+    A column that has the name of one of our keys, and another value, is kept as data_NAME.
+    """
+    extended = dict(record)
+    for name, value in columns.items():
+        if name in record and value == record[name]:
+            continue
+        extended[f"data_{name}" if name in _KEYS else name] = value
+    return extended
 
 
 def write_records(path: Path, records: list[Record]) -> None:
+    """Write the file whole or not at all, and delete the scores of the one that it replaces."""
     replaced = [path.name] if path.exists() else []
-    with disk.temporary_path(path) as draft:
-        draft.write_bytes(
-            _encoded([record | {"references": record.get("references", [])} for record in records])
-        )
-        if _read_scores(path) is not None:  # those were another file's scores
+    # This key is what marks the file as ours.
+    records = [record | {"references": record.get("references", [])} for record in records]
+    with disk.temporary_path(path) as temporary:
+        temporary.write_bytes(_json_lines(records))
+        if _read_scores(path) is not None:
             replaced.append(_scores_file(path).name)
             _scores_file(path).unlink()
-        disk.publish(draft, path)
+        disk.publish(temporary, path)
     note = f", in place of the old {' and '.join(replaced)}" if replaced else ""
     console.say(f"Wrote {console.counted(len(records), 'completion')} to {path}{note}")
 
 
-def _encoded(records: list[Record]) -> bytes:
-    """Text stays legible, except for what some readers would take for the end of a line."""
+def _json_lines(records: list[Record]) -> bytes:
+    """The records as JSON lines, in which text in any script stays legible."""
     text = "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-    return re.sub(
-        "[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text
-    ).encode()
+    return _NEEDS_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode()
 
 
 def read_records(path: Path) -> list[Record]:
+    """The lines of a file that is to be scored. Another program may have written it."""
     if not path.is_file():
         raise UserError(
             f"--output_file {path} can't be scored: it is not a file. To write it, give --data."
         )
     records = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            match {"diffusion_steps": None} | (
-                record := {"prompt": "", "references": []} | json.loads(line)
-            ):
-                case {
-                    "prompt": str(),
-                    "completion": str(),
-                    "references": list(texts),
-                    "diffusion_steps": int() | None,
-                }:
-                    if all(isinstance(text, str) for text in texts):
-                        records.append(record)
-                        continue
-        except (ValueError, TypeError):
-            if not line.strip():
-                continue
-        raise UserError(
-            f'{path}, line {number}: expected {{"completion": TEXT, "references": [TEXT]}}.'
-        )
+        if not line.strip():
+            continue
+        record = _parse_record(line)
+        if record is None:
+            raise UserError(
+                f'{path}, line {number}: expected {{"completion": TEXT, "references": [TEXT]}}.'
+            )
+        records.append(record)
     if not records:
         raise UserError(f"--output_file {path} holds nothing to score.")
     return records
 
 
+def _parse_record(line: bytes) -> Record | None:
+    """The line with defaults for what it may leave out, or None if it can't be scored."""
+    try:
+        record = {"prompt": "", "references": []} | json.loads(line)
+    except (ValueError, TypeError):
+        return None
+    if not isinstance(record["references"], list):
+        return None
+    texts = [record["prompt"], record.get("completion"), *record["references"]]
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    return record if isinstance(record.get("diffusion_steps"), int | None) else None
+
+
+# ---------------------------------------------------------------- the scores
+
+
 def table(scores: Scores) -> str:
-    """A line for each score and number of diffusion steps, with its standard error and the count that it is over."""
+    """A line for each score and number of diffusion steps, with its standard error and count."""
     lines = []
-    for steps, found in scores.items():
-        for key, value in found.items():
-            name = f"{key}/{steps}" if steps and len(scores) > 1 else key
-            error = (
-                f" ± {value.stderr:.4f}"
-                if isinstance(value, Score) and (value.stderr or 0) > 0
-                else ""
-            )
-            count = f" of {value.count:,}" if isinstance(value, Score) else ""
-            lines.append(f"{name:24} {value:9.4f}{error:10}{count}")
-    return "\n".join(map(str.rstrip, lines))
-
-
-def _flattened(scores: dict[str, float]) -> dict[str, float]:
-    parts = {
-        f"{key}_{part}": getattr(x, part, None)
-        for key, x in scores.items()
-        for part in ("stderr", "count")
-    }
-    return scores | {key: value for key, value in parts.items() if value is not None}
+    for steps, by_name in scores.items():
+        for name, value in by_name.items():
+            label = f"{name}/{steps}" if steps and len(scores) > 1 else name
+            error = count = ""
+            if isinstance(value, Score):
+                count = f" of {value.count:,}"
+                if value.stderr is not None and value.stderr > 0:
+                    error = f" ± {value.stderr:.4f}"
+            lines.append(f"{label:24} {value:9.4f}{error:10}{count}".rstrip())
+    return "\n".join(lines)
 
 
 def save_scores(
-    path: Path, scores: Scores, about: Record | None = None, lines: list[Record] | None = None
+    path: Path, scores: Scores, metadata: Record, rescored: list[Record] | None = None
 ) -> None:
-    """One key per score, beside those already there. With several step counts, each holds a value per count.
+    """Add scores to those beside the output file at `path`.
 
-    `lines` are the file's own, with the new scores in them.
+    `rescored` are that file's own lines with the new scores in them, to be written back.
     """
-    file, scores = _scores_file(path), {steps: _flattened(found) for steps, found in scores.items()}
-    first = next(iter(scores.values()))
-    values = (
-        first
-        if len(scores) == 1
-        else {key: {n: found.get(key) for n, found in scores.items()} for key in first}
-    )
-    kept = _read_scores(path) or {}
-    if kept and file.stat().st_mtime < path.stat().st_mtime:
+    file = _scores_file(path)
+    earlier = _read_scores(path) or {}
+    if earlier and file.stat().st_mtime < path.stat().st_mtime:
         console.notice(f"{path} was edited after it was scored, so the earlier scores are dropped.")
-        kept = {key: kept[key] for key in _ABOUT if key in kept}
-    if lines and all("prompt_index" in line for line in lines):  # any other file is someone else's
-        disk.write(path, _encoded(lines))
-    disk.write(file, disk.to_json({**kept, **(about or {}), **values}) + "\n")
+        earlier = {key: earlier[key] for key in _METADATA_KEYS if key in earlier}
+    # A file without this key is someone else's, and stays as it is.
+    if rescored and all("prompt_index" in record for record in rescored):
+        disk.write(path, _json_lines(rescored))
+    disk.write(file, disk.to_json({**earlier, **metadata, **_as_stored(scores)}) + "\n")
+
+
+def _as_stored(scores: Scores) -> Mapping[str, object]:
+    """One key for each score. With several numbers of steps, it holds a value for each."""
+    by_steps = {steps: _with_errors_and_counts(by_name) for steps, by_name in scores.items()}
+    first = next(iter(by_steps.values()))
+    if len(by_steps) == 1:
+        return first
+    return {key: {steps: row.get(key) for steps, row in by_steps.items()} for key in first}
+
+
+def _with_errors_and_counts(scores: dict[str, float]) -> dict[str, float]:
+    """The scores, followed by NAME_stderr and NAME_count for those that have them."""
+    flat = dict(scores)
+    for name, value in scores.items():
+        if isinstance(value, Score):
+            if value.stderr is not None:
+                flat[f"{name}_stderr"] = value.stderr
+            flat[f"{name}_count"] = value.count
+    return flat
 
 
 def _read_scores(path: Path) -> dict[str, object] | None:
-    """The scores beside an output file, if there are any. A file of that name that holds anything else is refused."""
+    """The scores beside an output file, or None. Any other file of that name is refused."""
     file = _scores_file(path)
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        scores = json.loads(file.read_bytes() if file.is_file() else "")
-        by_steps = [
-            x if isinstance(x, dict) else {"": x} for key, x in scores.items() if key not in _ABOUT
-        ]
-        if all(isinstance(score, int | float | None) for row in by_steps for score in row.values()):
-            return scores
+    if file.is_file():
+        with contextlib.suppress(OSError, ValueError):
+            stored = json.loads(file.read_bytes())
+            if isinstance(stored, dict) and _holds_scores(stored):
+                return stored
     disk.check_free(file.parent, [file.name], [])
     return None
+
+
+def _holds_scores(stored: dict[str, object]) -> bool:
+    """Whether all but the metadata are numbers, or dicts with a number for each count of steps."""
+    for key, value in stored.items():
+        if key in _METADATA_KEYS:
+            continue
+        numbers = list(value.values()) if isinstance(value, dict) else [value]
+        if not all(isinstance(number, int | float | None) for number in numbers):
+            return False
+    return True
 
 
 def _scores_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.metrics.json")
 
 
-class ProgressFile:
-    """Completions as they end, in a file beside the output. `job` is a digest of all that decides their text."""
+# ---------------------------------------------------------------- a job's progress
 
-    def __init__(self, output: Path, job: str) -> None:
-        self.path, self.job = output.with_name(f"{output.name}.progress"), job
+
+class ProgressFile:
+    """Completions as they end, in a file beside the output, so that a stopped job can go on.
+
+    Each line has the job's `digest`, a hash of all that decides the completions' text.
+    """
+
+    def __init__(self, output: Path, digest: str) -> None:
+        self.path = output.with_name(f"{output.name}.progress")
+        self.digest = digest
 
     def read(self, overwrite: bool) -> list[Record]:
-        saved = self.path.read_bytes().strip() if self.path.is_file() else b"?"
-        if not b'{"job": "'.startswith(saved[:9]):
-            disk.check_free(self.path.parent, [self.path.name], [])
-        entries = []
-        for line in saved.splitlines():
-            with contextlib.suppress(ValueError):  # a kill may have cut it short
-                entries.append(json.loads(line))
-        if all(entry["job"] == self.job for entry in entries):
+        """What this job has finished. Another job's file is refused, or deleted if `overwrite`."""
+        entries = self._entries()
+        if all(entry["job"] == self.digest for entry in entries):
             return entries
         if not overwrite:
             raise UserError(
-                f"{self.path} holds {len(entries):,} completions of a stopped job with another model, other prompts or "
-                "other flags. Repeat that command to finish it, or pass --overwrite_output_file to start anew."
+                f"{self.path} holds {len(entries):,} completions of a stopped job with another "
+                "model, other prompts or other flags. Repeat that command to finish it, "
+                "or pass --overwrite_output_file to start anew."
             )
         self.path.unlink()
         return []
 
+    def _entries(self) -> list[Record]:
+        """The file's whole lines. Anything at its path that is no progress file is refused."""
+        saved = self.path.read_bytes().strip() if self.path.is_file() else None
+        # A kill may have cut any line short, even the first.
+        line_start = b'{"job": "'
+        if saved is None or not line_start.startswith(saved[: len(line_start)]):
+            disk.check_free(self.path.parent, [self.path.name], [])
+            return []
+        entries = []
+        for line in saved.splitlines():
+            with contextlib.suppress(ValueError):
+                entries.append(json.loads(line))
+        return entries
+
     def add(self, entry: Record) -> None:
-        # One write, so that processes can share the file.
+        """Append a completion, in one write, so that processes can share the file."""
+        line = json.dumps({"job": self.digest} | entry)
         with disk.writing(self.path), self.path.open("ab") as file:
-            file.write(b"\n" + json.dumps({"job": self.job} | entry).encode())
+            file.write(b"\n" + line.encode())

@@ -27,9 +27,8 @@ TEXTS = ["4", "five", "<think>\nhm\n</think>\n6"]
 
 
 def reward(*funcs, weights=()):
-    return Rewards(funcs, weights, tiny.tokenizer())(
-        [SUM, SUM, CHAT], TEXTS, [[1, 2], [3], [4, 2]], step=5
-    )
+    rewards = Rewards(funcs, weights, tiny.tokenizer())
+    return rewards([SUM, SUM, CHAT], TEXTS, [[1, 2], [3], [4, 2]], step=5)
 
 
 def test_a_function_for_trl_gets_what_trl_gives():
@@ -47,28 +46,23 @@ def test_a_function_for_trl_gets_what_trl_gives():
     assert seen["prompts"] == ["2 + 2?", "2 + 2?", ASKED] and seen["ids"] == [[1, 2], [3], [4, 2]]
     assert seen["completions"] == ["4", "five", [{"role": "assistant", "content": TEXTS[2]}]]
     assert seen["answer"] == [4, 4, None] and "prompt" not in seen
-    assert (result.total, result.columns, result.logged) == (
-        [1, None, 0.5],
-        {"size": [1, 2, 3]},
-        {"step": 5},
-    )
+    assert result.total == [1, None, 0.5]
+    assert result.columns == {"size": [1, 2, 3]}
+    assert result.logged == {"step": 5}
 
 
 def test_the_turns_before_the_last_are_in_a_chats_completion():
     earlier = [{"role": "assistant", "content": "?"}, {"role": "tool", "content": "6"}]
     seen = []
-    Rewards([lambda completions: seen.extend(completions) or [0]], [], tiny.tokenizer())(
-        [CHAT], ["6"], [[1]], 0, 0, [earlier]
-    )
+    rewards = Rewards([lambda completions: seen.extend(completions) or [0]], [], tiny.tokenizer())
+    rewards([CHAT], ["6"], [[1]], earlier=[earlier])
     assert seen == [[*earlier, {"role": "assistant", "content": "6"}]]
 
 
 def test_one_of_trls_own_functions_runs_unchanged():
     function = pytest.importorskip("trl.rewards").think_format_reward
-    assert Rewards([function], [], tiny.tokenizer())([CHAT, CHAT], TEXTS[1:], [[1], [2]]).total == [
-        0,
-        1,
-    ]
+    rewards = Rewards([function], [], tiny.tokenizer())
+    assert rewards([CHAT, CHAT], TEXTS[1:], [[1], [2]]).total == [0, 1]
 
 
 def test_a_function_for_verl_gets_one_reply_at_a_time():
@@ -89,23 +83,15 @@ def test_metrics_files_and_async_functions_add_up_by_their_weights(tmp_path):
     (tmp_path / "beside_rewards.py").write_text("HALF = 0.5")
     code = "from beside_rewards import HALF\nasync def half(completions): return [HALF, None, HALF]"
     (tmp_path / "metrics.py").write_text(code)  # the name of one of ours
-    funcs = (
-        "final_number",
-        f"{tmp_path}/metrics.py:half",
-        "tool_call",
-        f"{tmp_path}/metrics.py:half",
-    )
+    half = f"{tmp_path}/metrics.py:half"
+    funcs = ("final_number", half, "tool_call", half)
 
     async def in_a_notebook():
         return reward(*funcs, weights=[2, 1, 1, -3])
 
     for result in (reward(*funcs, weights=[2, 1, 1, -3]), asyncio.run(in_a_notebook())):
-        assert result.total == [1, 0, 1] and list(result.by_function) == [
-            "final_number",
-            "half",
-            "tool_call",
-            "half_4",
-        ]
+        assert result.total == [1, 0, 1]
+        assert list(result.by_function) == ["final_number", "half", "tool_call", "half_4"]
 
 
 @pytest.mark.parametrize(
