@@ -27,7 +27,7 @@ from packtrain import console
 from packtrain.data import templates
 from packtrain.data.chat_formats import Message, is_message
 from packtrain.data.prompts import Prompt
-from packtrain.inference import metrics
+from packtrain.inference import metrics, tool_parsing
 
 # The metrics that have a value for each completion, and so can be rewards.
 _METRICS = ("exact_match", "f1", "final_number", "tool_call", "accuracy", "rouge", "repetition")
@@ -259,7 +259,7 @@ def _trl_row(completion: _Completion) -> dict[str, object]:
         return row | {"prompts": prompt.text, "completions": completion.text}
 
     reply: dict[str, object] = {"role": "assistant", "content": completion.text}
-    calls = metrics.tool_calls(completion.text)
+    calls = tool_parsing.tool_calls(completion.text)
     if calls:
         reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     messages = own_prompt if isinstance(own_prompt, list) else prompt.messages

@@ -14,15 +14,16 @@ from packtrain import cli, console
 from packtrain.data import templates
 from packtrain.data.schemas import Chat
 from packtrain.flags.run import MetricArguments, score_names
-from packtrain.inference.metrics import check_metrics, greater_is_better, score, tool_calls
+from packtrain.inference.metrics import check_metrics, greater_is_better, score
+from packtrain.inference.tool_parsing import tool_calls
 
 TOKENIZER = tiny.tokenizer()
 
 
 def one(name, completions, references=None, **options):
-    references = [
-        [row] if isinstance(row, str) else row for row in references or [[]] * len(completions)
-    ]
+    """One metric's score, or its scores by name. A lone reference may be a string."""
+    references = references or [[]] * len(completions)
+    references = [[row] if isinstance(row, str) else row for row in references]
     scores = score([name], [""] * len(completions), completions, references, TOKENIZER, **options)
     return scores if len(scores) > 1 else scores[name]
 
@@ -49,12 +50,8 @@ def test_exact_match_and_f1_are_squads():
     ],
 )
 def test_final_number(text, number):
-    assert (
-        one(
-            "final_number", [text, text, "no idea"], [f"1 + 1\n#### {number}", "#### 999", "#### 0"]
-        )
-        == 1 / 3
-    )
+    references = [f"1 + 1\n#### {number}", "#### 999", "#### 0"]
+    assert one("final_number", [text, text, "no idea"], references) == 1 / 3
 
 
 def call(arguments, name="f"):
@@ -69,40 +66,34 @@ def test_calls_are_compared_as_values(metric):
         ({"a": 1}, {"a": True}),
     ]:
         assert one(metric, [call(ours)], [call(theirs)]) == 0
-    assert (
-        one(
-            metric,
-            [call({"a": "1"}), call({}, "g"), call({"a": 1})[:-15], "f a 1"],
-            [call({"a": 1})] * 4,
-        )
-        == 0
-    )
+    wrong = [call({"a": "1"}), call({}, "g"), call({"a": 1})[:-15], "f a 1"]
+    assert one(metric, wrong, [call({"a": 1})] * 4) == 0
     assert one(metric, [call({"b": [2.0], "a": 1})], [call({"a": 1, "b": [2]})]) == 1
     assert one(metric, [call({}) + call({}, "g")], [call({}, "g") + call({})]) == 1
 
 
 def test_a_mean_has_its_count_its_error_and_each_value():
-    found = one(
-        "tool_call", [call({}), "no", call({}), call({})], [call({}), call({}), "prose", call({})]
-    )
+    made = call({})
+    found = one("tool_call", [made, "no", made, made], [made, made, "prose", made])
     assert (found, found.count) == (2 / 3, 3) and str(found.each) == "[1.0, 0.0, nan, 1.0]"
     assert found.stderr == pytest.approx(statistics.stdev([1, 0, 1]) / math.sqrt(3))
     assert math.isnan(one("f1", ["a"], ["a"]).stderr)
 
 
-FORMS = "qwen3 qwen3_coder qwen3_coder_v2 llama3_1 glm4moe glm5 gemma4 gptoss lfm2_2_5 lfm2_2_5_v3 olmo3_instruct_v2"
+FORMS = ["qwen3", "qwen3_coder", "qwen3_coder_v2", "llama3_1", "glm4moe", "glm5", "gemma4"]
+FORMS += ["gptoss", "lfm2_2_5", "lfm2_2_5_v3", "olmo3_instruct_v2", "mistral_large_4"]
+FORMS += ["deepseekv3", "deepseekv4_1_flash", "inkling"]
 
 
-@pytest.mark.parametrize(
-    "name", [*FORMS.split(), "mistral_large_4", "deepseekv3", "deepseekv4_1_flash", "inkling"]
-)
+@pytest.mark.parametrize("name", FORMS)
 def test_a_call_is_read_back_as_its_template_writes_it(name):
     if name not in TEMPLATES:
         pytest.skip("needs trl's templates")
     made = {"name": "get_tide", "arguments": {"a": -1.5, "b": "x: {y}", "c": [1, {"d": True}]}}
-    messages = [{"role": "user", "content": "?"}]
-    messages += [
-        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": made}]}
+    calls = [{"type": "function", "function": made}]
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
     ]
     template = templates.own_template(tokenizer_for(TEMPLATES[name].read_text()))
     chat = Chat(messages)
@@ -110,25 +101,10 @@ def test_a_call_is_read_back_as_its_template_writes_it(name):
     assert tool_calls(template.split_reply(template.decode(ids.tolist()))[1]) == [made]
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                '{"',
-                '"name"',
-                ":",
-                "}",
-                "<tool_call>",
-                "f",
-                "(",
-                ")",
-                "<function_calls>",
-                "=",
-                "1e999",
-            ]
-        )
-    )
-)
+PIECES = ['{"', '"name"', ":", "}", "<tool_call>", "f", "(", ")", "<function_calls>", "=", "1e999"]
+
+
+@given(st.lists(st.sampled_from(PIECES)))
 def test_any_text_can_be_searched_for_calls(parts):
     text = "".join(parts)
     assert one("exact_match", [text], [[text]]) == 1
@@ -150,7 +126,8 @@ def test_rouge_stems_and_takes_the_best_reference():
 
 def test_bleu_with_uneven_references():
     pytest.importorskip("sacrebleu")
-    # Every n-gram matches, so only brevity counts: 9 words against 4 + 12. An empty filler would make that 4 + 0.
+    # Every n-gram matches, so only brevity counts: 9 words against 4 + 12.
+    # Padding the references with an empty one would make that 4 + 0.
     completions = ["a b c d", "e f g h i"]
     references = [["x y z w", "a b c d"], "e f g h i j k l m n o p"]
     assert one("bleu", completions, references) == pytest.approx(100 * math.exp(1 - 16 / 9))
@@ -158,17 +135,14 @@ def test_bleu_with_uneven_references():
 
 def test_glue_labels_count_other_text_as_wrong():
     pytest.importorskip("sklearn")
-    completions, references = (
-        [" Yes\n", "yes", "no", "no", "eh", "yes"],
-        ["yes", "yes", "yes", "no", "no", "no"],
-    )
+    completions = [" Yes\n", "yes", "no", "no", "eh", "yes"]
+    references = ["yes", "yes", "yes", "no", "no", "no"]
     # 2 true positives, 1 false negative, 1 true negative, 2 false positives
     assert one("accuracy", completions, references) == 3 / 6
     assert one("binary_f1", completions, references) == pytest.approx(4 / 7)
     assert one("matthews", completions, references) == pytest.approx(0)
-    assert one("matthews", ["yes", "yes", "no", "no"], ["yes", "no", "no", "no"]) == pytest.approx(
-        2 / math.sqrt(12)
-    )
+    matthews = one("matthews", ["yes", "yes", "no", "no"], ["yes", "no", "no", "no"])
+    assert matthews == pytest.approx(2 / math.sqrt(12))
     assert one("accuracy", ["b", "c", "?"], [["a", "b"], "c", "a"]) == pytest.approx(2 / 3)
     with pytest.raises(console.UserError, match="two labels"):
         one("binary_f1", ["cat", "dog"], ["cat", "dog"])
@@ -177,9 +151,8 @@ def test_glue_labels_count_other_text_as_wrong():
 def test_correlations(capsys):
     pytest.importorskip("scipy")
     assert one("spearman", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(1)
-    assert one("pearson", ["1", "2.0", "9"], ["1", "2", "3"]) == pytest.approx(
-        8 / math.sqrt(2 * 38)
-    )
+    pearson = one("pearson", ["1", "2.0", "9"], ["1", "2", "3"])
+    assert pearson == pytest.approx(8 / math.sqrt(2 * 38))
     assert math.isnan(one("pearson", ["2", "2"], ["1", "3"]))
     assert one("pearson", ["none", "0", "1"], ["1", "2", "3"]) == pytest.approx(1)
     assert "1 of 3 completions hold no number" in capsys.readouterr().err
@@ -221,31 +194,27 @@ def stock_nll(model, text):
 
 
 def test_perplexity_is_of_the_completion_given_the_prompt(model_dir):
-    model, prompts, texts = tiny.model(), ["Once upon", "", "x"], [" a time", "Hi", ""]
+    model = tiny.model()
+    prompts = ["Once upon", "", "x"]
+    texts = [" a time", "Hi", ""]
     nll = [
         stock_nll(model, p + t) - stock_nll(model, p) for p, t in zip(prompts, texts, strict=True)
     ]
     judges = MetricArguments(metrics=["perplexity"], autoregressive_eval_model=model_dir)
     scores = score(["perplexity"], prompts, texts, [[]] * 3, judges=judges)
-    assert scores["judge_perplexity"] == pytest.approx(
-        (math.exp(nll[0] / 7) + math.exp(nll[1] / 2)) / 2, rel=1e-4
-    )
+    mean = (math.exp(nll[0] / 7) + math.exp(nll[1] / 2)) / 2
+    assert scores["judge_perplexity"] == pytest.approx(mean, rel=1e-4)
     assert scores["judge_perplexity_pooled"] == pytest.approx(math.exp(sum(nll) / 9), rel=1e-4)
     assert [value.count for value in scores.values()] == [2, 2]  # the third adds no token
 
 
 def test_perplexity_reads_past_the_judges_context(tmp_path):
     # Two layers with a window of 3 see 5 tokens, so overlapping windows of 16 lose nothing.
-    text, changes = (
-        "a text that is a good deal longer than the judge's context",
-        {"sliding_window": 3},
-    )
+    text = "a text that is a good deal longer than the judge's context"
+    changes = {"sliding_window": 3}
     judge = tiny.save(tmp_path, "mistral", max_position_embeddings=16, **changes)
-    scores = one(
-        "perplexity",
-        [text],
-        judges=MetricArguments(metrics=["perplexity"], autoregressive_eval_model=judge),
-    )
+    judges = MetricArguments(metrics=["perplexity"], autoregressive_eval_model=judge)
+    scores = one("perplexity", [text], judges=judges)
     expected = math.exp(stock_nll(tiny.model("mistral", **changes), text) / len(text))
     assert scores["judge_perplexity"] == pytest.approx(expected, rel=1e-4)
 
@@ -274,12 +243,8 @@ def test_early_refusals(monkeypatch):
 
 def test_the_keys_that_a_best_checkpoint_can_be_chosen_by():
     dist = ["dist_1", "dist_2", "dist_3", "dist_4"]
-    assert score_names(["perplexity", "f1", "dist"]) == [
-        "judge_perplexity",
-        "judge_perplexity_pooled",
-        "f1",
-        *dist,
-    ]
+    perplexity = ["judge_perplexity", "judge_perplexity_pooled"]
+    assert score_names(["perplexity", "f1", "dist"]) == [*perplexity, "f1", *dist]
     assert list(score(["f1", "dist"], [""], ["a"], [["a"]])) == ["f1", *dist]
 
 
