@@ -1,1 +1,7 @@
-"""Sampling from a causal model, and scoring what it writes."""
+"""Sampling from a causal model, and scoring what it writes.
+
+sampling.py goes from token ids to token ids, and its docstring lists the sampler's parts.
+decoding.py goes on to text. metrics.py and rewarding.py score that text, with judging.py and
+tool_parsing.py. The rest serves generate.py: tasks.py, scoring.py, completions_file.py, chat.py
+and terminal.py.
+"""

@@ -1,6 +1,5 @@
-"""What generate.py shows and asks on a terminal: text as it is written, diffusion's live view, and the chat's input."""
+"""What generate.py prints: progress, completions as they are written, and diffusion's live view."""
 
-import contextlib
 import io
 import math
 import os
@@ -10,37 +9,41 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tqdm import tqdm
 
+from packtrain.inference.completions_file import Record
+
 Show = Callable[[str], None]  # takes the whole text so far
+
 _CLEAR_BELOW = "\033[J"
+_WRAP_OFF = "\033[?7l"
+_WRAP_ON = "\033[?7h"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def progress_bar(total: int) -> tqdm:
-    """On a terminal a bar. In a log, a line at the start, every 20 seconds, and at the end."""
+    """On a terminal, a bar. In a log, a line at the start, every 20 seconds, and at the end."""
     wanted = total > 1 and os.environ.get("RANK", "0") == "0"
-    return (
-        _Logged(total)
-        if wanted and not sys.stderr.isatty()
-        else tqdm(total=total, leave=False, disable=not wanted)
-    )
+    if wanted and not sys.stderr.isatty():
+        return _LoggedProgress(total)
+    return tqdm(total=total, leave=False, disable=not wanted)
 
 
-class _Logged(tqdm):
+class _LoggedProgress(tqdm):
+    """A progress bar that prints whole lines, and never redraws one."""
+
     def __init__(self, total: int) -> None:
-        line = "{n:,} of {total:,} completions after {elapsed}"
-        unseen = io.StringIO()  # on stderr, tqdm would erase and redraw it around every note
         super().__init__(
             total=total,
-            file=unseen,
-            bar_format=line,
+            file=io.StringIO(),  # on stderr, tqdm would erase and redraw it around every note
+            bar_format="{n:,} of {total:,} completions after {elapsed}",
             mininterval=math.inf,
             leave=False,
             disable=False,
         )
-        # No reply may end for minutes.
+        # A thread keeps the time, because minutes may pass in which no reply ends.
         threading.Thread(target=self.keep_logging, daemon=True).start()
 
     def keep_logging(self) -> None:
@@ -53,12 +56,20 @@ class _Logged(tqdm):
 
 
 def printable(text: str) -> str:
-    """On a terminal, a model's control characters are shown and not obeyed."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text) if sys.stdout.isatty() else text
+    """A model's text, made safe to print: a terminal must not obey its control characters."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text) if sys.stdout.isatty() else text
+
+
+def print_records(records: list[Record], with_steps: bool) -> None:
+    """Print each prompt and its completion, in place of writing an output file."""
+    keys = ["diffusion_steps", "reasoning", "reward"] if with_steps else ["reasoning", "reward"]
+    for record in records:
+        notes = "".join(f"[{key}: {record[key]}]\n" for key in keys if key in record)
+        print(printable(f"> {record['prompt']}\n{notes}{record['completion']}\n"))
 
 
 def stream(write: Callable[[Show], str]) -> str:
-    """Call write(show), printing its text as it comes. Returns the text."""
+    """Call `write(show)`, print its text as it comes, and return that text."""
     shown = ""
 
     def show(text: str) -> None:
@@ -69,30 +80,18 @@ def stream(write: Callable[[Show], str]) -> str:
     try:
         text = write(show)
     finally:
-        print(_CLEAR_BELOW if sys.stdout.isatty() else "", end="")  # the last draft
+        if sys.stdout.isatty():
+            print(_CLEAR_BELOW, end="")  # erases the last draft of the live view
     show(text + "\n")
     return text
 
 
 def draw_draft(step: int, steps: int, texts: list[str]) -> None:
-    """The live view: draw the text as it now stands, and go back up so that whatever comes next replaces it."""
+    """Draw diffusion's text as it now stands, and go back up so that the next one replaces it."""
     columns, rows = shutil.get_terminal_size()
-    lines = [f"[step {step}/{steps}]", *textwrap.wrap(printable(texts[0]), max(columns - 1, 1))]
-    lines = lines[: max(rows - 1, 1)]
-    # Wrapping is off meanwhile: a line of wide characters would otherwise take more rows than were counted.
-    wrap_off, wrap_on, up = "\033[?7l", "\033[?7h", f"\033[{len(lines)}A"
-    print(_CLEAR_BELOW + wrap_off + "\n".join(lines) + "\n" + wrap_on + up, end="", flush=True)
-
-
-def chat_lines() -> Iterator[str]:
-    """What the user types or pipes in, up to /quit or the end of the input."""
-    typing = sys.stdin.isatty()
-    if typing:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-        print(
-            "Type a message. /new forgets the conversation, Ctrl-C stops a reply, and /quit or Ctrl-D leaves."
-        )
-    with contextlib.suppress(EOFError):
-        while (text := input("> " if typing else "")).strip() != "/quit":
-            yield text
+    wrapped = textwrap.wrap(printable(texts[0]), max(columns - 1, 1))
+    lines = [f"[step {step}/{steps}]", *wrapped][: max(rows - 1, 1)]
+    draft = "\n".join(lines) + "\n"
+    go_up = f"\033[{len(lines)}A"
+    # With wrapping on, a line of wide characters would take more rows than were counted.
+    print(_CLEAR_BELOW + _WRAP_OFF + draft + _WRAP_ON + go_up, end="", flush=True)

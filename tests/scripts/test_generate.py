@@ -41,10 +41,9 @@ def jsonl(path, records):
 
 def stock_reply(*texts, system=None):
     """transformers' own greedy reply to user and assistant texts in turn."""
-    messages = [
-        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
-    ]
-    messages = [{"role": "system", "content": system}] * bool(system) + messages
+    messages = [{"role": "system", "content": system}] if system else []
+    for role, text in zip(itertools.cycle(["user", "assistant"]), texts):
+        messages.append({"role": role, "content": text})
     tokenizer = tiny.tokenizer()
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
@@ -61,16 +60,21 @@ def model_dir(tmp_path_factory):
 
 @pytest.fixture
 def data(tmp_path):
-    return jsonl(
-        tmp_path / "data.jsonl",
-        [{"question": text, "answer": str(n)} for n, text in enumerate(QUESTIONS)],
-    )
+    records = [{"question": text, "answer": str(n)} for n, text in enumerate(QUESTIONS)]
+    return jsonl(tmp_path / "data.jsonl", records)
+
+
+@pytest.fixture
+def inputs(model_dir, data):
+    """The flags that name the causal model and the questions."""
+    return ["--model", model_dir, "--data", data]
 
 
 @pytest.fixture
 def sampled(monkeypatch):
     """The sampler's calls."""
-    calls, sample = [], sampling.sample
+    calls = []
+    sample = sampling.sample
 
     def spy(model, prompts, count, seeds, options):
         calls.append(types.SimpleNamespace(model=model, prompts=prompts, options=options))
@@ -114,37 +118,26 @@ def test_a_reply_is_printed_as_it_comes(capsys):
     assert capsys.readouterr().out == "c\n"
 
 
-def test_a_file_is_answered_in_order_and_scored(model_dir, data, out, capsys):
+def test_a_file_is_answered_in_order_and_scored(inputs, model_dir, data, out, capsys):
     replies = [stock_reply(text) for text in QUESTIONS]
     assert len(set(replies)) == len(QUESTIONS)
     jsonl(data, [*lines(data)[:4], {"question": "Hi", "answer": ["no", replies[4]]}])
-    run(
-        "--model",
-        model_dir,
-        "--data",
-        data,
-        "--output_file",
-        out,
-        "--metrics",
-        "accuracy",
-        "--batch_size",
-        2,
-        *SHORT,
-    )
+    run(*inputs, "--output_file", out, "--metrics", "accuracy", "--batch_size", 2, *SHORT)
     references = [["0"], ["1"], ["2"], ["3"], ["no", replies[4]]]
     written = lines(out)
     assert [line.pop("finish_reason") for line in written] == ["length"] * 5
-    assert written == [
-        {
-            "prompt_index": n,
-            "prompt": QUESTIONS[n],
-            "completion": replies[n],
-            "references": references[n],
+    for index, (line, record) in enumerate(zip(written, lines(data), strict=True)):
+        assert line == {
+            "prompt_index": index,
+            "prompt": QUESTIONS[index],
+            "completion": replies[index],
+            "references": references[index],
+            "messages": chat(QUESTIONS[index]),
+            "scores": {"accuracy": index == 4},
+            **record,
         }
-        | {"messages": chat(QUESTIONS[n]), "scores": {"accuracy": n == 4}, **record}
-        for n, record in enumerate(lines(data))
-    ]
-    [saved], printed = lines(f"{out}.metrics.json"), capsys.readouterr()
+    [saved] = lines(f"{out}.metrics.json")
+    printed = capsys.readouterr()
     assert saved.pop("seconds") > 0 and saved.pop("accuracy_stderr") == pytest.approx(0.2)
     assert saved == {
         "model": model_dir,
@@ -154,40 +147,29 @@ def test_a_file_is_answered_in_order_and_scored(model_dir, data, out, capsys):
         "accuracy_count": 5,
     }
     assert "0.2000 ± 0.2000  of 5" in printed.out
-    assert (
-        "0 of 5 completions" in printed.err
-        and "5 of 5 completions" in printed.err
-        and "\r" not in printed.err
-    )
+    assert "0 of 5 completions" in printed.err and "5 of 5 completions" in printed.err
+    assert "\r" not in printed.err
 
 
-def test_only_a_file_of_completions_is_replaced(model_dir, data, tmp_path):
+def test_only_a_file_of_completions_is_replaced(inputs, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     training = jsonl(
         tmp_path / "train.jsonl", [{"prompt": "a", "reasoning": "hm", "completion": "b"}]
     )
     for path in (tmp_path / "pipe", training, tmp_path):
         with pytest.raises(console.UserError, match="did not write it"):
-            run(
-                "--model",
-                model_dir,
-                "--data",
-                data,
-                "--output_file",
-                path,
-                "--overwrite_output_file",
-            )
+            run(*inputs, "--output_file", path, "--overwrite_output_file")
     with pytest.raises(console.UserError, match="not a file"):
         run("--output_file", tmp_path / "pipe", "--metrics", "f1")
 
 
-def test_without_an_output_file_the_replies_are_printed(model_dir, data, capsys):
-    run("--model", model_dir, "--data", data, "--max_predict_samples", 1, *SHORT)
+def test_without_an_output_file_the_replies_are_printed(inputs, capsys):
+    run(*inputs, "--max_predict_samples", 1, *SHORT)
     assert capsys.readouterr().out.endswith(f"> Why?\n{stock_reply('Why?')}\n\n")
 
 
-def test_an_output_file_is_replaced_only_on_request(model_dir, data, out):
-    command = ["--model", model_dir, "--data", data, "--output_file", out, *SHORT]
+def test_an_output_file_is_replaced_only_on_request(inputs, data, out):
+    command = [*inputs, "--output_file", out, *SHORT]
     run(*command, "--metrics", "dist")
     before = out.read_bytes()
     with pytest.raises(console.UserError, match="--overwrite_output_file"):
@@ -202,20 +184,10 @@ def test_an_output_file_is_replaced_only_on_request(model_dir, data, out):
     assert list(out.parent.iterdir()) == [out]  # the old scores are gone
 
 
-def test_completions_outlive_a_failure_in_scoring(model_dir, data, out):
+def test_completions_outlive_a_failure_in_scoring(inputs, data, out):
     jsonl(data, [{"question": "Why?", "answer": "no number"}])
     with pytest.raises(console.UserError, match="needs a number"):
-        run(
-            "--model",
-            model_dir,
-            "--data",
-            data,
-            "--output_file",
-            out,
-            "--metrics",
-            "final_number",
-            *SHORT,
-        )
+        run(*inputs, "--output_file", out, "--metrics", "final_number", *SHORT)
     assert len(lines(out)) == 1
 
 
@@ -282,20 +254,10 @@ def test_a_models_own_sampling_defaults_are_named_and_unused(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_each_decoding_flag_changes_the_text(model_dir, data, tmp_path):
+def test_each_decoding_flag_changes_the_text(inputs, out):
     def texts(*flags):
-        run(
-            "--model",
-            model_dir,
-            "--data",
-            data,
-            "--output_file",
-            tmp_path / "o",
-            "--overwrite_output_file",
-            *SHORT,
-            *flags,
-        )
-        return tuple(record["completion"] for record in lines(tmp_path / "o"))
+        run(*inputs, "--output_file", out, "--overwrite_output_file", *SHORT, *flags)
+        return tuple(record["completion"] for record in lines(out))
 
     greedy = texts()
     choices = [
@@ -320,12 +282,12 @@ def test_the_scripts_sampling_is_that_of_transformers(top_k, top_p):
     torch.testing.assert_close(generate.next_token_probabilities(logits, args), expected)
 
 
-def test_main_returns_the_scores(model_dir, diffusion_dir, data):
+def test_main_returns_the_scores(inputs, diffusion_dir, data):
     jsonl(
         data,
         [{"question": "Hi", "answer": stock_reply("Hi")}, {"question": "Why?", "answer": "no"}],
     )
-    scores = run("--model", model_dir, "--data", data, "--metrics", "accuracy", *SHORT)
+    scores = run(*inputs, "--metrics", "accuracy", *SHORT)
     assert scores.pop("seconds") > 0 and scores == {"accuracy": 0.5}
     scores = run(
         "--model", diffusion_dir, "--prompt", "x", *SHORT, "--num_inference_diffusion_steps", 1, 2
@@ -377,10 +339,9 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
     ]
     data = jsonl(tmp_path / "data.jsonl", [{"messages": messages} for messages in conversations])
     flags = ["--data", data, "--metrics", "accuracy", "--cache_dir", tmp_path]
-    jobs.run(
-        "--model", tmp_path / "base", *flags, "--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2,
-        "--logging_steps", 120, "--output_dir", tmp_path / "run",
-    )  # fmt: skip
+    training = ["--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2]
+    training += ["--logging_steps", 120, "--output_dir", tmp_path / "run"]
+    jobs.run("--model", tmp_path / "base", *flags, *training)
     logged = jobs.records(tmp_path / "run", "validation")[-1]
     assert (logged["eval_accuracy"], logged["eval_generations"]) == (1, 3)
     assert run("--model", tmp_path / "run", *flags, "--output_file", out)["accuracy"] == 1
@@ -388,52 +349,29 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
     written = [(record.get("reasoning"), record["completion"]) for record in lines(out)]
     assert written == [(None, "blue"), ("hm", "black"), (None, called)]
     assert run("--output_file", out, "--metrics", "f1") == {"f1": 1}
-    run(
-        "--model",
-        tmp_path / "run",
-        "--prompt",
-        "sky?",
-        "--output_file",
-        out,
-        "--overwrite_output_file",
-    )
+    output = ["--output_file", out, "--overwrite_output_file"]
+    run("--model", tmp_path / "run", "--prompt", "sky?", *output)
 
 
-def test_precision_and_batch_size_reach_the_sampler(model_dir, data, sampled):
+def test_precision_and_batch_size_reach_the_sampler(inputs, sampled):
     for flags in (["--precision", "fp32"], ["--precision", "bf16", "--batch_size", 8]):
-        run("--model", model_dir, "--data", data, *flags, *SHORT)
-    assert [(x.model.dtype, x.options.batch_size) for x in sampled] == [
-        (torch.float32, None),
-        (torch.bfloat16, 8),
-    ]
+        run(*inputs, *flags, *SHORT)
+    seen = [(call.model.dtype, call.options.batch_size) for call in sampled]
+    assert seen == [(torch.float32, None), (torch.bfloat16, 8)]
 
 
-def test_several_samples_start_with_the_one_and_have_pass_at_k(model_dir, data, out, tmp_path):
-    command = ["--model", model_dir, "--data", data, *SHORT, "--output_file"]
+def test_several_samples_start_with_the_one_and_have_pass_at_k(inputs, data, out, tmp_path):
+    command = [*inputs, *SHORT, "--output_file"]
     run(*command, tmp_path / "one", "--temperature", 1)
     run(*command, out, "--num_return_sequences", 3)
     texts = [line["completion"] for line in lines(out)]
-    assert (
-        texts[::3] == [line["completion"] for line in lines(tmp_path / "one")]
-        and len(set(texts)) == 15
-    )
+    assert texts[::3] == [line["completion"] for line in lines(tmp_path / "one")]
+    assert len(set(texts)) == 15
     answers = [texts[:2], texts[3:4], ["none"], ["none"], ["none"]]
-    jsonl(
-        data,
-        [
-            {"question": text, "answer": answer}
-            for text, answer in zip(QUESTIONS, answers, strict=True)
-        ],
-    )
-    scores = run(
-        *command,
-        out,
-        "--overwrite_output_file",
-        "--num_return_sequences",
-        3,
-        "--metrics",
-        "accuracy",
-    )
+    pairs = zip(QUESTIONS, answers, strict=True)
+    jsonl(data, [{"question": text, "answer": answer} for text, answer in pairs])
+    flags = ["--overwrite_output_file", "--num_return_sequences", 3, "--metrics", "accuracy"]
+    scores = run(*command, out, *flags)
     expected = {
         "accuracy_pass@1": 3 / 15,
         "accuracy_pass@2": (1 + 2 / 3) / 5,
@@ -461,56 +399,35 @@ def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
     flags = ["--model", model_dir, "--data", data, "--num_return_sequences", 6, *SHORT]
     flags += ["--reward_funcs", f"{tmp_path}/rewards.py:even", "--reward_weights", 2]
     scores = run(*flags, "--output_file", tmp_path / "all")
-    assert (
-        run(*flags, "--min_reward", 2, "--output_file", out)["reward"]
-        == scores["reward"]
-        == len(lines(out)) / 6
-    )
+    filtered_scores = run(*flags, "--min_reward", 2, "--output_file", out)
     kept = lines(out)
-    assert (
-        kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2]
-        and 0 < len(kept) < 12
-    )
-    assert (kept[0]["label"], kept[0]["data_reward"], kept[0]["scores"]) == (
-        False,
-        "theirs",
-        {"rewards/even": 1},
-    )
+    assert filtered_scores["reward"] == scores["reward"] == len(kept) / 6
+    assert kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2]
+    assert 0 < len(kept) < 12
+    assert (kept[0]["label"], kept[0]["data_reward"]) == (False, "theirs")
+    assert kept[0]["scores"] == {"rewards/even": 1}
 
     jobs.run(
         "--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data"
     )
-    trained, tokenizer = [], tiny.tokenizer()
+    tokenizer = tiny.tokenizer()
+    trained = []
     for row in datasets.load_from_disk(tmp_path / "packed")["train"]:
-        for end, length in zip(
-            itertools.accumulate(row["seq_lengths"]), row["seq_lengths"], strict=True
-        ):
-            ids, labels = (row[key][end - length : end] for key in ("input_ids", "labels"))
-            start = [label == -100 for label in labels].index(False)
-            trained.append(
-                (ids[:start], tokenizer.decode(ids[start:], skip_special_tokens=True).strip())
-            )
+        for start, end in itertools.pairwise([0, *itertools.accumulate(row["seq_lengths"])]):
+            ids = row["input_ids"][start:end]
+            prompt_length = [label == -100 for label in row["labels"][start:end]].index(False)
+            reply = tokenizer.decode(ids[prompt_length:], skip_special_tokens=True)
+            trained.append((ids[:prompt_length], reply.strip()))
     prompts = sampled[0].prompts[::6]
-    assert sorted(trained) == sorted(
-        (prompts[line["prompt_index"]], line["completion"].strip()) for line in kept
-    )
+    expected = [(prompts[line["prompt_index"]], line["completion"].strip()) for line in kept]
+    assert sorted(trained) == sorted(expected)
 
 
-def test_a_stopped_job_goes_on_from_where_it_was(
-    model_dir, data, out, tmp_path, monkeypatch, sampled
-):
-    command = [
-        "--model",
-        model_dir,
-        "--data",
-        data,
-        "--num_return_sequences",
-        2,
-        *SHORT,
-        "--output_file",
-    ]
+def test_a_stopped_job_goes_on_from_where_it_was(inputs, out, tmp_path, monkeypatch, sampled):
+    command = [*inputs, "--num_return_sequences", 2, *SHORT, "--output_file"]
     run(*command, tmp_path / "whole")
-    add, progress = completions_file.ProgressFile.add, out.with_name("out.jsonl.progress")
+    add = completions_file.ProgressFile.add
+    progress = out.with_name("out.jsonl.progress")
 
     def add_then_stop(self, entry):
         add(self, entry)
@@ -533,9 +450,8 @@ def test_a_stopped_job_goes_on_from_where_it_was(
         run(*command, out, "--batch_size", 2, "--reward_funcs", f"{tmp_path}/rewards.py:broken")
     run(*command, out)
     assert [len(call.prompts) for call in sampled] == [10, 10, 7, 0]
-    assert out.read_bytes() == (tmp_path / "whole").read_bytes() and list(out.parent.iterdir()) == [
-        out
-    ]
+    assert out.read_bytes() == (tmp_path / "whole").read_bytes()
+    assert list(out.parent.iterdir()) == [out]
     progress.write_text("my notes")
     with pytest.raises(console.UserError, match="in the way"):
         run(*command, out, "--overwrite_output_file")
@@ -556,52 +472,28 @@ def test_from_python_a_model_is_loaded_once_and_rewards_are_functions(model_dir,
 def test_a_stored_job_goes_on(tmp_path, sampled):
     stored = jobs.ROOT / "tests/stored"
     shutil.copy(stored / "v2-completions/stopped.jsonl.progress", tmp_path)
-    flags = [
-        "--model",
-        stored / "v1/model",
-        "--data",
-        stored / "v1/chats.jsonl",
-        "--max_predict_samples",
-        2,
-    ]
-    run(
-        *flags,
-        "--max_new_tokens",
-        4,
-        "--num_return_sequences",
-        2,
-        "--output_file",
-        tmp_path / "stopped.jsonl",
-    )
-    got, whole = lines(tmp_path / "stopped.jsonl"), lines(stored / "v2-completions/out.jsonl")
-    assert [x["completion"] for x in got] == [x["completion"] for x in whole] and len(
-        sampled[0].prompts
-    ) == 2
+    out = tmp_path / "stopped.jsonl"
+    flags = ["--model", stored / "v1/model", "--data", stored / "v1/chats.jsonl"]
+    flags += ["--max_predict_samples", 2, "--max_new_tokens", 4, "--num_return_sequences", 2]
+    run(*flags, "--output_file", out)
+    whole = lines(stored / "v2-completions/out.jsonl")
+    assert [line["completion"] for line in lines(out)] == [line["completion"] for line in whole]
+    assert len(sampled[0].prompts) == 2
 
 
 def test_a_stored_file_of_completions_is_scored_again(tmp_path):
-    out = Path(
-        shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy"), "out.jsonl"
-    )
+    shutil.copytree(jobs.ROOT / "tests/stored/v2-completions", tmp_path / "copy")
+    out = tmp_path / "copy/out.jsonl"
     os.utime(f"{out}.metrics.json")  # git keeps no times
-    before, [saved] = lines(out), lines(f"{out}.metrics.json")
+    before = lines(out)
+    [saved] = lines(f"{out}.metrics.json")
     assert run("--output_file", out, "--metrics", "f1")["f1_pass@2"] == saved["f1_pass@2"]
     assert lines(out) == before and lines(f"{out}.metrics.json") == [saved]
 
 
 @pytest.mark.slow
-def test_two_processes_write_what_one_does(model_dir, data, tmp_path):
-    command = [
-        "--model",
-        model_dir,
-        "--data",
-        str(data),
-        "--temperature",
-        "1",
-        "--metrics",
-        "dist",
-        *SHORT,
-    ]
+def test_two_processes_write_what_one_does(inputs, tmp_path):
+    command = [*inputs, "--temperature", "1", "--metrics", "dist", *SHORT]
     command += ["--precision", "fp32"]
     run(*command, "--output_file", tmp_path / "one")
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
@@ -624,18 +516,11 @@ def as_rank(env, *flags):
 def test_diffusion_gives_a_line_and_a_row_for_each_step_count(
     diffusion_dir, data, out, tmp_path, capsys
 ):
-    command = [
-        "--model",
-        diffusion_dir,
-        "--data",
-        data,
-        "--top_p",
-        0.9,
-        *SHORT,
-        "--num_inference_diffusion_steps",
-    ]
+    command = ["--model", diffusion_dir, "--data", data, "--top_p", 0.9, *SHORT]
+    command += ["--num_inference_diffusion_steps"]
     run(*command, 1, 3, "--output_file", out, "--metrics", "dist")
-    records, [scores] = lines(out), lines(f"{out}.metrics.json")
+    records = lines(out)
+    [scores] = lines(f"{out}.metrics.json")
     assert [(r["prompt"], r["diffusion_steps"]) for r in records] == [
         (text, n) for text in QUESTIONS for n in (1, 3)
     ]
@@ -653,14 +538,8 @@ def test_diffusion_gives_a_line_and_a_row_for_each_step_count(
 
 
 def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
-    command = [
-        "--model",
-        diffusion_dir,
-        "--prompt",
-        "A <gap:3> b",
-        "--num_inference_diffusion_steps",
-        2,
-    ]
+    command = ["--model", diffusion_dir, "--prompt", "A <gap:3> b"]
+    command += ["--num_inference_diffusion_steps", 2]
     run(*command)
     plain = capsys.readouterr().out
     assert plain.startswith("A") and plain.endswith(" b\n") and "[step" not in plain
@@ -672,10 +551,8 @@ def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
 
 
 def test_an_encoder_is_neither_a_writer_nor_a_judge(tmp_path):
-    folder, out = (
-        tiny.save(tmp_path, "roberta"),
-        jsonl(tmp_path / "out.jsonl", [{"completion": "x"}]),
-    )
+    folder = tiny.save(tmp_path, "roberta")
+    out = jsonl(tmp_path / "out.jsonl", [{"completion": "x"}])
     with pytest.raises(console.UserError, match="is an encoder"):
         run("--model", folder, "--prompt", "x")
     with pytest.raises(console.UserError, match="is an encoder"):

@@ -1,0 +1,149 @@
+"""The bookkeeping of generate.py: which process writes which completion, and what is done.
+
+A `Task` is one completion to write. A `Job` is all the tasks of a command. It shares them among
+the processes and saves each completion as it ends, so that a stopped job can go on.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from packtrain import console, distributed
+from packtrain.data import templates
+from packtrain.data.prompts import Prompt
+from packtrain.inference import completions_file, terminal
+from packtrain.inference.completions_file import ProgressFile, Record
+from packtrain.inference.sampling import Reply
+
+
+@dataclass
+class Task:
+    """One sample of one prompt. Its draws depend only on the seed and on these two numbers."""
+
+    prompt: Prompt
+    prompt_index: int  # the prompt's place in the whole input
+    sample: int = 0
+
+
+# Takes a task's place in the list, its text and, from a causal model, its reply.
+OnDone = Callable[[int, str, Reply | None], None]
+# Completes tasks in a number of diffusion steps, and passes each one on as it ends.
+Writer = Callable[[list[Task], int | None, OnDone], object]
+
+
+def tasks_for(prompts: list[Prompt], samples: int) -> list[Task]:
+    """So many tasks for each prompt, side by side."""
+    tasks = []
+    for index, prompt in enumerate(prompts):
+        tasks += [Task(prompt, index, sample) for sample in range(samples)]
+    return tasks
+
+
+@dataclass
+class Completion:
+    """A finished task."""
+
+    task: Task
+    steps: int | None  # of diffusion
+    text: str
+    ids: list[int]
+    finish_reason: str | None  # only a causal model has one
+
+    def as_record(self, tokenizer: PreTrainedTokenizerBase) -> Record:
+        """Its line of the output, which train.py reads as a chat that ends in the completion."""
+        prompt = self.task.prompt
+        reasoning, answer = templates.own_template(tokenizer).split_reply(self.text)
+        record = {
+            "prompt_index": self.task.prompt_index,
+            "prompt": prompt.text,
+            "completion": answer,
+            "references": prompt.references,
+        }
+        optional = {
+            "reasoning": reasoning,
+            "finish_reason": self.finish_reason,
+            "diffusion_steps": self.steps,
+            "messages": prompt.messages,
+            "tools": prompt.tools,
+        }
+        record |= {key: value for key, value in optional.items() if value}
+        return completions_file.with_columns(record, prompt.columns)
+
+
+class Job:
+    """All the tasks of a command, and the completions so far. Every process has the same."""
+
+    def __init__(
+        self,
+        tasks: list[Task],
+        tokenizer: PreTrainedTokenizerBase,
+        world: distributed.World,
+        progress: ProgressFile | None,
+    ) -> None:
+        self.tasks = tasks
+        self.tokenizer = tokenizer
+        self.world = world
+        self.progress = progress
+        # Lines of the progress file, by their task's number and their diffusion steps.
+        self.entries: dict[tuple[int, int | None], Record] = {}
+
+    def resume(self, overwrite: bool) -> None:
+        """Take over what a stopped attempt at this job had finished."""
+        progress = self.progress
+        if progress is None:
+            return
+        entries = self.world.on_rank_zero(lambda: progress.read(overwrite))
+        if entries:
+            console.say(
+                f"Going on after the {len(entries):,} completions of a job that was stopped."
+            )
+        self.entries = {(entry["number"], entry["steps"]): entry for entry in entries}
+
+    def complete(self, write: Writer, steps: int | None, show_progress: bool) -> float:
+        """Write this process's tasks and gather the others'. Returns the seconds that it took."""
+        numbers = self._numbers_to_write(steps)
+        started = time.perf_counter()
+        with terminal.progress_bar(len(numbers) if show_progress else 0) as bar:
+
+            def on_done(row: int, text: str, reply: Reply | None) -> None:
+                self._save(numbers[row], steps, text, reply)
+                bar.update()
+
+            write([self.tasks[number] for number in numbers], steps, on_done)
+        for entries in self.world.gather(dict(self.entries)):
+            self.entries |= entries
+        return time.perf_counter() - started
+
+    def _numbers_to_write(self, steps: int | None) -> list[int]:
+        """This process's unfinished tasks. It takes every nth prompt, with all its samples."""
+        numbers = []
+        for number, task in enumerate(self.tasks):
+            is_mine = task.prompt_index % self.world.size == self.world.rank
+            if is_mine and (number, steps) not in self.entries:
+                numbers.append(number)
+        return numbers
+
+    def _save(self, number: int, steps: int | None, text: str, reply: Reply | None) -> None:
+        entry = {
+            "number": number,
+            "steps": steps,
+            "text": text,
+            "ids": reply.ids if reply else self.tokenizer.encode(text, add_special_tokens=False),
+            "finish_reason": reply.finish_reason if reply else None,
+        }
+        self.entries[number, steps] = entry
+        if self.progress:
+            self.progress.add(entry)
+
+    def completions(self, step_counts: list[int | None]) -> list[Completion]:
+        """Each task's completion for each number of diffusion steps, in the order of the input."""
+        completions = []
+        for number, task in enumerate(self.tasks):
+            for steps in step_counts:
+                entry = self.entries[number, steps]
+                completions.append(
+                    Completion(task, steps, entry["text"], entry["ids"], entry["finish_reason"])
+                )
+        return completions
