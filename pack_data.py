@@ -1,13 +1,24 @@
-"""Turn records into packed rows of tokens, in a folder that the training scripts and datasets.load_from_disk open.
+"""Turn records into packed rows of tokens, to look at them or to pack them ahead of training.
 
+Show two examples, with their supervised parts marked:
     python pack_data.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --show 2
-    python pack_data.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --split 98,2 --output_dir packed
-    python pack_data.py --model gpt2 --data table.csv --prompt_column title --response_column body --output_dir packed
-    python pack_data.py --model gpt2 --data "corpus/*.txt" code.jsonl.gz --data_weights 3 1 --output_dir packed
 
-The training scripts take the same flags and pack raw data themselves; this is for looking at it, or for packing ahead.
+Write a folder that the training scripts and datasets.load_from_disk open:
+    python pack_data.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl \\
+        --split 98,2 --output_dir packed
+
+Name a table's columns:
+    python pack_data.py --model gpt2 --data table.csv --prompt_column title \\
+        --response_column body --output_dir packed
+
+Mix two sources, three to one:
+    python pack_data.py --model gpt2 --data "corpus/*.txt" code.jsonl.gz --data_weights 3 1 \\
+        --output_dir packed
+
+The training scripts take the same flags, and pack raw data themselves.
 """
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -23,7 +34,7 @@ from packtrain.flags.data import PREFERENCE, DataArguments, Schema
 class Args(DataArguments):
     """Packing.
 
-    The other flags about records are in data_arguments.py, and the tokenizer's in arguments.py.
+    The other flags about records are in packtrain/flags/data.py, and the tokenizer's in run.py.
     """
 
     # a Hub name or a folder; only its tokenizer and config are read
@@ -70,66 +81,79 @@ class Args(DataArguments):
 
     @property
     def schema(self) -> Schema:
+        """Packing accepts lone labelled replies too, since they may be meant for KTO."""
         return "ranked" if self.preference else "examples"
 
 
 if __name__ == "__main__":
-    cli.start(Args)
+    cli.start(Args)  # --help and typos answer before transformers loads
 
 import numpy as np
 
-from packtrain.data.packed_folder import drafting, write_packed
-from packtrain.data.sources import Data, open_data
-from packtrain.model.configs import load_config, sequence_limit
-from packtrain.model.tokenization import load_tokenizer
+from packtrain import sources
+from packtrain.data import packed_folder
+from packtrain.data.rows import Row
+from packtrain.model import configs, tokenization
+
+ROWS_SEARCHED = 20_000  # for --show, so that it need not read a huge corpus
 
 
-def _show(data: Data, count: int) -> None:
-    """Packing reorders examples, so look for the lowest ids: in a huge corpus, among its first rows."""
-    found = {}
+def show_examples(data: sources.Data, count: int) -> None:
+    """Print the first examples of the data. Packing reorders them, so they are found by id."""
     rows = next(iter(data.splits.values()))
-    for index, row in enumerate(itertools.islice(rows, 20_000)):
+    row_of = {}
+    for index, row in enumerate(itertools.islice(rows, ROWS_SEARCHED)):
         for key in zip(row["source_ids"].tolist(), row["example_ids"].tolist(), strict=True):
-            found[key] = index
-    for (source, number), index in sorted(found.items())[:count]:
-        row = rows[index]
-        # A pair has two.
-        for place in np.flatnonzero((row["source_ids"] == source) & (row["example_ids"] == number)):
-            start, end = np.cumsum([0, *row["seq_lengths"]])[place : place + 2]
-            ids, labels = row["input_ids"][start:end], row["labels"][start:end]
-            side = (
-                ""
-                if PREFERENCE not in row
-                else ", chosen"
-                if row[PREFERENCE][place] > 0
-                else ", rejected"
-            )
-            sizes = f"{len(ids):,} tokens, {(labels != -100).sum():,} supervised"
-            console.say(f"\n--- example {number} of {data.source_names[source]}{side}: {sizes}")
-            console.say(data.format_example(ids, labels))
+            row_of[key] = index
+
+    for source, example_id in sorted(row_of)[:count]:
+        row = rows[row_of[source, example_id]]
+        matches = (row["source_ids"] == source) & (row["example_ids"] == example_id)
+        for position in np.flatnonzero(matches).tolist():  # the two sides of a pair share an id
+            show_example(data, row, position, f"{example_id} of {data.source_names[source]}")
+
+
+def show_example(data: sources.Data, row: Row, position: int, title: str) -> None:
+    """Print the example at this position in its row."""
+    start = row["seq_lengths"][:position].sum()
+    end = start + row["seq_lengths"][position]
+    ids = row["input_ids"][start:end]
+    labels = row["labels"][start:end]
+    if PREFERENCE in row:
+        title += ", chosen" if row[PREFERENCE][position] > 0 else ", rejected"
+    supervised = (labels != -100).sum()
+    console.say(f"\n--- example {title}: {len(ids):,} tokens, {supervised:,} supervised")
+    console.say(data.format_example(ids, labels))
 
 
 def main(args: Args) -> None:
+    """Pack the data, and show it or write it as the flags ask."""
     if os.environ.get("RANK", "0") != "0":  # under torchrun, one process is enough
         return
-    tokenizer = load_tokenizer(args.source)
-    config = load_config(args.source) if args.model else None
-    length = sequence_limit(config, args.max_seq_length) if config else args.max_seq_length or 2048
-    vocab_size = max(len(tokenizer), config.get_text_config().vocab_size if config else 0)
-    folder = Path(args.output_dir)
-    room = (
-        drafting(folder, args.overwrite_output_dir, args)
-        if args.output_dir
-        else tempfile.TemporaryDirectory()
-    )
-    with room as scratch:
-        data = open_data(args, tokenizer, length, vocab_size, cache=Path(scratch))
-        if args.show:
-            _show(data, args.show)
-        if args.output_dir:
-            write_packed(Path(scratch, "packed"), data.splits, tokenizer, data.about(args))
+    tokenizer = tokenization.load_tokenizer(args.source)
+    row_length = args.max_seq_length or 2048
+    vocab_size = len(tokenizer)
+    if args.model:
+        config = configs.load_config(args.source)
+        row_length = configs.sequence_limit(config, args.max_seq_length)
+        vocab_size = max(vocab_size, config.get_text_config().vocab_size)
+
+    # The tokens are cached in a temporary folder, so that only the packed folder is left behind.
+    output_dir = Path(args.output_dir)
+    temporary: contextlib.AbstractContextManager[str | Path]
     if args.output_dir:
-        console.say(f"Wrote {folder}")
+        temporary = packed_folder.publishing(output_dir, args.overwrite_output_dir, args)
+    else:
+        temporary = tempfile.TemporaryDirectory()
+    with temporary as folder:
+        data = sources.open_data(args, tokenizer, row_length, vocab_size, cache=Path(folder))
+        if args.show:
+            show_examples(data, args.show)
+        if args.output_dir:
+            packed = Path(folder, "packed")  # this becomes --output_dir when the block ends
+            packed_folder.write_packed(packed, data.splits, tokenizer, data.about(args))
+    if args.output_dir:
+        console.say(f"Wrote {output_dir}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,13 @@
-"""Raw data is tokenized once, to a folder of memory-mapped arrays, with its splits made and its rows planned."""
+"""Tokenize raw data once, into a folder of arrays with its splits made and its rows planned.
 
-import collections
+The folder is named by a hash of all that decides its content, and holds:
+
+    tokens       int32, each example's tokens in the order of the input; ~id where unsupervised
+    examples     an entry for each example, in the order of the rows
+    rows         int64, where in `examples` each row starts, and where the last one ends
+    report.json  what was read, cut and dropped, and which rows each split has
+"""
+
 import contextlib
 import dataclasses
 import functools
@@ -9,16 +16,10 @@ import importlib
 import inspect
 import itertools
 import json
-import multiprocessing
-import os
 import re
-import signal
-import sys
-import threading
 from collections.abc import Generator, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple, TypedDict
 
 import filelock
 import numpy as np
@@ -27,384 +28,463 @@ from tqdm import tqdm
 from packtrain import disk
 from packtrain.console import UserError
 from packtrain.data.data_files import Source
-from packtrain.data.examples import Example, Outcome, TokenizationConfig, digest, tokenize_records
+from packtrain.data.examples import Example, Outcome, TokenizationConfig, digest
 from packtrain.data.records import Located
 from packtrain.data.rows import Row, Rows, assign_splits, plan_rows
 from packtrain.data.span_encoder import unmark
-from packtrain.flags.data import SHORTEST, SPLITS, DataArguments, RecordArguments
+from packtrain.data.workers import tokenize_stream
+from packtrain.flags.data import (
+    MIN_LENGTH_FLAGS,
+    PREFERENCE,
+    SPLITS,
+    DataArguments,
+    RecordArguments,
+)
 
 _VERSION = 1
-# The code of every other module in this folder decides the cached tokens.
-_NOT_CACHED = ("__init__", "batches", "packed_folder", "prompts", "sources", "token_files")
-_CODE = sorted(path for path in Path(__file__).parent.glob("*.py") if path.stem not in _NOT_CACHED)
-_FIELDS = ("start", "length", "supervised", "source", "split", "id", "group", "digest", "members")
-_EXAMPLE = list(
-    zip(_FIELDS, ["<i8", "<i4", "<i4", "<i4", "u1", "<i8", "<u8", "<u8", "<i4"], strict=True)
-)
 _ARRAYS = ("tokens", "examples", "rows")
-# A split, a source's number and its rows; without weights, sources share rows.
-Part = tuple[str, int, Rows]
+# The code of every other module in this folder decides the cached tokens.
+_NOT_CACHED = (
+    "__init__",
+    "batches",
+    "opened_data",
+    "packed_folder",
+    "prompt_format",
+    "prompts",
+    "sources",
+    "token_files",
+)
+_CODE = sorted(path for path in Path(__file__).parent.glob("*.py") if path.stem not in _NOT_CACHED)
+_ENTRY_FIELDS = [
+    ("start", "<i8"),  # in `tokens`
+    ("length", "<i4"),
+    ("supervised", "<i4"),  # how many of its tokens are
+    ("source", "<i4"),
+    ("split", "u1"),  # an index into SPLITS
+    ("id", "<i8"),
+    ("group", "<u8"),  # a hash of its prompt: equal ones stay in one split
+    ("digest", "<u8"),  # a hash of its tokens, to detect damage
+    ("members", "<i4"),  # in preference data, how many examples it joins
+]
+_TRAIN = SPLITS.index("train")
+
+NumberedSources = list[tuple[int, Source]]
+_Notes = dict[str, tuple[int, str]]  # for each note, how often it was made and where first
+# A split, a source, its first row, its numbers of rows, examples, tokens and supervised tokens, and
+# a digest of them.
+_StoredPart = tuple[str, int, int, int, int, int, int, str]
+
+
+class Part(NamedTuple):
+    """Rows of one split. Sources that are packed together share a part, with the source 0."""
+
+    split: str
+    source: int
+    rows: Rows
+
+
+class Report(TypedDict):
+    """What tokenizing found. It is stored, so that a cached run can print it too."""
+
+    notes: _Notes
+    columns: dict[str, list[str]]  # for each source, the sets of columns that were read
+    kinds: list[str]  # of the examples
+    parts: list[_StoredPart]
 
 
 def open_cached(
-    sources: list[tuple[int, Source]], recipe: TokenizationConfig, root: Path
-) -> tuple[list[Part], dict[str, Any]]:
-    """The rows of these numbered sources, and a report. One process packs; others wait on the lock, however long."""
-    folder = root / _key(sources, recipe)
+    sources: NumberedSources, config: TokenizationConfig, root: Path
+) -> tuple[list[Part], Report]:
+    """The rows of these sources, from a cache under `root` that is built first if need be."""
+    folder = root / _key(sources, config)
     try:
+        # One process builds. The others wait on the lock, however long it takes.
         with disk.writing(root), filelock.FileLock(f"{folder}.lock"):
-            report = disk.read_record(folder / "report.json", checks=dict)
-            if not report or report["checks"] != _checks(folder):
-                disk.delete(folder, ["report.json", *_ARRAYS])  # room for the new ones
-                with disk.temporary_path(folder) as draft:
-                    draft.mkdir()
-                    _build(sources, recipe, draft)
-                    disk.publish(draft, folder, last=["report.json"])
+            if not _is_whole(folder):
+                disk.delete(folder, ["report.json", *_ARRAYS])  # make room for the new ones
+                with disk.temporary_path(folder) as temporary:
+                    temporary.mkdir()
+                    _build(sources, config, temporary)
+                    disk.publish(temporary, folder, last=["report.json"])
     except disk.WriteError as error:
         raise UserError(f"{error} --cache_dir says where.") from error
-    report = json.loads((folder / "report.json").read_text())
-    tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
-    table = np.memmap(folder / "examples", _entry_type(recipe), "r").view(np.ndarray)
-    edges = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
-    damaged = UserError(
-        f"The cached tokens in {folder} are damaged. Delete that folder, and they are made again."
-    )
 
-    def read(first: int, index: int) -> Row:
-        examples = table[edges[first + index] : edges[first + index + 1]]
-        spans = zip(examples["start"].tolist(), examples["length"].tolist(), strict=True)
-        pieces = [tokens[start : start + length] for start, length in spans]
-        if not pieces or [digest(piece) for piece in pieces] != examples["digest"].tolist():
-            raise damaged
-        ids, labels = unmark(np.concatenate(pieces))
-        columns = {"seq_lengths": "length", "example_ids": "id", "source_ids": "source"}
-        row = {"input_ids": ids, "labels": labels} | {
-            k: examples[v].astype(np.int64) for k, v in columns.items()
-        }
-        row |= zip(recipe.args.extra_columns, examples["numbers"].T.copy(), strict=False)
-        if not recipe.sign_column:
-            return row
-        # A group's examples share its id and its numbers. Their signed lengths follow its tokens.
-        spans = zip(
-            (examples["start"] + examples["length"]).tolist(),
-            examples["members"].tolist(),
-            strict=True,
-        )
-        members = np.concatenate([tokens[end : end + count] for end, count in spans]).astype(
-            np.int64
-        )
-        if np.abs(members).sum() != len(ids):
-            raise damaged
-        row = {
-            name: x if name in ("input_ids", "labels") else x.repeat(examples["members"])
-            for name, x in row.items()
-        }
-        return row | {
-            "seq_lengths": np.abs(members),
-            recipe.sign_column: np.sign(members).astype(np.float64),
-        }
-
+    report: Report = json.loads((folder / "report.json").read_text())
+    reader = _RowReader(folder, config)
     parts = []
-    for split, source, first, count, *sizes in report["parts"]:
-        parts.append((split, source, Rows(count, functools.partial(read, first), *sizes)))
+    for split, source, first, count, examples, tokens, supervised, content in report["parts"]:
+        read = functools.partial(reader.read, first)
+        parts.append(Part(split, source, Rows(count, read, examples, tokens, supervised, content)))
     return parts, report
 
 
-def _entry_type(recipe: TokenizationConfig) -> np.dtype:
-    """One for each example or group. The numbers are --extra_columns, and then a group's tokens whose sign is plus."""
-    return np.dtype(
-        [
-            *_EXAMPLE,
-            ("numbers", "<f8", (len(recipe.args.extra_columns) + bool(recipe.sign_column),)),
-        ]
-    )
+def _is_whole(folder: Path) -> bool:
+    report = disk.read_record(folder / "report.json", checks=dict)
+    return report is not None and report["checks"] == _fingerprints(folder)
 
 
-def _keyed_flags(args: DataArguments) -> list[str]:
-    """The data's flags, and any whose field has metadata={"changes_tokens": True}."""
-    own = {*inspect.get_annotations(RecordArguments), *inspect.get_annotations(DataArguments)}
-    names = own - {"preprocessing_num_workers"} | _read_by_a_fork(args)
-    return sorted(
-        f.name
-        for f in dataclasses.fields(args)
-        if f.name in names or f.metadata.get("changes_tokens")
-    )
+def _fingerprints(folder: Path) -> dict[str, str]:
+    """A fingerprint of each array. A large one is only sampled, so rows are checked on reading."""
+    return {name: disk.fingerprint(folder / name) for name in _ARRAYS if (folder / name).is_file()}
+
+
+def _entry_type(config: TokenizationConfig) -> np.dtype:
+    """An entry of `examples`. Its numbers are --extra_columns, and then a pair's chosen length."""
+    numbers = len(config.args.extra_columns) + (1 if config.preference else 0)
+    return np.dtype([*_ENTRY_FIELDS, ("numbers", "<f8", (numbers,))])
+
+
+class _RowReader:
+    """Assembles rows from the memory-mapped arrays."""
+
+    def __init__(self, folder: Path, config: TokenizationConfig) -> None:
+        self.folder = folder
+        self.extra_columns = config.args.extra_columns
+        self.has_preferences = config.preference is not None
+        self.tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
+        self.entries = np.memmap(folder / "examples", _entry_type(config), "r").view(np.ndarray)
+        self.edges = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
+
+    def read(self, first: int, index: int) -> Row:
+        """Row `index` of the part that starts at row `first`."""
+        entries = self.entries[self.edges[first + index] : self.edges[first + index + 1]]
+        examples = self._slices(entries["start"], entries["length"])
+        if not examples or [digest(tokens) for tokens in examples] != entries["digest"].tolist():
+            raise self._damaged()
+        ids, labels = unmark(np.concatenate(examples))
+        by_example = {
+            "seq_lengths": entries["length"].astype(np.int64),
+            "example_ids": entries["id"].astype(np.int64),
+            "source_ids": entries["source"].astype(np.int64),
+        }
+        by_example.update(zip(self.extra_columns, entries["numbers"].T.copy(), strict=False))
+        if self.has_preferences:
+            by_example = self._unfold_sides(by_example, entries, len(ids))
+        return {"input_ids": ids, "labels": labels, **by_example}
+
+    def _unfold_sides(self, columns: Row, entries: np.ndarray, row_length: int) -> Row:
+        """Give each example of a preference record its own values. They share an id and numbers."""
+        # Their lengths follow the record's tokens, and are negative for the rejected ones.
+        stored = self._slices(entries["start"] + entries["length"], entries["members"])
+        lengths = np.concatenate(stored).astype(np.int64)
+        if np.abs(lengths).sum() != row_length:
+            raise self._damaged()
+        columns = {name: values.repeat(entries["members"]) for name, values in columns.items()}
+        columns["seq_lengths"] = np.abs(lengths)
+        columns[PREFERENCE] = np.sign(lengths).astype(np.float64)
+        return columns
+
+    def _slices(self, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+        spans = zip(starts.tolist(), lengths.tolist(), strict=True)
+        return [self.tokens[start : start + length] for start, length in spans]
+
+    def _damaged(self) -> UserError:
+        return UserError(
+            f"The cached tokens in {self.folder} are damaged. "
+            "Delete that folder, and they are made again."
+        )
+
+
+# The key.
+
+
+def _key(sources: NumberedSources, config: TokenizationConfig) -> str:
+    """A hash of all that decides the cached rows."""
+    args = config.args
+    options = {name: getattr(args, name) for name in _keyed_flags(args)}
+    options["data_weights"] = bool(args.data_weights)  # they only keep the sources' rows apart
+    options["max_seq_length"] = None  # the config has the length that is used
+    options["split_seed"] = args.seed_of_split if args.split else None
+
+    encoder = config.encoder
+    if encoder.plain:
+        vocabulary = encoder.plain.to_str()
+    else:
+        vocabulary = repr(sorted(encoder.tokenizer.get_vocab().items()))
+    special_tokens = sorted(encoder.tokenizer.special_tokens_map.items())
+
+    # The code is part of the key, so that a fork's edit to a reader or template takes effect.
+    parts = [_VERSION, _code(), options, config.identity(), config.template.identity()]
+    parts += [vocabulary, encoder.start, special_tokens]
+    parts += [(number, list(source.splits), source.identity()) for number, source in sources]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _code() -> list[str]:
     return [path.read_text(encoding="utf-8") for path in _CODE]
 
 
-def _key(sources: list[tuple[int, Source]], recipe: TokenizationConfig) -> str:
-    args, tokenizer = recipe.args, recipe.encoder.tokenizer
-    options = {name: getattr(args, name) for name in _keyed_flags(args)}
-    options |= {"data_weights": bool(args.data_weights), "max_seq_length": None}
-    options |= {"split_seed": args.split and args.seed_of_split}
-    state = (
-        recipe.encoder.plain.to_str()
-        if recipe.encoder.plain
-        else sorted(tokenizer.get_vocab().items())
-    )
-    # The code is part of the key, so that a fork's edit to a reader or template takes effect.
-    parts = [_VERSION, _code(), options, recipe.identity(), recipe.template.identity()]
-    parts += [state, recipe.encoder.start, sorted(tokenizer.special_tokens_map.items())]
-    parts += [(number, list(source.splits), source.identity()) for number, source in sources]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def _checks(folder: Path) -> dict[str, str]:
-    """A large array is only sampled, so rows are checked as they are read, too."""
-    return {name: disk.fingerprint(folder / name) for name in _ARRAYS if (folder / name).is_file()}
-
-
-def _build(sources: list[tuple[int, Source]], recipe: TokenizationConfig, folder: Path) -> None:
-    with (folder / "tokens").open("wb") as tokens, (folder / "examples").open("wb") as entries:
-        report = _tokenize(sources, recipe, tokens, entries)
-    table = _select(
-        np.fromfile(folder / "examples", _entry_type(recipe)), recipe.args, report["notes"]
-    )
-    for split, share in zip(SPLITS, recipe.args.shares(), strict=True):
-        wanted = (
-            split == "train" and any(split in source.splits for _, source in sources)
-        ) or not len(table)
-        if (wanted and share) and not (
-            (table["split"] == SPLITS.index(split)) & (table["supervised"] > 0)
-        ).any():
-            why = "; ".join(
-                f"{note} ({count:,}, first: {where})"
-                for note, (count, where) in report["notes"].items()
-            )
-            names = ", ".join(source.name for _, source in sources)
-            raise UserError(
-                f"{names}: no supervised token to train on. {why or 'There are no records'}."
-            )
-
-    # Validation and test rows, and without weights the training rows too, are packed across sources.
-    kept_apart = (table["split"] == 0) & bool(recipe.args.data_weights)
-    keys = table["split"].astype(np.int64) << 32 | np.where(kept_apart, table["source"], 0)
-    edges, report["parts"] = [np.zeros(1, dtype=np.int64)], []
-    with (folder / "examples").open("wb") as entries:
-        for key in np.unique(keys).tolist():
-            part = table[keys == key]
-            rows = plan_rows(part["length"], recipe.max_seq_length)
-            part, ends = part[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows))
-            content = b"".join(
-                column.tobytes() for column in (ends, part["digest"], part["id"], part["source"])
-            )
-            content += " ".join(recipe.args.extra_columns).encode() + part["numbers"].tobytes()
-            totals = (part["members"].clip(1), part["length"], part["supervised"])
-            sizes = [
-                len(ends),
-                *(int(column.sum()) for column in totals),
-                hashlib.sha256(content).hexdigest(),
-            ]
-            report["parts"].append(
-                (SPLITS[key >> 32], key & 0xFFFFFFFF, sum(map(len, edges)) - 1, *sizes)
-            )
-            edges.append(ends + edges[-1][-1])
-            part.tofile(entries)
-    np.concatenate(edges).tofile(folder / "rows")
-    (folder / "report.json").write_text(
-        json.dumps(report | {"format_version": _VERSION, "checks": _checks(folder)})
-    )
-
-
-def _count(notes: dict[str, Any], note: str, where: str, count: int = 1) -> None:
-    if count:
-        notes.setdefault(note, [0, where])[0] += count
-
-
-def _tokenize(
-    sources: list[tuple[int, Source]],
-    recipe: TokenizationConfig,
-    tokens: IO[bytes],
-    entries: IO[bytes],
-) -> dict[str, Any]:
-    """Write every example's tokens and entry, in the order of the input."""
-    args, entry, written, kinds = recipe.args, _entry_type(recipe), 0, set()
-    notes: dict[str, Any] = {}
-    columns: dict[str, dict[str, None]] = {source.name: {} for _, source in sources}
-    # Dropped examples keep their numbers, so that an id leads back to its record.
-    ids = itertools.count()
-    jobs = [(number, source, split) for number, source in sources for split in source.splits]
-    for number, source, split in jobs:
-        left, shortest = args.max_samples(split) or np.inf, getattr(args, SHORTEST[split])
-        # To be the same at any limit it needs all examples; a stream has no end.
-        if split == "train" and args.split:
-            left = left / (args.shares()[0] or 1) if args.streaming else np.inf
-        bar = tqdm(
-            desc=f"tokenizing {source.name}", unit=" records", delay=2, leave=False, disable=None
-        )
-        with bar, contextlib.closing(_outcomes(source.splits[split](), recipe)) as outcomes:
-            for outcome in _split_texts(outcomes, recipe.max_seq_length):
-                bar.update()
-                if outcome.error and not args.skip_bad_records:
-                    raise UserError(
-                        f"{outcome.where}: {outcome.error}. (--skip_bad_records skips such records.)"
-                    )
-                if outcome.error:
-                    _count(notes, "skipped as bad", f"{outcome.where}: {outcome.error}")
-                    next(ids)
-                    continue
-                # The notes name the others.
-                columns[source.name][outcome.columns.partition(" (not ")[0]] = None
-                for note in sorted(outcome.notes):
-                    _count(notes, note, outcome.where, outcome.counts[note] or 1)
-                for example, example_id in zip(outcome.examples, ids, strict=False):
-                    if length := len(example.tokens):
-                        content, supervised = (
-                            example.tokens.tobytes(),
-                            np.count_nonzero(example.tokens >= 0),
-                        )
-                        place = written, length, supervised, number, SPLITS.index(split), example_id
-                        digests = example.group or digest(content), digest(content)
-                        numbers = [
-                            *outcome.numbers.values(),
-                            *[example.chosen_length] * bool(recipe.sign_column),
-                        ]
-                        entries.write(
-                            np.array(
-                                (*place, *digests, len(example.members), numbers), entry
-                            ).tobytes()
-                        )
-                        tokens.write(content + np.array(example.members, np.int32).tobytes())
-                        kinds.add(example.kind)
-                        written, left = (
-                            written + length + len(example.members),
-                            left - (length >= shortest),
-                        )
-                if left <= 0:
-                    break
-    return {
-        "notes": notes,
-        "columns": {name: [*found] for name, found in columns.items()},
-        "kinds": [*kinds],
-    }
-
-
-def _split_texts(outcomes: Iterator[Outcome], size: int) -> Iterator[Outcome]:
-    """Cut plain text into examples that fit a row. Every token is kept."""
-    rest = np.empty(0, dtype=np.int32)  # of a document that goes on in the next record
-    for outcome in outcomes:
-        whole, outcome.examples = outcome.examples, []
-        for example in whole:
-            if example.kind != "text":
-                outcome.examples.append(example)
-                continue
-            text = np.concatenate([rest, example.tokens])
-            pieces = [text[at : at + size] for at in range(0, len(text), size)] or [text]
-            rest = pieces.pop() if example.continues else text[:0]
-            if len(text) < 2 and not example.continues:
-                outcome.count("dropped: empty")
-                pieces = [text[:0]]
-            outcome.examples += [Example(piece, "text") for piece in pieces]
-        yield outcome
-
-
-_recipe: TokenizationConfig  # of a worker process
-
-
-def _start_worker(recipe: TokenizationConfig) -> None:
-    def die_with_parent() -> None:  # or it would keep the parent's lock for ever
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    global _recipe
-    _recipe, os.environ["TOKENIZERS_PARALLELISM"] = recipe, "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=die_with_parent, daemon=True).start()
-
-
-def _work(records: list[Located]) -> list[Outcome]:
-    return tokenize_records(records, _recipe)
-
-
-def _batches(records: Iterator[Located]) -> Iterator[list[Located]]:
-    batch, size = [], 0
-    for where, record in records:
-        batch.append((where, record))
-        size += (
-            sum(len(v) for v in record.values() if isinstance(v, str | list))
-            if isinstance(record, dict)
-            else 0
-        )
-        if len(batch) == 256 or size > 1 << 19:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _outcomes(
-    records: Iterator[Located], recipe: TokenizationConfig
-) -> Generator[Outcome, None, None]:
-    """In order, reading only a few batches ahead, so that memory doesn't follow the size of the data."""
-    # Elsewhere a worker can't be forked, and would take seconds to import torch.
-    linux = sys.platform == "linux"
-    workers = recipe.args.preprocessing_num_workers or (
-        min(len(os.sched_getaffinity(0)), 16) if linux else 1
-    )
-    batches = _batches(records)
-    # Small data never starts a worker.
-    for batch in itertools.islice(batches, 2 if workers > 1 else None):
-        yield from tokenize_records(batch, recipe)
-    pending: collections.deque[Future[list[Outcome]]] = collections.deque()
-    if (third := next(batches, None)) is None:
-        return
-    context = multiprocessing.get_context("fork" if linux else None)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (recipe,))
-    try:
-        for batch in itertools.chain([third], batches):
-            pending.append(pool.submit(_work, batch))
-            if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
-    except (BrokenExecutor, OSError) as error:  # the readers' own errors are UserErrors by now
-        fate = "could not start" if isinstance(error, OSError) else "was killed"
-        raise UserError(
-            f"A worker {fate}, likely for memory. Lower --preprocessing_num_workers."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _select(table: np.ndarray, args: DataArguments, notes: dict[str, Any]) -> np.ndarray:
-    """Apply --split, the minimum lengths and the limits, source by source."""
-    keep, numbers = np.ones(len(table), dtype=bool), np.unique(table["source"])
-    if args.split and len(pool := np.flatnonzero(table["split"] == 0)):
-        for mine in (
-            pool[table["source"][pool] == number] for number in np.unique(table["source"][pool])
-        ):
-            table["split"][mine] = assign_splits(
-                table["group"][mine], args.shares(), args.seed_of_split
-            )
-        _, first, group = np.unique(table["group"][pool], return_index=True, return_inverse=True)
-        # A prompt goes where its first source put it.
-        table["split"][pool] = table["split"][pool[first[group]]]
-    for number, split in itertools.product(numbers, SPLITS):
-        here = (table["source"] == number) & (table["split"] == SPLITS.index(split))
-        shortest = getattr(args, SHORTEST[split])
-        short = here & (table["length"] < shortest)
-        _count(
-            notes, f"dropped: shorter than --{SHORTEST[split]} {shortest}", split, int(short.sum())
-        )
-        keep[short] = False
-        keep[np.flatnonzero(here & ~short)[args.max_samples(split) or len(table) :]] = False
-    return table[keep]
+def _keyed_flags(args: DataArguments) -> list[str]:
+    """The data's flags, those that a fork reads, and any with metadata={"changes_tokens": True}."""
+    names = {*inspect.get_annotations(RecordArguments), *inspect.get_annotations(DataArguments)}
+    names.remove("preprocessing_num_workers")
+    names |= _read_by_a_fork(args)
+    for field in dataclasses.fields(args):
+        if field.metadata.get("changes_tokens"):
+            names.add(field.name)
+    return sorted(names)
 
 
 def _read_by_a_fork(args: DataArguments) -> set[str]:
-    """Its flags that an edited reader names; or all of them, if its script has put code of its own into a reader."""
-    own = {field.name for field in dataclasses.fields(args)} - {
-        *inspect.signature(DataArguments).parameters
-    }
-    names = ["sources", *(path.stem for path in _CODE)]
-    modules = [importlib.import_module(f"packtrain.data.{name}") for name in names]
-    parts = [part for module in modules for part in vars(module).values()]
-    parts += [member for part in parts if isinstance(part, type) for member in vars(part).values()]
-    if any(
-        callable(part) and getattr(part, "__module__", None) == type(args).__module__
-        for part in parts
-    ):
-        return own
-    return own & {*re.findall(r"""args(?:\.|, ["'])(\w+)""", "".join(_code()))}
+    """The script's own flags that may change tokens.
+
+    Those are the ones that an edited reader names, or all if the script has replaced a reader.
+    """
+    data_flags = {field.name for field in dataclasses.fields(DataArguments)}
+    script_flags = {field.name for field in dataclasses.fields(args)} - data_flags
+    if _has_patched_a_reader(type(args).__module__):
+        return script_flags
+    named = re.findall(r"""args(?:\.|, ["'])(\w+)""", "".join(_code()))
+    return script_flags.intersection(named)
+
+
+def _has_patched_a_reader(script: str) -> bool:
+    """Whether a module or class that makes tokens holds a function from the module `script`."""
+    members: list[object] = []
+    for name in ["sources", *(path.stem for path in _CODE)]:
+        module = importlib.import_module(f"packtrain.data.{name}")
+        for member in vars(module).values():
+            members.append(member)
+            if isinstance(member, type):
+                members += vars(member).values()
+    functions = filter(callable, members)
+    return any(getattr(function, "__module__", None) == script for function in functions)
+
+
+# Building.
+
+
+def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -> None:
+    """Tokenize the sources, make the splits, plan the rows, and write all of it to `folder`."""
+    with (folder / "tokens").open("wb") as tokens, (folder / "examples").open("wb") as entries:
+        writer = _ExampleWriter(config, tokens, entries)
+        for number, source in sources:
+            writer.add_source(number, source)
+
+    table = np.fromfile(folder / "examples", _entry_type(config))
+    if config.args.split:
+        _split_off(table, config.args)
+    table = _apply_limits(table, config.args, writer.notes)
+    _check_supervised(table, sources, config.args, writer.notes)
+    parts = _write_rows(table, config, folder)
+
+    columns = {name: list(found) for name, found in writer.columns.items()}
+    report = Report(notes=writer.notes, columns=columns, kinds=list(writer.kinds), parts=parts)
+    stored = {**report, "format_version": _VERSION, "checks": _fingerprints(folder)}
+    (folder / "report.json").write_text(json.dumps(stored))
+
+
+def _add_note(notes: _Notes, note: str, where: str, count: int = 1) -> None:
+    if count:
+        total, first = notes.get(note, (0, where))
+        notes[note] = (total + count, first)
+
+
+class _ExampleWriter:
+    """Writes every example's tokens and entry in the order of the input, and gathers the notes."""
+
+    def __init__(self, config: TokenizationConfig, tokens: IO[bytes], entries: IO[bytes]) -> None:
+        self.config = config
+        self.tokens = tokens
+        self.entries = entries
+        self.entry_type = _entry_type(config)
+        self.written = 0  # values in `tokens`
+        # Dropped examples keep their ids, so that an id leads back to its record.
+        self.ids = itertools.count()
+        self.notes: _Notes = {}
+        self.columns: dict[str, dict[str, None]] = {}  # by source, as sets that keep their order
+        self.kinds: set[str] = set()
+
+    def add_source(self, number: int, source: Source) -> None:
+        self.columns.setdefault(source.name, {})
+        for split in source.splits:
+            self._add_split(number, source, split)
+
+    def _add_split(self, number: int, source: Source, split: str) -> None:
+        """Read one split of a source, until it ends or has given enough examples."""
+        args = self.config.args
+        remaining = _examples_needed(args, split)
+        min_length = args.min_length(split)
+        title = f"tokenizing {source.name}"
+        bar = tqdm(desc=title, unit=" records", delay=2, leave=False, disable=None)
+        with bar, contextlib.closing(_outcomes(source.splits[split](), self.config)) as outcomes:
+            for outcome in outcomes:
+                bar.update()
+                if outcome.error:
+                    self._skip(outcome)
+                    continue
+                self._note(outcome, source)
+                for example in outcome.examples:
+                    example_id = next(self.ids)
+                    if not len(example.tokens):
+                        continue
+                    self._write(example, example_id, outcome, number, split)
+                    if len(example.tokens) >= min_length:
+                        remaining -= 1
+                if remaining <= 0:
+                    break
+
+    def _skip(self, outcome: Outcome) -> None:
+        """Count a bad record, or stop at it if the flags don't allow any."""
+        problem = f"{outcome.where}: {outcome.error}"
+        if not self.config.args.skip_bad_records:
+            raise UserError(f"{problem}. (--skip_bad_records skips such records.)")
+        _add_note(self.notes, "skipped as bad", problem)
+        next(self.ids)
+
+    def _note(self, outcome: Outcome, source: Source) -> None:
+        columns_read, _, _ = outcome.columns.partition(" (not ")  # the notes name the unread ones
+        self.columns[source.name][columns_read] = None
+        for note in sorted(outcome.notes):
+            _add_note(self.notes, note, outcome.where, outcome.counts[note] or 1)
+
+    def _write(
+        self, example: Example, example_id: int, outcome: Outcome, source: int, split: str
+    ) -> None:
+        content = example.tokens.tobytes()
+        content_digest = digest(content)
+        numbers = list(outcome.numbers.values())
+        if self.config.preference:
+            numbers.append(example.chosen_length)
+        entry = (
+            self.written,
+            len(example.tokens),
+            np.count_nonzero(example.tokens >= 0),
+            source,
+            SPLITS.index(split),
+            example_id,
+            example.group or content_digest,
+            content_digest,
+            len(example.members),
+            numbers,
+        )
+        self.entries.write(np.array(entry, self.entry_type).tobytes())
+        self.tokens.write(content + np.array(example.members, np.int32).tobytes())
+        self.written += len(example.tokens) + len(example.members)
+        self.kinds.add(example.kind)
+
+
+def _examples_needed(args: DataArguments, split: str) -> float:
+    """How many examples of a source's split must be read to fill its limit."""
+    limit = args.max_samples(split) or np.inf
+    if split != "train" or not args.split:
+        return limit
+    # To be the same at any limit, --split needs all the examples. But a stream has no end.
+    if not args.streaming:
+        return np.inf
+    train_share = args.shares()[0]
+    return limit / train_share if train_share else limit
+
+
+def _outcomes(
+    records: Iterator[Located], config: TokenizationConfig
+) -> Generator[Outcome, None, None]:
+    """Each record's outcome, with plain text cut into examples that fit a row. No token is lost."""
+    size = config.max_seq_length
+    carried = np.empty(0, dtype=np.int32)  # the end of a document that goes on in the next example
+    with contextlib.closing(tokenize_stream(records, config)) as outcomes:
+        for outcome in outcomes:
+            examples = []
+            for example in outcome.examples:
+                if example.kind != "text":
+                    examples.append(example)
+                    continue
+                text = np.concatenate([carried, example.tokens])
+                pieces = [text[at : at + size] for at in range(0, len(text), size)] or [text]
+                carried = pieces.pop() if example.continues else text[:0]
+                if len(text) < 2 and not example.continues:
+                    outcome.count("dropped: empty")
+                    pieces = [text[:0]]
+                examples += [Example(piece, "text") for piece in pieces]
+            outcome.examples = examples
+            yield outcome
+
+
+def _split_off(table: np.ndarray, args: DataArguments) -> None:
+    """Apply --split to the training examples, source by source, in place."""
+    pool = np.flatnonzero(table["split"] == _TRAIN)
+    if not len(pool):
+        return
+    sources = table["source"][pool]
+    for source in np.unique(sources):
+        own = pool[sources == source]
+        table["split"][own] = assign_splits(table["group"][own], args.shares(), args.seed_of_split)
+    # A prompt that is in several sources goes where the first one put it.
+    _, first, group = np.unique(table["group"][pool], return_index=True, return_inverse=True)
+    table["split"][pool] = table["split"][pool[first[group]]]
+
+
+def _apply_limits(table: np.ndarray, args: DataArguments, notes: _Notes) -> np.ndarray:
+    """Keep the examples that are long enough, up to the limit for each source and split."""
+    keep = np.ones(len(table), dtype=bool)
+    for source, split in itertools.product(np.unique(table["source"]), SPLITS):
+        here = (table["source"] == source) & (table["split"] == SPLITS.index(split))
+        min_length = args.min_length(split)
+        short = here & (table["length"] < min_length)
+        keep[short] = False
+        note = f"dropped: shorter than --{MIN_LENGTH_FLAGS[split]} {min_length}"
+        _add_note(notes, note, split, int(short.sum()))
+        limit = args.max_samples(split)
+        if limit:
+            keep[np.flatnonzero(here & ~short)[limit:]] = False
+    return table[keep]
+
+
+def _check_supervised(
+    table: np.ndarray, sources: NumberedSources, args: DataArguments, notes: _Notes
+) -> None:
+    """Refuse data that has no examples at all, or training data with nothing to train on."""
+    train_share = args.shares()[0]
+    is_for_training = train_share and any("train" in source.splits for _, source in sources)
+    trainable = (table["split"] == _TRAIN) & (table["supervised"] > 0)
+    if len(table) and (trainable.any() or not is_for_training):
+        return
+    names = ", ".join(source.name for _, source in sources)
+    reasons = [f"{note} ({count:,}, first: {where})" for note, (count, where) in notes.items()]
+    why = "; ".join(reasons) or "There are no records"
+    raise UserError(f"{names}: no supervised token to train on. {why}.")
+
+
+def _write_rows(table: np.ndarray, config: TokenizationConfig, folder: Path) -> list[_StoredPart]:
+    """Pack each part's examples into rows, and write `examples` again in that order, and `rows`."""
+    # Only with --data_weights are the sources kept apart, and then only in the training rows.
+    kept_apart = (table["split"] == _TRAIN) & bool(config.args.data_weights)
+    keys = table["split"].astype(np.int64) << 32 | np.where(kept_apart, table["source"], 0)
+
+    parts: list[_StoredPart] = []
+    edges = [np.zeros(1, dtype=np.int64)]
+    first_row = 0
+    first_entry = 0
+    with (folder / "examples").open("wb") as file:
+        for key in np.unique(keys).tolist():
+            entries = table[keys == key]
+            row_of_entry = plan_rows(entries["length"], config.max_seq_length)
+            entries = entries[np.argsort(row_of_entry, kind="stable")]
+            entries.tofile(file)
+            row_ends = np.cumsum(np.bincount(row_of_entry))
+            edges.append(first_entry + row_ends)
+
+            split, source = divmod(key, 1 << 32)
+            sizes = _count(entries)
+            content = _content_digest(entries, row_ends, config.args.extra_columns)
+            parts.append((SPLITS[split], source, first_row, len(row_ends), *sizes, content))
+            first_row += len(row_ends)
+            first_entry += len(entries)
+    np.concatenate(edges).tofile(folder / "rows")
+    return parts
+
+
+def _count(entries: np.ndarray) -> tuple[int, int, int]:
+    """The numbers of examples, tokens and supervised tokens."""
+    examples = entries["members"].clip(min=1).sum()
+    return int(examples), int(entries["length"].sum()), int(entries["supervised"].sum())
+
+
+def _content_digest(entries: np.ndarray, row_ends: np.ndarray, extra_columns: list[str]) -> str:
+    """A hash of a part's rows. Checkpoints store it, so what goes into it must never change."""
+    content = hashlib.sha256()
+    for column in (row_ends, entries["digest"], entries["id"], entries["source"]):
+        content.update(column.tobytes())
+    content.update(" ".join(extra_columns).encode())
+    content.update(entries["numbers"].tobytes())
+    return content.hexdigest()

@@ -1,4 +1,8 @@
-"""What --data names, to streams of records by split: files, globs, folders and Hub data sets."""
+"""Find what --data names, and open it as streams of records by split.
+
+A name may be a file, a glob, a folder, a Hub data set, or a datasets.Dataset that is loaded.
+A name's role is the split whose flag gave it: train for --data, validation for --validation_file.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +10,6 @@ import glob
 import hashlib
 import json
 import os
-import random
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,61 +17,143 @@ from typing import Any, TypeVar
 
 from packtrain import console
 from packtrain.console import UserError
+from packtrain.data.glue import Reader, glue_splits
+from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.readers import file_kind, read_aligned, read_file, table_rows, unpacked_name
 from packtrain.data.records import Located
-from packtrain.data.schemas import PreferenceRules, is_record, known_columns
+from packtrain.data.schemas import is_record, known_columns
 from packtrain.data.token_files import is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, DatasetName, RecordArguments
 
-_Reader = Callable[[], Iterator[Located]]
 _Split = TypeVar("_Split")
 _Args = TypeVar("_Args", bound=RecordArguments)
-_ALIASES = {"training": "train", "testing": "test"} | dict.fromkeys(
-    ["val", "valid", "dev", "eval"], "validation"
-)
+_SPLIT_ALIASES = {
+    "training": "train",
+    "testing": "test",
+    "val": "validation",
+    "valid": "validation",
+    "dev": "validation",
+    "eval": "validation",
+}
 _NOT_DATA = re.compile(
     r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json"
 )
-_GLUE = ("cola", "wnli", "rte", "mrpc", "stsb", "qnli", "qqp", "sst2", "mnli")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HASHED_WHOLE = 1 << 28  # bytes; of a larger file only the start is hashed
+_HASHED_START = 1 << 24
+
+notice_once = functools.cache(console.notice)
 
 
 @dataclasses.dataclass
 class Source:
+    """One entry of --data, as records."""
+
     name: str
-    splits: dict[str, _Reader]
+    splits: dict[str, Reader]
     identity: Callable[[], object]  # changes when the data does; for the cache's key
 
 
 def open_sources(
     names: list[str], args: RecordArguments, preference: PreferenceRules | None = None
 ) -> list[Source]:
+    """A source for each name, or for each two names if they are line-aligned translations."""
     if not names:
         raise UserError("Give --data: files, folders, globs or a Hub data set.")
-    if flags := args.changed("line_by_line", "by_paragraph"):
-        files = (
-            file
-            for name in {*args.data, *names}
-            for files in find_files(name).values()
-            for file in files
-        )
-        if not any(file_kind(file) in ("text", None) for file in files):
-            raise UserError(
-                f"{flags[0]} is for text files. Each record of {names[0]} is a document already."
-            )
+    _check_text_flags(names, args)
     paths = [Path(name) for name in names]
-    if args.source_lang and all(
-        path.is_file() and file_kind(path) in ("text", None) for path in paths
-    ):
+    if args.source_lang and all(path.is_file() and _is_text_file(path) for path in paths):
         if len(paths) % 2:
             raise UserError(
                 "Line-aligned text files come in pairs: the source's file, then the target's."
             )
-        return [_aligned(list(pair), args) for pair in zip(paths[::2], paths[1::2], strict=True)]
-    return [_open(name, args, preference) for name in names]
+        pairs = zip(paths[::2], paths[1::2], strict=True)
+        return [_from_aligned_files(first, second, args) for first, second in pairs]
+
+    sources = []
+    for name in names:
+        source = _open(name, args, preference)
+        if args.split_glue:
+            source.splits = glue_splits(source.name, source.splits, args)
+        sources.append(source)
+    return sources
+
+
+def _is_text_file(path: Path) -> bool:
+    return file_kind(path) in ("text", None)
+
+
+def _check_text_flags(names: list[str], args: RecordArguments) -> None:
+    """Refuse the flags that divide text files, if there is none."""
+    flags = args.changed("line_by_line", "by_paragraph")
+    if not flags:
+        return
+    for name in {*args.data, *names}:
+        if any(map(_is_text_file, all_files(name))):
+            return
+    raise UserError(
+        f"{flags[0]} is for text files. Each record of {names[0]} is a document already."
+    )
+
+
+# Choosing splits.
+
+
+def for_role(args: _Args, names: list[str], role: str) -> _Args:
+    """The flags for reading `names`. Those that describe --data don't hold for held-out files."""
+    if role == "train":
+        return args
+    args = args.with_values(dataset_split=None, split_glue=False)
+    if all(map(_is_local, names)):
+        args = args.with_values(dataset_config_name=None, dataset_revision=None)
+    return args
+
+
+def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
+    """The split that is called `wanted`, or by the usual name that it is an alias of."""
+    for spelling in (wanted, _usual_name(wanted)):
+        if spelling in splits:
+            return splits[spelling]
+    raise _no_such_split(splits, name, wanted)
+
+
+def used_splits(
+    splits: dict[str, _Split], name: str, role: str, args: DataArguments
+) -> dict[str, _Split]:
+    """Those of a source's own splits that the run uses, under the names that it uses them by."""
+    if role != "train":
+        return {role: choose_split(splits, name, role if role in splits else "train")}
+    if args.dataset_split:
+        return {"train": choose_split(splits, name, args.dataset_split)}
+    if "train" not in splits and not args.only_evaluates:
+        raise _no_such_split(splits, name, "train")
+
+    unused = [split for split in splits if split not in SPLITS]
+    for split, share in zip(SPLITS[1:], args.shares()[1:], strict=True):
+        is_replaced = share or args.names(split)
+        is_endless = args.streaming and not args.max_samples(split)
+        if split in splits and (is_replaced or is_endless):
+            unused.append(split)
+    if unused:
+        console.notice(f"{name}: not using its own {' or '.join(unused)} split.")
+    return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
+
+
+def _usual_name(split: str) -> str:
+    return _SPLIT_ALIASES.get(split, str(split))
+
+
+def _no_such_split(splits: dict[str, _Split], name: str, wanted: str) -> UserError:
+    return UserError(
+        f"{name} has no {wanted} split, only {', '.join(splits)}. Choose one with --dataset_split."
+    )
+
+
+# Finding files.
 
 
 def find_files(name: str) -> dict[str, list[Path]]:
-    """The files that a name stands for, by split; nothing if it is not on this machine."""
+    """The files that a name stands for, by split. There are none if it is not on this machine."""
     if isinstance(name, DatasetName):
         return {}
     path = Path(name).expanduser()
@@ -76,79 +161,36 @@ def find_files(name: str) -> dict[str, list[Path]]:
         return {"train": [path]}
     if (path / "dataset_dict.json").is_file():
         splits = read_json(path / "dataset_dict.json", "splits")["splits"]
-        return {_ALIASES.get(split, split): _saved_files(path / split) for split in splits}
+        return {_usual_name(split): _saved_files(path / split) for split in splits}
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return {"train": _saved_files(path)}
     if path.is_dir():
-        return _folder(path)
+        return _folder_files(path)
     if path.exists():
         raise UserError(
             f"{name} is a pipe or a device, and data is read more than once. Save it to a file."
         )
     if Path(f"{path}.bin").is_file():  # Megatron's prefix
         return {"train": [Path(f"{path}.bin")]}
-    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-    wanted = [match for match in matches if match.exists() and not _NOT_DATA.fullmatch(match.name)]
-    files = [match for match in wanted if match.is_file()]
-    if not files:  # it matches folders
-        inside = [
-            (split, paths) for match in wanted for split, paths in find_files(str(match)).items()
-        ]
-        files = [file for split, paths in inside if split == "train" for file in paths]
-        matches += [file for _, paths in inside for file in paths]
-    read = {*files, *(folder for file in files for folder in file.parents)}
-    _note(f"{name}: not reading", [match for match in matches if match not in read])
+    files = _glob_files(name, path)
     return {"train": files} if files else {}
 
 
-def is_local(name: str) -> bool:
+def all_files(name: str) -> list[Path]:
+    """The files that a name stands for, of all its splits."""
+    return [path for paths in find_files(name).values() for path in paths]
+
+
+def _is_local(name: str) -> bool:
     return isinstance(name, DatasetName) or bool(find_files(name))
 
 
-def for_role(args: _Args, names: list[str], role: str) -> _Args:
-    """The flags for reading a split's files. Those that describe --data don't hold for the held-out ones."""
-    if role == "train":
-        return args
-    local = (
-        {"dataset_config_name": None, "dataset_revision": None} if all(map(is_local, names)) else {}
-    )
-    return args.with_values(dataset_split=None, split_glue=False, **local)
-
-
-def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
-    for spelling in (wanted, _ALIASES.get(wanted, wanted)):
-        if spelling in splits:
-            return splits[spelling]
-    raise UserError(
-        f"{name} has no {wanted} split, only {', '.join(splits)}. Choose one with --dataset_split."
-    )
-
-
-def used_splits(
-    splits: dict[str, _Split], name: str, role: str, args: DataArguments
-) -> dict[str, _Split]:
-    """Those of a source's own splits that are used, under the names that they are used by."""
-    if role != "train":
-        return {role: choose_split(splits, name, role if role in splits else "train")}
-    if args.dataset_split:
-        return {"train": choose_split(splits, name, args.dataset_split)}
-    if "train" not in splits and not args.only_evaluates:
-        choose_split(splits, name, "train")
-    unused = [split for split in splits if split not in SPLITS]
-    for split, share in zip(SPLITS[1:], args.shares()[1:], strict=True):
-        endless = args.streaming and not args.max_samples(split)
-        if split in splits and (share or args.names(split) or endless):
-            unused.append(split)
-    if unused:
-        console.notice(f"{name}: not using its own {' or '.join(unused)} split.")
-    return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
-
-
 def read_json(path: Path, *keys: str) -> dict[str, Any]:
-    """A small file that describes a folder, with these keys in it."""
+    """Read a small file that describes a folder, and check that it has these keys."""
     try:
         content = json.loads(path.read_bytes())
-        return content | {key: content[key] for key in keys}
+        required = {key: content[key] for key in keys}  # a missing key raises here
+        return content | required
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is missing or damaged ({error}). Make that folder again."
@@ -156,126 +198,160 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    files = [
-        folder / entry["filename"]
-        for entry in read_json(folder / "state.json", "_data_files")["_data_files"]
-    ]
-    if missing := [file for file in files if not file.is_file()]:
-        raise UserError(
-            f"{missing[0]} is missing, so {folder} is incomplete. Copy or make it again."
-        )
+    """The Arrow files of a folder that Dataset.save_to_disk wrote."""
+    state = read_json(folder / "state.json", "_data_files")
+    files = [folder / entry["filename"] for entry in state["_data_files"]]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is missing, so {folder} is incomplete. Copy or make it again.")
     return files
 
 
-def _split_name(name: str) -> str | None:
-    if mnli := re.search("(validation|test)_(mis)?matched", name):
+def _glob_files(name: str, pattern: Path) -> list[Path]:
+    """The files that a glob matches. If it matches only folders, their training files."""
+    matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+    wanted = [match for match in matches if match.exists() and not _NOT_DATA.fullmatch(match.name)]
+    files = [match for match in wanted if match.is_file()]
+    if not files:
+        for folder in wanted:
+            for split, paths in find_files(str(folder)).items():
+                matches += paths
+                if split == "train":
+                    files += paths
+
+    read = set(files)
+    for file in files:
+        read.update(file.parents)
+    _notice_paths(f"{name}: not reading", [match for match in matches if match not in read])
+    return files
+
+
+def _folder_files(folder: Path) -> dict[str, list[Path]]:
+    """A folder's data files by split.
+
+    Files named train, validation, test and the like become those splits, if one is named train.
+    """
+    present, skipped = _walk(folder)
+    names = [name for name in present if not _NOT_DATA.fullmatch(name.name)]
+    # Token files win, since nanoGPT leaves its input.txt beside them.
+    token_files = [name for name in names if name.suffix == ".bin"]
+    data = token_files or [name for name in names if file_kind(name)]
+    if not data:
+        raise UserError(
+            f"{folder} holds no data files: "
+            ".json, .jsonl, .csv, .tsv, .txt, .parquet, .arrow or .bin."
+        )
+    indexes = {name.with_suffix(".idx") for name in token_files}
+    unread = sorted(set(present) - set(data) - indexes)
+    _notice_paths(f"{folder}: not reading", unread + skipped)
+
+    named_splits = [_split_in_name(name) for name in data]
+    has_train = "train" in named_splits
+    splits: dict[str, list[Path]] = {}
+    for name, split in zip(data, named_splits, strict=True):
+        splits.setdefault(split if split and has_train else "train", []).append(name)
+    for split, files in splits.items():
+        if split != "train":
+            lead = f"{folder}: held out by name as its {split} split:"
+            _notice_paths(lead, files, advice=" A glob takes all for training.")
+    return {split: [folder / name for name in files] for split, files in splits.items()}
+
+
+def _split_in_name(path: Path) -> str | None:
+    """The split that a word of the path names, if one does."""
+    name = str(path).lower()
+    mnli = re.search("(validation|test)_(mis)?matched", name)
+    if mnli:
         return mnli[0]
-    words = {_ALIASES.get(word, word) for word in re.findall("[a-z]+", name)}
+    words = {_usual_name(word) for word in re.findall("[a-z]+", name)}
     return next((split for split in SPLITS if split in words), None)
 
 
-def _folder(folder: Path) -> dict[str, list[Path]]:
-    """Files named train, validation, test and the like become those splits, if there is a train among them."""
-    present, skipped = _walk(folder)
-    names = [name for name in present if not _NOT_DATA.fullmatch(name.name)]
-    tokens = [name for name in names if name.suffix == ".bin"]
-    # NanoGPT leaves its input.txt beside the tokens.
-    if not (data := tokens or [*filter(file_kind, names)]):
-        raise UserError(
-            f"{folder} holds no data files: .json, .jsonl, .csv, .tsv, .txt, .parquet, .arrow or .bin."
-        )
-    indexes = {name.with_suffix(".idx") for name in tokens}
-    _note(f"{folder}: not reading", [*sorted(set(present) - set(data) - indexes), *skipped])
-    found = [_split_name(str(name).lower()) for name in data]
-    splits: dict[str, list[Path]] = {}
-    for name, split in zip(data, found, strict=True):
-        splits.setdefault(split if split and "train" in found else "train", []).append(
-            folder / name
-        )
-    for split, files in splits.items():
-        held = [file.relative_to(folder) for file in files if split != "train"]
-        _note(
-            f"{folder}: held out by name as its {split} split:",
-            held,
-            " A glob takes all for training.",
-        )
-    return splits
-
-
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files below a folder, through links too; and what is hidden, broken, unreadable or linked twice."""
+    """The files below a folder, through links too, and the paths that were skipped.
+
+    Skipped is whatever is hidden, broken, unreadable or linked twice.
+    """
     files: list[Path] = []
     skipped: list[Path] = []
     seen = set()
-    for root, folders, names in os.walk(
-        folder, onerror=lambda e: skipped.append(Path(e.filename)), followlinks=True
-    ):
+
+    def skip_unreadable(error: OSError) -> None:
+        skipped.append(Path(error.filename))
+
+    for root, subfolders, names in os.walk(folder, onerror=skip_unreadable, followlinks=True):
         here = Path(root).relative_to(folder)
-        if Path(root).resolve() in seen or here.name.startswith("."):
+        resolved = Path(root).resolve()
+        if resolved in seen or here.name.startswith("."):
             skipped.append(here)
-            folders.clear()
+            subfolders.clear()
             continue
-        seen.add(Path(root).resolve())
-        folders.sort()
+        seen.add(resolved)
+        subfolders.sort()
         for name in names:
-            (files if Path(root, name).is_file() and name[0] != "." else skipped).append(
-                here / name
-            )
+            if Path(root, name).is_file() and not name.startswith("."):
+                files.append(here / name)
+            else:
+                skipped.append(here / name)
     return sorted(files), sorted(skipped)
 
 
-def _note(lead: str, paths: list[Path], advice: str = "") -> None:
+def _notice_paths(lead: str, paths: list[Path], advice: str = "") -> None:
+    """Name the first few paths, if there are any."""
     if paths:
         more = f" and {len(paths) - 8:,} more" if len(paths) > 8 else ""
         notice_once(f"{lead} {', '.join(map(str, paths[:8]))}{more}.{advice}")
 
 
-notice_once = functools.cache(console.notice)
+# Opening one source.
 
 
 def _open(name: str, args: RecordArguments, preference: PreferenceRules | None) -> Source:
-    path, config = Path(name), args.dataset_config_name
-    is_clone = (path / "README.md").is_file() and re.search(
-        rb"(?m)^configs:", (path / "README.md").read_bytes()
-    )
-    subset = str(path / config) if config and (path / config).is_dir() else None
-    files = {} if is_clone else find_files(subset or name)
+    """Decide whether a name is a loaded data set, files, or a Hub data set, and open it."""
+    path = Path(name)
+    if isinstance(name, DatasetName):
+        _refuse_hub_flags(name, "loaded already", args, uses_config=False)
+        return _from_dataset(name)
+    if _is_hub_clone(path):
+        return _from_hub(name, args)
+
+    config = args.dataset_config_name
+    config_folder = path / config if config and (path / config).is_dir() else None
+    files = find_files(str(config_folder) if config_folder else name)
+    if files:
+        _refuse_hub_flags(name, "on this machine", args, uses_config=bool(config_folder))
+        return _from_files(name, files, args, preference)
+
     is_path = file_kind(path) or is_token_file(path) or ("/" in name and path.parent.is_dir())
-    if files or isinstance(name, DatasetName):
-        unused = args.changed(
-            "dataset_revision", *([] if subset or args.split_glue else ["dataset_config_name"])
-        )
-        if unused and all(map(is_local, args.data)):
-            state = "on this machine" if files else "loaded already"
-            raise UserError(f"{unused[0]} is for Hub data sets, and {name} is {state}.")
-        source = (
-            _from_dataset(name)
-            if isinstance(name, DatasetName)
-            else _from_files(name, files, args, preference)
-        )
-    elif is_clone or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_path):
-        source = _from_hub(name, args)
-    else:
-        raise UserError(
-            f"{name}: no such file or folder.{console.nearest(name, map(str, path.parent.glob('*')))}"
-        )
-    return (
-        dataclasses.replace(source, splits=_glue_splits(source, args))
-        if args.split_glue
-        else source
-    )
+    if _HUB_NAME.fullmatch(name) and not is_path:
+        return _from_hub(name, args)
+    hint = console.nearest(name, map(str, path.parent.glob("*")))
+    raise UserError(f"{name}: no such file or folder.{hint}")
+
+
+def _is_hub_clone(folder: Path) -> bool:
+    """Whether the folder has a data set card with configs, which the datasets library reads."""
+    card = folder / "README.md"
+    return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
+
+
+def _refuse_hub_flags(name: str, state: str, args: RecordArguments, uses_config: bool) -> None:
+    """Refuse the flags that choose from the Hub, if nothing comes from there."""
+    unused = args.changed("dataset_revision")
+    if not (uses_config or args.split_glue):
+        unused += args.changed("dataset_config_name")
+    if unused and all(map(_is_local, args.data)):
+        raise UserError(f"{unused[0]} is for Hub data sets, and {name} is {state}.")
 
 
 def _from_dataset(name: DatasetName) -> Source:
-    splits: dict[str, _Reader] = {}
-    for split, part in name.parts.items():
-        # Plain values, not tensors; a transform is kept.
-        if part.format["type"] not in (None, "custom"):
-            part = part.with_format(None)
-        splits[_ALIASES.get(split, str(split))] = functools.partial(
-            table_rows, f"{name}, {split}", part
-        )
-    return Source(name, splits, lambda: [part._fingerprint for part in name.parts.values()])
+    splits: dict[str, Reader] = {}
+    for split, dataset in name.parts.items():
+        # Read plain values, not tensors. A custom transform is kept.
+        if dataset.format["type"] not in (None, "custom"):
+            dataset = dataset.with_format(None)
+        splits[_usual_name(split)] = functools.partial(table_rows, f"{name}, {split}", dataset)
+    return Source(name, splits, lambda: [dataset._fingerprint for dataset in name.parts.values()])
 
 
 def _from_files(
@@ -284,131 +360,99 @@ def _from_files(
     args: RecordArguments,
     preference: PreferenceRules | None,
 ) -> Source:
+    columns = known_columns(args, preference)
+    recognises = functools.partial(is_record, args=args, preference=preference)
+
     def read(paths: list[Path]) -> Iterator[Located]:
         for path in paths:
-            yield from read_file(
-                path,
-                args,
-                known_columns(args, preference),
-                lambda value: is_record(value, args, preference),
-            )
+            yield from read_file(path, args, columns, recognises)
 
-    readers: dict[str, _Reader] = {
-        split: functools.partial(read, paths) for split, paths in files.items()
-    }
-    return Source(
-        name, readers, lambda: {split: [*map(_identify, paths)] for split, paths in files.items()}
-    )
+    def identity() -> object:
+        return {split: [_identify(path) for path in paths] for split, paths in files.items()}
+
+    splits: dict[str, Reader] = {}
+    for split, paths in files.items():
+        splits[split] = functools.partial(read, paths)
+    return Source(name, splits, identity)
 
 
-def _aligned(pair: list[Path], args: RecordArguments) -> Source:
-    names = [name.stem if file_kind(name) else name.name for name in map(unpacked_name, pair)]
-    ends = [
-        rf"(?i)(?<![a-z]){re.escape(str(language))}$"
-        for language in (args.target_lang, args.source_lang)
-    ]
-    if all(map(re.search, ends, names)):  # the target's file came first
-        pair.reverse()
-    reader = functools.partial(read_aligned, pair[0], pair[1], args)
-    return Source(str(pair[0]), {"train": reader}, lambda: [_identify(path) for path in pair])
+def _from_aligned_files(source: Path, target: Path, args: RecordArguments) -> Source:
+    """Two text files whose lines translate each other. Their names may say that they're swapped."""
+    if _is_named_for(source, args.target_lang) and _is_named_for(target, args.source_lang):
+        source, target = target, source
+    read = functools.partial(read_aligned, source, target, args)
+    return Source(str(source), {"train": read}, lambda: [_identify(source), _identify(target)])
+
+
+def _is_named_for(path: Path, language: str | None) -> bool:
+    """Whether the file's name ends with the language, as news.en and news_en.txt.gz do."""
+    unpacked = unpacked_name(path)
+    name = unpacked.stem if file_kind(unpacked) else unpacked.name
+    return bool(re.search(rf"(?i)(?<![a-z]){re.escape(str(language))}$", name))
 
 
 def _identify(path: Path) -> list[object]:
-    """By content. Past 256 MiB, by its start, size and time, so that starting a run doesn't read the corpus."""
+    """What changes when a file does: a hash of its content.
+
+    For a large file it is its start, size and time, so that starting a run doesn't read the corpus.
+    """
     try:
         with path.open("rb") as file:
-            if (stat := path.stat()).st_size > 1 << 28:
-                return [
-                    str(path),
-                    hashlib.sha256(file.read(1 << 24)).hexdigest(),
-                    stat.st_size,
-                    stat.st_mtime_ns,
-                ]
-            return [str(path), hashlib.file_digest(file, "sha256").hexdigest()]
+            stat = path.stat()
+            if stat.st_size <= _HASHED_WHOLE:
+                return [str(path), hashlib.file_digest(file, "sha256").hexdigest()]
+            start = hashlib.sha256(file.read(_HASHED_START)).hexdigest()
+            return [str(path), start, stat.st_size, stat.st_mtime_ns]
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from error
 
 
 def _from_hub(name: str, args: RecordArguments) -> Source:
+    """A Hub data set, or a clone of one, through the datasets library."""
     import datasets
     import huggingface_hub
-
-    def failure(error: Exception) -> UserError:
-        cause = " ".join(str(error).split())[:400]
-        return UserError(
-            f"{name} can't be read as a Hub data set, and is no data file on this machine: {cause}"
-        )
 
     revision = args.dataset_revision
     # The library raises many kinds of error, and all are about the name, the network or the files.
     try:
-        # Pin the commit: nothing else says when a stream has changed.
         if args.streaming and not Path(name).is_dir():
+            # Pin the commit: nothing else says when a stream has changed.
             revision = huggingface_hub.dataset_info(name, revision=revision, token=args.token).sha
-        options = {
-            "revision": revision,
-            "cache_dir": args.cache_dir,
-            "token": args.token,
-            "streaming": args.streaming,
-        }
         loaded = datasets.load_dataset(
-            name, args.dataset_config_name, split=args.dataset_split, **options
+            name,
+            args.dataset_config_name,
+            split=args.dataset_split,
+            revision=revision,
+            cache_dir=args.cache_dir,
+            token=args.token,
+            streaming=args.streaming,
         )
     except Exception as error:
-        raise failure(error) from error
+        raise _hub_error(name, error) from error
     parts = {args.dataset_split: loaded} if args.dataset_split else dict(loaded)
 
     def read(split: str) -> Iterator[Located]:
         try:
             yield from table_rows(f"{name}, {split}", parts[split])
         except Exception as error:
-            raise failure(error) from error
+            raise _hub_error(name, error) from error
 
     def identity() -> object:
         if Path(name).is_dir():
-            return [_identify(file) for files in _folder(Path(name)).values() for file in files]
+            files = _folder_files(Path(name))
+            return [_identify(path) for paths in files.values() for path in paths]
+        # A stream has no fingerprint.
         return [name, revision, [getattr(part, "_fingerprint", None) for part in parts.values()]]
 
-    names = {split: split if args.dataset_split else _ALIASES.get(split, split) for split in parts}
-    return Source(name, {names[split]: functools.partial(read, split) for split in parts}, identity)
+    splits: dict[str, Reader] = {}
+    for split in parts:
+        used_as = split if args.dataset_split else _usual_name(split)
+        splits[used_as] = functools.partial(read, split)
+    return Source(name, splits, identity)
 
 
-def _glue_splits(source: Source, args: RecordArguments) -> dict[str, _Reader]:
-    """GLUE's test labels are hidden, so TESS carves a labelled test split out of the others."""
-    words = re.findall(
-        "[a-z0-9]+", (args.dataset_config_name or source.name).lower().replace("-", "")
+def _hub_error(name: str, error: Exception) -> UserError:
+    cause = " ".join(str(error).split())[:400]
+    return UserError(
+        f"{name} can't be read as a Hub data set, and is no data file on this machine: {cause}"
     )
-    task = next((word for word in reversed(words) if word in _GLUE), None)
-    if task is None:
-        raise UserError(
-            f"--split_glue needs the task as --dataset_config_name: one of {', '.join(_GLUE)}."
-        )
-    needed = [
-        "train",
-        *(["validation_mismatched", "validation_matched"] if task == "mnli" else ["validation"]),
-    ]
-    if missing := [split for split in needed if split not in source.splits]:
-        raise UserError(
-            f"--split_glue needs a {missing[0]} split, and {source.name} has {', '.join(source.splits)}."
-        )
-    train, *held = (source.splits[split] for split in needed)
-    if task == "mnli":
-        return {"train": train, "validation": held[0], "test": held[1]}
-    large = task in ("qnli", "qqp", "sst2")
-
-    def part(chosen: bool) -> Iterator[Located]:
-        records = list(train() if large else held[0]())
-        if large and len(records) <= 1000:
-            raise UserError(
-                f"--split_glue validates {task} on 1,000 training rows, and there are {len(records)}."
-            )
-        count = 1000 if large else len(records) // 2
-        picks = set(random.Random(args.glue_split_seed).sample(range(len(records)), count))
-        return (record for i, record in enumerate(records) if (i in picks) == chosen)
-
-    picked, rest = functools.partial(part, True), functools.partial(part, False)
-    return {
-        "train": rest if large else train,
-        "validation": picked,
-        "test": held[0] if large else rest,
-    }

@@ -1,4 +1,7 @@
-"""Records to examples: which replies are supervised, and what is cut or dropped. Pure, so workers can run it."""
+"""Turn records into examples: decide which replies are supervised, and what is cut or dropped.
+
+Nothing here prints or reads a file, so that worker processes can run it.
+"""
 
 import bisect
 import collections
@@ -7,24 +10,31 @@ import hashlib
 import io
 import itertools
 import re
-from typing import cast
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from packtrain.console import UserError
 from packtrain.data.chat_formats import Message, start_of
+from packtrain.data.items import Chat, Item, Text, Tokens, as_context
+from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.readers import text_blocks
 from packtrain.data.records import BadRecord, Located
-from packtrain.data.schemas import Chat, Item, PreferenceRules, Text, Tokens, parse_record
+from packtrain.data.schemas import parse_record
 from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
 from packtrain.data.templates import Marked, Template, is_chat_model, is_supervised, template_source
 from packtrain.data.token_files import check_ids
 from packtrain.flags.data import DataArguments
 from packtrain.flags.run import Start
 
-_AT_ONCE = 1 << 20  # characters
-_MANY_WINDOWS = 8
 NEW_RUN = Start()  # what a run that begins today fixes
+# The tokenizer holds some 200 bytes for each character that it is given, so it gets this many.
+_CHARACTERS_AT_ONCE = 1 << 20
+_MANY_WINDOWS = 8  # of a chat; beyond this, those that can't fit a row are not rendered
+
+# A text and the spans of its replies. With None for spans, all of it is supervised.
+_Rendered = tuple[str, list[Span] | None]
 
 
 class TokenizationConfig:
@@ -38,50 +48,58 @@ class TokenizationConfig:
         vocab_size: int,
         start: Start = NEW_RUN,
     ) -> None:
+        self.args = args
+        self.max_seq_length = max_seq_length
+        self.vocab_size = vocab_size
         self.preference = PreferenceRules.of(args, start)
-        self.args, self.max_seq_length, self.vocab_size = args, max_seq_length, vocab_size
         self.encoder = Encoder(tokenizer)
-        self.template, self.joined = (
-            Template(
-                template_source(name, self.encoder),
-                self.encoder,
-                args.split_special_tokens,
-                start.date,
-            )
-            for name in (args.template, "none")
-        )
+        self.template = self._load_template(args.template, start.date)
+        self.joined = self._load_template("none", start.date)  # joins texts without markup
+        # The model's own chat template is used, and not one that the user chose.
         self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
-        self.follows_model, self.sign_column = (
-            self.chat_model and bool(self.preference and self.preference.follows_model),
-            args.sign_column,
-        )
-        self.continues = bool((tokenizer.init_kwargs.get("packtrain") or {}).get("continuation"))
+        # Prompts are put as the model was trained on them. Otherwise the data teaches it how.
+        self.follows_model = bool(self.preference and self.preference.follows_model)
+        # The model was last trained on joined or plain text.
+        saved_format = tokenizer.init_kwargs.get("packtrain") or {}
+        self.continues = bool(saved_format.get("continuation"))
+
+    def _load_template(self, name: str, date: str | None) -> Template:
+        source = template_source(name, self.encoder)
+        return Template(source, self.encoder, self.args.split_special_tokens, date)
 
     def identity(self) -> list[object]:
-        """What decides tokens beside the flags, the tokenizer and the template, for a cache's key."""
-        reading = [self.sign_column, self.preference]
-        return [*reading, self.chat_model, self.continues, self.max_seq_length, self.vocab_size]
+        """What decides tokens beside the flags, tokenizer and template, for the cache's key."""
+        sizes = [self.max_seq_length, self.vocab_size]
+        return [self.preference, self.chat_model, self.continues, *sizes]
 
     def is_rendered(self, chat: Chat) -> bool:
+        """Whether the chat's prompt is text that went through the model's template already."""
         is_text = chat.raw or (self.follows_model and len(chat.messages) == 2)
         return self.chat_model and is_text and self.template.has_rendered(chat)
 
     def template_for(self, chat: Chat) -> Template:
-        is_asked = self.follows_model and not (self.continues or chat.one_text)
-        joins = chat.raw and self.args.template == "auto" and not is_asked
-        return self.joined if joins or self.is_rendered(chat) else self.template.for_chat(chat)
+        """The template that renders this chat, which may be the one that only joins its texts."""
+        follows_chat_model = self.follows_model and self.chat_model
+        asked_as_chat = follows_chat_model and not (self.continues or chat.one_text)
+        joins = chat.raw and self.args.template == "auto" and not asked_as_chat
+        if joins or self.is_rendered(chat):
+            return self.joined
+        return self.template.for_chat(chat)
 
 
 @dataclasses.dataclass
 class Example:
+    """The tokens of one example, or of all the examples of one preference record."""
+
     tokens: np.ndarray  # ~id where unsupervised; empty if the example was dropped
     kind: str  # text, pair, chat or tokens. Text may be any length, and is split into rows later
     group: int = 0  # examples with the same prompt share it, and so stay in one split
     continues: bool = False  # the next example is more of the same document
-    # A group is one Example, so that nothing parts it. These are its examples' lengths, each with its sign.
-    members: list[int] = dataclasses.field(default_factory=list, kw_only=True)
-    # The tokens of those whose sign is plus.
-    chosen_length: int = dataclasses.field(default=0, kw_only=True)
+    _: dataclasses.KW_ONLY
+    # A preference record is one Example, so that nothing parts its sides. These are the lengths of
+    # the examples in it: positive if chosen, and negative if rejected.
+    members: list[int] = dataclasses.field(default_factory=list)
+    chosen_length: int = 0  # how many of the tokens are in chosen examples
 
 
 @dataclasses.dataclass
@@ -91,342 +109,480 @@ class Outcome:
     where: str
     examples: list[Example] = dataclasses.field(default_factory=list)
     notes: set[str] = dataclasses.field(default_factory=set)
-    columns: str = ""
+    columns: str = ""  # which were read, and which were not
     error: str = ""
-    # Its --extra_columns.
-    numbers: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
-    counts: collections.Counter[str] = dataclasses.field(
-        default_factory=collections.Counter, kw_only=True
-    )
+    _: dataclasses.KW_ONLY
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict)  # its --extra_columns
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def count(self, note: str) -> None:
-        """A note that is about one example, of which a record may have many."""
+        """Add a note that is about one example, of which a record may have many."""
         self.notes.add(note)
         self.counts[note] += 1
 
 
+class _Pending(NamedTuple):
+    """An example that is rendered, and waits for the tokenizer."""
+
+    outcome: Outcome
+    item: Item
+    text: str
+    spans: list[Span] | None
+
+
 def digest(data: bytes | np.ndarray) -> int:
+    """A 64-bit hash that is the same on every machine."""
     return int.from_bytes(hashlib.blake2b(cast(bytes, data), digest_size=8).digest(), "little")
 
 
 def prompt_digest(messages: list[Message]) -> int:
-    """Of what comes before the first supervised reply. --split keeps equal ones together."""
-    asked = itertools.takewhile(lambda message: not is_supervised(message), messages)
-    return digest("\0".join(message["content"] for message in asked).encode(errors="replace"))
-
-
-def tokenize_records(records: list[Located], recipe: TokenizationConfig) -> list[Outcome]:
-    outcomes = [
-        Outcome(where, numbers=dict.fromkeys(recipe.args.extra_columns, 0.0))
-        for where, _ in records
-    ]
-    pieces: list[tuple[Outcome, Item, str, list[Span] | None]] = []
-    for outcome, (_, record) in zip(outcomes, records, strict=True):
-        try:
-            items, outcome.columns = parse_record(
-                record,
-                recipe.args,
-                notes=outcome.notes,
-                numbers=outcome.numbers,
-                preference=recipe.preference,
-            )
-            items = [part for item in items for part in _in_parts(item)]
-            pieces += [
-                (outcome, item, *piece)
-                for item in items
-                for piece in _render(item, recipe, outcome.notes)
-            ]
-        except BadRecord as bad:
-            outcome.error = str(bad)
-    # The tokenizer holds some 200 bytes for each character that it is given, so it gets a bounded batch at a time.
-    # Equal ones are encoded once.
-    runs = [list(run) for _, run in itertools.groupby(pieces, lambda piece: piece[2:])]
-    ends = itertools.accumulate(len(run[0][2]) for run in runs)
-    for _, numbered in itertools.groupby(
-        zip(ends, runs, strict=True), lambda pair: pair[0] // _AT_ONCE
-    ):
-        batch = [run for _, run in numbered]
-        encoded = recipe.encoder.encode([run[0][2] for run in batch], [run[0][3] for run in batch])
-        for run, tokens in zip(batch, encoded, strict=True):
-            for outcome, item, text, _ in run:
-                outcome.examples.append(_example(item, text, tokens, recipe, outcome))
-    for outcome in outcomes:
-        if recipe.sign_column and outcome.examples:
-            outcome.examples = [_group(outcome, recipe)]
-    return outcomes
-
-
-def _in_parts(item: Item) -> list[Item]:
-    """A very long document is cut as a text file is."""
-    if not isinstance(item, Text) or len(item.text) <= _AT_ONCE:
-        return [item]
-    blocks = text_blocks(io.StringIO(item.text, newline=""))
-    return [
-        Text(block["text"], item.first and block.first, item.last and block.last)
-        for block in blocks
-    ]
-
-
-def _render(
-    item: Item, recipe: TokenizationConfig, notes: set[str]
-) -> list[tuple[str, list[Span] | None]]:
-    args = recipe.args
-    if isinstance(item, Tokens):
-        return [("", None)]
-    if isinstance(item, Text):
-        return [(recipe.joined.escape(item.text, notes), None)]
-    template = recipe.template_for(item)
-    series = _exchanges(
-        item, "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges
-    )
-    if args.train_on != "all":
-        return [
-            turn for ends in series for turn in _until_overlong(item, *ends, recipe, notes)
-        ] or [("", [])]
-    if any(
-        m.get("weight") == 0 or "masked_spans" in m
-        for m in item.messages
-        if m["role"] == "assistant"
-    ):
-        notes.add("--train_on all also trains on replies of weight 0")
-    chats = (_window(item, start, end) for start, ends in series for end in ends)
-    return [(template.whole(chat, args.max_source_length, notes), None) for chat in chats] or [
-        ("", [])
-    ]
-
-
-def _until_overlong(
-    chat: Chat, start: int, ends: list[int | None], recipe: TokenizationConfig, notes: set[str]
-) -> list[Marked]:
-    """The texts of ever longer windows. Once a prompt fills a row, that text stands for the rest: all are dropped."""
-    template, limit = recipe.template_for(chat), recipe.args.max_source_length
-
-    def fills_a_row(end: int | None) -> bool:
-        [(text, spans)] = template.turns(_window(chat, start, end), limit, set())
-        return len(recipe.encoder.encode([text[: spans[0][0]]], [None])[0]) > recipe.max_seq_length
-
-    last = len(ends)
-    if len(ends) > _MANY_WINDOWS and fills_a_row(ends[-1]):
-        # Only just after a user's turn is a history no longer than later ones: a template may hide reasoning there.
-        asked = [
-            i for i, end in enumerate(ends) if end and chat.messages[end - 1]["role"] == "user"
-        ]
-        last = [*asked, last][
-            bisect.bisect_left(asked, True, key=lambda i: fills_a_row(ends[i]))
-        ] + 1
-    turns = [
-        turn
-        for end in ends[:last]
-        for turn in _turns(template, _window(chat, start, end), limit, notes)
-    ]
-    return turns + turns[-1:] * (len(ends) - last)
-
-
-def _turns(
-    template: Template, chat: Chat, source_limit: int | None, notes: set[str]
-) -> list[Marked]:
-    """The template's texts, with the masked parts of replies taken out of their spans."""
-
-    def place(i: int, length: int, reply: str) -> int | None:
-        """Where the first `length` units of message i end: where its reply parts from a reply of only those."""
-        start = start_of(chat.messages[i], length)
-        if length == 0 or start == start_of(chat.messages[i], length + 1):
-            # The markup around a reply goes with its first part and its last.
-            return length and len(reply)
-        earlier = [at for at in range(max(i - 8, 1), i) if chat.messages[at]["role"] == "assistant"]
-        opening = next(
-            at for at, message in enumerate(chat.messages) if at and message["role"] == "assistant"
-        )
-        # Enough to place it.
-        recent = chat.messages[:opening] + chat.messages[earlier[0] if earlier else opening : i]
-        history = [message | {"weight": 0} for message in recent]
-        [(text, [(a, b)])] = template.turns(
-            Chat([*history, start], chat.tools), source_limit, set()
-        )
-        shared = template.shared(reply, text[a:b])
-        words = re.findall(r"\w+", f"{start.get('reasoning_content', '')} {start['content']}")
-        # As when calls go before the text.
-        rearranged = words and words[-1] in text[a:b] and words[-1] not in shared
-        return None if rearranged else len(shared)
-
-    replies = (i for i, m in enumerate(chat.messages) if i and is_supervised(m))
-    turns = template.turns(chat, source_limit, notes)
-    for text, spans in turns:
-        edges = []
-        for (start, end), i in zip(spans, replies, strict=False):
-            masked = itertools.chain(*chat.messages[i].get("masked_spans", []))
-            places = [place(i, length, text[start:end]) for length in masked]
-            if None in places:
-                notes.add(
-                    "the template rearranges a reply that is partly masked, so none of that reply is supervised"
-                )
-            else:
-                edges += [start, *(start + at for at in places if at is not None), end]
-        spans[:] = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
-    return turns
-
-
-def _exchanges(chat: Chat, mode: str) -> list[tuple[int, list[int | None]]]:
-    """Where windows of the chat start, and for each start the replies that they end in. None is the chat as it is."""
-    if mode == "all":
-        return [(0, [None])]
-    messages = chat.messages
-    ends = [i for i, message in enumerate(messages) if i and is_supervised(message)]
-    asks = [
-        i
-        for i, m in enumerate(messages)
-        if m["role"] == "user" and i and messages[i - 1]["role"] == "assistant"
-    ]
-    if mode in ("first", "last", "multiturn"):
-        return [(0, [*{"first": ends[:1], "last": ends[-1:], "multiturn": ends}[mode]])]
-    places = [bisect.bisect_left(ends, start) for start in (0, *asks, len(messages))]
-    spans = zip((0, *asks), itertools.pairwise(places), strict=True)
-    return [(start, [*ends[a : b if mode == "pairs" else None]]) for start, (a, b) in spans]
-
-
-def _window(chat: Chat, start: int, end: int | None) -> Chat:
-    """With the system prompt, and with only its last reply supervised."""
-    if end is None:
-        return chat
-    system = list(itertools.takewhile(lambda message: message["role"] == "system", chat.messages))
-    history = [message | {"weight": 0} for message in chat.messages[max(start, len(system)) : end]]
-    return dataclasses.replace(chat, messages=[*system, *history, chat.messages[end]])
-
-
-def _example(
-    item: Item, text: str, tokens: np.ndarray, recipe: TokenizationConfig, outcome: Outcome
-) -> Example:
-    encoder, notes = recipe.encoder, outcome.notes
-    if isinstance(item, Tokens):
-        check_ids(item.ids, recipe.vocab_size, outcome.where)
-        if item.supervised is None:
-            return Example(item.ids.astype(np.int32), "text")
-        tokens = mark(item.ids, item.supervised | (recipe.args.train_on == "all"))
-        if recipe.args.train_on == "last" and (replies := reply_spans(tokens)):
-            tokens = mark(item.ids, item.supervised & (np.arange(len(tokens)) >= replies[-1][0]))
-        prompt = item.ids[: np.argmax(item.supervised) or None]
-        return Example(_fit(tokens, recipe, outcome), "tokens", digest(prompt.tobytes()))
-    if encoder.unknown is not None and (encoder.unknown in tokens or ~encoder.unknown in tokens):
-        notes.add("some text is not in the tokenizer's vocabulary, and became its unknown token")
-    if isinstance(item, Text):
-        if item.first and item.last and not text.strip():
-            return Example(tokens[:0], "text")
-        # With --split_special_tokens false, a text may bring its own start and end.
-        has_end = text.rstrip().endswith(encoder.tokenizer.convert_ids_to_tokens(encoder.end))
-        start = encoder.start if item.first and encoder.lacks_start(tokens) else []
-        end = [encoder.end] if item.last and not has_end else []
-        tokens = np.concatenate([start, tokens, end], dtype=np.int32, casting="unsafe")
-        return Example(tokens, "text", continues=not item.last)
-    template = recipe.template_for(item)
-    if template.start and encoder.lacks_start(tokens):
-        tokens = np.concatenate([mark(template.start, recipe.args.train_on == "all"), tokens])
-    is_joined = item.raw and template.joins and not recipe.is_rendered(item)
-    tokens, kind = _fit(tokens, recipe, outcome), "pair" if is_joined else "chat"
-    return Example(
-        tokens, kind, prompt_digest(item.messages), chosen_length=len(tokens) if item.chosen else 0
-    )
-
-
-def _group(outcome: Outcome, recipe: TokenizationConfig) -> Example:
-    """A record's examples, of one sign or both, as one Example that fits a row. All are cut at the same length."""
-    first, limit = outcome.examples[0], recipe.max_seq_length
-    dropped = Example(first.tokens[:0], first.kind)
-    if not all(len(example.tokens) for example in outcome.examples):  # _fit has said why
-        return dropped
-    # No target sees what follows the last reply.
-    members = [
-        (1 if x.chosen_length else -1, x.tokens[: reply_spans(x.tokens)[-1][1]])
-        for x in outcome.examples
-    ]
-
-    def cut(length: int) -> list[tuple[int, np.ndarray]]:
-        return [
-            (sign, tokens[:length])
-            for sign, tokens in members
-            if tokens[1:length].max(initial=-1) >= 0
-        ]
-
-    def sides(kept: list[tuple[int, np.ndarray]]) -> set[bytes]:
-        return {
-            b"".join(tokens.tobytes() for sign, tokens in kept if sign == side) for side in (1, -1)
-        } - {b""}
-
-    count = len({sign for sign, _ in members})
-    if len(sides(members)) < count:
-        outcome.count("dropped: the chosen and the rejected reply are equal")
-        return dropped
-    if (total := sum(len(tokens) for _, tokens in members)) > limit:
-        if not _truncates(total, recipe, outcome):
-            return dropped
-        members = cut(
-            bisect.bisect(range(limit + 1), limit, key=lambda n: sum(len(x) for _, x in cut(n))) - 1
-        )
-        if len(sides(members)) < count:
-            outcome.count(
-                f"dropped: --max_seq_length {limit}, for both sides together, leaves no replies that differ"
-            )
-            return dropped
-        outcome.count(f"truncated to --max_seq_length {limit}, for both sides together")
-    lengths = [sign * len(tokens) for sign, tokens in members]
-    tokens, chosen = (
-        np.concatenate([tokens for _, tokens in members]),
-        sum(max(length, 0) for length in lengths),
-    )
-    return Example(tokens, first.kind, first.group, members=lengths, chosen_length=chosen)
+    """A hash of all before the first supervised reply. --split keeps equal ones together."""
+    prompt = itertools.takewhile(lambda message: not is_supervised(message), messages)
+    return digest("\0".join(message["content"] for message in prompt).encode(errors="replace"))
 
 
 def reply_spans(tokens: np.ndarray) -> list[Span]:
+    """Where each stretch of supervised tokens starts and ends."""
     edges = np.flatnonzero(np.diff(tokens >= 0, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _fit(tokens: np.ndarray, recipe: TokenizationConfig, outcome: Outcome) -> np.ndarray:
-    """Apply --max_target_length, its fill, and --overlong."""
-    args, limit = recipe.args, recipe.max_seq_length
-    if not (tokens[1:] >= 0).any():
+def tokenize_records(records: list[Located], config: TokenizationConfig) -> list[Outcome]:
+    """Parse, render and tokenize a batch of records. A bad record's outcome holds its error."""
+    outcomes = []
+    pending: list[_Pending] = []
+    for where, record in records:
+        outcome = Outcome(where, numbers=dict.fromkeys(config.args.extra_columns, 0.0))
+        outcomes.append(outcome)
+        try:
+            items, outcome.columns = parse_record(
+                record,
+                config.args,
+                notes=outcome.notes,
+                numbers=outcome.numbers,
+                preference=config.preference,
+            )
+            pending += _render_items(items, config, outcome)
+        except BadRecord as bad:
+            outcome.error = str(bad)
+
+    for (outcome, item, text, _), tokens in _encode(pending, config.encoder):
+        if isinstance(item, Tokens):
+            example = _token_example(item, config, outcome)
+        elif isinstance(item, Text):
+            example = _text_example(item, text, tokens, config.encoder, outcome)
+        else:
+            example = _chat_example(item, tokens, config, outcome)
+        outcome.examples.append(example)
+
+    if config.preference:
+        for outcome in outcomes:
+            if outcome.examples:
+                outcome.examples = [_join_sides(outcome, config)]
+    return outcomes
+
+
+def _encode(pending: list[_Pending], encoder: Encoder) -> Iterator[tuple[_Pending, np.ndarray]]:
+    """Tokenize a bounded number of characters at a time. Equal neighbours are encoded once."""
+    batches: dict[int, list[list[_Pending]]] = {}
+    characters = 0
+    for (text, _), equals in itertools.groupby(pending, key=lambda one: (one.text, one.spans)):
+        characters += len(text)
+        batches.setdefault(characters // _CHARACTERS_AT_ONCE, []).append(list(equals))
+
+    for batch in batches.values():
+        texts = [run[0].text for run in batch]
+        spans = [run[0].spans for run in batch]
+        for run, tokens in zip(batch, encoder.encode(texts, spans), strict=True):
+            for one in run:
+                yield one, tokens
+
+
+# Rendering: from items to texts.
+
+
+def _render_items(
+    items: list[Item], config: TokenizationConfig, outcome: Outcome
+) -> list[_Pending]:
+    pending = []
+    for item in items:
+        if isinstance(item, Tokens):
+            pending.append(_Pending(outcome, item, "", None))
+        elif isinstance(item, Text):
+            for part in _split_document(item):
+                text = config.joined.escape(part.text, outcome.notes)
+                pending.append(_Pending(outcome, part, text, None))
+        else:
+            # A chat without a reply still gives an example, to be counted as dropped.
+            for text, spans in _render_chat(item, config, outcome.notes) or [("", [])]:
+                pending.append(_Pending(outcome, item, text, spans))
+    return pending
+
+
+def _split_document(document: Text) -> list[Text]:
+    """Cut a very long document into parts, as a text file is cut."""
+    if len(document.text) <= _CHARACTERS_AT_ONCE:
+        return [document]
+    parts = []
+    for block in text_blocks(io.StringIO(document.text, newline="")):
+        first = document.first and block.first
+        last = document.last and block.last
+        parts.append(Text(block["text"], first, last))
+    return parts
+
+
+def _render_chat(chat: Chat, config: TokenizationConfig, notes: set[str]) -> list[_Rendered]:
+    """The texts that --exchanges and --train_on make of a chat."""
+    args = config.args
+    template = config.template_for(chat)
+    mode = "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges
+    windows = _plan_windows(chat, mode)
+    texts: list[_Rendered] = []
+    if args.train_on != "all":
+        for start, ends in windows:
+            texts += _render_windows(chat, start, ends, template, config, notes)
+        return texts
+
+    replies = (message for message in chat.messages if message["role"] == "assistant")
+    if any(reply.get("weight") == 0 or "masked_spans" in reply for reply in replies):
+        notes.add("--train_on all also trains on replies of weight 0")
+    for start, ends in windows:
+        for end in ends:
+            text = template.whole(_window(chat, start, end), args.max_source_length, notes)
+            texts.append((text, None))
+    return texts
+
+
+def _reply_indices(chat: Chat) -> list[int]:
+    """Which messages are supervised replies. One that opens the chat has no prompt, so is not."""
+    return [i for i, message in enumerate(chat.messages) if i and is_supervised(message)]
+
+
+def _plan_windows(chat: Chat, mode: str) -> list[tuple[int, list[int | None]]]:
+    """The message at which each window starts, with the replies at which those windows end.
+
+    An end of None stands for the chat as it is.
+    """
+    if mode == "all":
+        return [(0, [None])]
+    replies = _reply_indices(chat)
+    if mode == "first":
+        return [(0, list(replies[:1]))]
+    if mode == "last":
+        return [(0, list(replies[-1:]))]
+    if mode == "multiturn":
+        return [(0, list(replies))]
+
+    # In pairs and sliding_window, a window starts at each user's turn that follows a reply.
+    starts = [0]
+    for i, (previous, message) in enumerate(itertools.pairwise(chat.messages), start=1):
+        if previous["role"] == "assistant" and message["role"] == "user":
+            starts.append(i)
+    windows: list[tuple[int, list[int | None]]] = []
+    for start, next_start in itertools.pairwise([*starts, len(chat.messages)]):
+        first = bisect.bisect_left(replies, start)
+        stop = bisect.bisect_left(replies, next_start) if mode == "pairs" else len(replies)
+        windows.append((start, list(replies[first:stop])))
+    return windows
+
+
+def _window(chat: Chat, start: int, end: int | None) -> Chat:
+    """Messages `start` to `end`, after the system prompt. Only the last reply is supervised."""
+    if end is None:
+        return chat
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", chat.messages))
+    history = as_context(chat.messages[max(start, len(system)) : end])
+    return dataclasses.replace(chat, messages=[*system, *history, chat.messages[end]])
+
+
+def _render_windows(
+    chat: Chat,
+    start: int,
+    ends: list[int | None],
+    template: Template,
+    config: TokenizationConfig,
+    notes: set[str],
+) -> list[Marked]:
+    """Render ever longer windows of a chat.
+
+    Once a prompt fills a row, the longer windows will be dropped too. That text then stands in for
+    them, so that they are counted without being rendered.
+    """
+    source_limit = config.args.max_source_length
+
+    def prompt_fills_row(index: int) -> bool:
+        [(text, spans)] = template.turns(_window(chat, start, ends[index]), source_limit, set())
+        prompt = text[: spans[0][0]]
+        [tokens] = config.encoder.encode([prompt], [None])
+        return len(tokens) > config.max_seq_length
+
+    count = len(ends)
+    if count > _MANY_WINDOWS and prompt_fills_row(-1):
+        # Only just after a user's turn is a history no longer than the later ones, since a template
+        # may hide reasoning there.
+        after_user = []
+        for index, end in enumerate(ends):
+            if end and chat.messages[end - 1]["role"] == "user":
+                after_user.append(index)
+        first_overlong = bisect.bisect_left(after_user, True, key=prompt_fills_row)
+        if first_overlong < len(after_user):
+            count = after_user[first_overlong] + 1
+
+    texts = []
+    for end in ends[:count]:
+        texts += _render_turns(template, _window(chat, start, end), source_limit, notes)
+    stand_ins = texts[-1:] * (len(ends) - count)
+    return texts + stand_ins
+
+
+def _render_turns(
+    template: Template, chat: Chat, source_limit: int | None, notes: set[str]
+) -> list[Marked]:
+    """The template's texts, with the masked parts of replies taken out of their spans."""
+    replies = iter(_reply_indices(chat))
+    texts = []
+    for text, spans in template.turns(chat, source_limit, notes):
+        edges = []  # supervision starts at the even ones, and stops at the odd ones
+        for (start, end), index in zip(spans, replies, strict=False):
+            cuts = []
+            for length in itertools.chain(*chat.messages[index].get("masked_spans", [])):
+                cuts.append(_locate(template, chat, index, length, text[start:end], source_limit))
+            if None in cuts:
+                notes.add(
+                    "the template rearranges a reply that is partly masked, "
+                    "so none of that reply is supervised"
+                )
+            else:
+                edges += [start, *(start + cut for cut in cuts if cut is not None), end]
+        supervised = zip(edges[::2], edges[1::2], strict=True)
+        texts.append((text, [(start, end) for start, end in supervised if start < end]))
+    return texts
+
+
+def _locate(
+    template: Template, chat: Chat, index: int, length: int, reply: str, source_limit: int | None
+) -> int | None:
+    """Where in `reply`, the rendering of message `index`, the message's first `length` units end.
+
+    That is where it parts from the rendering of a reply of only those units. The answer is None if
+    the template moves them, as when it puts calls before the text.
+    """
+    # The markup around a reply goes with its first part and its last.
+    if length == 0:
+        return 0
+    beginning = start_of(chat.messages[index], length)
+    if beginning == start_of(chat.messages[index], length + 1):
+        return len(reply)
+
+    short_chat = Chat([*_short_history(chat.messages, index), beginning], chat.tools)
+    [(text, [(start, end)])] = template.turns(short_chat, source_limit, set())
+    rendered = text[start:end]
+    shared = template.shared(reply, rendered)
+    words = re.findall(r"\w+", f"{beginning.get('reasoning_content', '')} {beginning['content']}")
+    if words and words[-1] in rendered and words[-1] not in shared:
+        return None
+    return len(shared)
+
+
+def _short_history(messages: list[Message], index: int) -> list[Message]:
+    """Enough context to render reply `index` as the whole chat does: the opening and last turns."""
+    first_reply = next(i for i in range(1, len(messages)) if messages[i]["role"] == "assistant")
+    recent = range(max(index - 8, 1), index)
+    resume_at = next((i for i in recent if messages[i]["role"] == "assistant"), first_reply)
+    return as_context(messages[:first_reply] + messages[resume_at:index])
+
+
+# From tokens to examples.
+
+
+def _token_example(item: Tokens, config: TokenizationConfig, outcome: Outcome) -> Example:
+    """Apply --train_on and the limits on length to ready tokens."""
+    check_ids(item.ids, config.vocab_size, outcome.where)
+    if item.supervised is None:
+        return Example(item.ids.astype(np.int32), "text")
+    train_on = config.args.train_on
+    tokens = mark(item.ids, item.supervised | (train_on == "all"))
+    if train_on == "last" and item.supervised.any():
+        last_start, _ = reply_spans(tokens)[-1]
+        tokens = mark(item.ids, item.supervised & (np.arange(len(tokens)) >= last_start))
+    prompt_length = np.argmax(item.supervised)
+    prompt = item.ids[:prompt_length] if prompt_length else item.ids
+    return Example(_fit(tokens, config, outcome), "tokens", digest(prompt.tobytes()))
+
+
+def _text_example(
+    item: Text, text: str, tokens: np.ndarray, encoder: Encoder, outcome: Outcome
+) -> Example:
+    """Put the start and end tokens around a document."""
+    _note_unknown(tokens, encoder, outcome)
+    if item.first and item.last and not text.strip():
+        return Example(tokens[:0], "text")
+    # With --split_special_tokens false, a text may bring its own start and end.
+    has_end = text.rstrip().endswith(encoder.tokenizer.convert_ids_to_tokens(encoder.end))
+    start = encoder.start if item.first and encoder.lacks_start(tokens) else []
+    end = [encoder.end] if item.last and not has_end else []
+    tokens = np.concatenate([start, tokens, end], dtype=np.int32, casting="unsafe")
+    return Example(tokens, "text", continues=not item.last)
+
+
+def _chat_example(
+    chat: Chat, tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome
+) -> Example:
+    """Give a rendered chat its start token, and apply the limits on length."""
+    _note_unknown(tokens, config.encoder, outcome)
+    template = config.template_for(chat)
+    if template.start and config.encoder.lacks_start(tokens):
+        start = mark(template.start, config.args.train_on == "all")
+        tokens = np.concatenate([start, tokens])
+    tokens = _fit(tokens, config, outcome)
+    is_joined = chat.raw and template.joins and not config.is_rendered(chat)
+    kind = "pair" if is_joined else "chat"
+    chosen_length = len(tokens) if chat.chosen else 0
+    return Example(tokens, kind, prompt_digest(chat.messages), chosen_length=chosen_length)
+
+
+def _note_unknown(tokens: np.ndarray, encoder: Encoder, outcome: Outcome) -> None:
+    if encoder.unknown is not None and (encoder.unknown in tokens or ~encoder.unknown in tokens):
+        outcome.notes.add(
+            "some text is not in the tokenizer's vocabulary, and became its unknown token"
+        )
+
+
+def _has_target(tokens: np.ndarray) -> bool:
+    """Whether any token is predicted. The first one never is."""
+    return bool((tokens[1:] >= 0).any())
+
+
+def _fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np.ndarray:
+    """Apply --max_target_length and --overlong. A dropped example is returned empty."""
+    args = config.args
+    limit = config.max_seq_length
+    if not _has_target(tokens):
         outcome.count("dropped: no reply to train on")
         return tokens[:0]
-    target = args.max_target_length
-    if target and tokens.min() >= 0:
-        outcome.count(
-            "--max_target_length cut nothing: where every token is supervised, none is a reply"
-        )
-    elif target:
-        if cuts := [
-            np.arange(a + target - 1, b - 1) for a, b in reply_spans(tokens) if b - a > target
-        ]:
-            tokens = np.delete(tokens, np.concatenate(cuts))  # a reply's end token stays
-            outcome.count("a reply was cut to --max_target_length")
-        if args.pad_to_max_target_length:
-            start, end = reply_spans(tokens)[-1]
-            pad = recipe.encoder.tokenizer.pad_token_id
-            fill = np.full(
-                start + target - end, recipe.encoder.end if pad is None else pad, dtype=np.int32
-            )
-            tokens = np.concatenate([tokens[:end], fill])
-    if len(tokens) <= limit or recipe.sign_column:  # _group cuts all of a group alike
+    if args.max_target_length:
+        tokens = _fit_replies(tokens, args.max_target_length, config, outcome)
+    if len(tokens) <= limit or config.preference:  # _join_sides cuts both sides alike
         return tokens
     if tokens[limit:].max() < 0:  # nothing is lost: no supervised token can see what is cut
         return tokens[:limit]
-    if not _truncates(len(tokens), recipe, outcome):
+    if not _may_truncate(len(tokens), config, outcome):
         return tokens[:0]
-    if (args.pad_to_max_target_length and tokens.min() < 0) or not (tokens[1:limit] >= 0).any():
-        hint = "(see --max_source_length)"
+    is_padded = args.pad_to_max_target_length and tokens.min() < 0
+    if is_padded or not _has_target(tokens[:limit]):
         outcome.count(
-            f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} {hint}"
+            f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} "
+            "(see --max_source_length)"
         )
         return tokens[:0]
     outcome.count(f"truncated to --max_seq_length {limit}")
     return tokens[:limit]
 
 
-def _truncates(length: int, recipe: TokenizationConfig, outcome: Outcome) -> bool:
+def _fit_replies(
+    tokens: np.ndarray, length: int, config: TokenizationConfig, outcome: Outcome
+) -> np.ndarray:
+    """Cut each reply to `length` tokens, and if the flags ask, pad the last one to that length."""
+    if tokens.min() >= 0:
+        outcome.count(
+            "--max_target_length cut nothing: where every token is supervised, none is a reply"
+        )
+        return tokens
+    excess = []
+    for start, end in reply_spans(tokens):
+        if end - start > length:
+            excess.append(np.arange(start + length - 1, end - 1))  # a reply's end token stays
+    if excess:
+        tokens = np.delete(tokens, np.concatenate(excess))
+        outcome.count("a reply was cut to --max_target_length")
+    if config.args.pad_to_max_target_length:
+        start, end = reply_spans(tokens)[-1]
+        pad_id = config.encoder.tokenizer.pad_token_id
+        if pad_id is None:
+            pad_id = config.encoder.end
+        padding = np.full(start + length - end, pad_id, dtype=np.int32)
+        tokens = np.concatenate([tokens[:end], padding])
+    return tokens
+
+
+def _may_truncate(length: int, config: TokenizationConfig, outcome: Outcome) -> bool:
     """Whether --overlong keeps the start of an example that is too long."""
-    if recipe.args.overlong == "error":
+    if config.args.overlong == "error":
         raise UserError(
-            f"{outcome.where}: the example has {length:,} tokens, and a row holds {recipe.max_seq_length:,}. "
+            f"{outcome.where}: the example has {length:,} tokens, "
+            f"and a row holds {config.max_seq_length:,}. "
             "Raise --max_seq_length, or give --overlong truncate or drop."
         )
-    if recipe.args.overlong == "drop":
-        outcome.count(f"dropped: longer than --max_seq_length {recipe.max_seq_length}")
-    return recipe.args.overlong == "truncate"
+    if config.args.overlong == "drop":
+        outcome.count(f"dropped: longer than --max_seq_length {config.max_seq_length}")
+    return config.args.overlong == "truncate"
+
+
+# Preference records.
+
+
+class _Member(NamedTuple):
+    """One example of a preference record. A side has several if its turns are rendered apart."""
+
+    chosen: bool
+    tokens: np.ndarray
+
+
+def _join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
+    """A preference record's examples as one Example that fits a row. All are cut at one length."""
+    first = outcome.examples[0]
+    limit = config.max_seq_length
+    dropped = Example(first.tokens[:0], first.kind)
+    if not all(len(example.tokens) for example in outcome.examples):  # _fit has said why
+        return dropped
+
+    members = []
+    for example in outcome.examples:
+        _, end = reply_spans(example.tokens)[-1]  # no target sees what follows the last reply
+        members.append(_Member(example.chosen_length > 0, example.tokens[:end]))
+    sides = len({member.chosen for member in members})
+    if _count_distinct_sides(members) < sides:
+        outcome.count("dropped: the chosen and the rejected reply are equal")
+        return dropped
+
+    if _total_length(members) > limit:
+        if not _may_truncate(_total_length(members), config, outcome):
+            return dropped
+        members = _truncate_members(members, limit)
+        if _count_distinct_sides(members) < sides:
+            outcome.count(
+                f"dropped: --max_seq_length {limit}, for both sides together, "
+                "leaves no replies that differ"
+            )
+            return dropped
+        outcome.count(f"truncated to --max_seq_length {limit}, for both sides together")
+
+    return Example(
+        np.concatenate([member.tokens for member in members]),
+        first.kind,
+        first.group,
+        members=[len(tokens) if chosen else -len(tokens) for chosen, tokens in members],
+        chosen_length=sum(len(tokens) for chosen, tokens in members if chosen),
+    )
+
+
+def _total_length(members: list[_Member]) -> int:
+    return sum(len(member.tokens) for member in members)
+
+
+def _count_distinct_sides(members: list[_Member]) -> int:
+    chosen = b"".join(member.tokens.tobytes() for member in members if member.chosen)
+    rejected = b"".join(member.tokens.tobytes() for member in members if not member.chosen)
+    return len({chosen, rejected} - {b""})
+
+
+def _truncate_members(members: list[_Member], limit: int) -> list[_Member]:
+    """Cut all at the greatest length at which they fit together. Those left without a target go."""
+
+    def cut_at(length: int) -> list[_Member]:
+        cut = [_Member(chosen, tokens[:length]) for chosen, tokens in members]
+        return [member for member in cut if _has_target(member.tokens)]
+
+    lengths = range(limit + 1)
+    too_long = bisect.bisect(lengths, limit, key=lambda length: _total_length(cut_at(length)))
+    return cut_at(too_long - 1)

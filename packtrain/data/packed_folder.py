@@ -1,144 +1,153 @@
-"""The packed folder: a datasets.DatasetDict of rows, with packtrain.json beside it. Written and mapped with Arrow."""
+"""Write and open a packed folder: a datasets.DatasetDict of rows, with packtrain.json beside it.
+
+It is written and memory-mapped with Arrow alone, so the datasets library is not needed.
+"""
 
 import bisect
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from packtrain import cli, console, disk
 from packtrain.console import UserError
-from packtrain.data.data_files import find_files, read_json
+from packtrain.data.data_files import all_files, find_files, read_json
 from packtrain.data.rows import Row, Rows
-from packtrain.data.schemas import TOKEN_MASKS
 from packtrain.data.span_encoder import Tokenizer, vocabulary_digest
 from packtrain.data.token_files import check_ids, scan_ids
+from packtrain.data.token_records import TOKEN_MASKS
 from packtrain.flags.data import PREFERENCE, ROW_KEYS
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-
 MANIFEST = "packtrain.json"
-# A folder has the lowest version that can hold it, so that only a release which would misread it refuses it.
-_VERSION = 3  # 2 has preferences; 3 also has sides of several examples
-_COLUMNS = dict.fromkeys(ROW_KEYS, "int32") | {"example_ids": "int64"}
+_VERSION = 3  # the newest that can be read
+_COLUMN_TYPES = dict.fromkeys(ROW_KEYS, "int32") | {"example_ids": "int64"}
 _SHARD = "data-00000-of-00001.arrow"
 _SPLIT_FILES = (_SHARD, "state.json", "dataset_info.json")
 _INDEX = "dataset_dict.json"
-_Columns = dict[str, tuple[np.ndarray, np.ndarray]]
+_BATCH_TOKENS = 1 << 19  # about this many are written at a time
+
+Manifest = dict[str, Any]  # empty for rows that something else packed
+_Counts = dict[str, Any]  # a split's rows, examples, tokens, supervised tokens and fingerprint
+
+
+# Writing.
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, overwrite: bool, args: cli.Arguments | None = None) -> Iterator[Path]:
-    """A scratch folder beside `folder`, whose `packed` takes that name if all goes well. What `args` read is safe."""
+def publishing(folder: Path, overwrite: bool, args: cli.Arguments) -> Iterator[Path]:
+    """Yield a temporary folder, whose subfolder `packed` becomes `folder` if all goes well.
 
-    def replaceable() -> list[str]:
-        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return []
-        if not (
-            manifest := disk.read_record(folder / MANIFEST, _VERSION, tokenizer=dict, counts=dict)
-        ):
-            raise UserError(
-                f"--output_dir {folder} exists and is not a packed folder. Choose another."
-            )
-        if not overwrite:
-            raise UserError(
-                f"{folder} already holds packed data. To replace it, give --overwrite_output_dir."
-            )
-        # The manifest names the splits, and each is the same three files.
-        names = [f"{split}/{name}" for split in manifest["counts"] for name in _SPLIT_FILES] + [
-            MANIFEST,
-            _INDEX,
-        ]
-        present = [
-            (name, then)
-            for name, then in manifest.get("files", {}).items()
-            if (folder / name).is_file()
-        ]
-        disk.check_free(
-            folder, [name for name, then in present if disk.fingerprint(folder / name) != then], []
-        )
-        disk.check_unread([folder / name for name in names], vars(args) if args else {})
-        return names
-
-    replaceable()
-    with disk.temporary_path(folder) as scratch:
-        scratch.mkdir()
-        yield scratch
-        old = replaceable()  # another run may have finished meanwhile
-        disk.publish(scratch / "packed", folder, replaces=old, last=[_INDEX])
+    No file that `args` names as an input is replaced.
+    """
+    _files_to_replace(folder, overwrite, args)  # refuse before the work is done
+    with disk.temporary_path(folder) as temporary:
+        temporary.mkdir()
+        yield temporary
+        old = _files_to_replace(folder, overwrite, args)  # another run may have finished meanwhile
+        disk.publish(temporary / "packed", folder, replaces=old, last=[_INDEX])
     if old:
         console.say(f"Replaced the old rows in {folder}: {', '.join(old)}")
+
+
+def _files_to_replace(folder: Path, overwrite: bool, args: cli.Arguments) -> list[str]:
+    """The files of the packed folder that is there. Anything else in the way is an error."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return []
+    manifest = disk.read_record(folder / MANIFEST, _VERSION, tokenizer=dict, counts=dict)
+    if not manifest:
+        raise UserError(f"--output_dir {folder} exists and is not a packed folder. Choose another.")
+    if not overwrite:
+        raise UserError(
+            f"{folder} already holds packed data. To replace it, give --overwrite_output_dir."
+        )
+
+    edited = []
+    for name, fingerprint in manifest.get("files", {}).items():
+        if (folder / name).is_file() and disk.fingerprint(folder / name) != fingerprint:
+            edited.append(name)
+    disk.check_free(folder, edited, [])
+
+    # The manifest names the splits, and each is the same three files.
+    names = [f"{split}/{name}" for split in manifest["counts"] for name in _SPLIT_FILES]
+    names += [MANIFEST, _INDEX]
+    disk.check_unread([folder / name for name in names], vars(args))
+    return names
 
 
 def write_packed(
     folder: Path, splits: dict[str, Rows], tokenizer: Tokenizer, about: dict[str, object]
 ) -> None:
+    """Write the splits and the manifest. `about` is what else the manifest says."""
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
-    size = max(tokenizer.get_vocab().values()) + 1
-    known = {
-        "name": tokenizer.name_or_path,
-        "size": size,
-        "fingerprint": vocabulary_digest(tokenizer, size),
-    }
-    version = 1
-    if about.get(PREFERENCE):
-        keys = ("source_ids", "example_ids", PREFERENCE)
-        sides = (
-            np.stack([row[key] for key in keys], 1) for rows in splits.values() for row in rows
-        )
-        version = 2 + any((side[1:] == side[:-1]).all(1).any() for side in sides)
-    manifest = {"format_version": version, "tokenizer": known, "counts": counts, **about}
     (folder / _INDEX).write_text(json.dumps({"splits": list(splits)}))
-    manifest["files"] = {
-        name: disk.fingerprint(folder / name) for name in disk.files_in(folder) if name != MANIFEST
+    files = [name for name in disk.files_in(folder) if name != MANIFEST]
+    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    manifest = {
+        "format_version": _lowest_version(splits, has_preferences=bool(about.get(PREFERENCE))),
+        "tokenizer": {
+            "name": tokenizer.name_or_path,
+            "size": vocab_size,
+            "fingerprint": vocabulary_digest(tokenizer, vocab_size),
+        },
+        "counts": counts,
+        **about,
+        "files": {name: disk.fingerprint(folder / name) for name in files},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
-    """What Dataset.save_to_disk writes, but a few rows at a time and without a second copy."""
+def _lowest_version(splits: dict[str, Rows], has_preferences: bool) -> int:
+    """The lowest format version that can hold the rows.
+
+    So only a release that would misread the folder refuses it. Version 2 added preferences, and
+    version 3 a chosen or rejected side of several examples.
+    """
+    if not has_preferences:
+        return 1
+    for row in itertools.chain(*splits.values()):
+        sides = np.stack([row["source_ids"], row["example_ids"], row[PREFERENCE]], axis=1)
+        continues_side = (sides[1:] == sides[:-1]).all(axis=1)
+        if continues_side.any():
+            return 3
+    return 2
+
+
+def _write_split(folder: Path, rows: Rows) -> _Counts:
+    """Write what Dataset.save_to_disk does, but a few rows at a time and without a second copy."""
     import pyarrow as pa
 
-    columns = {
-        name: kind
-        for name, kind in _COLUMNS.items()
-        if name != "labels" or rows.supervised < rows.tokens
-    }
-    columns |= {name: "float64" for name in rows[0] if name not in _COLUMNS}
-    schema = pa.schema({name: pa.list_(pa.type_for_alias(kind)) for name, kind in columns.items()})
+    types = dict(_COLUMN_TYPES)
+    if rows.supervised >= rows.tokens:
+        del types["labels"]  # they equal the input ids
+    types |= {name: "float64" for name in rows[0] if name not in _COLUMN_TYPES}
+    schema = pa.schema({name: pa.list_(pa.type_for_alias(kind)) for name, kind in types.items()})
+
     counts = {"rows": len(rows), "examples": 0, "tokens": 0, "supervised": 0}
+    batch_size = max(1, _BATCH_TOKENS * len(rows) // rows.tokens)
+    stream = iter(rows)
     folder.mkdir(parents=True)
     with pa.OSFile(bytes(folder / _SHARD), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        stream = iter(rows)
-        size = max(1, (1 << 19) * len(rows) // rows.tokens)  # rows in about half a million tokens
-        while batch := list(itertools.islice(stream, size)):
+        while batch := list(itertools.islice(stream, batch_size)):
             values = {name: np.concatenate([row[name] for row in batch]) for name in batch[0]}
-            edges = {
-                name: np.cumsum([0, *(len(row[name]) for row in batch)], dtype=np.int32)
-                for name in columns
-            }
-            arrays = [
-                pa.ListArray.from_arrays(edges[name], values[name].astype(columns[name]))
-                for name in columns
-            ]
+            arrays = []
+            for name, kind in types.items():
+                offsets = np.cumsum([0, *(len(row[name]) for row in batch)], dtype=np.int32)
+                arrays.append(pa.ListArray.from_arrays(offsets, values[name].astype(kind)))
             writer.write_batch(pa.record_batch(arrays, schema=schema))
-            counts["examples"] += len(values["seq_lengths"])
-            counts["tokens"] += len(values["input_ids"])
-            counts["supervised"] += int((values["labels"] != -100).sum())
+            _add_counts(counts, values)
+
     state: dict[str, object] = {
         "_data_files": [{"filename": _SHARD}],
         "_fingerprint": rows.digest[:16],
         "_split": None,
-    }
-    state |= {
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,
@@ -146,37 +155,50 @@ def _write_split(folder: Path, rows: Rows) -> dict[str, int | str]:
     }
     (folder / "state.json").write_text(json.dumps(state))
     (folder / "dataset_info.json").write_text("{}")
-    return counts | {"fingerprint": rows.digest}
+    return {**counts, "fingerprint": rows.digest}
 
 
-def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> dict[str, Any]:
-    """packtrain.json of a packed folder or one of its splits, checked against the tokenizer; else nothing."""
+def _add_counts(counts: dict[str, int], row: Row) -> None:
+    counts["examples"] += len(row["seq_lengths"])
+    counts["tokens"] += len(row["input_ids"])
+    counts["supervised"] += int((row["labels"] != -100).sum())
+
+
+# Reading.
+
+
+def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> Manifest:
+    """The manifest of a packed folder or of one of its splits. It is empty for any other name.
+
+    A folder of another tokenizer is refused, and so is preference data unless `preference`.
+    """
     folder = Path(name).expanduser()
-    path = (folder.parent if (folder / "state.json").is_file() else folder) / MANIFEST
-    ours = disk.read_record(path, _VERSION, counts=dict)
-    # A user's config may have that name.
-    if not (path.is_file() and (ours or path.with_name(_INDEX).is_file())):
+    is_split = (folder / "state.json").is_file()
+    path = (folder.parent if is_split else folder) / MANIFEST
+    is_ours = disk.read_record(path, _VERSION, counts=dict)
+    has_index = path.with_name(_INDEX).is_file()
+    if not (path.is_file() and (is_ours or has_index)):  # a user's config may have that name
         return {}
-    if not path.with_name(_INDEX).is_file() and path.parent == folder:
+    if not has_index and path.parent == folder:
         raise UserError(f"{folder} has no {_INDEX}, so it is incomplete. Copy or make it again.")
-    manifest = read_json(
-        path, "tokenizer", "counts", "options", "sources", "template", "prompts", "stop_token_ids"
-    )
+
+    keys = ("tokenizer", "counts", "options", "sources", "template", "prompts", "stop_token_ids")
+    manifest = read_json(path, *keys)
     if manifest.get(PREFERENCE) and not preference:
         raise UserError(
             f"{name} holds preference data, which is for train_dpo.py or pack_data.py --preference."
         )
-    known = manifest["tokenizer"]
-    if vocabulary_digest(tokenizer, known["size"]) != known["fingerprint"]:
+    packed_with = manifest["tokenizer"]
+    if vocabulary_digest(tokenizer, packed_with["size"]) != packed_with["fingerprint"]:
         raise UserError(
-            f"{name} was packed with another tokenizer ({known['name']}), or with --added_tokens that this run lacks. "
-            "Use that one, or pack the data again."
+            f"{name} was packed with another tokenizer ({packed_with['name']}), "
+            "or with --added_tokens that this run lacks. Use that one, or pack the data again."
         )
     return manifest
 
 
-def require_signs(name: str, manifest: Mapping[str, object]) -> None:
-    """Tokens that were stored without signs can't be given any."""
+def require_preferences(name: str, manifest: Mapping[str, object]) -> None:
+    """Refuse tokens that were stored without saying which are chosen and which rejected."""
     if not manifest.get(PREFERENCE):
         raise UserError(
             f"{name} is tokenized, with no preferences. Pack them with pack_data.py --preference."
@@ -184,21 +206,49 @@ def require_signs(name: str, manifest: Mapping[str, object]) -> None:
 
 
 def holds_rows(name: str) -> bool:
-    """Whether this is a save_to_disk folder of rows that are packed already, by packtrain or by anything else."""
+    """Whether this is a save_to_disk folder of packed rows, whatever program packed them."""
     if not any(Path(name, marker).expanduser().is_file() for marker in ("state.json", _INDEX)):
         return False
-    paths = [
-        path for paths in find_files(name).values() for path in paths if path.suffix == ".arrow"
-    ]
-    columns = {
-        column
-        for batch in (_batches(paths[0], 1) if paths else [])
-        for column in batch.schema.names
-    }
+    shards = [path for path in all_files(name) if path.suffix == ".arrow"]
+    batches = _map_batches(shards[0], limit=1) if shards else []
+    if not batches:
+        return False
+    columns = set(batches[0].schema.names)
     return {"input_ids", "seq_lengths"} <= columns and columns.isdisjoint(TOKEN_MASKS)
 
 
-def _batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
+def open_packed(
+    name: str, manifest: Manifest, source: int, vocab_size: int, extra_columns: Sequence[str] = ()
+) -> tuple[dict[str, Rows], int]:
+    """The folder's rows by split, and the length of the longest.
+
+    Their source_ids count from `source`. `extra_columns` names numeric columns to read as well.
+    """
+    numeric = [*extra_columns, PREFERENCE] if manifest.get(PREFERENCE) else extra_columns
+    splits: dict[str, Rows] = {}
+    longest = 0
+    token_blocks = []
+    for split, paths in find_files(name).items():
+        where = str(paths[0].parent) if paths else name
+        batches = [batch for path in paths for batch in _map_batches(path) if len(batch)]
+        if batches and not splits:
+            _notice_unread(name, batches[0], numeric)
+        stored = _StoredSplit(batches, where, numeric, source, vocab_size, bool(manifest))
+        counts = _stated_counts(stored, manifest, extra_columns) if manifest else stored.count()
+        if not batches:
+            continue
+
+        sizes = [counts[key] for key in ("examples", "tokens", "supervised", "fingerprint")]
+        splits[split] = Rows(stored.row_count, stored.read, *sizes)
+        for batch in stored.batches:
+            ids = batch["input_ids"]
+            longest = max(longest, int(np.diff(ids.offsets).max()))
+            token_blocks.append((where, ids.values.view))
+    scan_ids(token_blocks, vocab_size)
+    return splits, longest
+
+
+def _map_batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
     import pyarrow as pa
 
     try:
@@ -209,91 +259,100 @@ def _batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
         ) from error
 
 
-def open_packed(
-    name: str, manifest: dict[str, Any], source: int, vocab_size: int, extra: Sequence[str] = ()
-) -> tuple[dict[str, Rows], int]:
-    """Its rows by split, with source_ids that count from `source`, and the length of the longest.
-
-    `extra` names the numeric columns to read as well.
-    """
-    splits, longest, blocks = dict[str, Rows](), 0, []
-    columns = [*extra, PREFERENCE] if manifest.get(PREFERENCE) else extra
-    for split, paths in find_files(name).items():
-        where = str(paths[0].parent) if paths else name
-        stored = [batch for path in paths for batch in _batches(path) if len(batch)]
-        # Rows never become records.
-        for column in stored[0].schema.names if stored and not splits else ():
-            if column not in (*_COLUMNS, *columns):
-                console.notice(f"{name}: unread key {column!r} in every row")
-        batches = [_columns(batch, where, columns) for batch in stored]
-        starts = [0, *itertools.accumulate(len(batch["input_ids"][0]) - 1 for batch in batches)]
-        read = functools.partial(_read, batches, starts, source, bool(manifest), vocab_size, where)
-        counts = (
-            manifest["counts"].get(Path(where).name, {"rows": 0})
-            if manifest
-            else _count(read, starts[-1])
-        )
-        if counts["rows"] != starts[-1]:
-            raise UserError(
-                f"{where} is cut off or changed: it has {starts[-1]:,} rows, not {counts['rows']:,}."
-            )
-        longest = max([longest, *(int(np.diff(batch["input_ids"][0]).max()) for batch in batches)])
-        blocks += [(where, batch["input_ids"][1].view) for batch in batches]
-        if batches:
-            # Not the data that was stored.
-            if manifest and [*extra] != manifest["options"].get("extra_columns", []):
-                counts = counts | {
-                    "fingerprint": hashlib.sha256(f"{counts}{extra}".encode()).hexdigest()
-                }
-            sizes = (counts[key] for key in ("examples", "tokens", "supervised", "fingerprint"))
-            splits[split] = Rows(starts[-1], read, *sizes)
-    scan_ids(blocks, vocab_size)
-    return splits, longest
+def _notice_unread(name: str, batch: "pa.RecordBatch", numeric: Sequence[str]) -> None:
+    """Name the columns that are left out. Rows never become records, whose reader would do that."""
+    for column in batch.schema.names:
+        if column not in _COLUMN_TYPES and column not in numeric:
+            console.notice(f"{name}: unread key {column!r} in every row")
 
 
-def _columns(batch: "pa.RecordBatch", where: str, extra: Sequence[str]) -> _Columns:
-    """Each column's offsets and values, as views of the map."""
+class _ListColumn(NamedTuple):
+    """An Arrow column of lists, as views of the memory map."""
+
+    offsets: np.ndarray  # row i is values[offsets[i] : offsets[i + 1]]
+    values: np.ndarray
+
+
+def _view_columns(
+    batch: "pa.RecordBatch", where: str, numeric: Sequence[str]
+) -> dict[str, _ListColumn]:
     import pyarrow as pa
 
-    if missing := [name for name in extra if name not in batch.schema.names]:
-        raise UserError(
-            f"{where} has no column {missing[0]!r}. Pack it again with --extra_columns {' '.join(extra)}."
-        )
+    for name in numeric:
+        if name not in batch.schema.names:
+            raise UserError(
+                f"{where} has no column {name!r}. "
+                f"Pack it again with --extra_columns {' '.join(numeric)}."
+            )
+    names = [name for name in (*_COLUMN_TYPES, *numeric) if name in batch.schema.names]
+    columns = {}
     try:
-        names = [name for name in (*_COLUMNS, *extra) if name in batch.schema.names]
-        columns = {name: batch[name] for name in names}
-        columns |= {
-            n: c.cast(pa.list_(c.type.value_type))
-            for n, c in columns.items()
-            if not hasattr(c, "offsets")
-        }
-        return {
-            name: (column.offsets.to_numpy(), column.values.to_numpy())
-            for name, column in columns.items()
-        }
+        for name in names:
+            column = batch[name]
+            if not hasattr(column, "offsets"):  # lists of a fixed size
+                column = column.cast(pa.list_(column.type.value_type))
+            columns[name] = _ListColumn(column.offsets.to_numpy(), column.values.to_numpy())
     except (AttributeError, ValueError, NotImplementedError) as error:
         raise UserError(
             f"{where}: each of {', '.join(names)} must hold lists of numbers, with no nulls."
         ) from error
+    return columns
 
 
-def _read(
-    batches: list[_Columns],
-    starts: list[int],
-    source: int,
-    ours: bool,
-    vocab_size: int,
-    where: str,
-    index: int,
-) -> Row:
-    at = bisect.bisect_right(starts, index) - 1
-    i, where = index - starts[at], f"{where}, row {index + 1}"
-    row = {
-        name: values[edges[i] : edges[i + 1]].astype(np.int64 if name in _COLUMNS else np.float64)
-        for name, (edges, values) in batches[at].items()
-    }
-    ids, lengths = row["input_ids"], row["seq_lengths"]
-    labels = row.setdefault("labels", ids.copy())
+class _StoredSplit:
+    """Reads one split's rows from its Arrow batches, and checks each as it is read."""
+
+    def __init__(
+        self,
+        batches: list["pa.RecordBatch"],
+        where: str,
+        numeric: Sequence[str],
+        source: int,
+        vocab_size: int,
+        has_manifest: bool,
+    ) -> None:
+        self.batches = [_view_columns(batch, where, numeric) for batch in batches]
+        self.first_rows = [0, *itertools.accumulate(len(batch) for batch in batches)]
+        self.row_count = self.first_rows[-1]
+        self.where = where
+        self.source = source
+        self.vocab_size = vocab_size
+        self.has_manifest = has_manifest
+
+    def read(self, index: int) -> Row:
+        batch = bisect.bisect_right(self.first_rows, index) - 1
+        i = index - self.first_rows[batch]
+        row = {}
+        for name, (offsets, values) in self.batches[batch].items():
+            dtype = np.int64 if name in _COLUMN_TYPES else np.float64
+            row[name] = values[offsets[i] : offsets[i + 1]].astype(dtype)
+        if "labels" not in row:
+            row["labels"] = row["input_ids"].copy()
+        _check_row(row, self.vocab_size, f"{self.where}, row {index + 1}")
+
+        lengths = row["seq_lengths"]
+        if "example_ids" not in row:
+            row["example_ids"] = (index << 24) + np.arange(len(lengths))
+        # Only a manifest names a folder's own sources. Without one, it is a single source.
+        own_sources = row["source_ids"] if self.has_manifest else np.zeros_like(lengths)
+        row["source_ids"] = self.source + own_sources
+        return row
+
+    def count(self) -> _Counts:
+        """Read every row to count it, for a folder that has no manifest to give the counts."""
+        counts = {"rows": self.row_count, "examples": 0, "tokens": 0, "supervised": 0}
+        digest = hashlib.sha256()
+        for row in map(self.read, range(self.row_count)):
+            for name in _COLUMN_TYPES | row:  # in a fixed order, with the numeric columns last
+                digest.update(row[name].tobytes())
+            _add_counts(counts, row)
+        return {**counts, "fingerprint": digest.hexdigest()}
+
+
+def _check_row(row: Row, vocab_size: int, where: str) -> None:
+    ids = row["input_ids"]
+    labels = row["labels"]
+    lengths = row["seq_lengths"]
     check_ids(ids, vocab_size, where)
     if lengths.sum() != len(ids) or not len(ids) or lengths.min() < 1:
         raise UserError(
@@ -301,22 +360,29 @@ def _read(
         )
     if len(labels) != len(ids) or ((labels != ids) & (labels != -100)).any():
         raise UserError(
-            f"{where}: each label must be -100 or equal its input id. Don't shift labels: training does."
+            f"{where}: each label must be -100 or equal its input id. "
+            "Don't shift labels: training does."
         )
-    for name in row.keys() - _COLUMNS:
+    for name in row.keys() - _COLUMN_TYPES:
         if len(row[name]) != len(lengths) or not np.isfinite(row[name]).all():
             raise UserError(
-                f"{where}: {name!r} must hold a finite number for each of its {len(lengths)} examples."
+                f"{where}: {name!r} must hold a finite number "
+                f"for each of its {len(lengths)} examples."
             )
-    row.setdefault("example_ids", (index << 24) + np.arange(len(lengths)))
-    return row | {"source_ids": source + (row["source_ids"] if ours else np.zeros_like(lengths))}
 
 
-def _count(read: Callable[[int], Row], rows: int) -> dict[str, Any]:
-    """The counts of a folder that has no manifest to give them."""
-    digest, totals = hashlib.sha256(), np.zeros(3, dtype=np.int64)
-    for row in map(read, range(rows)):
-        digest.update(b"".join(row[name].tobytes() for name in _COLUMNS | row))
-        totals += len(row["seq_lengths"]), len(row["input_ids"]), (row["labels"] != -100).sum()
-    counts = dict(zip(["examples", "tokens", "supervised"], totals.tolist(), strict=True))
-    return counts | {"rows": rows, "fingerprint": digest.hexdigest()}
+def _stated_counts(
+    stored: _StoredSplit, manifest: Manifest, extra_columns: Sequence[str]
+) -> _Counts:
+    """The manifest's counts for a split, checked against its number of rows."""
+    counts = manifest["counts"].get(Path(stored.where).name, {"rows": 0})
+    if counts["rows"] != stored.row_count:
+        raise UserError(
+            f"{stored.where} is cut off or changed: "
+            f"it has {stored.row_count:,} rows, not {counts['rows']:,}."
+        )
+    if list(extra_columns) == manifest["options"].get("extra_columns", []):
+        return counts
+    # With other columns than were packed, this is other data, and needs another fingerprint.
+    fingerprint = hashlib.sha256(f"{counts}{extra_columns}".encode()).hexdigest()
+    return counts | {"fingerprint": fingerprint}

@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,28 +15,30 @@ from packtrain.data import chat_formats
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import (
     Source,
+    all_files,
     choose_split,
-    find_files,
     for_role,
     notice_once,
     open_sources,
     used_splits,
 )
 from packtrain.data.examples import prompt_digest, reply_spans
+from packtrain.data.items import Chat, Item, Text, Tokens, unweighted
 from packtrain.data.packed_folder import read_manifest
+from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.readers import read_file
-from packtrain.data.records import BadRecord, Block, Fields, Json, Located, as_record, column_key
-from packtrain.data.rows import Rows, assign_splits
-from packtrain.data.schemas import (
-    Chat,
-    Item,
-    Text,
-    Tokens,
-    ground_truth,
-    parse_messages,
-    parse_record,
-    unweighted,
+from packtrain.data.records import (
+    BadRecord,
+    Block,
+    Fields,
+    Json,
+    Located,
+    Record,
+    as_record,
+    column_key,
 )
+from packtrain.data.rows import Rows, assign_splits
+from packtrain.data.schemas import ground_truth, parse_messages, parse_record
 from packtrain.data.span_encoder import Tokenizer, mark, unmark
 from packtrain.data.templates import (
     Template,
@@ -50,149 +51,120 @@ from packtrain.data.templates import (
 from packtrain.data.token_files import check_ids, is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, RecordArguments
 
-_VERSION = 1
-_CARRIED = ("source_prefix", "max_source_length", "add_t5_tags", "split_special_tokens")
-_CONTINUES = (
-    "this model was last trained on joined or plain text, so a prompt is continued as it is. To ask it as a chat, "
-    "give --template chat."
-)
+_cached_template = functools.lru_cache(8)(Template)
 
 
 @dataclasses.dataclass
 class Prompt:
+    """What a model is asked, with the replies that would be right."""
+
     text: str  # the user's own words: the last user message, not the rendered template
     input_ids: list[int]
     references: list[str] = dataclasses.field(default_factory=list)
     _: dataclasses.KW_ONLY
-    # None if it was joined.
+    # The conversation that was rendered. It is empty if the prompt is text to continue.
     messages: list[Message] = dataclasses.field(default_factory=list, compare=False)
     tools: Tools = dataclasses.field(default_factory=list, compare=False)
-    # Its whole record, as it is.
+    # Its whole record, as the file has it.
     columns: dict[str, Json] = dataclasses.field(default_factory=dict, compare=False)
     # Which of --data and the held-out files it is from.
     source: int = dataclasses.field(default=0, compare=False)
     where: str = dataclasses.field(default="", compare=False)  # its file and line
 
 
-@dataclasses.dataclass
-class PromptFormat:
-    """What the template doesn't say about how a model was prompted. Kept as "packtrain" in tokenizer_config.json."""
-
-    continuation: bool = False  # trained on plain or joined text, so a prompt is text to continue
-    template_pairs: bool = False  # prompt and completion records went through the template, too
-    # The flags that shaped prompts.
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    version: int = _VERSION
-
-    @classmethod
-    def of(cls, args: RecordArguments, continuation: bool) -> "PromptFormat":
-        options = {
-            name: x
-            for name in _CARRIED
-            if (x := getattr(args, name)) != getattr(RecordArguments, name)
-        }
-        return cls(continuation, args.template != "auto", options)
-
-    @classmethod
-    def saved(cls, values: dict[str, Any] | None) -> "PromptFormat | None":
-        if values and values.get("version") != _VERSION:
-            raise UserError(
-                f"The saved prompt format has version {values.get('version')}. Upgrade packtrain."
-            )
-        return cls(**values) if values else None
-
-    @classmethod
-    def read(cls, tokenizer: Tokenizer) -> "PromptFormat":
-        """The saved one. Any other model is asked through its chat template, if it has one."""
-        chats = bool(tokenizer.chat_template)
-        return cls.saved(tokenizer.init_kwargs.get("packtrain")) or cls(
-            continuation=not chats, template_pairs=chats
-        )
-
-    def kept(self, args: RecordArguments) -> dict[str, object]:
-        """The saved flags that `args` does not set anew."""
-        return {
-            name: value
-            for name, value in self.options.items()
-            if name in _CARRIED and not args.changed(name)
-        }
-
-
-class _Style:
-    """The flags, over what was saved with the model."""
+class _Renderer:
+    """Renders prompts in the format that was saved with the model, unless the flags override it."""
 
     def __init__(
         self, args: RecordArguments, tokenizer: Tokenizer, date: str | None = None
     ) -> None:
-        saved = PromptFormat.read(tokenizer)
-        self.args = args.with_values(**saved.kept(args))
-        self.continuation = saved.continuation and args.template == "auto"
-        self.template_pairs = saved.template_pairs or args.template != "auto"
+        saved = PromptFormat.from_tokenizer(tokenizer)
+        follows_model = args.template == "auto"
+        self.args = args.with_values(**saved.inherited_flags(args))
+        self.continuation = saved.continuation and follows_model
+        self.template_pairs = saved.template_pairs or not follows_model
+        # The model was trained with --template none, which joins prompts from any columns.
         self.joins_columns = self.continuation and saved.options.get("template") == "none"
-        self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
-        self.notes: set[str] = set()  # of all that was read
-        self.reader, self.vocab_size = own_template(tokenizer), len(tokenizer)
-        encoder, escape = self.reader.encoder, self.args.split_special_tokens
-        self.template, self.joined = (
-            _template(template_source(name, encoder), encoder, escape, date)
-            for name in (args.template, "none")
-        )
+        self.chat_model = follows_model and is_chat_model(tokenizer)
+        self.vocab_size = len(tokenizer)
+        self.notes: set[str] = set()  # of all the records that were read
+        self.reply_reader = own_template(tokenizer)
+        self.template = self._load_template(args.template, date)
+        self.joined = self._load_template("none", date)  # joins texts without markup
+
+    def _load_template(self, name: str, date: str | None) -> Template:
+        encoder = self.reply_reader.encoder
+        source = template_source(name, encoder)
+        return _cached_template(source, encoder, self.args.split_special_tokens, date)
+
+    def _template_for(self, chat: Chat, joined: bool) -> Template:
+        return self.joined if joined else self.template.for_chat(chat)
+
+    def joins(self, chat: Chat, answered: bool) -> bool:
+        """Whether a record's prompt is text to continue, and not put through the chat template."""
+        if chat.of_columns and self.joins_columns:
+            return True
+        if not chat.raw:
+            return False
+        joins_pairs = not self.template_pairs if answered else self.continuation
+        return joins_pairs or (self.chat_model and self.template.has_rendered(chat))
 
     def render(self, chat: Chat, joined: bool, notes: set[str]) -> Prompt:
-        template = self.joined if joined else self.template.for_chat(chat)
-        ids = template.encoder.encode(
-            [template.prompt(chat, self.args.max_source_length, notes)], [None]
-        )[0]
-        start = template.start if template.encoder.lacks_start(ids) else []
-        asked = next(
-            (
-                message["content"]
-                for message in reversed(chat.messages)
-                if message["role"] == "user"
-            ),
-            "",
-        )
-        # After an end token, a new document starts.
-        prompt = Prompt(
-            asked.removeprefix(self.args.source_prefix),
-            [*start, *ids.tolist()] or [template.encoder.end],
-        )
+        """The prompt that asks for the chat's next reply."""
+        template = self._template_for(chat, joined)
+        encoder = template.encoder
+        text = template.prompt(chat, self.args.max_source_length, notes)
+        [ids] = encoder.encode([text], [None])
+        start = template.start if encoder.lacks_start(ids) else []
+        # An empty prompt is an end token, after which a new document starts.
+        input_ids = [*start, *ids.tolist()] or [encoder.end]
+
+        questions = [message["content"] for message in chat.messages if message["role"] == "user"]
+        question = questions[-1] if questions else ""
+        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids)
         if template.joins and self.continuation and self.chat_model:
-            notice_once(_CONTINUES)
-        if not (joined or (template.joins and len(chat.messages) == 1)):
-            prompt.messages, prompt.tools = list(map(_as_context, chat.messages)), chat.tools
+            notice_once(
+                "this model was last trained on joined or plain text, so a prompt is continued as "
+                "it is. To ask it as a chat, give --template chat."
+            )
+        is_plain_text = joined or (template.joins and len(chat.messages) == 1)
+        if not is_plain_text:
+            prompt.messages = [_as_history(message) for message in chat.messages]
+            prompt.tools = chat.tools
         return prompt
 
     def reference(self, chat: Chat, joined: bool) -> str:
-        """The last reply's answer. Where it has markup, as it would be read from a model that wrote that reply."""
-        template, text = (
-            self.joined if joined else self.template.for_chat(chat),
-            chat.messages[-1]["content"],
-        )
-        called = any("tool_calls" in message for message in chat.messages)
-        if not (called or template.spelled.search(text) or "</think>" in text):
+        """The answer in the chat's last reply.
+
+        A reply with markup is rendered and read back, as it would be from a model that wrote it.
+        """
+        template = self._template_for(chat, joined)
+        text = chat.messages[-1]["content"]
+        has_calls = any("tool_calls" in message for message in chat.messages)
+        if not (has_calls or template.spelled.search(text) or "</think>" in text):
             return text
         [ids] = template.encoder.encode([template.reply(chat, set())], [None])
-        return _answer(self.reader, ids.tolist())
+        return _read_answer(self.reply_reader, ids.tolist())
 
 
-_template = functools.lru_cache(8)(Template)
+def _as_history(message: Message) -> Message:
+    """Mask an earlier reply, so that the prompt and a new reply, as a record, train only that."""
+    message = unweighted(message)
+    if message["role"] == "assistant":
+        message["weight"] = 0
+    return message
 
 
-def _as_context(message: Message) -> Message:
-    """So that the prompt and a new reply, saved as a record, train that reply alone."""
-    return unweighted(message) | ({"weight": 0} if message["role"] == "assistant" else {})
-
-
-def _answer(reader: Template, reply: list[int]) -> str:
-    stops = reader.stop_token_ids()
-    return reader.split_reply(
-        reader.decode(itertools.takewhile(lambda token: token not in stops, reply))
-    )[1]
+def _read_answer(template: Template, reply: list[int]) -> str:
+    """A reply's text up to its stop token, without its reasoning."""
+    stop_ids = template.stop_token_ids()
+    text = template.decode(itertools.takewhile(lambda token: token not in stop_ids, reply))
+    _, answer = template.split_reply(text)
+    return answer
 
 
 def prompt_tokenizer(args: RecordArguments, tokenizer: Tokenizer) -> Tokenizer:
-    """With --template as its own, so that replies are read by the template that asked for them."""
+    """The tokenizer with --template as its own, so that the template that asks reads the reply."""
     if args.template == "auto":
         return tokenizer
     return with_template(tokenizer, template_source(args.template, own_template(tokenizer).encoder))
@@ -200,25 +172,22 @@ def prompt_tokenizer(args: RecordArguments, tokenizer: Tokenizer) -> Tokenizer:
 
 def stop_token_ids(args: RecordArguments, tokenizer: Tokenizer) -> list[int]:
     """EOS, and the tokens with which the template ends a reply."""
-    return _Style(args, tokenizer).template.stop_token_ids()
+    return _Renderer(args, tokenizer).template.stop_token_ids()
 
 
 def read_tools(name: str) -> Tools:
-    """The tools of a JSON file: a list, one a line, or an object with "tools". Any spelling that a record may use."""
+    """Read the file of --tools: a JSON list, a tool on each line, or an object with "tools".
+
+    A tool may have any spelling that it may have in a record.
+    """
     if not Path(name).is_file():
         raise UserError(f"--tools {name} is not a file. Give a JSON file that lists the tools.")
-    listed: list[Json] = []
     try:
-        for _, value in read_file(Path(name), RecordArguments()):
-            if isinstance(value, BadRecord):
-                raise value
-            value = value.get("tools", value) if isinstance(value, dict) else value
-            listed += value if isinstance(value, list) else [value]
-        tools = chat_formats.read_tools(fields := Fields({"tools": listed}))
-        named = all(
-            isinstance(tool["function"], dict) and tool["function"].get("name") for tool in tools
-        )
-        if not (tools and named):
+        fields = Fields({"tools": _list_tools(Path(name))})
+        tools = chat_formats.read_tools(fields)
+        functions = [tool["function"] for tool in tools]
+        are_named = all(isinstance(one, dict) and one.get("name") for one in functions)
+        if not (tools and are_named):
             raise BadRecord("it must list tools, each with a name")
     except BadRecord as bad:
         raise UserError(
@@ -229,21 +198,32 @@ def read_tools(name: str) -> Tools:
     return tools
 
 
+def _list_tools(path: Path) -> list[Json]:
+    tools: list[Json] = []
+    for _, value in read_file(path, RecordArguments()):
+        if isinstance(value, BadRecord):
+            raise value
+        if isinstance(value, dict):
+            value = value.get("tools", value)
+        tools += value if isinstance(value, list) else [value]
+    return tools
+
+
 def render_prompt(
     args: RecordArguments, tokenizer: Tokenizer, prompt: str | list[Message], tools: Tools = ()
 ) -> Prompt:
-    """From a user's text, or from a conversation so far."""
-    style, notes = _Style(args, tokenizer), set[str]()
+    """Render a user's text, or a conversation so far."""
+    renderer = _Renderer(args, tokenizer)
+    joined = isinstance(prompt, str) and renderer.continuation and not tools
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    notes: set[str] = set()
     try:
-        messages = parse_messages(
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        )
+        messages = parse_messages(prompt)
         for message in messages:
-            message["content"] = (
-                style.args.source_prefix * (message["role"] == "user") + message["content"]
-            )
-        joined = isinstance(prompt, str) and style.continuation and not tools
-        rendered = style.render(Chat(messages, list(tools)), joined, notes)
+            if message["role"] == "user":
+                message["content"] = renderer.args.source_prefix + message["content"]
+        rendered = renderer.render(Chat(messages, list(tools)), joined, notes)
     except BadRecord as bad:
         raise UserError(f"The prompt can't be used: {bad}.") from None
     for note in sorted(notes):
@@ -252,203 +232,280 @@ def render_prompt(
 
 
 def load_prompts(args: RecordArguments, tokenizer: Tokenizer, tools: Tools = ()) -> list[Prompt]:
-    """One for each record of --data, in order. `tools` are for the conversations that list none of their own.
+    """A prompt for each record of --data, in order.
 
-    Records with the same prompt share one list of all its references.
+    `tools` are for the conversations that list none of their own. Records with the same prompt
+    share one list of all its references.
     """
-    style, prompts = _Style(args, tokenizer), []
-    for source in _open(args.data, style.args, tokenizer):
-        split = args.dataset_split or next(
-            (s for s in ("test", "validation") if s in source.splits), "train"
-        )
-        if len(source.splits) > 1 and not args.dataset_split:
-            console.notice(
-                f"{source.name}: using its {split} split. --dataset_split chooses another."
-            )
-        prompts += _read(choose_split(source.splits, source.name, split)(), style, tools)
+    renderer = _Renderer(args, tokenizer)
+    prompts = []
+    for source in _open(args.data, renderer.args, tokenizer):
+        split = args.dataset_split or _default_split(source)
+        read = choose_split(source.splits, source.name, split)
+        prompts += _read_prompts(read(), renderer, tools)
     if not prompts:
         raise UserError(f"{', '.join(args.data)} holds no prompts.")
-    return _share_references(prompts)
+    _share_references(prompts)
+    return prompts
+
+
+def _default_split(source: Source) -> str:
+    """The split to generate for: a held-out one, if the source has any."""
+    split = next((name for name in ("test", "validation") if name in source.splits), "train")
+    if len(source.splits) > 1:
+        console.notice(f"{source.name}: using its {split} split. --dataset_split chooses another.")
+    return split
 
 
 def split_prompts(
     args: DataArguments, tokenizer: Tokenizer, max_length: int, tools: Tools, date: str | None
 ) -> tuple[dict[str, list[Prompt]], list[str], str | None]:
-    """The prompts by split, the names of their sources, and the template to save if any prompt went through one."""
-    style, splits, names = (
-        _Style(args, tokenizer, date),
-        {split: list[Prompt]() for split in SPLITS},
-        list[str](),
-    )
-    for role in filter(args.names, SPLITS):
-        for source in _open(args.names(role), style.args, tokenizer, role):
-            # Else it is that one source's split.
-            names += [source.name] * (role == "train" or len(args.data) != 1)
-            for split, read in used_splits(source.splits, source.name, role, args).items():
-                records = itertools.islice(
-                    read(), args.max_samples(split) if args.streaming else None
-                )
-                found = [
-                    dataclasses.replace(p, source=len(names) - 1)
-                    for p in _read(records, style, tools)
-                ]
-                splits[split] += _that_fit(found, max_length, args)
+    """The prompts of a run by split, the names of their sources, and the template to save.
+
+    There is no template if no prompt went through one. `date` is the day that a template prints.
+    """
+    renderer = _Renderer(args, tokenizer, date)
+    splits, source_names = _read_splits(args, tokenizer, renderer, max_length, tools)
     if args.split:
-        pool, splits["train"] = splits["train"], []
-        groups = [prompt_digest(p.messages or [{"role": "user", "content": p.text}]) for p in pool]
-        places = assign_splits(np.array(groups, np.uint64), args.shares(), args.seed_of_split)
-        for prompt, place in zip(pool, places, strict=True):
-            splits[SPLITS[place]].append(prompt)
-    for split, share in zip(SPLITS, args.shares(), strict=True):
-        if (
-            not splits[split]
-            and (share or args.names(split))
-            and not (split == "train" and args.only_evaluates)
-        ):
+        _split_off(splits, args)
+    for split in SPLITS:
+        if not splits[split] and _is_asked_for(split, args):
             raise UserError(f"The {split} split has no prompts.")
-        sources = itertools.groupby(_share_references(splits[split]), lambda prompt: prompt.source)
-        splits[split] = [
-            prompt
-            for _, own in sources
-            for prompt in itertools.islice(own, args.max_samples(split))
-        ]
-    templated = args.template != "auto" or any(
-        prompt.messages for found in splits.values() for prompt in found
-    )
-    template = style.template.source_to_save(style.notes) if templated else None
-    return {split: found for split, found in splits.items() if found}, names, template
+        _share_references(splits[split])
+        splits[split] = _first_of_each_source(splits[split], args.max_samples(split))
+
+    has_chats = any(prompt.messages for prompt in itertools.chain(*splits.values()))
+    template = None
+    if has_chats or args.template != "auto":
+        template = renderer.template.source_to_save(renderer.notes)
+    splits = {split: prompts for split, prompts in splits.items() if prompts}
+    return splits, source_names, template
 
 
-def _that_fit(prompts: list[Prompt], limit: int, args: DataArguments) -> list[Prompt]:
-    """A prompt is never cut, since its end is what asks for the reply."""
-    if long := [prompt for prompt in prompts if len(prompt.input_ids) > limit]:
-        problem = (
-            f"longer than the {limit:,} tokens that a prompt may have (see --max_source_length)"
+def _read_splits(
+    args: DataArguments, tokenizer: Tokenizer, renderer: _Renderer, max_length: int, tools: Tools
+) -> tuple[dict[str, list[Prompt]], list[str]]:
+    """The prompts of --data and of the held-out files by split, and the names of the sources."""
+    splits: dict[str, list[Prompt]] = {split: [] for split in SPLITS}
+    names: list[str] = []
+    for role in SPLITS:
+        if not args.names(role):
+            continue
+        for source in _open(args.names(role), renderer.args, tokenizer, role):
+            # Beside one training source, a held-out file is a split of that source.
+            if role == "train" or len(args.data) != 1:
+                names.append(source.name)
+            for split, read in used_splits(source.splits, source.name, role, args).items():
+                limit = args.max_samples(split) if args.streaming else None
+                prompts = _read_prompts(itertools.islice(read(), limit), renderer, tools)
+                for prompt in prompts:
+                    prompt.source = len(names) - 1
+                splits[split] += _drop_overlong(prompts, max_length, args)
+    return splits, names
+
+
+def _drop_overlong(prompts: list[Prompt], limit: int, args: DataArguments) -> list[Prompt]:
+    """Keep the prompts that fit. One is never cut, since its end is what asks for the reply."""
+    overlong = [prompt for prompt in prompts if len(prompt.input_ids) > limit]
+    if not overlong:
+        return prompts
+    first = overlong[0].where
+    problem = f"longer than the {limit:,} tokens that a prompt may have (see --max_source_length)"
+    if args.overlong == "error":
+        raise UserError(
+            f"{first}: it is {problem}. Raise --max_seq_length, or give --overlong drop."
         )
-        if args.overlong == "error":
-            raise UserError(
-                f"{long[0].where}: it is {problem}. Raise --max_seq_length, or give --overlong drop."
-            )
-        console.notice(f"{len(long):,} × dropped: {problem} [first: {long[0].where}]")
+    console.notice(f"{len(overlong):,} × dropped: {problem} [first: {first}]")
     return [prompt for prompt in prompts if len(prompt.input_ids) <= limit]
 
 
+def _split_off(splits: dict[str, list[Prompt]], args: DataArguments) -> None:
+    """Apply --split to the training prompts. Each goes where an example with that prompt would."""
+    pool = splits["train"]
+    groups = []
+    for prompt in pool:
+        groups.append(prompt_digest(prompt.messages or [{"role": "user", "content": prompt.text}]))
+    assigned = assign_splits(np.array(groups, np.uint64), args.shares(), args.seed_of_split)
+    splits["train"] = []
+    for prompt, index in zip(pool, assigned, strict=True):
+        splits[SPLITS[index]].append(prompt)
+
+
+def _is_asked_for(split: str, args: DataArguments) -> bool:
+    """Whether the flags ask for this split, so that it may not be empty."""
+    if split == "train" and args.only_evaluates:
+        return False
+    return bool(args.shares()[SPLITS.index(split)] or args.names(split))
+
+
+def _first_of_each_source(prompts: list[Prompt], limit: int | None) -> list[Prompt]:
+    kept: list[Prompt] = []
+    for _, of_source in itertools.groupby(prompts, lambda prompt: prompt.source):
+        kept += itertools.islice(of_source, limit)
+    return kept
+
+
 def prompts_from_rows(rows: Rows, tokenizer: Tokenizer, limit: int) -> list[Prompt]:
-    """The first `limit` distinct prompts in the order of the data, each with all its replies. Plain text has none."""
+    """The first `limit` distinct prompts in the order of the data, each with all its replies.
+
+    Plain text has none.
+    """
+    examples = _prompted_examples(rows)
+    template = own_template(tokenizer)
+    by_prompt: dict[bytes, list[Prompt]] = {}
+    for tokens in examples:
+        reply_start, _ = reply_spans(tokens)[-1]
+        ids, _ = unmark(tokens[:reply_start])
+        key = ids.tobytes()
+        if key and (key in by_prompt or len(by_prompt) < limit):
+            by_prompt.setdefault(key, []).append(_from_tokens(tokens, template))
+    return _merge_equal(list(itertools.chain(*by_prompt.values())))
+
+
+def _prompted_examples(rows: Rows) -> list[np.ndarray]:
+    """The marked tokens of the examples that are only partly supervised, in order of their ids."""
+    if rows.supervised >= rows.tokens:
+        return []
     found = []
-    for row in rows if rows.supervised < rows.tokens else ():
-        examples = np.split(
-            mark(row["input_ids"], row["labels"] != -100), np.cumsum(row["seq_lengths"])[:-1]
-        )
-        found += [
-            (n, x)
-            for n, x in zip(row["example_ids"], examples, strict=True)
-            if x.min() < 0 <= x.max()
-        ]
-    found.sort(key=lambda example: example[0])
-    reader = own_template(tokenizer)
-    chosen: dict[bytes, list[Prompt]] = {}
-    for _, tokens in found:
-        key = unmark(tokens[: reply_spans(tokens)[-1][0]])[0].tobytes()
-        if key and (key in chosen or len(chosen) < limit):
-            chosen.setdefault(key, []).append(_from_tokens(tokens, reader))
-    return _merge([prompt for prompts in chosen.values() for prompt in prompts])
+    for row in rows:
+        marked = mark(row["input_ids"], row["labels"] != -100)
+        examples = np.split(marked, np.cumsum(row["seq_lengths"])[:-1])
+        for example_id, tokens in zip(row["example_ids"], examples, strict=True):
+            if tokens.min() < 0 <= tokens.max():
+                found.append((example_id, tokens))
+    found.sort(key=lambda pair: pair[0])
+    return [tokens for _, tokens in found]
+
+
+# From records to prompts.
 
 
 def _open(
     names: list[str], args: RecordArguments, tokenizer: Tokenizer, role: str = "train"
 ) -> list[Source]:
     for name in names:
-        read_manifest(name, tokenizer)
-        if any(is_token_file(path) for paths in find_files(name).values() for path in paths):
+        read_manifest(name, tokenizer)  # refuses a packed folder of another tokenizer
+        if any(map(is_token_file, all_files(name))):
             raise UserError(f"{name} is a token file, which has no prompts. Give text or records.")
     return open_sources(names, for_role(args, names, role))
 
 
-def _read(records: Iterator[Located], style: _Style, tools: Tools) -> list[Prompt]:
-    prompts, counts, text = [], collections.Counter[str](), ""
-    for where, record in records:
-        notes: set[str] = set()
-        if isinstance(record, Block):
-            text = record["text"] if record.first else text + record["text"]
-            if not record.last:
-                continue
-            record = Block(text=text)
-            if "\n" in text.strip():
-                notes.add(
-                    "a text file of many lines is one prompt; --line_by_line or --by_paragraph divides it"
-                )
+def _read_prompts(records: Iterator[Located], renderer: _Renderer, tools: Tools) -> list[Prompt]:
+    """The records' prompts. The notes on all of them are printed, each with its count."""
+    prompts = []
+    counts = collections.Counter[str]()
+    for where, record in _whole_documents(records):
         try:
-            items, _ = parse_record(record, style.args, need_reply=False, notes=notes)
-            found = [_prompt(item, tools, style, notes, where) for item in items]
+            found, notes = _read_record(record, where, renderer, tools)
         except BadRecord as bad:
-            if not style.args.skip_bad_records:
+            if not renderer.args.skip_bad_records:
                 raise UserError(
                     f"{where}: {bad}. (--skip_bad_records skips such records.)"
                 ) from None
             counts["skipped as bad"] += 1
             continue
-        is_tokens = any(isinstance(item, Tokens) for item in items)  # a packed row is many records
-        stored = getattr(record, "as_stored", None) or as_record(record)
-        columns = (
-            dict(stored)
-            if isinstance(stored, dict) and not (is_tokens or isinstance(record, Block))
-            else {}
-        )
-        for prompt in found if is_tokens else _merge(found):
-            references = prompt.references or ground_truth(columns, notes)
-            prompts.append(
-                dataclasses.replace(prompt, references=references, columns=columns, where=where)
-            )
-        kept = {
-            f"unread key {name!r}": name
-            for column in columns
-            for name in (column, column_key(column))
-        }
-        counts.update(
-            f"the column {kept[x]!r} is kept beside the prompt, not in it" if x in kept else x
-            for x in notes
-        )
-    style.notes.update(counts)
+        prompts += found
+        counts.update(notes)
+    renderer.notes.update(counts)
     for note, count in counts.items():
         console.notice(f"{count:,} × {note}")
     return prompts
 
 
-def _prompt(item: Item, tools: Tools, style: _Style, notes: set[str], where: str) -> Prompt:
+def _whole_documents(records: Iterator[Located]) -> Iterator[Located]:
+    """Join the blocks that a large text file is read in, since a prompt is never split."""
+    text = ""
+    for where, record in records:
+        if not isinstance(record, Block):
+            yield where, record
+            continue
+        text = record["text"] if record.first else text + record["text"]
+        if record.last:
+            yield where, Block(text=text)
+
+
+def _read_record(
+    record: Json | BadRecord, where: str, renderer: _Renderer, tools: Tools
+) -> tuple[list[Prompt], list[str]]:
+    """One record's prompts, and the notes on it."""
+    notes: set[str] = set()
+    if isinstance(record, Block) and "\n" in record["text"].strip():
+        notes.add(
+            "a text file of many lines is one prompt; --line_by_line or --by_paragraph divides it"
+        )
+    items, _ = parse_record(record, renderer.args, need_reply=False, notes=notes)
+    prompts = [_from_item(item, where, renderer, tools, notes) for item in items]
+
+    columns: dict[str, Json] = {}
+    if not any(isinstance(item, Tokens) for item in items):  # a packed row is many records
+        prompts = _merge_equal(prompts)
+        columns = _stored_columns(record)
+    for prompt in prompts:
+        prompt.references = prompt.references or ground_truth(columns, notes)
+        prompt.columns = columns
+        prompt.where = where
+    return prompts, _reword_unread(notes, columns)
+
+
+def _stored_columns(record: Json | BadRecord) -> dict[str, Json]:
+    """The record as its file has it. A text file has no columns."""
+    if isinstance(record, Block):
+        return {}
+    stored = record.as_stored if isinstance(record, Record) else None
+    value = stored or as_record(record)
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def _reword_unread(notes: set[str], columns: dict[str, Json]) -> list[str]:
+    """A column that is not in the prompt is not lost, since the prompt keeps its record."""
+    rewordings = {}
+    for column in columns:
+        for name in (column, column_key(column)):
+            kept = f"the column {name!r} is kept beside the prompt, not in it"
+            rewordings[f"unread key {name!r}"] = kept
+    return [rewordings.get(note, note) for note in notes]
+
+
+def _from_item(
+    item: Item, where: str, renderer: _Renderer, tools: Tools, notes: set[str]
+) -> Prompt:
+    """The item's prompt. If it ends with a reply, that becomes the reference."""
     if tools and isinstance(item, Chat) and not item.tools:
         item = Chat(item.messages, list(tools))
     elif tools:
         notes.add("--tools is not used: the record lists its own, or is plain text or ready tokens")
+
     if isinstance(item, Tokens):
-        check_ids(item.ids, style.vocab_size, where)
-        return _from_tokens(
-            mark(item.ids, True if item.supervised is None else item.supervised), style.reader
-        )
+        check_ids(item.ids, renderer.vocab_size, where)
+        supervised = True if item.supervised is None else item.supervised
+        return _from_tokens(mark(item.ids, supervised), renderer.reply_reader)
     if isinstance(item, Text):
-        return Prompt(
-            item.text,
-            style.render(Chat([{"role": "user", "content": item.text}]), True, notes).input_ids,
-        )
+        chat = Chat([{"role": "user", "content": item.text}])
+        return Prompt(item.text, renderer.render(chat, joined=True, notes=notes).input_ids)
+
     answered = len(item.messages) > 1 and item.messages[-1]["role"] == "assistant"
-    joins = not style.template_pairs if answered else style.continuation
-    joined = item.raw and (joins or (style.chat_model and style.template.has_rendered(item)))
-    joined |= item.of_columns and style.joins_columns
-    prompt = style.render(
-        Chat(item.messages[:-1] if answered else item.messages, item.tools), joined, notes
-    )
-    prompt.references = [style.reference(item, joined)] if answered else []
+    joined = renderer.joins(item, answered)
+    messages = item.messages[:-1] if answered else item.messages
+    prompt = renderer.render(Chat(messages, item.tools), joined, notes)
+    if answered:
+        prompt.references = [renderer.reference(item, joined)]
     return prompt
 
 
-def _from_tokens(tokens: np.ndarray, reader: Template) -> Prompt:
-    """What comes before the last reply; all of it, if there is none."""
-    ids, (start, end) = unmark(tokens)[0].tolist(), [(0, 0), *reply_spans(tokens)][-1]
-    text = reader.encoder.tokenizer.decode(ids[: start or None], skip_special_tokens=True)
-    return Prompt(text, ids[: start or None], [_answer(reader, ids[start:end])] if start else [])
+def _from_tokens(tokens: np.ndarray, template: Template) -> Prompt:
+    """Take all before the last reply as the prompt. If nothing is before it, take everything."""
+    ids = unmark(tokens)[0].tolist()
+    replies = reply_spans(tokens)
+    start, end = replies[-1] if replies else (0, 0)
+    references = []
+    if start:
+        references.append(_read_answer(template, ids[start:end]))
+        ids = ids[:start]
+    text = template.encoder.tokenizer.decode(ids, skip_special_tokens=True)
+    return Prompt(text, ids, references)
 
 
-def _share_references(prompts: list[Prompt]) -> list[Prompt]:
+def _share_references(prompts: list[Prompt]) -> None:
     """Give equal prompts one list of all their distinct references."""
     groups: dict[tuple[int, ...], list[Prompt]] = {}
     for prompt in prompts:
@@ -457,9 +514,10 @@ def _share_references(prompts: list[Prompt]) -> list[Prompt]:
         references = list(dict.fromkeys(text for prompt in group for text in prompt.references))
         for prompt in group:
             prompt.references = references
-    return prompts
 
 
-def _merge(prompts: list[Prompt]) -> list[Prompt]:
-    """One for each distinct prompt, with all its references."""
-    return list({tuple(prompt.input_ids): prompt for prompt in _share_references(prompts)}.values())
+def _merge_equal(prompts: list[Prompt]) -> list[Prompt]:
+    """Keep one of each distinct prompt, with all its references."""
+    _share_references(prompts)
+    distinct = {tuple(prompt.input_ids): prompt for prompt in prompts}
+    return list(distinct.values())

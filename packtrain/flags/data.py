@@ -1,12 +1,15 @@
-"""The flags that say which data to read and how it becomes rows. Light: no torch, no transformers."""
+"""The flags that say which data to read and how it becomes rows.
+
+This module imports neither torch nor transformers, so that --help answers at once.
+"""
 
 import codecs
 import copy
 import math
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from packtrain.console import UserError, listed
 from packtrain.flags.run import ModelArguments
@@ -15,43 +18,60 @@ from packtrain.flags.specs import ModelSource
 if TYPE_CHECKING:
     import datasets
 
-
 SPLITS = ("train", "validation", "test")
-# The flags that limit each split's examples: their number, and their least length.
-MOST = dict(
-    zip(SPLITS, ("max_train_samples", "max_eval_samples", "max_predict_samples"), strict=True)
-)
-SHORTEST = dict(
-    zip(SPLITS, ("min_train_seq_length", "min_eval_seq_length", "min_eval_seq_length"), strict=True)
-)
+MAX_SAMPLES_FLAGS = {
+    "train": "max_train_samples",
+    "validation": "max_eval_samples",
+    "test": "max_predict_samples",
+}
+MIN_LENGTH_FLAGS = {
+    "train": "min_train_seq_length",
+    "validation": "min_eval_seq_length",
+    "test": "min_eval_seq_length",
+}
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
-# One more in preference data: 1 for a chosen reply, -1 for a rejected one.
+# A row of preference data has this key too: 1 for a chosen reply, and -1 for a rejected one.
 PREFERENCE = "preference"
+
 Schema = Literal["examples", "ranked", "pairs"]
 
 
 class DatasetName(str):
-    """A datasets.Dataset or DatasetDict, standing among file names: it prints, compares and is saved as its name."""
+    """A datasets.Dataset or DatasetDict among the file names of --data.
 
-    parts: dict[str, "datasets.Dataset"]
+    It prints, compares and is saved as a name that is made from its fingerprint.
+    """
+
+    parts: dict[str, "datasets.Dataset"]  # by split
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # dataclasses.asdict would copy the data
 
 
-def _named(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> DatasetName:
-    # Whoever has a Dataset has imported it.
-    library, kind = (sys.modules.get("datasets"), type(dataset).__name__)
+def _name_dataset(dataset: "datasets.Dataset | datasets.DatasetDict", flag: str) -> DatasetName:
+    library = sys.modules.get("datasets")  # whoever has a Dataset has imported it
+    kind = type(dataset).__name__
     if library and isinstance(dataset, library.IterableDataset | library.IterableDatasetDict):
         raise UserError(
-            "An IterableDataset has no fingerprint to cache it by. Give Dataset.from_list(list(it))."
+            "An IterableDataset has no fingerprint to cache it by. "
+            "Give Dataset.from_list(list(it))."
         )
     if not (library and isinstance(dataset, library.Dataset | library.DatasetDict)):
         raise UserError(f"{flag} takes names of files or a datasets.Dataset, not a {kind}.")
     parts = dict(dataset) if isinstance(dataset, dict) else {"train": dataset}
-    name = DatasetName(f"<{kind} {'+'.join(part._fingerprint[:8] for part in parts.values())}>")
+    fingerprints = "+".join(part._fingerprint[:8] for part in parts.values())
+    name = DatasetName(f"<{kind} {fingerprints}>")
     name.parts = parts
     return name
+
+
+def _as_names(value: object, flag: str) -> list[str]:
+    """A flag's value as a list of names, in which each loaded data set has been given one."""
+    names = []
+    for entry in listed(value):
+        is_name = isinstance(entry, str | PathLike)
+        names.append(entry if is_name else _name_dataset(entry, flag))
+    return cast(list[str], names)  # checking the flags' types turns paths into strings
 
 
 @dataclass(kw_only=True)
@@ -90,7 +110,7 @@ class RecordArguments(ModelArguments):
     line_by_line: bool = False
     # each paragraph of a text file is a document
     by_paragraph: bool = False
-    # of text files that are neither UTF-8 nor UTF-16, such as cp1252
+    # the encoding of text files that are neither UTF-8 nor UTF-16, such as cp1252
     encoding: str | None = None
     # a control token spelled in the data stays text; false makes it the token
     split_special_tokens: bool = True
@@ -106,19 +126,15 @@ class RecordArguments(ModelArguments):
     streaming: bool = False
 
     def __post_init__(self) -> None:
-        self._accept_datasets("data")
+        self.data = _as_names(self.data, "data")
         super().__post_init__()
         self.at_least(1, "max_source_length")
-        if (
-            len(
-                shapes := self.changed(
-                    "text_column", "prompt_column", "messages_column", "source_lang"
-                )
+        schemas = self.changed("text_column", "prompt_column", "messages_column", "source_lang")
+        if len(schemas) > 1:
+            raise UserError(
+                f"{' and '.join(schemas)} describe different records. Give one of them."
             )
-            > 1
-        ):
-            raise UserError(f"{' and '.join(shapes)} describe different records. Give one of them.")
-        if self.response_column and not (self.prompt_column or self.schema != "examples"):
+        if self.response_column and not (self.prompt_column or self.reads_preferences):
             raise UserError("--response_column needs --prompt_column.")
         if (self.source_lang is None) != (self.target_lang is None):
             raise UserError("--source_lang and --target_lang go together.")
@@ -144,28 +160,26 @@ class RecordArguments(ModelArguments):
         return "examples"
 
     @property
+    def reads_preferences(self) -> bool:
+        return self.schema != "examples"
+
+    @property
     def given_row_length(self) -> int | None:
         """--max_seq_length, in the scripts that have that flag."""
         return None
 
     @property
     def source(self) -> ModelSource:
+        """The model's source, with --template for its tokenizer."""
         source = super().source
         return replace(source, tokenizer=replace(source.tokenizer, template=self.template))
 
     def with_values(self, **values: object) -> Self:
-        """Unlike dataclasses.replace, this doesn't run a script's own checks a second time."""
+        """A copy with other values. Unlike dataclasses.replace, it doesn't run the checks again."""
         changed = copy.copy(self)
-        vars(changed).update(values)
+        for name, value in values.items():
+            setattr(changed, name, value)
         return changed
-
-    def _accept_datasets(self, *flags: str) -> None:
-        for flag in flags:
-            names = [
-                x if isinstance(x, str | PathLike) else _named(x, flag)
-                for x in listed(getattr(self, flag))
-            ]
-            setattr(self, flag, names)
 
 
 @dataclass(kw_only=True)
@@ -178,7 +192,7 @@ class DataArguments(RecordArguments):
     split: str | None = None
     # validation data, in any form that --data takes
     validation_file: list[str] = field(default_factory=list)
-    # test data, likewise
+    # test data, in any form that --data takes
     test_file: list[str] = field(default_factory=list)
     # each source's share of the training rows
     data_weights: list[float] = field(default_factory=list)
@@ -186,11 +200,11 @@ class DataArguments(RecordArguments):
     train_on: Literal["replies", "last", "all"] = "replies"
     # how a chat becomes examples
     exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"
-    # for an example over a row; plain text is split
+    # what becomes of an example longer than a row; plain text is split
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     # cut each reply to this many tokens, its end token included
     max_target_length: int | None = None
-    # fill the last reply out to that length, supervised; for diffusion
+    # pad the last reply to that length, with the padding supervised; for diffusion
     pad_to_max_target_length: bool = False
     # drop training examples with fewer tokens
     min_train_seq_length: int = 0
@@ -198,51 +212,71 @@ class DataArguments(RecordArguments):
     min_eval_seq_length: int = 0
     # keep the first N training examples of each source
     max_train_samples: int | None = None
-    # likewise for validation
+    # keep the first N validation examples of each source
     max_eval_samples: int | None = None
-    # likewise for the test split
+    # keep the first N test examples of each source
     max_predict_samples: int | None = None
-    # of a .bin file with no header or index (default: uint16)
+    # the type of the ids in a .bin file with no header or index (default: uint16)
     token_dtype: Literal["uint16", "uint32"] | None = None
     # processes that tokenize (default: one a core, up to 16)
     preprocessing_num_workers: int | None = None
     # numeric columns, for a script's own loss
     extra_columns: list[str] = field(default_factory=list)
-    # of --split, to hold it fixed (default: --seed)
+    # the seed of --split, to hold it fixed (default: --seed)
     split_seed: int | None = None
     # preference data: the rejected reply's column
     rejected_column: str | None = None
 
-    eval_only = False  # a flag only of runs
+    eval_only = False  # not a flag here: a training script has it from RunArguments
 
     def __post_init__(self) -> None:
-        self._accept_datasets("validation_file", "test_file")
+        self.validation_file = _as_names(self.validation_file, "validation_file")
+        self.test_file = _as_names(self.test_file, "test_file")
         super().__post_init__()
+        self.extra_columns = list(dict.fromkeys(self.extra_columns))
         self.at_least(2, "max_seq_length")
-        self.at_least(1, "max_target_length", "preprocessing_num_workers", *MOST.values())
-        self.at_least(0, *SHORTEST.values(), "split_seed")
+        self.at_least(1, "max_target_length", "preprocessing_num_workers")
+        self.at_least(1, *MAX_SAMPLES_FLAGS.values())
+        self.at_least(0, *MIN_LENGTH_FLAGS.values(), "split_seed")
         if self.split_seed is not None and not self.split:
             raise UserError("--split_seed needs --split.")
-        self.extra_columns = list(dict.fromkeys(self.extra_columns))
-        if taken := [name for name in self.extra_columns if name in (*ROW_KEYS, PREFERENCE)]:
-            raise UserError(
-                f"--extra_columns {taken[0]}: a row has a key of its own by that name. Rename the column."
-            )
-        if self.rejected_column and self.schema == "examples":
-            raise UserError("--rejected_column is for train_dpo.py, and pack_data.py --preference.")
-        if self.schema != "examples":
-            unfit = self.changed(
-                "text_column", "source_lang", "split_glue", "line_by_line", "by_paragraph"
-            )
-            unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
-            if unfit := unfit + ["--train_on all"] * (self.train_on == "all"):
-                raise UserError(f"{unfit[0]} can't apply to preference data. Leave it out.")
-        if self.pad_to_max_target_length and self.max_target_length is None:
+        for name in self.extra_columns:
+            if name in (*ROW_KEYS, PREFERENCE):
+                raise UserError(
+                    f"--extra_columns {name}: a row has a key of its own by that name. "
+                    "Rename the column."
+                )
+        self._check_preference_flags()
+        self._check_target_padding()
+        self._check_sources_and_splits()
+
+    def _check_preference_flags(self) -> None:
+        if not self.reads_preferences:
+            if self.rejected_column:
+                raise UserError(
+                    "--rejected_column is for train_dpo.py, and pack_data.py --preference."
+                )
+            return
+        unfit = self.changed("text_column", "source_lang", "split_glue")
+        unfit += self.changed("line_by_line", "by_paragraph")
+        unfit += self.changed("exchanges", "pad_to_max_target_length", "token_dtype")
+        if self.train_on == "all":
+            unfit.append("--train_on all")
+        if unfit:
+            raise UserError(f"{unfit[0]} can't apply to preference data. Leave it out.")
+
+    def _check_target_padding(self) -> None:
+        if not self.pad_to_max_target_length:
+            return
+        if self.max_target_length is None:
             raise UserError("--pad_to_max_target_length needs --max_target_length.")
-        if self.train_on == "all" and self.pad_to_max_target_length:
+        if self.train_on == "all":
             raise UserError(
-                "--train_on all leaves no reply for --pad_to_max_target_length to fill. Leave one out."
+                "--train_on all leaves no reply for --pad_to_max_target_length to fill. "
+                "Leave one out."
             )
+
+    def _check_sources_and_splits(self) -> None:
         if self.streaming and self.max_train_samples is None:
             raise UserError("--streaming needs --max_train_samples, to know when to stop.")
         if any(weight <= 0 for weight in self.data_weights):
@@ -254,7 +288,8 @@ class DataArguments(RecordArguments):
         for split, share in zip(SPLITS[1:], self.shares()[1:], strict=True):
             if share and self.names(split):
                 raise UserError(
-                    f"--split {self.split} and --{split}_file both make the {split} split. Give one."
+                    f"--split {self.split} and --{split}_file both make the {split} split. "
+                    "Give one."
                 )
 
     def shares(self) -> list[float]:
@@ -263,43 +298,62 @@ class DataArguments(RecordArguments):
             parts = [float(part) for part in (self.split or "1").split(",")]
         except ValueError:
             parts = []
-        if not 1 <= len(parts) <= 3 or min(parts) < 0 or not 0 < sum(parts) < math.inf:
+        total = sum(parts)
+        if not 1 <= len(parts) <= 3 or min(parts) < 0 or not 0 < total < math.inf:
             raise UserError(
                 f"--split takes up to three proportions, such as 98,1,1, not {self.split!r}. "
                 "For a named split of a data set, use --dataset_split."
             )
-        if len(parts) == 1 and parts[0] not in (1, 100):
-            held = parts[0] if parts[0] < 1 else parts[0] / 100 if parts[0] < 100 else 0.1
+        if len(parts) == 1 and total not in (1, 100):
+            held_out = _guess_held_out_share(total)
             raise UserError(
                 f"--split {self.split} would hold nothing out. Give the training share first, "
-                f"then the validation share: --split {1 - held:g},{held:g}"
+                f"then the validation share: --split {1 - held_out:g},{held_out:g}"
             )
-        return [part / sum(parts) for part in (*parts, 0, 0)][:3]
+        parts += [0.0] * (3 - len(parts))
+        return [part / total for part in parts]
 
     @property
     def source(self) -> ModelSource:
+        """The model's source, for a model that is trained on its template."""
         source = super().source
         return replace(source, tokenizer=replace(source.tokenizer, learns_template=True))
 
     @property
     def seed_of_split(self) -> int:
+        """--split_seed, or else --seed."""
         return self.seed if self.split_seed is None else self.split_seed
 
     @property
     def only_evaluates(self) -> bool:
+        """Whether the data is only scored, and so needs no training split."""
         return self.eval_only
-
-    @property
-    def sign_column(self) -> str | None:
-        """If a record is a group of examples that stays together, the key under which a row has each one's sign."""
-        return None if self.schema == "examples" else PREFERENCE
 
     @property
     def given_row_length(self) -> int | None:
         return self.max_seq_length
 
     def names(self, split: str) -> list[str]:
-        return (self.data, self.validation_file, self.test_file)[SPLITS.index(split)]
+        """What --data, --validation_file or --test_file names."""
+        names = {"train": self.data, "validation": self.validation_file, "test": self.test_file}
+        return names[split]
 
     def max_samples(self, split: str) -> int | None:
-        return getattr(self, MOST[split])
+        """The most examples that each source gives to this split."""
+        return getattr(self, MAX_SAMPLES_FLAGS[split])
+
+    def min_length(self, split: str) -> int:
+        """The fewest tokens that an example of this split may have."""
+        return getattr(self, MIN_LENGTH_FLAGS[split])
+
+
+def _guess_held_out_share(number: float) -> float:
+    """What a lone number in --split probably meant: a fraction, or else a percentage."""
+    if number < 1:
+        return number
+    return number / 100 if number < 100 else 0.1
+
+
+_MODEL_FLAGS = {flag.name for flag in fields(ModelArguments)}
+# The flags that this module declares, in order.
+DATA_FLAGS = [flag.name for flag in fields(DataArguments) if flag.name not in _MODEL_FLAGS]

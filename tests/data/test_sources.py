@@ -341,7 +341,7 @@ def test_a_long_record_is_tokenized_a_part_at_a_time(tmp_path, monkeypatch, word
         return encode(self, texts, spans)
 
     monkeypatch.setattr(Encoder, "encode", measured)
-    monkeypatch.setattr(examples_module, "_AT_ONCE", 1600)
+    monkeypatch.setattr(examples_module, "_CHARACTERS_AT_ONCE", 1600)
     monkeypatch.setattr(readers, "_BLOCK", 100)
     text = words * (20_000 // len(words))
     rows = load(tmp_path, write(tmp_path / "a.jsonl", [{"text": text}])).splits["train"]

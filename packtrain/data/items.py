@@ -1,0 +1,53 @@
+"""What a record holds, whatever its schema: plain text, a conversation, or ready tokens."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from packtrain.data.chat_formats import Message
+
+
+@dataclasses.dataclass
+class Text:
+    """A document, or one part of a large one."""
+
+    text: str
+    first: bool = True  # this part starts the document
+    last: bool = True  # this part ends it
+
+
+@dataclasses.dataclass
+class Chat:
+    """A conversation, with the tools that its assistant may call."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    raw: bool = False  # a prompt and a completion, to be joined as they are
+    _: dataclasses.KW_ONLY
+    chosen: bool | None = None  # in preference data, True if chosen and False if rejected
+    # The messages were made from text columns: the record listed none.
+    of_columns: bool = dataclasses.field(default=False, compare=False)
+    # It is raw, and its prompt is the start of a text rather than a user's message.
+    one_text: bool = False
+
+
+@dataclasses.dataclass
+class Tokens:
+    """An example that is tokenized already."""
+
+    ids: np.ndarray
+    supervised: np.ndarray | None  # None for plain text, which may be split
+
+
+Item = Text | Chat | Tokens
+
+
+def unweighted(message: Message) -> Message:
+    """The message without the keys that mask it, or parts of it, from the loss."""
+    return {key: value for key, value in message.items() if key not in ("weight", "masked_spans")}
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """Copies of the messages that are left out of the loss."""
+    return [message | {"weight": 0} for message in messages]

@@ -1,0 +1,176 @@
+"""A run's data once it is open: its rows by split, and how the trained model must be prompted."""
+
+import copy
+import dataclasses
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from packtrain import console
+from packtrain.data import templates
+from packtrain.data.prompt_format import PromptFormat
+from packtrain.data.rows import Rows
+from packtrain.data.span_encoder import Encoder, Tokenizer
+from packtrain.flags.data import DATA_FLAGS, PREFERENCE, DataArguments
+
+# A manifest lists these flags only if they were given.
+_LISTED_IF_GIVEN = ("extra_columns", "split_seed", "rejected_column")
+
+
+@dataclasses.dataclass
+class Data:
+    """The rows of each split, with the tokenizer and template that made them."""
+
+    tokenizer: Tokenizer
+    # As asked; or more, if nothing was asked and a packed folder's rows are longer.
+    max_seq_length: int
+    splits: dict[str, Rows] = dataclasses.field(default_factory=dict)
+    source_names: list[str] = dataclasses.field(default_factory=list)
+    stop_token_ids: list[int] = dataclasses.field(default_factory=list)
+    template: str | None = None  # the Jinja text that conversations were rendered with
+    # None for ready tokens, which say nothing of how they were rendered.
+    prompts: PromptFormat | None = None
+    template_name: str = dataclasses.field(default="", kw_only=True)  # for the plan
+
+    @property
+    def examples(self) -> dict[str, int]:
+        """The number of examples in each split."""
+        return {split: rows.examples for split, rows in self.splits.items()}
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        """The number of tokens in each split."""
+        return {split: rows.tokens for split, rows in self.splits.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the training rows, by which a resumed run knows that they are the same."""
+        return self.splits["train"].digest if "train" in self.splits else ""
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any token is left out of the loss."""
+        return any(rows.supervised < rows.tokens for rows in self.splits.values())
+
+    def format_example(self, ids: np.ndarray, labels: np.ndarray) -> str:
+        """An example's text, with its supervised parts between ⟦ and ⟧.
+
+        Text that only spells an added token, and is not that token, stands between « and ».
+        """
+        added = self.tokenizer.added_tokens_decoder
+        spellings = [token.content for token in added.values() if token.content.strip()]
+        spelled = templates.any_of(spellings)
+        tokens = zip(ids.tolist(), labels.tolist(), strict=True)
+        runs = itertools.groupby(tokens, key=lambda pair: (pair[1] != -100, pair[0] in added))
+
+        parts = []
+        context: list[int] = []
+        in_brackets = False
+        for (supervised, is_added), pairs in runs:
+            if supervised != in_brackets:
+                parts.append("⟦" if supervised else "⟧")
+                in_brackets = supervised
+            run = [token for token, _ in pairs]
+            text = self._decode_after(context, run)
+            parts.append(text if is_added else spelled.sub(r"«\g<0>»", text))
+            context = run[-4:]
+        if in_brackets:
+            parts.append("⟧")
+        return "".join(parts)
+
+    def _decode_after(self, context: list[int], ids: list[int]) -> str:
+        """Decode in context, since SentencePiece drops a space from the start of a text."""
+        before, text = self.tokenizer.batch_decode([context, context + ids])
+        return text.removeprefix(before) if text.startswith(before) else self.tokenizer.decode(ids)
+
+    def save_tokenizer(self, folder: str | Path) -> None:
+        """Save the tokenizer with the template and prompt format of training."""
+        tokenizer = copy.deepcopy(templates.with_template(self.tokenizer, self.template))
+        if self.prompts:
+            tokenizer.init_kwargs["packtrain"] = dataclasses.asdict(self.prompts)
+        tokenizer.save_pretrained(folder)
+
+    def about(self, args: DataArguments) -> dict[str, object]:
+        """What a packed folder's manifest says, beside its counts."""
+        options: dict[str, object] = {"seed": args.seed}
+        for name in DATA_FLAGS:
+            if name not in _LISTED_IF_GIVEN or args.changed(name):
+                options[name] = getattr(args, name)
+        about: dict[str, object] = {
+            "sources": self.source_names,
+            "template": self.template,
+            "stop_token_ids": self.stop_token_ids,
+            "prompts": dataclasses.asdict(self.prompts) if self.prompts else None,
+            "max_seq_length": self.max_seq_length,
+            "options": options,
+        }
+        if args.reads_preferences:
+            about[PREFERENCE] = True
+        return about
+
+
+def adopt_format(
+    data: Data, template: str | None, prompts: PromptFormat | None, stop_ids: list[int]
+) -> None:
+    """Take in how one source was rendered.
+
+    The first source with conversations decides how the trained model is prompted.
+    """
+    is_chat_model = templates.is_chat_model(data.tokenizer)
+    if template and prompts and is_chat_model and _joins(template, data.tokenizer):
+        # The model keeps its own template, and its format says that prompts are continued.
+        options = dict(prompts.options)
+        if prompts.template_pairs:  # other columns than prompt and completion were joined too
+            options["template"] = "none"
+        template = None
+        prompts = PromptFormat(continuation=True, options=options)
+        stop_ids = templates.own_template(data.tokenizer).stop_token_ids()
+    data.stop_token_ids = list(dict.fromkeys([*data.stop_token_ids, *stop_ids]))
+
+    if template and data.template:
+        # One template may be the other with a prelude for tools. The longer one is then kept.
+        if data.template.endswith(template):
+            template = data.template
+        elif not template.endswith(data.template):
+            console.notice(
+                "The sources were rendered with different templates. "
+                "The first is saved with the model."
+            )
+            return
+    if template or not (data.template or data.prompts):
+        data.template = template
+        data.prompts = prompts
+
+
+def settle_template(data: Data, args: DataArguments) -> None:
+    """Name the template, and give it to the tokenizer, which reads replies back with it.
+
+    If training turns a chat model into one that continues its prompts, this says so.
+    """
+    data.template_name = _describe_template(data, args.template)
+    is_chat_model = templates.is_chat_model(data.tokenizer)
+    was_asked = is_chat_model and not PromptFormat.from_tokenizer(data.tokenizer).continuation
+    will_continue = data.prompts and data.prompts.continuation
+    if was_asked and will_continue and not args.only_evaluates:
+        console.notice(
+            "after training on this text, generate.py --prompt continues a prompt as it is. "
+            "The model keeps its chat template: to ask it as a chat, give generate.py "
+            "--template chat."
+        )
+    data.tokenizer = templates.with_template(data.tokenizer, data.template)
+
+
+def _describe_template(data: Data, flag: str) -> str:
+    if not data.template or _joins(data.template, data.tokenizer):
+        return "none (the text is used as it is)" if data.prompts else "none (ready tokens)"
+    if flag not in ("auto", "chat"):
+        return flag
+    if data.template.endswith(templates.own_template(data.tokenizer).source):
+        return "the model's own" if data.tokenizer.chat_template else "alpaca (the model has none)"
+    return "the one that the data was packed with"
+
+
+def _joins(template: str, tokenizer: Tokenizer) -> bool:
+    """Whether this is the template `none`, which joins texts without markup."""
+    return template.endswith(templates.template_source("none", Encoder(tokenizer)))
