@@ -1,8 +1,9 @@
 """Saving a model so that transformers 4.57 computes the same with it as transformers 5.
 
-Version 5 renamed some settings, RoPE's above all, and a few weights. Version 4.57 passes over a name that it does not
-know and takes a default or a random value, so it computes something else without an error. Version 5 still reads the
-old names, so one folder can serve both. The old names are derived anew at every save, and never kept from the base.
+Version 5 renamed some settings, RoPE's above all, and a few weights. Version 4.57 passes over a
+name that it does not know and takes a default or a random value, so it computes something else
+without an error. Version 5 still reads the old names, so one folder can serve both. The old names
+are derived anew at every save, and never kept from the base.
 """
 
 import json
@@ -12,13 +13,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-_Settings = dict[str, Any]
+_Settings = dict[str, Any]  # a config, or a part of one, as JSON
 
 _NEOX = ("gpt_neox", "gpt_neox_japanese")
 _PHI3 = ("phi3", "phi4_multimodal")
 # In 4.57 these refuse a scaling that names its kind as "rope_type", and not as "type".
 _SCALING_BY_TYPE = (*_PHI3, "chameleon", "fuyu", "olmo", "olmo2")
-# For the types with a RoPE for each kind of layer: the old names of the bases of full and of sliding attention.
+# For the types with a RoPE for each kind of layer: the old names of the bases of full attention and
+# of sliding attention.
 _BASES_BY_LAYER = {
     "gemma3_text": ("rope_theta", "rope_local_base_freq"),
     "gemma3n_text": ("rope_theta", "rope_local_base_freq"),
@@ -26,6 +28,7 @@ _BASES_BY_LAYER = {
     "modernbert-decoder": ("global_rope_theta", "local_rope_theta"),
     "olmo3": ("rope_theta", "rope_theta"),
 }
+# In 4.57 these read their number of experts from "num_experts".
 _COUNTS_NUM_EXPERTS = ("qwen3_moe", "qwen3_vl_moe_text")
 # For the hybrids: the key that lists their layers, and the old names of the kinds in it.
 _LAYER_KINDS = {
@@ -38,9 +41,19 @@ _LAYER_KINDS = {
 }
 # In 4.57 these types have their vision tower's weights one level deeper, under "vision_model".
 _DEEPER_TOWERS = (
-    "aya_vision", "cohere2_vision", "deepseek_vl", "deepseek_vl_hybrid", "gemma3", "lfm2_vl", "llava", "llava_next",
-    "llava_next_video", "llava_onevision", "paligemma", "vipllava",
-)  # fmt: skip
+    "aya_vision",
+    "cohere2_vision",
+    "deepseek_vl",
+    "deepseek_vl_hybrid",
+    "gemma3",
+    "lfm2_vl",
+    "llava",
+    "llava_next",
+    "llava_next_video",
+    "llava_onevision",
+    "paligemma",
+    "vipllava",
+)
 _TOWER_CLASSES = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 
 
@@ -48,7 +61,7 @@ _TOWER_CLASSES = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 
 
 def arrange_weights(model: PreTrainedModel) -> None:
-    """Lay the weights out as 4.57 has them, for save_pretrained. The model may be unfit to run afterwards."""
+    """Lay the weights out for save_pretrained as 4.57 has them. The model may no longer run."""
     if model.config.model_type == "qwen3_vl_moe":
         _transpose_experts(model)
     if model.config.model_type in _DEEPER_TOWERS:
@@ -56,14 +69,21 @@ def arrange_weights(model: PreTrainedModel) -> None:
 
 
 def _deepen_towers(model: PreTrainedModel) -> None:
-    """save_pretrained puts this level back only if the model was opened from files that had it, as no checkpoint is."""
+    """Put each vision tower under "vision_model".
+
+    save_pretrained restores this level only if the model was loaded from files that had it, which
+    our checkpoints never do.
+    """
     for path, module in list(model.named_modules()):
         if type(module).__name__ in _TOWER_CLASSES and not hasattr(module, "vision_model"):
             model.set_submodule(path, nn.ModuleDict({"vision_model": module}))
 
 
 def _transpose_experts(model: PreTrainedModel) -> None:
-    """Version 5 transposes these as it reads them, and not back. It gives them their parameters' shape as it saves."""
+    """Transpose the experts' weights back to the layout of 4.57.
+
+    Version 5 transposes them as it loads, but saves them in their parameters' shape.
+    """
     names = ("experts.gate_up_proj", "experts.down_proj")
     experts = [weight for name, weight in model.named_parameters() if name.endswith(names)]
     if any(weight.shape[1] == weight.shape[2] for weight in experts):
@@ -77,24 +97,28 @@ def _transpose_experts(model: PreTrainedModel) -> None:
 
 
 def write_config(config: PreTrainedConfig, path: Path, tied: bool | None = None) -> list[str]:
-    """Write the config for both versions. Returns the settings that 4.57 will nevertheless not follow.
+    """Write the config for both versions. Returns the settings that 4.57 will still not follow.
 
-    `tied` says whether the saved weights have one matrix for the embeddings and the head, if that is known.
+    `tied` says whether the saved weights have one matrix for the embeddings and the head, if that
+    is known.
     """
     settings = json.loads(config.to_json_string())
     lost = _add_old_names(config, settings)
 
     # Version 5 looks to a multimodal wrapper for whether to tie, and 4.57 to its language model.
-    text = settings.get("text_config")
-    if text and tied is not None and text.get("tie_word_embeddings", False) != tied:
-        text["tie_word_embeddings"] = tied
+    text_config = settings.get("text_config")
+    if text_config and tied is not None and text_config.get("tie_word_embeddings", False) != tied:
+        text_config["tie_word_embeddings"] = tied
 
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     return lost
 
 
 def _add_old_names(config: PreTrainedConfig, settings: _Settings) -> list[str]:
-    """Change `settings`, the config as JSON, and those of the configs inside it. Returns what has no old name."""
+    """Add the old names to `settings`, the config as JSON, and to the configs inside it.
+
+    Returns the settings that have no old name.
+    """
     lost = []
     for name, part in vars(config).items():
         if isinstance(part, PreTrainedConfig) and name in settings:
@@ -111,7 +135,7 @@ def _add_old_names(config: PreTrainedConfig, settings: _Settings) -> list[str]:
 
 
 def _old_architecture(config: PreTrainedConfig, settings: _Settings) -> _Settings:
-    """All but RoPE that 4.57 needs in another form."""
+    """The settings, other than RoPE's, that 4.57 needs in another form."""
     old: _Settings = {}
     if config.model_type in _COUNTS_NUM_EXPERTS:
         old["num_experts"] = config.num_experts
@@ -147,29 +171,26 @@ def _old_rope(config: PreTrainedConfig, settings: _Settings) -> _Settings:
     if "partial_rotary_factor" in rope:
         old["partial_rotary_factor"] = rope["partial_rotary_factor"]
     if config.model_type in _NEOX:
-        # 4.57 saves the usual names beside these, and prefers them when it reads. So any that are there must follow.
+        # 4.57 saves the usual names beside NeoX's own, and prefers them when it reads. So those
+        # that are in the config must be kept up to date.
         old = {name: value for name, value in old.items() if name in settings}
         old["rotary_emb_base"] = rope["rope_theta"]
         old["rotary_pct"] = rope["partial_rotary_factor"]
-    if (
-        config.model_type in _PHI3
-        and rope["partial_rotary_factor"] == 1
-        and "partial_rotary_factor" not in settings
-    ):
-        # It is the default, and version 5 would keep it as one more attribute.
-        del old["partial_rotary_factor"]
-    # Even if None: some types are scaled by default.
+    is_default_factor = config.model_type in _PHI3 and rope["partial_rotary_factor"] == 1
+    if is_default_factor and "partial_rotary_factor" not in settings:
+        del old["partial_rotary_factor"]  # version 5 would keep it as one more attribute
+    # Written even if it is None, since some types are scaled by default.
     old["rope_scaling"] = _old_scaling(config, rope)
     return old
 
 
 def _old_scaling(config: PreTrainedConfig, rope: _Settings) -> _Settings | None:
-    """Version 5 takes this in place of `rope_parameters`, so it holds all that has no key of its own."""
-    scaling = {
-        key: value
-        for key, value in rope.items()
-        if key not in ("rope_theta", "partial_rotary_factor")
-    }
+    """The value of `rope_scaling`, or None for plain RoPE.
+
+    Version 5 takes it in place of `rope_parameters`, so it holds all that has no key of its own.
+    """
+    own_keys = ("rope_theta", "partial_rotary_factor")
+    scaling = {key: value for key, value in rope.items() if key not in own_keys}
     kind = scaling.get("rope_type", "default")
     is_plain = kind in ("default", getattr(config, "default_rope_type", "default"))
     if is_plain and scaling.keys() <= {"rope_type"}:
@@ -177,13 +198,13 @@ def _old_scaling(config: PreTrainedConfig, rope: _Settings) -> _Settings | None:
     if config.model_type in _SCALING_BY_TYPE:
         scaling["type"] = scaling.pop("rope_type")
     if config.model_type in _PHI3:
-        # It is beside the scaling, and refused inside it.
+        # These types have it beside the scaling, and refuse it inside.
         scaling.pop("original_max_position_embeddings", None)
     return scaling
 
 
 def _changes_nothing(config: PreTrainedConfig, settings: _Settings, old: _Settings) -> bool:
-    """Whether the transformers at hand reads the same config with the old keys as without them."""
+    """Whether the installed transformers reads the same config with and without the old keys."""
     readings = []
     for candidate in (settings, settings | old):
         try:
@@ -221,18 +242,21 @@ def _rope_without_old_names(model_type: str, settings: _Settings) -> list[str]:
         rope = full
     if model_type in ("bamba", "nemotron") and rope["rope_type"] != "default":
         lost.append("its RoPE scaling")
-    if model_type == "bamba" and (rope["rope_theta"], rope.get("partial_rotary_factor")) != (
-        10_000,
-        0.5,
-    ):
-        lost.append("its RoPE frequencies")
+    if model_type == "bamba":
+        is_default = rope["rope_theta"] == 10_000 and rope.get("partial_rotary_factor") == 0.5
+        if not is_default:
+            lost.append("its RoPE frequencies")
     if rope.get("rope_type") == "longrope" and not _longrope_agrees(rope, settings):
         lost.append("its longrope settings")
     return lost
 
 
 def _longrope_agrees(rope: _Settings, settings: _Settings) -> bool:
-    """4.57 looks for the original length only beside the scaling. If it is there, it also decides the factor."""
+    """Whether 4.57 reads the same longrope as version 5.
+
+    It looks for the original length only beside the scaling. If the length is there, it also
+    derives the factor from it.
+    """
     limit = settings.get("max_position_embeddings")
     original = settings.get("original_max_position_embeddings")
     if not (limit and original):

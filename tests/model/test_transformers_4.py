@@ -1,6 +1,7 @@
-"""A saved model gives the same logits in transformers 4.57, which servers and converters are still built on.
+"""A saved model gives the same logits in transformers 4.57, which servers and converters still use.
 
-Version 4.57 runs in one process of its own: this file as a script, which answers one line of JSON with another.
+Version 4.57 runs in one process of its own: this file as a script, which answers one line of JSON
+with another.
 """
 
 import json
@@ -20,16 +21,25 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
         not (INSTALLED / "transformers").is_dir(),
-        reason=f"transformers 4.57 is not in {INSTALLED}. Run `make test`, or set TRANSFORMERS_4_FOLDER",
+        reason=f"transformers 4.57 is not in {INSTALLED}. "
+        "Run `make test`, or set TRANSFORMERS_4_FOLDER",
     ),
 ]
 IDS = torch.arange(10, 50)[None]
 
 # The bases, in the words of version 4.57.
 SIZES = {
-    "vocab_size": 272, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 4, "max_position_embeddings": 256, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
+    "vocab_size": 272,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": 0,
+    "pad_token_id": 1,
+    "eos_token_id": 2,
+}
 TEXT = SIZES | {"rope_theta": 77.0, "head_dim": 8}
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
@@ -45,45 +55,70 @@ LINEAR = {"rope_type": "linear", "factor": 3.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.5] * 3, "long_factor": [3.0] * 3}
-GEMMA3 = (
-    TEXT
-    | WINDOWS
-    | {"rope_local_base_freq": 20.0, "rope_scaling": LINEAR, "query_pre_attn_scalar": 8}
-)
+GEMMA3 = TEXT | WINDOWS
+GEMMA3 |= {"rope_local_base_freq": 20.0, "rope_scaling": LINEAR, "query_pre_attn_scalar": 8}
+DYNAMIC = {"type": "dynamic", "factor": 2.0}
+MROPE = {"rope_type": "default", "mrope_section": [2, 1, 1]}
 BASES = {
     "llama": TEXT | {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
     "mistral": TEXT | {"sliding_window": 5},
     "qwen2": TEXT | {"rope_scaling": YARN},
-    "qwen3": TEXT | {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    "qwen3": TEXT | {"max_position_embeddings": 32, "rope_scaling": DYNAMIC},
     "qwen3_moe": TEXT | EXPERTS,
     "olmo2": TEXT | {"rope_scaling": {"type": "linear", "factor": 3.0}},
     "olmo3": TEXT | WINDOWS | {"rope_theta": 5e5, "rope_scaling": YARN},
     "phi": TEXT | {"partial_rotary_factor": 0.25},
-    "phi3": TEXT | {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, "original_max_position_embeddings": 32},
+    "phi3": {
+        **TEXT,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": LONGROPE,
+        "original_max_position_embeddings": 32,
+    },
     "gpt_neox": SIZES | {"rotary_emb_base": 77, "rotary_pct": 0.5},
-    "gpt_oss": TEXT | WINDOWS | {"num_local_experts": 4, "rope_scaling": YARN | {"truncate": False}},
+    "gpt_oss": {
+        **TEXT,
+        **WINDOWS,
+        "num_local_experts": 4,
+        "rope_scaling": YARN | {"truncate": False},
+    },
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": GEMMA3, "vision_config": IMAGE, "mm_tokens_per_image": 4},
-    "mamba2": SIZES | {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 8, "chunk_size": 16},
-    "granitemoehybrid": TEXT | MAMBA | {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope"},
-    "qwen3_vl_moe": {
-        "text_config": TEXT | EXPERTS | {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
-        "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4,
-                          "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
+    "mamba2": {
+        **SIZES,
+        "num_heads": 8,
+        "head_dim": 8,
+        "n_groups": 1,
+        "state_size": 8,
+        "chunk_size": 16,
     },
-}  # fmt: skip
+    "granitemoehybrid": {
+        **TEXT,
+        **MAMBA,
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "rope",
+    },
+    "qwen3_vl_moe": {
+        "text_config": TEXT | EXPERTS | {"rope_scaling": MROPE},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "patch_size": 4,
+            "out_hidden_size": 32,
+            "deepstack_visual_indexes": [0],
+        },
+    },
+}
 
 
 # ---------------------------------------------------------------- in either version
 
 
 def auto_class(config):
-    is_wrapper = hasattr(config, "vision_config")
-    return (
-        transformers.AutoModelForImageTextToText
-        if is_wrapper
-        else transformers.AutoModelForCausalLM
-    )
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def write_model(folder, family, settings):
@@ -105,8 +140,8 @@ def read_logits(folder):
 
 def serve():
     assert transformers.__version__.startswith("4.57.")
-    # So that nothing that transformers prints is taken for an answer.
-    answers, sys.stdout = (sys.stdout, sys.stderr)
+    answers = sys.stdout
+    sys.stdout = sys.stderr  # so that nothing that transformers prints is taken for an answer
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:
@@ -124,11 +159,8 @@ class Version4:
         self.process = process
 
     def call(self, function, folder, *arguments):
-        print(
-            json.dumps([function.__name__, str(folder), *arguments]),
-            file=self.process.stdin,
-            flush=True,
-        )
+        request = json.dumps([function.__name__, str(folder), *arguments])
+        print(request, file=self.process.stdin, flush=True)
         answer = json.loads(self.process.stdout.readline())
         assert "error" not in answer, answer["error"]
         return answer["result"]
@@ -169,7 +201,7 @@ def train(chats, output, *flags):
 
 
 def config_in_5(folder):
-    """Without what an export sets: its place, its dtype, and the tying that only version 4.57 looks at."""
+    """The config without what an export sets: its path, its dtype, and the tying for 4.57."""
     settings = transformers.AutoConfig.from_pretrained(folder).to_dict()
     del settings["_name_or_path"]
     settings.get("text_config", {}).pop("tie_word_embeddings", None)
@@ -198,17 +230,13 @@ def test_a_trained_model_agrees(family, flags, old, chats, tmp_path):
 
 
 def test_a_model_from_scratch_agrees(old, chats, model_dir, tmp_path):
-    overrides = "hidden_size=32,intermediate_size=48,num_hidden_layers=1,num_attention_heads=4,num_key_value_heads=2,"
-    overrides += f"initializer_range=0.2,rope_theta=50.0,rope_parameters={json.dumps(LINEAR)}"
-    flags = [
-        "--from_scratch",
-        "--model_type",
-        "llama",
-        "--tokenizer_name",
-        model_dir,
-        "--config_overrides",
-        overrides,
-    ]
+    overrides = (
+        "hidden_size=32,intermediate_size=48,num_hidden_layers=1,num_attention_heads=4,"
+        "num_key_value_heads=2,initializer_range=0.2,rope_theta=50.0,"
+        f"rope_parameters={json.dumps(LINEAR)}"
+    )
+    flags = ["--from_scratch", "--model_type", "llama", "--tokenizer_name", model_dir]
+    flags += ["--config_overrides", overrides]
     old.assert_agrees(train(chats, tmp_path / "run", *flags))
 
 
@@ -229,11 +257,8 @@ def test_export_mends_a_model_that_only_version_5_reads_rightly(tied, old, tmp_p
     text = SIZES | {"model_type": "llama", "rope_theta": 77.0, "tie_word_embeddings": False}
     vision = IMAGE | {"model_type": "clip_vision_model"}
     earlier = tmp_path / "earlier"
-    write_model(
-        earlier,
-        "llava",
-        {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied},
-    )
+    settings = {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
+    write_model(earlier, "llava", settings)
     tiny.tokenizer().save_pretrained(earlier)
     mended = export(earlier, tmp_path / "mended")
     old.assert_agrees(mended)
@@ -248,10 +273,8 @@ def test_every_part_of_a_wrapper_opens_in_the_dtype_that_was_saved(old, tmp_path
 def test_what_version_4_has_no_name_for_gets_a_note(tmp_path, capsys):
     rope = {"full_attention": {"rope_type": "default"}, "sliding_attention": dict(LINEAR)}
     export(tiny.save(tmp_path / "base", "gemma3_text", rope_parameters=rope), tmp_path / "result")
-    assert (
-        "version 4 would not follow the RoPE scaling of its sliding layers"
-        in capsys.readouterr().err
-    )
+    notes = capsys.readouterr().err
+    assert "version 4 would not follow the RoPE scaling of its sliding layers" in notes
 
 
 if __name__ == "__main__":
