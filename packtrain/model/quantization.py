@@ -1,7 +1,8 @@
 """Frozen weights in 4 bits, by bitsandbytes, which is imported only when there are any.
 
-A model is opened with plain modules, and the weights that are to be quantized are only marked.
-So peft, the counts and the plan see the real shapes. They are quantized on their way to the device.
+A model is loaded with plain modules, and the weights that are to be quantized are only marked.
+So peft, the counts and the plan see the real shapes. The weights are quantized on their way to the
+device.
 """
 
 import collections
@@ -13,7 +14,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,10 @@ from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from packtrain import console
 from packtrain.model.compiling import is_out_of_memory, mix_in
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
+    from bitsandbytes.nn import Params4bit
 
 Settings = dict[str, Any]  # a config's quantization_config
 NF4_WITHOUT_EXPERTS: Settings = {  # as transformers quantizes
@@ -30,17 +35,22 @@ NF4_WITHOUT_EXPERTS: Settings = {  # as transformers quantizes
     "bnb_4bit_use_double_quant": True,
 }
 NF4 = NF4_WITHOUT_EXPERTS | {"quantize_experts": True}
-BYTES = 0.5 + 1 / 64  # of a weight: its code, and its share of a block's scale
-_DEQUANTIZED = ("mxfp4", "fp8", "mxfp8")  # by transformers, as it loads them
-_MOST_WEIGHTS = 2**31  # in one tensor: bitsandbytes counts them in 32 bits
-_BLOCK, _NESTED_BLOCK = 64, 256  # weights to a scale, and scales to a scale of scales
+BYTES = 0.5 + 1 / 64  # per weight: its code, and its share of a block's scale
+_DEQUANTIZED = ("mxfp4", "fp8", "mxfp8")  # the formats that transformers dequantizes as it loads
+_MAX_WEIGHTS = 2**31  # in one tensor: bitsandbytes counts them in 32 bits
+_BLOCK_SIZE = 64  # the weights that share a scale
+_NESTED_BLOCK_SIZE = 256  # under double quantization, the scales that share a scale
 
 
 def bitsandbytes() -> ModuleType:
-    """On some CPUs, importing it would fetch a kernel from the Hub and run it. So `kernels` is hidden meanwhile."""
-    if module := sys.modules.get("bitsandbytes"):
-        return module
-    # It would ask for that package.
+    """Import bitsandbytes, with the package `kernels` hidden.
+
+    On some CPUs the import would otherwise fetch a kernel from the Hub and run it.
+    """
+    imported = sys.modules.get("bitsandbytes")
+    if imported:
+        return imported
+    # It would warn that `kernels` should be installed.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -48,31 +58,35 @@ def bitsandbytes() -> ModuleType:
         return console.require("bitsandbytes", "bnb")
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 # ---------------------------------------------------------------- configs
 
 
 def take_settings(config: PreTrainedConfig) -> Settings:
-    """Remove how the weights are stored from a config, and return it. Empty if they are plain."""
-    found = [
-        vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())
-    ]
-    settings = found[0] or found[1] or {}
+    """Remove the quantization settings from a config and return them. Plain weights have none."""
+    text_config = config.get_text_config()
+    outer = vars(config).pop("quantization_config", None)
+    inner = vars(text_config).pop("quantization_config", None)
+    settings = outer or inner or {}
     return settings if isinstance(settings, dict) else settings.to_dict()
 
 
 def is_4bit(settings: Settings) -> bool:
+    """Whether these are the settings of bitsandbytes' 4 bits."""
     return bool(settings.get("load_in_4bit"))
 
 
 def check_stored(settings: Settings, name: str) -> None:
+    """Refuse the model `name` if its files are quantized in a way that packtrain can't load."""
     method = "8-bit bitsandbytes" if settings.get("load_in_8bit") else settings.get("quant_method")
     if settings and not is_4bit(settings) and method not in _DEQUANTIZED:
         raise console.UserError(
-            f"{name} is quantized as {str(method).upper()}, which packtrain can't open. Use the model that it "
-            "was made from; --use_lora --load_in_4bit trains that in as little memory."
+            f"{name} is quantized as {str(method).upper()}, which packtrain can't open. Use the "
+            "model that it was made from; --use_lora --load_in_4bit trains that in as little "
+            "memory."
         )
 
 
@@ -81,96 +95,128 @@ def check_stored(settings: Settings, name: str) -> None:
 
 @dataclass
 class _Mark:
-    """On a weight that is to be held in 4 bits."""
+    """How a weight is to be held in 4 bits. It is the weight's attribute `in_4_bits`."""
 
-    kind: str  # nf4 or fp4
-    nested: bool  # whether the scales are quantized too
-    # GPT-2's Conv1D holds (inputs, outputs), and bitsandbytes the other way round
+    quant_type: str  # nf4 or fp4
+    double_quant: bool  # whether the scales are quantized too
+    # GPT-2's Conv1D holds (inputs, outputs), and bitsandbytes the other way round.
     transposed: bool = False
-    # Bitsandbytes' Params4bit, if the files hold it so; the weight itself is then empty.
-    stored: Any = None
+    # The quantized weight, if the files hold it so. The marked weight itself is then empty.
+    stored: "Params4bit | None" = None
 
     def quantize(self, weight: Tensor, device: torch.device) -> tuple[Tensor, list[Tensor]]:
-        """The codes and the scales."""
-        if self.stored is not None:
-            codes, state = self.stored.data, self.stored.quant_state
+        """The weight's codes, two to a byte, and its scales, on `device`."""
+        if self.stored is None:
+            codes, state = self._quantize_plain(weight, device)
         else:
-            weight = weight.detach().to(device)
-            weight = (weight.T if self.transposed else weight).flatten(0, -2).contiguous()
-            options = {
-                "blocksize": _BLOCK,
-                "compress_statistics": self.nested,
-                "quant_type": self.kind,
-            }
-            try:
-                codes, state = bitsandbytes().functional.quantize_4bit(weight, **options)
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                raise console.UserError(
-                    f"bitsandbytes can't quantize on {device}: {' '.join(str(error).split())[:200]}\n"
-                    "Check it with python -m bitsandbytes, or pass --load_in_4bit false."
-                ) from error
-        scales = [
-            state.absmax,
-            *([state.state2.absmax, state.state2.code, state.offset] if state.nested else []),
-        ]
-        return codes.view(torch.uint8).flatten().to(device), [x.to(device) for x in scales]
+            codes = self.stored.data
+            state = self.stored.quant_state
+        scales = [state.absmax]
+        if state.nested:
+            scales += [state.state2.absmax, state.state2.code, state.offset]
+        codes = codes.view(torch.uint8).flatten().to(device)
+        return codes, [scale.to(device) for scale in scales]
+
+    def _quantize_plain(self, weight: Tensor, device: torch.device) -> tuple[Tensor, "QuantState"]:
+        weight = weight.detach().to(device)
+        if self.transposed:
+            weight = weight.T
+        weight = weight.flatten(0, -2).contiguous()  # experts are stacked into one matrix
+        try:
+            return bitsandbytes().functional.quantize_4bit(
+                weight,
+                blocksize=_BLOCK_SIZE,
+                compress_statistics=self.double_quant,
+                quant_type=self.quant_type,
+            )
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:200]
+            raise console.UserError(
+                f"bitsandbytes can't quantize on {device}: {cause}\n"
+                "Check it with python -m bitsandbytes, or pass --load_in_4bit false."
+            ) from error
 
 
 def is_marked(weight: object) -> bool:
+    """Whether this weight is to be held in 4 bits."""
     return hasattr(weight, "in_4_bits")
 
 
+def _mark_of(weight: Tensor) -> _Mark:
+    return vars(weight)["in_4_bits"]
+
+
+def _marked_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The marked weights of the module itself, without those of its children."""
+    own = module.named_parameters(recurse=False)
+    return {name: weight for name, weight in own if is_marked(weight)}
+
+
 def marked(model: nn.Module) -> list[nn.Module]:
-    return [
-        module
-        for module in model.modules()
-        if any(map(is_marked, module.parameters(recurse=False)))
-    ]
+    """The modules that have a marked weight of their own."""
+    return [module for module in model.modules() if _marked_weights(module)]
 
 
 def mark(model: PreTrainedModel, settings: Settings, spared: Collection[nn.Parameter]) -> None:
-    """Choose the linear layers that transformers would quantize, and any experts; but not the head and `spared`."""
-    skipped = [
-        *(settings.get("llm_int8_skip_modules") or []),
-        *(getattr(model, "_keep_in_fp32_modules", None) or []),
-    ]
-    kind, nested = (
-        settings.get("bnb_4bit_quant_type", "fp4"),
-        settings.get("bnb_4bit_use_double_quant", False),
-    )
+    """Mark the linear layers that transformers would quantize, and the experts if asked.
+
+    The head and the weights in `spared` stay as they are.
+    """
+    skipped = list(settings.get("llm_int8_skip_modules") or [])
+    skipped += getattr(model, "_keep_in_fp32_modules", None) or []
+    quant_type = settings.get("bnb_4bit_quant_type", "fp4")
+    double_quant = settings.get("bnb_4bit_use_double_quant", False)
     spared = {*spared, *model.get_output_embeddings().parameters()}
     for name, module in model.named_modules():
         if any(re.match(pattern, name) or name.endswith(pattern) for pattern in skipped):
             continue
-        weights = [module.weight] if type(module) in (nn.Linear, Conv1D) else []
-        # (experts, ..., ...)
-        if settings.get("quantize_experts") and "Experts" in type(module).__name__:
-            weights = [
-                p
-                for p in module.parameters(recurse=False)
-                if p.dim() == 3 and p.numel() < _MOST_WEIGHTS
-            ]
-        for weight in set(weights) - spared:
-            weight.in_4_bits = _Mark(kind, nested, isinstance(module, Conv1D))
+        transposed = isinstance(module, Conv1D)
+        for weight in _quantizable_weights(module, settings):
+            if weight not in spared:
+                vars(weight)["in_4_bits"] = _Mark(quant_type, double_quant, transposed)
+
+
+def _quantizable_weights(module: nn.Module, settings: Settings) -> list[Tensor]:
+    if settings.get("quantize_experts") and "Experts" in type(module).__name__:
+        # A stack of matrices, (experts, ..., ...).
+        own = module.parameters(recurse=False)
+        return [weight for weight in own if weight.dim() == 3 and weight.numel() < _MAX_WEIGHTS]
+    if type(module) in (nn.Linear, Conv1D):
+        return [cast(Tensor, module.weight)]
+    return []
 
 
 def adopt(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
-    """Turn the 4-bit modules that transformers loaded into the skeleton's plain ones, marked with their codes."""
+    """Replace the 4-bit modules that transformers loaded with the skeleton's plain ones.
+
+    Each plain weight is empty, and its mark holds the codes that were loaded.
+    """
     for name, module in list(model.named_modules()):
-        if isinstance(module, bitsandbytes().nn.Linear4bit):
-            plain, state = skeleton.get_submodule(name), module.weight.quant_state
-            # Takes no memory.
-            empty = torch.tensor(torch.nan, dtype=state.dtype).expand(plain.weight.shape)
-            plain.weight, plain.bias = nn.Parameter(empty), module.bias
-            plain.weight.in_4_bits = _Mark(
-                state.quant_type, state.nested, isinstance(plain, Conv1D), module.weight
-            )
-            model.set_submodule(name, plain)
-    # The loss reads its weight.
+        if not isinstance(module, bitsandbytes().nn.Linear4bit):
+            continue
+        plain = skeleton.get_submodule(name)
+        state = module.weight.quant_state
+        # One value, expanded, takes no memory.
+        empty = torch.tensor(torch.nan, dtype=state.dtype).expand(plain.weight.shape)
+        plain.weight = nn.Parameter(empty)
+        plain.bias = module.bias
+        transposed = isinstance(plain, Conv1D)
+        plain.weight.in_4_bits = _Mark(state.quant_type, state.nested, transposed, module.weight)
+        model.set_submodule(name, plain)
+
+    # The loss reads the head's weight directly.
     dequantize(model.get_output_embeddings(), model.get_input_embeddings().weight.dtype)
-    # Or peft would look for bitsandbytes' modules, and transformers would refuse to cast or save the model.
+    _forget_quantizer(model)
+
+
+def _forget_quantizer(model: PreTrainedModel) -> None:
+    """Make the model look plain.
+
+    Otherwise peft would look for bitsandbytes' modules, and transformers would refuse to cast or
+    save the model.
+    """
     model.hf_quantizer.remove_quantization_config(model)
     model.is_loaded_in_4bit = False
     for module in model.modules():
@@ -179,192 +225,246 @@ def adopt(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
 
 
 def dequantize(model: nn.Module, dtype: torch.dtype) -> None:
-    """Give the marked weights the values that they have in 4 bits, one at a time."""
-    # Where training quantizes them: another device may round a few scales the other way.
+    """Give the marked weights the values that they have in 4 bits, one at a time, on the CPU."""
+    # Quantize where training does: another device may round a few scales the other way.
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     for weight in filter(is_marked, model.parameters()):
-        packed = _Packed(weight, torch.float32)
-        packed.codes = nn.Parameter(packed.read(weight, device), requires_grad=False)
-        weight.data = packed.weight.to("cpu", dtype).contiguous()
+        quantized = _Weight4bit(weight, torch.float32)
+        quantized.codes = nn.Parameter(quantized.quantize(weight, device), requires_grad=False)
+        weight.data = quantized.weight.to("cpu", dtype).contiguous()
         delattr(weight, "in_4_bits")
 
 
-# ---------------------------------------------------------------- running
+# ---------------------------------------------------------------- modules in 4 bits
 
 
-class _Packed(nn.Module):
-    """A weight as bitsandbytes holds it, but in plain tensors, which FSDP can shard and torch.compile can trace."""
+class _Weight4bit(nn.Module):
+    """A weight in bitsandbytes' format, but in plain tensors.
+
+    So FSDP can shard it, and torch.compile can trace it. The codes are a parameter, which starts on
+    the meta device, and the scales are buffers.
+    """
 
     def __init__(self, plain: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        mark: _Mark = vars(plain)["in_4_bits"]
-        self.kind, self.transposed, self.dtype = mark.kind, mark.transposed, dtype
-        self.block = _BLOCK if mark.stored is None else mark.stored.quant_state.blocksize
-        self.shape = list(plain.shape)[:: -1 if mark.transposed else 1]  # (..., outputs, inputs)
-        # Always bytes. As floats, some pairs of codes would spell a NaN, which CUDA's copies don't keep as it is.
+        mark = _mark_of(plain)
+        self.quant_type = mark.quant_type
+        self.transposed = mark.transposed
+        self.dtype = dtype
+        self.block_size = _BLOCK_SIZE if mark.stored is None else mark.stored.quant_state.blocksize
+        self.shape = list(plain.shape)  # (..., outputs, inputs)
+        if mark.transposed:
+            self.shape.reverse()
+        # Always bytes. As floats, some pairs of codes would spell a NaN, whose bits CUDA's copies
+        # don't keep.
         codes = torch.empty((plain.numel() + 1) // 2, dtype=torch.uint8, device="meta")
         self.codes = nn.Parameter(codes, requires_grad=False)
 
-    def read(self, plain: Tensor, device: torch.device) -> Tensor:
-        """Quantize the weight that this stands for. Keeps the scales, and returns the value for self.codes."""
-        codes, scales = vars(plain)["in_4_bits"].quantize(plain, device)
+    def quantize(self, plain: Tensor, device: torch.device) -> Tensor:
+        """Quantize the weight that this stands for. Keeps the scales, and returns the codes."""
+        codes, scales = _mark_of(plain).quantize(plain, device)
         for index, scale in enumerate(scales):
             self.register_buffer(f"scales_{index}", scale, persistent=False)
         return codes
 
     @property
     def weight(self) -> Tensor:
-        """For code that reads a weight and calls no module, as that of experts, Mamba and DoRA does."""
-        weight = _decode(
-            self.codes, list(self.buffers()), self.kind, self.block, self.shape, self.dtype
-        )
+        """The dequantized weight, for code that calls no module: experts, Mamba and DoRA."""
+        scales = list(self.buffers())
+        weight = _decode(self.codes, scales, *self._layout(), self.dtype)
         return weight.T if self.transposed else weight
 
+    def _layout(self) -> tuple[str, int, list[int]]:
+        """What the operators below need to know besides the codes and the scales."""
+        return self.quant_type, self.block_size, self.shape
 
-class Linear4bit(_Packed):
+
+class Linear4bit(_Weight4bit):
+    """A frozen nn.Linear or Conv1D whose weight is in 4 bits."""
+
     def __init__(self, plain: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__(plain.weight, dtype)
-        self.bias, self.out_features, self.in_features = plain.bias, *self.shape
+        self.bias = plain.bias
+        self.out_features, self.in_features = self.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        x = x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
-        y = _product(x, self.codes, list(self.buffers()), self.kind, self.block, self.shape, False)
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        y = _product(x, self.codes, list(self.buffers()), *self._layout(), False)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
-class _Unpacking(nn.Module):
-    """A block of experts, or peft's wrapper of one, whose weights exist only while its stock code runs."""
+class _DequantizingExperts(nn.Module):
+    """A mixin for a block of experts, or for peft's wrapper of one.
+
+    The block's plain weights exist only while its stock code runs.
+    """
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        block: Any = self.get_base_layer() if hasattr(self, "get_base_layer") else self  # type: ignore[operator]
-        for name, packed in block.packed.items():
-            setattr(block, name, packed.weight)
+        block: Any = self
+        if hasattr(block, "get_base_layer"):
+            block = block.get_base_layer()
+        for name, quantized in block.packed.items():
+            setattr(block, name, quantized.weight)
         try:
             return super().forward(*args, **kwargs)
-        finally:  # a checkpoint stops its recomputation early by raising
+        finally:  # activation checkpointing stops its recomputation early by raising
             for name in block.packed:
                 setattr(block, name, None)
 
 
 def shape_of(block: nn.Module, name: str) -> list[int]:
-    """Of an experts' weight, in 4 bits or not."""
+    """The shape of a weight of a block of experts, whether it is in 4 bits or not."""
     weight = getattr(block, name)
-    return list((block.get_submodule(f"packed.{name}") if weight is None else weight).shape)  # type: ignore[arg-type]
+    if weight is None:
+        weight = block.get_submodule(f"packed.{name}")
+    return list(weight.shape)
 
 
 def convert(
     model: nn.Module, dtype: torch.dtype
 ) -> dict[nn.Parameter, Callable[[torch.device], Tensor]]:
-    """Replace the marked weights. Returns their codes, which are on the meta device, each with what computes it."""
-    plain: dict[_Packed, Tensor] = {}
+    """Replace the marked weights with modules in 4 bits, but quantize nothing yet.
+
+    Returns each module's codes, which are on the meta device, with the function that computes them.
+    """
     paths = collections.defaultdict(list)  # layers may share a module
     for path, module in model.named_modules(remove_duplicate=False):
         paths[module].append(path)
+
+    plain_of: dict[_Weight4bit, Tensor] = {}
     for module in marked(model):
-        weights = {name: p for name, p in module.named_parameters(recurse=False) if is_marked(p)}
         if isinstance(module, nn.Linear | Conv1D):
-            plain[linear := Linear4bit(module, dtype).train(module.training)] = weights["weight"]
+            linear = Linear4bit(module, dtype).train(module.training)
+            plain_of[linear] = module.weight
             for path in paths[module]:
                 model.set_submodule(path, linear)
-            continue
-        module.packed = nn.ModuleDict()
-        for name, weight in weights.items():
-            module.packed[name] = packed = _Packed(weight, dtype)
-            plain[packed] = weight
-            delattr(module, name)
-            # peft adapts a buffer as it does a parameter
-            module.register_buffer(name, None, persistent=False)
-        outermost = model.get_submodule(re.sub(r"(\.base_layer)+$", "", paths[module][0]))
-        mix_in(outermost, _Unpacking)
+        else:
+            plain_of |= _convert_experts(module, dtype)
+            wrapper_path = re.sub(r"(\.base_layer)+$", "", paths[module][0])  # peft's outermost
+            mix_in(model.get_submodule(wrapper_path), _DequantizingExperts)
     return {
-        packed.codes: functools.partial(packed.read, weight) for packed, weight in plain.items()
+        quantized.codes: functools.partial(quantized.quantize, plain)
+        for quantized, plain in plain_of.items()
     }
 
 
+def _convert_experts(block: nn.Module, dtype: torch.dtype) -> dict[_Weight4bit, Tensor]:
+    """Move a block's marked weights into `block.packed`. Returns the plain weight of each."""
+    plain_of: dict[_Weight4bit, Tensor] = {}
+    block.packed = nn.ModuleDict()
+    for name, weight in _marked_weights(block).items():
+        quantized = _Weight4bit(weight, dtype)
+        block.packed[name] = quantized
+        plain_of[quantized] = weight
+        delattr(block, name)
+        block.register_buffer(name, None, persistent=False)  # peft adapts buffers like parameters
+    return plain_of
+
+
 def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """convert(), and quantize onto a device."""
-    for codes, read in convert(model, dtype).items():
-        torch.utils.swap_tensors(codes, nn.Parameter(read(device), requires_grad=False))
+    """Convert the model, and quantize its marked weights onto a device."""
+    for codes, quantize in convert(model, dtype).items():
+        torch.utils.swap_tensors(codes, nn.Parameter(quantize(device), requires_grad=False))
 
 
-def _state(
-    codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], dtype: torch.dtype
-) -> tuple[Tensor, Any]:
-    """The codes and their QuantState, as bitsandbytes takes them."""
-    state_of = bitsandbytes().functional.QuantState
-    state = state_of(
-        scales[0],
-        torch.Size([math.prod(shape[:-1]), shape[-1]]),
-        blocksize=block,
-        quant_type=kind,
-        dtype=dtype,
+# ---------------------------------------------------------------- operators
+
+
+def _quant_state(
+    scales: list[Tensor], quant_type: str, block_size: int, shape: list[int], dtype: torch.dtype
+) -> "QuantState":
+    """The scales and the layout of a weight, as bitsandbytes takes them."""
+    state_class = bitsandbytes().functional.QuantState
+    matrix_shape = torch.Size([math.prod(shape[:-1]), shape[-1]])
+    absmax, *nested = scales
+    state = state_class(
+        absmax, matrix_shape, blocksize=block_size, quant_type=quant_type, dtype=dtype
     )
-    if len(scales) > 1:
-        state.state2 = state_of(
-            scales[1], code=scales[2], blocksize=_NESTED_BLOCK, dtype=torch.float32
+    if nested:
+        nested_absmax, code, offset = nested
+        state.state2 = state_class(
+            nested_absmax, code=code, blocksize=_NESTED_BLOCK_SIZE, dtype=torch.float32
         )
-        state.nested, state.offset = True, scales[3]
-    return codes.detach()[:, None], state
+        state.nested = True
+        state.offset = offset
+    return state
 
 
 @torch.library.custom_op("packtrain::decode_4bit", mutates_args=())
 def _decode(
-    codes: Tensor, scales: list[Tensor], kind: str, block: int, shape: list[int], dtype: torch.dtype
+    codes: Tensor,
+    scales: list[Tensor],
+    quant_type: str,
+    block_size: int,
+    shape: list[int],
+    dtype: torch.dtype,
 ) -> Tensor:
-    return (
-        bitsandbytes()
-        .functional.dequantize_4bit(*_state(codes, scales, kind, block, shape, dtype))
-        .reshape(shape)
-    )
+    """The dequantized weight."""
+    state = _quant_state(scales, quant_type, block_size, shape, dtype)
+    matrix = bitsandbytes().functional.dequantize_4bit(codes.detach()[:, None], state)
+    return matrix.reshape(shape)
 
 
-_decode.register_fake(
-    lambda codes, scales, kind, block, shape, dtype: codes.new_empty(shape, dtype=dtype)
-)
+@_decode.register_fake
+def _fake_decode(
+    codes: Tensor,
+    scales: list[Tensor],
+    quant_type: str,
+    block_size: int,
+    shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    return codes.new_empty(shape, dtype=dtype)
 
 
-# One opaque operator. Seeing inside, a compiler could keep the dequantized weight for the backward pass.
 @torch.library.custom_op("packtrain::product_4bit", mutates_args=())
 def _product(
     x: Tensor,
     codes: Tensor,
     scales: list[Tensor],
-    kind: str,
-    block: int,
+    quant_type: str,
+    block_size: int,
     shape: list[int],
     backward: bool,
 ) -> Tensor:
-    """x Wᵀ, or for the backward pass x W."""
+    """x Wᵀ, or for the backward pass x W.
+
+    This is one opaque operator, since a compiler that saw inside could keep the dequantized weight
+    for the backward pass.
+    """
     if backward:
-        return x @ _decode(codes, scales, kind, block, shape, x.dtype)
-    return bitsandbytes().matmul_4bit(
-        x.detach().contiguous(), *_state(codes, scales, kind, block, shape, x.dtype)
-    )
+        return x @ _decode(codes, scales, quant_type, block_size, shape, x.dtype)
+    state = _quant_state(scales, quant_type, block_size, shape, x.dtype)
+    return bitsandbytes().matmul_4bit(x.detach().contiguous(), codes.detach()[:, None], state)
 
 
 @_product.register_fake
-def _(
+def _fake_product(
     x: Tensor,
     codes: Tensor,
     scales: list[Tensor],
-    kind: str,
-    block: int,
+    quant_type: str,
+    block_size: int,
     shape: list[int],
     backward: bool,
 ) -> Tensor:
-    return x.new_empty(*x.shape[:-1], shape[backward])
+    out_features, in_features = shape
+    return x.new_empty(*x.shape[:-1], in_features if backward else out_features)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1], *inputs[2])
-    ctx.layout, ctx.backward_pass = inputs[3:6], inputs[6]
+def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, *layout, backward = inputs
+    ctx.save_for_backward(codes, *scales)
+    ctx.layout = layout
+    ctx.was_backward = backward
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[object, ...]:
+def _product_backward(ctx: Any, gradient: Tensor) -> tuple[object, ...]:
+    """Only x gets a gradient, which is the product in the other direction."""
     codes, *scales = ctx.saved_tensors
-    d_x = _product(gradient, codes, scales, *ctx.layout, not ctx.backward_pass)
+    d_x = _product(gradient, codes, scales, *ctx.layout, not ctx.was_backward)
     return d_x, None, [None] * len(scales), None, None, None, None
 
 
-_product.register_autograd(_differentiate, setup_context=_remember)
+_product.register_autograd(_product_backward, setup_context=_save_product)
