@@ -1,4 +1,4 @@
-"""No command deletes or replaces what packtrain did not record writing, nor anything that the command reads."""
+"""No command deletes or replaces what packtrain did not record writing, or what it reads."""
 
 import json
 import os
@@ -24,14 +24,12 @@ OVERWRITE = "--overwrite_output_dir"
 
 
 def contents(folder):
-    return {
-        name: Path(folder, name).read_bytes()
-        for name in disk.files_in(Path(folder))
-        if name != ".lock"
-    }
+    names = [name for name in disk.files_in(Path(folder)) if name != ".lock"]
+    return {name: Path(folder, name).read_bytes() for name in names}
 
 
 def put(folder, *names):
+    """Write files as a user would, and return them as contents() does."""
     for name in names:
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Path(folder, name).write_text("mine")
@@ -40,6 +38,7 @@ def put(folder, *names):
 
 @contextmanager
 def refused(folder, message):
+    """The block must end in this message, and change nothing in the folder."""
     before = contents(folder)
     with pytest.raises(UserError, match=message):
         yield
@@ -48,17 +47,8 @@ def refused(folder, message):
 
 @pytest.fixture(scope="module")
 def flags(model_dir, chats):
-    return [
-        "--model",
-        model_dir,
-        *chats,
-        "--max_steps",
-        2,
-        "--save_steps",
-        1,
-        "--global_batch_size",
-        1,
-    ]
+    short_run = ["--max_steps", 2, "--save_steps", 1, "--global_batch_size", 1]
+    return ["--model", model_dir, *chats, *short_run]
 
 
 @pytest.fixture(scope="module")
@@ -78,26 +68,34 @@ def run(finished, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_draft_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
-    code = "import os, pathlib\nfrom packtrain import disk\nwith disk.temporary_path(pathlib.Path('out')) as draft:\n"
-    code += "    draft.mkdir(); (draft / 'old').touch(); os._exit(9)"
+def test_a_killed_temporary_path_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
+    code = (
+        "import os, pathlib\n"
+        "from packtrain import disk\n"
+        "with disk.temporary_path(pathlib.Path('out')) as temporary:\n"
+        "    temporary.mkdir()\n"
+        "    (temporary / 'old').touch()\n"
+        "    os._exit(9)"
+    )
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=jobs.ENV).returncode == 9
     (killed,) = tmp_path.iterdir()
     mine = put(tmp_path, ".out.partial/draft/notes", ".out.partial/record", ".out.1.partial")
     with disk.temporary_path(tmp_path / "out") as live:
         live.write_text("live")
-        with disk.temporary_path(tmp_path / "out") as draft:
-            put(draft, "new")
-            disk.publish(draft, tmp_path / "out")
+        with disk.temporary_path(tmp_path / "out") as temporary:
+            put(temporary, "new")
+            disk.publish(temporary, tmp_path / "out")
         assert live.read_text() == "live" and not killed.exists()
     assert contents(tmp_path) == mine | {"out/new": b"mine"}
 
 
-def test_a_draft_is_synced_before_it_has_its_name_and_the_name_after(tmp_path, monkeypatch):
+def test_a_file_is_synced_before_it_has_its_name_and_the_name_after(tmp_path, monkeypatch):
     synced = []
-    monkeypatch.setattr(
-        os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, (tmp_path / "a").exists()))
-    )
+
+    def fsync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, (tmp_path / "a").exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
     disk.write(tmp_path / "a", "text")
     assert synced == [((tmp_path / "a").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
@@ -107,16 +105,8 @@ def test_no_recorded_name_leads_out_of_the_folder(tmp_path):
     (tmp_path / "folder/link").symlink_to(tmp_path / "outside")
     (tmp_path / "folder/log").symlink_to(tmp_path / "outside/file")
     disk.write(tmp_path / "folder/log", "new")
-    names = [
-        "../outside/file",
-        str(tmp_path / "outside/file"),
-        "link/file",
-        "link",
-        "now a folder",
-        "",
-        "log",
-    ]
-    disk.delete(tmp_path / "folder", names)
+    outside = ["../outside/file", str(tmp_path / "outside/file"), "link/file"]
+    disk.delete(tmp_path / "folder", [*outside, "link", "now a folder", "", "log"])
     assert contents(tmp_path) == mine
 
 
@@ -129,35 +119,23 @@ def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, ca
     if listed != "everything":  # by the first release: finished, or killed as it moved its model in
         (run / "README.md").unlink()  # it wrote no card
         files = json.loads((run / "run.json").read_text())["files"] if listed == "the model" else []
-        write(
-            run / "run.json",
-            [{"format_version": 1, "finished": bool(files), "files": files, "launcher": 1}],
-        )
+        record = {"format_version": 1, "finished": bool(files), "files": files, "launcher": 1}
+        write(run / "run.json", [record])
     shutil.copytree(run / "checkpoint-2", run / "checkpoint-2-best")
     mine = {name: content for name, content in contents(run).items() if "best" in name}
-    mine |= put(
-        run,
-        "checkpoint-2.tar.gz",
-        "model_v1.safetensors",
-        "wandb/notes",
-        "tensorboard/notes",
-        ".a.partial",
-    )
+    mine |= put(run, "checkpoint-2.tar.gz", "model_v1.safetensors", ".a.partial")
+    mine |= put(run, "wandb/notes", "tensorboard/notes")
     mine |= put(run, "checkpoint-1/notes", "checkpoint-2/state.txt", "checkpoint-9/notes")
     jobs.run(*flags, "--output_dir", run, OVERWRITE, "--use_lora", "--max_steps", 1)
-    said = next(
-        line for line in capsys.readouterr().out.splitlines() if line.startswith("Deleting")
-    )
-    assert all(
-        name in said for name in ("checkpoint-1, checkpoint-2, ", "args.json", "model.safetensors")
-    )
+    lines = capsys.readouterr().out.splitlines()
+    said = next(line for line in lines if line.startswith("Deleting"))
+    for name in ("checkpoint-1, checkpoint-2, ", "args.json", "model.safetensors"):
+        assert name in said
     assert "best" not in said
-    record, after = json.loads((run / "run.json").read_text()), contents(run)
-    ours = [
-        *record["files"],
-        *record["logs"],
-        *(f"checkpoint-1/{n}" for n in checkpoint.files(run / "checkpoint-1")),
-    ]
+    record = json.loads((run / "run.json").read_text())
+    after = contents(run)
+    ours = [*record["files"], *record["logs"]]
+    ours += [f"checkpoint-1/{name}" for name in checkpoint.files(run / "checkpoint-1")]
     assert {name: after[name] for name in after.keys() - {*ours, "run.json"}} == mine
     assert not {"model.safetensors", "trace.json"} & after.keys() and len(jobs.records(run)) == 1
 
@@ -166,19 +144,12 @@ def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, ca
 @pytest.mark.plot
 def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     pytest.importorskip("tensorboard")
-    more = [
-        "--max_target_length",
-        8,
-        "--report_to",
-        "tensorboard",
-        "--num_inference_diffusion_steps",
-        1,
-    ]
+    more = ["--max_target_length", 8, "--num_inference_diffusion_steps", 1]
+    more += ["--report_to", "tensorboard"]
     jobs.run(*flags, *more, "--output_dir", tmp_path, script="train_diffusion")
     old = contents(tmp_path)
-    assert {"samples.jsonl", "loss.png"} < old.keys() and any(
-        name.startswith("tensorboard/") for name in old
-    )
+    assert {"samples.jsonl", "loss.png"} < old.keys()
+    assert any(name.startswith("tensorboard/") for name in old)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("packtrain.training.runs.Run._open_log", lambda *_: 1 / 0)
         jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
@@ -190,7 +161,8 @@ def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, 
     shutil.move(run / "checkpoint-1", "elsewhere")
     (run / "checkpoint-1").symlink_to(Path("elsewhere").resolve())
     (run / "run.json").write_text((run / "run.json").read_text().replace("true", "false"))
-    linked, mine = contents("elsewhere"), put(run / "checkpoint-2", "answers.jsonl")
+    linked = contents("elsewhere")
+    mine = put(run / "checkpoint-2", "answers.jsonl")
     jobs.run(*flags, "--output_dir", run, "--max_steps", 3, "--save_total_limit", 1)
     assert contents("elsewhere") == linked and contents(run / "checkpoint-2") == mine
     assert checkpoint.listed(run) == [run / "checkpoint-3"]
@@ -244,29 +216,16 @@ def test_a_killed_run_knows_the_files_that_it_had_finished(flags, tmp_path, monk
 @pytest.mark.slow
 def test_every_refusal_comes_before_the_first_deletion(flags, run, monkeypatch):
     pairs = write(Path("pairs.jsonl"), [{"question": "a", "chosen": "b", "rejected": "c"}])
-    for name in (
-        "reference.json",
-        "net.safetensors",
-        "checkpoint-7",
-        "checkpoint-8/tokenizer.json",
-    ):
+    dpo_flags = [*flags[:2], "--data", pairs, *flags[4:]]
+    needed = ["reference.json", "net.safetensors", "checkpoint-7", "checkpoint-8/tokenizer.json"]
+    for name in needed:
         put(run, name)
         with refused(run, f"{name} is in the way"):
-            jobs.run(
-                *flags[:2],
-                "--data",
-                pairs,
-                *flags[4:],
-                "--output_dir",
-                run,
-                OVERWRITE,
-                script="train_dpo",
-            )
+            jobs.run(*dpo_flags, "--output_dir", run, OVERWRITE, script="train_dpo")
         (run / name).unlink()
-    wandb = mock.Mock(
-        Error=KeyError,
-        **{"login.side_effect": KeyError, "setup.return_value.settings.mode": "online"},
-    )
+    wandb = mock.Mock(Error=KeyError)
+    wandb.login.side_effect = KeyError
+    wandb.setup.return_value.settings.mode = "online"
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     with refused(run, "wandb login"):
         jobs.run(*flags, "--output_dir", run, OVERWRITE, "--report_to", "wandb")
@@ -284,9 +243,8 @@ def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run)
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
     if not listed:  # as the first release wrote it
-        (run / "run.json").write_text(
-            json.dumps({"format_version": 1, "finished": True, "files": []})
-        )
+        record = {"format_version": 1, "finished": True, "files": []}
+        (run / "run.json").write_text(json.dumps(record))
     mine = put(run, "samples.jsonl", "wandb_run_id")
     jobs.run(*flags, "--output_dir", run, "--overwrite_output_dir")
     assert mine.items() <= contents(run).items()
@@ -299,7 +257,7 @@ def test_scores_are_added_to_no_file_but_our_own(flags, run):
         jobs.run(*flags[:2], "--data", data, "--eval_only", "--output_dir", "scores")
     with refused("scores", "is in the way"):
         jobs.run(*flags, "--eval_only", "--output_dir", "scores")
-    # The first release's.
+    # Scores as the first release wrote them.
     write(data, [{"step": 0, "split": "train", "eval_loss": 1.0, "eval_perplexity": 2.7}])
     with refused("scores", "holds a finished run"):
         jobs.run(*flags, "--output_dir", "scores")
@@ -327,27 +285,10 @@ def test_what_a_run_reads_is_not_overwritten(flags, run):
         with refused(run, f"{reads[0]} .* would be overwritten"):
             jobs.run(*flags, *reads, "--output_dir", run, OVERWRITE)
     # Neither a model above the folder nor a flag that happens to spell its name is at risk.
-    jobs.run(*flags, "--model", run, "--output_dir", run / "lora", OVERWRITE, "--max_steps", 1)
-    jobs.run(
-        *flags,
-        "--output_dir",
-        run.rename("tulu"),
-        "--template",
-        "tulu",
-        OVERWRITE,
-        "--max_steps",
-        1,
-    )
-    jobs.run(
-        *flags,
-        "--output_dir",
-        Path("tulu").rename("full"),
-        "--sharding",
-        "full",
-        OVERWRITE,
-        "--max_steps",
-        1,
-    )
+    again = [OVERWRITE, "--max_steps", 1]
+    jobs.run(*flags, "--model", run, "--output_dir", run / "lora", *again)
+    jobs.run(*flags, "--output_dir", run.rename("tulu"), "--template", "tulu", *again)
+    jobs.run(*flags, "--output_dir", Path("tulu").rename("full"), "--sharding", "full", *again)
 
 
 @pytest.mark.slow
@@ -387,15 +328,12 @@ def test_one_surviving_node_makes_it_a_restart(flags, run):
 @pytest.mark.slow
 def test_packing_again_replaces_only_the_rows(model_dir, tmp_path, capsys):
     project = tmp_path / "project"
-    raw, config = (
-        write(project / "raw.jsonl", pairs(20)),
-        write(project / "packtrain.json", [{"model": model_dir}]),
-    )
+    raw = write(project / "raw.jsonl", pairs(20))
+    config = write(project / "packtrain.json", [{"model": model_dir}])
 
     def pack(*more):
-        jobs.run(
-            "--model", model_dir, "--output_dir", project, OVERWRITE, *more, script="pack_data"
-        )
+        flags = ["--model", model_dir, "--output_dir", project, OVERWRITE]
+        jobs.run(*flags, *more, script="pack_data")
 
     with refused(project, "not a packed folder"):
         pack("--config", config, "--data", raw)
@@ -410,15 +348,13 @@ def test_packing_again_replaces_only_the_rows(model_dir, tmp_path, capsys):
             pack("--data", data)
     pack("--data", shutil.copy(raw, project))
     after = contents(project)
-    assert (
-        mine.items() < after.items()
-        and "raw.jsonl" in after
-        and not (project / "validation").exists()
-    )
+    assert mine.items() < after.items()
+    assert "raw.jsonl" in after
+    assert not (project / "validation").exists()
     assert "Replaced the old rows" in capsys.readouterr().out
 
 
-def test_an_export_takes_nothing_from_an_earlier_draft(model_dir, tmp_path):
+def test_an_export_takes_nothing_from_an_earlier_temporary_folder(model_dir, tmp_path):
     mine = put(tmp_path, ".out.partial/adapter_config.json")
     jobs.run("--model", model_dir, "--output_dir", tmp_path / "out", script="export")
     assert contents(tmp_path / "out").keys() == contents(model_dir).keys()
@@ -431,30 +367,19 @@ def test_generate_replaces_only_its_own_output_and_never_its_input(tmp_path):
     data = write(tmp_path / "data/a.jsonl", [{"prompt": "a", "completion": "b"}])
 
     def generate(output, source=data):
-        flags = [
-            "--model",
-            model,
-            "--data",
-            source,
-            "--max_new_tokens",
-            1,
-            "--overwrite_output_file",
-        ]
-        jobs.run(*flags, "--output_file", output, script="generate")
+        flags = ["--model", model, "--data", source, "--max_new_tokens", 1]
+        jobs.run(*flags, "--output_file", output, "--overwrite_output_file", script="generate")
 
     put(tmp_path, "thesis.txt", "new.jsonl.metrics.json")
     write(tmp_path / "labelled.jsonl", [{"prompt": "a", "completion": "b", "grade": 1}])
+    write(tmp_path / "training.jsonl", [{"prompt": "a", "completion": "b"}])
     for output, source, message in [
         (data, data.parent, "would be overwritten"),
         (data, data.parent / "*.jsonl", "would be overwritten"),
         (model / "config.json", data, "would be overwritten"),
         (tmp_path / "thesis.txt", data, "did not write it"),
         (tmp_path / "labelled.jsonl", data, "did not write it"),
-        (
-            write(tmp_path / "training.jsonl", [{"prompt": "a", "completion": "b"}]),
-            data,
-            "did not write it",
-        ),
+        (tmp_path / "training.jsonl", data, "did not write it"),
         (tmp_path / "new.jsonl", data, "in the way"),
     ]:
         with refused(tmp_path, message):
@@ -479,28 +404,16 @@ def room_for(size):
 
 @pytest.mark.slow
 def test_a_full_disk_is_one_line_and_costs_nothing(flags, run, model_dir, capsys):
-    out, full = (
-        write(Path("out.jsonl"), [{"prompt": "a", "completion": "b", "references": []}]),
-        r"^Can't write .*: File too large",
-    )
+    out = write(Path("out.jsonl"), [{"prompt": "a", "completion": "b", "references": []}])
+    full = r"^Can't write .*: File too large"
     with refused(".", full), room_for(20_000):
         jobs.run("--model", model_dir, "--output_dir", "exported", script="export")
-    asking = [
-        "--model",
-        model_dir,
-        "--prompt",
-        "a" * 200,
-        "--max_new_tokens",
-        1,
-        "--overwrite_output_file",
-    ]
+    asking = ["--model", model_dir, "--prompt", "a" * 200, "--max_new_tokens", 1]
     with refused(".", full), room_for(100):
-        jobs.run(*asking, "--output_file", out, script="generate")
+        jobs.run(*asking, "--output_file", out, "--overwrite_output_file", script="generate")
     (run / "run.json").write_text((run / "run.json").read_text().replace("true", "false"))
-    with (
-        pytest.raises(UserError, match=rf"{full}.*\nThe same command carries on"),
-        room_for(20_000),
-    ):
+    resumable = rf"{full}.*\nThe same command carries on"
+    with pytest.raises(UserError, match=resumable), room_for(20_000):
         jobs.run(*flags, "--output_dir", run)  # only the final export is left to do
     jobs.run(*flags, "--output_dir", run)
     assert "Finished" in capsys.readouterr().out and not list(run.glob(".*.partial"))
