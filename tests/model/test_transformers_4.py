@@ -179,8 +179,9 @@ class Version4:
 
 @pytest.fixture(scope="module")
 def old():
+    support = Path(jobs.__file__).parent  # this file imports from there
     env = os.environ | {
-        "PYTHONPATH": str(INSTALLED),
+        "PYTHONPATH": os.pathsep.join([str(INSTALLED), str(support)]),
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
