@@ -1,12 +1,17 @@
-"""Text from a simplex diffusion model: continuation, reply and infilling, with or without guidance."""
+"""Text from a simplex diffusion model: continuation, reply and infilling, with or without guidance.
+
+Sampling starts from pure noise, x = k ε. Each step predicts logits for all targets, picks tokens
+from them, and noises those tokens' simplexes to the next, lower timestep. So any token may still
+change at any step. The text is the argmax of the last logits.
+
+Shapes: n targets, V vocabulary entries, d the model's width.
+"""
 
 import dataclasses
-import itertools
-import re
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -18,11 +23,12 @@ from packtrain.data.prompts import Prompt, stop_token_ids
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, read_settings
 from packtrain.flags.specs import TokenizerSpec
-from packtrain.inference import decoding
-from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
+from packtrain.methods.diffusion_objectives import DiffusionExample
+from packtrain.methods.diffusion_prompts import Layout, Watch
+from packtrain.methods.simplex_canvas import target_chunks
+from packtrain.methods.simplex_embedding import embedding_table, input_distributions
 from packtrain.methods.simplex_model import (
     Denoiser,
-    embedding_table,
     is_shifted,
     load_options,
     position_limit,
@@ -34,19 +40,18 @@ from packtrain.methods.simplex_noise import (
     noisy_simplex,
     pick_tokens,
     sampling_times,
-    split_targets,
     warp,
 )
 from packtrain.model import configs, loading, model_files, tokenization
 
-_GAP_LENGTH = 8
-_TARGET = -1  # among a prompt's ids, a token to generate
-# --use_model confidence: above this top probability, a token gets next to no noise
+# With --use_model confidence, a token whose top probability is above this gets next to no noise.
 _CONFIDENT = 0.99
 
 
 @dataclass
 class SimplexSampler:
+    """A denoiser, with everything else that sampling from it takes."""
+
     denoiser: Denoiser
     tokenizer: PreTrainedTokenizerBase
     args: SamplerArguments = field(default_factory=SamplerArguments)
@@ -57,42 +62,21 @@ class SimplexSampler:
         return self.denoiser.bare
 
     @property
-    def layout(self) -> "Layout":
-        readers = [self.model] if self.classifier is None else [self.model, self.classifier]
-        limit = min(position_limit(model.config) for model in readers)
+    def layout(self) -> Layout:
+        """How prompts become examples, which must fit the classifier too."""
+        limit = position_limit(self.model.config)
+        if self.classifier is not None:
+            limit = min(limit, position_limit(self.classifier.config))
         shifted = is_shifted(self.model.config)
         return Layout(self.tokenizer, self.denoiser.specials, self.args.gap_marker, limit, shifted)
 
 
 def is_diffusion(config: PreTrainedConfig) -> bool:
+    """Whether this is the config of a simplex diffusion model."""
     return read_settings(config) is not None
 
 
-def load_sampler(
-    args: RecordArguments,
-    tokenizer: PreTrainedTokenizerBase,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> SimplexSampler:
-    """The diffusion model of --model, and any classifier. `args` are SamplerArguments too."""
-    assert isinstance(args, SamplerArguments)
-    config = configs.load_config(args.source)
-    classifier = None
-    if name := args.classifier_model_name_or_path:
-        classifier = _load_classifier(args, name, args.classifier_label, tokenizer).to(device)
-    model = loading.load_for_inference(args.source, device, dtype, load_options(config))
-    patches.enable_packing(model)
-    denoiser = Denoiser(model, special_tokens(tokenizer, stop_token_ids(args, tokenizer))).eval()
-    if (
-        classifier is None
-        and args.guidance_scale != 1
-        and denoiser.settings.classifier_free_uncond_input == "none"
-    ):
-        raise console.UserError(
-            "--guidance_scale needs --classifier_model_name_or_path, or a model that was trained with "
-            "--classifier_free_uncond_input."
-        )
-    return SimplexSampler(denoiser, tokenizer, args, classifier)
+# ---------------------------------------------------------------- sampling
 
 
 def complete(
@@ -105,27 +89,28 @@ def complete(
     temperature: float = 0.0,
     top_p: float | None = None,
     batch_size: int = 8,
-    watch: Callable[[int, int, list[str]], object] | None = None,
+    watch: Watch | None = None,
 ) -> list[str]:
-    """What follows each prompt, up to the end token; or for a prompt with gaps, the whole text with them filled.
+    """Generate what follows each prompt, up to the end token, or its whole text with gaps filled.
 
-    A prompt's seed alone decides its noise. After each step, watch gets (step, steps, the batch's texts so far).
+    A prompt's seed alone decides its noise. After each step, `watch` is called with (step, steps,
+    the batch's texts so far).
     """
+    layout = sampler.layout
     length = max_new_tokens or sampler.denoiser.settings.max_target_length
-    examples, infills = sampler.layout.examples(prompts, seeds, length)
+    examples, infills = layout.examples(prompts, seeds, length)
 
-    def run(batch: slice) -> list[str]:
-        def texts(tokens: Tensor) -> list[str]:
-            return sampler.layout.decode(examples[batch], tokens, infills[batch])
+    def show(batch: slice, step: int, tokens: Tensor) -> None:
+        assert watch is not None
+        watch(step, steps, layout.decode(examples[batch], tokens, infills[batch]))
 
-        report = (lambda step, tokens: watch(step, steps, texts(tokens))) if watch else None
-        generated, _ = denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, report)
-        return texts(generated)
-
-    completions = []
+    texts = []
     for start in range(0, len(examples), batch_size):
-        completions += run(slice(start, start + batch_size))
-    return completions
+        batch = slice(start, start + batch_size)
+        on_step = functools.partial(show, batch) if watch else None
+        tokens, _ = denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, on_step)
+        texts += layout.decode(examples[batch], tokens, infills[batch])
+    return texts
 
 
 @torch.no_grad()
@@ -137,74 +122,126 @@ def denoise(
     top_p: float = 1.0,
     watch: Callable[[int, Tensor], object] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Generate the targets from noise. Returns the argmax of the last logits, and the cross-entropy of the last
-    step's input simplex against the examples' own tokens, both (n,).
+    """Generate the examples' targets from noise. `watch` gets each step and its likeliest tokens.
 
-    Between steps only embeddings are kept: each chunk goes from hidden states to the next input in one go.
+    Returns the argmax of the last logits, and the cross-entropy of the last step's noisy simplex
+    against the examples' own tokens, both (n,).
     """
-    denoiser, args, settings = sampler.denoiser, sampler.args, sampler.denoiser.settings
-    canvas, table, levels = (
-        denoiser.lay_out(examples),
-        denoiser.table(),
-        settings.num_diffusion_steps,
-    )
-    contexts, chunks = [denoiser.lookup(canvas.input_ids)], canvas.chunks
-    if sampler.classifier is not None:  # it reads an example whole
-        chunks = split_targets(
-            [e.seed for e in examples], [int(e.is_target.sum()) for e in examples], None
-        )
-    elif args.guidance_scale != 1:
-        contexts.append(denoiser.empty_context(canvas))
-    truth = canvas.input_ids[canvas.targets]
-    curve = denoiser.loss_curve(canvas)
-    schedule = sampling_times(levels, steps)
-    best, simplex_loss = torch.empty_like(truth), torch.empty(len(truth), device=truth.device)
-
-    def embed(
-        step: int,
-        chunk: Chunk,
-        tokens: Tensor | None,
-        previous: Tensor | None,
-        picked: Tensor | None,
-    ) -> Tensor:
-        noise = draw(chunk, len(table), f"noise {step}", table.device)
-        x = noisy_simplex(settings, tokens, times[chunk.rows], noise)  # (targets, vocabulary)
-        if step == steps - 1:
-            simplex_loss[chunk.rows] = F.cross_entropy(x, truth[chunk.rows], reduction="none")
-        products = (w.to(table.dtype) @ table for w in denoiser.distributions(x, previous, picked))
-        return torch.stack(torch.broadcast_tensors(*products))
-
-    times = warp(torch.full_like(truth, schedule[0]), curve, levels)
-    embedded = torch.cat([embed(0, chunk, None, None, None) for chunk in chunks], 1)
+    process = _ReverseProcess(sampler, examples, steps)
+    best = torch.empty_like(process.truth)
     for step in range(1, steps + 1):
-        hidden = [denoiser.predict(canvas, context, embedded, times) for context in contexts]
-        if step < steps:
-            times = warp(torch.full_like(truth, schedule[step]), curve, levels)
-        for number, chunk in enumerate(chunks):
-            logits = guided = denoiser.logits(hidden[0][chunk.rows])
-            if sampler.classifier is not None:
-                logits = guided = _raise_reward(sampler, examples[number], logits, chunk, step)
-            elif len(hidden) == 2:
-                guided = _combine(args, logits, denoiser.logits(hidden[1][chunk.rows]))
-            if watch or step == steps:
+        is_last = step == steps
+        hidden = process.predict()
+        if not is_last:
+            process.move_to(step)
+        for index, chunk in enumerate(process.chunks):
+            logits, guided = process.logits(hidden, index, step)
+            if watch or is_last:
                 best[chunk.rows] = guided.argmax(-1)
-            if step < steps:
+            if not is_last:
                 tokens = pick_tokens(guided, temperature, top_p, chunk, f"pick {step}")
-                if settings.use_model == "confidence":
-                    doubt, now = 1 - guided.softmax(-1).amax(-1), times[chunk.rows]
-                    times[chunk.rows] = torch.where(
-                        doubt < 1 - _CONFIDENT, now.minimum(levels * doubt), now
-                    )
-                embedded[:, chunk.rows] = embed(
-                    step, chunk, tokens, logits, tokens if guided is logits else None
-                )
+                process.renoise(step, chunk, tokens, logits, guided)
         if watch:
             watch(step, best)
-    return best, simplex_loss
+    return best, process.simplex_loss
 
 
-def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor) -> Tensor:
-    """Classifier-free guidance, u + w (c - u), as logits."""
+class _ReverseProcess:
+    """The state of a batch between denoising steps, where `step` counts the predictions made.
+
+    It keeps only embeddings. Each chunk goes from hidden states through logits and noisy simplexes
+    to its next embeddings in one go, so that no (n, V) tensor ever exists whole.
+    """
+
+    def __init__(
+        self, sampler: SimplexSampler, examples: Sequence[DiffusionExample], steps: int
+    ) -> None:
+        denoiser = sampler.denoiser
+        self.sampler = sampler
+        self.settings = denoiser.settings
+        self.canvas = denoiser.lay_out(examples)
+        self.table = denoiser.table()
+        self.chunks = self.canvas.chunks
+        # The model runs once for each of these: the real context, and perhaps the empty one.
+        self.contexts = [denoiser.lookup(self.canvas.input_ids)]
+        if sampler.classifier is not None:
+            self.chunks = target_chunks(examples, None)  # it reads an example whole
+        elif sampler.args.guidance_scale != 1:
+            self.contexts.append(denoiser.empty_context(self.canvas))
+
+        self.truth = self.canvas.input_ids[self.canvas.targets]  # (n,)
+        self.simplex_loss = torch.empty(len(self.truth), device=self.truth.device)
+        self.curve = denoiser.loss_curve(self.canvas)
+        self.schedule = sampling_times(self.settings.num_diffusion_steps, steps)
+        self.move_to(0)
+        pure_noise = [self._noise_and_embed(0, chunk) for chunk in self.chunks]
+        self.embedded = torch.cat(pure_noise, 1)  # (1 or 2, n, d): the next prediction's input
+
+    def move_to(self, step: int) -> None:
+        """Set every target's time, (n,), to that of the input which follows `step` predictions."""
+        timesteps = torch.full_like(self.truth, self.schedule[step])
+        self.times = warp(timesteps, self.curve, self.settings.num_diffusion_steps)
+
+    def predict(self) -> list[Tensor]:
+        """Run the model under each context, for the targets' hidden states, (n, d)."""
+        predict = self.sampler.denoiser.predict
+        return [predict(self.canvas, each, self.embedded, self.times) for each in self.contexts]
+
+    def logits(self, hidden: list[Tensor], chunk_index: int, step: int) -> tuple[Tensor, Tensor]:
+        """A chunk's logits to self-condition on, and its guided logits to pick tokens from.
+
+        They are the same tensor, except under classifier-free guidance.
+        """
+        sampler = self.sampler
+        chunk = self.chunks[chunk_index]
+        logits = sampler.denoiser.logits(hidden[0][chunk.rows])
+        if sampler.classifier is not None:
+            example = self.canvas.examples[chunk_index]
+            logits = _reward_guidance(sampler, example, logits, chunk, step)
+        elif len(hidden) == 2:
+            unconditional = sampler.denoiser.logits(hidden[1][chunk.rows])
+            return logits, _classifier_free_guidance(sampler.args, logits, unconditional)
+        return logits, logits
+
+    def renoise(
+        self, step: int, chunk: Chunk, tokens: Tensor, logits: Tensor, guided: Tensor
+    ) -> None:
+        """Make a chunk's next input from the tokens that were picked from its guided logits."""
+        if self.settings.use_model == "confidence":
+            doubt = 1 - guided.softmax(-1).amax(-1)
+            times = self.times[chunk.rows]
+            lowered = times.minimum(self.settings.num_diffusion_steps * doubt)
+            self.times[chunk.rows] = torch.where(doubt < 1 - _CONFIDENT, lowered, times)
+        picked = tokens if guided is logits else None  # only if they were drawn from `logits`
+        self.embedded[:, chunk.rows] = self._noise_and_embed(step, chunk, tokens, logits, picked)
+
+    def _noise_and_embed(
+        self,
+        step: int,
+        chunk: Chunk,
+        tokens: Tensor | None = None,
+        previous: Tensor | None = None,
+        picked: Tensor | None = None,
+    ) -> Tensor:
+        """Noise a chunk's tokens to the present times, and embed them: (1 or 2, its targets, d)."""
+        table = self.table
+        noise = draw(chunk, len(table), f"noise {step}", table.device)
+        x = noisy_simplex(self.settings, tokens, self.times[chunk.rows], noise)
+        if step == len(self.schedule) - 1:
+            truth = self.truth[chunk.rows]
+            self.simplex_loss[chunk.rows] = F.cross_entropy(x, truth, reduction="none")
+        distributions = input_distributions(self.settings, x, previous, picked)
+        products = [p.to(table.dtype) @ table for p in distributions]
+        return torch.stack(torch.broadcast_tensors(*products))
+
+
+# ---------------------------------------------------------------- guidance
+
+
+def _classifier_free_guidance(
+    args: SamplerArguments, conditional: Tensor, unconditional: Tensor
+) -> Tensor:
+    """Extrapolate to u + w (c - u), in logits or in probabilities. The result is logits, (n, V)."""
     if not args.guidance_softmax_combination:
         return unconditional.lerp(conditional, args.guidance_scale)
     p = unconditional.softmax(-1).lerp(conditional.softmax(-1), args.guidance_scale).clamp(min=0)
@@ -212,132 +249,104 @@ def _combine(args: SamplerArguments, conditional: Tensor, unconditional: Tensor)
 
 
 @torch.enable_grad()
-def _raise_reward(
+def _reward_guidance(
     sampler: SimplexSampler, example: DiffusionExample, logits: Tensor, chunk: Chunk, step: int
 ) -> Tensor:
-    """Reward guidance: z + w ∇R, where the classifier reads the context and the softmax of one example's z."""
-    args, classifier, device = sampler.args, sampler.classifier, logits.device
+    """Move one example's logits z (n, V) up the reward's gradient, to z + w ∇R, as TESS 2 does.
+
+    R is the score of the classifier, which reads the context, and softmax(z) E for the targets.
+    """
+    args = sampler.args
+    classifier = sampler.classifier
     assert classifier is not None
+    device = logits.device
     table = embedding_table(classifier)[: logits.shape[1]]  # either model may have spare rows
-    context, is_target = (
-        table[torch.from_numpy(example.tokens)],
-        torch.from_numpy(example.is_target).to(device),
-    )
+    context = table[torch.from_numpy(example.tokens)]
+    is_target = torch.from_numpy(example.is_target).to(device)
     label = classifier.config.label2id[args.classifier_label] if args.classifier_label else -1
+
     for repeat in range(args.num_guidance_steps):
         z = logits.detach().requires_grad_()
-        gumbel: Tensor | float = 0.0
-        if args.gumbel_softmax:
-            uniform = draw(chunk, z.shape[1], f"gumbel {step} {repeat}", device, uniform=True)
-            gumbel = -torch.log(-torch.log(uniform))
-        soft = ((z + gumbel) / args.softmax_temperature).softmax(-1)
-        if args.gumbel_softmax == "hard":
-            # Straight-through.
-            soft = F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()
-        inputs = context.index_put((is_target,), soft[:, : len(table)] @ table)
+        soft_tokens = _soft_tokens(args, z, chunk, f"gumbel {step} {repeat}")
+        inputs = context.index_put((is_target,), soft_tokens[:, : len(table)] @ table)
         with torch.autocast(device.type, enabled=False):
             scores = classifier(inputs_embeds=inputs[None]).logits[0]
+        # A reward model has one score. For classes, the reward is the label's log-probability.
         reward = scores[0] if len(scores) == 1 else scores.log_softmax(-1)[label]
-        logits = z.detach() + args.guidance_scale * torch.autograd.grad(reward, z)[0]
+        (gradient,) = torch.autograd.grad(reward, z)
+        logits = z.detach() + args.guidance_scale * gradient
     return logits
+
+
+def _soft_tokens(args: SamplerArguments, logits: Tensor, chunk: Chunk, purpose: str) -> Tensor:
+    """Differentiable stand-ins for one-hot tokens, (n, V): a softmax, perhaps with Gumbel noise."""
+    if args.gumbel_softmax:
+        uniform = draw(chunk, logits.shape[1], purpose, logits.device, uniform=True)
+        gumbel = -torch.log(-torch.log(uniform))
+        logits = logits + gumbel
+    soft = (logits / args.softmax_temperature).softmax(-1)
+    if args.gumbel_softmax == "hard":  # straight-through: one-hot, with the gradient of `soft`
+        return F.one_hot(soft.argmax(-1), soft.shape[1]) + soft - soft.detach()
+    return soft
+
+
+# ---------------------------------------------------------------- loading
+
+
+def load_sampler(
+    args: RecordArguments,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> SimplexSampler:
+    """Load the diffusion model of --model, and any classifier. `args` are SamplerArguments too."""
+    assert isinstance(args, SamplerArguments)
+    config = configs.load_config(args.source)
+    classifier = None
+    classifier_name = args.classifier_model_name_or_path
+    if classifier_name:
+        classifier = _load_classifier(args, classifier_name, args.classifier_label, tokenizer)
+        classifier = classifier.to(device)
+    model = loading.load_for_inference(args.source, device, dtype, load_options(config))
+    patches.enable_packing(model)
+    specials = special_tokens(tokenizer, stop_token_ids(args, tokenizer))
+    denoiser = Denoiser(model, specials).eval()
+
+    is_classifier_free = classifier is None and args.guidance_scale != 1
+    if is_classifier_free and denoiser.settings.classifier_free_uncond_input == "none":
+        raise console.UserError(
+            "--guidance_scale needs --classifier_model_name_or_path, or a model that was trained "
+            "with --classifier_free_uncond_input."
+        )
+    return SimplexSampler(denoiser, tokenizer, args, classifier)
 
 
 def _load_classifier(
     args: RecordArguments, name: str, label: str | None, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedModel:
+    """Load the frozen classifier of reward guidance, and check that it fits the diffusion model."""
     flag = "--classifier_model_name_or_path"
     own_tokenizer = TokenizerSpec(template=args.template)
-    own = dataclasses.replace(args.source.another(name), tokenizer=own_tokenizer)
-    if tokenization.load_tokenizer(own).get_vocab() != tokenizer.get_vocab():
+    source = dataclasses.replace(args.source.another(name), tokenizer=own_tokenizer)
+    if tokenization.load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
         raise console.UserError(
             f"{flag} {name} has another vocabulary. Use a classifier with the model's tokenizer."
         )
     with model_files.loading(f"{flag} {name}"):
         classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=args.trust_remote_code,
-            use_safetensors=None if args.allow_pickle else True, use_kernels=False, **model_files.hub_options(own, name),
-        )  # fmt: skip
+            name,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=args.trust_remote_code,
+            use_safetensors=None if args.allow_pickle else True,
+            use_kernels=False,
+            **model_files.hub_options(source, name),
+        )
     if report["missing_keys"]:
         raise console.UserError(
             f"{flag} {name} is not a trained classifier: it lacks {min(report['missing_keys'])}."
         )
-    if label not in (None, *classifier.config.label2id):
-        raise console.UserError(
-            f"--classifier_label takes one of {', '.join(classifier.config.label2id)}."
-        )
+    labels = classifier.config.label2id
+    if label is not None and label not in labels:
+        raise console.UserError(f"--classifier_label takes one of {', '.join(labels)}.")
     return classifier.eval().requires_grad_(False)
-
-
-@dataclass
-class Layout:
-    """From prompts to examples with targets to generate, and back to text. Masked diffusion uses it too."""
-
-    tokenizer: PreTrainedTokenizerBase
-    specials: Specials
-    gap_marker: str
-    limit: int  # positions
-    gives_first: bool  # the model can't predict an example's first token
-
-    def examples(
-        self, prompts: Sequence[Prompt], seeds: Sequence[int], length: int
-    ) -> tuple[list[DiffusionExample], list[bool]]:
-        """And for each, whether its targets are gaps in the prompt. Any other gets `length` targets after it."""
-        examples = [
-            self._example(prompt, length, seed) for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
-        infills = [len(self._split_at_gaps(prompt.text)) > 1 for prompt in prompts]
-        replies = [example for example, infill in zip(examples, infills, strict=True) if not infill]
-        if short := sum(example.is_target.sum() < length for example in replies):
-            console.notice(
-                f"there is room for fewer than {length} new tokens after {console.counted(short, 'prompt')}."
-            )
-        return examples, infills
-
-    def _split_at_gaps(self, text: str) -> list[str]:
-        """Texts and gap lengths in turn. A space before a gap goes, as tokenizers attach it to the next word."""
-        marker = re.escape(self.gap_marker)
-        return re.split(rf" ?<{marker}(?::([1-9]\d{{0,5}}))?>", text) if marker else [text]
-
-    def _example(self, prompt: Prompt, length: int, seed: int) -> DiffusionExample:
-        specials, limit, pieces = self.specials, self.limit, self._split_at_gaps(prompt.text)
-        if len(pieces) == 1:
-            tokens = list(prompt.input_ids) or [specials.start]
-            room = max(limit - len(tokens), 1)  # with none, the check below refuses the prompt
-            tokens += [_TARGET] * min(length, room)
-        else:
-            adds_start = self.tokenizer("")["input_ids"][:1] == [specials.start]
-            tokens = [specials.start] if adds_start else []
-            for text, gap in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
-                tokens += self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)[
-                    "input_ids"
-                ]
-                tokens += [_TARGET] * int(gap or _GAP_LENGTH)
-            if tokens[0] == _TARGET and self.gives_first:
-                tokens.insert(0, specials.start)
-        if len(tokens) > limit:
-            raise console.UserError(
-                f"The prompt {prompt.text[:40]!r} needs more than the {limit:,} positions there are."
-            )
-        is_target = np.array(tokens) == _TARGET
-        return DiffusionExample.of(np.where(is_target, specials.pad, tokens), is_target, seed)
-
-    def decode(
-        self, examples: Sequence[DiffusionExample], generated: Tensor, infills: Sequence[bool]
-    ) -> list[str]:
-        texts, stops = [], list(self.specials.stops)
-        parts = generated.cpu().split([int(example.is_target.sum()) for example in examples])
-        for example, part, infill in zip(examples, parts, infills, strict=True):
-            given, new = example.tokens[~example.is_target].tolist(), part.tolist()
-            if infill:
-                tokens = example.tokens.copy()
-                tokens[example.is_target] = new
-                runs = np.split(tokens, np.flatnonzero(np.diff(example.is_target)) + 1)
-                # A text may start with the end token, which isn't shown.
-                first, *rest = (run.tolist() for run in runs)
-                kept = [
-                    first,
-                    *(itertools.takewhile(lambda token: token not in stops, run) for run in rest),
-                ]
-                given, new = [], list(itertools.chain(*kept))
-            texts.append(decoding.decode(self.tokenizer, given, new, [] if infill else stops))
-        return texts

@@ -1,4 +1,4 @@
-"""The packed, chunked denoiser and sampler against a dense transcription of the formulas on stock attention."""
+"""The packed, chunked denoiser and sampler against the dense formulas on stock attention."""
 
 import copy
 import weakref
@@ -24,7 +24,9 @@ from packtrain.methods.simplex_sampler import SimplexSampler, denoise
 from packtrain.patches import enable_packing, why_not_packable
 
 SPECIALS = Specials(start=0, end=2, pad=1, mask=3, stops=[2])
-V, CPU = tiny.VOCAB, torch.device("cpu")
+V = tiny.VOCAB
+CPU = torch.device("cpu")
+STEPS = 50  # of the noise schedule
 MEAN = {"self_condition": "logits_mean", "self_condition_mix": "probabilities"}
 SETTINGS = [
     {},
@@ -64,22 +66,27 @@ def name(flags):
 def build(family, flags, **changes):
     """A stock model with the diffusion modules, and a packed denoiser with the same weights."""
     stock = tiny.model(family, **changes)
-    store_settings(stock.config, DenoiserArguments(num_diffusion_steps=50, **flags))
+    store_settings(stock.config, DenoiserArguments(num_diffusion_steps=STEPS, **flags))
     known = set(stock.state_dict())
     extend(stock)
     for key, weight in stock.state_dict().items():
-        weight += 0 if key in known else 0.2 * torch.randn_like(weight)
+        if key not in known:
+            weight += 0.2 * torch.randn_like(weight)
     packed = copy.deepcopy(stock)
     enable_packing(packed)
     return stock, Denoiser(packed, SPECIALS, chunk_size=32)
 
 
+def is_dropped(seed):
+    """Whether classifier-free training drops the context of an example with this seed."""
+    return simplex_noise.derive_seed(seed, "drop") % 1000 < 100
+
+
 def batch(mask_padding=False):
     """The last example is one whose context classifier-free training drops."""
-    rng, examples = np.random.default_rng(0), []
-    dropped = next(
-        seed for seed in range(3, 99) if simplex_noise.derive_seed(seed, "drop") % 1000 < 100
-    )
+    rng = np.random.default_rng(0)
+    dropped = next(seed for seed in range(3, 99) if is_dropped(seed))
+    examples = []
     for seed, length in [(0, 60), (1, 2), (dropped, 21)]:
         is_target = (rng.random(length) < 0.7) & (np.arange(length) > 0) | (np.arange(length) == 1)
         is_padding = np.arange(length) > 15
@@ -90,79 +97,84 @@ def batch(mask_padding=False):
     return examples
 
 
+MIXES = {
+    "addition": torch.add,
+    "mean": lambda a, b: (a + b) / 2,
+    "max": torch.maximum,
+    "multiply": torch.mul,
+}
+
+
 class Dense:
-    """One example, with every position as wide as the vocabulary."""
+    """The method's formulas for one example, with every position as wide as the vocabulary."""
 
     def __init__(self, model, example):
-        self.model, self.s, self.example = model, read_settings(model.config), example
-        self.ids, self.m = torch.tensor(example.tokens), torch.tensor(example.is_target)[:, None]
-        self.decoder, self.k = model.config.model_type != "roberta", self.s.simplex_value
+        self.model = model
+        self.example = example
+        self.settings = read_settings(model.config)
+        self.ids = torch.tensor(example.tokens)
+        self.is_target = torch.tensor(example.is_target)
+        self.is_decoder = model.config.model_type != "roberta"
+        self.k = self.settings.simplex_value
         self.lookup = model.get_input_embeddings()
-        self.E = self.lookup(torch.arange(V)).detach() if self.decoder else self.lookup.weight
+        self.E = self.lookup(torch.arange(V)).detach() if self.is_decoder else self.lookup.weight
 
-    def noise(self, purpose, where=None):
-        where = self.m[:, 0] if where is None else where
+    def noise(self, purpose, where):
         (chunk,) = simplex_noise.split_targets([self.example.seed], [int(where.sum())], None)
-        return torch.zeros(len(where), V).index_put(
-            (where,), simplex_noise.draw(chunk, V, purpose, CPU)
-        )
+        numbers = simplex_noise.draw(chunk, V, purpose, CPU)
+        return torch.zeros(len(where), V).index_put((where,), numbers)
 
     def simplex(self, ids):
         return 2 * self.k * F.one_hot(ids, V) - self.k
 
-    def x(self, ids, t, purpose):
-        share = simplex_noise.alpha_bars(self.s.beta_schedule, 50, self.s.multiply_factor)[
-            t.long(), None
-        ]
-        x = self.k * self.noise(purpose)
-        x = (
-            x
-            if ids is None
-            else (share.sqrt() * self.simplex(ids) + (1 - share).sqrt() * x).float()
-        )
-        return x.clamp(-self.k, self.k) if self.s.clip_sample else x
+    def noisy_simplex(self, ids, t, purpose):
+        settings = self.settings
+        shares = simplex_noise.alpha_bars(settings.beta_schedule, STEPS, settings.multiply_factor)
+        share = shares[t.long(), None]
+        x = self.k * self.noise(purpose, self.is_target)
+        if ids is not None:
+            x = (share.sqrt() * self.simplex(ids) + (1 - share).sqrt() * x).float()
+        return x.clamp(-self.k, self.k) if settings.clip_sample else x
 
-    def empty(self):
-        kind = self.s.classifier_free_uncond_input
-        ids = torch.tensor([0, *[3 if "mask" in kind else 1] * (len(self.ids) - 2), 2])
+    def empty_context(self):
+        kind = self.settings.classifier_free_uncond_input
         if kind == "noisy_simplex":
-            return (self.k * self.noise("empty", ~self.m[:, 0])).softmax(-1) @ self.E
+            return (self.k * self.noise("empty", ~self.is_target)).softmax(-1) @ self.E
+        blank = SPECIALS.mask if "mask" in kind else SPECIALS.pad
+        ids = torch.tensor([SPECIALS.start, *[blank] * (len(self.ids) - 2), SPECIALS.end])
         return self.lookup(ids) if "token" in kind else self.simplex(ids).softmax(-1) @ self.E
 
     def run(self, inputs, module):
+        """The logits of the whole model, or the states of its base model, that predict each id."""
         length = len(inputs)
-        mask = torch.full((length, length), -1e9).triu(1) * self.s.is_causal
+        mask = torch.full((length, length), -1e9).triu(1) * self.settings.is_causal
         output = module(
             inputs_embeds=inputs[None], attention_mask=mask[None, None], use_cache=False
         )
         output = (output.logits if module is self.model else output.last_hidden_state)[0]
-        return output.roll(1, 0) if self.decoder else output
+        return output.roll(1, 0) if self.is_decoder else output
 
     def logits(self, x, t, previous, context):
-        s, E, m, mode = self.s, self.E, self.m, self.s.self_condition
+        settings = self.settings
+        mode = settings.self_condition
+        E = self.E
+        mask = self.is_target[:, None]
         z = torch.zeros_like(x) if previous is None else previous
-        z = self.simplex(z.argmax(-1)) if previous is not None and "with_projection" in mode else z
-        p, q = (
-            x.softmax(-1),
-            z.softmax(-1) * (previous is not None or not s.self_condition_zeros_after_softmax),
-        )
-        mixes = {
-            "addition": torch.add,
-            "mean": lambda a, b: (a + b) / 2,
-            "max": torch.maximum,
-            "multiply": torch.mul,
-        }
-        mix = mixes.get(mode.split("_")[-1])
-        time = (
-            0
-            if s.disable_timestep_embed
-            else self.model.timestep_embed((m * t[:, None] / 50).float())
-        )
-        if s.deepmind_conditional:
-            parts = [m * (p @ E), ~m * context, m * (q @ E), m.expand_as(context)]
-            return self.run(
-                self.model.project_to_hidden_size(torch.cat(parts, -1)) + time, self.model
-            )
+        if previous is not None and "with_projection" in mode:
+            z = self.simplex(z.argmax(-1))
+        p = x.softmax(-1)
+        q = z.softmax(-1)
+        if previous is None and settings.self_condition_zeros_after_softmax:
+            q = torch.zeros_like(q)
+        time = 0
+        if not settings.disable_timestep_embed:
+            time = self.model.timestep_embed((mask * t[:, None] / STEPS).float())
+
+        if settings.deepmind_conditional:
+            parts = [mask * (p @ E), ~mask * context, mask * (q @ E), mask.expand_as(context)]
+            inputs = self.model.project_to_hidden_size(torch.cat(parts, -1)) + time
+            return self.run(inputs, self.model)
+        mix = MIXES.get(mode.split("_")[-1])
         if mode == "none":
             noisy = p @ E
         elif mix is None:
@@ -173,82 +185,86 @@ class Dense:
                 "probabilities": mix(p, q) @ E,
                 "embeddings": mix(p @ E, q @ E),
             }
-            noisy = ways[s.self_condition_mix]
-        return self.run(torch.where(m, noisy + time, context), self.model)
+            noisy = ways[settings.self_condition_mix]
+        return self.run(torch.where(mask, noisy + time, context), self.model)
 
     def curve(self):
-        if "cdcd" not in self.s.use_model:
+        if "cdcd" not in self.settings.use_model:
             return None
-        states = self.run(
-            self.lookup(self.ids.masked_fill(self.m[:, 0], 3)), self.model.base_model
-        ).detach()
+        masked = self.ids.masked_fill(self.is_target, SPECIALS.mask)
+        states = self.run(self.lookup(masked), self.model.base_model).detach()
         return simplex_noise.loss_curve(*(bins(states) for bins in self.model.time_warp.values()))
 
-    def time(self, t):
-        return simplex_noise.warp(torch.full_like(self.ids, t), self.curve(), 50)
+    def warped(self, timestep):
+        return simplex_noise.warp(torch.full_like(self.ids, timestep), self.curve(), STEPS)
 
     def loss(self, self_conditioned, training):
-        t, context, previous = (
-            simplex_noise.derive_seed(self.example.seed, "time") % 50,
-            self.lookup(self.ids),
-            None,
-        )
+        timestep = simplex_noise.derive_seed(self.example.seed, "time") % STEPS
+        context = self.lookup(self.ids)
+        previous = None
         if self_conditioned:
-            earlier = self.time(min(t + training, 49))
-            previous = self.logits(
-                self.x(self.ids, earlier, "noise"), earlier, None, context
-            ).detach()
-        drop = simplex_noise.derive_seed(self.example.seed, "drop") % 1000 < 100
-        context = (
-            self.empty()
-            if training and drop and self.s.classifier_free_uncond_input != "none"
-            else context
-        )
-        t, real = self.time(t), self.m[:, 0] & ~torch.tensor(self.example.is_padding)
-        each = F.cross_entropy(
-            self.logits(self.x(self.ids, t, "noise"), t, previous, context),
-            self.ids,
-            reduction="none",
-        )
+            earlier = self.warped(min(timestep + training, STEPS - 1))
+            x = self.noisy_simplex(self.ids, earlier, "noise")
+            previous = self.logits(x, earlier, None, context).detach()
+        is_classifier_free = self.settings.classifier_free_uncond_input != "none"
+        if training and is_classifier_free and is_dropped(self.example.seed):
+            context = self.empty_context()
+
+        t = self.warped(timestep)
+        logits = self.logits(self.noisy_simplex(self.ids, t, "noise"), t, previous, context)
+        losses = F.cross_entropy(logits, self.ids, reduction="none")
         scored = torch.tensor(self.example.is_scored)
         if self.curve() is None or not training:
-            return each[scored].sum()
-        seen, fitted = (each[scored].mean(), scored) if self.s.use_model == "cdcd" else (each, real)
-        return (
-            each[scored].sum()
-            + simplex_noise.fit_loss(self.curve(), t / 50, seen.detach())[fitted].sum()
-        )
+            return losses[scored].sum()
+
+        if self.settings.use_model == "cdcd":
+            seen = losses[scored].mean()
+            fitted = scored
+        else:
+            seen = losses
+            fitted = self.is_target & ~torch.tensor(self.example.is_padding)
+        errors = simplex_noise.fit_loss(self.curve(), t / STEPS, seen.detach())
+        return losses[scored].sum() + errors[fitted].sum()
 
     def sample(self, steps, guide=None):
-        tokens, z = None, None
-        for step, t in enumerate(simplex_noise.sampling_times(50, steps)):
-            t = self.time(t)
-            if self.s.use_model == "confidence" and z is not None:
-                c = z.softmax(-1).amax(-1)
-                t = torch.where(c > 0.99, t.minimum(50 * (1 - c)), t)
-            x, previous = self.x(tokens, t, f"noise {step}"), z
-            z = self.logits(x, t, previous, self.lookup(self.ids))
-            tokens = (guide(z, self.logits(x, t, previous, self.empty())) if guide else z).argmax(
-                -1
-            )
-        return tokens[self.m[:, 0]], F.cross_entropy(x, self.ids, reduction="none")[self.m[:, 0]]
+        tokens = None
+        previous = None
+        for step, timestep in enumerate(simplex_noise.sampling_times(STEPS, steps)):
+            t = self.warped(timestep)
+            if self.settings.use_model == "confidence" and previous is not None:
+                confidence = previous.softmax(-1).amax(-1)
+                t = torch.where(confidence > 0.99, t.minimum(STEPS * (1 - confidence)), t)
+            x = self.noisy_simplex(tokens, t, f"noise {step}")
+            logits = self.logits(x, t, previous, self.lookup(self.ids))
+            guided = logits
+            if guide:
+                guided = guide(logits, self.logits(x, t, previous, self.empty_context()))
+            tokens = guided.argmax(-1)
+            previous = logits
+        simplex_loss = F.cross_entropy(x, self.ids, reduction="none")
+        return tokens[self.is_target], simplex_loss[self.is_target]
 
 
 def assert_same_loss(stock, denoiser, self_conditioned=True, mask_padding=False):
-    expected = sum(
-        Dense(stock, e).loss(self_conditioned, denoiser.training) for e in batch(mask_padding)
-    )
-    loss = denoiser(batch(mask_padding), self_conditioned).sum()
+    examples = batch(mask_padding)
+    expected = 0
+    for example in examples:
+        expected += Dense(stock, example).loss(self_conditioned, denoiser.training)
+    if denoiser.training:
+        loss = denoiser(examples, self_conditioned)
+    else:
+        loss = denoiser.eval_losses(examples, self_conditioned).sum()
     assert tiny.error(loss, expected) < 1e-5
     if not denoiser.training:
         return
-    stock.zero_grad(), denoiser.zero_grad(), expected.backward(), loss.backward()
+    stock.zero_grad()
+    denoiser.zero_grad()
+    expected.backward()
+    loss.backward()
     assert tiny.error(tiny.gradient(denoiser), tiny.gradient(stock)) < 1e-4
     if hasattr(stock, "time_warp"):  # too small to show in the whole
-        assert (
-            tiny.error(tiny.gradient(denoiser.bare.time_warp), tiny.gradient(stock.time_warp))
-            < 1e-3
-        )
+        warp_gradient = tiny.gradient(denoiser.bare.time_warp)
+        assert tiny.error(warp_gradient, tiny.gradient(stock.time_warp)) < 1e-3
 
 
 @pytest.mark.slow
@@ -264,9 +280,11 @@ def test_loss_and_gradient(family, flags):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_of_decoder(family):
-    # Dense has no window
-    changes = {"sliding_window": 100} if "sliding_window" in tiny.FAMILIES[family] else {}
-    changes |= {"output_router_logits": False} if family == "mixtral" else {}
+    changes = {}
+    if "sliding_window" in tiny.FAMILIES[family]:
+        changes["sliding_window"] = 100  # Dense has no window
+    if family == "mixtral":
+        changes["output_router_logits"] = False
     if reason := why_not_packable(tiny.config(family)):
         pytest.skip(reason)
     assert_same_loss(*build(family, MEAN, **changes))
@@ -301,22 +319,23 @@ def test_a_batch_without_targets_gives_every_weight_a_zero_gradient(family):
     }
     _, denoiser = build(family, flags)
     denoiser([DiffusionExample.of(np.array([0]), np.array([False]), 0)], True).backward()
-    assert all(
-        weight.grad is not None and not weight.grad.any() for weight in denoiser.parameters()
-    )
+    for weight in denoiser.parameters():
+        assert weight.grad is not None and not weight.grad.any()
 
 
 def test_no_tensor_is_wider_than_a_chunk():
     class Largest(TorchDispatchMode):
-        size, wide = 0, []
+        def __init__(self):
+            super().__init__()
+            self.size = 0
+            self.wide = []  # weak references to the vocabulary-wide tensors
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
                 self.size = max(self.size, result.numel())
-                self.wide += (
-                    [weakref.ref(result)] if result.dim() == 2 and result.shape[1] == 3000 else []
-                )
+                if result.dim() == 2 and result.shape[1] == 3000:
+                    self.wide.append(weakref.ref(result))
             return result
 
     _, denoiser = build("roberta", MEAN, vocab_size=3000)
@@ -357,9 +376,11 @@ def test_confident_tokens_lose_their_noise():
 
 @pytest.mark.parametrize("on_probabilities", [True, False])
 def test_classifier_free_guidance(on_probabilities):
-    def guide(c, u):
-        c, u = (c.softmax(-1), u.softmax(-1)) if on_probabilities else (c, u)
-        return u + 4 * (c - u)
+    def guide(conditional, unconditional):
+        if on_probabilities:
+            conditional = conditional.softmax(-1)
+            unconditional = unconditional.softmax(-1)
+        return unconditional + 4 * (conditional - unconditional)
 
     stock, denoiser = build("llama", MEAN | {"classifier_free_uncond_input": "empty_token"})
     args = SamplerArguments(guidance_scale=4, guidance_softmax_combination=on_probabilities)
@@ -370,9 +391,8 @@ def test_classifier_free_guidance(on_probabilities):
 def test_top_p_samples_are_the_same_in_a_batch_as_alone():
     sampler = SimplexSampler(build("roberta", MEAN)[1].eval(), None)
     together = denoise(sampler, batch(), 5, 1.5, 0.9)[0]
-    assert torch.equal(
-        together, torch.cat([denoise(sampler, [example], 5, 1.5, 0.9)[0] for example in batch()])
-    )
+    alone = [denoise(sampler, [example], 5, 1.5, 0.9)[0] for example in batch()]
+    assert torch.equal(together, torch.cat(alone))
     assert not torch.equal(together, denoise(sampler, batch(), 5)[0])
 
 
@@ -391,17 +411,10 @@ def test_reward_guidance_raises_the_reward(family, options):
 
     def reward(**flags):
         args = SamplerArguments(classifier_model_name_or_path="given", **options, **flags)
-        tokens = denoise(SimplexSampler(denoiser.eval(), None, args, classifier), examples, 3)[
-            0
-        ].view(8, 8)
-        return (
-            classifier(torch.cat([torch.arange(6, 10).expand(8, -1), tokens], 1))
-            .logits.mean()
-            .item()
-        )
+        tokens, _ = denoise(SimplexSampler(denoiser.eval(), None, args, classifier), examples, 3)
+        texts = torch.cat([torch.arange(6, 10).expand(8, -1), tokens.view(8, 8)], 1)
+        return classifier(texts).logits.mean().item()
 
-    assert (
-        reward(guidance_scale=0)
-        < reward(guidance_scale=1000)
-        < reward(guidance_scale=1000, num_guidance_steps=4)
-    )
+    unguided = reward(guidance_scale=0)
+    guided = reward(guidance_scale=1000)
+    assert unguided < guided < reward(guidance_scale=1000, num_guidance_steps=4)

@@ -56,10 +56,10 @@ def test_sampling_starts_at_the_noisiest_training_level(levels, steps):
 
 
 def test_clipping_keeps_the_signal():
-    tokens, times = torch.arange(100), torch.full((100,), 250)
-    x = simplex_noise.noisy_simplex(
-        Settings(clip_sample=True), tokens, times, torch.randn(100, 1000)
-    )
+    tokens = torch.arange(100)
+    times = torch.full((100,), 250)
+    noise = torch.randn(100, 1000)
+    x = simplex_noise.noisy_simplex(Settings(clip_sample=True), tokens, times, noise)
     assert x.abs().max() == 5 and torch.equal(x.argmax(-1), tokens)
 
 
@@ -73,9 +73,8 @@ def test_noise_depends_on_neither_chunks_nor_neighbours(counts, size):
         return torch.cat([simplex_noise.draw(chunk, 7, "x", CPU) for chunk in chunks])
 
     together = noise(range(len(counts)), counts, size)
-    assert torch.equal(
-        together, torch.cat([noise([seed], [count], 1000) for seed, count in enumerate(counts)])
-    )
+    alone = [noise([seed], [count], 1000) for seed, count in enumerate(counts)]
+    assert torch.equal(together, torch.cat(alone))
     assert len(together.unique(dim=0)) == sum(counts)
 
 
@@ -83,36 +82,36 @@ def test_noise_depends_on_neither_chunks_nor_neighbours(counts, size):
     ("temperature", "top_p"), [(1, 1), (1, 0.7), (2, 0.4), (0.5, 0.9), (1, 1e-9)]
 )
 def test_top_p_has_the_distribution_that_sorting_gives(temperature, top_p):
-    logits, draws = torch.randn(12, generator=torch.Generator().manual_seed(0)), 20_000
+    logits = torch.randn(12, generator=torch.Generator().manual_seed(0))
+    draws = 20_000
     ranked, order = (logits / temperature).softmax(-1).sort(descending=True)
     expected = torch.zeros(12).scatter(0, order, ranked * (ranked.cumsum(0) - ranked < top_p))
     (chunk,) = simplex_noise.split_targets([0], [draws], None)
-    seen = simplex_noise.pick_tokens(
-        logits.repeat(draws, 1), temperature, top_p, chunk, "x"
-    ).bincount(minlength=12)
+    picked = simplex_noise.pick_tokens(logits.repeat(draws, 1), temperature, top_p, chunk, "x")
+    seen = picked.bincount(minlength=12)
     assert torch.equal(seen > 0, expected > 0)
     assert (seen / draws - expected / expected.sum()).abs().max() < 0.012
 
 
 def test_a_new_warp_changes_no_timestep():
     flat = torch.full((2500, 100), -np.log(100))
-    assert torch.equal(
-        simplex_noise.warp(torch.arange(2500), simplex_noise.loss_curve(flat, flat), 2500).long(),
-        torch.arange(2500),
-    )
+    times = torch.arange(2500)
+    warped = simplex_noise.warp(times, simplex_noise.loss_curve(flat, flat), 2500)
+    assert torch.equal(warped.long(), times)
 
 
 @pytest.mark.slow
 def test_a_fitted_warp_spends_timesteps_where_the_loss_rises():
-    a, b = (torch.full((100,), -np.log(100), requires_grad=True) for _ in "ab")
-    optimizer, t = torch.optim.Adam([a, b], lr=0.05, eps=1e-12), torch.arange(0, 1000, 5)
+    widths = torch.full((100,), -np.log(100), requires_grad=True)
+    rises = torch.full((100,), -np.log(100), requires_grad=True)
+    optimizer = torch.optim.Adam([widths, rises], lr=0.05, eps=1e-12)
+    times = torch.arange(0, 1000, 5)
     for _ in range(200):
-        curve = simplex_noise.loss_curve(a.expand(200, -1), b.expand(200, -1))
-        fractions = simplex_noise.warp(t, curve, 1000) / 1000
+        curve = simplex_noise.loss_curve(widths.expand(200, -1), rises.expand(200, -1))
+        fractions = simplex_noise.warp(times, curve, 1000) / 1000
+        losses = 3 * ((fractions - 0.2) / 0.2).clamp(0, 1)  # they rise between 0.2 and 0.4
         optimizer.zero_grad()
-        simplex_noise.fit_loss(
-            curve, fractions, 3 * ((fractions - 0.2) / 0.2).clamp(0, 1)
-        ).sum().backward()
+        simplex_noise.fit_loss(curve, fractions, losses).sum().backward()
         optimizer.step()
     assert ((fractions > 0.18) & (fractions < 0.42)).float().mean() > 0.75  # unwarped, 0.24
 
@@ -122,16 +121,14 @@ def test_spans(length, ratio, mean_span, seed):
     mask = span_mask(length, ratio, mean_span, np.random.default_rng(seed))
     targets = min(max(int(ratio * length), 1), length - 1)
     assert len(mask) == length and mask.sum() == targets and not mask[0] and mask[-1]
-    assert (np.diff(mask.astype(int)) == 1).sum() == min(
-        max(targets // mean_span, 1), length - targets
-    )
+    spans = (np.diff(mask.astype(int)) == 1).sum()
+    assert spans == min(max(targets // mean_span, 1), length - targets)
 
 
 def masked(tokens, labels=None, seed=0, shifted=False, training=True, specials=SPECIALS, **flags):
     row = tiny.row([(np.array(tokens), np.array(tokens if labels is None else labels))])
-    return ObjectiveBatcher(ObjectiveArguments(**flags), specials, shifted).mask(
-        [row], seed, training
-    )[0]
+    batcher = ObjectiveBatcher(ObjectiveArguments(**flags), specials, shifted)
+    return batcher.mask([row], seed, training)[0]
 
 
 def kind(mask):
@@ -181,9 +178,8 @@ MODES = st.sampled_from(
 )
 def test_added_tokens_fit_and_destroy_nothing(mode, limit, length, ratio, shifted, seed):
     flags = {"conditional_generation": mode, "extra_padding_ratio": ratio}
-    tokens = list(
-        range(10, 10 + min(length, room_for_text(ObjectiveArguments(**flags), limit, shifted)))
-    )
+    budget = room_for_text(ObjectiveArguments(**flags), limit, shifted)
+    tokens = list(range(10, 10 + min(length, budget)))
     example = masked(tokens, seed=seed, shifted=shifted, **flags)
     text = example.tokens[~example.is_padding].tolist()
     assert text in (tokens, [0, *tokens]) and len(example.tokens) <= limit
@@ -193,14 +189,11 @@ def test_added_tokens_fit_and_destroy_nothing(mode, limit, length, ratio, shifte
 
 
 def test_evaluation_gives_a_prefix_and_no_extra_padding():
-    assert (
-        masked(range(9), training=False, extra_padding_ratio=0.5).is_target.tolist()
-        == [False] * 5 + [True] * 4
-    )
+    example = masked(range(9), training=False, extra_padding_ratio=0.5)
+    assert example.is_target.tolist() == [False] * 5 + [True] * 4
     example = masked(range(9), training=False, eval_context_size=2, truncation_length=3)
-    assert example.is_target.tolist() == [False] * 2 + [
-        True
-    ] * 4 and example.tokens.tolist() == list(range(6))
+    assert example.is_target.tolist() == [False] * 2 + [True] * 4
+    assert example.tokens.tolist() == list(range(6))
 
 
 @pytest.mark.parametrize(
@@ -219,17 +212,15 @@ def test_a_reply_is_the_target_and_its_end_is_never_padding(pad, reply, fill):
     assert example.is_scored.tolist() == [False] * 2 + [True] * (4 - fill) + [False] * fill
 
 
-def test_a_filler_row_has_no_target():
+def test_a_dummy_row_has_no_target():
     assert not masked([0, 0, 0], [-100] * 3, conditional_generation="unconditional").is_target.any()
 
 
 def test_a_model_trained_further_keeps_the_settings_that_no_flag_changes():
     config = tiny.config()
     assert read_settings(config) is None
-    store_settings(
-        config,
-        DenoiserArguments(simplex_value=3, num_diffusion_steps=50, self_condition="logits_max"),
-    )
+    first = DenoiserArguments(simplex_value=3, num_diffusion_steps=50, self_condition="logits_max")
+    store_settings(config, first)
     store_settings(config, DenoiserArguments(num_diffusion_steps=2500))
     assert read_settings(config) == Settings(simplex_value=3, self_condition="logits_max")
     config.diffusion["version"] = 99
