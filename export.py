@@ -2,7 +2,7 @@
 
 python export.py --model runs/chat/checkpoint-500 --output_dir models/chat
 python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir models/merged
-python export.py --model runs/chat --save_dtype bf16 --output_dir models/chat --push_to_hub --hub_model_id me/chat
+python export.py --model runs/chat --output_dir models/chat --push_to_hub --hub_model_id me/chat
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,8 @@ class Args(ModelArguments):
             raise console.UserError(
                 "Give --model, a checkpoint or an adapter, and --output_dir, a new folder."
             )
-        if not self.push_to_hub and (unused := self.changed("hub_model_id", "hub_private_repo")):
+        unused = self.changed("hub_model_id", "hub_private_repo")
+        if unused and not self.push_to_hub:
             raise console.UserError(f"{unused[0]} needs --push_to_hub.")
         folder = Path(self.output_dir)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -49,55 +50,74 @@ class Args(ModelArguments):
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
-import contextlib
-
 import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import disk, distributed
 from packtrain.methods import simplex_model, simplex_sampler
 from packtrain.model import configs, loading, model_card, model_files, saving, tokenization
 
 
-def main(args: Args) -> None:
-    config, tokenizer = configs.load_config(args.source), tokenization.load_tokenizer(args.source)
-    if args.merge_lora and not model_files.adapter_base(args.source):
+def check_flags(args: Args) -> None:
+    """Refuse the flags that don't apply to this kind of model."""
+    is_adapter = bool(model_files.adapter_base(args.source))
+    if args.merge_lora and not is_adapter:
         raise console.UserError(
             f"--merge_lora needs an adapter, and {args.model} is a whole model."
         )
-    if args.load_in_4bit and not model_files.adapter_base(args.source):
+    if args.load_in_4bit and not is_adapter:
         raise console.UserError(
             "--load_in_4bit says how an adapter's base was held. export.py writes no 4-bit weights."
         )
-    if args.added_tokens and model_files.adapter_base(args.source) and not args.merge_lora:
+    if args.added_tokens and is_adapter and not args.merge_lora:
         raise console.UserError(
             "An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora."
         )
-    options = (
-        simplex_model.load_options(config)
-        if simplex_sampler.is_diffusion(config)
-        else loading.LoadOptions()
-    )
+
+
+def copy_card(args: Args, folder: Path) -> None:
+    """Copy the model's card if a run wrote it. Another's may not be true of the new model."""
+    card = model_files.find_file(args.source, args.model, model_card.CARD)
+    if card and model_card.is_card(card):
+        (folder / model_card.CARD).write_bytes(card.read_bytes())
+    elif card:
+        console.notice(f"{card} is not a card of packtrain's, so it is not copied.")
+
+
+def write_model(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Write the model, its tokenizer and its card to --output_dir."""
+    folder = Path(args.output_dir)
+    dtype = distributed.DTYPES[args.save_dtype]
+    options = loading.LoadOptions()
+    if simplex_sampler.is_diffusion(config):
+        options = simplex_model.load_options(config)  # with diffusion's own modules
+
+    torch.manual_seed(args.seed)  # for the rows of --added_tokens
+    with disk.temporary_path(folder) as temporary:
+        temporary.mkdir()
+        saving.export(args.source, temporary, dtype, args.merge_lora, options)
+        tokenizer.save_pretrained(temporary)
+        tokenization.set_end_token(temporary, tokenizer)
+        copy_card(args, temporary)
+        # The config comes last, so that a folder that is half written does not look like a model.
+        disk.publish(temporary, folder, last=["config.json", "adapter_config.json"])
+    console.say(f"The model is in {args.output_dir}")
+
+
+def main(args: Args) -> None:
+    """Export --model, and upload the result if --push_to_hub says so."""
+    config = configs.load_config(args.source)
+    tokenizer = tokenization.load_tokenizer(args.source)
+    check_flags(args)
     folder = Path(args.output_dir)
     disk.check_utf8(folder)
-    torch.manual_seed(args.seed)  # for the rows of --added_tokens
-    pushing = model_card.pushing(
-        folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.token
-    )
-    with pushing if args.push_to_hub else contextlib.nullcontext():
-        with disk.temporary_path(folder) as draft:
-            draft.mkdir()
-            saving.export(
-                args.source, draft, distributed.DTYPES[args.save_dtype], args.merge_lora, options
-            )
-            tokenizer.save_pretrained(draft)
-            tokenization.set_end_token(draft, tokenizer)
-            card = model_files.find_file(args.source, args.model, model_card.CARD)
-            if card and model_card.is_card(card):
-                (draft / model_card.CARD).write_bytes(card.read_bytes())
-            elif card:
-                console.notice(f"{card} is not a card of packtrain's, so it is not copied.")
-            disk.publish(draft, folder, last=["config.json", "adapter_config.json"])
-        console.say(f"The model is in {args.output_dir}")
+
+    if args.push_to_hub:
+        repository = args.hub_model_id or folder.resolve().name
+        with model_card.pushing(folder, repository, args.hub_private_repo, args.token):
+            write_model(args, config, tokenizer)
+    else:
+        write_model(args, config, tokenizer)
 
 
 if __name__ == "__main__":

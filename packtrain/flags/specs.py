@@ -68,7 +68,7 @@ class LoraSpec:
     use_dora: bool = False
     target_modules: tuple[str, ...] = ()
     target_parameters: tuple[str, ...] = ()
-    # The LoRA flags that the user set, such as "--lora_rank". They are refused where they can't apply.
+    # The LoRA flags that the user set, such as "--lora_rank", to refuse where they can't apply.
     changed_flags: tuple[str, ...] = ()
 
 

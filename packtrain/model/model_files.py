@@ -1,9 +1,14 @@
-"""All of a model but its weights, in a folder or on the Hub: its files, identity, config, tokenizer and card."""
+"""Finding and reading a model's files, in a folder or on the Hub, and hashing them to an identity.
+
+Most functions take a source and a name. The name is that of the source itself or of a related
+model, such as an adapter's base, and the source says how to fetch it.
+"""
 
 import contextlib
 import hashlib
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,38 +23,42 @@ from transformers import PreTrainedConfig
 from packtrain import console, disk
 from packtrain.flags.specs import ModelSource
 
+WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # beside an adapter: the base model's config as it was trained
 EXTRA = "extra.safetensors"  # beside an adapter: the other weights that were trained with it
-VOLATILE = (  # the keys of a config that say where it is and who wrote it, not what it computes
-    "transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision", "base_identity",
-    "dtype", "torch_dtype", "architectures", "use_cache", "inference_mode",
+# The keys of a config that say where it is and who wrote it, and not what it computes.
+VOLATILE = (
+    "transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision",
+    "base_identity", "dtype", "torch_dtype", "architectures", "use_cache", "inference_mode",
 )  # fmt: skip
 # What a result takes over from its base. Servers refuse a multimodal model without its processors.
 _MODEL_FILES = ["*processor_config.json", "LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*"]
 _TOKENIZER_FILES = [
-    "tokenizer*.model*", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken",
-    "tekken.json", "vocab.json", "vocab.txt", "merges.txt",
+    "tokenizer*.model*", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model",
+    "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt",
 ]  # fmt: skip
-# These follow the tokenizer, so they are written anew.
+# A result has these if its base does. They follow the tokenizer, so they are written anew.
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+_BYTES_TO_SAMPLE = 1 << 27  # of all the weights, for an identity
+_LONGEST_HEADER = 1 << 27  # of a safetensors file, in bytes
 
 
-# ---------------------------------------------------------------- files and identity
+# ---------------------------------------------------------------- calling the libraries
 
 
 def hub_options(source: ModelSource, name: str) -> dict[str, Any]:
-    """What from_pretrained needs to fetch `name`. --model_revision is --model's; an adapter records its base's."""
-    revision = source.revision
-    if name != source.name:
-        adapter = read_json(source, source.name, "adapter_config.json") if source.name else {}
-        revision = (
-            adapter.get("revision") if name == adapter.get("base_model_name_or_path") else None
-        )
-    return {
-        "cache_dir": source.access.cache_dir,
-        "token": source.access.token,
-        "revision": revision,
-    }
+    """The keyword arguments with which from_pretrained fetches `name`."""
+    revision = None
+    if name == source.name:
+        revision = source.revision
+    elif source.name:  # an adapter records its base's revision
+        adapter = read_json(source, source.name, ADAPTER_CONFIG)
+        if name == adapter.get("base_model_name_or_path"):
+            revision = adapter.get("revision")
+    access = source.access
+    return {"cache_dir": access.cache_dir, "token": access.token, "revision": revision}
 
 
 @contextlib.contextmanager
@@ -60,101 +69,82 @@ def loading(what: str) -> Iterator[None]:
     except console.UserError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in str(error):
-            cause = (
-                "it comes with code of its own. If you trust that code, pass --trust_remote_code."
-            )
-        elif "model.safetensors" in cause:
-            cause = "it has no safetensors weights. If it has pickled ones that you trust, pass --allow_pickle."
-        elif "above report" in cause:
-            cause = "transformers can't convert them. For its report, set TRANSFORMERS_VERBOSITY=warning."
-        raise console.UserError(f"Can't load {what}: {cause}") from error
+        raise console.UserError(f"Can't load {what}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    summary = " ".join(str(error).split())[:400]
+    if "trust_remote_code" in str(error):
+        return "it comes with code of its own. If you trust that code, pass --trust_remote_code."
+    if "model.safetensors" in summary:
+        return (
+            "it has no safetensors weights. If it has pickled ones that you trust, pass "
+            "--allow_pickle."
+        )
+    if "above report" in summary:
+        return (
+            "transformers can't convert them. For its report, set TRANSFORMERS_VERBOSITY=warning."
+        )
+    return summary
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hide transformers' reports and progress bars. packtrain checks what matters in them."""
+    log = transformers.utils.logging
+    level = log.get_verbosity()
+    had_bars = log.is_progress_bar_enabled()
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        log.set_verbosity(log.ERROR)
+    log._tqdm_active = False  # disable_progress_bar() would hide the download's bar too
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        log._tqdm_active = had_bars
+
+
+# ---------------------------------------------------------------- reading
 
 
 def find_file(source: ModelSource, name: str, file: str) -> Path | None:
     """A file of the model `name`, downloaded if need be; None if it has none."""
     if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
+        path = Path(name, file)
+        return path if path.is_file() else None
     with loading(name), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
         return Path(huggingface_hub.hf_hub_download(name, file, **hub_options(source, name)))
     return None
 
 
-def commit(source: ModelSource) -> str | None:
-    """The commit that --model and --model_revision stand for on the Hub, whose cache names a folder for it."""
-    config = None if Path(source.name).exists() else find_file(source, source.name, "config.json")
-    return config.parent.name if config else None
-
-
-def base_files(source: ModelSource) -> dict[str, bytes]:
-    """The files of --model, of its base and of the tokenizer that transformers would not save again."""
-    models = list(filter(None, [adapter_base(source), source.name])) if source.name else []
-    tokenizers = (
-        []
-        if source.tokenizer.vocab_file
-        else [source.tokenizer.name]
-        if source.tokenizer.name
-        else list(models)
-    )
-    # An adapter may have been trained with another tokenizer than its base's.
-    if len(tokenizers) == 2:
-        of_base, own = (
-            read_json(source, name, "tokenizer.json").get("model", {}).get("vocab")
-            for name in tokenizers
-        )
-        tokenizers = tokenizers if own in (None, of_base) else tokenizers[1:]
-    files: dict[str, bytes] = {}
-    for name in dict.fromkeys(models + tokenizers):
-        patterns = _MODEL_FILES * (name in models) + [*_TOKENIZER_FILES, *TOKEN_LISTS] * (
-            name in tokenizers
-        )
-        folder = Path(name)
-        if not folder.is_dir():
-            # Offline, there is only what the cache has. The files are small, and need no progress bar.
-            with contextlib.suppress(OSError), contextlib.redirect_stderr(io.StringIO()):
-                huggingface_hub.snapshot_download(
-                    name, allow_patterns=patterns, **hub_options(source, name)
-                )
-            known = find_file(source, name, "tokenizer_config.json") or find_file(
-                source, name, "config.json"
-            )
-            folder = known.parent if known else folder
-        paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-        files |= {
-            path.name: b"{}" if path.name in TOKEN_LISTS else path.read_bytes() for path in paths
-        }
-    if "tekken.json" in files and (
-        source.tokenizer.added_tokens or source.tokenizer.template not in (None, "auto", "none")
-    ):
-        del files["tekken.json"]
-        console.notice(
-            "tekken.json is left out of the result: servers would take it over the new tokens or template."
-        )
-    return files
-
-
 def read_json(source: ModelSource, name: str, file: str) -> dict[str, Any]:
-    """Empty if the model has no such file."""
+    """The content of a model's JSON file, which is empty if the model has no such file."""
     path = find_file(source, name, file)
     with loading(str(path)):
         return json.loads(path.read_bytes()) if path else {}
 
 
-def weight_files(source: ModelSource, name: str, file: str = "model.safetensors") -> list[Path]:
-    """That file of a model, or else its shards."""
-    if whole := find_file(source, name, file):
+def stored_config(source: ModelSource, name: str) -> PreTrainedConfig:
+    """The config of the model `name`, as its config.json has it."""
+    options = hub_options(source, name)
+    with loading(name):
+        return transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=source.access.trust_remote_code, **options
+        )
+
+
+def weight_files(source: ModelSource, name: str, file: str = WEIGHTS) -> list[Path]:
+    """That file of a model, or else its shards. The list is empty if there are neither."""
+    whole = find_file(source, name, file)
+    if whole:
         return [whole]
-    shards = sorted(
-        set(read_json(source, name, f"{file}.index.json").get("weight_map", {}).values())
-    )
-    return [path for shard in shards if (path := find_file(source, name, shard))]
+    weight_map = read_json(source, name, f"{file}.index.json").get("weight_map", {})
+    shards = [find_file(source, name, shard) for shard in sorted(set(weight_map.values()))]
+    return [path for path in shards if path]
 
 
-def read_tensors(
-    source: ModelSource, name: str, file: str = "model.safetensors"
-) -> dict[str, Tensor]:
-    """All that those files hold. They are mapped, so a tensor is read only when it is used."""
+def read_tensors(source: ModelSource, name: str, file: str = WEIGHTS) -> dict[str, Tensor]:
+    """The tensors of that file or its shards. They are mapped, and read only when they are used."""
     tensors: dict[str, Tensor] = {}
     for path in weight_files(source, name, file):
         with loading(str(path)), safetensors.safe_open(path, "pt") as stored:
@@ -162,97 +152,162 @@ def read_tensors(
     return tensors
 
 
-def model_identity(source: ModelSource, name: str | None = None) -> str:
-    """What tells --model, or `name`, from every other model: its config and weights, and an adapter's base's.
-
-    Its path and its sharding don't count. Each tensor is sampled, so that at most about 128 MB are read.
-    """
-    name = name or source.name
-    adapter = read_json(source, name, "adapter_config.json")
-    config = adapter or read_json(source, name, "config.json")
-    parts = {
-        key: value for key, value in config.items() if key not in VOLATILE and value is not None
-    }
-    parts |= {
-        key: sorted(value, key=str)
-        for key, value in parts.items()
-        if adapter and isinstance(value, list)
-    }
-    if adapter:
-        parts["base"] = model_identity(source, adapter["base_model_name_or_path"])
-    with loading(f"the weights of {name}"):
-        sums = read_json(source, name, "checkpoint.json").get("crc32", {})
-        parts["weights"] = {file: crc for file, crc in sums.items() if file.startswith("state/")}
-        if files := weight_files(
-            source, name, "adapter_model.safetensors" if adapter else "model.safetensors"
-        ):
-            parts["weights"] = _sampled_tensors(
-                files + (weight_files(source, name, EXTRA) if adapter else [])
-            )
-        elif source.access.allow_pickle and not sums:
-            files = weight_files(
-                source, name, "adapter_model.bin" if adapter else "pytorch_model.bin"
-            )
-            parts["weights"] = [disk.fingerprint(path) for path in files]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def _sampled_tensors(files: list[Path]) -> dict[str, str]:
-    with contextlib.ExitStack() as stack:
-        places: dict[str, tuple[BinaryIO, int, int]] = {}
-        for file in (stack.enter_context(path.open("rb")) for path in files):
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-            header.pop("__metadata__", None)
-            for key, tensor in header.items():
-                places[key] = (
-                    file,
-                    file.tell() + tensor["data_offsets"][0],
-                    file.tell() + tensor["data_offsets"][1],
-                )
-        return {
-            key: disk.sample(*place, (1 << 27) // len(places)).hex()
-            for key, place in places.items()
-        }
+def commit(source: ModelSource) -> str | None:
+    """The Hub commit that the source's name and revision stand for; None for a local folder."""
+    if Path(source.name).exists():
+        return None
+    config = find_file(source, source.name, "config.json")
+    return config.parent.name if config else None  # the Hub's cache names a folder for it
 
 
 def adapter_base(source: ModelSource) -> str | None:
-    """The base model's name, if --model is a LoRA adapter or a checkpoint of one."""
-    folder = Path(source.name)
-    is_gguf = (
-        any(folder.glob("*.gguf"))
-        if folder.is_dir()
-        else source.name.lower().endswith(("-gguf", ".gguf"))
-    )
-    if (
-        is_gguf
-        and not (folder / "config.json").exists()
-        and not (folder / "adapter_config.json").exists()
-    ):
+    """The base model's name, if the source is a LoRA adapter or a checkpoint of one."""
+    _check_is_model(source.name)
+    return read_json(source, source.name, ADAPTER_CONFIG).get("base_model_name_or_path")
+
+
+def _check_is_model(name: str) -> None:
+    """Explain the common mistakes in --model, before a library fails on them."""
+    folder = Path(name)
+    if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
+        return
+    if folder.is_dir():
+        is_gguf = any(folder.glob("*.gguf"))
+    else:
+        is_gguf = name.lower().endswith(("-gguf", ".gguf"))
+    if is_gguf:
         raise console.UserError(
-            f"--model {source.name} is GGUF, which packtrain can't open. Use the model that it was made from; "
-            "--use_lora --load_in_4bit trains that in as little memory."
+            f"--model {name} is GGUF, which packtrain can't open. Use the model that it was made "
+            "from; --use_lora --load_in_4bit trains that in as little memory."
         )
-    if folder.is_dir() and not any(
-        (folder / name).exists() for name in ("config.json", "adapter_config.json")
-    ):
-        if steps := sorted(
-            int(x.name[11:]) for x in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", x.name)
-        ):
+    if folder.is_dir():
+        matches = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.iterdir()]
+        steps = [int(match[1]) for match in matches if match]
+        if steps:
             raise console.UserError(
-                f"{folder} is an unfinished run. Try --model {folder}/checkpoint-{steps[-1]}"
+                f"{folder} is an unfinished run. Try --model {folder}/checkpoint-{max(steps)}"
             )
         raise console.UserError(f"--model {folder} has no config.json, so it is not a model.")
-    if not folder.is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source.name):
-        raise console.UserError(f"--model {source.name} is neither a folder nor a Hub name.")
-    return read_json(source, source.name, "adapter_config.json").get("base_model_name_or_path")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise console.UserError(f"--model {name} is neither a folder nor a Hub name.")
 
 
-# ---------------------------------------------------------------- config and tokenizer
+# ---------------------------------------------------------------- files that a result takes over
 
 
-def stored_config(source: ModelSource, name: str, **options: object) -> PreTrainedConfig:
-    options |= hub_options(source, name)
-    with loading(name):
-        return transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=source.access.trust_remote_code, **options
+def base_files(source: ModelSource) -> dict[str, bytes]:
+    """The files of the model, its base and its tokenizer that transformers would not save again."""
+    models = []
+    if source.name:
+        base_name = adapter_base(source)
+        models = [base_name, source.name] if base_name else [source.name]
+    tokenizers = _tokenizer_owners(source, models)
+
+    files: dict[str, bytes] = {}
+    for name in dict.fromkeys(models + tokenizers):  # a later one's files win
+        patterns = []
+        if name in models:
+            patterns += _MODEL_FILES
+        if name in tokenizers:
+            patterns += [*_TOKENIZER_FILES, *TOKEN_LISTS]
+        for path in _matching_files(source, name, patterns):
+            files[path.name] = b"{}" if path.name in TOKEN_LISTS else path.read_bytes()
+
+    has_other_template = source.tokenizer.template not in (None, "auto", "none")
+    if "tekken.json" in files and (source.tokenizer.added_tokens or has_other_template):
+        del files["tekken.json"]
+        console.notice(
+            "tekken.json is left out of the result: servers would take it over the new tokens or "
+            "template."
         )
+    return files
+
+
+def _tokenizer_owners(source: ModelSource, models: list[str]) -> list[str]:
+    """The models whose tokenizer files belong to the result. `models` starts with any base."""
+    if source.tokenizer.vocab_file:
+        return []
+    if source.tokenizer.name:
+        return [source.tokenizer.name]
+    if len(models) == 2:
+        # An adapter may have been trained with another tokenizer than its base's.
+        base_vocab, own_vocab = (_stored_vocab(source, name) for name in models)
+        if own_vocab not in (None, base_vocab):
+            return models[1:]
+    return models
+
+
+def _stored_vocab(source: ModelSource, name: str) -> object:
+    return read_json(source, name, "tokenizer.json").get("model", {}).get("vocab")
+
+
+def _matching_files(source: ModelSource, name: str, patterns: list[str]) -> list[Path]:
+    folder = Path(name)
+    if not folder.is_dir():
+        # Offline, there is only what the cache has. The files are small, and need no progress bar.
+        with contextlib.suppress(OSError), contextlib.redirect_stderr(io.StringIO()):
+            options = hub_options(source, name)
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
+        cached = find_file(source, name, "tokenizer_config.json")
+        cached = cached or find_file(source, name, "config.json")
+        if cached:
+            folder = cached.parent
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+
+
+# ---------------------------------------------------------------- identity
+
+
+def model_identity(source: ModelSource, name: str | None = None) -> str:
+    """A hash of the config and weights of the source, or of `name`; and of an adapter's base.
+
+    Its path and its sharding don't count. Tensors are sampled, so at most about 128 MB are read.
+    """
+    name = name or source.name
+    adapter = read_json(source, name, ADAPTER_CONFIG)
+    config = adapter or read_json(source, name, "config.json")
+    parts = {}
+    for key, value in config.items():
+        if key in VOLATILE or value is None:
+            continue
+        is_unordered = adapter and isinstance(value, list)  # peft writes its sets in any order
+        parts[key] = sorted(value, key=str) if is_unordered else value
+    if adapter:
+        parts["base"] = model_identity(source, adapter["base_model_name_or_path"])
+    with loading(f"the weights of {name}"):
+        parts["weights"] = _weight_hashes(source, name, is_adapter=bool(adapter))
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _weight_hashes(source: ModelSource, name: str, is_adapter: bool) -> object:
+    """Hashes of a model's safetensors; or else of its pickles, or a checkpoint's own checksums."""
+    checksums = read_json(source, name, "checkpoint.json").get("crc32", {})
+    files = weight_files(source, name, ADAPTER_WEIGHTS if is_adapter else WEIGHTS)
+    if files:
+        if is_adapter:
+            files += weight_files(source, name, EXTRA)
+        return _sampled_tensors(files)
+    if source.access.allow_pickle and not checksums:
+        pickle = "adapter_model.bin" if is_adapter else "pytorch_model.bin"
+        return [disk.fingerprint(path) for path in weight_files(source, name, pickle)]
+    return {file: crc for file, crc in checksums.items() if file.startswith("state/")}
+
+
+def _sampled_tensors(paths: list[Path]) -> dict[str, str]:
+    """For each tensor of these safetensors files, the hash of a sample of its bytes."""
+    with contextlib.ExitStack() as stack:
+        spans: dict[str, tuple[BinaryIO, int, int]] = {}
+        for path in paths:
+            file = stack.enter_context(path.open("rb"))
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, _LONGEST_HEADER)))
+            header.pop("__metadata__", None)
+            data_start = file.tell()
+            for key, tensor in header.items():
+                start, end = tensor["data_offsets"]
+                spans[key] = (file, data_start + start, data_start + end)
+
+        hashes = {}
+        for key, span in spans.items():
+            hashes[key] = disk.sample(*span, _BYTES_TO_SAMPLE // len(spans)).hex()
+        return hashes

@@ -98,7 +98,7 @@ class Net(nn.Module):
         return self.attention.why_not_packed
 
     def call(self, function: Callable[[], _T]) -> _T:
-        """Run `function` as a forward pass, outside of which FSDP has only shards of the weights."""
+        """Run `function` as a forward pass, outside of which FSDP has only shards of weights."""
         return function()
 
     def eval_losses(self, batch: Any) -> Tensor:

@@ -6,6 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+CARRIED = "carried.safetensors"  # the file in which a checkpoint has the carried tensors
+# A key of ModelOrigin.carried starts with one of these two.
+# Then comes a key of the files that transformers has no place for, such as an MTP layer's.
+UNREAD = "unread/"
+# Then comes the name of a weight that stays in float32. The tensor is its value if it is frozen.
+FLOAT32 = "float32/"
+
 _ATTRIBUTE = "packtrain_origin"
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import transformers
 from transformers import AddedToken, PreTrainedConfig, PreTrainedTokenizerBase
@@ -11,135 +13,195 @@ from transformers import AddedToken, PreTrainedConfig, PreTrainedTokenizerBase
 from packtrain import console, other_trainers
 from packtrain.data import templates
 from packtrain.flags.diffusion import MaskedSettings, read_settings
-from packtrain.flags.specs import ModelSource, TokenizerSpec
-from packtrain.model.model_files import (
-    BASE_CONFIG,
-    TOKEN_LISTS,
-    adapter_base,
-    find_file,
-    hub_options,
-    loading,
-)
+from packtrain.flags.specs import Access, ModelSource, TokenizerSpec
+from packtrain.model import model_files
+
+_Json = dict[str, Any]
 
 
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     """The tokenizer of --model, --tokenizer_name or --vocab_file, with --added_tokens."""
-    if source.tokenizer.vocab_file and source.tokenizer.merge_file:
-        with loading(
-            f"--vocab_file {source.tokenizer.vocab_file} with --merge_file {source.tokenizer.merge_file}"
-        ):
-            from tokenizers.models import BPE
-
-            vocab, merges = BPE.read_file(source.tokenizer.vocab_file, source.tokenizer.merge_file)
-            tokenizer = transformers.GPT2Tokenizer(vocab=vocab, merges=merges)
-    elif not (source.tokenizer.name or source.name):
+    spec = source.tokenizer
+    if spec.vocab_file and spec.merge_file:
+        tokenizer = _from_vocab_files(spec.vocab_file, spec.merge_file)
+    elif spec.name or source.name:
+        tokenizer = _from_pretrained(source)
+    else:
         raise console.UserError(
             "Name a tokenizer: --model, --tokenizer_name, or --vocab_file with --merge_file."
         )
-    else:
-        name = source.tokenizer.name or source.name
-        if (
-            name == source.name
-            and (base := adapter_base(source))
-            and not find_file(source, name, "tokenizer_config.json")
-        ):
-            name = base
-        with loading(f"the tokenizer of {name}"):
-            options = hub_options(source, name)
-            # Mistral-common's class has no template, and takes no tokens.
-            if find_file(source, name, "tekken.json"):
-                options["mistral_format"] = False
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=source.access.trust_remote_code, **options
-            )
-        # What transformers builds from no files at all.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise console.UserError(
-                f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name."
-            )
-    tokenizer.add_tokens(list(source.tokenizer.added_tokens))
-    if source.tokenizer.template is not None:
-        markup = _borrow_template(source.tokenizer.template, source, tokenizer)
-        if source.tokenizer.learns_template:  # to generate, a model can't be given new tokens
-            add_control_tokens(tokenizer, markup)
+    tokenizer.add_tokens(list(spec.added_tokens))
+    if spec.template is not None:
+        template_tokens = _take_template(tokenizer, spec.template, source.access)
+        if spec.learns_template:
+            add_control_tokens(tokenizer, template_tokens)
     return tokenizer
 
 
-def _borrow_template(
-    name: str, source: ModelSource, tokenizer: PreTrainedTokenizerBase
-) -> list[str | AddedToken]:
-    """If --template names a model, hand its template to the tokenizer. Returns the template's control tokens."""
-    if name == "chatml" and not Path(name).is_file():
-        return ["<|im_start|>", "<|im_end|>"]
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(
-        (".jinja", ".j2", ".txt")
-    )
-    if (
-        name in other_trainers.TEMPLATES
-        or Path(name).is_file()
-        or not (is_hub_name or Path(name).is_dir())
-    ):
+def _from_vocab_files(vocab_file: str, merge_file: str) -> PreTrainedTokenizerBase:
+    with model_files.loading(f"--vocab_file {vocab_file} with --merge_file {merge_file}"):
+        from tokenizers.models import BPE
+
+        vocab, merges = BPE.read_file(vocab_file, merge_file)
+        return transformers.GPT2Tokenizer(vocab=vocab, merges=merges)
+
+
+def _from_pretrained(source: ModelSource) -> PreTrainedTokenizerBase:
+    name = source.tokenizer.name or source.name
+    if name == source.name:  # an adapter without a tokenizer uses its base's
+        base_name = model_files.adapter_base(source)
+        if base_name and not model_files.find_file(source, name, "tokenizer_config.json"):
+            name = base_name
+
+    with model_files.loading(f"the tokenizer of {name}"):
+        options = model_files.hub_options(source, name)
+        if model_files.find_file(source, name, "tekken.json"):
+            # mistral-common's class has no template, and takes no new tokens.
+            options["mistral_format"] = False
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=source.access.trust_remote_code, **options
+        )
+    # From no files at all, transformers builds a tokenizer of little but special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise console.UserError(
+            f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name."
+        )
+    return tokenizer
+
+
+# ---------------------------------------------------------------- templates and their tokens
+
+
+def add_control_tokens(
+    tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str | AddedToken]
+) -> None:
+    """Add tokens that the model is to learn. A string becomes a special token."""
+    known = tokenizer.get_added_vocab()
+    new = []
+    for token in tokens:
+        if str(token) in known:
+            continue
+        if isinstance(token, str):
+            token = AddedToken(token, special=True, normalized=False)
+        new.append(token)
+    tokenizer.add_tokens(new)
+    tokenizer.to_learn = [*control_tokens(tokenizer), *map(str, tokens)]
+
+
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The tokens that add_control_tokens() was given. An adapter trains their rows."""
+    return vars(tokenizer).get("to_learn", [])
+
+
+def _take_template(
+    tokenizer: PreTrainedTokenizerBase, template: str, access: Access
+) -> Sequence[str | AddedToken]:
+    """If --template names a model, give its template to the tokenizer.
+
+    Returns the control tokens that the template writes.
+    """
+    if Path(template).is_file():
         return []
-    lender = load_tokenizer(ModelSource(tokenizer=TokenizerSpec(name=name), access=source.access))
+    if template == "chatml":
+        return ["<|im_start|>", "<|im_end|>"]
+    if not _names_a_model(template):
+        return []
+
+    lender = load_tokenizer(ModelSource(tokenizer=TokenizerSpec(name=template), access=access))
     if not lender.chat_template:
         raise console.UserError(
-            f"--template {name} has no chat template to borrow. Name a chat model."
+            f"--template {template} has no chat template to borrow. Name a chat model."
         )
-    tokenizer.borrowed_templates, text = {name: lender.chat_template}, str(lender.chat_template)
+    tokenizer.borrowed_templates = {template: lender.chat_template}
+    text = str(lender.chat_template)
     if "bos_token" in text and lender.bos_token and not tokenizer.bos_token:
-        tokenizer.bos_token, text = lender.bos_token, text + lender.bos_token
-    # It may build its tokens.
-    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):
-        with contextlib.suppress(Exception):  # a template is a program, and may raise anything
-            chat = [{"role": role, "content": "a"} for role in roles]
-            text += lender.apply_chat_template(chat, tokenize=False, bos_token="", eos_token="")
+        tokenizer.bos_token = lender.bos_token
+        text += lender.bos_token
+    text += _sample_chats(lender)  # a template may build its tokens from pieces
     tokens = lender.added_tokens_decoder.values()
     return [token for token in tokens if len(token.content.strip()) > 1 and token.content in text]
 
 
-def add_control_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str | AddedToken]) -> None:
-    """Tokens that the model is to learn; a string is a special one. An adapter trains their rows."""
-    new = [token for token in tokens if str(token) not in tokenizer.get_added_vocab()]
-    tokenizer.add_tokens(
-        [AddedToken(x, special=True, normalized=False) if isinstance(x, str) else x for x in new]
-    )
-    tokenizer.to_learn = [*vars(tokenizer).get("to_learn", []), *map(str, tokens)]
+def _names_a_model(template: str) -> bool:
+    if template in other_trainers.TEMPLATES:
+        return False
+    is_file_name = template.endswith((".jinja", ".j2", ".txt"))
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", template) and not is_file_name
+    return is_hub_name or Path(template).is_dir()
 
 
-# ---------------------------------------------------------------- a finished model, out in the world
+def _sample_chats(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What the tokenizer's template writes for each role that it accepts."""
+    text = ""
+    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):
+        chat = [{"role": role, "content": "a"} for role in roles]
+        with contextlib.suppress(Exception):  # a template is a program, and may raise anything
+            text += tokenizer.apply_chat_template(chat, tokenize=False, bos_token="", eos_token="")
+    return text
+
+
+# ---------------------------------------------------------------- finishing a saved tokenizer
 
 
 def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Finish a saved model's tokenizer for servers and converters, and make the token that ends a reply its EOS."""
-    files = {path.name: json.loads(path.read_bytes()) for path in folder.glob("*config.json")}
-    saved, config = files["tokenizer_config.json"], files.get("config.json", {})
-    vars(settings := PreTrainedConfig()).update(config or files[BASE_CONFIG])
-    is_causal = not (MaskedSettings.read(settings) or read_settings(settings))
-    replies = is_causal and not saved.get("packtrain", {}).get("continuation", True)
-    if replies and (end := templates.own_template(tokenizer).reply_end()) is not None:
-        # Or the template would render something else.
-        if "eos_token" not in str(tokenizer.chat_template):
-            saved["eos_token"] = tokenizer.convert_ids_to_tokens(end)
-        # Some servers never read generation_config.json.
-        for part in (config, config.get("text_config") or {}):
-            if end not in (known := console.listed(part.get("eos_token_id"))):
-                part["eos_token_id"] = [end, *known] if len(known) > 1 else end
+    """Finish a saved model's tokenizer for servers and converters.
 
-    # As transformers 4 wrote it, which 5 reads too. llama.cpp's converter pins 4, and looks here for added tokens.
-    if isinstance(saved.get("extra_special_tokens"), list):
-        saved["additional_special_tokens"] = saved.pop("extra_special_tokens")
-    if saved["tokenizer_class"] == "TokenizersBackend":
-        saved["tokenizer_class"] = "PreTrainedTokenizerFast"
-    saved["add_bos_token"] = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    saved["added_tokens_decoder"] = {
-        i: token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()
+    In a chat model, the token that ends a reply becomes the EOS token.
+    """
+    files = {path.name: json.loads(path.read_bytes()) for path in folder.glob("*config.json")}
+    tokenizer_config = files["tokenizer_config.json"]
+    model_config = files.get("config.json", {})  # an adapter has none
+    is_causal = not _is_diffusion(model_config or files[model_files.BASE_CONFIG])
+    continues_text = tokenizer_config.get("packtrain", {}).get("continuation", True)
+    if is_causal and not continues_text:
+        _end_at_reply_end(tokenizer, tokenizer_config, model_config)
+    _add_transformers_4_keys(tokenizer, tokenizer_config)
+
+    special_keys = (*tokenizer.special_tokens_map, "additional_special_tokens")
+    special_tokens = {key: tokenizer_config[key] for key in special_keys if key in tokenizer_config}
+    special_tokens_file, added_tokens_file = model_files.TOKEN_LISTS
+    contents = {
+        "tokenizer_config.json": tokenizer_config,
+        "config.json": model_config,
+        special_tokens_file: special_tokens,
+        added_tokens_file: tokenizer.get_added_vocab(),
     }
-    special = {
-        key: saved[key]
-        for key in (*tokenizer.special_tokens_map, "additional_special_tokens")
-        if key in saved
-    }
-    lists = dict(zip(TOKEN_LISTS, (special, tokenizer.get_added_vocab()), strict=True))
-    for name, content in ({"tokenizer_config.json": saved, "config.json": config} | lists).items():
+    for name, content in contents.items():
         if (folder / name).exists():
             (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+
+
+def _is_diffusion(values: _Json) -> bool:
+    # Its own class may be remote code, and a constructor would check keys that don't matter here.
+    config = PreTrainedConfig()
+    vars(config).update(values)
+    return bool(MaskedSettings.read(config) or read_settings(config))
+
+
+def _end_at_reply_end(
+    tokenizer: PreTrainedTokenizerBase, tokenizer_config: _Json, model_config: _Json
+) -> None:
+    reply_end = templates.own_template(tokenizer).reply_end()
+    if reply_end is None:
+        return
+    if "eos_token" not in str(tokenizer.chat_template):  # else it would render something else
+        tokenizer_config["eos_token"] = tokenizer.convert_ids_to_tokens(reply_end)
+    # Some servers never read generation_config.json.
+    for part in (model_config, model_config.get("text_config") or {}):
+        eos_ids = console.listed(part.get("eos_token_id"))
+        if reply_end not in eos_ids:
+            part["eos_token_id"] = [reply_end, *eos_ids] if len(eos_ids) > 1 else reply_end
+
+
+def _add_transformers_4_keys(tokenizer: PreTrainedTokenizerBase, config: _Json) -> None:
+    """Put a tokenizer's config as transformers 4 wrote it, which 5 reads too.
+
+    llama.cpp's converter pins version 4, and looks here for added tokens.
+    """
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["add_bos_token"] = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    added = tokenizer.added_tokens_decoder
+    config["added_tokens_decoder"] = {index: token.__getstate__() for index, token in added.items()}

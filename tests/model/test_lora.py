@@ -14,7 +14,7 @@ from samples import chat, write
 from packtrain import train
 from packtrain.console import UserError
 from packtrain.flags.run import ModelArguments
-from packtrain.model import loading, lora
+from packtrain.model import loading, unlearned_tokens
 
 IDS = torch.tensor([[4, 20, 30, 5, 262, 40]])
 
@@ -279,7 +279,7 @@ def test_every_supervised_token_that_the_base_never_learned_is_learned(tmp_path)
 def test_a_resumed_run_keeps_the_token_rows_that_it_began_with(tmp_path, monkeypatch, chosen):
     flags = [*base_with_unlearned_tags(tmp_path / "base"), "--max_steps", 3, "--save_steps", 1]
     with monkeypatch.context() as patch:
-        patch.setattr(lora, "unlearned", lambda *_: chosen)  # as the first release chose
+        patch.setattr(unlearned_tokens, "find", lambda *_: chosen)  # as the first release chose
         jobs.run(*flags, "--output_dir", tmp_path / "unbroken")
         with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
             jobs.run(*flags, "--output_dir", tmp_path / "run")
