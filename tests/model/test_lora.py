@@ -13,16 +13,14 @@ from samples import chat, write
 
 from packtrain import train
 from packtrain.console import UserError
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.model import loading, unlearned_tokens
 
 IDS = torch.tensor([[4, 20, 30, 5, 262, 40]])
 
 
 def opened(folder):
-    return loading.load_for_inference(
-        ModelArguments(model=str(folder)).source, "cpu", torch.float32
-    )
+    return loading.load_for_inference(ModelSource(name=str(folder)), "cpu", torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +43,7 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
             args.tuning,
             tiny.config(family),
             tiny.tokenizer(),
-            with_weights=not args.dry_run,
+            with_weights=True,
             stop_token_ids=stops,
         )
         for parameter in model.parameters():
@@ -55,7 +53,7 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
 
     stock = adapter()
     stock.set_attn_implementation("eager")
-    # With token 5.
+    # Small ids, so that token 5 is among them.
     pairs = [
         (ids % 12, labels - (labels >= 0) * (ids - ids % 12)) for ids, labels in with_prefixes()
     ]
@@ -65,34 +63,17 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi"])  # tied; and untied, with a bias
 def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tmp_path):
-    base, run = tiny.save(tmp_path / "base", family), tmp_path / "run"
-    flags = [
-        *chats,
-        "--split",
-        "8,2",
-        "--max_steps",
-        3,
-        "--learning_rate",
-        1e-2,
-        "--precision",
-        "fp32",
-    ]
+    base = tiny.save(tmp_path / "base", family)
+    run = tmp_path / "run"
+    flags = [*chats, "--split", "8,2", "--max_steps", 3, "--learning_rate", 1e-2]
+    flags += ["--precision", "fp32"]
     jobs.run(
-        "--model",
-        base,
-        *flags,
-        "--output_dir",
-        run,
-        "--use_lora",
-        "--lora_rank",
-        2,
-        "--added_tokens",
-        "yes",
-    )
+        "--model", base, *flags, "--output_dir", run, "--use_lora", "--lora_rank", 2,
+        "--added_tokens", "yes",
+    )  # fmt: skip
     config = json.loads((run / "adapter_config.json").read_text())
-    assert config["r"] == 2 and all(
-        ids == [5, 262] for ids in config["trainable_token_indices"].values()
-    )
+    assert config["r"] == 2
+    assert all(ids == [5, 262] for ids in config["trainable_token_indices"].values())
     assert sum(x.numel() for x in jobs.weights(run).values()) < 3000
 
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(run)(IDS).logits
@@ -104,15 +85,9 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
         assert 5 in model.generation_config.eos_token_id
 
     jobs.run(
-        "--model",
-        run,
-        *flags,
-        "--output_dir",
-        tmp_path / "more",
-        "--learning_rate",
-        0,
+        "--model", run, *flags, "--output_dir", tmp_path / "more", "--learning_rate", 0,
         "--merge_lora",
-    )
+    )  # fmt: skip
     losses = [
         jobs.records(folder, "validation")[-1]["eval_loss"] for folder in (run, tmp_path / "more")
     ]
@@ -123,28 +98,18 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
+@pytest.mark.parametrize("quantized", [[], ["--load_in_4bit"]])
 def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
-    model_dir, chats, tmp_path, held, capsys
+    model_dir, chats, tmp_path, quantized, capsys
 ):
-    flags = ["--model", model_dir, *chats, "--split", "8,2", *held]
+    flags = ["--model", model_dir, *chats, "--split", "8,2", *quantized]
     before = jobs.run(*flags, "--eval_only")["eval_loss"]
-    flags += [
-        "--use_lora",
-        "--max_steps",
-        2,
-        "--learning_rate",
-        1e-2,
-        "--eval_on_start",
-        "--output_dir",
-        tmp_path,
-    ]
+    flags += ["--use_lora", "--max_steps", 2, "--learning_rate", 1e-2, "--eval_on_start"]
+    flags += ["--output_dir", tmp_path]
     after = jobs.run(*flags, "--use_dora", "--use_rslora")["eval_loss"]
     assert "has not learned: '<|im_end|>'." in capsys.readouterr().out
-    assert (
-        jobs.records(tmp_path, "validation")[0]["eval_loss"] == pytest.approx(before, rel=1e-6)
-        and after < before
-    )
+    assert jobs.records(tmp_path, "validation")[0]["eval_loss"] == pytest.approx(before, rel=1e-6)
+    assert after < before
     jobs.run(
         "--model", tmp_path, "--merge_lora", "--output_dir", tmp_path / "merged", script="export"
     )
@@ -152,7 +117,7 @@ def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
     assert merged["eval_loss"] == pytest.approx(after, rel=1e-5)
     with pytest.raises(UserError, match="--use_rslora was True and is now False"):
         jobs.run(*flags, "--use_dora", "--max_steps", 3)
-    if not held:
+    if not quantized:
         stock = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
         layer = stock.base_model.model.model.layers[0].mlp.up_proj
         assert layer.scaling["default"] == 32 / 16**0.5 and layer.use_dora["default"]
@@ -160,15 +125,16 @@ def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("held", [[], ["--load_in_4bit"]])
-def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chats, tmp_path, held):
-    flags, targets = (
-        [*chats, "--split", "8,2", "--max_steps", 1],
-        ["--lora_target_modules", r".*\.[qv]_proj"],
-    )
-    adapter, full = tmp_path / "adapter", tmp_path / "full"
+@pytest.mark.parametrize("quantized", [[], ["--load_in_4bit"]])
+def test_use_lora_false_merges_an_adapter_and_trains_all_weights(
+    model_dir, chats, tmp_path, quantized
+):
+    flags = [*chats, "--split", "8,2", "--max_steps", 1]
+    targets = ["--lora_target_modules", r".*\.[qv]_proj"]
+    adapter = tmp_path / "adapter"
+    full = tmp_path / "full"
     end = jobs.run(
-        "--model", model_dir, *flags, *targets, *held, "--use_lora", "--output_dir", adapter
+        "--model", model_dir, *flags, *targets, *quantized, "--use_lora", "--output_dir", adapter
     )["eval_loss"]
     jobs.run("--model", adapter, *flags, *targets, "--dry_run")
     with pytest.raises(UserError, match="--lora_target_modules can't change"):
@@ -177,37 +143,28 @@ def test_use_lora_false_merges_an_adapter_and_trains_all_weights(model_dir, chat
     jobs.run(*flags, "--dry_run")
     jobs.run(*flags, "--eval_on_start", "--output_dir", full)
     assert jobs.records(full, "validation")[0]["eval_loss"] == pytest.approx(end, rel=1e-6)
-    assert (
-        jobs.records(full)[0]["learning_rate"] == 2e-5
-        and "--use_lora false" in (full / "README.md").read_text()
-    )
-    before, after = opened(adapter).state_dict(), jobs.weights(full)
+    assert jobs.records(full)[0]["learning_rate"] == 2e-5
+    assert "--use_lora false" in (full / "README.md").read_text()
+    before = opened(adapter).state_dict()
+    after = jobs.weights(full)
     assert after.keys() == jobs.weights(model_dir).keys()
-    assert held or not any(torch.equal(before[name], after[name]) for name in after)
+    assert quantized or not any(torch.equal(before[name], after[name]) for name in after)
 
 
 @pytest.mark.slow
 def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp_path, monkeypatch):
-    seen, build = set(), train.build_optimizer
-    monkeypatch.setattr(
-        train,
-        "build_optimizer",
-        lambda net, args: (
-            seen.update((p.requires_grad, p.dtype) for p in net.parameters()) or build(net, args)
-        ),
-    )
+    seen = set()
+    build = train.build_optimizer
+
+    def noting_dtypes(net, args):
+        seen.update((weight.requires_grad, weight.dtype) for weight in net.parameters())
+        return build(net, args)
+
+    monkeypatch.setattr(train, "build_optimizer", noting_dtypes)
     jobs.run(
-        "--model",
-        model_dir,
-        *chats,
-        "--output_dir",
-        tmp_path,
-        "--use_lora",
-        "--precision",
-        "bf16",
-        "--max_steps",
-        1,
-    )
+        "--model", model_dir, *chats, "--output_dir", tmp_path, "--use_lora", "--precision", "bf16",
+        "--max_steps", 1,
+    )  # fmt: skip
     assert seen == {(True, torch.float32), (False, torch.bfloat16)}
 
 
@@ -217,10 +174,9 @@ def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
     model.lm_head.weight.data[2:6] = 0  # as base models leave their chat tokens
     model.save_pretrained(tiny.save(tmp_path / "base", "mistral"))
     (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "ping", "completion": "pong"}))
-    jobs.run(
-        "--model", tmp_path / "base", "--data", tmp_path / "data.jsonl", "--cache_dir", tmp_path, "--use_lora",
-        "--max_steps", 60, "--learning_rate", 1e-2, "--output_dir", tmp_path / "run",
-    )  # fmt: skip
+    flags = ["--model", tmp_path / "base", "--data", tmp_path / "data.jsonl", "--use_lora"]
+    flags += ["--cache_dir", tmp_path, "--max_steps", 60, "--learning_rate", 1e-2]
+    jobs.run(*flags, "--output_dir", tmp_path / "run")
     tokenizer = tiny.tokenizer()
     output = opened(tmp_path / "run").generate(
         torch.tensor([tokenizer.encode("ping")]), max_new_tokens=20
@@ -229,7 +185,11 @@ def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
 
 
 def base_with_unlearned_tags(folder):
-    """<think> has a zero row, </think> the row of a spare token, and the letter q is zero too. <a> is learned."""
+    """Save a base and data for it, and return the flags that train it.
+
+    In its head, <think> and the letter q have rows of zeros, and </think> has the row of a spare
+    token. <a> is learned.
+    """
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>", "</think>", "<spare>", "<a>"])
     tokenizer.chat_template = tiny.TEMPLATE.replace(
@@ -242,23 +202,13 @@ def base_with_unlearned_tags(folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     data = write(folder / "data.jsonl", [{"messages": chat("z?", "aq")}])
-    return [
-        "--model",
-        folder,
-        "--data",
-        data,
-        "--cache_dir",
-        folder,
-        "--use_lora",
-        "--learning_rate",
-        1e-2,
-    ]
+    flags = ["--model", folder, "--data", data, "--cache_dir", folder]
+    return [*flags, "--use_lora", "--learning_rate", 1e-2]
 
 
 def trained_rows(folder):
-    return json.loads((folder / "adapter_config.json").read_text())["trainable_token_indices"][
-        "lm_head"
-    ]
+    config = json.loads((folder / "adapter_config.json").read_text())
+    return config["trainable_token_indices"]["lm_head"]
 
 
 @pytest.mark.slow
@@ -305,13 +255,9 @@ def test_an_outside_adapter_on_tied_weights_merges_to_pefts_logits(model_dir, tm
         parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
     adapter.save_pretrained(tmp_path / "adapter")
     jobs.run(
-        "--model",
-        tmp_path / "adapter",
-        "--merge_lora",
-        "--output_dir",
-        tmp_path / "merged",
+        "--model", tmp_path / "adapter", "--merge_lora", "--output_dir", tmp_path / "merged",
         script="export",
-    )
+    )  # fmt: skip
     for model in (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
         opened(tmp_path / "adapter"),

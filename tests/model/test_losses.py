@@ -1,4 +1,4 @@
-"""The whole fast path (packing, shared prefixes, chunked loss, fused layers) against stock transformers."""
+"""The whole fast path against stock code: packing, shared prefixes, chunked loss, fused layers."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from exactness import ARGS, check, fast, with_prefixes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import distributed, patches, train
-from packtrain.model import families, fused, lm_head, losses, packed_layers
+from packtrain.model import families, fused, lm_head, losses
 from packtrain.training import speedups
 
 
@@ -23,15 +23,20 @@ def test_loss_and_gradients_equal_stock(family, shared):
     assert (step.shared > 60) == (shared and not net.why_not_packed)
 
 
+LONGROPE = {
+    "original_max_position_embeddings": 16,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+    },
+}
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [
-        ("bloom", {}),
-        ("falcon", {"alibi": True}),
-        ("phi3", tiny.FAMILIES["phi3"] | {"original_max_position_embeddings": 16,
-            "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}}),
-    ],
-)  # fmt: skip
+    [("bloom", {}), ("falcon", {"alibi": True}), ("phi3", tiny.FAMILIES["phi3"] | LONGROPE)],
+)
 def test_other_models_run_one_example_at_a_time(family, changes, capsys):
     net, batcher = fast(tiny.model(family, **changes))
     assert "one example at a time" in capsys.readouterr().err
@@ -44,13 +49,12 @@ def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(
 ):
     monkeypatch.setattr(patches, "EXACT_FAMILIES", {family})
     monkeypatch.setattr(lm_head, "_fit_ramp", lambda model: lm_head.AfterHead())
-    monkeypatch.setattr(packed_layers, "is_mixer", lambda module: False)
+    monkeypatch.setattr(families, "is_mixer", lambda module: False)
     changes = {"intermediate_size": 48, "num_key_value_heads": 2}
-    changes |= (
-        {"logits_scaling": 1.1}
-        if family == "granite"
-        else {"layer_types": ["conv", "full_attention"]}
-    )
+    if family == "granite":
+        changes["logits_scaling"] = 1.1
+    else:
+        changes["layer_types"] = ["conv", "full_attention"]
     net, batcher = fast(tiny.model(family, **changes))
     assert "gave different losses" in capsys.readouterr().err
     check(tiny.model(family, **changes), net, batcher, tiny.examples())
@@ -66,14 +70,14 @@ def test_the_start_up_check_catches_a_model_that_is_wrongly_on_the_list(
     ],
 )
 def test_dropout_turns_sharing_off(family, changes):
-    assert "dropout" in speedups.why_not_shared(
-        losses.CausalLoss(tiny.model(family, **changes), train.token_loss)
-    )
+    net = losses.CausalLoss(tiny.model(family, **changes), train.token_loss)
+    assert "dropout" in speedups.why_not_shared(net)
 
 
 @pytest.mark.parametrize("family", ["mistral", "mixtral", "gpt2", "bloom"])
 def test_activation_checkpointing_recomputes_and_changes_nothing(family):
-    model, calls = tiny.model(family), []
+    model = tiny.model(family)
+    calls = []
     net, batcher = fast(model, size=3, args=dataclasses.replace(ARGS, gradient_checkpointing=True))
     families.layers(model)[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     step = check(tiny.model(family), net, batcher, with_prefixes())
@@ -102,8 +106,11 @@ def test_the_chunker_differentiates_any_token_loss(family, chunk_size):
     def z_loss(logits, targets):
         return F.cross_entropy(logits, targets, reduction="none") + 0.1 * logits.logsumexp(-1) ** 2
 
-    stock, model, ids = tiny.model(family), tiny.model(family), torch.arange(10, 40)[None]
-    targets, weights = torch.arange(50, 80), torch.rand(30)
+    stock = tiny.model(family)
+    model = tiny.model(family)
+    ids = torch.arange(10, 40)[None]
+    targets = torch.arange(50, 80)
+    weights = torch.rand(30)
     expected = z_loss(stock(ids).logits[0], targets)
     total, each = lm_head.chunked_loss(
         model, model.base_model(ids)[0][0], targets, z_loss, weights, chunk_size
@@ -133,12 +140,8 @@ def test_logit_memory_follows_the_chunk_and_not_the_tokens():
 # Near ties flip experts.
 @pytest.mark.parametrize(("family", "tolerance"), [("llama", 3e-2), ("mixtral", 0.15)])
 def test_half_precision_is_close(dtype, family, tolerance):
-    check(
-        tiny.model(family),
-        *fast(tiny.model(family), distributed.World(dtype=dtype)),
-        with_prefixes(),
-        tolerance,
-    )
+    net, batcher = fast(tiny.model(family), distributed.World(dtype=dtype))
+    check(tiny.model(family), net, batcher, with_prefixes(), tolerance)
 
 
 @pytest.mark.slow
@@ -151,11 +154,11 @@ def test_a_long_example_beside_short_ones(family):
 def test_a_large_chunk_of_one_target_does_not_overflow_fp16():
     gradients = []
     for dtype in (torch.float32, torch.float16):
-        model, hidden = tiny.model(), torch.eye(32)[:1].repeat(4000, 1) * 100
+        model = tiny.model()
+        hidden = torch.eye(32)[:1].repeat(4000, 1) * 100
         with distributed.World(dtype=dtype).autocast():
-            lm_head.chunked_loss(model, hidden, torch.full((4000,), 7), chunk_size=4000)[
-                0
-            ].backward()
+            total, _ = lm_head.chunked_loss(model, hidden, torch.full((4000,), 7), chunk_size=4000)
+            total.backward()
         gradients.append(model.lm_head.weight.grad)
     assert gradients[0].abs().max() > 65504 and tiny.error(gradients[1], gradients[0]) < 2e-2
 

@@ -1,5 +1,6 @@
-"""A model is known by its content, a result holds all that its base did, and adapters from elsewhere are peft's."""
+"""A model's identity, what a result keeps of its base, stored formats, and others' adapters."""
 
+import copy
 import json
 import os
 import re
@@ -20,35 +21,26 @@ from safetensors.torch import save_file
 from packtrain import disk
 from packtrain.console import UserError
 from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import checkpoint, configs, loading, model_files, quantization
+from packtrain.model.origin import origin_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]  # peft's
 IDS = torch.arange(10, 22)[None]
 
 
 def identity(folder):
-    return model_files.model_identity(ModelArguments(model=str(folder)).source)
+    return model_files.model_identity(ModelSource(name=str(folder)))
 
 
 def opened(folder, **flags):
-    return loading.load_for_inference(
-        ModelArguments(model=str(folder), **flags).source, "cpu", torch.float32
-    )
+    source = ModelArguments(model=str(folder), **flags).source
+    return loading.load_for_inference(source, "cpu", torch.float32)
 
 
 def train(model, chats, output, *flags):
-    return jobs.run(
-        "--model",
-        model,
-        *chats,
-        "--max_steps",
-        1,
-        "--global_batch_size",
-        1,
-        "--output_dir",
-        output,
-        *flags,
-    )
+    one_step = ["--max_steps", 1, "--global_batch_size", 1]
+    return jobs.run("--model", model, *chats, *one_step, "--output_dir", output, *flags)
 
 
 def export(model, output, *flags):
@@ -78,14 +70,14 @@ def test_an_identity_follows_the_content_and_not_the_path_or_the_sharding(model_
     model.model.embed_tokens.weight.data[131, 7] += 1e-3
     model.save_pretrained(tmp_path / "nudged")
     edit(tmp_path / "shards/config.json", rms_norm_eps=0.1)
-    assert (
-        len({identity(model_dir), identity(tmp_path / "nudged"), identity(tmp_path / "shards")})
-        == 3
-    )
+    identities = {identity(model_dir), identity(tmp_path / "nudged"), identity(tmp_path / "shards")}
+    assert len(identities) == 3
 
 
 def test_a_large_model_is_sampled(tmp_path, monkeypatch):
-    size, read, sample = 140 * 10**9 // 700, [], disk.sample
+    size = 140 * 10**9 // 700
+    read = []
+    sample = disk.sample
     header = json.dumps(
         {f"w{i}": {"data_offsets": [i * size, (i + 1) * size]} for i in range(700)}
     ).encode()
@@ -103,8 +95,21 @@ def test_a_large_model_is_sampled(tmp_path, monkeypatch):
     assert 700 <= len(read) < 20_000 and sum(read) < 140e6
 
 
+def test_a_models_origin_outlasts_an_adapter_a_copy_and_a_merge(model_dir):
+    source = ModelSource(name=str(model_dir))
+    tuning = TuningSpec(use_lora=True)
+    config = configs.load_config(source)
+    adapter = loading.load_model(source, tuning, config, tiny.tokenizer(), with_weights=True)
+    origin = origin_of(adapter)
+    assert origin.identity == identity(model_dir) and origin.rows_as_stored == tiny.VOCAB
+    assert origin_of(copy.deepcopy(adapter)) is origin
+    assert origin_of(loading.merged(adapter, lambda *_: None)) is origin
+    assert origin_of(tiny.model()).identity is None  # made by hand
+
+
 def test_an_adapter_knows_its_base(chats, tmp_path, capsys):
-    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    base = tmp_path / "base"
+    adapter = tmp_path / "adapter"
     train(tiny.save(base), chats, adapter, "--use_lora")
     before = identity(adapter)
     edit(
@@ -112,10 +117,8 @@ def test_an_adapter_knows_its_base(chats, tmp_path, capsys):
         base_model_name_or_path=str(base.rename(tmp_path / "moved")),
     )
     assert identity(adapter) == before
-    assert (
-        "base_identity"
-        not in (export(adapter, tmp_path / "merged", "--merge_lora") / "config.json").read_text()
-    )
+    merged = export(adapter, tmp_path / "merged", "--merge_lora")
+    assert "base_identity" not in (merged / "config.json").read_text()
     rewrite(
         tmp_path / "moved", {name: x * 1.01 for name, x in jobs.weights(tmp_path / "moved").items()}
     )
@@ -131,7 +134,8 @@ def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(
     chats, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    cache, flags = tmp_path / "hub", [*chats[:4], "--cache_dir", tmp_path / "hub"]
+    cache = tmp_path / "hub"
+    flags = [*chats[:4], "--cache_dir", tmp_path / "hub"]
 
     def release(commit, **changes):
         folder = cache / "models--me--base/snapshots" / commit
@@ -145,31 +149,22 @@ def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(
     expected = opened(tmp_path / "adapter", cache_dir=str(cache))(IDS).logits
     release("b" * 40, initializer_range=0.5)
     merged = export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora", *flags[4:])
-    assert (
-        torch.equal(opened(merged)(IDS).logits, expected)
-        and (merged / "LICENSE").read_text() == "a" * 40
-    )
+    assert torch.equal(opened(merged)(IDS).logits, expected)
+    assert (merged / "LICENSE").read_text() == "a" * 40
 
 
 # ---------------------------------------------------------------- a result is whole
 
 
 def published(folder, family):
-    """As on the Hub: in bf16 but for a few weights, with a layer that transformers leaves unread, and more files."""
+    """A model as on the Hub: mostly bf16, with a layer that transformers skips, and more files."""
     if family in model_types.FAMILIES:
         model_types.save(folder, family)
+    elif family == "ernie4_5_moe":
+        experts = {"moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0}
+        tiny.save(folder, family, **experts, moe_intermediate_size=16, intermediate_size=32)
     else:
-        experts = {
-            "moe_num_experts": 4,
-            "moe_k": 2,
-            "moe_layer_start_index": 0,
-            "moe_intermediate_size": 16,
-        }
-        tiny.save(
-            folder,
-            family,
-            **(experts | {"intermediate_size": 32} if family == "ernie4_5_moe" else {}),
-        )
+        tiny.save(folder, family)
     weights = jobs.weights(folder)
     exact = (
         "A_log",
@@ -194,24 +189,16 @@ def published(folder, family):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "gemma3", "ernie4_5_moe", "mixtral"])
 def test_a_result_has_all_the_files_and_weights_of_its_base(family, chats, tmp_path):
     base = published(tmp_path / "base", family)
-    files, weights = (
-        set(os.listdir(base)),
-        {name: x.clone() for name, x in jobs.weights(base).items()},
-    )
+    files = set(os.listdir(base))
+    weights = {name: x.clone() for name, x in jobs.weights(base).items()}
     (base / "my notes.txt").write_text("private")
     still = ["--learning_rate", 0, "--save_dtype", "bf16"]
     train(base, chats, tmp_path / "adapter", "--use_lora", "--freeze_embedding", *still)
     merged = export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora", *still[2:])
     train(
-        base,
-        chats,
-        tmp_path / "full",
-        *still,
-        "--trainable_modules",
-        "layers.0",
-        "--precision",
-        "bf16",
-    )
+        base, chats, tmp_path / "full", *still, "--trainable_modules", "layers.0",
+        "--precision", "bf16",
+    )  # fmt: skip
     shutil.rmtree(base)  # a checkpoint needs no base
     exported = export(tmp_path / "full/checkpoint-1", tmp_path / "exported", *still[2:])
     for result in (merged, tmp_path / "full", exported):
@@ -219,16 +206,15 @@ def test_a_result_has_all_the_files_and_weights_of_its_base(family, chats, tmp_p
         torch.testing.assert_close(jobs.weights(result), weights, rtol=0, atol=0)
         assert (result / "tokenizer.model").read_text() == "tokenizer.model"
         assert json.loads((result / "config.json").read_text())["dtype"] == "bfloat16"
-        assert (
-            json.loads((result / "special_tokens_map.json").read_text())["eos_token"]
-            == "<|im_end|>"
-        )
+        special_tokens = json.loads((result / "special_tokens_map.json").read_text())
+        assert special_tokens["eos_token"] == "<|im_end|>"
 
 
 def test_unread_weights_join_a_sharded_result_but_layers_that_were_cut_off_do_not(
     chats, tmp_path, monkeypatch
 ):
-    base, save = published(tmp_path / "base", "llama"), transformers.PreTrainedModel.save_pretrained
+    base = published(tmp_path / "base", "llama")
+    save = transformers.PreTrainedModel.save_pretrained
     monkeypatch.setattr(
         transformers.PreTrainedModel, "save_pretrained", lambda *a: save(*a, max_shard_size="30KB")
     )
@@ -260,7 +246,8 @@ def test_the_tokenizer_is_written_as_transformers_4_reads_it(tmp_path):
     ]
     code = "import sys, transformers as t\n"
     code += "for x in sys.argv[1:]: print(t.AutoTokenizer.from_pretrained(x).encode('ab<x>'))"
-    expected, results = [], []
+    expected = []
+    results = []
     for number, tokenizer in enumerate(tokenizers):
         tokenizer.add_special_tokens({"extra_special_tokens": ["<x>"]})
         tiny.model(vocab_size=270).save_pretrained(tmp_path / f"{number}")
@@ -268,22 +255,17 @@ def test_the_tokenizer_is_written_as_transformers_4_reads_it(tmp_path):
         results.append(export(tmp_path / f"{number}", tmp_path / f"{number} exported"))
         saved = json.loads((results[-1] / "tokenizer_config.json").read_text())
         assert saved["additional_special_tokens"] == ["<x>"] and "extra_special_tokens" not in saved
-        assert saved["tokenizer_class"] != "TokenizersBackend" and "<x>" in str(
-            saved["added_tokens_decoder"]
-        )
+        assert saved["tokenizer_class"] != "TokenizersBackend"
+        assert "<x>" in str(saved["added_tokens_decoder"])
         before, after = map(
             transformers.AutoTokenizer.from_pretrained, (tmp_path / f"{number}", results[-1])
         )
-        assert (
-            after("ab<x>", "a") == before("ab<x>", "a")
-            and after.all_special_tokens == before.all_special_tokens
-        )
+        assert after("ab<x>", "a") == before("ab<x>", "a")
+        assert after.all_special_tokens == before.all_special_tokens
         expected.append(str(before.encode("ab<x>")))
     if python := os.environ.get("PACKTRAIN_TRANSFORMERS_4"):
-        assert (
-            subprocess.check_output([python, "-c", code, *results], text=True).splitlines()
-            == expected
-        )
+        printed = subprocess.check_output([python, "-c", code, *results], text=True)
+        assert printed.splitlines() == expected
 
 
 # One rope, and one for each kind of layer.
@@ -291,11 +273,9 @@ def test_the_tokenizer_is_written_as_transformers_4_reads_it(tmp_path):
 def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(
     family, chats, tmp_path, capsys
 ):
-    rope = (
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}
-        if family == "llama"
-        else {}
-    )
+    rope = {}
+    if family == "llama":
+        rope["rope_parameters"] = {"rope_type": "default", "rope_theta": 77.0}
     base = tiny.save(tmp_path / "base", family, max_position_embeddings=40, **rope)
     plain = jobs.run("--model", base, *chats, "--eval_only")["eval_loss"]
     [overrides] = set(
@@ -311,10 +291,8 @@ def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(
         export(tmp_path / "adapter", tmp_path / "merged", "--merge_lora"),
     ):
         stock = transformers.AutoModelForCausalLM.from_pretrained(result)
-        assert (
-            "yarn" in str(stock.config.rope_parameters)
-            and tiny.error(stock(IDS).logits, expected) < 1e-5
-        )
+        assert "yarn" in str(stock.config.rope_parameters)
+        assert tiny.error(stock(IDS).logits, expected) < 1e-5
         assert family != "llama" or stock.config.rope_parameters["rope_theta"] == 77
     again = jobs.run("--model", result, *chats, "--eval_only", "--attention", "stock")
     assert again["eval_loss"] == pytest.approx(trained, rel=1e-5)
@@ -328,17 +306,13 @@ def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(
 def test_fp8_blocks_may_be_cut_short_at_the_edge(tmp_path):
     """48 rows in blocks of 32. The unread layer is dequantized too, as the result has no scales."""
     base = published(tmp_path / "base", "llama")
-    stored, expected = (
-        jobs.weights(base),
-        {name: x.float() for name, x in jobs.weights(base).items()},
-    )
+    stored = jobs.weights(base)
+    expected = {name: x.float() for name, x in jobs.weights(base).items()}
     for name in [name for name in stored if "mlp" in name]:
         scales = 2.0 ** -torch.randint(3, 9, [-(-size // 32) for size in stored[name].shape])
         each = torch.kron(scales, torch.ones(32, 32))[: len(stored[name]), : stored[name].shape[1]]
-        stored[name], stored[f"{name}_scale_inv"] = (
-            (stored[name] / each).to(torch.float8_e4m3fn),
-            scales,
-        )
+        stored[name] = (stored[name] / each).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales
         expected[name] = stored[name].float() * each
     rewrite(base, stored)
     edit(
@@ -352,10 +326,8 @@ def test_fp8_blocks_may_be_cut_short_at_the_edge(tmp_path):
 
 
 def test_experts_that_transformers_4_stored_in_4_bits_are_named_as_the_cause(tmp_path):
-    base, quantize = (
-        model_types.save(tmp_path, "qwen3_moe"),
-        quantization.bitsandbytes().functional.quantize_4bit,
-    )
+    base = model_types.save(tmp_path, "qwen3_moe")
+    quantize = quantization.bitsandbytes().functional.quantize_4bit
     stored = jobs.weights(base)
     for name in [name for name in stored if "_proj" in name]:
         stored[name], state = quantize(stored[name], blocksize=64, quant_type="nf4")
@@ -374,7 +346,8 @@ def test_experts_that_transformers_4_stored_in_4_bits_are_named_as_the_cause(tmp
 
 def outside(base, folder, rows=None, **options):
     """Saves an adapter as stock peft makes it, and returns its logits."""
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer()
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = tiny.tokenizer()
     if rows:
         tokenizer.add_tokens(["<tide>"] * (rows > tiny.VOCAB))
         model.resize_token_embeddings(rows)

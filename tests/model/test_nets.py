@@ -1,4 +1,4 @@
-"""What a fork can count on: a Batch that knows its examples, and a Net whose own parameters are trained and saved."""
+"""What a fork can count on: a Batch knows its examples, and a Net's own parameters are trained."""
 
 import jobs
 import numpy as np
@@ -12,12 +12,13 @@ from torch import nn
 
 from packtrain import cli, console, distributed, patches, train
 from packtrain.data import batches
-from packtrain.flags.run import RunArguments
+from packtrain.flags.specs import ExecutionSpec
 from packtrain.model import losses
 from packtrain.parallel import fsdp
 from packtrain.training import optimization, planning, speedups
 
-ARGS, WORLD = RunArguments(model="unused", dry_run=True), distributed.World()
+EXECUTION = ExecutionSpec()
+WORLD = distributed.World()
 EXAMPLE = st.builds(
     lambda n, rest: [7] * n + rest,
     st.integers(0, 9),
@@ -31,7 +32,8 @@ EXAMPLE = st.builds(
     st.booleans(),
 )
 def test_each_target_knows_its_example_and_position(groups, separate, share):
-    examples, rows = [ids for group in groups for ids in group], []
+    examples = [ids for group in groups for ids in group]
+    rows = []
     for group in groups:
         numbers = np.arange(len(group)) + sum(len(row["seq_lengths"]) for row in rows)
         row = tiny.row([(np.array(ids), np.where(np.array(ids) == 2, -100, ids)) for ids in group])
@@ -64,15 +66,17 @@ def test_each_target_knows_its_example_and_position(groups, separate, share):
 
 def packed(family, make=losses.CausalLoss):
     net = make(tiny.model(family), train.token_loss)
-    speedups.pack_attention(net, ARGS.execution, WORLD, 256)
+    speedups.pack_attention(net, EXECUTION, WORLD, 256)
     return net, speedups.causal_batcher(
-        net, WORLD, ARGS.execution, block_diag_attn=True, share_prefixes=True
+        net, WORLD, EXECUTION, block_diag_attn=True, share_prefixes=True
     )
 
 
 @pytest.mark.parametrize("family", ["gemma2", "phi", "bloom"])
 def test_any_function_of_an_examples_log_probability_is_exact(family):
-    (net, batcher), stock, pairs = packed(family), tiny.model(family), tiny.examples(prefix=8)
+    (net, batcher) = packed(family)
+    stock = tiny.model(family)
+    pairs = tiny.examples(prefix=8)
     expected = torch.stack(
         [-tiny.stock_loss(stock, [pair]) * (pair[1][1:] != -100).sum() for pair in pairs]
     )
@@ -81,10 +85,19 @@ def test_any_function_of_an_examples_log_probability_is_exact(family):
         got = got.index_add(0, batch.example_ids, net.log_probs(batch))
     for values in (got, expected):
         (values / 50).softmax(0).square().sum().backward()
-    assert (
-        tiny.error(got, expected) < 1e-5
-        and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-4
-    )
+    assert tiny.error(got, expected) < 1e-5
+    assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])  # packed, and on stock code
+def test_a_net_gives_its_summed_loss_in_either_mode_and_each_targets_on_request(family):
+    net, batcher = packed(family)
+    batch = batcher([tiny.row(tiny.examples())]).batches[0]
+    total = net(batch)
+    each = net.eval().eval_losses(batch)
+    assert torch.equal(net(batch), total)
+    assert each.shape == batch.targets.shape
+    assert tiny.error(each @ batch.weights, total) < 1e-5
 
 
 def test_a_rows_other_keys_reach_a_forks_collator():
@@ -104,13 +117,14 @@ def test_a_scripts_own_examples_keep_their_numbers_through_packing_and_sharing(l
         batches.example(ids, ids, number=n, own=100 * n + np.arange(len(ids)))
         for n, ids in enumerate(lists)
     ]
-    rows, found = batches.pack(examples, 20), []
+    rows = batches.pack(examples, 20)
+    found = []
     assert all(len(row["input_ids"]) <= 20 for row in rows)
     for rank in range(ranks):
         world = distributed.World(rank=rank, size=ranks)
-        for batch in batches.Batcher(
-            world, patches.PackingCollator(True, share), 1, share, row_length=20
-        )(rows).batches:
+        collator = patches.PackingCollator(True, share)
+        batcher = batches.Batcher(world, collator, 1, share, row_length=20)
+        for batch in batcher(rows).batches:
             assert torch.equal(
                 batch.per_target["own"],
                 100 * batch.columns["number"][batch.examples] + batch.positions,
@@ -137,22 +151,21 @@ def test_a_frozen_model_gives_stock_log_probabilities_on_the_same_batch(
     args = cli.parse(
         train.Args, ["--model", folders[0], *chats, "--output_dir", str(tmp_path / "run")]
     )
-    args.teacher, pairs = folders[1], tiny.examples(prefix=8)
+    args.teacher = folders[1]
+    pairs = tiny.examples(prefix=8)
     with planning.open_run(args) as setup:
         second = setup.load_frozen("teacher")
         run, batcher = setup.prepare(
             losses.CausalLoss(setup.load_model(), train.token_loss), train.forward_backward
         )
-        step, stock = batcher([tiny.row(pairs)]), tiny.model(frozen).eval()
-        assert (
-            bool(step.shared) == ("bloom" not in (student, frozen))
-            and run.identity["--teacher"]
-            and run.beside
-        )
+        step = batcher([tiny.row(pairs)])
+        stock = tiny.model(frozen).eval()
+        assert bool(step.shared) == ("bloom" not in (student, frozen))
+        assert run.identity["--teacher"]
+        assert run.beside
         for batch in step.batches:
-            for number, got in enumerate(
-                second.token_log_probs(batch, 0.7).split(batch.examples.bincount().tolist())
-            ):
+            log_probs = second.token_log_probs(batch, 0.7)
+            for number, got in enumerate(log_probs.split(batch.examples.bincount().tolist())):
                 ids, labels = map(torch.tensor, pairs[batch.example_ids[number]])
                 each = -F.cross_entropy(
                     stock(ids[None]).logits[0, :-1] / 0.7, labels[1:], reduction="none"
@@ -164,7 +177,9 @@ def test_muon_is_torchs_for_the_layers_matrices_and_adamw_for_the_rest():
     args = train.Args(
         model="-", dry_run=True, optim="muon", adam_beta1=0.5, learning_rate=1e-2, weight_decay=0.5
     )
-    (net, _), stock, start = packed("phi"), tiny.model("phi"), tiny.model("phi")
+    (net, _) = packed("phi")
+    stock = tiny.model("phi")
+    start = tiny.model("phi")
     net.weights = net.named_weights()
     named = dict(stock.named_parameters())
     matrices = {name for name, p in named.items() if p.dim() == 2 and ".layers." in name}
@@ -187,9 +202,8 @@ def test_muon_is_torchs_for_the_layers_matrices_and_adamw_for_the_rest():
         for optimizer in optimizers:
             optimizer.step()
     for name, before in start.named_parameters():  # torch orthogonalizes in bf16
-        assert tiny.error(net.weights[name] - before, named[name] - before) < (
-            5e-2 if name in matrices else 1e-4
-        ), name
+        tolerance = 5e-2 if name in matrices else 1e-4
+        assert tiny.error(net.weights[name] - before, named[name] - before) < tolerance, name
 
 
 class Tempered(losses.CausalLoss):
@@ -201,10 +215,10 @@ class Tempered(losses.CausalLoss):
         )
         self.sharpness = nn.Parameter(torch.full((1,), 0.7))
         self.shift = nn.Parameter(torch.linspace(0, 1, tiny.VOCAB), requires_grad=False)
-        self.register_buffer("passes", torch.zeros(1))
+        self.register_buffer("micro_batches", torch.zeros(1))
 
     def summed_loss(self, batch):
-        self.passes += 1
+        self.micro_batches += 1
         return super().summed_loss(batch)
 
 
@@ -219,14 +233,15 @@ Args = train.Args
 
 
 def test_a_nets_own_parameter_is_placed_and_gets_its_gradient():
-    (net, batcher), stock, pairs = packed("llama", Tempered), tiny.model(), tiny.examples()
+    (net, batcher) = packed("llama", Tempered)
+    stock = tiny.model()
+    pairs = tiny.examples()
     fsdp.shard(net, WORLD, initial=None)
     net(batcher([tiny.row(pairs)]).batches[0]).backward()
     sharpness = torch.full((1,), 0.7, requires_grad=True)
+    shift = torch.linspace(0, 1, tiny.VOCAB)
     for ids, labels in pairs:
-        logits = stock(torch.tensor(ids)[None]).logits[0, :-1] * sharpness + torch.linspace(
-            0, 1, tiny.VOCAB
-        )
+        logits = stock(torch.tensor(ids)[None]).logits[0, :-1] * sharpness + shift
         F.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum").backward()
     assert tiny.error(net.weights["net.sharpness"].grad, sharpness.grad) < 1e-5
     assert tiny.error(tiny.gradient(net.model), tiny.gradient(stock)) < 1e-5
@@ -236,7 +251,7 @@ def test_a_parameter_that_could_not_be_trained_is_refused():
     net, _ = packed("llama")
     fsdp.shard(net, WORLD, initial=None)
     net.late = nn.Parameter(torch.ones(()))
-    with pytest.raises(console.UserError, match=r"late was added after parallel\.shard"):
+    with pytest.raises(console.UserError, match="late was added after"):
         optimization.parameter_groups(net, 1e-3, 0.0)
     for world, message in [
         (distributed.World(mesh=object()), "the shape"),
@@ -249,19 +264,9 @@ def test_a_parameter_that_could_not_be_trained_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--use_lora"]], ids=str)
 def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats, tmp_path, more):
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        "--split",
-        "8,1,1",
-        "--max_steps",
-        4,
-        "--save_steps",
-        2,
-        *more,
-    ]
-    # One micro-batch a step, which `passes` counts.
+    flags = ["--model", model_dir, *chats, "--split", "8,1,1", "--max_steps", 4, "--save_steps", 2]
+    flags += [*more]
+    # One micro-batch a step, which `micro_batches` counts.
     flags += ["--learning_rate", 1e-2, "--micro_batch_size", 8]
     metrics = jobs.run(*flags, "--output_dir", tmp_path / "whole", script=__name__)
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
@@ -269,7 +274,11 @@ def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats
     jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
     whole = jobs.weights(tmp_path / "whole")
     torch.testing.assert_close(jobs.weights(tmp_path / "resumed"), whole, rtol=0, atol=0)
-    assert abs(whole["sharpness"] - 0.7) > 1e-4 and whole["passes"] == 4 and whole["shift"][-1] == 1
+    assert (
+        abs(whole["sharpness"] - 0.7) > 1e-4
+        and whole["micro_batches"] == 4
+        and whole["shift"][-1] == 1
+    )
 
     last, (validation,), (test,) = (
         jobs.records(tmp_path / "whole", split) for split in (None, "validation", "test")

@@ -1,4 +1,4 @@
-"""From a base model to one that servers open: templates, whole modules, the end token, the card and the Hub."""
+"""From a base to a model that servers open: templates, the end token, the card and the Hub."""
 
 import base64
 import http.server
@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from packtrain import cli, console
-from packtrain.flags.run import ModelArguments
+from packtrain.flags.specs import ModelSource
 from packtrain.model import loading
 from packtrain.train import Args
 
@@ -40,18 +40,8 @@ def base_model(folder, **changes):
 
 
 def train(model, chats, output, *flags):
-    return jobs.run(
-        "--model",
-        model,
-        *chats,
-        "--max_steps",
-        2,
-        "--warmup_steps",
-        0,
-        "--output_dir",
-        output,
-        *flags,
-    )
+    two_steps = ["--max_steps", 2, "--warmup_steps", 0]
+    return jobs.run("--model", model, *chats, *two_steps, "--output_dir", output, *flags)
 
 
 @pytest.mark.parametrize("adapter", [[], ["--use_lora", "--merge_lora"]], ids=["full", "lora"])
@@ -59,16 +49,12 @@ def train(model, chats, output, *flags):
 def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(
     chats, tmp_path, template, adapter
 ):
-    base, new = (
-        base_model(tmp_path / "base", tie_word_embeddings=False),
-        ["<|im_start|>", "<|im_end|>"],
-    )
+    base = base_model(tmp_path / "base", tie_word_embeddings=False)
+    new = ["<|im_start|>", "<|im_end|>"]
     if template == "lender":
-        lender, new, template = (
-            tiny.tokenizer(),
-            ["<|user|>", "<|assistant|>", "<|done|>"],
-            tmp_path / "lender",
-        )
+        lender = tiny.tokenizer()
+        new = ["<|user|>", "<|assistant|>", "<|done|>"]
+        template = tmp_path / "lender"
         lender.add_tokens([new[0]])  # not special, as Qwen's <think> is not
         lender.add_tokens([*new[1:], "<|unused|>"], special_tokens=True)
         lender.chat_template = LENT
@@ -77,29 +63,19 @@ def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(
         train(
             base, chats, tmp_path / name, "--template", template, "--learning_rate", rate, *adapter
         )
-    exported = [
-        "--model",
-        tmp_path / "run/checkpoint-2",
-        "--output_dir",
-        tmp_path / "exported",
-        *adapter[1:],
-    ]
+    exported = ["--model", tmp_path / "run/checkpoint-2", "--output_dir", tmp_path / "exported"]
+    exported += [*adapter[1:]]
     jobs.run(*exported, script="export")
 
     for folder in (tmp_path / "run", tmp_path / "exported"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model, end = (
-            transformers.AutoModelForCausalLM.from_pretrained(folder),
-            tiny.VOCAB + len(new) - 1,
-        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        end = tiny.VOCAB + len(new) - 1
         assert tokenizer.convert_ids_to_tokens(range(tiny.VOCAB, len(tokenizer))) == new
-        assert (
-            tokenizer.eos_token_id == model.config.eos_token_id == end
-            and end in model.generation_config.eos_token_id
-        )
-        assert bool(tokenizer.decode([tiny.VOCAB], skip_special_tokens=True)) == (
-            template != "chatml"
-        )
+        assert tokenizer.eos_token_id == model.config.eos_token_id == end
+        assert end in model.generation_config.eos_token_id
+        is_special = not tokenizer.decode([tiny.VOCAB], skip_special_tokens=True)
+        assert is_special == (template == "chatml")
         ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False)
         assert end in ids and tiny.VOCAB in ids
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
@@ -108,16 +84,9 @@ def test_a_base_model_learns_a_templates_tokens_and_ends_on_its_end_token(
         )
         assert (before != after).any(1).all()
     jobs.run(
-        "--model",
-        base,
-        "--template",
-        template,
-        "--prompt",
-        "a",
-        "--max_new_tokens",
-        2,
+        "--model", base, "--template", template, "--prompt", "a", "--max_new_tokens", 2,
         script="generate",
-    )
+    )  # fmt: skip
 
 
 def test_new_tokens_on_frozen_embeddings_get_a_note(chats, tmp_path, capsys):
@@ -150,17 +119,16 @@ def test_a_lender_needs_a_template_and_plain_text_keeps_its_end_token(model_dir,
     ],
 )
 def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, modules, whole):
-    base, target = (
-        tiny.save(tmp_path / "base", family, eos_token_id=[2, 5]),
-        "c_attn" if family == "gpt2" else "q_proj",
-    )
+    base = tiny.save(tmp_path / "base", family, eos_token_id=[2, 5])
+    target = "c_attn" if family == "gpt2" else "q_proj"
     flags = ["--use_lora", "--lora_target_modules", target, "--trainable_modules", *modules.split()]
     flags += ["--learning_rate", 1e-2, "--save_steps", 1, "--split", "8,2"]
     scores = train(base, chats, tmp_path / "run", *flags)
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         train(base, chats, tmp_path / "merged", *flags, "--merge_lora")
     train(base, chats, tmp_path / "merged", *flags, "--merge_lora")
-    before, after = jobs.weights(base), jobs.weights(tmp_path / "merged")
+    before = jobs.weights(base)
+    after = jobs.weights(tmp_path / "merged")
     changed = {name for name in after if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if re.search(f"{whole}|{target}.weight", name)}
     again = jobs.run("--model", tmp_path / "merged", *chats, "--split", "8,2", "--eval_only")
@@ -169,39 +137,18 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, mo
     stock = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run"
     )
-    ours = loading.load_for_inference(
-        ModelArguments(model=str(tmp_path / "run")).source, "cpu", torch.float32
-    )
-    merged, ids = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
-        torch.arange(9)[None],
-    )
+    ours = loading.load_for_inference(ModelSource(name=str(tmp_path / "run")), "cpu", torch.float32)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    ids = torch.arange(9)[None]
     for model in (stock, ours):
         assert tiny.error(model(input_ids=ids).logits, merged(ids).logits) < 1e-5
     if family == "llama":
-        given = [
-            "--model",
-            base,
-            *chats,
-            "--max_steps",
-            2,
-            "--warmup_steps",
-            0,
-            "--output_dir",
-            tmp_path / "two",
-        ]
-        dora = [
-            *given,
-            *flags,
-            "--use_dora",
-            "--save_only_model",
-            "--output_dir",
-            tmp_path / "dora",
-        ]
-        assert jobs.launch(tmp_path, {"two": [*given, *flags], "dora": dora}, 2) == {
-            "two": None,
-            "dora": None,
-        }
+        given = ["--model", base, *chats, "--max_steps", 2, "--warmup_steps", 0]
+        given += ["--output_dir", tmp_path / "two"]
+        dora = [*given, *flags, "--use_dora", "--save_only_model"]
+        dora += ["--output_dir", tmp_path / "dora"]
+        errors = jobs.launch(tmp_path, {"two": [*given, *flags], "dora": dora}, 2)
+        assert errors == {"two": None, "dora": None}
         jobs.run(*dora, "--output_dir", tmp_path / "dora alone")
         jobs.assert_same_run(tmp_path / "two", tmp_path / "run")
         jobs.assert_same_run(tmp_path / "dora", tmp_path / "dora alone")
@@ -211,16 +158,9 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
     model_dir, chats, tmp_path
 ):
     scores = train(
-        model_dir,
-        chats,
-        tmp_path / "run",
-        "--split",
-        "8,2",
-        "--token",
-        "secret",
-        "--share_prefixes",
-        "no",
-    )
+        model_dir, chats, tmp_path / "run", "--split", "8,2", "--token", "secret",
+        "--share_prefixes", "no",
+    )  # fmt: skip
     text = (tmp_path / "run/README.md").read_text()
     assert f"| eval_loss | {scores['eval_loss']:.5g} |" in text and "secret" not in text
     assert f"from `{model_dir}` on `{chats[1]}` for 2 steps" in text
@@ -230,7 +170,8 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
         jobs.run(*command, "--output_dir", tmp_path / "again")["eval_loss"] == scores["eval_loss"]
     )
 
-    (tmp_path / "run/README.md").write_text(edited := text + "A licence.")
+    edited = text + "A licence."
+    (tmp_path / "run/README.md").write_text(edited)
     train(model_dir, chats, tmp_path / "run", "--split", "8,2", "--max_steps", 3)
     assert (tmp_path / "run/README.md").read_text() == edited
 
@@ -246,23 +187,11 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
 def test_odd_names_and_values_train_and_the_cards_command_can_be_pasted(model_dir, chats, tmp_path):
     pytest.importorskip("tensorboard")
     data = shutil.copy(chats[1], tmp_path / os.fsdecode(b"caf\xe9 '1'.jsonl"))
-    flags = [
-        "--data",
-        data,
-        chats[1],
-        *chats[2:],
-        "--validation_file",
-        data,
-        "--report_to",
-        "tensorboard",
-    ]
+    flags = ["--data", data, chats[1], *chats[2:], "--validation_file", data]
+    flags += ["--report_to", "tensorboard"]
     train(model_dir, flags, tmp_path / "run", "--added_tokens=-x", "--added_tokens", "a\n```\\é")
-    command = (
-        (tmp_path / "run/README.md")
-        .read_text()
-        .split("```")[1]
-        .removeprefix("bash\npython train.py")
-    )
+    card = (tmp_path / "run/README.md").read_text()
+    command = card.split("```")[1].removeprefix("bash\npython train.py")
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")[:-1]
     args = cli.parse(Args, list(map(os.fsdecode, words)))
     assert args.data == [str(data), chats[1]] and args.added_tokens == ["-x", "a\n```\\é"]
@@ -275,11 +204,9 @@ def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(
 ):
     tiny.model().bfloat16().save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    small, large, half = (
-        ["--learning_rate", 1e-6],
-        ["--learning_rate", 1e-2],
-        ["--save_dtype", "bf16"],
-    )
+    small = ["--learning_rate", 1e-6]
+    large = ["--learning_rate", 1e-2]
+    half = ["--save_dtype", "bf16"]
     for name, (flags, doubled, erased) in {
         "full": (large, True, False),
         "slight": (small, True, True),
@@ -289,10 +216,8 @@ def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(
     }.items():
         train(tmp_path / "base", chats, tmp_path / name, *flags)
         said = capsys.readouterr().err
-        assert ("--save_dtype bf16 keeps the size" in said, "rounds away much" in said) == (
-            doubled,
-            erased,
-        )
+        assert ("--save_dtype bf16 keeps the size" in said) == doubled
+        assert ("rounds away much" in said) == erased
     for name, flags, note in [
         ("merged", [], "keeps the size"),
         ("merged in half", half, "bf16 rounds away much"),
@@ -315,7 +240,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """As much of the Hub's API as an upload of small files needs."""
 
     def do_GET(self):
-        """The repository's files, and nothing else: the client caches some other answers in the user's home."""
+        """List the repository's files only. The client caches other answers in the user's home."""
         self.send_response(200 if "/tree/" in self.path else 404)
         self.end_headers()
         self.wfile.write(
@@ -323,8 +248,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
         )
 
     def do_POST(self):
-        body, seen = self.rfile.read(int(self.headers["Content-Length"])), self.server.seen
-        status, answer = 200, {}
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        seen = self.server.seen
+        status = 200
+        answer = {}
         if self.path == "/api/repos/create":
             seen["created"] = json.loads(body)
             status = 200 if self.headers["Authorization"] == "Bearer right" else 401
@@ -376,7 +303,6 @@ def test_export_pushes_the_whole_folder(model_dir, chats, tmp_path, monkeypatch)
         server.shutdown()
     uploaded = server.seen["/api/models/me/model/commit/main"]
     assert uploaded == {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
-    assert {"README.md", "model.safetensors"} <= uploaded.keys() and "private" in json.dumps(
-        server.seen["created"]
-    )
+    assert {"README.md", "model.safetensors"} <= uploaded.keys()
+    assert "private" in json.dumps(server.seen["created"])
     assert jobs.weights(tmp_path / "locked") and server.seen["deleted"] == STALE

@@ -44,15 +44,11 @@ def stock_4bit(folder, auto_class=transformers.AutoModelForCausalLM, **settings)
 def placed(folder, dtype=torch.float32, **flags):
     """The model as train.py holds it, with an adapter that is not zero."""
     args = train.Args(model=str(folder), output_dir="-", use_lora=True, **flags)
-    net = Net(
-        loading.load_model(
-            args.source,
-            args.tuning,
-            configs.load_config(args.source),
-            tiny.tokenizer(),
-            with_weights=not args.dry_run,
-        )
+    config = configs.load_config(args.source)
+    model = loading.load_model(
+        args.source, args.tuning, config, tiny.tokenizer(), with_weights=True
     )
+    net = Net(model)
     size = costs.Size.of(net)
     fsdp.shard(net, distributed.World(dtype=dtype), initial=None)
     for parameter in net.parameters():
@@ -71,9 +67,8 @@ def with_adapter_of(ours, base):
 
 
 def opened(folder, **flags):
-    return loading.load_for_inference(
-        ModelArguments(model=str(folder), **flags).source, "cpu", torch.float32
-    )
+    source = ModelArguments(model=str(folder), **flags).source
+    return loading.load_for_inference(source, "cpu", torch.float32)
 
 
 # Plain; with transposed weights; with biases.
@@ -113,9 +108,9 @@ def with_4_bit_values(folder, auto_class):
             model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(
                 module.weight, module.quant_state
             )
-    for weight in (
-        p for name, p in model.named_parameters() if p.dim() == 3 and ".experts." in name
-    ):
+    for name, weight in model.named_parameters():
+        if weight.dim() != 3 or ".experts." not in name:
+            continue
         codes = bnb.functional.quantize_4bit(
             weight.flatten(0, 1), blocksize=64, compress_statistics=True, quant_type="nf4"
         )
@@ -135,7 +130,8 @@ def with_4_bit_values(folder, auto_class):
     ids=str,
 )
 def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, adapted, tmp_path):
-    folder, auto_class = model_types.save(tmp_path, family), model_types.auto_class(family)
+    folder = model_types.save(tmp_path, family)
+    auto_class = model_types.auto_class(family)
     ours, size = placed(folder, load_in_4bit=True, lora_target_parameters=adapted)
     stock = peft.get_peft_model(with_4_bit_values(folder, auto_class), ours.peft_config["default"])
     peft.set_peft_model_state_dict(
@@ -145,7 +141,8 @@ def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, a
         p.numel() for n, p in stock.named_parameters() if p.dim() == 3 and "experts" in n
     )
     net, batcher = fast(ours)
-    for net.layer_options.checkpointing in (False, True):
+    for checkpointing in (False, True):
+        net.layer_options.checkpointing = checkpointing
         check(stock.train(), net, batcher, with_prefixes(), 1e-4)
     assert not any(
         x.dim() == 3
@@ -169,15 +166,15 @@ def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
         with fake_gpu.pretending(backend=lambda graph, inputs: graph) as gpu:
             args = train.Args(model="-", dry_run=True, gradient_checkpointing=True)
             net, batcher = fast(ours, distributed.World(dtype=torch.bfloat16), args=args)
-            net.compiler.enable() if compiled else None
+            if compiled:
+                net.compiler.enable()
             with batcher.world.autocast():
                 net(batcher([tiny.row(tiny.examples())]).batches[0]).backward()
         assert not any(x.dim() == 3 for x in families.layers(ours).buffers())
         results.append(tiny.gradient(net))
     assert tiny.error(*results) < 1e-2 and not net.compiler.failed and not gpu.report()["breaks"]
-    assert len(gpu.layers) == 2 and all(
-        "decode_4bit" in graph.code for graph in gpu.layers
-    )  # the first has no input gradient
+    assert len(gpu.layers) == 2  # the first has no input gradient
+    assert all("decode_4bit" in graph.code for graph in gpu.layers)
 
 
 def test_qwen3_30b_a3b_is_planned_to_fit_24_gb(tmp_path, chats, capsys):
@@ -195,16 +192,8 @@ def test_qwen3_30b_a3b_is_planned_to_fit_24_gb(tmp_path, chats, capsys):
     }
     transformers.Qwen3MoeConfig(vocab_size=151936, **sizes).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    flags = [
-        "--model",
-        tmp_path,
-        *chats,
-        "--max_seq_length",
-        2048,
-        "--use_lora",
-        "--load_in_4bit",
-        "--dry_run",
-    ]
+    flags = ["--model", tmp_path, *chats, "--max_seq_length", 2048, "--use_lora", "--load_in_4bit"]
+    flags += ["--dry_run"]
     with fake_gpu.pretending(free=[23.5e9]):
         jobs.run(*flags, "--precision", "bf16", "--compile", "--global_batch_size", 1)
     out, err = capsys.readouterr()
@@ -227,13 +216,15 @@ def test_compiled_and_checkpointed_layers_are_exact_and_keep_no_dequantized_weig
     stock = with_adapter_of(ours, stock_4bit(folder))
     args = train.Args(model="-", dry_run=True, compile=True)
     with fake_gpu.pretending() as pretended:
-        net, world = losses.CausalLoss(ours, train.token_loss), distributed.World()
+        net = losses.CausalLoss(ours, train.token_loss)
+        world = distributed.World()
         speedups.pack_attention(net, args.execution, world, 256)
         net.compiler.enable()
         speedups.wrap_layers(net, args.execution, world)
         batcher = speedups.causal_batcher(net, world, args.execution, True, True)
         batcher.size = 3
-        for net.layer_options.checkpointing in (False, True):
+        for checkpointing in (False, True):
+            net.layer_options.checkpointing = checkpointing
             step = check(stock, net, batcher, with_prefixes())
         net.layer_options.checkpointing = False
         kept = saved_shapes(net.hidden_states(step.batches[0]).grad_fn)
@@ -260,16 +251,16 @@ def test_the_layers_take_under_three_tenths_of_bf16_as_estimated(tmp_path):
 def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(
     family, chats, tmp_path
 ):
-    base, auto_class = tmp_path / "base", transformers.AutoModelForCausalLM
+    base = tmp_path / "base"
+    auto_class = transformers.AutoModelForCausalLM
     if family == "gpt2":
         tiny.save(base, family)
     else:
         auto_class = model_types.auto_class(family)
         model_types.save(base, family)
     run, trained = model_types.stopped_and_resumed(tmp_path, "--model", base, *chats, *QLORA)
-    expected = peft.PeftModel.from_pretrained(stock_4bit(base, auto_class), run)(
-        input_ids=IDS
-    ).logits
+    stock = peft.PeftModel.from_pretrained(stock_4bit(base, auto_class), run)
+    expected = stock(input_ids=IDS).logits
     jobs.run("--model", run, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
     merged = auto_class.from_pretrained(tmp_path / "merged")
     assert not hasattr(merged.config, "quantization_config")
@@ -311,36 +302,31 @@ def test_a_checkpoint_in_4_bits_opens_as_it_is(family, settings, chats, tmp_path
         "full": ["--load_in_4bit", "false"],
     }.items():
         jobs.run(*flags, *more, "--output_dir", tmp_path / name)
-        assert (
-            tiny.error(
-                transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)(IDS).logits,
-                expected,
-            )
-            < 1e-5
-        )
+        result = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert tiny.error(result(IDS).logits, expected) < 1e-5
 
 
 def in_fp8(weights):
     """The file's tensors, and the values that they stand for."""
-    stored, values = dict(weights), dict(weights)
+    stored = dict(weights)
+    values = dict(weights)
     for name, weight in weights.items():
         if name.endswith("_proj.weight"):
             scale = torch.full([size // 16 for size in weight.shape], 2.0**-6)
-            stored[name], stored[f"{name}_scale_inv"] = (weight * 64).to(torch.float8_e4m3fn), scale
+            stored[name] = (weight * 64).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv"] = scale
             values[name] = stored[name].float() / 64
     return stored, values
 
 
 def in_mxfp4(weights):
     """Random codes: two to a byte, in blocks of 32 along the inputs that share an exponent."""
-    stored, values, levels = (
-        dict(weights),
-        dict(weights),
-        torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]),
-    )
-    for name in [
-        name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
-    ]:
+    stored = dict(weights)
+    values = dict(weights)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in weights:
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            continue
         experts, inputs, outputs = stored.pop(name).shape
         codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
         stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
@@ -370,16 +356,8 @@ def test_a_format_that_cannot_be_trained_is_dequantized(
     safetensors.torch.save_file(stored, base / "model.safetensors", {"format": "pt"})
     store_as(base, settings)
     for name, more in {"full": [], "merged": ["--use_lora", "--merge_lora"]}.items():
-        flags = [
-            "--max_steps",
-            1,
-            "--global_batch_size",
-            1,
-            "--learning_rate",
-            0,
-            "--output_dir",
-            tmp_path / name,
-        ]
+        flags = ["--max_steps", 1, "--global_batch_size", 1, "--learning_rate", 0]
+        flags += ["--output_dir", tmp_path / name]
         jobs.run("--model", base, *chats, *flags, *more)
         assert f"stored as {settings['quant_method']}" in capsys.readouterr().err
         torch.testing.assert_close(jobs.weights(tmp_path / name), values)
@@ -435,25 +413,22 @@ def test_importing_bitsandbytes_fetches_no_kernel(tmp_path):
 
 @pytest.mark.slow
 def test_a_diffusion_adapter_trains_and_samples_as_on_the_dequantized_model(chats, tmp_path):
-    base, twin = tiny.save(tmp_path / "base"), tmp_path / "twin"
+    base = tiny.save(tmp_path / "base")
+    dequantized = tmp_path / "dequantized"
     model = tiny.model()
     for name, module in stock_4bit(base).named_modules():
         if isinstance(module, bnb.nn.Linear4bit):
             model.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(
                 module.weight, module.quant_state
             )
-    model.save_pretrained(tiny.save(twin))
+    model.save_pretrained(tiny.save(dequantized))
     texts = []
-    for name, more in {"4 bits": [base, "--load_in_4bit"], "plain": [twin]}.items():
+    for name, more in {"4 bits": [base, "--load_in_4bit"], "plain": [dequantized]}.items():
         flags = ["--model", *more, *chats, "--use_lora", "--max_target_length", 8, "--max_steps", 2]
         jobs.run(
-            *flags,
-            "--optim",
-            "adamw_8bit",
-            "--output_dir",
-            tmp_path / name,
+            *flags, "--optim", "adamw_8bit", "--output_dir", tmp_path / name,
             script="train_diffusion",
-        )
+        )  # fmt: skip
         texts.append(model_types.generated(tmp_path / name))
     jobs.assert_same_run(tmp_path / "4 bits", tmp_path / "plain")
     assert texts[0] == texts[1]
@@ -473,10 +448,8 @@ def test_adamw_8bit_is_bitsandbytes_own_with_exact_embeddings():
         net.weights = net.named_weights()
     ours = optimization.build_optimizer(nets[0], args)
     stock = bnb.optim.AdamW8bit(optimization.parameter_groups(nets[1], 1e-2, 0.1), betas=(0.9, 0.9))
-    table, manager = (
-        nets[1].model.get_input_embeddings().weight,
-        bnb.optim.GlobalOptimManager.get_instance(),
-    )
+    table = nets[1].model.get_input_embeddings().weight
+    manager = bnb.optim.GlobalOptimManager.get_instance()
     manager.override_config(table, "optim_bits", 32)
     for net, optimizer in zip(nets, (ours, stock), strict=True):
         for _ in range(3):
@@ -499,17 +472,8 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(
         model_dir, tmp_path / "large", ignore=shutil.ignore_patterns("*.safetensors")
     )
     sizes = "hidden_size=1024,intermediate_size=4096,num_hidden_layers=8"  # 126M weights
-    flags = [
-        "--model",
-        folder,
-        *chats,
-        "--config_overrides",
-        sizes,
-        "--precision",
-        "bf16",
-        "--compile",
-        "false",
-    ]
+    flags = ["--model", folder, *chats, "--config_overrides", sizes, "--precision", "bf16"]
+    flags += ["--compile", "false"]
     flags += ["--output_dir", tmp_path / "run"]
 
     def advice(free):
@@ -527,11 +491,9 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(
         assert "can't fit" in capsys.readouterr().err
         jobs.run(*flags, "--dry_run", "--use_lora", "--load_in_4bit")
     plan = capsys.readouterr()
-    assert (
-        "125.8M in 4 bits" in plan.out
-        and "0.1 for weights" in plan.out
-        and "can't fit" not in plan.err
-    )
+    assert "125.8M in 4 bits" in plan.out
+    assert "0.1 for weights" in plan.out
+    assert "can't fit" not in plan.err
 
     # The weights and a row fit here. The rest of the estimate does not, and refuses nothing.
     with fake_gpu.pretending(free=[2.1e9]), pytest.raises(UserError, match="no safetensors"):

@@ -1,4 +1,4 @@
-"""A net on its fast path, and the check of it against stock code."""
+"""A net on its fast path, and a check of it against stock code."""
 
 import numpy as np
 import tiny
@@ -13,6 +13,7 @@ ARGS = RunArguments(model="unused", dry_run=True)
 
 
 def fast(model, world=None, size=2, args=ARGS):
+    """The model as a packed and fused net, and its batcher. `args` say how its layers run."""
     world = world or distributed.World()
     net = losses.CausalLoss(model, train.token_loss)
     speedups.pack_attention(net, ARGS.execution, world, 256)
@@ -24,6 +25,7 @@ def fast(model, world=None, size=2, args=ARGS):
 
 
 def check(stock, net, batcher, pairs, tolerance=1e-5):
+    """Assert that the net has the stock model's loss and gradients on these (ids, labels) pairs."""
     step = batcher([tiny.row(pairs[start : start + 3]) for start in range(0, len(pairs), 3)])
     net.step_weights.begin_step()
     with batcher.world.autocast():
@@ -37,22 +39,14 @@ def check(stock, net, batcher, pairs, tolerance=1e-5):
 
 
 def with_prefixes():
-    """Two prefixes, partly supervised; a duplicate; an example inside another; a reply right after the prefix."""
-    first, second = (
-        tiny.examples((5, 14, 1), prefix=11, seed=1),
-        tiny.examples((7, 2), prefix=6, seed=2),
-    )
+    """Examples that share two prefixes, which are partly supervised.
+
+    Among them are a duplicate, an example inside another, and a reply right after its prefix.
+    """
+    first = tiny.examples((5, 14, 1), prefix=11, seed=1)
+    second = tiny.examples((7, 2), prefix=6, seed=2)
     ids = np.r_[first[0][0][:11], 9, 10, 11]
     reply = (ids, np.r_[[-100] * 11, ids[11:]])
     inside = tuple(part[:15] for part in first[1])
-    return [
-        first[0],
-        second[0],
-        first[1],
-        reply,
-        first[0],
-        inside,
-        second[1],
-        first[2],
-        *tiny.examples((13,)),
-    ]
+    mixed = [first[0], second[0], first[1], reply, first[0], inside, second[1], first[2]]
+    return [*mixed, *tiny.examples((13,))]
