@@ -1,14 +1,17 @@
 """Pretrain or fine-tune a causal language model on packed rows.
 
 Fine-tune, on a laptop or one GPU:
-    python train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --output_dir runs/chat
+    python train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl \\
+        --output_dir runs/chat
 
 Pretrain from scratch:
-    python train.py --model_type llama --tokenizer_name openai-community/gpt2 --data book.txt --output_dir runs/book \\
-        --config_overrides hidden_size=256,intermediate_size=768,num_hidden_layers=4,num_attention_heads=4
+    python train.py --model_type llama --tokenizer_name openai-community/gpt2 --data book.txt \\
+        --config_overrides hidden_size=256,intermediate_size=768,num_hidden_layers=4 \\
+        --output_dir runs/book
 
 Shard over eight GPUs:
-    torchrun --nproc_per_node 8 train.py --model M --data packed --global_batch_size 64 --output_dir runs/big
+    torchrun --nproc_per_node 8 train.py --model M --data packed --global_batch_size 64 \\
+        --output_dir runs/big
 
 The same command again resumes a run that was stopped.
 """
@@ -16,16 +19,15 @@ The same command again resumes a run that was stopped.
 from dataclasses import dataclass, field
 
 from packtrain import cli
-from packtrain.flags.data import DataArguments
-from packtrain.flags.run import TrainingArguments
 from packtrain.flags.specs import ParallelDims
+from packtrain.flags.training import TrainingArguments
 
 
 @dataclass(kw_only=True)
-class Args(TrainingArguments, DataArguments):
+class Args(TrainingArguments):
     """What most runs set.
 
-    The other flags are inherited from arguments.py and data_arguments.py.
+    The other flags are inherited from the classes in packtrain/flags/.
     """
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -82,28 +84,31 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from packtrain.data import batches
-from packtrain.data.batches import Batch
-from packtrain.model import losses
+from packtrain import batches, losses, optimization, planning
 from packtrain.parallel import fsdp, pipelining
-from packtrain.training import evaluation, optimization, planning, runs
+
+Run = planning.Run[Args, losses.CausalLoss]
+Step = batches.Step[batches.Batch]
 
 
-def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """float32 logits (n, vocabulary) and targets (n,) to losses (n,), a chunk at a time."""
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The losses (n,) of float32 logits (n, vocabulary) and targets (n,), a chunk at a time."""
     return F.cross_entropy(logits, targets, reduction="none")
 
 
-def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> torch.Tensor:
+def forward_backward(run: Run, step: Step, step_number: int) -> Tensor:
     """Leave the step's gradient on the weights. Returns this process's part of the loss."""
     net, world = run.net, run.world
-    run.seed_dropout(number)
+    run.seed_dropout(step_number)
     optimization.clear_gradients(net, world)
-    # Each micro-batch adds its summed loss over the whole step's count, so how the step is cut up
-    # changes nothing. The scale keeps fp16 gradients from underflowing, and is otherwise 1.
-    weight, scale = 1 / max(step.targets, 1), run.loss_scale.value
-    if world.pipeline > 1:
+    # Each micro-batch adds its summed loss over the whole step's count of targets, so how the step
+    # is cut up changes nothing.
+    weight = 1 / max(step.targets, 1)
+    scale = run.loss_scale.value  # keeps fp16 gradients from underflowing, and is otherwise 1
+
+    if world.pipeline > 1:  # the stages interleave their forward and backward passes
         run.stop_if_asked()
         return pipelining.pipeline_step(net, step.batches, world, weight * scale) * weight
 
@@ -118,62 +123,47 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
     return loss
 
 
-from packtrain.training.optimization import build_optimizer
-
-
-def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
-    net, world, rows = run.net, run.world, run.data.splits["train"]
-    optimizer = build_optimizer(net, args)
+def train(args: Args, run: Run, batcher: batches.Batcher) -> None:
+    optimizer = optimization.build_optimizer(run.net, args)
     schedule = optimization.schedule(args, run.steps)
+    run.resume(optimizer)
 
-    def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
-        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
-        return batcher([rows[i] for i in chosen])
-
-    numbers = run.resume(optimizer, run.steps)
-    if args.eval_on_start and run.step == 0:
-        run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
-
-    for number, step in batches.prefetch(prepare, numbers):
-        with run.timing(number):
-            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
-            # The norm is the step's one wait for the device. The optimizer may do the clipping, as it reads .grad.
+    for step_number, step in run.steps_of(batcher):
+        with run.timing(step_number):
+            loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
+            # The norm is the step's one wait for the device. Given the optimizer, fused AdamW may
+            # do the clipping, as it reads the gradients anyway.
             grad_norm = optimization.clip_gradients(
-                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+                run.net, run.world, args.max_grad_norm, run.loss_scale.value, optimizer
             )
-            optimization.set_learning_rate(optimizer, schedule(number))
+            optimization.set_learning_rate(optimizer, schedule(step_number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work = sum(run.flops(batch) for batch in step.batches)
-        run.log_step(loss, grad_norm, step.tokens, work, shared_tokens=step.shared)
-        if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", evaluation.causal_scores(run, batcher, "validation"))
-        run.save_if_due()
-        if run.stops_early:
-            break
+        run.log_step(loss, grad_norm, step.tokens, step=step)
+        run.validate_and_save()
 
 
 def main(args: Args) -> dict[str, float]:
-    """Returns the final metrics."""
+    """Set the run up, train, and write the model. Returns the final metrics."""
     dims = ParallelDims(
         tensor=args.tensor_parallel, pipeline=args.pipeline_parallel, context=args.context_parallel
     )
     with planning.open_run(args, dims) as setup:
+        setup.identity["--block_diag_attn"] = args.block_diag_attn  # a resume can't change it
+        setup.load_data()
         model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)
-        # Pack, shard, compile, fit the memory, print the plan.
-        run, batcher = setup.prepare(net, forward_backward)
-        if args.dry_run:
-            return {}
-
-        def score(split: str) -> dict[str, float]:
-            return evaluation.causal_scores(run, batcher, split)
-
-        if args.eval_only:
-            return run.score_only(score)
-        train(args, run, batcher)
-        return run.test_and_export(score)
+        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        run, batcher = setup.prepare(
+            net,
+            forward_backward,
+            share_prefixes=args.share_prefixes,
+            block_diag_attn=args.block_diag_attn,
+        )
+        if run.trains:  # neither --dry_run nor --eval_only
+            train(args, run, batcher)
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""Teach a small causal language model the next-token distribution of a larger one, on packed rows.
+"""Teach a small causal language model the next-token distribution of a larger one.
 
 On fixed text, on a laptop or one GPU:
-    python train_distill.py --model STUDENT --teacher TEACHER --data chats.jsonl --output_dir runs/small
+    python train_distill.py --model STUDENT --teacher TEACHER --data chats.jsonl \\
+        --output_dir runs/small
 
 On the student's own replies:
-    python train_distill.py --model STUDENT --teacher TEACHER --data prompts.jsonl --on_policy --output_dir runs/small
+    python train_distill.py --model STUDENT --teacher TEACHER --data prompts.jsonl --on_policy \\
+        --output_dir runs/small
 
 Shard both models over eight GPUs:
-    torchrun --nproc_per_node 8 train_distill.py --model STUDENT --teacher TEACHER --data packed --output_dir runs/big
+    torchrun --nproc_per_node 8 train_distill.py --model STUDENT --teacher TEACHER --data packed \\
+        --output_dir runs/big
 
 The same command again resumes a run that was stopped.
 """
@@ -16,15 +19,14 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from packtrain import cli, console
-from packtrain.flags.data import DataArguments
-from packtrain.flags.run import TrainingArguments
+from packtrain.flags.training import TrainingArguments
 
 
 @dataclass(kw_only=True)
-class Args(TrainingArguments, DataArguments):
+class Args(TrainingArguments):
     """What most runs set.
 
-    The other flags are inherited from arguments.py and data_arguments.py.
+    The other flags are inherited from the classes in packtrain/flags/.
     """
 
     # the student: a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -54,235 +56,258 @@ class Args(TrainingArguments, DataArguments):
     main_score = "divergence"
 
     def __post_init__(self) -> None:
-        if self.metric_for_best_model in ("loss", "eval_loss", "agreement", "eval_agreement"):
-            self.main_score = self.metric_for_best_model.removeprefix("eval_")
+        best_by = (self.metric_for_best_model or "").removeprefix("eval_")
+        if best_by in ("loss", "agreement"):  # every validation gives these too
+            self.main_score = best_by
         super().__post_init__()
-        self.beta = float(self.on_policy) if self.beta is None else self.beta
+        if self.beta is None:
+            self.beta = 1.0 if self.on_policy else 0.0
+
         self.at_least(0, "sft_weight")
         self.at_least(1, "max_completion_length")
-        unfit = (
-            self.changed("sft_weight", "metrics")
-            if self.on_policy
-            else self.changed("max_completion_length")
-        )
-        console.refuse(
-            (not self.teacher, "Give --teacher, the model to learn from."),
-            (not 0 <= self.beta <= 1, "--beta must be from 0 to 1."),
-            (not self.temperature > 0, "--temperature must be above 0."),
-            (
-                unfit,
-                f"{' and '.join(unfit)} can't be used {'with' if self.on_policy else 'without'} --on_policy.",
-            ),
-        )
+        if not self.teacher:
+            raise cli.UserError("Give --teacher, the model to learn from.")
+        if not 0 <= self.beta <= 1:
+            raise cli.UserError("--beta must be from 0 to 1.")
+        if self.temperature <= 0:
+            raise cli.UserError("--temperature must be above 0.")
+        if self.on_policy and (unfit := self.changed("sft_weight", "metrics")):
+            raise cli.UserError(f"{' and '.join(unfit)} can't be used with --on_policy.")
+        if not self.on_policy and self.changed("max_completion_length"):
+            raise cli.UserError("--max_completion_length can't be used without --on_policy.")
 
 
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from packtrain import train as plain
-from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain import batches, losses, optimization, planning, sampling
 from packtrain.data.rows import Row
-from packtrain.inference import sampling
 from packtrain.methods import rollouts
-from packtrain.model import lm_head, losses, model_files
+from packtrain.model import lm_head, model_files
 from packtrain.model.compiling import mark_dynamic
-from packtrain.training import costs, evaluation, optimization, planning, runs
-from packtrain.training.evaluation import RunningMeans
+from packtrain.parallel import fsdp
+from packtrain.training import costs, evaluation
 
-_REMEDY = "Have the teacher write the replies with generate.py, and fine-tune on its output with train.py."
+_REMEDY = (
+    "Have the teacher write the replies with generate.py, and fine-tune on its output with "
+    "train.py."
+)
 _PIECE = 32  # on a CPU, the targets at a time: enough for the teacher's head to run near full speed
 
 
 def divergence(log_q: Tensor, log_p: Tensor, beta: float) -> Tensor:
-    """From the student's log-probabilities and the teacher's, both (n, vocabulary), to (n,)."""
+    """The divergence (n,) of the student's log_q from the teacher's log_p, both (n, vocabulary)."""
 
     def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
         return (log_a.exp() * (log_a - log_b)).sum(-1)
 
-    if beta in (0, 1):  # the formula below tends to 0 at both ends
-        return kl(log_q, log_p) if beta else kl(log_p, log_q)
-    log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
-    return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    # The Jensen-Shannon divergence below tends to 0 at both ends, so those are the plain KLs.
+    if beta == 0:
+        return kl(log_p, log_q)
+    if beta == 1:
+        return kl(log_q, log_p)
+    log_mixture = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+    return beta * kl(log_p, log_mixture) + (1 - beta) * kl(log_q, log_mixture)
 
 
 class Student(losses.CausalLoss):
+    """The model that is trained, whose loss is its divergence from the teacher."""
+
     teacher: planning.Frozen
 
     def __init__(self, model: PreTrainedModel, teacher: planning.Frozen, args: Args) -> None:
-        super().__init__(model, lm_head.cross_entropy)
-        # Not a submodule, which would be sharded and counted with the student.
-        vars(self)["teacher"] = teacher
-        self.args, self.tally = args, RunningMeans()
+        super().__init__(model, losses.cross_entropy)
+        # Plain assignment would make it a submodule, to be sharded and counted with the student.
+        object.__setattr__(self, "teacher", teacher)
+        self.args = args
+        self.means = evaluation.RunningMeans()  # what is logged
         for net in (self, teacher):
             try:
-                lm_head.after_head(net.bare)
+                lm_head.after_head(net.bare)  # the loss computes the logits itself
             except ValueError as error:
-                raise console.UserError(
-                    f"Can't distill with {net.bare.name_or_path}: {error}. {_REMEDY}"
-                ) from error
+                name = net.bare.name_or_path
+                raise cli.UserError(f"Can't distill with {name}: {error}. {_REMEDY}") from error
 
     def softened(self, logits: Tensor) -> Tensor:
-        """Log-probabilities at the temperature, over the tokens that both models have. Padding is cut off."""
-        return (logits[:, : self.teacher.shared_tokens] / self.args.temperature).log_softmax(-1)
+        """Log-probabilities at the temperature, over the tokens that both models have."""
+        shared = logits[:, : self.teacher.shared_tokens]
+        return (shared / self.args.temperature).log_softmax(-1)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        teacher, beta, sft_weight = self.teacher, self.args.beta or 0.0, self.args.sft_weight
-        # First, while no activations are held.
-        states = teacher.call(lambda: teacher.head_inputs(batch)[0])
+    def summed_loss(self, batch: batches.Batch) -> Tensor:
+        """Both models' logits are made a chunk of targets at a time, and never exist in full."""
+        teacher = self.teacher
+        beta = self.args.beta or 0.0
+        sft_weight = self.args.sft_weight
+        # The teacher goes first, while the student holds no activations.
+        teacher_hidden = teacher.call(lambda: teacher.head_inputs(batch)[0])  # (n, d)
         hidden, targets, weights, router_loss = self.head_inputs(batch)
-        mark_dynamic(0, states, targets)
+        mark_dynamic(0, teacher_hidden, targets)
 
-        def terms(logits: Tensor, rows: Tensor) -> Tensor:
-            """A chunk's divergence, plain loss and agreement, (n, 3). The teacher's logits exist only here."""
-            log_q, log_p = (
-                self.softened(logits),
-                self.softened(lm_head.logits(teacher.bare, states[rows])),
-            )
-            nll = lm_head.cross_entropy(logits if sft_weight else logits.detach(), targets[rows])
-            return torch.stack(
-                [divergence(log_q, log_p, beta), nll, log_q.argmax(-1) == log_p.argmax(-1)], 1
-            )
+        def chunk_terms(logits: Tensor, chunk: Tensor) -> Tensor:
+            """The divergence, the plain loss and the agreement of these targets, (chunk, 3)."""
+            log_q = self.softened(logits)
+            log_p = self.softened(lm_head.logits(teacher.bare, teacher_hidden[chunk]))
+            nll = losses.cross_entropy(logits if sft_weight else logits.detach(), targets[chunk])
+            agrees = log_q.argmax(-1) == log_p.argmax(-1)
+            return torch.stack([divergence(log_q, log_p, beta), nll, agrees], dim=1)
 
-        rows = torch.arange(len(targets), device=targets.device)
-        shares = torch.stack([weights, sft_weight * weights, 0 * weights], 1)
-        # Two sets of logits.
-        size = lm_head.chunk_rows(teacher.shared_tokens, rows.device, self.compiler.enabled) // 2
-        total, each = lm_head.chunked_loss(
-            self.bare, hidden, rows, terms, shares, size, compiler=self.compiler, piece_size=_PIECE
+        indices = torch.arange(len(targets), device=targets.device)
+        term_weights = torch.stack([weights, sft_weight * weights, 0 * weights], dim=1)  # (n, 3)
+        one_model = lm_head.chunk_rows(teacher.shared_tokens, targets.device, self.compiler.enabled)
+        total, terms = lm_head.chunked_loss(
+            self.bare,
+            hidden,
+            indices,
+            chunk_terms,
+            term_weights,
+            one_model // 2,  # a chunk has two sets of logits
+            compiler=self.compiler,
+            piece_size=_PIECE,
         )
-        for name, values in zip(("divergence", "nll_loss", "agreement"), each.T, strict=True):
-            self.tally.add(name, values * weights, weights)
+        for name, values in zip(("divergence", "nll_loss", "agreement"), terms.T, strict=True):
+            self.means.add(name, values * weights, weights)
         return total + router_loss
 
 
-def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
-    cast(Student, run.net).tally = RunningMeans()  # a step that ran out of memory comes again
-    return plain.forward_backward(run, step, number)
+Run = planning.Run[Args, Student]
+Step = batches.Step[batches.Batch]
 
 
-def own_replies(run: runs.Run, rows: list[Row], number: int) -> tuple[list[Row], dict[str, float]]:
-    """Each prompt, with the student's reply as its targets; and the replies' lengths."""
-    net, prompts = cast(Student, run.net), [row["input_ids"].tolist() for row in rows]
-    seeds = [(run.args.seed, number, row["example_ids"][0]) for row in rows]
-    options = sampling.Options(probabilities=lambda logits: net.softened(logits).exp())
-    replies = rollouts.replies(
-        run, prompts, [net.args.max_completion_length] * len(rows), seeds, options
-    )
-    made = [
-        batches.example(x + y.ids, [-100] * len(x) + y.ids)
-        for x, y in zip(prompts, replies, strict=True)
+def forward_backward(run: Run, step: Step, step_number: int) -> Tensor:
+    """Leave the step's gradient on the weights. Returns this process's part of the loss."""
+    net, world = run.net, run.world
+    run.seed_dropout(step_number)
+    optimization.clear_gradients(net, world)
+    net.means = evaluation.RunningMeans()  # a step that ran out of memory comes again
+    weight = 1 / max(step.targets, 1)  # the whole step's count, so cuts change nothing
+
+    loss = torch.zeros((), device=world.device)
+    for batch in step.batches:  # gradient accumulation
+        run.stop_if_asked()
+        fsdp.sync_gradients(net, last=batch is step.batches[-1])
+        with world.autocast():
+            part = net(batch) * weight
+        (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
+        loss += part.detach()
+    return loss
+
+
+def own_replies(run: Run, rows: list[Row], step_number: int) -> tuple[list[Row], dict[str, float]]:
+    """Sample the student's reply to each row's prompt. Returns them as examples, and scores."""
+    prompts = [row["input_ids"].tolist() for row in rows]
+    budgets = [run.args.max_completion_length] * len(rows)
+    seeds = [(run.args.seed, step_number, row["example_ids"][0]) for row in rows]
+    options = sampling.Options(probabilities=lambda logits: run.net.softened(logits).exp())
+    replies = rollouts.sample_replies(run, prompts, budgets, seeds, options)
+
+    examples = [
+        batches.example(prompt + reply.ids, [-100] * len(prompt) + reply.ids)
+        for prompt, reply in zip(prompts, replies, strict=True)
     ]
-    return made, {
-        "completions/mean_length": sum(len(reply.ids) for reply in replies) / len(rows),
-        "completions/clipped_ratio": sum(reply.finish_reason == "length" for reply in replies)
-        / len(rows),
+    cut_short = sum(reply.finish_reason == "length" for reply in replies)
+    return examples, {
+        "completions/mean_length": sum(len(reply.ids) for reply in replies) / len(replies),
+        "completions/clipped_ratio": cut_short / len(replies),
     }
 
 
-def score(args: Args, run: runs.Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
-    net = cast(Student, run.net)
+def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
+    """The divergence and the agreement on a split. On fixed text, also train.py's scores."""
+    args, net = run.args, run.net
 
     def add(rows: list[Row]) -> None:
-        for batch in batcher(own_replies(run, rows, 0)[0] if args.on_policy else rows).batches:
+        if args.on_policy:
+            rows, _ = own_replies(run, rows, 0)
+        for batch in batcher(rows).batches:
             with run.world.autocast():
-                net.call(functools.partial(net.summed_loss, batch))
+                net(batch)  # it adds to net.means
 
-    net.tally = RunningMeans()
+    net.means = evaluation.RunningMeans()
     evaluation.evaluate(net, run.data.splits[split], args.global_batch_size, add)
-    scores = {
-        f"eval_{name.removeprefix('nll_')}": value
-        for name, value in net.tally.means(run.world).items()
-    }
-    return scores if args.on_policy else scores | evaluation.causal_scores(run, batcher, split)
+    means = net.means.means(run.world)
+    scores = {f"eval_{name.removeprefix('nll_')}": value for name, value in means.items()}
+    if not args.on_policy:
+        scores |= evaluation.causal_scores(run, batcher, split)
+    return scores
 
 
-def train(args: Args, run: runs.Run, batcher: batches.Batcher) -> None:
-    net, world, rows = cast(Student, run.net), run.world, run.data.splits["train"]
-    optimizer, schedule = plain.build_optimizer(net, args), optimization.schedule(args, run.steps)
+def train(args: Args, run: Run, batcher: batches.Batcher) -> None:
+    optimizer = optimization.build_optimizer(run.net, args)
+    schedule = optimization.schedule(args, run.steps)
+    run.resume(optimizer)
 
-    # In a thread, one step ahead.
-    def prepare(number: int) -> tuple[list[Row], batches.Step[Batch] | None]:
-        chosen = [
-            rows[i] for i in batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
-        ]
-        return chosen, None if args.on_policy else batcher(chosen)
-
-    numbers = run.resume(optimizer, run.steps)
-    if args.eval_on_start and run.step == 0:
-        run.report("validation", score(args, run, batcher, "validation"))
-
-    for number, (chosen, ready) in batches.prefetch(prepare, numbers):
-        with run.timing(number):
-            chosen, lengths = own_replies(run, chosen, number) if args.on_policy else (chosen, {})
-            step = ready or batcher(chosen)
-            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
+    for step_number, step in run.steps_of(batcher):
+        with run.timing(step_number):
+            scores: dict[str, float] = {}
+            if args.on_policy:  # so far the step holds only prompts
+                examples, scores = own_replies(run, run.rows_of(step_number), step_number)
+                step = batcher(examples)
+            loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
             grad_norm = optimization.clip_gradients(
-                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+                run.net, run.world, args.max_grad_norm, run.loss_scale.value, optimizer
             )
-            optimization.set_learning_rate(optimizer, schedule(number))
+            optimization.set_learning_rate(optimizer, schedule(step_number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work = sum(map(run.flops, step.batches))
-        scores = net.tally.means(world) | lengths if run.logs_step else {}
-        run.log_step(loss, grad_norm, step.tokens, work, scores=scores, shared_tokens=step.shared)
-        if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", score(args, run, batcher, "validation"))
-        run.save_if_due()
-        if run.stops_early:
-            break
+        if run.logs_step:
+            scores = run.net.means.means(run.world) | scores
+        run.log_step(loss, grad_norm, step.tokens, step=step, scores=scores)
+        run.validate_and_save()
 
 
-def end_tokens(args: Args, model: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+def eos_ids(args: Args, model: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens with which this model ends a reply."""
     saved = model_files.read_json(args.source, model, "generation_config.json").get("eos_token_id")
-    return set(cast(list[int], console.listed(tokenizer.eos_token_id) + console.listed(saved)))
+    found = console.listed(tokenizer.eos_token_id) + console.listed(saved)
+    return sorted(set(cast(list[int], found)))
 
 
 def main(args: Args) -> dict[str, float]:
-    """Returns the final metrics."""
+    """Set the run up, train, and write the model. Returns the final metrics."""
     with planning.open_run(args) as setup:
-        teacher, tokenizer = (
-            setup.load_frozen("teacher", args.teacher_in_4bit, _REMEDY),
-            setup.tokenizer,
-        )
-        own, its = (
-            end_tokens(args, args.model, tokenizer),
-            end_tokens(args, args.teacher, teacher.tokenizer),
-        )
-        if own != its:
+        teacher = setup.load_frozen("teacher", args.teacher_in_4bit, _REMEDY)
+        student_ends = eos_ids(args, args.model, setup.tokenizer)
+        teacher_ends = eos_ids(args, args.teacher, teacher.tokenizer)
+        if student_ends != teacher_ends:
+            student_tokens = setup.tokenizer.convert_ids_to_tokens(student_ends)
+            teacher_tokens = teacher.tokenizer.convert_ids_to_tokens(teacher_ends)
             console.notice(
-                f"the student ends a reply with {tokenizer.convert_ids_to_tokens(sorted(own))}, and the teacher with "
-                f"{teacher.tokenizer.convert_ids_to_tokens(sorted(its))}, so the student may not learn to stop. "
-                "Fine-tune it on the teacher's template first, with train.py --template TEACHER."
+                f"the student ends a reply with {student_tokens}, and the teacher with "
+                f"{teacher_tokens}, so the student may not learn to stop. Fine-tune it on the "
+                "teacher's template first, with train.py --template TEACHER."
             )
-        if args.on_policy:
-            rollouts.load_prompts(setup, args.max_completion_length)
-        # It learns to write these.
-        setup.data.stop_token_ids += sorted(x for x in its if x < teacher.shared_tokens)
 
-        run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+        settings = f"beta {args.beta:g}, temperature {args.temperature:g}"
+        lines = {
+            "teacher": f"{args.teacher}: {costs.Size.of(teacher)}",
+            "loss": f"{settings}, over {teacher.shared_tokens:,} tokens",
+        }
+        if args.on_policy:
+            setup.load_prompts(args.max_completion_length)
+            lines["a step"] = f"a reply to each of up to {args.global_batch_size} prompts"
+        else:
+            setup.load_data()
+        # The student learns to write the teacher's end tokens, so they must end its replies too.
+        setup.data.stop_token_ids += [end for end in teacher_ends if end < teacher.shared_tokens]
+
+        # Pack, shard and compile both models, fit them to the memory, and print the plan.
+        run, batcher = setup.prepare(
             Student(setup.load_model(), teacher, args),
             forward_backward,
-            a_step=f"a reply to each of up to {args.global_batch_size} prompts"
-            if args.on_policy
-            else "",
-            teacher=f"{args.teacher}: {costs.Size.of(teacher)}",
-            loss=f"beta {args.beta:g}, temperature {args.temperature:g}, over {teacher.shared_tokens:,} tokens",
+            score=score,
+            share_prefixes=args.share_prefixes,
+            lines=lines,
         )
-        if args.dry_run:
-            return {}
-        if args.eval_only:
-            return run.score_only(functools.partial(score, args, run, batcher))
-        train(args, run, batcher)
-        return run.test_and_export(functools.partial(score, args, run, batcher))
+        if run.trains:  # neither --dry_run nor --eval_only
+            train(args, run, batcher)
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -1,31 +1,33 @@
-"""Tune a causal language model on preferences, packed, with each prompt computed once for both replies.
+"""Tune a causal language model on preferences, with each prompt computed once for both replies.
 
 DPO, on a laptop or one GPU:
     python train_dpo.py --model runs/chat --data pairs.jsonl --split 95,5 --output_dir runs/dpo
 
 KTO, whose records may each have one reply and a label:
-    python train_dpo.py --model runs/chat --data labelled.jsonl --loss_type kto --use_lora --output_dir runs/kto
+    python train_dpo.py --model runs/chat --data labelled.jsonl --loss_type kto --use_lora \\
+        --output_dir runs/kto
 
 Shard over eight GPUs:
-    torchrun --nproc_per_node 8 train_dpo.py --model M --data pairs.jsonl --global_batch_size 32 --output_dir runs/big
+    torchrun --nproc_per_node 8 train_dpo.py --model M --data pairs.jsonl \\
+        --global_batch_size 32 --output_dir runs/big
 
 The same command again resumes a run that was stopped.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, cast
+from typing import Literal
 
-from packtrain import cli, console
-from packtrain.flags.data import DataArguments, Schema
-from packtrain.flags.run import TrainingArguments
+from packtrain import cli
+from packtrain.flags.data import Schema
 from packtrain.flags.specs import ParallelDims
+from packtrain.flags.training import TrainingArguments
 
 
 @dataclass(kw_only=True)
-class Args(TrainingArguments, DataArguments):
+class Args(TrainingArguments):
     """What most runs set.
 
-    The other flags are inherited from arguments.py and data_arguments.py.
+    The other flags are inherited from the classes in packtrain/flags/.
     """
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -82,24 +84,28 @@ class Args(TrainingArguments, DataArguments):
         self.at_least(1, "context_parallel")
         self.at_least(0, "sft_weight", "desirable_weight", "undesirable_weight")
         if not 0 <= self.label_smoothing < 0.5:
-            raise console.UserError("--label_smoothing must be at least 0 and below 0.5.")
+            raise cli.UserError("--label_smoothing must be at least 0 and below 0.5.")
         if self.beta <= 0:
-            raise console.UserError("--beta must be above 0.")
+            raise cli.UserError("--beta must be above 0.")
+
         unused = self.changed("metrics", "lora_dropout")
-        unused += [] if self.loss_type == "simpo" else self.changed("simpo_gamma")
-        unused += [] if self.loss_type in ("sigmoid", "simpo") else self.changed("label_smoothing")
-        unused += (
-            []
-            if self.loss_type == "kto"
-            else self.changed("desirable_weight", "undesirable_weight")
-        )
-        if unused := unused + ([] if self.has_reference else self.changed("ref_model")):
-            raise console.UserError(
-                f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. Drop it."
+        if self.loss_type != "simpo":
+            unused += self.changed("simpo_gamma")
+        if self.loss_type not in ("sigmoid", "simpo"):
+            unused += self.changed("label_smoothing")
+        if self.loss_type != "kto":
+            unused += self.changed("desirable_weight", "undesirable_weight")
+        if not self.has_reference:
+            unused += self.changed("ref_model")
+        if unused:
+            raise cli.UserError(
+                f"{unused[0]} does nothing in train_dpo.py with --loss_type {self.loss_type}. "
+                "Drop it."
             )
         if self.eval_only and self.has_reference and not self.ref_model:
-            raise console.UserError(
-                "--eval_only needs --ref_model: measured against itself, a model's rewards are all 0."
+            raise cli.UserError(
+                "--eval_only needs --ref_model: measured against itself, a model's rewards are "
+                "all 0."
             )
 
     @property
@@ -113,159 +119,191 @@ class Args(TrainingArguments, DataArguments):
 
     @property
     def nll_weight(self) -> float:
-        return self.sft_weight + (self.loss_type == "orpo")
+        """The weight of the chosen replies' plain loss."""
+        return self.sft_weight + 1 if self.loss_type == "orpo" else self.sft_weight
 
 
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain import batches, optimization, planning
+from packtrain.data.rows import Row
 from packtrain.methods import preference, reference_cache
-from packtrain.methods.preference import Replies, Step
+from packtrain.methods.preference import PreferenceStep, Replies
 from packtrain.parallel import fsdp
-from packtrain.training import evaluation, optimization, planning, runs
-from packtrain.training.optimization import build_optimizer
+from packtrain.training import evaluation
+
+Run = planning.Run[Args, preference.LogProbs]
 
 
 def reward(replies: Replies, args: Args) -> Tensor:
+    """Each reply's implicit reward: its log-ratio to the reference, or its mean log-probability."""
     if args.has_reference:
         return args.beta * (replies.logps - replies.reference)
     return args.beta * replies.logps / replies.tokens
 
 
 def preference_loss(chosen: Replies, rejected: Replies, kl: float, args: Args) -> Tensor:
-    """One loss for each pair; for KTO, one for each reply."""
-    good, bad = reward(chosen, args), reward(rejected, args)
+    """One loss for each pair; for KTO, one for each reply. Only KTO uses `kl`."""
+    chosen_reward = reward(chosen, args)
+    rejected_reward = reward(rejected, args)
+
     if args.loss_type == "ipo":
-        return ((good / chosen.tokens - bad / rejected.tokens - 0.5) / args.beta) ** 2
-    # Of the odds p / (1 - p), where log p is the mean over the reply's tokens.
+        margin = chosen_reward / chosen.tokens - rejected_reward / rejected.tokens
+        return ((margin - 0.5) / args.beta) ** 2
     if args.loss_type == "orpo":
-        log_p = (torch.stack([good, bad]) / args.beta).clamp(max=-1e-12)
-        log_odds = log_p - torch.log(-torch.expm1(log_p))
-        return -args.beta * F.logsigmoid(log_odds[0] - log_odds[1])
+        # The odds are p / (1 - p), where log p is the mean over the reply's tokens.
+        log_p = (torch.stack([chosen_reward, rejected_reward]) / args.beta).clamp(max=-1e-12)
+        chosen_log_odds, rejected_log_odds = log_p - torch.log(-torch.expm1(log_p))
+        return -args.beta * F.logsigmoid(chosen_log_odds - rejected_log_odds)
     if args.loss_type == "kto":
-        desirable, undesirable = (args.beta * kl - good).sigmoid(), (bad - args.beta * kl).sigmoid()
+        desirable = (args.beta * kl - chosen_reward).sigmoid()
+        undesirable = (rejected_reward - args.beta * kl).sigmoid()
         return torch.cat([args.desirable_weight * desirable, args.undesirable_weight * undesirable])
-    margin = good - bad - (args.simpo_gamma if args.loss_type == "simpo" else 0)
-    return -(1 - args.label_smoothing) * F.logsigmoid(margin) - args.label_smoothing * F.logsigmoid(
-        -margin
-    )
+
+    margin = chosen_reward - rejected_reward
+    if args.loss_type == "simpo":
+        margin = margin - args.simpo_gamma
+    smoothing = args.label_smoothing
+    return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
 
 
-def one_pass(run: runs.Run, batch: Batch, step: Step, kl: float) -> Tensor:
-    """This micro-batch's part of the step's loss. It is divided by the whole step's count, so cuts change nothing."""
-    args = cast(Args, run.args)
+def micro_batch_loss(run: Run, batch: batches.Batch, step: PreferenceStep, kl: float) -> Tensor:
+    """This micro-batch's part of the step's loss. It also adds what is logged to step.means."""
+    args, means = run.args, step.means
     with run.world.autocast():
-        chosen, rejected = preference.replies(run.net, batch)
-    losses, tally = preference_loss(chosen, rejected, kl, args), step.tally
-    tally.add("preference_loss", losses)
-    tally.add("nll_loss", chosen.nll, chosen.nll_tokens)
+        chosen, rejected = run.net.replies(batch)
+    losses = preference_loss(chosen, rejected, kl, args)
+
+    means.add("preference_loss", losses)
+    means.add("nll_loss", chosen.nll, chosen.nll_tokens)
     for name, replies in (("chosen", chosen), ("rejected", rejected)):
-        tally.add(f"rewards/{name}", reward(replies, args))
-        tally.add(
-            f"logps/{name}", replies.logps if args.has_reference else replies.logps / replies.tokens
-        )
+        logps = replies.logps if args.has_reference else replies.logps / replies.tokens
+        means.add(f"rewards/{name}", reward(replies, args))
+        means.add(f"logps/{name}", logps)
     if args.loss_type == "kto":
-        tally.add("kl", torch.full_like(losses, kl))
+        means.add("kl", torch.full_like(losses, kl))
     else:
-        tally.add("rewards/accuracies", reward(chosen, args) > reward(rejected, args))
-    return losses.sum() / step.terms + args.nll_weight * chosen.nll.sum() / max(step.nll_tokens, 1)
+        means.add("rewards/accuracies", reward(chosen, args) > reward(rejected, args))
+
+    # Both terms are divided by the whole step's counts, so how it is cut up changes nothing.
+    nll = args.nll_weight * chosen.nll.sum() / max(step.nll_tokens, 1)
+    return losses.sum() / step.terms + nll
 
 
-def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
+def forward_backward(run: Run, step: PreferenceStep, step_number: int) -> Tensor:
     """Leave the step's gradient on the weights. Returns this process's part of the loss."""
-    assert isinstance(step, Step)
     net, world = run.net, run.world
     optimization.clear_gradients(net, world)
-    kl, step.tally = preference.estimate_kl(run, step), evaluation.RunningMeans()
+    step.means = evaluation.RunningMeans()  # a step that ran out of memory comes again
+    kl = preference.estimate_kl(net, world, step)
+
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation; a pair is never in two micro-batches
         run.stop_if_asked()
         fsdp.sync_gradients(net, last=batch is step.batches[-1])
-        part = one_pass(run, batch, step, kl)
+        part = micro_batch_loss(run, batch, step, kl)
         (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
         loss += part.detach()
     return loss
 
 
-def score(args: Args, run: runs.Run, batcher: preference.Batcher, split: str) -> dict[str, float]:
-    means = preference.evaluate(run, batcher, split, one_pass)
-    loss = means["preference_loss"] + args.nll_weight * means.get("nll_loss", 0.0)
-    return {f"eval_{name}": value for name, value in ({"loss": loss} | means).items()}
+def logged_scores(run: Run, means: evaluation.RunningMeans) -> dict[str, float]:
+    scores = means.means(run.world)
+    if "rewards/chosen" in scores and "rewards/rejected" in scores:  # KTO's data may lack one
+        scores["rewards/margins"] = scores["rewards/chosen"] - scores["rewards/rejected"]
+    return scores
+
+
+def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
+    """The loss and the logged scores, as means over a whole split."""
+    means = evaluation.RunningMeans()
+
+    def add(rows: list[Row]) -> None:
+        step = run.make_step(batcher, rows, 0)
+        assert isinstance(step, PreferenceStep)
+        step.means = means
+        kl = preference.estimate_kl(run.net, run.world, step)
+        for batch in step.batches:
+            micro_batch_loss(run, batch, step, kl)
+
+    evaluation.evaluate(run.net, run.data.splits[split], run.args.global_batch_size, add)
+    scores = logged_scores(run, means)
+    loss = scores["preference_loss"] + run.args.nll_weight * scores.get("nll_loss", 0.0)
+    return evaluation.as_eval_scores({"loss": loss} | scores)
 
 
 def train(
-    args: Args, run: runs.Run, batcher: preference.Batcher, reference: reference_cache.Reference
+    args: Args, run: Run, batcher: batches.Batcher, reference: reference_cache.Reference
 ) -> None:
-    net, world, rows = run.net, run.world, run.data.splits["train"]
-    optimizer = build_optimizer(net, args)
+    optimizer = optimization.build_optimizer(run.net, args)
     schedule = optimization.schedule(args, run.steps)
-    numbers = run.resume(optimizer, run.steps)
+    run.resume(optimizer)
     reference.save()
 
-    def prepare(number: int) -> Step:  # in a thread, one step ahead
-        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
-        return batcher([rows[i] for i in chosen])
-
-    if args.eval_on_start and run.step == 0:
-        run.report("validation", score(args, run, batcher, "validation"))
-
-    for number, step in batches.prefetch(prepare, numbers):
-        with run.timing(number):
-            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, batcher)
+    for step_number, step in run.steps_of(batcher):
+        assert isinstance(step, PreferenceStep)
+        with run.timing(step_number):
+            loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
             grad_norm = optimization.clip_gradients(
-                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+                run.net, run.world, args.max_grad_norm, run.loss_scale.value, optimizer
             )
-            optimization.set_learning_rate(optimizer, schedule(number))
+            optimization.set_learning_rate(optimizer, schedule(step_number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
-        work = sum(run.flops(batch) for batch in step.batches)
-        scores = step.tally.means(world) if run.logs_step else {}
-        run.log_step(loss, grad_norm, step.tokens, work, scores=scores, shared_tokens=step.shared)
-        if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", score(args, run, batcher, "validation"))
-        run.save_if_due()
-        if run.stops_early:
-            break
+        scores = logged_scores(run, step.means) if run.logs_step else {}
+        run.log_step(loss, grad_norm, step.tokens, step=step, scores=scores)
+        run.validate_and_save()
 
 
 def main(args: Args) -> dict[str, float]:
-    """Returns the final metrics."""
-    with planning.open_run(args, ParallelDims(context=args.context_parallel)) as setup:
+    """Set the run up, train, and write the model. Returns the final metrics."""
+    dims = ParallelDims(context=args.context_parallel)
+    log_files = [reference_cache.FILE] if args.has_reference else []
+    with planning.open_run(args, dims, log_files=log_files) as setup:
         kto = args.loss_type == "kto"
-        preference.prepare(setup.data, kto)
+        data = setup.load_data()
+        if kto:
+            preference.add_mismatched_examples(data)
+        else:
+            preference.refuse_lone_replies(data)
 
         # The reference is only ever a number for each example, so two models are never in memory.
-        reference = reference_cache.Reference(args, setup.world, setup.data, kto)
+        reference = reference_cache.Reference(setup, kto)
         if args.ref_model:
-            reference.use_model(args.ref_model)
-        # A resume keeps these.
-        setup.identity |= {"--loss_type": args.loss_type, "--ref_model": reference.model_key}
+            reference.use_model(args.ref_model, args.share_prefixes)
+        setup.identity["--loss_type"] = args.loss_type  # a resume can't change these two
+        setup.identity["--ref_model"] = reference.model_key
 
-        run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+        batching = preference.PairBatching(kto, with_prompts=args.loss_type == "orpo")
+        lines = {
+            "loss": f"{args.loss_type}, beta {args.beta:g}",
+            "reference": args.ref_model or ("the starting model" if args.has_reference else "none"),
+        }
+        if not args.eval_only:
+            first_rows = batches.rows_of_step(
+                data.splits["train"], 1, args.global_batch_size, args.seed
+            )
+            lines["a step"] = batching.describe(first_rows)
+        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        run, batcher = setup.prepare(
             preference.LogProbs(setup.load_model()),
             forward_backward,
-            lambda plain: preference.Batcher.of(plain, kto, with_prompts=args.loss_type == "orpo"),
-            loss=f"{args.loss_type}, beta {args.beta:g}",
-            reference=(args.ref_model or "the starting model") if args.has_reference else "none",
+            make_step=batching.make_step,
+            score=score,
+            share_prefixes=args.share_prefixes,
+            lines=lines,
         )
-        if args.dry_run:
-            return {}
-
-        if args.has_reference and not args.ref_model:
-            reference.use_start(run, batcher)
-        if args.eval_only:
-            return run.score_only(functools.partial(score, args, run, batcher))
-        train(args, run, batcher, reference)
-        return run.test_and_export(functools.partial(score, args, run, batcher))
+        if run.trains:  # neither --dry_run nor --eval_only
+            if args.has_reference and not args.ref_model:
+                reference.use_start(run.net, batcher, run.identity["--model's weights"])
+            train(args, run, batcher, reference)
+        return run.finish()
 
 
 if __name__ == "__main__":

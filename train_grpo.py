@@ -1,29 +1,32 @@
-"""Reinforcement learning from a reward: GRPO and its kin, sampled from the one model that is being trained.
+"""Reinforcement learning from a reward: GRPO and its kin, on the one model that is being trained.
+
+Each step samples a group of completions of each prompt and rewards them. It then raises the
+probability of those that beat their group, and lowers that of the others.
 
 On a laptop or one GPU:
-    python train_grpo.py --model M --data tasks.jsonl --reward_funcs final_number rewards.py:tidy --output_dir runs/rl
+    python train_grpo.py --model M --data tasks.jsonl --reward_funcs final_number rewards.py:tidy \\
+        --output_dir runs/rl
 
 Shard over eight GPUs:
-    torchrun --nproc_per_node 8 train_grpo.py --model M --data tasks.jsonl --reward_funcs final_number \\
-        --global_batch_size 64 --output_dir runs/big
+    torchrun --nproc_per_node 8 train_grpo.py --model M --data tasks.jsonl \\
+        --reward_funcs final_number --global_batch_size 64 --output_dir runs/big
 
 The same command again resumes a run that was stopped.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
 from packtrain import cli, console
-from packtrain.flags.data import DataArguments
-from packtrain.flags.run import TrainingArguments
+from packtrain.flags.training import TrainingArguments
 
 
 @dataclass(kw_only=True)
-class Args(TrainingArguments, DataArguments):
+class Args(TrainingArguments):
     """What most runs set.
 
-    The other flags are inherited from arguments.py and data_arguments.py.
+    The other flags are inherited from the classes in packtrain/flags/.
     """
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
@@ -83,60 +86,52 @@ class Args(TrainingArguments, DataArguments):
     def __post_init__(self) -> None:
         if self.learning_rate is None:
             self.learning_rate = 1e-5 if self.trains_adapter else 1e-6
-        # Python may give functions, and flags are saved as JSON
-        self.functions: dict[str, list[str | Callable]] = {}
-        for flag in ("reward_funcs", "tool_funcs"):
-            given = self.functions[flag] = cast(
-                list[str | Callable], console.listed(getattr(self, flag))
-            )
-            setattr(
-                self,
-                flag,
-                [
-                    getattr(x, "__name__", type(x).__name__) if callable(x) else str(x)
-                    for x in given
-                ],
-            )
+        # Python may give functions. Flags are saved as JSON, so they keep only the names.
+        self.reward_functions = cast(list[str | Callable], console.listed(self.reward_funcs))
+        self.tool_functions = cast(list[str | Callable], console.listed(self.tool_funcs))
+        self.reward_funcs = [_name_of(function) for function in self.reward_functions]
+        self.tool_funcs = [_name_of(function) for function in self.tool_functions]
         super().__post_init__()
+
         self.at_least(2, "num_generations")
         self.at_least(1, "num_generations_eval", "max_completion_length", "num_iterations")
         self.at_least(0, "beta", "epsilon", "epsilon_high", "max_tool_calling_iterations")
-        console.refuse(
-            (
-                not self.reward_funcs,
-                "Give --reward_funcs: metrics such as final_number, or FILE.py:FUNCTION.",
-            ),
-            (
-                self.temperature <= 0,
-                "--temperature must be above 0, or a prompt's completions would all be the same.",
-            ),
-            (
-                self.metrics,
-                "To log a metric, add it to --reward_funcs with a weight of 0, in place of --metrics.",
-            ),
-            (
-                self.lora_dropout,
-                "--lora_dropout does nothing: the loss needs the probabilities of the draws.",
-            ),
-            (
-                self.max_target_length,
-                "Use --max_completion_length in place of --max_target_length.",
-            ),
-            (
-                self.max_tool_calling_iterations and not self.tool_funcs,
-                "Tool calling needs --tool_funcs.",
-            ),
-        )
+        if not self.reward_funcs:
+            raise cli.UserError(
+                "Give --reward_funcs: metrics such as final_number, or FILE.py:FUNCTION."
+            )
+        if self.temperature <= 0:
+            raise cli.UserError(
+                "--temperature must be above 0, or a prompt's completions would all be the same."
+            )
+        if self.metrics:
+            raise cli.UserError(
+                "To log a metric, add it to --reward_funcs with a weight of 0, in place of "
+                "--metrics."
+            )
+        if self.lora_dropout:
+            raise cli.UserError(
+                "--lora_dropout does nothing: the loss needs the probabilities of the draws."
+            )
+        if self.max_target_length:
+            raise cli.UserError("Use --max_completion_length in place of --max_target_length.")
+        if self.max_tool_calling_iterations and not self.tool_funcs:
+            raise cli.UserError("Tool calling needs --tool_funcs.")
 
     @property
     def rows_per_step(self) -> int:
         return self.global_batch_size * self.num_generations
 
 
+def _name_of(function: str | Callable) -> str:
+    if callable(function):
+        return getattr(function, "__name__", type(function).__name__)
+    return str(function)
+
+
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
-import contextlib
 import functools
 import time
 
@@ -144,142 +139,131 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import distributed
-from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain import batches, optimization, planning, rewarding
 from packtrain.data.rows import Row
 from packtrain.methods import rollouts
+from packtrain.methods.policy import Policy
 from packtrain.methods.rollouts import Completion
-from packtrain.model import losses
 from packtrain.parallel import fsdp
-from packtrain.training import costs, optimization, planning, reporting, run_folder, runs
-from packtrain.training.optimization import build_optimizer
+
+Run = planning.Run[Args, Policy]
+Step = batches.Step[batches.Batch]
+
+# A token has three log-probabilities beside its present one. They are kept in batch.per_target:
+#   sampled    the sampler's, when it drew the token
+#   old        the trainer's, before the step's first update
+#   reference  the trainer's with the weights that the run started from; only with --beta
 
 
 def advantages(rewards: Tensor, args: Args) -> Tensor:
-    """How much better each completion is than its group, (prompts, generations). A reward of NaN counts for nothing."""
-    # Equal ones then have a mean of exactly 0.
-    shifted = rewards - rewards.nan_to_num(-torch.inf).amax(1, keepdim=True)
-    centred = shifted - shifted.nanmean(1, keepdim=True)
-    pool = (rewards - rewards.nanmean()).view(1, -1) if args.scale_rewards == "batch" else centred
-    spread = (
-        pool.square().nansum(1, keepdim=True) / (pool.isfinite().sum(1, keepdim=True) - 1)
-    ).sqrt()
-    return (centred if args.scale_rewards == "none" else centred / (spread + 1e-4)).nan_to_num()
+    """Each reward minus its group's mean, (prompts, generations). A NaN is left out, and gets 0."""
+    # Subtract the group's maximum first, so that equal rewards give 0 and not a rounding error.
+    shifted = rewards - rewards.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
+    centered = shifted - shifted.nanmean(dim=1, keepdim=True)
+    if args.scale_rewards == "none":
+        return centered.nan_to_num()
+
+    deviations = centered
+    if args.scale_rewards == "batch":
+        deviations = (rewards - rewards.nanmean()).view(1, -1)
+    count = deviations.isfinite().sum(dim=1, keepdim=True)
+    std = (deviations.square().nansum(dim=1, keepdim=True) / (count - 1)).sqrt()
+    return (centered / (std + 1e-4)).nan_to_num()
 
 
-def policy_loss(log_probs: Tensor, batch: Batch, args: Args) -> Tensor:
-    """Each sampled token's loss (N,), from its log-probability now."""
-    advantage, old = batch.columns["advantage"][batch.examples], batch.per_target["old"]
-    log_ratio = change = log_probs - old
-    # The completion's mean, with the token's own gradient.
+def policy_loss(log_probs: Tensor, batch: batches.Batch, args: Args) -> Tensor:
+    """Each sampled token's loss (N,), from its present log-probability (N,)."""
+    advantage = batch.columns["advantage"][batch.examples]
+    old = batch.per_target["old"]
+    token_log_ratio = log_probs - old
+
+    log_ratio = token_log_ratio
     if args.importance_sampling_level == "sequence":
-        means = batch.sum_by_example(change.detach()) / batch.sum_by_example(torch.ones_like(old))
-        log_ratio = means[batch.examples] + (change - change.detach())
+        # The ratio has the value of the completion's mean, and the gradient of the token's own.
+        lengths = batch.sum_by_example(torch.ones_like(old))
+        means = batch.sum_by_example(token_log_ratio.detach()) / lengths
+        log_ratio = means[batch.examples] + (token_log_ratio - token_log_ratio.detach())
     ratio = log_ratio.exp()
-    if args.loss_type == "cispo":
-        loss = -ratio.detach().clamp(max=args.epsilon_high or 5.0) * advantage * log_probs
-    else:
-        clipped = ratio.clamp(
-            1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
-        )
+
+    if args.loss_type == "cispo":  # clips the weight, and so keeps every token's gradient
+        weight = ratio.detach().clamp(max=args.epsilon_high or 5.0)
+        loss = -weight * advantage * log_probs
+    else:  # PPO's clipped objective
+        epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+        clipped = ratio.clamp(1 - args.epsilon, 1 + epsilon_high)
         loss = -torch.minimum(ratio * advantage, clipped * advantage)
-    # The sampler rounds differently.
+
+    # The sampler rounds differently from the trainer. Truncated importance sampling corrects that.
     loss = loss * (old - batch.per_target["sampled"]).exp().clamp(max=2)
     if args.beta:
-        loss = (
-            loss + args.beta * divergence(log_probs, batch.per_target["reference"]) * change.exp()
-        )
+        kl = divergence(log_probs, batch.per_target["reference"])
+        loss = loss + args.beta * kl * token_log_ratio.exp()  # the ratio unbiases its gradient
     return loss
 
 
 def divergence(log_probs: Tensor, reference: Tensor) -> Tensor:
     """An estimate of the KL divergence at each token, which is never negative."""
-    return (reference - log_probs).exp() - (reference - log_probs) - 1
+    log_ratio = reference - log_probs
+    return log_ratio.exp() - log_ratio - 1
+
+
+def token_weights(lengths: list[int], args: Args) -> list[float]:
+    """For each completion of a step, what the loss of each of its tokens is multiplied by."""
+    count = len(lengths)
+    if args.loss_type == "grpo":  # a mean over each completion, and then over the completions
+        return [1 / (count * max(length, 1)) for length in lengths]
+    if args.loss_type == "dr_grpo":  # as if every completion had the greatest length
+        return [1 / (count * args.max_completion_length)] * count
+    return [1 / max(sum(lengths), 1)] * count  # a mean over all the step's tokens
 
 
 def to_rows(
     completions: list[Completion], advantage: list[float], args: Args, ranks: int
 ) -> list[Row]:
-    """A row for each process, of the completions that have a gradient. The others still count in the divisor."""
-    counts = [
-        0 if args.mask_truncated_completions and x.cut_short else sum(x.is_sampled)
-        for x in completions
-    ]
+    """Lay the completions that have a gradient into a row for each rank."""
+    lengths = []  # the tokens that are trained on
+    for completion in completions:
+        is_masked = args.mask_truncated_completions and completion.cut_short
+        lengths.append(0 if is_masked else completion.sampled_tokens)
+    weights = token_weights(lengths, args)  # those that are left out below still count here
+
     examples = []
-    for completion, count, its_advantage in zip(completions, counts, advantage, strict=True):
-        if count and (its_advantage or args.beta):
-            each = {"grpo": count, "dr_grpo": args.max_completion_length}.get(args.loss_type)
-            weight = 1 / (len(completions) * each if each else sum(counts))
-            ids = completion.prompt.input_ids + completion.ids
-            sampled = [np.nan] * len(completion.prompt.input_ids) + completion.log_probs
-            labels = np.where(np.isnan(sampled), -100, ids).tolist()
-            examples.append(
-                batches.example(
-                    ids, labels, sampled=sampled, advantage=its_advantage, weight=weight
-                )
-            )
-    # With nothing to learn from, the optimizer still takes its step, on a gradient of 0.
-    examples = examples or [
-        batches.example([0, 0], [-100, -100], sampled=[0, 0], advantage=0, weight=0)
+    for index, completion in enumerate(completions):
+        has_gradient = advantage[index] != 0 or args.beta
+        if not (lengths[index] and has_gradient):
+            continue
+        ids = completion.prompt.input_ids + completion.ids
+        sampled = [np.nan] * len(completion.prompt.input_ids) + completion.log_probs
+        labels = np.where(np.isnan(sampled), -100, ids).tolist()  # no loss on prompts or results
+        example = batches.example(
+            ids, labels, sampled=sampled, advantage=advantage[index], weight=weights[index]
+        )
+        examples.append(example)
+    if not examples:  # the optimizer still takes its step, on a gradient of 0
+        examples = [batches.example([0, 0], [-100, -100], sampled=[0, 0], advantage=0, weight=0)]
+
+    # A row here only says which examples go to one rank. The batcher cuts it to fit the memory.
+    longest = max(len(example["input_ids"]) for example in examples)
+    return batches.pack(examples, batches.count_tokens(examples) // ranks + longest)
+
+
+def worst_rows(length: int, vocab_size: int, count: int) -> list[Row]:
+    """Make the longest completions of one short prompt, for the trials that fit the memory."""
+    tokens = np.random.RandomState(0).randint(vocab_size, size=(count, length))
+    prompt_length = min(16, length // 2)
+    tokens[:, :prompt_length] = tokens[0, :prompt_length]
+    sampled = [-50.0] * length
+    return [
+        batches.example(ids, [-100, *ids[1:]], sampled=sampled, advantage=1, weight=1 / tokens.size)
+        for ids in tokens.tolist()
     ]
-    lengths = [len(example["input_ids"]) for example in examples]
-    return batches.pack(examples, sum(lengths) // ranks + max(lengths))
 
 
-def worst_rows(length: int, vocabulary: int, count: int) -> list[Row]:
-    """To fit the memory: the longest completions, of one short prompt."""
-    ids = np.random.RandomState(0).randint(vocabulary, size=(count, length))
-    ids[:, : min(16, length // 2)] = ids[0, : min(16, length // 2)]
-    example = functools.partial(
-        batches.example, sampled=[-50.0] * length, advantage=1, weight=1 / ids.size
-    )
-    return [example(row, [-100, *row[1:]]) for row in ids.tolist()]
-
-
-class Policy(losses.WithoutDropout):
-    """The model. Its reference is itself, with the weights that it started with."""
-
-    # Each trained weight, and in host memory its first value.
-    start: tuple[tuple[Tensor, Tensor], ...] = ()
-
-    def remember_start(self) -> None:
-        trained = [weight for weight in self.weights.values() if weight.requires_grad]
-        parts = [distributed.local(weight).detach() for weight in trained]
-        # Pinned, a copy goes back to a GPU without holding up the host. It may take twice its size.
-        has_room = 2 * sum(part.nbytes for part in parts) < costs.free_host_memory()
-        copies = [
-            torch.empty(part.shape, pin_memory=part.is_cuda and has_room).copy_(part)
-            for part in parts
-        ]
-        self.start = tuple(zip(trained, copies, strict=True))
-
-    @contextlib.contextmanager
-    def as_reference(self, device: torch.device) -> Iterator[None]:
-        """Without gradients. The current weights wait beside it meanwhile, in the room that those will take."""
-        with torch.no_grad():
-            current = [distributed.local(weight).clone() for weight, _ in self.start]
-            try:
-                self._set_weights([first for _, first in self.start], device)
-                yield
-            finally:
-                self._set_weights(current, device)
-
-    def _set_weights(self, values: list[Tensor], device: torch.device) -> None:
-        distributed.reshard(self)
-        parts = [distributed.local(weight) for weight, _ in self.start]
-        # With --cpu_offload, the GPU may still be fetching them.
-        if parts[0].device.type != device.type:
-            torch.accelerator.synchronize()
-        for part, value in zip(parts, values, strict=True):
-            part.copy_(value, non_blocking=True)
-
-
-def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> Tensor:
+def forward_backward(run: Run, step: Step, step_number: int) -> Tensor:
     """Leave the gradient of one update on the weights. Returns this process's part of the loss."""
-    args, net, world = cast(Args, run.args), cast(Policy, run.net), run.world
+    args, net, world = run.args, run.net, run.world
 
-    def log_probs(batch: Batch) -> Tensor:
+    def token_log_probs(batch: batches.Batch) -> Tensor:
         with world.autocast():
             return net.call(lambda: net.token_log_probs(batch, args.temperature))
 
@@ -287,122 +271,124 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> T
     if args.beta and "reference" not in step.batches[-1].per_target:
         with net.as_reference(world.device):
             for batch in step.batches:
-                batch.per_target["reference"] = log_probs(batch)
+                batch.per_target["reference"] = token_log_probs(batch)
 
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation
-        # After a step's first update, the weights are no checkpoint's.
-        if "old" not in batch.per_target:
+        is_first_update = "old" not in batch.per_target
+        if is_first_update:  # later, the weights are those of no complete step, and can't be saved
             run.stop_if_asked()
         fsdp.sync_gradients(net, last=batch is step.batches[-1])
-        now = log_probs(batch)
-        batch.per_target.setdefault("old", now.detach())
-        part = (policy_loss(now, batch, args) * batch.columns["weight"][batch.examples]).sum()
+        log_probs = token_log_probs(batch)
+        if is_first_update:
+            batch.per_target["old"] = log_probs.detach()
+        weights = batch.columns["weight"][batch.examples]
+        part = (policy_loss(log_probs, batch, args) * weights).sum()
         (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
         loss += part.detach()
     return loss
 
 
-def drift(step: batches.Step[Batch], world: distributed.World) -> dict[str, float]:
-    """How far the model was from the sampler and from the reference, as means over the tokens that were trained on."""
-    each = {
-        name: torch.cat([x.per_target[name] for x in step.batches])
-        for name in step.batches[0].per_target
-    }
-    gaps = {"sampler_mismatch": (each["old"] - each["sampled"]).abs()}
-    gaps |= {"kl": divergence(each["old"], each["reference"])} if "reference" in each else {}
-    return {
-        name: float(world.sum(gap.sum())) / step.targets
-        for name, gap in gaps.items()
-        if step.targets
-    }
+def drift(run: Run, step: Step) -> dict[str, float]:
+    """How far the model was from the sampler and the reference, as means over the targets."""
+    if not step.targets:
+        return {}
+
+    def joined(name: str) -> Tensor:
+        return torch.cat([batch.per_target[name] for batch in step.batches])
+
+    gaps = {"sampler_mismatch": (joined("old") - joined("sampled")).abs()}
+    if run.args.beta:
+        gaps["kl"] = divergence(joined("old"), joined("reference"))
+    return {name: float(run.world.sum(gap.sum())) / step.targets for name, gap in gaps.items()}
 
 
-def train(args: Args, run: runs.Run, batcher: batches.Batcher, task: rollouts.Task) -> None:
-    net, world, prompts = cast(Policy, run.net), run.world, task.prompts["train"]
-    optimizer = build_optimizer(net, args)
+def train(args: Args, run: Run, batcher: batches.Batcher, task: rollouts.Task) -> None:
+    net, world = run.net, run.world
+    optimizer = optimization.build_optimizer(net, args)
     schedule = optimization.schedule(args, run.steps)
     if args.beta:
-        net.remember_start()
-    world.on_rank_zero(lambda: run_folder.check_writable(args, [rollouts.FILE]))
-    numbers = run.resume(optimizer, run.steps)
-    if world.rank == 0:
-        task.file = run.stack.enter_context(
-            reporting.open_log(run.folder / rollouts.FILE, run.step)
-        )
-    if args.eval_on_start and run.step == 0:
-        run.report("validation", task.score(run, "validation"))
+        net.remember_start()  # before a checkpoint replaces the weights
+    run.resume(optimizer)
+    completion_log = rollouts.CompletionLog(run, args.num_generations)
 
-    for number in numbers:
+    for step_number in run.step_numbers():
         run.stop_if_asked()
-        with run.timing(number):
+        with run.timing(step_number):
+            # Sample a group of completions of each prompt, and reward them.
             started = time.perf_counter()
-            optimization.clear_gradients(net, world)  # room for the sampler's cache
-            chosen = [
-                prompts[i]
-                for i in batches.step_rows(len(prompts), number, args.global_batch_size, args.seed)
-            ]
-            completions = task.sample(run, chosen, args.num_generations, number)
+            optimization.clear_gradients(net, world)  # this makes room for the sampler's cache
+            prompts = batches.rows_of_step(
+                task.prompts["train"], step_number, args.global_batch_size, args.seed
+            )
+            completions = task.sample(run, prompts, args.num_generations, step_number)
             rewards, scores = task.reward(run, completions, args.num_generations)
             sampling_seconds = time.perf_counter() - started
 
+            # Learn from them, in one or more updates.
             advantage = advantages(rewards, args).flatten().tolist()
             step = batcher(to_rows(completions, advantage, args, world.dp_size))
             for _ in range(args.num_iterations):
-                loss = planning.shrinking_on_out_of_memory(
-                    forward_backward, run, step, number, batcher
-                )
-                step.recut = None  # from here on, its micro-batches hold the old log-probabilities
+                loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
+                step.remake = None  # cutting it anew would now lose the old log-probabilities
                 grad_norm = optimization.clip_gradients(
                     net, world, args.max_grad_norm, run.loss_scale.value, optimizer
                 )
-                optimization.set_learning_rate(optimizer, schedule(number))
-                # All processes skip an update that is not finite.
-                if run.loss_scale.accepts(grad_norm):
+                optimization.set_learning_rate(optimizer, schedule(step_number))
+                if run.loss_scale.accepts(grad_norm):  # all processes skip what is not finite
                     optimizer.step()
 
         if run.logs_step:
-            scores |= drift(step, world)
-        scores |= {
-            "sampling_seconds": sampling_seconds,
-            "training_seconds": run.seconds - sampling_seconds,
-        }
-        run.log_step(
-            loss,
-            grad_norm,
-            sum(len(x.prompt.input_ids) + len(x.ids) for x in completions),
-            scores=scores,
-        )
-        task.log(run, completions, advantage)
-        if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", task.score(run, "validation"))
-        run.save_if_due()
-        if run.stops_early:
-            break
+            scores |= drift(run, step)
+        scores["sampling_seconds"] = sampling_seconds
+        scores["training_seconds"] = run.seconds - sampling_seconds
+        tokens = sum(len(each.prompt.input_ids) + len(each.ids) for each in completions)
+        run.log_step(loss, grad_norm, tokens, scores=scores)
+        completion_log.add_step(completions, advantage)
+        run.validate_and_save()
 
 
 def main(args: Args) -> dict[str, float]:
-    """Returns the final metrics."""
-    with planning.open_run(args) as setup:
-        task = rollouts.Task(args, setup)  # the prompts, the rewards and the tools
-        run, batcher = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
+    """Set the run up, train, and write the model. Returns the final metrics."""
+    with planning.open_run(args, log_files=[rollouts.FILE]) as setup:
+        tools = rewarding.Tools(args.tool_functions)
+        prompts = setup.load_prompts(args.max_completion_length, tools.schemas)
+        task = rollouts.Task(
+            prompts=prompts,
+            rewards=rewarding.Rewards(
+                args.reward_functions, args.reward_weights, setup.data.tokenizer
+            ),
+            tools=tools,
+            max_completion_length=args.max_completion_length,
+            max_tool_rounds=args.max_tool_calling_iterations,
+            temperature=args.temperature,
+        )
+
+        def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
+            return task.score(run, split, args.num_generations_eval or args.num_generations)
+
+        reference = f"beta {args.beta:g}" if args.beta else "with no reference"
+        groups = f"{args.num_generations} completions of each of up to {args.global_batch_size}"
+        lines = {
+            "loss": f"{args.loss_type}, {reference}",
+            "rewards": ", ".join(task.rewards.funcs),
+            "a step": f"{groups} prompts",
+            "batching": "gradient accumulation over the completions that have something to teach",
+        }
+        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        run, batcher = setup.prepare(
             Policy(setup.load_model()),
             forward_backward,
+            score=score,
+            share_prefixes=args.share_prefixes,
             worst_rows=functools.partial(
                 worst_rows, setup.data.max_seq_length, len(setup.tokenizer)
             ),
-            loss=f"{args.loss_type}, "
-            + (f"beta {args.beta:g}" if args.beta else "with no reference"),
-            rewards=", ".join(task.rewards.funcs),
-            batching="gradient accumulation over the completions that have something to teach",
-            a_step=f"{args.num_generations} completions of each of up to {args.global_batch_size} prompts",
+            lines=lines,
         )
-        if args.dry_run:
-            return {}
-        if args.eval_only:
-            return run.score_only(functools.partial(task.score, run))
-        train(args, run, batcher, task)
-        return run.test_and_export(functools.partial(task.score, run))
+        if run.trains:  # neither --dry_run nor --eval_only
+            train(args, run, batcher, task)
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""Train a masked diffusion model (MDLM, LLaDA, Dream) on packed rows, from an encoder or a causal decoder.
+"""Train a masked diffusion model (MDLM, LLaDA, Dream), from an encoder or a causal decoder.
 
 Teach RoBERTa to reply, on a laptop or one GPU:
-    python train_masked.py --model FacebookAI/roberta-base --data pairs.jsonl --max_target_length 64 \\
-        --learning_rate 1e-4 --output_dir runs/masked
+    python train_masked.py --model FacebookAI/roberta-base --data pairs.jsonl \\
+        --max_target_length 64 --learning_rate 1e-4 --output_dir runs/masked
 
 Adapt a decoder on plain text, sharded over eight GPUs:
-    torchrun --nproc_per_node 8 train_masked.py --model M --data corpus.jsonl --global_batch_size 64 --output_dir runs/m
+    torchrun --nproc_per_node 8 train_masked.py --model M --data corpus.jsonl \\
+        --global_batch_size 64 --output_dir runs/big
 
 The same command again resumes a run that was stopped. generate.py samples from the result.
 """
@@ -13,16 +14,15 @@ The same command again resumes a run that was stopped. generate.py samples from 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from packtrain import cli, console
-from packtrain.flags.data import DataArguments
-from packtrain.flags.run import TrainingArguments
+from packtrain import cli
+from packtrain.flags.training import TrainingArguments
 
 
 @dataclass(kw_only=True)
-class Args(TrainingArguments, DataArguments):
+class Args(TrainingArguments):
     """What most runs set.
 
-    The other flags are inherited from arguments.py and data_arguments.py.
+    The other flags are inherited from the classes in packtrain/flags/.
     """
 
     # a Hub name, or a folder: an encoder, a causal model, a run, a LoRA adapter or a checkpoint-N
@@ -69,7 +69,7 @@ class Args(TrainingArguments, DataArguments):
         super().__post_init__()
         self.at_least(1, "eval_draws", "num_inference_diffusion_steps")
         if self.changed("num_inference_diffusion_steps") and not self.metrics:
-            raise console.UserError(
+            raise cli.UserError(
                 "--num_inference_diffusion_steps would do nothing without --metrics."
             )
 
@@ -77,51 +77,56 @@ class Args(TrainingArguments, DataArguments):
 if __name__ == "__main__":
     cli.start(Args)  # --help and typos answer before torch loads
 
-import dataclasses
 import functools
 import math
 import statistics
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain import batches, optimization, planning, sampling
 from packtrain.data.prompts import Prompt
-from packtrain.inference import sampling
-from packtrain.methods import masked_model, masked_sampler
-from packtrain.model.lm_head import cross_entropy as token_loss
+from packtrain.data.rows import Row
+from packtrain.flags.diffusion import MaskedSettings
+from packtrain.methods import diffusion_objectives, masked_model, masked_sampler
 from packtrain.parallel import fsdp
-from packtrain.training import evaluation, optimization, planning, runs
-from packtrain.training.optimization import build_optimizer
+from packtrain.training import evaluation
+
+Run = planning.Run[Args, masked_model.MaskedLoss]
+Step = batches.Step[batches.Batch]
 
 
 def training_mask(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    """Which of an example's n targets are masked, and the weight of their cross-entropy."""
-    t = rng.uniform(1e-3, 1)
+    """Choose which of an example's n targets are masked, and the weight of their cross-entropy."""
+    t = rng.uniform(1e-3, 1)  # the noise level, which is each target's chance to be masked
     return rng.random(n) < t, 1 / t
 
 
 def bound_mask(
     n: int, rng: np.random.Generator, draw: int = 0, draws: int = 1
 ) -> tuple[np.ndarray, float]:
-    """The same expected loss, with less variance: exactly k are masked. Each draw has its own range of k."""
+    """A mask with the same expected loss and less variance, for evaluation.
+
+    Exactly k targets are masked, and each of the draws takes k from a range of its own.
+    """
     k = 1 + int(n * (draw + rng.random()) / draws)
     return rng.permutation(n) < k, n / k
 
 
-def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> torch.Tensor:
+def forward_backward(run: Run, step: Step, step_number: int) -> Tensor:
     """Leave the step's gradient on the weights. Returns this process's part of the loss."""
     net, world = run.net, run.world
-    run.seed_dropout(number)
+    run.seed_dropout(step_number)
     optimization.clear_gradients(net, world)
+
     loss = torch.zeros((), device=world.device)
     for batch in step.batches:  # gradient accumulation
         run.stop_if_asked()
         fsdp.sync_gradients(net, last=batch is step.batches[-1])
         with world.autocast():
-            # Σ cross-entropy / t over the masked tokens, which alone get logits. It is divided
-            # by the whole step's count of tokens that could have been masked.
+            # This is Σ cross-entropy / t over the masked tokens, which alone get logits. It is
+            # divided by the whole step's count of tokens that could have been masked.
             part = net(batch) / max(step.targets, 1)
         (part * run.loss_scale.value).backward()  # the scale is 1, except in fp16
         loss += part.detach()
@@ -129,91 +134,89 @@ def forward_backward(run: runs.Run, step: batches.Step[Batch], number: int) -> t
 
 
 def score(
-    args: Args, run: runs.Run, masker: masked_model.MaskedBatcher, split: str
+    settings: MaskedSettings, run: Run, batcher: batches.Batcher, split: str
 ) -> dict[str, float]:
-    """The bound on the NLL of a token. Each example has the same masks at every evaluation, so that they compare."""
-    data, rows, each = run.data, run.data.splits[split], []
+    """The bound on a token's negative log-likelihood, and any --metrics of the model's replies."""
+    args, data = run.args, run.data
+    by_draw = []
     for draw in range(args.eval_draws):
-        mask = functools.partial(bound_mask, draw=draw, draws=args.eval_draws)
-        fixed = dataclasses.replace(masker, mask=mask, seed=f"{args.seed} bound {draw}")
-        each.append(
-            evaluation.causal_loss(run.net, rows, fixed, args.global_batch_size, data.source_names)
+        # Each example has the same masks at every evaluation, so that the scores compare.
+        make_step = functools.partial(
+            masked_model.masked_step,
+            batcher,
+            settings=settings,
+            mask=functools.partial(bound_mask, draw=draw, draws=args.eval_draws),
+            seed=f"{args.seed} bound {draw}",
         )
-    scores = {name: statistics.fmean(one[name] for one in each) for name in each[0]}
+        by_draw.append(evaluation.cross_entropy_scores(run, make_step, split))
+    scores = {name: statistics.fmean(found[name] for found in by_draw) for name in by_draw[0]}
     scores["eval_perplexity"] = math.exp(min(scores["eval_loss"], 700))
 
-    def complete(prompts: list[Prompt], numbers: list[int]) -> list[str]:
+    def complete(prompts: list[Prompt], places: list[int]) -> list[str]:
         sampler = masked_sampler.MaskedSampler(run.net.model, data.tokenizer, data.stop_token_ids)
-        length = args.generation_max_length
         with run.world.autocast(), sampling.whole_weights(run.net.model):
             return sampler.complete(
-                prompts, args.num_inference_diffusion_steps, seeds=numbers, max_new_tokens=length
+                prompts,
+                args.num_inference_diffusion_steps,
+                seeds=places,
+                max_new_tokens=args.generation_max_length,
             )
 
     if args.metrics:
-        scores |= evaluation.generation_scores(args, run.world, rows, data.tokenizer, complete)
+        scores |= evaluation.generation_scores(run, split, complete)
     return scores
 
 
-def train(args: Args, run: runs.Run, masker: masked_model.MaskedBatcher) -> None:
-    net, world, rows = run.net, run.world, run.data.splits["train"]
-    optimizer = build_optimizer(net, args)
+def train(args: Args, run: Run, batcher: batches.Batcher) -> None:
+    optimizer = optimization.build_optimizer(run.net, args)
     schedule = optimization.schedule(args, run.steps)
+    run.resume(optimizer)
 
-    def prepare(number: int) -> batches.Step[Batch]:  # in a thread, one step ahead
-        chosen = batches.step_rows(len(rows), number, args.global_batch_size, args.seed)
-        # A mask depends on the step and the example alone, so any layout and any resume get the same.
-        return masker([rows[i] for i in chosen], training_mask, seed=f"{args.seed} {number}")
-
-    numbers = run.resume(optimizer, run.steps)
-    if args.eval_on_start and run.step == 0:
-        run.report("validation", score(args, run, masker, "validation"))
-
-    for number, step in batches.prefetch(prepare, numbers):
-        with run.timing(number):
-            loss = planning.shrinking_on_out_of_memory(forward_backward, run, step, number, masker)
+    for step_number, step in run.steps_of(batcher):
+        with run.timing(step_number):
+            loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
             grad_norm = optimization.clip_gradients(
-                net, world, args.max_grad_norm, run.loss_scale.value, optimizer
+                run.net, run.world, args.max_grad_norm, run.loss_scale.value, optimizer
             )
-            optimization.set_learning_rate(optimizer, schedule(number))
+            optimization.set_learning_rate(optimizer, schedule(step_number))
             if run.loss_scale.accepts(grad_norm):  # all processes skip a step that is not finite
                 optimizer.step()
 
         run.log_step(loss, grad_norm, step.tokens)
-        if "validation" in run.data.splits and run.due(number, args.eval_steps):
-            run.report("validation", score(args, run, masker, "validation"))
-        run.save_if_due()
-        if run.stops_early:
-            break
+        run.validate_and_save()
 
 
 def main(args: Args) -> dict[str, float]:
-    """Returns the final metrics."""
+    """Set the run up, train, and write the model. Returns the final metrics."""
     with planning.open_run(args) as setup:
-        # Two-way attention, and a mask token.
         settings = masked_model.configure(args, setup.config, setup.tokenizer)
-        masked_model.fill_with_end_tokens(setup.data)
-        if args.metrics and not setup.data.has_prompts:
-            raise console.UserError(
+        padded = diffusion_objectives.with_padded_replies(args, settings.max_target_length)
+        data = setup.load_data(padded)
+        masked_model.fill_with_end_tokens(data)
+        if args.metrics and not data.has_prompts:
+            raise cli.UserError(
                 "--metrics scores replies to prompts, and this data is plain text. Use generate.py."
             )
 
-        reading = (
-            "output i - 1 predicts token i" if settings.shifted else "output i predicts token i"
-        )
-        run, masker = setup.prepare(  # pack, shard, compile, fit the memory, print the plan
-            masked_model.MaskedLoss(setup.load_model(), token_loss),
-            forward_backward,
-            lambda plain: masked_model.MaskedBatcher(**vars(plain), settings=settings),
-            diffusion=f"masked by {setup.tokenizer.mask_token}; {reading}",
-        )
-        if args.dry_run:
-            return {}
+        def make_step(batcher: batches.Batcher, rows: list[Row], step_number: int) -> Step:
+            # A mask depends on the step and the example alone, so any layout gets the same.
+            mask = training_mask if step_number else masked_model.mask_everything  # 0 is a trial
+            seed = f"{args.seed} {step_number}"
+            return masked_model.masked_step(batcher, rows, settings, mask, seed)
 
-        if args.eval_only:
-            return run.score_only(functools.partial(score, args, run, masker))
-        train(args, run, masker)
-        return run.test_and_export(functools.partial(score, args, run, masker))
+        output = "output i - 1" if settings.shifted else "output i"
+        description = f"masked by {setup.tokenizer.mask_token}; {output} predicts token i"
+        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        run, batcher = setup.prepare(
+            masked_model.MaskedLoss(setup.load_model()),
+            forward_backward,
+            make_step=make_step,
+            score=functools.partial(score, settings),
+            lines={"diffusion": description},
+        )
+        if run.trains:  # neither --dry_run nor --eval_only
+            train(args, run, batcher)
+        return run.finish()
 
 
 if __name__ == "__main__":

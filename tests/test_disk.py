@@ -151,7 +151,7 @@ def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     assert {"samples.jsonl", "loss.png"} < old.keys()
     assert any(name.startswith("tensorboard/") for name in old)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("packtrain.training.runs.Run._open_log", lambda *_: 1 / 0)
+        patch.setattr("packtrain.training.runs.Run._open_folder", lambda *_: 1 / 0)
         jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
     assert contents(tmp_path).keys() == {"run.json"}
 

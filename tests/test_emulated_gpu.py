@@ -16,7 +16,7 @@ from emulated_gpu import GPU, h100, moved
 from stock_sampling import ENDS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively, plain
 
 from packtrain import patches
-from packtrain.inference import sampling
+from packtrain.inference import draws, engine, sampled_model
 from packtrain.inference.sampling import Options, sample
 from packtrain.model import families, products
 from packtrain.training import runs
@@ -299,7 +299,8 @@ def test_in_bf16_a_graph_gives_the_eager_steps_replies(family, options):
     for graphs in (False, True):
         with h100() as gpu, torch.autocast("cuda", torch.bfloat16):
             model = on_the_gpu(family, **OTHERS.get(family, {}))
-            sampling._KNOWN[model] = known = sampling._Known(graphs=graphs)
+            known = sampled_model.findings_of(model)
+            known.graphs = graphs
             results.append(
                 sample(model, PROMPTS[:3], 24, SEEDS[:3], Options(temperature=1.0, **options))
             )
@@ -337,9 +338,9 @@ def test_compiled_code_that_is_silently_wrong_is_caught_before_it_is_used(
     wrong, monkeypatch, capsys
 ):
     def compile(function):
-        if function is sampling._layer and wrong == "the sampler's layers":
+        if function is engine._layer_forward and wrong == "the sampler's layers":
             return lambda *args: function(*args).roll(1, -1)
-        if function is sampling._choose and wrong == "the draws":
+        if function is draws.next_tokens and wrong == "the draws":
             return lambda logits, uniforms, options: function(logits, 1 - uniforms, options)
         return function
 
@@ -348,7 +349,7 @@ def test_compiled_code_that_is_silently_wrong_is_caught_before_it_is_used(
         model = on_the_gpu()
         replies = sample(model, PROMPTS, 20, SEEDS, Options(**DRAWN, compile=True))
     assert_as_stock(replies, lively(), 20)
-    assert sampling._KNOWN[model].compiler.failed == {wrong} - {None}
+    assert sampled_model.findings_of(model).compiler.failed == {wrong} - {None}
     assert bool(gpu_report.FALLBACK.search(capsys.readouterr().err)) == bool(wrong)
 
 
@@ -380,7 +381,7 @@ def test_flash_attention_is_used_only_if_it_passes_its_trial(monkeypatch, capsys
         sample(model, PROMPTS, 2, SEEDS, Options())
     notes = capsys.readouterr().err
     assert "without flash attention" in notes and gpu_report.FALLBACK.search(notes)
-    assert not sampling._KNOWN[model].flash
+    assert not sampled_model.findings_of(model).flash
 
 
 @pytest.mark.slow
@@ -406,7 +407,7 @@ def test_scores_past_the_range_of_fp16_do_not_overflow(family):
     with h100(T4), torch.autocast("cuda", torch.float16):
         model = moved(stock)
         # Eager attention itself overflows.
-        sampling._KNOWN[model] = sampling._Known(problems={"slots": None})
+        sampled_model.findings_of(model).problems["engine"] = None
         replies = sample(model, PROMPTS, 3, SEEDS, Options())
     assert all(math.isfinite(value) for reply in replies for value in reply.log_probs)
 

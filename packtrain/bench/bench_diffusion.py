@@ -52,7 +52,7 @@ from transformers import PreTrainedModel
 
 from packtrain import distributed, patches
 from packtrain.bench.harness import clock, timed
-from packtrain.data.batches import Batch
+from packtrain.data.batches import Batch, Batcher
 from packtrain.flags.diffusion import DenoiserArguments, MaskedSettings, Settings, store_settings
 from packtrain.flags.specs import ExecutionSpec
 from packtrain.methods import masked_model
@@ -210,9 +210,7 @@ def _time_masked(
     settings.store(stock.config)
     net = masked_model.MaskedLoss(copy.deepcopy(stock), lm_head.cross_entropy)
     speedups.pack_attention(net, ExecutionSpec(), world, max(len(e.tokens) for e in examples))
-    masker = masked_model.MaskedBatcher(
-        world, patches.PackingCollator(), len(examples), settings=settings
-    )
+    batcher = Batcher(world, patches.PackingCollator(), len(examples))
     rows = [
         {
             "input_ids": e.tokens,
@@ -225,7 +223,10 @@ def _time_masked(
     optimizers = [
         torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)
     ]
-    steps = [masker(rows, training_mask, str(turn)) for turn in range(repeats + 1)]
+    steps = [
+        masked_model.masked_step(batcher, rows, settings, training_mask, str(turn))
+        for turn in range(repeats + 1)
+    ]
 
     def padded(batch: Batch) -> Tensor:
         texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)

@@ -1,26 +1,50 @@
-"""From packed rows to the micro-batches of step n on rank r. There is no loader, and so no loader state."""
+"""From packed rows to the micro-batches of one step on one rank.
+
+A step's rows follow from the seed and the step number alone. So there is no loader, and no loader
+state to save.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar, cast
+from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import console, patches
+from packtrain import patches
 from packtrain.data.rows import Row
 from packtrain.distributed import World
-from packtrain.flags.run import RunArguments
+
+_T = TypeVar("_T")
+_Item = TypeVar("_Item", covariant=True)
+# Splits rows into the smallest parts that may go to different micro-batches.
+Units = Callable[[list[Row]], list[Row]]
+
+# FSDP makes every micro-batch a collective. So a rank that is short of rows runs this one, which
+# supervises nothing.
+_DUMMY_ROW = {
+    "input_ids": [0, 0],
+    "labels": [-100, -100],
+    "seq_lengths": [2],
+    "example_ids": [0],
+    "source_ids": [0],
+}
+
+
+class _Indexable(Protocol[_Item]):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> _Item: ...
 
 
 @dataclass(eq=False)
 class Batch:
-    """One micro-batch of a causal model: T tokens to compute, which predict N targets in E examples."""
+    """One micro-batch of a causal model: T tokens, which predict N targets in E examples."""
 
     inputs: patches.Inputs  # the model's: model(**batch.inputs)
 
@@ -30,178 +54,238 @@ class Batch:
     weights: Tensor  # how much its loss counts: 1, unless a script changes it
     examples: Tensor  # its example, from 0 to E - 1
     positions: Tensor  # its place in that example
-    # Its sequence in attention: its example, or without --block_diag_attn its row.
-    sequences: Tensor
+    sequences: (
+        Tensor  # its sequence in attention: its example, or without --block_diag_attn its row
+    )
 
     # For each example, (E,).
     example_ids: Tensor  # its number in the data
     source_ids: Tensor  # the entry of --data that it came from
     columns: dict[str, Tensor] = field(default_factory=dict)  # its --extra_columns
 
-    # Targets inside a shared prefix repeat, and are computed once: targets[distinct][copies] equals targets.
+    # Targets inside a shared prefix repeat, and are computed once.
+    # targets[distinct][copies] equals targets.
     distinct: Tensor | None = None
     copies: Tensor | None = None
 
-    # (N,): numbers that a script gave each token
+    # Numbers that a script gave each token, (N,).
     per_target: dict[str, Tensor] = field(default_factory=dict)
 
     def sum_by_example(self, values: Tensor) -> Tensor:
-        """From one value for each target (N,) to one sum for each example (E,)."""
+        """Add up one value for each target (N,) to one sum for each example (E,)."""
         return values.new_zeros(len(self.example_ids)).index_add(0, self.examples, values)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("targets", "at"):  # new ones need not repeat where the old ones did
-            vars(self).update(distinct=None, copies=None)
+            self.distinct = None
+            self.copies = None
         super().__setattr__(name, value)
 
 
-_T = TypeVar("_T")
-_PER_TOKEN = ("input_ids", "labels")
+@dataclass
+class Step(Generic[_T]):
+    """The data of one optimizer step."""
 
-# FSDP makes every micro-batch a collective, so a rank that is short of rows runs this one, which supervises nothing.
-_FILLER = {
-    "input_ids": [0, 0],
-    "labels": [-100, -100],
-    "seq_lengths": [2],
-    "example_ids": [0],
-    "source_ids": [0],
-}
+    batches: list[_T]  # this rank's micro-batches
+    targets: int  # supervised tokens, on all ranks
+    tokens: int  # on all ranks, with shared prefixes counted in full
+    size: int = 0  # the rows to a micro-batch that it was cut for
+    remake: Callable[[], "Step[_T]"] | None = None  # makes it again, at the batcher's present size
+
+    @property
+    def shared(self) -> int:
+        """The tokens that this rank did not have to compute."""
+        count = 0
+        for batch in self.batches:
+            if isinstance(batch, Batch) and "key_index" in batch.inputs:
+                count += len(batch.inputs["key_index"]) - batch.inputs["input_ids"].numel()
+        return count
+
+    def recut(self, size: int) -> None:
+        """Cut the step again, in place, if the size of a micro-batch has changed since."""
+        if self.remake is None or self.size == size:
+            return
+        fresh = self.remake()
+        for item in dataclasses.fields(self):
+            if item.name != "remake":
+                setattr(self, item.name, getattr(fresh, item.name))
 
 
-def count_steps(rows: int, args: RunArguments) -> int:
-    return args.max_steps or math.ceil(
-        (args.num_train_epochs or 1) * math.ceil(rows / args.global_batch_size)
-    )
+# ---------------------------------------------------------------- rows
 
 
 def step_rows(rows: int, step: int, batch_size: int, seed: int) -> list[int]:
-    """The row numbers of a step, counted from 1. An epoch's last step may be short."""
-    epoch, index = divmod(step - 1, math.ceil(rows / batch_size))
-    return _shuffled(rows, seed, epoch)[index * batch_size : (index + 1) * batch_size].tolist()
+    """The row numbers of a step, which counts from 1. An epoch's last step may be short."""
+    steps_per_epoch = math.ceil(rows / batch_size)
+    epoch, index = divmod(step - 1, steps_per_epoch)
+    order = _shuffled(rows, seed, epoch)
+    return order[index * batch_size : (index + 1) * batch_size].tolist()
+
+
+def rows_of_step(items: _Indexable[_T], step: int, batch_size: int, seed: int) -> list[_T]:
+    """The rows that step_rows() numbers. The items may also be prompts."""
+    return [items[index] for index in step_rows(len(items), step, batch_size, seed)]
 
 
 @functools.lru_cache(maxsize=1)
 def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
-    # RandomState, because its stream is frozen: a run must resume in the same order under any later numpy.
+    # RandomState's stream is frozen, so a run resumes in the same order under any later numpy.
     return np.random.RandomState([seed % 2**32, epoch]).permutation(rows)
-
-
-def rows_per_micro_batch(
-    args: RunArguments, world: World, row_length: int, tokens: int | None = None
-) -> int:
-    """--micro_batch_size, or as many rows as fill `tokens` while leaving a pipeline two micro-batches a stage."""
-    each = math.ceil(args.rows_per_step / world.dp_size)
-    most = each if world.pipeline == 1 else each // (2 * world.pipeline)
-    return min(
-        each,
-        args.micro_batch_size or max(1, min(most, (tokens or _usual_tokens(world)) // row_length)),
-    )
-
-
-def _usual_tokens(world: World) -> int:
-    """Where nothing is known of the device's memory."""
-    return 2048 if world.device.type == "cpu" else 8192
 
 
 def example(
     input_ids: Sequence[int], labels: Sequence[int], **numbers: float | Sequence[float]
 ) -> Row:
-    """A row of one example. A number goes to batch.columns, and one for each token to batch.per_target."""
+    """Make a row of one example.
+
+    A single number goes to batch.columns, and a number for each token to batch.per_target.
+    """
+    length = len(input_ids)
     row = {
         "input_ids": np.array(input_ids),
         "labels": np.array(labels),
-        "seq_lengths": np.array([len(input_ids)]),
+        "seq_lengths": np.array([length]),
     }
     row |= {name: np.atleast_1d(values) for name, values in numbers.items()}
-    if wrong := [
-        name
-        for name, x in row.items()
-        if len(x) != len(input_ids) and (len(x) != 1 or name == "labels")
-    ]:
-        raise ValueError(
-            f"An example has {len(input_ids)} tokens and {len(row[wrong[0]])} {wrong[0]}."
-        )
+    for name, values in row.items():
+        is_single_number = len(values) == 1 and name != "labels"
+        if len(values) != length and not is_single_number:
+            raise ValueError(f"An example has {length} tokens and {len(values)} {name}.")
     return row
 
 
 def pack(examples: Iterable[Row], row_length: int) -> list[Row]:
-    """Rows of these examples, in their order. A row of several, such as a pair, stays together."""
-    rows: list[list[Row]] = []
-    used = math.inf
+    """Lay examples into rows, in their order. A row of several, such as a pair, stays together."""
+    groups: list[list[Row]] = []
+    used = 0
     for part in examples:
-        used += len(part["input_ids"])
-        if used > row_length:
-            rows.append([])
-            used = len(part["input_ids"])
-        rows[-1].append(part)
-    return list(map(join, rows))
+        length = len(part["input_ids"])
+        if not groups or used + length > row_length:
+            groups.append([])
+            used = 0
+        groups[-1].append(part)
+        used += length
+    return [join(group) for group in groups]
 
 
 def join(examples: list[Row]) -> Row:
+    """Concatenate examples to one row."""
     return {
-        name: np.concatenate([np.atleast_1d(one[name]) for one in examples]) for name in examples[0]
+        name: np.concatenate([np.atleast_1d(part[name]) for part in examples])
+        for name in examples[0]
     }
 
 
+def split_row(row: Row) -> list[Row]:
+    """Make a row of each example. A key that is neither per token nor per example goes to all."""
+    token_count = len(row["input_ids"])
+    example_count = len(row["seq_lengths"])
+    per_token = [name for name in row if np.shape(row[name])[:1] == (token_count,)]
+    per_example = [name for name in row if np.shape(row[name])[:1] == (example_count,)]
+
+    examples = []
+    start = 0
+    for index, length in enumerate(row["seq_lengths"]):
+        part = dict(row)
+        part |= {name: row[name][index : index + 1] for name in per_example}
+        part |= {name: row[name][start : start + length] for name in per_token}
+        examples.append(part)
+        start += length
+    return examples
+
+
 def shortened(row: Row, start: int, end: int) -> Row:
-    """The row's first four groups of examples, each example cut to the tokens at its two ends."""
-    examples = split_row(_numbered(row))
-    groups, kept = [*dict.fromkeys(one["example_ids"][0] for one in examples)][:4], []
-    for one in (one for one in examples if one["example_ids"][0] in groups):
-        length = len(one["input_ids"])
-        places = np.r_[: min(start, length), max(min(start, length), length - end) : length]
-        cut = {name: x[places] for name, x in one.items() if np.shape(x)[:1] == (length,)}
-        kept.append(one | cut | {"seq_lengths": np.array([len(places)])})
+    """Keep the row's first four groups, and of each example its first and its last tokens."""
+    examples = split_row(_with_ids(row))
+    group_ids = list(dict.fromkeys(part["example_ids"][0] for part in examples))[:4]
+    kept = []
+    for part in examples:
+        if part["example_ids"][0] not in group_ids:
+            continue
+        length = len(part["input_ids"])
+        head = min(start, length)
+        places = np.r_[:head, max(head, length - end) : length]
+        per_token = [name for name in part if np.shape(part[name])[:1] == (length,)]
+        cut = {name: part[name][places] for name in per_token}
+        kept.append(part | cut | {"seq_lengths": np.array([len(places)])})
     return join(kept)
 
 
+def supervised(row: Row, separate: bool) -> np.ndarray:
+    """Mark the row's targets. With `separate`, its examples do not see each other."""
+    mask = row["labels"] != -100
+    starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"] if separate else 0
+    mask[starts] = False  # nothing comes before these to predict them
+    return mask
+
+
+def count_tokens(rows: Iterable[Row]) -> int:
+    return sum(len(row["input_ids"]) for row in rows)
+
+
+def _with_ids(row: Row) -> Row:
+    """Give example_ids and source_ids to a row that a script made without them."""
+    zeros = np.zeros(len(row["seq_lengths"]), np.int64)
+    return row | {name: zeros for name in ("example_ids", "source_ids") if name not in row}
+
+
+def _has_shape_of(row: Row, name: str, like: str) -> bool:
+    """Whether row[name] is numbers in the shape of row[like]. A fork's rows may hold anything."""
+    if name in ("input_ids", "labels"):
+        return False
+    values = np.asarray(row.get(name))
+    return values.dtype.kind in "biuf" and values.shape == np.shape(row[like])
+
+
+def _joined_numbers(rows: list[Row], like: str) -> Row:
+    """Concatenate each key that has the shape of `like`, "seq_lengths" or "input_ids", in all."""
+    names = [name for name in rows[0] if all(_has_shape_of(row, name, like) for row in rows)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in names}
+
+
+# ---------------------------------------------------------------- micro-batches
+
+
+def default_tokens(world: World) -> int:
+    """The tokens in a micro-batch where nothing is known of the device's memory."""
+    return 2048 if world.device.type == "cpu" else 8192
+
+
 def split_across_ranks(rows: list[Row], ranks: int, size: int) -> list[list[list[Row]]]:
-    """For each rank, as many micro-batches of up to `size` rows as the others get, and about as many tokens."""
-    shares = _rank_shares(rows, ranks)
-    return _equalized(
-        [[share[i : i + size] for i in range(0, len(share), size)] for share in shares], rows
-    )
+    """Give each rank equally many micro-batches of up to `size` rows, with about equal tokens."""
+    by_rank = []
+    for share in _rank_shares(rows, ranks):
+        by_rank.append([share[start : start + size] for start in range(0, len(share), size)])
+    return _with_dummy_batches(by_rank, rows)
 
 
 def _rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
+    """Hand out the rows, longest first, there and back, so that no rank always leads."""
     shares: list[list[Row]] = [[] for _ in range(ranks)]
-    for index, row in enumerate(sorted(rows, key=lambda row: -len(row["input_ids"]))):
+    longest_first = sorted(rows, key=lambda row: -len(row["input_ids"]))
+    for index, row in enumerate(longest_first):
         turn, rank = divmod(index, ranks)
-        # There and back, so that no rank always leads.
-        shares[ranks - 1 - rank if turn % 2 else rank].append(row)
+        if turn % 2:
+            rank = ranks - 1 - rank
+        shares[rank].append(row)
     return shares
 
 
-def _equalized(groups: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
-    """Each rank's micro-batches, filled up to the same count."""
-    columns = (
-        {name: [0] if _is_like(rows[0], name, "seq_lengths") else [0, 0] for name in rows[0]}
-        if rows
-        else {}
-    )
-    filler = {name: np.array(values) for name, values in (columns | _FILLER).items()}
-    count = max(map(len, groups))
-    return [own + [[filler]] * (count - len(own)) for own in groups]
-
-
-@dataclass
-class Step(Generic[_T]):
-    batches: list[_T]  # this rank's
-    targets: int  # supervised tokens, on all ranks
-    tokens: int  # on all ranks, with shared prefixes counted in full
-    size: int = 0  # the rows a micro-batch that it was cut to
-    recut: Callable[[], "Step[_T]"] | None = None  # the same step at the size that holds now
-
-    @property
-    def shared(self) -> int:
-        """The tokens that this rank did not have to compute."""
-        inputs = (batch.inputs for batch in self.batches if isinstance(batch, Batch))
-        return sum(len(x["key_index"]) - x["input_ids"].numel() for x in inputs if "key_index" in x)
+def _with_dummy_batches(by_rank: list[list[list[Row]]], rows: list[Row]) -> list[list[list[Row]]]:
+    """Fill each rank's micro-batches up to the same count. A dummy has the keys of `rows`."""
+    dummy = {}
+    if rows:
+        for name in rows[0]:
+            is_per_example = _has_shape_of(rows[0], name, "seq_lengths")
+            dummy[name] = np.array([0] if is_per_example else [0, 0])
+    dummy |= {name: np.array(values) for name, values in _DUMMY_ROW.items()}
+    count = max(map(len, by_rank))
+    return [own + [[dummy]] * (count - len(own)) for own in by_rank]
 
 
 @dataclass
 class Batcher:
-    """Turns a step's rows into this rank's micro-batches for a causal model."""
+    """Cuts a step's rows into this rank's micro-batches. The memory plan sets its sizes."""
 
     world: World
     collator: patches.PackingCollator
@@ -209,199 +293,161 @@ class Batcher:
     grow: bool = False  # take more rows than that, when shared prefixes leave room for them
     one_by_one: bool = False  # one example a micro-batch, for stock attention
     row_length: int | None = None  # a micro-batch then has the room of `size` full rows
-    # The room that a shared token takes: it keeps only a key and a value.
-    shared_cost: float = 1 / 16
-    # Tokens after which to cut, where little is shared.
-    enough: int | None = field(default=None, kw_only=True)
+    shared_cost: float = 1 / 16  # the room that a shared token takes: it keeps a key and a value
+    enough: int | None = None  # tokens after which to cut, where little is shared
 
-    def __call__(self, rows: list[Row]) -> Step[Batch]:
-        size, separate = self.size, self.collator.block_diag_attn
-        groups = self._micro_batches(rows, size)[self.world.dp_rank]
+    def __call__(
+        self,
+        rows: list[Row],
+        collate: Callable[[list[Row]], Batch] | None = None,
+        units: Units | None = None,
+    ) -> Step[Batch]:
+        """Make a step of these rows, with this rank's micro-batches on its device.
+
+        A method may give its own `collate`, in place of self.collate, and its own `units` if some
+        examples must stay in one micro-batch.
+        """
+        size = self.size  # read once: this runs in a thread, and the size may fall meanwhile
+        make_batch = collate or self.collate
+        groups = self.cut(rows, size, units)[self.world.dp_rank]
+        separate = self.collator.block_diag_attn
         return Step(
-            [to_device(self.collate(group), self.world.device) for group in groups],
+            batches=[to_device(make_batch(group), self.world.device) for group in groups],
             targets=sum(int(supervised(row, separate).sum()) for row in rows),
-            tokens=sum(len(row["input_ids"]) for row in rows),
+            tokens=count_tokens(rows),
             size=size,
-            recut=functools.partial(self, rows),
+            remake=functools.partial(self, rows, collate, units),
         )
 
-    def _micro_batches(self, rows: list[Row], size: int) -> list[list[list[Row]]]:
-        """Every rank's, from lengths alone. So all ranks reach the same count without talking."""
+    def cut(self, rows: list[Row], size: int, units: Units | None = None) -> list[list[list[Row]]]:
+        """The rows of each micro-batch of each rank.
+
+        It goes by the rows alone, so all ranks reach the same count without talking.
+        """
         ranks = self.world.dp_size
+        units = units or self._sequences
         if self.one_by_one:
-            return split_across_ranks(self._units(rows), ranks, 1)
+            return split_across_ranks(units(rows), ranks, 1)
+
         by_rows = split_across_ranks(rows, ranks, size)
         # A row that is longer than row_length only says which examples go to one rank.
-        must_cut = self.cuts_short(rows) or any(
-            len(row["input_ids"]) > (self.row_length or math.inf) for row in rows
-        )
-        if not must_cut and (not self.grow or len(by_rows[0]) == 1):
+        has_long_row = any(len(row["input_ids"]) > (self.row_length or math.inf) for row in rows)
+        must_cut_rows = has_long_row or self.cuts_short(rows)
+        may_save_batches = self.grow and len(by_rows[0]) > 1
+        if not (must_cut_rows or may_save_batches):
             return by_rows
-        room = size * self.row_length if self.row_length else _usual_tokens(self.world)
-        by_prefix = _equalized(
-            [self._by_prefix(share, room) for share in _rank_shares(rows, ranks)], rows
-        )
-        return by_prefix if must_cut else min(by_prefix, by_rows, key=lambda groups: len(groups[0]))
+
+        budget = size * self.row_length if self.row_length else default_tokens(self.world)
+        shares = _rank_shares(rows, ranks)
+        grouped = [self._group_by_prefix(units(share), budget) for share in shares]
+        by_prefix = _with_dummy_batches(grouped, rows)
+        if must_cut_rows or len(by_prefix[0]) <= len(by_rows[0]):
+            return by_prefix
+        return by_rows
 
     def cuts_short(self, rows: list[Row]) -> bool:
-        return sum(len(row["input_ids"]) for row in rows[: self.size]) > (self.enough or math.inf)
+        """Whether a micro-batch of whole rows would have more than `enough` tokens."""
+        return count_tokens(rows[: self.size]) > (self.enough or math.inf)
 
-    def describe(self, rows: list[Row]) -> str:
-        """What a step of these rows holds, for the plan."""
-        examples, tokens = (
-            sum(len(row[name]) for row in rows) for name in ("seq_lengths", "input_ids")
-        )
-        return f"{console.counted(examples, 'example')} and {tokens:,} tokens"
+    def _group_by_prefix(self, units: list[Row], budget: int) -> list[list[Row]]:
+        """Put units that start alike together, as many to a micro-batch as the budget allows."""
+        order, prefixes = patches.sort_by_prefix([unit["input_ids"] for unit in units])
+        if not self.collator.share_prefixes:
+            prefixes = [0] * len(order)
+        enough = self.enough or math.inf
 
-    def _by_prefix(self, rows: list[Row], room: int) -> list[list[Row]]:
-        """Sequences that start alike go together, as many to a micro-batch as there is room for."""
-        sequences = self._units(rows)
-        order, prefixes = patches.sort_by_prefix([sequence["input_ids"] for sequence in sequences])
-        prefixes = prefixes if self.collator.share_prefixes else [0] * len(order)
         groups: list[list[Row]] = []
-        used, enough = math.inf, self.enough or math.inf
+        used = math.inf
         for index, shared in zip(order, prefixes, strict=False):
-            length = len(sequences[index]["input_ids"])
+            length = len(units[index]["input_ids"])
             used += length - shared + shared * self.shared_cost
-            # The first of a micro-batch shares nothing.
-            if used > room or (used > enough and shared <= enough / 12):
+            is_cheap_to_cut = shared <= enough / 12  # a cut computes the shared prefix again
+            if used > budget or (used > enough and is_cheap_to_cut):
                 groups.append([])
                 used = length
-            groups[-1].append(sequences[index])
+            groups[-1].append(units[index])
         return groups
 
-    def _units(self, rows: list[Row]) -> list[Row]:
-        """The smallest parts that may go to different micro-batches."""
-        return self._sequences(rows)
-
     def _sequences(self, rows: list[Row]) -> list[Row]:
-        """What attention keeps apart."""
-        return (
-            [example for row in rows for example in split_row(row)]
-            if self.collator.block_diag_attn
-            else rows
-        )
+        """What attention keeps apart: the examples, or without block_diag_attn the rows."""
+        if not self.collator.block_diag_attn:
+            return rows
+        return [part for row in rows for part in split_row(row)]
 
     def collate(self, rows: list[Row]) -> Batch:
-        sequences = self._sequences([_numbered(row) for row in rows])
-        # The collator's order, so that each example can be followed.
+        """Make one micro-batch of these rows, on the host."""
+        sequences = self._sequences([_with_ids(row) for row in rows])
         if self.collator.share_prefixes:
-            sequences = [
-                sequences[i]
-                for i in patches.sort_by_prefix([row["input_ids"] for row in sequences])[0]
-            ]
+            # Take the collator's order, so that each example can be followed through it.
+            order, _ = patches.sort_by_prefix([sequence["input_ids"] for sequence in sequences])
+            sequences = [sequences[index] for index in order]
         inputs = self.collator(sequences)
-        columns = _numbers_like(sequences, "seq_lengths")
-        per_token = {
-            name: x
-            for name, x in _numbers_like(sequences, "input_ids").items()
-            if name not in columns
-        }
+        per_example = _joined_numbers(sequences, like="seq_lengths")
+        per_token = _joined_numbers(sequences, like="input_ids")
+        per_token = {name: values for name, values in per_token.items() if name not in per_example}
 
         # Places are counted over the examples' tokens, with any shared prefix written out.
-        labels, lengths = inputs.pop("labels")[0].numpy(), columns.pop("seq_lengths")
-        places, ends = np.flatnonzero(labels != -100), np.cumsum(lengths)
-        examples, at = np.searchsorted(ends, places, side="right"), places - 1
+        labels = inputs.pop("labels")[0].numpy()
+        places = np.flatnonzero(labels != -100)  # (N,)
+        lengths = per_example.pop("seq_lengths")  # (E,)
+        ends = np.cumsum(lengths)
+        examples = np.searchsorted(ends, places, side="right")
         arrays = {
             "targets": labels[places],
+            "at": places - 1,
             "weights": np.ones(len(places), np.float32),
             "examples": examples,
             "positions": places - (ends - lengths)[examples],
             "sequences": np.searchsorted(inputs["cu_seq_lens_k"].numpy(), places, side="right") - 1,
-            "example_ids": columns.pop("example_ids"),
-            "source_ids": columns.pop("source_ids"),
+            "example_ids": per_example.pop("example_ids"),
+            "source_ids": per_example.pop("source_ids"),
         }
-        if "key_index" in inputs:
-            at = inputs["key_index"].numpy()[at]
-            pairs = at * 2**32 + labels[places]
-            _, arrays["distinct"], arrays["copies"] = np.unique(
-                pairs, return_index=True, return_inverse=True
+        if "key_index" in inputs:  # some prefix is shared
+            arrays["at"] = inputs["key_index"].numpy()[arrays["at"]]
+            state_and_target = arrays["at"] * 2**32 + arrays["targets"]
+            _, distinct, copies = np.unique(
+                state_and_target, return_index=True, return_inverse=True
             )
-        tensors = {name: torch.tensor(values) for name, values in (arrays | {"at": at}).items()}
-        extra = {
-            name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()
-        }
-        each = {name: torch.tensor(values[places]).float() for name, values in per_token.items()}
-        return Batch(inputs, columns=extra, per_target=each, **tensors)
+            arrays |= {"distinct": distinct, "copies": copies}
 
-
-def _numbered(row: Row) -> Row:
-    """A row that was made by hand may have no numbers for its examples."""
-    count = len(row["seq_lengths"])
-    return row | {
-        name: np.zeros(count, np.int64) for name in ("example_ids", "source_ids") if name not in row
-    }
-
-
-def _numbers_like(rows: list[Row], like: str) -> Row:
-    """Joined over the rows: those for each example if `like` is seq_lengths, or for each token if it is input_ids."""
-    names = [name for name in rows[0] if all(_is_like(row, name, like) for row in rows)]
-    return {name: np.concatenate([row[name] for row in rows]) for name in names}
-
-
-def _is_like(row: Row, name: str, like: str) -> bool:
-    """Numbers, in the same shape. A fork's rows may hold anything else for its own collator."""
-    values = np.asarray(row.get(name))
-    return (
-        name not in _PER_TOKEN
-        and values.dtype.kind in "biuf"
-        and values.shape == np.shape(row[like])
-    )
-
-
-def split_row(row: Row) -> list[Row]:
-    """A row for each example."""
-    sizes = {name: np.shape(values)[:1] for name, values in row.items()}
-    examples, start = [], 0
-    for number, length in enumerate(row["seq_lengths"]):
-        parts = {
-            sizes["seq_lengths"]: slice(number, number + 1),
-            sizes["input_ids"]: slice(start, start + length),
-        }
-        examples.append(
-            {name: x[parts[sizes[name]]] if sizes[name] in parts else x for name, x in row.items()}
+        return Batch(
+            inputs,
+            columns={name: _as_floats(values) for name, values in per_example.items()},
+            per_target={name: _as_floats(values[places]) for name, values in per_token.items()},
+            **{name: torch.tensor(values) for name, values in arrays.items()},
         )
-        start += length
-    return examples
 
 
-def supervised(row: Row, separate: bool) -> np.ndarray:
-    mask = row["labels"] != -100
-    starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"] if separate else 0
-    mask[starts] = False  # nothing comes before these to predict them
-    return mask
+def _as_floats(values: np.ndarray) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)
 
 
 def to_device(batch: _T, device: torch.device) -> _T:
-    """A Batch, a dict or a tensor. From pinned memory, so that the copy does not hold up the host."""
+    """Move a Batch, a dict or a tensor. A GPU gets it from pinned memory, without a wait."""
     moved: object = batch
     if isinstance(batch, Batch):
-        moved = Batch(
-            **{
-                field.name: to_device(vars(batch)[field.name], device)
-                for field in dataclasses.fields(batch)
-            }
-        )
+        names = [item.name for item in dataclasses.fields(batch)]
+        moved = Batch(**{name: to_device(getattr(batch, name), device) for name in names})
     elif isinstance(batch, Mapping):
         moved = {name: to_device(value, device) for name, value in batch.items()}
-    elif isinstance(batch, torch.Tensor) and batch.is_cpu and device.type == "cuda":
+    elif isinstance(batch, Tensor) and batch.is_cpu and device.type == "cuda":
         with torch.cuda.device(device):  # a new thread starts on device 0
             moved = batch.pin_memory().to(device, non_blocking=True)
-    elif isinstance(batch, torch.Tensor):
+    elif isinstance(batch, Tensor):
         moved = batch.to(device)
     return cast(_T, moved)
 
 
-def prefetch(prepare: Callable[[int], _T], numbers: Iterable[int]) -> Iterator[tuple[int, _T]]:
-    """(n, prepare(n)) for each number, with the next one prepared in a thread meanwhile."""
+def prefetch(make: Callable[[int], _T], steps: Sequence[int]) -> Iterator[tuple[int, _T]]:
+    """Yield (step, make(step)) for each step, while a thread makes the next."""
     if torch.backends.mps.is_available():  # two threads at once can crash it
-        yield from ((number, prepare(number)) for number in numbers)
+        for step in steps:
+            yield step, make(step)
         return
+
     with ThreadPoolExecutor(1) as thread:
-        waiting = None
-        for number in numbers:
-            ready, waiting = waiting, (number, thread.submit(prepare, number))
-            if ready:
-                yield ready[0], ready[1].result()
-        if waiting:
-            yield waiting[0], waiting[1].result()
+        pending: list[Future[_T]] = [thread.submit(make, step) for step in steps[:1]]
+        for index, step in enumerate(steps):
+            if index + 1 < len(steps):
+                pending.append(thread.submit(make, steps[index + 1]))
+            yield step, pending.pop(0).result()

@@ -89,8 +89,6 @@ class ModelArguments(cli.Arguments):
     # for everything random
     seed: int = 42
 
-    run_start = Start()  # not a flag: runs.guarded() sets it for a run
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "seed")
@@ -387,97 +385,3 @@ class RunArguments(MetricArguments, ModelArguments):
     def rows_per_step(self) -> int:
         """The most that a step trains on. A script that makes several rows of each in the data overrides this."""
         return self.global_batch_size
-
-
-@dataclass(kw_only=True)
-class TrainingArguments(RunArguments):
-    """The optimizer, and when to validate and stop."""
-
-    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
-    learning_rate: float | None = None
-    # the shape of the schedule
-    lr_scheduler_type: Literal[
-        "linear", "cosine", "cosine_with_min_lr", "cosine_with_restarts", "polynomial", "constant",
-        "constant_with_warmup",
-    ] = "cosine"  # fmt: skip
-    # its options, as JSON: '{"min_lr_rate": 0.1}' or '{"power": 2}'
-    lr_scheduler_kwargs: str | None = None
-    # a count, or below 1 a share of all steps, rounded down
-    warmup_steps: float = 0.03
-    # muon: AdamW outside the layers
-    optim: Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"] = "adamw"
-    # the decay of AdamW's mean gradient
-    adam_beta1: float = 0.9
-    # and of its mean square
-    adam_beta2: float = 0.999
-    # added to the root of the latter
-    adam_epsilon: float = 1e-8
-    # never on norms, biases or diffusion's time embedding
-    weight_decay: float = 0.0
-    # clip the gradient to this norm; 0 does not clip
-    max_grad_norm: float = 1.0
-
-    # epoch: in place of --eval_steps
-    eval_strategy: Literal["no", "steps", "epoch"] | None = None
-    # epoch: in place of --save_steps
-    save_strategy: Literal["steps", "epoch"] = "steps"
-    # also validate before the first step
-    eval_on_start: bool = False
-    # stop after this many validations in a row that are not the best
-    early_stopping_patience: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.early_stopping_patience is not None and not self.eval_only:
-            self.metric_for_best_model = self.metric_for_best_model or self.main_score
-        super().__post_init__()
-        self._check()
-        self.at_least(1, "early_stopping_patience")
-        by_epoch, idle = (
-            self.eval_strategy == "epoch",
-            self.changed("early_stopping_patience", "eval_on_start"),
-        )
-        console.refuse(
-            (
-                self.eval_strategy == "steps" and not self.eval_steps,
-                "--eval_strategy steps needs --eval_steps.",
-            ),
-            (
-                self.eval_strategy in ("no", "epoch") and self.eval_steps,
-                "--eval_steps needs --eval_strategy steps.",
-            ),
-            (
-                self.save_strategy == "epoch" and self.changed("save_steps"),
-                "--save_steps needs --save_strategy steps.",
-            ),
-            (self.eval_only and idle, f"{' and '.join(idle)} would do nothing with --eval_only."),
-            (
-                self.early_stopping_patience and not (self.eval_steps or by_epoch),
-                "--early_stopping_patience needs --eval_steps, or --eval_strategy epoch.",
-            ),
-            (
-                self.lr_scheduler_type == "cosine_with_min_lr"
-                and "min_lr" not in (self.lr_scheduler_kwargs or ""),
-                """--lr_scheduler_type needs its floor, such as --lr_scheduler_kwargs '{"min_lr_rate": 0.1}'""",
-            ),
-        )
-
-    def _check(self) -> None:
-        if self.learning_rate is None:
-            self.learning_rate = 6e-4 if self.from_scratch else 2e-4 if self.use_lora else 2e-5
-        self.at_least(
-            0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "adam_epsilon"
-        )
-        if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
-            raise console.UserError("--adam_beta1 and --adam_beta2 must be at least 0 and below 1.")
-        if self.optim in ("adafactor", "sgd") and (
-            unused := self.changed("adam_beta1", "adam_beta2", "adam_epsilon")
-        ):
-            raise console.UserError(f"{unused[0]} is not for --optim {self.optim}.")
-        if (
-            self.lr_scheduler_type == "constant"
-            and self.warmup_steps
-            and self.changed("warmup_steps")
-        ):
-            raise console.UserError(
-                "--lr_scheduler_type constant has no warm-up. Use constant_with_warmup."
-            )

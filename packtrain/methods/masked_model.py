@@ -1,10 +1,8 @@
-"""What train_masked.py builds on: a model that attends both ways, and micro-batches whose examples are masked."""
+"""What train_masked.py builds on: a model that attends both ways, and masked micro-batches."""
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -12,13 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from packtrain import console
 from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.rows import Row, Rows
 from packtrain.data.sources import Data
 from packtrain.flags.data import DataArguments
 from packtrain.flags.diffusion import MaskedSettings
 from packtrain.methods import diffusion_objectives, simplex_model
-from packtrain.methods.simplex_noise import derive_seed
 from packtrain.model import (
     configs,
     families,
@@ -30,14 +27,14 @@ from packtrain.model import (
 )
 
 # From an example's count of targets, to which of them are masked and the weight of their loss.
-_Mask = Callable[[int, np.random.Generator], tuple[np.ndarray, float]]
+Mask = Callable[[int, np.random.Generator], tuple[np.ndarray, float]]
 _WEIGHT = "masked/weight"  # a column, under a name that no --extra_columns is likely to have
 
 
 def configure(
     args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> MaskedSettings:
-    """Put the settings in the config, a mask token in the tokenizer, and the reply's fill in the flags."""
+    """Put the settings in the config, which makes its attention two-way, and find a mask token."""
     if families.kind(config) == "simplex":
         raise console.UserError(
             f"{args.model} is a simplex diffusion model. Train it further with train_diffusion.py."
@@ -47,9 +44,9 @@ def configure(
         raise console.UserError(
             f"{args.model} is a causal adapter. Merge it first: export.py --merge_lora"
         )
-    shifted = stored.shifted if stored else not families.is_masked_lm(config)
-    # A decoder's, if it has one, was never trained.
-    if tokenizer.mask_token is None or (shifted and not stored):
+    is_decoder = stored.shifted if stored else not families.is_masked_lm(config)
+    # If a new decoder has a mask token at all, that was never trained.
+    if tokenizer.mask_token is None or (is_decoder and not stored):
         tokenizer.mask_token = tokenizer.mask_token or "<|mask|>"
         tokenization.add_control_tokens(tokenizer, [tokenizer.mask_token])
     if stored and stored.mask_token_id != tokenizer.mask_token_id:
@@ -57,29 +54,26 @@ def configure(
             f"{args.model} was trained with another mask token than this tokenizer's. Use its own."
         )
 
-    row = configs.sequence_limit(config, args.max_seq_length)
-    diffusion_objectives.fill_replies(
-        args, tokenizer, row, stored.max_target_length if stored else None
-    )
-    settings = MaskedSettings(
-        tokenizer.mask_token_id, shifted, args.max_target_length or min(128, row // 2)
-    )
+    row_length = configs.sequence_limit(config, args.max_seq_length)
+    trained_length = stored.max_target_length if stored else None
+    reply_length = diffusion_objectives.reply_length(args, tokenizer, row_length, trained_length)
+    settings = MaskedSettings(tokenizer.mask_token_id, is_decoder, reply_length)
     settings.store(config)
     return settings
 
 
 def fill_with_end_tokens(data: Data) -> None:
-    """Rows are stored with the tokenizer's padding after a reply. Masked diffusion learns end tokens there."""
+    """Rows are stored with padding after a reply. Masked diffusion learns end tokens there."""
     specials = simplex_model.special_tokens(data.tokenizer, data.stop_token_ids)
 
     def read(rows: Rows, index: int) -> Row:
         row = rows[index]
         examples = np.split(row["input_ids"], np.cumsum(row["seq_lengths"])[:-1])
-        fill = np.concatenate(
-            [diffusion_objectives.is_fill(tokens, specials) for tokens in examples]
-        ) & (row["labels"] != -100)
+        by_example = [diffusion_objectives.padding_mask(tokens, specials) for tokens in examples]
+        is_padding = np.concatenate(by_example) & (row["labels"] != -100)
         return row | {
-            name: np.where(fill, specials.end, row[name]) for name in ("input_ids", "labels")
+            "input_ids": np.where(is_padding, specials.end, row["input_ids"]),
+            "labels": np.where(is_padding, specials.end, row["labels"]),
         }
 
     for split, rows in data.splits.items():
@@ -87,71 +81,71 @@ def fill_with_end_tokens(data: Data) -> None:
 
 
 class MaskedLoss(losses.CausalLoss):
-    """The same weighted sum over a batch's targets, on a model in which they are masked and see both ways."""
+    """The weighted sum over a batch's targets, which here are masked and see both ways."""
 
     two_way = True
 
     def __init__(
-        self, model: PreTrainedModel, token_loss: Callable[[Tensor, Tensor], Tensor]
+        self,
+        model: PreTrainedModel,
+        token_loss: Callable[[Tensor, Tensor], Tensor] = losses.cross_entropy,
     ) -> None:
         super().__init__(model, token_loss)
-        # Packed attention is two-way for certain. So if a twin's stock code agrees with it, that is too.
-        how = packing_check.try_tiny_copy(self.bare)
-        if families.has_mixers(self.bare) or (
-            isinstance(how, packed_layers.Packing) and how.attention_apart
-        ):
-            how = "some of its layers read only from left to right"
-        if isinstance(how, str):
+        # Packed attention is two-way for certain. If a tiny copy's stock code agrees, so is that.
+        packing = packing_check.try_tiny_copy(self.bare)
+        is_apart = isinstance(packing, packed_layers.Packing) and packing.attention_apart
+        problem = packing if isinstance(packing, str) else None
+        if is_apart or families.has_mixers(self.bare):
+            problem = "some of its layers read only from left to right"
+        if problem:
             raise console.UserError(
-                f"Masked diffusion needs packed two-way attention, and {how}. See docs/models.md."
+                f"Masked diffusion needs packed two-way attention, and {problem}. "
+                "See docs/models.md."
             )
 
 
-def _everything(n: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    return np.ones(n, dtype=bool), 1.0
+def mask_everything(count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """The mask that takes the most memory, for a trial step."""
+    return np.ones(count, dtype=bool), 1.0
 
 
-@dataclass(kw_only=True)
-class MaskedBatcher(batches.Batcher):
-    """Masks a step's rows, and turns them into this rank's micro-batches. Only the masked tokens are targets."""
+def masked_step(
+    batcher: Batcher, rows: list[Row], settings: MaskedSettings, mask: Mask, seed: str
+) -> Step[Batch]:
+    """Mask the rows, and cut them into micro-batches whose targets are the masked tokens.
 
-    settings: MaskedSettings
-    mask: _Mask = _everything  # and so a trial of the worst micro-batch is that
-    seed: str = ""
+    Every rank masks every row, and so knows the step's counts without asking. step.targets counts
+    the tokens that could have been masked.
+    """
 
-    def __call__(
-        self, rows: list[Row], mask: _Mask | None = None, seed: str | None = None
-    ) -> batches.Step[Batch]:
-        """Every rank masks every row, and so knows the step's counts without asking."""
-        step = super().__call__(
-            [self._masked(row, mask or self.mask, seed or self.seed) for row in rows]
-        )
-        maskable = sum(int(batches.supervised(row, separate=True).sum()) for row in rows)
-        return dataclasses.replace(
-            step, targets=maskable, recut=functools.partial(self, rows, mask, seed)
-        )
-
-    def _masked(self, row: Row, mask: _Mask, seed: str) -> Row:
-        ids, labels, weights = row["input_ids"].copy(), np.full(len(row["input_ids"]), -100), []
-        cuts = np.cumsum(row["seq_lengths"])[:-1]
-        # Views.
-        parts = (np.split(x, cuts) for x in (ids, labels, batches.supervised(row, separate=True)))
-        for tokens, truth, maskable, number, source in zip(
-            *parts, row["example_ids"], row["source_ids"], strict=True
-        ):
-            # The pieces of a long text share their number, so the tokens join the key.
-            rng = np.random.default_rng(
-                derive_seed(seed, source, number, zlib.crc32(tokens.astype("<i8").tobytes()))
-            )
-            places = np.flatnonzero(maskable)
-            chosen, weight = mask(len(places), rng)
-            truth[places[chosen]] = tokens[places[chosen]]
-            tokens[places[chosen]] = self.settings.mask_token_id
-            weights.append(weight)
-        return row | {"input_ids": ids, "labels": labels, _WEIGHT: np.array(weights)}
-
-    def collate(self, rows: list[Row]) -> Batch:
-        batch = super().collate(rows)
-        batch.at = batch.at + (not self.settings.shifted)
+    def collate(group: list[Row]) -> Batch:
+        batch = batcher.collate(group)
+        if not settings.shifted:  # an encoder predicts a token at its own place
+            batch.at = batch.at + 1
         batch.weights = batch.columns.pop(_WEIGHT)[batch.examples]
         return batch
+
+    masked_rows = [_masked_row(row, settings.mask_token_id, mask, seed) for row in rows]
+    step = batcher(masked_rows, collate)
+    step.targets = sum(int(batches.supervised(row, separate=True).sum()) for row in rows)
+    return step
+
+
+def _masked_row(row: Row, mask_token_id: int, mask: Mask, seed: str) -> Row:
+    """Replace the masked tokens, make them the only labels, and give each example its weight."""
+    input_ids = row["input_ids"].copy()
+    labels = np.full(len(input_ids), -100)
+    is_maskable = batches.supervised(row, separate=True)
+    weights = []
+    start = 0
+    for index, length in enumerate(row["seq_lengths"]):
+        span = slice(start, start + length)
+        own_seed = diffusion_objectives.example_seed(seed, row, index, row["input_ids"][span])
+        maskable = start + np.flatnonzero(is_maskable[span])
+        is_masked, weight = mask(len(maskable), np.random.default_rng(own_seed))
+        places = maskable[is_masked]
+        labels[places] = input_ids[places]
+        input_ids[places] = mask_token_id
+        weights.append(weight)
+        start += length
+    return row | {"input_ids": input_ids, "labels": labels, _WEIGHT: np.array(weights)}

@@ -1,11 +1,15 @@
-"""What train_dpo.py builds on: micro-batches of whole pairs, each reply's log-probability, and the reference's."""
+"""What train_dpo.py builds on: micro-batches of whole pairs, and each reply's log-probability.
+
+A pair has two sides, the chosen and the rejected. A side is usually one example. It is several if
+the template hides a reply's reasoning from later turns, and its first example then stands for it.
+The PREFERENCE column gives each example's sign: 1 if it is chosen, -1 if it is rejected, and 0 for
+one of KTO's mismatched examples.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 import torch
@@ -14,188 +18,208 @@ from transformers import PreTrainedModel
 
 from packtrain import console, distributed
 from packtrain.data import batches
-from packtrain.data.batches import Batch
+from packtrain.data.batches import Batch, Batcher
 from packtrain.data.rows import Row, Rows
 from packtrain.data.sources import Data
+from packtrain.distributed import World
 from packtrain.flags.data import PREFERENCE
 from packtrain.model import losses
-from packtrain.model.nets import Net
-from packtrain.training import evaluation, runs
 from packtrain.training.evaluation import RunningMeans
 
-# Columns that are added on the way to a batch, under names that no --extra_columns is likely to have.
-REFERENCE_COLUMN, _PROMPT, _PLACE, NUMBER_COLUMN = (
-    "dpo/reference",
-    "dpo/prompt",
-    "dpo/place",
-    "dpo/number",
-)
-_FIRST = "dpo/first"  # the first example of this one's side, which stands for the whole side
-# These two list first examples, in the order of their pairs.
-_SIDES = {"dpo/chosen": 1, "dpo/rejected": -1}
+# Columns that are added on the way to a batch, under names that a user's are unlikely to have.
+_OURS = "dpo/"
+REFERENCE_COLUMN = "dpo/reference"  # the side's log-probability under the reference
+_PROMPT = "dpo/prompt"  # how many of the example's first tokens are prompt, and yet targets
+_PLACE = "dpo/place"  # the example's place in the micro-batch, before the collator sorts it
+_FIRST = "dpo/first"  # the first example of this one's side
+# These two list the sides' first examples, in the order of their pairs.
+_CHOSEN = "dpo/chosen"
+_REJECTED = "dpo/rejected"
 
 
-# ---------------------------------------------------------------- rows and micro-batches
+# ---------------------------------------------------------------- rows
 
 
-def prepare(data: Data, kto: bool) -> None:
-    """For KTO, give the rows mismatched examples. For a loss on pairs, refuse a packed folder's lone replies."""
+def refuse_lone_replies(data: Data) -> None:
+    """A packed folder may hold labelled replies, which a loss on pairs can't use."""
+    for rows in data.splits.values():
+        for row in rows:
+            for pair in _pairs(row):
+                if len(set(pair[PREFERENCE])) > 1:
+                    continue
+                source = data.source_names[pair["source_ids"][0]]
+                raise console.UserError(
+                    f"Example {pair['example_ids'][0]} of {source} has a label and no other reply "
+                    "to compare with. Such data needs --loss_type kto."
+                )
+
+
+def add_mismatched_examples(data: Data) -> None:
+    """Give each row its prompts with unrelated replies, for KTO's estimate of the KL."""
     for split, rows in data.splits.items():
-        if kto:
-            read = functools.partial(_with_mismatched, rows, data.max_seq_length)
-            data.splits[split] = dataclasses.replace(rows, read=read)
-            continue
-        for lone in (
-            unit for row in rows for unit in _pairs(row) if len(set(unit[PREFERENCE])) == 1
-        ):
-            raise console.UserError(
-                f"Example {lone['example_ids'][0]} of {data.source_names[lone['source_ids'][0]]} has a label and no "
-                "other reply to compare with. Such data needs --loss_type kto."
-            )
+        read = functools.partial(_with_mismatched, rows, data.max_seq_length)
+        data.splits[split] = dataclasses.replace(rows, read=read)
 
 
-def _pairs(row: Row) -> list[Row]:
-    """A row for each pair. Its two sides are neighbours, with the same id."""
-    groups = itertools.groupby(
-        batches.split_row(row), lambda side: (side["source_ids"][0], side["example_ids"][0])
-    )
-    return [batches.join(list(sides)) for _, sides in groups]
+def _with_mismatched(rows: Rows, max_length: int, index: int) -> Row:
+    """The row, and then each of its prompts with a reply from the row before."""
+    row = rows[index]
+    own = [side[0] for side in _sides([row])]
+    others = [side[0] for side in _sides([rows[index - 1]])]
+    mismatched = []
+    for place, example in enumerate(own):
+        other = others[(place + len(others) // 2) % len(others)]  # far off, if there is one row
+        mixed = dict(example)
+        for name in ("input_ids", "labels"):
+            prompt = example[name][: _prompt_length(example)]
+            reply = other[name][_prompt_length(other) :]
+            mixed[name] = np.concatenate([prompt, reply])[:max_length]
+        mixed["seq_lengths"] = np.array([len(mixed["labels"])])
+        mixed[PREFERENCE] = np.zeros(1)
+        mismatched.append(mixed)
+    return batches.join([row, *mismatched])
 
 
-def _sides(rows: list[Row]) -> list[list[Row]]:
-    """Each side's examples. It has several if its template hides a reply's reasoning from later turns."""
-    sides: list[list[Row]] = []
-    for pair in (pair for row in rows for pair in _pairs(row)):
-        for sign, examples in itertools.groupby(
-            batches.split_row(pair), lambda example: example[PREFERENCE][0]
-        ):
-            for number, example in enumerate(examples):
-                # A record that is repeated starts a side again, and a mismatched example is always alone.
-                if not (number and sign) or np.array_equal(
-                    example["input_ids"], sides[-1][0]["input_ids"]
-                ):
-                    sides.append([])
-                sides[-1].append(example)
-    return sides
+def _sign(example: Row) -> float:
+    return example[PREFERENCE][0]
 
 
 def _prompt_length(example: Row) -> int:
     return int(np.argmax(example["labels"] != -100))
 
 
-def _with_mismatched(rows: Rows, limit: int, index: int) -> Row:
-    """The row, and then each of its prompts with a reply from the row before, neither chosen nor rejected."""
-    row = rows[index]
-    own, others = ([side[0] for side in _sides([each])] for each in (row, rows[index - 1]))
-    mismatched = []
-    for number, example in enumerate(own):
-        # Far off, in case there is only one row.
-        other = others[(number + len(others) // 2) % len(others)]
-        prompt, reply = slice(_prompt_length(example)), slice(_prompt_length(other), None)
-        tokens = {
-            name: np.r_[example[name][prompt], other[name][reply]][:limit]
-            for name in ("input_ids", "labels")
-        }
-        length = np.array([len(tokens["labels"])])
-        mismatched.append(example | tokens | {"seq_lengths": length, PREFERENCE: np.zeros(1)})
-    return batches.join([row, *mismatched])
+def _pairs(row: Row) -> list[Row]:
+    """Make a row of each pair. Its examples are neighbours, with the same id."""
+
+    def record(example: Row) -> tuple[int, int]:
+        return example["source_ids"][0], example["example_ids"][0]
+
+    groups = itertools.groupby(batches.split_row(row), record)
+    return [batches.join(list(examples)) for _, examples in groups]
 
 
-def _only(rows: list[Row], keep: Callable[[float], bool]) -> list[Row]:
-    kept = (
-        [example for example in batches.split_row(row) if keep(example[PREFERENCE][0])]
-        for row in rows
-    )
-    return [batches.join(examples) for examples in kept if examples]
+def _sides(rows: list[Row]) -> list[list[Row]]:
+    """List the examples of each side."""
+    sides: list[list[Row]] = []
+    for row in rows:
+        for pair in _pairs(row):
+            previous_sign = None
+            for example in batches.split_row(pair):
+                sign = _sign(example)
+                goes_on = sign != 0 and sign == previous_sign  # a mismatched example is alone
+                # A record that the data repeats starts a side again.
+                if not goes_on or np.array_equal(example["input_ids"], sides[-1][0]["input_ids"]):
+                    sides.append([])
+                sides[-1].append(example)
+                previous_sign = sign
+    return sides
 
 
-@dataclass
-class Step(batches.Step[Batch]):
-    terms: int = 0  # what the loss is a mean over, on all ranks: pairs, or KTO's examples
-    nll_tokens: int = 0  # the chosen examples' targets, on all ranks
-    # This rank's micro-batches for KTO's estimate of the KL.
-    mismatched: list[Batch] = field(default_factory=list)
-    tally: RunningMeans = field(default_factory=RunningMeans)
+def _split_off_mismatched(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Returns rows of the real examples, and rows of the mismatched ones."""
+    real_rows, mismatched_rows = [], []
+    for row in rows:
+        examples = batches.split_row(row)
+        if real := [example for example in examples if _sign(example) != 0]:
+            real_rows.append(batches.join(real))
+        if mismatched := [example for example in examples if _sign(example) == 0]:
+            mismatched_rows.append(batches.join(mismatched))
+    return real_rows, mismatched_rows
 
 
-@dataclass
-class Batcher(batches.Batcher):
-    """Keeps both sides of a pair in one micro-batch, where the collator computes their prompt once."""
-
-    kto: bool = False  # each side stands alone
-    with_prompts: bool = False  # a chosen reply's prompt has targets too, for ORPO's NLL
-
-    @classmethod
-    def of(cls, plain: batches.Batcher, kto: bool, with_prompts: bool) -> Self:
-        return cls(**vars(plain), kto=kto, with_prompts=with_prompts)
-
-    def __call__(self, rows: list[Row]) -> Step:
-        real, mismatched = _only(rows, bool), _only(rows, lambda side: side == 0)
-        chosen = [self._labelled(side) for side in _sides(real) if side[0][PREFERENCE][0] > 0]
-        plain = super().__call__(real)
-        plain.recut = functools.partial(self, rows)
-        return Step(
-            **vars(plain),
-            terms=len(_sides(real) if self.kto else chosen),
-            nll_tokens=sum(
-                int((example["labels"][1:] != -100).sum()) for side in chosen for example in side
-            ),
-            mismatched=super().__call__(mismatched).batches if mismatched else [],
-        )
-
-    def describe(self, rows: list[Row]) -> str:
-        real = _only(rows, bool)
-        count = console.counted(
-            len(self._units(real)), *(("reply", "replies") if self.kto else ("pair",))
-        )
-        return f"{count} and {sum(len(row['input_ids']) for row in real):,} tokens"
-
-    def _units(self, rows: list[Row]) -> list[Row]:
-        return (
-            list(map(batches.join, _sides(rows)))
-            if self.kto
-            else [pair for row in rows for pair in _pairs(row)]
-        )
-
-    def _labelled(self, side: list[Row]) -> list[Row]:
-        """Only the first example's prompt can have targets: a later one's holds the earlier replies."""
-        first, *later = side
-        prompt = _prompt_length(first) if self.with_prompts and first[PREFERENCE][0] > 0 else 0
-        labels = np.r_[first["input_ids"][:prompt], first["labels"][prompt:]]
-        return [
-            first | {"labels": labels, _PROMPT: np.array([prompt])},
-            *(x | {_PROMPT: np.array([0])} for x in later),
-        ]
-
-    def collate(self, rows: list[Row]) -> Batch:
-        examples: list[Row] = []
-        for side in _sides(rows if self.kto else [_as_pairs(row) for row in rows]):
-            first = {_FIRST: np.array([len(examples)])}
-            for example in self._labelled(side):
-                examples.append(example | first | {_PLACE: np.array([len(examples)])})
-        batch = super().collate(examples)
-        order = batch.columns.pop(_PLACE).argsort()  # undoes the collator's sorting
-        batch.columns[_FIRST] = order[batch.columns[_FIRST].long()]
-        firsts = order[batch.columns[_FIRST][order] == order]
-        for name, sign in _SIDES.items():
-            batch.columns[name] = firsts[batch.columns[PREFERENCE][firsts] == sign]
-        return batch
-
-
-def _as_pairs(row: Row) -> Row:
-    """A filler, and each row of the memory trial, is one example. Its last tokens become the other side."""
+def _as_pair(row: Row) -> Row:
+    """A dummy row, or a memory trial's, is one example. Make its last tokens the other side."""
     if len(row["seq_lengths"]) > 1:
         return row
     length = len(row["input_ids"])
     tail = min(2, length // 2)
-    pair = {
-        name: values if name in ("input_ids", "labels") else values.repeat(2)
-        for name, values in row.items()
-    }
+    pair = {name: values.repeat(2) for name, values in row.items()}
     return pair | {
+        "input_ids": row["input_ids"],
+        "labels": row["labels"],
         "seq_lengths": np.array([length - tail, tail]),
         PREFERENCE: row[PREFERENCE] * [1, -1],
     }
+
+
+# ---------------------------------------------------------------- micro-batches
+
+
+@dataclass
+class PreferenceStep(batches.Step[Batch]):
+    terms: int = 0  # what the loss is a mean over, on all ranks: pairs, or KTO's replies
+    nll_tokens: int = 0  # the chosen examples' targets, on all ranks
+    mismatched: list[Batch] = field(default_factory=list)  # this rank's micro-batches of those
+    means: RunningMeans = field(default_factory=RunningMeans)  # what the script logs
+
+
+@dataclass(frozen=True)
+class PairBatching:
+    """Keeps both sides of a pair in one micro-batch, so that their prompt is computed once."""
+
+    kto: bool = False  # each side stands alone
+    with_prompts: bool = False  # a chosen reply's prompt has targets too, for ORPO's NLL
+
+    def make_step(self, batcher: Batcher, rows: list[Row], step_number: int) -> PreferenceStep:
+        real, mismatched = _split_off_mismatched(rows)
+        collate = functools.partial(self._collate, batcher)
+        plain = batcher(real, collate, self._units)
+
+        sides = _sides(real)
+        chosen = [side for side in sides if _sign(side[0]) > 0]
+        chosen_examples = [example for side in chosen for example in self._with_targets(side)]
+        return PreferenceStep(
+            batches=plain.batches,
+            targets=plain.targets,
+            tokens=plain.tokens,
+            size=plain.size,
+            terms=len(sides) if self.kto else len(chosen),
+            nll_tokens=sum(int((part["labels"][1:] != -100).sum()) for part in chosen_examples),
+            mismatched=batcher(mismatched, collate, self._units).batches if mismatched else [],
+        )
+
+    def describe(self, rows: list[Row]) -> str:
+        """Say what the first step holds, for the plan."""
+        real, _ = _split_off_mismatched(rows)
+        count = len(self._units(real))
+        units = console.counted(count, "pair")
+        if self.kto:
+            units = console.counted(count, "reply", "replies")
+        contents = f"{units} and {batches.count_tokens(real):,} tokens"
+        return f"{console.counted(len(rows), 'row')}; the first has {contents}"
+
+    def _units(self, rows: list[Row]) -> list[Row]:
+        if self.kto:
+            return [batches.join(side) for side in _sides(rows)]
+        return [pair for row in rows for pair in _pairs(row)]
+
+    def _with_targets(self, side: list[Row]) -> list[Row]:
+        """Label a side. Only its first prompt can have targets, since later ones hold replies."""
+        first, *later = side
+        prompt = _prompt_length(first) if self.with_prompts and _sign(first) > 0 else 0
+        labels = np.concatenate([first["input_ids"][:prompt], first["labels"][prompt:]])
+        first = first | {"labels": labels, _PROMPT: np.array([prompt])}
+        return [first, *(example | {_PROMPT: np.array([0])} for example in later)]
+
+    def _collate(self, batcher: Batcher, rows: list[Row]) -> Batch:
+        """Make a micro-batch whose columns say which examples form each side, and each pair."""
+        if not self.kto:
+            rows = [_as_pair(row) for row in rows]
+        examples: list[Row] = []
+        for side in _sides(rows):
+            first = np.array([len(examples)])
+            for example in self._with_targets(side):
+                examples.append(example | {_FIRST: first, _PLACE: np.array([len(examples)])})
+        batch = batcher.collate(examples)
+
+        # The collator sorts examples by prefix. sorted_place[i] is where the i-th has gone.
+        columns = batch.columns
+        sorted_place = columns.pop(_PLACE).argsort()
+        columns[_FIRST] = sorted_place[columns[_FIRST].long()]
+        firsts = sorted_place[columns[_FIRST][sorted_place] == sorted_place]
+        columns[_CHOSEN] = firsts[columns[PREFERENCE][firsts] == 1]
+        columns[_REJECTED] = firsts[columns[PREFERENCE][firsts] == -1]
+        return batch
 
 
 # ---------------------------------------------------------------- log-probabilities
@@ -203,7 +227,10 @@ def _as_pairs(row: Row) -> Row:
 
 @dataclass
 class Replies:
-    """A micro-batch's chosen replies, or its rejected ones. Each tensor is (replies,), and pairs line up."""
+    """A micro-batch's chosen replies, or its rejected ones. Each tensor is (replies,).
+
+    The two line up, pair by pair.
+    """
 
     logps: Tensor  # the summed log-probability of its supervised tokens
     reference: Tensor  # the same under the reference; 0 if the loss has none
@@ -224,62 +251,54 @@ class LogProbs(losses.WithoutDropout):
             )
 
     def side_log_probs(self, batch: Batch) -> Tensor:
-        """(2, E): at each side's first example, the log-probability of its reply and of its prompt."""
-        apart = dataclasses.replace(
-            batch, examples=_parts(batch), example_ids=batch.example_ids.repeat(2)
+        """At each side's first example, its reply's log-probability and its prompt's, (2, E)."""
+        # To log_probs(), each of these 2E sums looks like an example.
+        regrouped = dataclasses.replace(
+            batch, examples=_sum_index(batch), example_ids=batch.example_ids.repeat(2)
         )
-        return self.call(lambda: self.log_probs(apart).view(2, -1))
+        return self.call(lambda: self.log_probs(regrouped).view(2, -1))
+
+    def replies(self, batch: Batch) -> tuple[Replies, Replies]:
+        """Run a micro-batch. Returns its chosen replies, and its rejected ones."""
+        logps = self.side_log_probs(batch)  # (2, E)
+        counts = logps.new_zeros(logps.numel()).index_add(0, _sum_index(batch), batch.weights)
+        counts = counts.view(2, -1)
+        columns = batch.columns
+        reference = columns.get(REFERENCE_COLUMN, torch.zeros_like(counts[0]))
+        extra = {name: values for name, values in columns.items() if not name.startswith(_OURS)}
+
+        def select(firsts: Tensor) -> Replies:
+            return Replies(
+                logps=logps[0, firsts],
+                reference=reference[firsts],
+                tokens=counts[0, firsts],
+                nll=-logps.sum(0)[firsts],
+                nll_tokens=counts.sum(0)[firsts],
+                columns={name: values[firsts] for name, values in extra.items()},
+            )
+
+        return select(columns[_CHOSEN]), select(columns[_REJECTED])
 
 
-def replies(net: Net, batch: Batch) -> tuple[Replies, Replies]:
-    """Run a micro-batch. Returns its chosen replies and its rejected ones."""
-    assert isinstance(net, LogProbs)
-    logps, columns = net.side_log_probs(batch), batch.columns
-    tokens = logps.new_zeros(logps.numel()).index_add(0, _parts(batch), batch.weights).view(2, -1)
-    reference, nll = columns.get(REFERENCE_COLUMN, torch.zeros_like(tokens[0])), -logps.sum(0)
-
-    def side(i: Tensor) -> Replies:
-        extra = {name: values[i] for name, values in columns.items() if not name.startswith("dpo/")}
-        return Replies(logps[0, i], reference[i], tokens[0, i], nll[i], tokens.sum(0)[i], extra)
-
-    return side(columns["dpo/chosen"]), side(columns["dpo/rejected"])
-
-
-def _parts(batch: Batch) -> Tensor:
+def _sum_index(batch: Batch) -> Tensor:
     """For each target, its side's first example; or if it is in the prompt, that plus E."""
     in_prompt = batch.positions < batch.columns[_PROMPT][batch.examples]
     return batch.columns[_FIRST][batch.examples] + len(batch.example_ids) * in_prompt
 
 
 @torch.no_grad()
-def estimate_kl(run: runs.Run, step: Step) -> float:
-    """KTO's reference point: the mean log-ratio of the step's mismatched examples, at least 0. Other losses get 0."""
+def estimate_kl(net: LogProbs, world: World, step: PreferenceStep) -> float:
+    """KTO's reference point: the mean log-ratio of the step's mismatched examples, at least 0.
+
+    The other losses have no such examples, and get 0.
+    """
     if not step.mismatched:
         return 0.0
-    assert isinstance(run.net, LogProbs)
-    tally = RunningMeans()
+    means = RunningMeans()
     for batch in step.mismatched:
-        with run.world.autocast():
-            ratios = run.net.side_log_probs(batch)[0] - batch.columns.get(REFERENCE_COLUMN, 0)
-        tally.add("kl", ratios, batch.sum_by_example(batch.weights) > 0)  # a filler has no targets
-    distributed.reshard(run.net)
-    return max(tally.means(run.world).get("kl", 0.0), 0.0)
-
-
-def evaluate(
-    run: runs.Run,
-    batcher: Batcher,
-    split: str,
-    one_pass: Callable[[runs.Run, Batch, Step, float], Tensor],
-) -> dict[str, float]:
-    """The means, over the whole split, of what one_pass(run, batch, step, kl) adds to the step's tally."""
-    tally = RunningMeans()
-
-    def add(rows: list[Row]) -> None:
-        step = dataclasses.replace(batcher(rows), tally=tally)
-        kl = estimate_kl(run, step)
-        for batch in step.batches:
-            one_pass(run, batch, step, kl)
-
-    evaluation.evaluate(run.net, run.data.splits[split], run.args.global_batch_size, add)
-    return tally.means(run.world)
+        with world.autocast():
+            log_ratios = net.side_log_probs(batch)[0] - batch.columns.get(REFERENCE_COLUMN, 0)
+        is_real = batch.sum_by_example(batch.weights) > 0  # a dummy has no targets
+        means.add("kl", log_ratios, is_real)
+    distributed.reshard(net)
+    return max(means.means(world).get("kl", 0.0), 0.0)

@@ -1,4 +1,7 @@
-"""The reference's log-probabilities, computed once and kept with the run."""
+"""The reference's log-probabilities, computed before the first step and kept with the run.
+
+The reference is then only a number for each example, so two models are never in memory at once.
+"""
 
 import dataclasses
 import functools
@@ -8,173 +11,171 @@ import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedModel
 
 from packtrain import console, disk
-from packtrain.data import batches
+from packtrain.data.batches import Batcher
 from packtrain.data.rows import Row, Rows
-from packtrain.data.sources import Data
-from packtrain.distributed import World
-from packtrain.flags.run import RunArguments
 from packtrain.flags.specs import ModelSource, TokenizerSpec
-from packtrain.methods.preference import NUMBER_COLUMN, REFERENCE_COLUMN, Batcher, LogProbs
+from packtrain.methods.preference import REFERENCE_COLUMN, LogProbs, PairBatching
 from packtrain.model import configs, loading
-from packtrain.model.nets import Net
-from packtrain.training import evaluation, planning, reporting, run_folder, runs, speedups
+from packtrain.training import evaluation, memory_fit, reporting, speedups
+from packtrain.training.frozen_models import Frozen
+from packtrain.training.planning import Setup
 
-_FILE = "reference.json"
+FILE = "reference.json"
+_NUMBER = "dpo/number"  # a column: each example's place among the rows that are scored together
 
-
-# ---------------------------------------------------------------- the reference
+# For each row, a number for each example: its side's log-probability if it is the side's first.
+_SplitValues = list[list[float]]
+# Gives the reference's net and batcher. It is only called if the stored values don't fit.
+_MakeReady = Callable[[], tuple[LogProbs, Batcher]]
 
 
 class Reference:
-    """Every example's log-probability under the reference: computed before the first step, and kept with the run."""
+    """Adds each example's log-probability under the reference to the data, as a column."""
 
-    def __init__(self, args: RunArguments, world: World, data: Data, kto: bool) -> None:
-        self.args, self.world, self.data, self.kto = args, world, data, kto
-        self.path = Path(args.output_dir, _FILE)
+    def __init__(self, setup: Setup[Any], kto: bool) -> None:
+        self.setup = setup
+        self.kto = kto
+        self.path = Path(setup.args.output_dir, FILE)
         self.model_key: str | None = None  # tells one --ref_model from another
-        self.unsaved: dict[str, object] = {}
+        self._unsaved: dict[str, object] = {}
 
-    def use_model(self, name: str) -> None:
-        """Load a model, take it as the reference, and let it go again. Call before the trained model is loaded."""
-        source = planning.source_of(self.args).another(name, self.args.load_in_4bit)
-        tokenizer = TokenizerSpec(added_tokens=tuple(self.args.added_tokens))
-        source = dataclasses.replace(source, tokenizer=tokenizer)
-        frozen = planning.Frozen(self.args, self.data.tokenizer, "ref_model", source)
-        if frozen.shared_tokens < len(self.data.tokenizer):
-            raise console.UserError(
-                f"{frozen.name} has another vocabulary than --model. {frozen.remedy}"
-            )
-        configs.sequence_limit(frozen.bare.config, self.data.max_seq_length)
-        if not self.args.dry_run:
-            self._use_opened(source, frozen.model)
-            del frozen
-            gc.collect()  # a module's hooks refer back to it
-            torch.cuda.empty_cache()
-
-    def _use_opened(self, source: ModelSource, model: PreTrainedModel) -> None:
-        net, world, length = LogProbs(model), self.world, self.data.max_seq_length
-        args, weights = self.args, loading.weights_identity(model, source.legacy)
-        self.model_key = _model_key(source, args.seed, weights)
-
-        def ready() -> tuple[Net, batches.Batcher]:
-            planning.place(net, args, world, length)
-            batcher = speedups.causal_batcher(
-                net, world, args.execution, True, vars(self.args).get("share_prefixes", True)
-            )
-            return net, dataclasses.replace(
-                batcher, size=batches.rows_per_micro_batch(args, world, length)
-            )
-
-        self._use(self.model_key, ready)
-
-    def use_start(self, run: runs.Run, batcher: batches.Batcher) -> None:
-        """Take the run's own model as the reference, with its adapter as it starts. Call before run.resume()."""
-        weights = run.identity["--model's weights"]
-        self._use(_model_key(run.args.source, run.args.seed, weights), lambda: (run.net, batcher))
-
-    def _use(self, model_key: str, ready: Callable[[], tuple[Net, batches.Batcher]]) -> None:
-        args, splits = self.args, self.data.splits
-        names = evaluation.check_splits(args, self.data) if args.eval_only else list(splits)
-        key = _digest([model_key, self.kto, [(name, splits[name].digest) for name in names]])
-        if not args.eval_only:
-            self.world.on_rank_zero(lambda: run_folder.check_writable(args, [_FILE]))
-        values = (
-            None
-            if args.eval_only or args.overwrite_output_dir
-            else self.world.on_rank_zero(lambda: self._read(key))
+    def use_model(self, name: str, share_prefixes: bool) -> None:
+        """Load --ref_model, take it as the reference, and free it. Call before load_model()."""
+        setup = self.setup
+        args = setup.args
+        source = dataclasses.replace(
+            setup.source.another(name, args.load_in_4bit),
+            tokenizer=TokenizerSpec(added_tokens=tuple(args.added_tokens)),
         )
+        tokenizer = setup.data.tokenizer
+        frozen = Frozen(
+            "ref_model", source, tokenizer, seed=args.seed, with_weights=not args.dry_run
+        )
+        if frozen.shared_tokens < len(tokenizer):
+            raise frozen.vocabulary_error()
+        configs.sequence_limit(frozen.bare.config, setup.data.max_seq_length)
+        if args.dry_run:
+            return
+
+        self._use_loaded(source, LogProbs(frozen.model), share_prefixes)
+        del frozen
+        gc.collect()  # a module's hooks refer back to it
+        torch.cuda.empty_cache()
+
+    def _use_loaded(self, source: ModelSource, net: LogProbs, share_prefixes: bool) -> None:
+        setup = self.setup
+        args, world = setup.args, setup.world
+
+        def make_ready() -> tuple[LogProbs, Batcher]:
+            setup.place(net)
+            batcher = speedups.causal_batcher(net, world, args.execution, True, share_prefixes)
+            batcher.size = memory_fit.rows_per_micro_batch(args, world, setup.data.max_seq_length)
+            return net, batcher
+
+        weights = loading.weights_identity(net.model, source.legacy)
+        self.model_key = _model_key(source, args.seed, weights)
+        self._use(source.name, self.model_key, make_ready)
+
+    def use_start(self, net: LogProbs, batcher: Batcher, weights_identity: object) -> None:
+        """Take the run's own model as the reference. Call before run.resume() changes it."""
+        setup = self.setup
+        key = _model_key(setup.source, setup.args.seed, weights_identity)
+        self._use(setup.source.name, key, lambda: (net, batcher))
+
+    def _use(self, model_name: str, model_key: str, make_ready: _MakeReady) -> None:
+        args, splits = self.setup.args, self.setup.data.splits
+        names = args.splits_to_score(splits) if args.eval_only else list(splits)
+        key = _digest([model_key, self.kto, [(name, splits[name].digest) for name in names]])
+
+        values = None
+        if not (args.eval_only or args.overwrite_output_dir):
+            values = self.setup.world.on_rank_zero(lambda: self._read(key))
         if values is None:
             console.say("Computing the reference's log-probabilities.")
-            net, batcher = ready()
+            net, batcher = make_ready()
             values = {name: self._compute(net, batcher, name) for name in names}
-            self.unsaved = {
+            self._unsaved = {
                 "format_version": 1,
                 "key": key,
                 "check": _digest(values),
                 "log_probs": values,
             }
+
         for name in names:
-            if not all(np.isfinite(row).all() for row in values[name]):
+            by_row = [np.array(row) for row in values[name]]
+            if not all(np.isfinite(row).all() for row in by_row):
                 raise console.UserError(
-                    f"The reference, {vars(args).get('ref_model') or args.model}, gives log-probabilities that are not "
-                    "finite. Check its weights (--ref_model, or else --model), or raise --precision."
+                    f"The reference, {model_name}, gives log-probabilities that are not finite. "
+                    "Check its weights (--ref_model, or else --model), or raise --precision."
                 )
-            read = functools.partial(
-                _with_reference, splits[name], [np.array(row) for row in values[name]]
-            )
+            read = functools.partial(_with_reference, splits[name], by_row)
             splits[name] = dataclasses.replace(splits[name], read=read)
 
-    def _read(self, key: str) -> dict[str, list[list[float]]] | None:
+    def _read(self, key: str) -> dict[str, _SplitValues] | None:
+        """The stored values, if they are whole and are of this model and this data."""
         stored = disk.read_record(self.path, key=str, check=str, log_probs=dict)
         if stored and stored["key"] == key and stored["check"] == _digest(stored["log_probs"]):
             console.say(f"The reference's log-probabilities are those in {self.path}")
             return stored["log_probs"]
         if self.path.exists():
             console.notice(
-                f"{self.path} is damaged, or is of other data or another model. It is computed again."
+                f"{self.path} is damaged, or is of other data or another model. "
+                "It is computed again."
             )
         return None
 
-    def _compute(self, net: Net, like: batches.Batcher, split: str) -> list[list[float]]:
-        """For each row, one number for each example: its side's if it is the side's first, or else 0."""
-        assert isinstance(net, LogProbs)
-        world, rows = self.world, self.data.splits[split]
-        plain = {
-            field.name: getattr(like, field.name) for field in dataclasses.fields(batches.Batcher)
-        }
-        batcher = Batcher(**plain, kto=self.kto)
+    def _compute(self, net: LogProbs, batcher: Batcher, split: str) -> _SplitValues:
+        world, rows = self.setup.world, self.setup.data.splits[split]
+        batching = PairBatching(kto=self.kto)
+        is_hidden = True if world.rank > 0 else None  # None hides it off a terminal
+        bar = tqdm(desc=split, total=len(rows), unit=" rows", leave=False, disable=is_hidden)
 
-        def measure(group: list[Row]) -> list[list[float]]:
-            edges = list(
-                itertools.pairwise(np.cumsum([0, *(len(row["seq_lengths"]) for row in group)]))
-            )
-            step = batcher(
-                [
-                    row | {NUMBER_COLUMN: np.arange(*own)}
-                    for row, own in zip(group, edges, strict=True)
-                ]
-            )
-            found = torch.zeros(edges[-1][1], device=world.device)
+        def score_rows(group: list[Row]) -> _SplitValues:
+            # Number the examples, to find each again after they are split across ranks and sorted.
+            ends = np.cumsum([len(row["seq_lengths"]) for row in group])
+            spans = list(itertools.pairwise([0, *ends]))
+            numbered = [
+                row | {_NUMBER: np.arange(start, end)}
+                for row, (start, end) in zip(group, spans, strict=True)
+            ]
+            step = batching.make_step(batcher, numbered, 0)
+            log_probs = torch.zeros(ends[-1], device=world.device)
             for batch in step.batches + step.mismatched:
                 with world.autocast():
-                    # A filler adds 0.
-                    found.index_add_(
-                        0, batch.columns[NUMBER_COLUMN].long(), net.side_log_probs(batch)[0]
-                    )
-            found = world.sum(found)
+                    own = net.side_log_probs(batch)[0]  # a dummy's is 0
+                log_probs.index_add_(0, batch.columns[_NUMBER].long(), own)
+            log_probs = world.sum(log_probs)
             bar.update(len(group))
-            return [found[start:end].tolist() for start, end in edges]
+            return [log_probs[start:end].tolist() for start, end in spans]
 
-        with tqdm(
-            desc=split, total=len(rows), unit=" rows", leave=False, disable=world.rank > 0 or None
-        ) as bar:
-            return list(
-                itertools.chain(
-                    *evaluation.evaluate(net, rows, self.args.global_batch_size, measure)
-                )
-            )
+        with bar:
+            groups = evaluation.evaluate(net, rows, self.setup.args.global_batch_size, score_rows)
+        return [row for group in groups for row in group]
 
     def save(self) -> None:
-        """Call after run.resume(), which makes the folder this run's."""
-        if self.unsaved:
-            self.world.on_rank_zero(
-                lambda: reporting.write_whole(self.path, json.dumps(self.unsaved))
-            )
-            self.unsaved = {}
+        """Store what was computed. Call after run.resume(), which makes the folder this run's."""
+        if not self._unsaved:
+            return
+        self.setup.world.on_rank_zero(
+            lambda: reporting.write_whole(self.path, json.dumps(self._unsaved))
+        )
+        self._unsaved = {}
 
 
-def _model_key(source: ModelSource, seed: int, weights: object) -> str:
-    in_4_bits = [] if source.load_in_4bit is None else [source.load_in_4bit]
-    # An identity needs no name; first_numbers() does.
-    name = None if isinstance(weights, str) else source.name
-    return _digest([name, source.config_overrides, seed, weights, *in_4_bits])
+def _model_key(source: ModelSource, seed: int, weights_identity: object) -> str:
+    # A legacy run knows its weights only by a number, which needs the model's name beside it.
+    name = None if isinstance(weights_identity, str) else source.name
+    parts = [name, source.config_overrides, seed, weights_identity]
+    if source.load_in_4bit is not None:
+        parts.append(source.load_in_4bit)
+    return _digest(parts)
 
 
 def _with_reference(rows: Rows, values: list[np.ndarray], index: int) -> Row:

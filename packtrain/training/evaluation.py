@@ -1,206 +1,167 @@
-"""Scores for a split during training: its loss, for each source too, and metrics of what the model writes."""
+"""Scores of a split during training: its loss, and metrics of what the model writes.
+
+All ranks call each function.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from packtrain import console, distributed
+from packtrain import distributed
 from packtrain.data import prompts, templates
-from packtrain.data.batches import Batcher
+from packtrain.data.batches import Batch, Batcher, Step
+from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row, Rows
-from packtrain.data.sources import Data
 from packtrain.distributed import World
-from packtrain.flags.run import RunArguments
 from packtrain.inference import decoding, metrics
 from packtrain.model.nets import Net
 from packtrain.parallel import pipelining
+from packtrain.training.runs import Run
+from packtrain.training.step_log import token_accuracy
 
-_NEED_VALIDATION = (
-    "eval_steps",
-    "eval_strategy",
-    "eval_on_start",
-    "early_stopping_patience",
-    "metric_for_best_model",
-)
 _T = TypeVar("_T")
-
-
-class _Run(Protocol):
-    args: RunArguments
-    world: World
-    data: Data
-    net: Net
-
-
-@contextlib.contextmanager
-def evaluating(net: Net) -> Iterator[None]:
-    """Without dropout or gradients. Afterwards the net is in the mode that it was in, and sharded again."""
-    training = net.training
-    with torch.no_grad():
-        net.eval()
-        yield
-    distributed.reshard(net.train(training))
-
-
-def evaluate(net: Net, rows: Rows, batch_size: int, measure: Callable[[list[Row]], _T]) -> list[_T]:
-    """The evaluation loop: what measure() makes of each `batch_size` rows of a split. All ranks call this."""
-    with evaluating(net):
-        starts = range(0, len(rows), batch_size)
-        return [
-            measure([rows[i] for i in range(start, min(start + batch_size, len(rows)))])
-            for start in starts
-        ]
-
-
-def check_splits(args: RunArguments, data: Data) -> list[str]:
-    """Refuse the flags that need a split which is not there. Returns the splits that --eval_only scores."""
-    held_out: list[str] = [split for split in ("validation", "test") if split in data.splits]
-    if args.eval_only:
-        return held_out or ["train"]  # data that is not split is all there to be scored
-    if "train" not in data.splits:
-        raise console.UserError(
-            "The data has no training rows. To only score it, pass --eval_only."
-        )
-    needy = [name for name in _NEED_VALIDATION if vars(args).get(name) not in (None, False, "no")]
-    wanting = [] if "validation" in held_out else [f"--{name}" for name in needy]
-    if wanting := wanting + ([] if held_out else args.changed("metrics")):
-        raise console.UserError(
-            f"{wanting[0]} needs validation data: give --split, such as 98,2, or --validation_file."
-        )
-    return held_out
-
-
-def causal_scores(run: _Run, batcher: Batcher, split: str) -> dict[str, float]:
-    """A causal model's loss on a split, and any --metrics of what it writes."""
-    args, data, rows = run.args, run.data, run.data.splits[split]
-    scores = causal_loss(run.net, rows, batcher, args.global_batch_size, data.source_names)
-
-    def complete(asked: list[prompts.Prompt], numbers: list[int]) -> list[str]:
-        model = run.net.model
-        if run.world.pipeline > 1:  # a stage has only some layers
-            model = pipelining.all_stages(run.net, run.world)
-        ids, length = [prompt.input_ids for prompt in asked], args.generation_max_length or 256
-        with run.world.autocast():
-            return decoding.complete(
-                model,
-                data.tokenizer,
-                ids,
-                length,
-                None,
-                stop_token_ids=data.stop_token_ids,
-                attention=args.attention,
-            )
-
-    if args.metrics:
-        scores |= generation_scores(args, run.world, rows, data.tokenizer, complete)
-    return scores
-
-
-def causal_loss(
-    net: Net, rows: Rows, batcher: Batcher, batch_size: int, source_names: Sequence[str]
-) -> dict[str, float]:
-    """Cross-entropy per supervised token over all the rows, whatever the layout."""
-    world = batcher.world
-    totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
-
-    def add(step_rows: list[Row]) -> None:
-        results = [
-            (batch, pipelining.eval_losses(net, batch, world))
-            for batch in batcher(step_rows).batches
-        ]
-        for batch, losses in results:  # only now does the host wait for the device
-            if losses is not None:
-                parts = torch.stack([losses * batch.weights, batch.weights]).cpu().double()
-                totals.index_add_(1, batch.source_ids[batch.examples].cpu(), parts)
-
-    net.predictions = None
-    evaluate(net, rows, batch_size, add)
-    scores = loss_scores(world.sum(totals), source_names)
-    scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())
-    return scores | {f"eval_{name}": value for name, value in token_accuracy(net, world).items()}
-
-
-def token_accuracy(net: Net, world: World) -> dict[str, float]:
-    """The share of targets that were the likeliest token, if the net has counted them. All ranks call this."""
-    right, count = world.sum(
-        torch.zeros(2) if net.predictions is None else net.predictions
-    ).tolist()
-    return {"mean_token_accuracy": right / count} if count else {}
-
-
-def loss_scores(totals: Tensor, source_names: Sequence[str]) -> dict[str, float]:
-    """From summed losses and counts (2, sources)."""
-    scores = {"eval_loss": float(totals[0].sum() / totals[1].sum())}
-    for name, (loss, count) in zip(source_names, totals.T.tolist(), strict=True):
-        if count and len(source_names) > 1:
-            scores[f"eval_loss/{name}"] = loss / count
-    return scores
-
-
-def generation_scores(
-    args: RunArguments,
-    world: World,
-    rows: Rows,
-    tokenizer: PreTrainedTokenizerBase,
-    complete: Callable[[list[prompts.Prompt], list[int]], list[str]],
-) -> dict[str, float]:
-    """--metrics on the split's first prompts. complete(prompts, their numbers) gets this rank's share."""
-    asked = prompts.prompts_from_rows(rows, tokenizer, args.max_eval_generations)
-    mine = np.array_split(np.arange(len(asked)), world.size)[world.rank].tolist()
-    texts = [
-        text for part in world.gather(complete([asked[i] for i in mine], mine)) for text in part
-    ]
-    reader = templates.own_template(tokenizer)
-    texts = [reader.split_reply(text)[1] for text in texts]  # reasoning is not scored
-    inputs, references = [prompt.text for prompt in asked], [prompt.references for prompt in asked]
-    scores = world.on_rank_zero(
-        lambda: metrics.score(
-            args.metrics, inputs, texts, references, tokenizer, args, world.device
-        )
-    )
-    fewer = {
-        f"eval_{name}_count": score.count
-        for name, score in scores.items()
-        if score.count != len(asked)
-    }
-    return (
-        {f"eval_{name}": float(score) for name, score in scores.items()}
-        | {"eval_generations": len(asked)}
-        | fewer
-    )
 
 
 @dataclass
 class RunningMeans:
-    """Means over a step or a split. The sums stay on the device until they are asked for."""
+    """Named means over a step or a split. The sums stay on the device until they are asked for."""
 
     sums: dict[str, Tensor] = field(default_factory=dict)
     counts: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, name: str, values: Tensor, counts: Tensor | None = None) -> None:
         """Each value counts once, unless it is itself a sum of `counts` terms."""
-        counts = torch.ones_like(values) if counts is None else counts
+        if counts is None:
+            counts = torch.ones_like(values)
         self.sums[name] = values.detach().float().sum() + self.sums.get(name, 0)
         self.counts[name] = counts.float().sum() + self.counts.get(name, 0)
 
     def means(self, world: World) -> dict[str, float]:
-        """Over all processes, which must have added the same names. A mean of nothing is left out."""
-        sums, counts = (
-            world.sum(torch.stack([*self.sums.values(), *self.counts.values()]))
-            .view(2, -1)
-            .tolist()
+        """The means over all ranks, which must have the same names. An empty one is left out."""
+        own = torch.stack([*self.sums.values(), *self.counts.values()])
+        sums, counts = world.sum(own).view(2, -1).tolist()
+        totals = zip(self.sums, sums, counts, strict=True)
+        return {name: total / count for name, total, count in totals if count}
+
+
+@contextlib.contextmanager
+def evaluating(net: Net) -> Iterator[None]:
+    """Switch dropout and gradients off. Afterwards the net has its mode back, and is sharded."""
+    was_training = net.training
+    with torch.no_grad():
+        net.eval()
+        yield
+    net.train(was_training)
+    distributed.reshard(net)
+
+
+def evaluate(net: Net, rows: Rows, batch_size: int, measure: Callable[[list[Row]], _T]) -> list[_T]:
+    """The evaluation loop: call measure() on each `batch_size` rows of a split."""
+    results = []
+    with evaluating(net):
+        for start in range(0, len(rows), batch_size):
+            end = min(start + batch_size, len(rows))
+            results.append(measure([rows[index] for index in range(start, end)]))
+    return results
+
+
+def causal_scores(run: Run, batcher: Batcher, split: str) -> dict[str, float]:
+    """A causal model's loss on a split, and any --metrics of what it writes."""
+    args, data = run.args, run.data
+
+    def complete(asked: list[Prompt], _: list[int]) -> list[str]:
+        model = run.net.model
+        if run.world.pipeline > 1:  # a stage has only some layers
+            model = pipelining.all_stages(run.net, run.world)
+        with run.world.autocast():
+            return decoding.complete(
+                model,
+                data.tokenizer,
+                [prompt.input_ids for prompt in asked],
+                max_new_tokens=args.generation_max_length or 256,
+                batch_size=None,
+                stop_token_ids=data.stop_token_ids,
+                attention=args.attention,
+            )
+
+    scores = cross_entropy_scores(run, batcher, split)
+    if args.metrics:
+        scores |= generation_scores(run, split, complete)
+    return scores
+
+
+def cross_entropy_scores(
+    run: Run, make_step: Callable[[list[Row]], Step[Batch]], split: str
+) -> dict[str, float]:
+    """The cross-entropy of a supervised token over a whole split, whatever the layout."""
+    net, world, source_names = run.net, run.world, run.data.source_names
+    totals = torch.zeros(2, len(source_names), dtype=torch.float64)  # losses and counts
+
+    def add(rows: list[Row]) -> None:
+        micro_batches = make_step(rows).batches
+        results = [pipelining.eval_losses(net, batch, world) for batch in micro_batches]
+        # Only now does the host wait for the device.
+        for batch, losses in zip(micro_batches, results, strict=True):
+            if losses is None:  # this is an earlier stage of a pipeline
+                continue
+            parts = torch.stack([losses * batch.weights, batch.weights])  # (2, N)
+            sources = batch.source_ids[batch.examples]
+            totals.index_add_(1, sources.cpu(), parts.cpu().double())
+
+    net.predictions = None
+    evaluate(net, run.data.splits[split], run.args.global_batch_size, add)
+    scores = loss_scores(world.sum(totals), source_names)
+    # Unlike math.exp, torch's gives infinity for a loss that has diverged.
+    scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())
+    return scores | as_eval_scores(token_accuracy(net, world))
+
+
+def loss_scores(totals: Tensor, source_names: Sequence[str]) -> dict[str, float]:
+    """The mean loss, and that of each of several sources, from sums and counts (2, sources)."""
+    scores = {"eval_loss": float(totals[0].sum() / totals[1].sum())}
+    if len(source_names) > 1:
+        for name, (loss, count) in zip(source_names, totals.T.tolist(), strict=True):
+            if count:
+                scores[f"eval_loss/{name}"] = loss / count
+    return scores
+
+
+def as_eval_scores(scores: dict[str, float]) -> dict[str, float]:
+    """Give scores the names that they have in an evaluation's line."""
+    return {f"eval_{name}": value for name, value in scores.items()}
+
+
+def generation_scores(
+    run: Run, split: str, complete: Callable[[list[Prompt], list[int]], list[str]]
+) -> dict[str, float]:
+    """Score --metrics on the split's first prompts.
+
+    complete(prompts, their places in the split) is given this rank's share, and writes the replies.
+    """
+    args, world, tokenizer = run.args, run.world, run.data.tokenizer
+    asked = prompts.prompts_from_rows(run.data.splits[split], tokenizer, args.max_eval_generations)
+    places = np.array_split(np.arange(len(asked)), world.size)[world.rank].tolist()
+    own_replies = complete([asked[place] for place in places], places)
+    replies = [reply for share in world.gather(own_replies) for reply in share]
+
+    template = templates.own_template(tokenizer)
+    answers = [template.split_reply(reply)[1] for reply in replies]  # reasoning is not scored
+    texts = [prompt.text for prompt in asked]
+    references = [prompt.references for prompt in asked]
+    found = world.on_rank_zero(
+        lambda: metrics.score(
+            args.metrics, texts, answers, references, tokenizer, args, world.device
         )
-        means = {
-            name: total / count
-            for name, total, count in zip(self.sums, sums, counts, strict=True)
-            if count
-        }
-        if {"rewards/chosen", "rewards/rejected"} <= means.keys():
-            means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
-        return means
+    )
+
+    scores = {name: float(score) for name, score in found.items()}
+    scores["generations"] = len(asked)
+    for name, score in found.items():
+        if score.count != len(asked):  # some prompts had nothing that this metric applies to
+            scores[f"{name}_count"] = score.count
+    return as_eval_scores(scores)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from packtrain import console, distributed
 from packtrain.distributed import World
-from packtrain.flags.run import TrainingArguments
+from packtrain.flags.training import TrainingArguments
 from packtrain.model import families, quantization
 from packtrain.model.compiling import multiply_all
 from packtrain.model.nets import OWN, Net
@@ -254,6 +254,13 @@ class LossScale:
 
     def __post_init__(self) -> None:
         self.value = 2.0**16 if self.dynamic else 1.0
+
+    def restore(self, stored: Mapping[str, float]) -> None:
+        """Take a checkpoint's values, unless the run has since changed to or from fp16."""
+        if stored["dynamic"] == self.dynamic:
+            self.value = stored["value"]
+            self.good_steps = int(stored["good_steps"])
+            self.bad_steps = int(stored["bad_steps"])
 
     def accepts(self, grad_norm: float) -> bool:
         """Whether to take this step."""

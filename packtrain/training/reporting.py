@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -34,7 +35,7 @@ _SHOWN = {  # in a step's line, each where the record has it
 }  # fmt: skip
 
 
-def check_reporters(report_to: list[str]) -> None:
+def check_reporters(report_to: Sequence[str]) -> None:
     """Refuse an unknown or uninstalled reporter before any time is spent."""
     for name in report_to:
         if name not in _REPORTERS:
@@ -44,7 +45,7 @@ def check_reporters(report_to: list[str]) -> None:
         console.require(_REPORTERS[name], "log")
 
 
-def log_in(report_to: list[str]) -> None:
+def log_in(report_to: Sequence[str]) -> None:
     """Refuse a reporter that would not start, before an old run is deleted."""
     if (
         "wandb" in report_to
@@ -56,6 +57,15 @@ def log_in(report_to: list[str]) -> None:
             raise console.UserError(
                 f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
             ) from error
+
+
+def describe_scores(split: str, scores: Mapping[str, float]) -> str:
+    """The line that --eval_only prints for a split."""
+    parts = []
+    for name, value in scores.items():
+        parts.append(f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}")
+    label = "data" if split == "train" else split  # data that is not split is scored whole
+    return f"{label}: {', '.join(parts)}"
 
 
 def write_whole(path: Path, text: str | bytes) -> None:
@@ -83,7 +93,12 @@ class Reporter:
     """The log of a run that has start_step steps behind it. Only rank 0 makes one."""
 
     def __init__(
-        self, folder: Path, start_step: int, total_steps: int, report_to: list[str], config: _Record
+        self,
+        folder: Path,
+        start_step: int,
+        total_steps: int,
+        report_to: Sequence[str],
+        config: _Record,
     ) -> None:
         self.path, self.start_step, self.total_steps = (
             folder / "metrics.jsonl",

@@ -1,690 +1,480 @@
-"""The bookkeeping around a training loop: resuming, logging, checkpoints, stopping, and the final model."""
+"""Run: what a script's loop calls to get its steps, and to log, validate, save and finish.
+
+The loop itself stays in the script. planning.py makes the Run.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import json
 import math
-import re
 import signal
-import statistics
 import sys
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, Self, TextIO
 
-import safetensors.torch
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from typing_extensions import TypeVar
 
 from packtrain import cli, console, disk
-from packtrain.data import batches, sources
+from packtrain.data import batches
+from packtrain.data.batches import Batch, Batcher, Step
+from packtrain.data.rows import Row
 from packtrain.data.sources import Data
-from packtrain.distributed import DTYPES, World
-from packtrain.flags.data import DataArguments
-from packtrain.flags.run import INTERVALS, RunArguments, TrainingArguments
-from packtrain.flags.specs import ModelSource
-from packtrain.inference import metrics
-from packtrain.model import (
-    checkpoint,
-    configs,
-    loading,
-    lora,
-    model_card,
-    model_files,
-    products,
-    saving,
-    tokenization,
-)
+from packtrain.distributed import World
+from packtrain.flags.run import Start
+from packtrain.flags.training import TrainingArguments
+from packtrain.model import checkpoint
 from packtrain.model.compiling import is_out_of_memory
-from packtrain.model.nets import OWN, Net
-from packtrain.model.origin import origin_of
-from packtrain.training import costs, evaluation, optimization, reporting, run_folder
-from packtrain.training.optimization import LossScale
+from packtrain.model.nets import Net
+from packtrain.training import costs, optimization, reporting, results, run_folder
+from packtrain.training.checkpoints import Best, Checkpoints
+from packtrain.training.identity import check_identity
+from packtrain.training.memory_fit import MemoryPlan
+from packtrain.training.step_log import StepLog, StepResult, token_accuracy
 
-_OUT_OF_MEMORY = (
-    "Out of memory. These help, and change no result: --micro_batch_size 1, --gradient_checkpointing, more "
-    "processes, --cpu_offload. So do --use_lora, --load_in_4bit, --optim adamw_8bit or adafactor, --precision bf16 "
-    "and a lower --max_seq_length."
-)
-_DATA = "--data, as packed"
+_Args = TypeVar("_Args", bound=TrainingArguments, default=TrainingArguments, covariant=True)
+_Net = TypeVar("_Net", bound=Net, default=Net, covariant=True)
+_Step = TypeVar("_Step", bound=Step[Any])
 
-
-@contextlib.contextmanager
-def guarded(args: RunArguments, world: World) -> Iterator[contextlib.ExitStack]:
-    """Hold the run folder for the block, and explain a full memory or disk. Yields a stack for what else to close."""
-    if args.report_to and (args.eval_only or args.dry_run):
-        console.notice("--report_to logs training, and there is none to log.")
-    reporting.check_reporters(list(args.report_to))
-    metrics.check_metrics(args.metrics, has_references=True)
-    try:
-        with contextlib.ExitStack() as stack:
-            if args.output_dir and not args.dry_run:
-                launchers = _launchers(world)
-                world.on_rank_zero(lambda: stack.enter_context(run_folder.claim(args, launchers)))
-                args.run_start = world.on_rank_zero(lambda: run_folder.read_start(args, launchers))
-            yield stack
-    except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise console.UserError(_OUT_OF_MEMORY) from error
-        raise
-    except disk.WriteError as error:
-        raise console.UserError(f"{error}\n{_how_to_carry_on(args)}") from error
-    except OSError as error:
-        if error.errno in (27, 28, 122):  # file too large, no space, over quota
-            raise console.UserError(
-                f"{error.strerror}. Make room.\n{_how_to_carry_on(args)}"
-            ) from error
-        raise
+# A script's functions. Each method has its own kind of run and of step, hence the Any.
+# (the batcher, a step's rows, its number) to the step. The number is 0 in a trial.
+MakeStep = Callable[[Batcher, list[Row], int], Step[Any]]
+# (the run, the batcher, a split's name) to that split's scores.
+Score = Callable[[Any, Batcher, str], dict[str, float]]
 
 
-def _launchers(world: World) -> dict[str, str]:
-    return {
-        name: attempt
-        for own in world.gather(run_folder.own_launchers())
-        for name, attempt in own.items()
-    }
+@dataclass(frozen=True)
+class Intervals:
+    """The steps between lines of the log, between validations and between checkpoints."""
+
+    logging: int
+    validation: int | None
+    saving: int
+
+    @classmethod
+    def of(cls, args: TrainingArguments, steps: int, steps_per_epoch: int) -> Self:
+        """Count in steps what the flags may give as an epoch, or as a share of the run."""
+
+        def in_steps(every: float) -> int:
+            return math.ceil(every * steps - 1e-9) if every < 1 else int(every)
+
+        validation = in_steps(args.eval_steps) if args.eval_steps else None
+        if args.eval_strategy == "epoch":
+            validation = steps_per_epoch
+        saving = steps_per_epoch if args.save_strategy == "epoch" else in_steps(args.save_steps)
+        return cls(in_steps(args.logging_steps), validation, saving)
 
 
-def _how_to_carry_on(args: RunArguments) -> str:
-    if args.overwrite_output_dir:
-        return "To carry on, run the command without --overwrite_output_dir: with it, the run starts afresh."
-    return "The same command carries on."
+@dataclass(kw_only=True, eq=False)
+class Run(Generic[_Args, _Net]):
+    """A run that is ready to train. All ranks call each method."""
 
+    args: _Args
+    world: World
+    net: _Net
+    data: Data
+    start: Start  # what the run fixed when it first started
+    stack: contextlib.ExitStack  # closed when the run ends
+    identity: dict[str, object]  # what a resume must leave as it is
+    memory: MemoryPlan
+    flops: costs.Flops
+    result_files: results.ResultFiles
+    step_maker: MakeStep
+    scorer: Score
 
-def load_data(
-    args: DataArguments,
-    config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    row_length: int | None = None,
-) -> Data:
-    """--data as packed rows that this model can take, with the splits that the run's flags need."""
-    assert isinstance(args, RunArguments)
-    row_length = row_length or configs.sequence_limit(config, args.max_seq_length)
-    vocab_size = loading.vocabulary_size(args.source, config, tokenizer)
-    check_length = functools.partial(configs.sequence_limit, config)
-    data = sources.open_data(
-        args, tokenizer, row_length, vocab_size, check_length=check_length, start=args.run_start
-    )
-    evaluation.check_splits(args, data)
-    return data
+    step: int = 0  # the steps that are complete
+    seconds: float = 0.0  # that the last of them took
+    optimizer: torch.optim.Optimizer = field(init=False)  # given to resume()
+    _resumed_at: int = 0
+    _validated_at: int = 0
+    _signal: int = 0
 
-
-def _identity(args: RunArguments, model: PreTrainedModel, data: Data) -> dict[str, object]:
-    """What a resumed run must share with its checkpoint, under the names that an error should use."""
-    trained = 0
-    for name, parameter in model.named_parameters():
-        trained = zlib.crc32(f"{name} {parameter.requires_grad}".encode(), trained)
-    flags = [
-        "global_batch_size",
-        "seed",
-        "optim",
-        "from_scratch",
-        "lora_rank",
-        "lora_alpha",
-        "use_rslora",
-        "use_dora",
-    ]
-    flags += [
-        "block_diag_attn",
-        "metric_for_best_model",
-        *([] if args.run_start.legacy else ["use_lora"]),
-    ]
-    config = model.config.to_dict()
-    identity = {f"--{name}": value for name, value in vars(args).items() if name in flags}
-    if "--use_lora" in identity:
-        identity["--use_lora"] = lora.is_adapter(model)
-    identity["--load_in_4bit"] = "quantization_config" in config
-    identity |= {
-        f"the model's {key}": value
-        for key, value in config.items()
-        if key not in model_files.VOLATILE
-    }
-    identity["--model's weights"] = loading.weights_identity(model, args.run_start.legacy)
-    identity |= {"the choice of weights to train": trained, _DATA: data.fingerprint}
-    return json.loads(json.dumps(identity, default=str))
-
-
-def announce(
-    args: RunArguments, world: World, net: Net, data: Data, steps: int, size: int, **more: str
-) -> None:
-    """Print a plan of `steps` steps, with `size` rows in a micro-batch. `more` adds lines, or replaces them."""
-    lines = {
-        "model": f"{args.model or args.model_type}: {costs.Size.of(net.model)}",
-        "device": _describe_device(world),
-        "precision": _describe_precision(world),
-        **({"template": data.template_name} if data.template_name else {}),
-        **more,
-    }
-    if not args.eval_only:
-        rows = len(data.splits["train"])
-        in_step, per_epoch = (
-            min(rows, args.global_batch_size),
-            math.ceil(rows / args.global_batch_size),
-        )
-        examples, tokens = (
-            round(count["train"] * in_step / rows) for count in (data.examples, data.tokens)
-        )
-        holds = f"about {console.counted(examples, 'example')} and {tokens:,} tokens"
-        lines["a step"] = lines.pop("a step", f"{console.counted(in_step, 'row')}, {holds}")
-        each = math.ceil(in_step / world.dp_size)
-        if not net.why_not_packed:
-            count = console.counted(math.ceil(each / size), "micro-batch", "micro-batches")
-            lines["batching"] = lines.pop(
-                "batching",
-                f"gradient accumulation over {count} of up to {console.counted(min(size, each), 'row')}",
-            )
-        lines["steps"] = f"{steps:,} ({steps / per_epoch:.2f} epochs of {per_epoch:,})"
-    if args.dry_run:
-        example = batches.split_row(next(iter(data.splits.values()))[0])[0]
-        text = data.format_example(example["input_ids"], example["labels"])
-        lines["example"] = f"the supervised part is between ⟦ and ⟧\n{text}"
-    console.say("\n".join(f"{name:<11}{value}" for name, value in lines.items()))
-    if steps < 20 and not (args.eval_only or args.max_steps):
-        console.notice(
-            f"the data fills only {console.counted(steps, 'step')}, which may be too few to learn from. "
-            "Lower --global_batch_size or --max_seq_length, or raise --num_train_epochs."
-        )
-
-
-def _describe_precision(world: World) -> str:
-    name = next(name for name, dtype in DTYPES.items() if dtype == world.dtype)
-    if name == "fp32" and world.device.type == "cpu" and products.has_fast_bf16():
-        return "fp32; on this CPU, --precision bf16 is less exact and much faster"
-    return name
-
-
-def _describe_device(world: World) -> str:
-    ways = {"pipeline stages": world.pipeline, "tensor-parallel": world.tensor}
-    if world.mesh:
-        ways |= {"replicas": world.mesh["replica"].size(), "shards": world.mesh["shard"].size()}
-    layout = (
-        " × ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
-    )
-    layout += f"; {world.context} split each row" if world.context > 1 else ""
-    name = (
-        torch.cuda.get_device_name(world.device)
-        if world.device.type == "cuda"
-        else world.device.type
-    )
-    return f"{name}, {layout}"
-
-
-class Run:
-    """Remembers where a run is. The loop that calls it stays in the script."""
-
-    flops: costs.Flops  # set by planning
-
-    def __init__(
-        self,
-        args: RunArguments,
-        world: World,
-        stack: contextlib.ExitStack,
-        net: Net,
-        data: Data,
-        load_options: loading.LoadOptions = loading.LoadOptions(),
-    ) -> None:
-        """Call before parallel.shard(). `load_options` are those that the model was loaded with."""
-        self.args, self.world, self.stack, self.data, self.load_options = (
-            args,
-            world,
-            stack,
-            data,
-            load_options,
-        )
-        self.net, self.size = net, costs.Size.of(net)
-        self.beside = 0.0  # the bytes that frozen models take on the device
-        self.notes: dict[str, str] = {}  # lines for the plan
-        self.metrics: dict[str, float] = {}  # the latest of each that was logged
+    def __post_init__(self) -> None:
+        args = self.args
         self.folder = Path(args.output_dir)
-        self.identity = _identity(args, self.net.model, data)
-        self.loss_scale = LossScale(dynamic=world.dtype == torch.float16)
-        self.steps = 0 if args.eval_only else batches.count_steps(len(data.splits["train"]), args)
-        # Step counts those that are complete.
-        self.step = self.saved_step = self.resumed_at = self.signal = 0
-        self.skipped = 0  # those of them that changed nothing, for a gradient that was not finite
-        self.best: dict[str, Any] | None = None
-        self.stale = self.validated = 0  # the validations since the best, and the step of the last
-        # Before they are counted in steps.
-        self.given = {name: getattr(args, name) for name in INTERVALS}
-        changed = [
-            item.name for item in dataclasses.fields(args) if item.init and args.changed(item.name)
-        ]
-        named = {*changed} - {"overwrite_output_dir"}  # a model card's command gets pasted
-        self.command = {name: value for name, value in self._flags().items() if name in named}
-        self.log: reporting.Reporter | None = None
-        self.window: list[float] = []  # the losses of the steps since the last line of the log
-        # This rank's parts of the latest, still on the device.
-        self.unsummed: list[torch.Tensor] = []
+        self.batcher = self.memory.batcher
+        self.steps_per_epoch = math.ceil(
+            len(self.data.splits.get("train", ())) / args.global_batch_size
+        )
+        self.steps = args.count_steps(self.steps_per_epoch)
+        self.intervals = Intervals.of(args, self.steps, self.steps_per_epoch)
+        self.loss_scale = optimization.LossScale(dynamic=self.world.dtype == torch.float16)
+        self.log = StepLog(self.world)
+        self.checkpoints = Checkpoints(args, self.world, self.net)
+
+    @property
+    def trains(self) -> bool:
+        return not (self.args.dry_run or self.args.eval_only)
 
     # ------------------------------------------------------------ starting
 
-    def resume(self, optimizer: torch.optim.Optimizer, steps: int) -> range:
-        """Restore the newest whole checkpoint, if there is one. Returns the steps that are left."""
-        self.optimizer, self.steps = optimizer, steps
-        launchers = _launchers(self.world)
-        self._count_intervals()
-        base_files = list(origin_of(self.net.model).base_files)
-        found = self.world.on_rank_zero(
-            lambda: run_folder.to_resume_from(self.args, steps, base_files, launchers)
+    def resume(self, optimizer: torch.optim.Optimizer) -> None:
+        """Restore the newest whole checkpoint, if there is one, and open the log."""
+        args, world = self.args, self.world
+        self.optimizer = optimizer
+        launchers = run_folder.launchers_of_job(world)
+        names = self.result_files.inherited_names()
+        paths = world.on_rank_zero(
+            lambda: run_folder.to_resume_from(args, self.steps, names, launchers)
         )
-        self.world.on_rank_zero(lambda: reporting.log_in(list(self.args.report_to)))
-        damaged = {}
-        while found and (problem := checkpoint.damage(found[-1], self.world)):
-            damaged[found.pop()] = problem
-        if damaged and not found:
-            path, problem = damaged.popitem()
-            raise console.UserError(
-                f"{path} is damaged ({problem}) and none is whole. To restart: --overwrite_output_dir"
-            )
-        if found:
-            self._restore(found[-1])
-        # Only now does anything change.
-        self.world.on_rank_zero(lambda: run_folder.prepare(self.args, launchers))
+        world.on_rank_zero(lambda: reporting.log_in(args.report_to))
+        newest, damaged = self.checkpoints.newest_whole(paths)
+        if newest:
+            self._restore(newest)
+
+        # All checks have passed. Only now does anything in the folder change.
+        world.on_rank_zero(lambda: run_folder.prepare(args, launchers))
         for path, problem in damaged.items():
+            instead = self.checkpoints.path(self.step).name
             console.notice(
-                f"{path} is damaged ({problem}). It is set aside, and {found[-1].name} is used instead."
+                f"{path} is damaged ({problem}). It is set aside, and {instead} is used instead."
             )
-        self.world.on_rank_zero(lambda: self._open_log(list(damaged)))
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-        return range(self.step + 1, (self.step if self.stops_early else steps) + 1)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.data.splits["train"]) / self.args.global_batch_size)
-
-    def _count_intervals(self) -> None:
-        """For the length of the run, an epoch or a share in the flags becomes a count of steps."""
-        self.stack.callback(vars(self.args).update, self.given)
-        for name, every in self.given.items():
-            if vars(self.args).get(name.replace("steps", "strategy")) == "epoch":
-                setattr(self.args, name, self.steps_per_epoch)
-            elif every and every < 1:
-                setattr(self.args, name, math.ceil(every * self.steps - 1e-9))
-
-    def _check_identity(self, path: Path, record: dict[str, Any]) -> None:
-        for name, now in self.identity.items():
-            # One that came later was off before.
-            is_switch = name.startswith("--") and isinstance(now, bool)
-            then = record["identity"].get(name, False if is_switch else now)
-            if then == now or (name, then) == ("--metric_for_best_model", None):
-                continue
-            if name != _DATA:
-                change = f"was {then} and is now {now}" if len(f"{then}{now}") < 16 else "changed"
-                raise console.UserError(
-                    f"Can't resume from {path}: {name} {change}. Undo that, or start anew with another "
-                    "--output_dir or --overwrite_output_dir."
-                )
-            if not self.args.allow_data_change:
-                raise console.UserError(
-                    f"Can't resume exactly from {path}: {_DATA} changed. Its files or flags differ, or this release "
-                    "of packtrain reads them differently.\nUndo that, or add --allow_data_change to carry on with the "
-                    "data as it is read now."
-                )
-            console.notice(
-                f"the data differs from that of {path.name}, so this resume is not exact: in this epoch, some "
-                "examples may come twice and others not at all."
-            )
+        world.on_rank_zero(lambda: self._open_folder(list(damaged)))
+        self.checkpoints.prune()  # a kill may have come between a save and its pruning
+        self._catch_signals()
 
     def _restore(self, path: Path) -> None:
+        """The reverse of save(). A record from an earlier release may lack some keys."""
         record = checkpoint.read_record(path)
-        self._check_identity(path, record)
+        check_identity(self.identity, record["identity"], path, self.args.allow_data_change)
         if record["step"] > self.steps:
             raise console.UserError(
-                f"{path} is past this run's {self.steps} steps. Raise --max_steps or --num_train_epochs."
+                f"{path} is past this run's {self.steps} steps. "
+                "Raise --max_steps or --num_train_epochs."
             )
         checkpoint.restore(path, self.net, self.optimizer, self.world)
-        self.step = self.saved_step = self.resumed_at = record["step"]
-        self.best, self.window = record["best"], record.get("window", [])
-        self.skipped = record.get("skipped", 0)
-        if record["loss_scale"]["dynamic"] == self.loss_scale.dynamic:
-            vars(self.loss_scale).update(record["loss_scale"])
-        flags = self._flags().items()  # None and False both leave a flag off
-        then = cli.upgraded(record["args"])
-        changed = [
-            f"--{name}" for name, now in flags if (then.get(name, now) or None) != (now or None)
-        ]
-        console.say(
-            f"Resuming from {path}" + (f", with other {', '.join(changed)}." if changed else ".")
-        )
-        self.metrics = record.get("metrics", {})
+        self.step = self._resumed_at = self.checkpoints.saved_step = record["step"]
+        self.log.window = record.get("window", [])
+        self.log.skipped = record.get("skipped", 0)
+        self.log.metrics = record.get("metrics", {})
+        self.loss_scale.restore(record["loss_scale"])
+        if record["best"]:
+            self.checkpoints.best = Best(**{"metrics": {}} | record["best"])
+
+        changed = self._changed_flags(cli.upgraded(record["args"]))
+        other = f", with other {', '.join(changed)}" if changed else ""
+        console.say(f"Resuming from {path}{other}.")
+        has_new_length = "--max_steps" in changed or "--num_train_epochs" in changed
         if record.get("steps") == self.steps:
-            self.stale = record["stale"]
-        elif {"--max_steps", "--num_train_epochs"} & {*changed} and self.step < self.steps:
-            note = f"the learning rate now follows the schedule of a run of {self.steps:,} steps"
-            if isinstance(args := self.args, TrainingArguments):
-                rate = (args.learning_rate or 0) * optimization.schedule(args, self.steps)(
-                    self.step + 1
-                )
-                note += f", and so is {rate:.2e} at step {self.step + 1:,}"
-            console.notice(
-                f"{note}. The optimizer's state is kept. Only a constant schedule equals one unbroken run."
-            )
+            self.checkpoints.stale = record["stale"]
+        elif has_new_length and self.step < self.steps:
+            self._explain_new_schedule()
 
-    def _flags(self) -> dict[str, Any]:
-        """As they were given, but for secrets."""
-        flags = {
-            name: value for name, value in dataclasses.asdict(self.args).items() if name != "token"
-        } | self.given
-        return flags | {
-            "archive_url": flags["archive_url"] and re.sub(r"//[^/]*@", "//", flags["archive_url"])
-        }
+    def _changed_flags(self, stored: Mapping[str, object]) -> list[str]:
+        changed = []
+        for name, now in self.result_files.flags.items():
+            then = stored.get(name, now)
+            if (then or None) != (now or None):  # None and False both leave a flag off
+                changed.append(f"--{name}")
+        return changed
 
-    def _open_log(self, damaged: list[Path]) -> None:
+    def _explain_new_schedule(self) -> None:
+        share = optimization.schedule(self.args, self.steps)(self.step + 1)
+        rate = (self.args.learning_rate or 0) * share
+        console.notice(
+            f"the learning rate now follows the schedule of a run of {self.steps:,} steps, and so "
+            f"is {rate:.2e} at step {self.step + 1:,}. The optimizer's state is kept. Only a "
+            "constant schedule equals one unbroken run."
+        )
+
+    def _open_folder(self, damaged: list[Path]) -> None:
+        """On rank 0: set damaged checkpoints aside, write the flags, and open the log."""
+        args, flags = self.args, self.result_files.flags
         self.stack.callback(run_folder.seal_logs, self.folder)
         for path in damaged:
             checkpoint.set_aside(path, "damaged")
-        flags_file, config = self.folder / "args.json", vars(self.args).get("config")
-        # What is read is never replaced.
-        if not (config and Path(config).resolve() == flags_file.resolve()):
-            reporting.write_whole(
-                flags_file,
-                json.dumps({"format_version": cli.FLAGS_VERSION, **self._flags()}, indent=1),
-            )
-        if self.args.profile:
+        flags_file = self.folder / "args.json"
+        is_being_read = args.config and Path(args.config).resolve() == flags_file.resolve()
+        if not is_being_read:
+            reporting.write_whole(flags_file, json.dumps(self._stored_flags(), indent=1))
+        if args.profile:
             run_folder.add_log(self.folder / "trace.json")
-        self.log = reporting.Reporter(
-            self.folder, self.step, self.steps, list(self.args.report_to), self._flags()
-        )
-        self.stack.callback(self.log.close)
-        self._prune()  # a kill may have come between a save and its pruning
+        reporter = reporting.Reporter(self.folder, self.step, self.steps, args.report_to, flags)
+        self.stack.callback(reporter.close)
+        self.log.reporter = reporter
 
-    # ------------------------------------------------------------ each step
+    def _stored_flags(self) -> dict[str, object]:
+        return {"format_version": cli.FLAGS_VERSION, **self.result_files.flags}
 
-    def seed_dropout(self, number: int) -> None:
-        """By the step and this process's place, so that a checkpoint needs no random state."""
-        place = self.world.rank if self.world.context > 1 else self.world.dp_rank
-        torch.manual_seed(
-            zlib.crc32(f"{self.args.seed} {number} {place} {self.world.stage}".encode())
-        )
+    def open_log(self, name: str) -> TextIO | None:
+        """Open one of open_run()'s log_files to append JSON lines to, each with its "step".
+
+        Call it after resume(), which decides the lines that stay. Only rank 0 gets a file.
+        """
+        if self.world.rank != 0:
+            return None
+        return self.stack.enter_context(reporting.open_log(self.folder / name, self.step))
+
+    # ------------------------------------------------------------ the steps' data
+
+    def rows_of(self, step_number: int) -> list[Row]:
+        """A step's rows of the training split, which depend on the seed and the number alone."""
+        rows = self.data.splits["train"]
+        return batches.rows_of_step(rows, step_number, self.args.global_batch_size, self.args.seed)
+
+    def make_step(self, batcher: Batcher, rows: list[Row], step_number: int) -> Step[Any]:
+        """Cut rows into micro-batches in the script's way, so that they can be cut again."""
+        step = self.step_maker(batcher, rows, step_number)
+        step.remake = functools.partial(self.step_maker, batcher, rows, step_number)
+        return step
+
+    def step_numbers(self) -> Iterator[int]:
+        """Yield the numbers of the steps that are left, which count from 1.
+
+        It validates first for --eval_on_start, and ends early for --early_stopping_patience.
+        """
+        if self.args.eval_on_start and self.step == 0:
+            self.validate()
+        for step_number in range(self.step + 1, self.steps + 1):
+            if self.stops_early:
+                return
+            yield step_number
+
+    def steps_of(
+        self, batcher: Batcher, rows_of: Callable[[int], list[Row]] | None = None
+    ) -> Iterator[tuple[int, Step[Any]]]:
+        """Yield step_numbers(), each with its data. A thread makes the data one step ahead.
+
+        A script that makes its own rows gives rows_of(step_number).
+        """
+        choose_rows = rows_of or self.rows_of
+
+        def make(step_number: int) -> Step[Any]:
+            return self.make_step(batcher, choose_rows(step_number), step_number)
+
+        made = batches.prefetch(make, range(self.step + 1, self.steps + 1))
+        for _ in self.step_numbers():
+            yield next(made)
+
+    # ------------------------------------------------------------ within a step
+
+    def seed_dropout(self, step_number: int) -> None:
+        """Seed by the step and this process's place, so that a checkpoint needs no random state."""
+        world = self.world
+        place = world.rank if world.context > 1 else world.dp_rank
+        key = f"{self.args.seed} {step_number} {place} {world.stage}"
+        torch.manual_seed(zlib.crc32(key.encode()))
 
     @contextlib.contextmanager
-    def timing(self, number: int) -> Iterator[None]:
-        """Time the block as step `number`, which is complete when it ends. With --profile, trace one step."""
-        watch = (
-            self.args.profile
-            and self.world.rank == 0
-            and number == min(self.resumed_at + 2, self.steps)
-        )
-        with (
-            costs.profiled(self.folder / "trace.json", self.world.device)
-            if watch
-            else contextlib.nullcontext()
-        ):
+    def timing(self, step_number: int) -> Iterator[None]:
+        """Time the block as that step, which is complete when it ends. --profile traces one."""
+        is_second_step = step_number == min(self._resumed_at + 2, self.steps)
+        with contextlib.ExitStack() as stack:
+            if self.args.profile and self.world.rank == 0 and is_second_step:
+                stack.enter_context(costs.profiled(self.folder / "trace.json", self.world.device))
             started = time.perf_counter()
             yield
-            if self.world.device.type != "cpu" and self.due(number, self.args.logging_steps):
+            is_logged = self.is_due(self.intervals.logging, step_number)
+            if is_logged and self.world.device.type != "cpu":
                 torch.accelerator.synchronize()
             self.seconds = time.perf_counter() - started
-        self.step = number
+        self.step = step_number
 
-    def due(self, number: int, every: float | None) -> bool:
-        return number == self.steps or (every is not None and number % every == 0)
+    def retry_on_out_of_memory(
+        self,
+        forward_backward: Callable[[Self, _Step, int], Tensor],
+        step: _Step,
+        step_number: int,
+    ) -> Tensor:
+        """Call forward_backward(). A lone process that runs out of memory tries again with less."""
+        while True:
+            step.recut(self.batcher.size)
+            try:
+                return forward_backward(self, step, step_number)
+            except (MemoryError, RuntimeError) as error:
+                remedy = self.memory.shrink() if is_out_of_memory(error) else None
+                if remedy is None:
+                    raise
+            # Only now that the error is gone does its traceback let go of the activations.
+            self.memory.release()
+            where = f"step {step_number}" if step_number else "a trial step"
+            console.notice(
+                f"out of memory in {where}. It is done again, and the run goes on, {remedy}."
+            )
+
+    def stop_if_asked(self) -> None:
+        """After SIGTERM or Ctrl-C on any rank, save the last complete step and exit.
+
+        It is safe between micro-batches, since the weights are still that step's.
+        """
+        if not self.world.sum(float(self._signal)):
+            return
+        received = max(self.world.gather(self._signal))
+        self.save()
+        console.say(f"Stopped after step {self.step}. {run_folder.how_to_carry_on(self.args)}")
+        sys.exit(128 + received)
+
+    def _catch_signals(self) -> None:
+        def remember(number: int, _: FrameType | None) -> None:
+            is_second_interrupt = self._signal == number == signal.SIGINT
+            if is_second_interrupt and self.world.size == 1:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                previous = signal.signal(number, remember)
+                self.stack.callback(signal.signal, number, previous)
+
+    # ------------------------------------------------------------ after a step
+
+    def is_due(self, every: int | None, step_number: int | None = None) -> bool:
+        """Whether a chore with this interval follows the step, by default the last complete one.
+
+        Every chore follows the run's last step.
+        """
+        step_number = step_number or self.step
+        return step_number == self.steps or (every is not None and step_number % every == 0)
 
     @property
     def logs_step(self) -> bool:
-        """Whether the last step gets a line in the log. Only then are its scores worth a wait for the device."""
-        return self.due(self.step, self.args.logging_steps)
+        """Whether the last step gets a line in the log. Only then are scores worth a wait."""
+        return self.is_due(self.intervals.logging)
 
     @property
     def stops_early(self) -> bool:
-        return self.stale >= (vars(self.args).get("early_stopping_patience") or math.inf)
+        patience = self.args.early_stopping_patience
+        return patience is not None and self.checkpoints.stale >= patience
 
     def log_step(
         self,
-        loss: torch.Tensor | float,
+        loss: Tensor,
         grad_norm: float,
         tokens: int,
-        flops: float = 0,
         *,
+        step: Step[Batch] | None = None,
         scores: Mapping[str, float] | None = None,
-        **counts: int,
     ) -> None:
-        """loss, flops and counts are this rank's parts. They are summed over the ranks that have other rows.
+        """Count the last step, and write its line if one is due.
 
+        `loss` is this rank's part. Given the step, the line has its MFU and its shared tokens.
         `scores` are the whole step's, and are logged as they are.
         """
-        self.skipped += not math.isfinite(grad_norm)
-        if self.log:
-            self.log.advance()
-        if self.args.logging_steps > 1 and math.isfinite(grad_norm):
-            self.unsummed.append(torch.as_tensor(loss).detach().clone())
+        self.log.count_step(loss, grad_norm, keep_loss=self.intervals.logging > 1)
         if not self.logs_step:
             return
-        world, rate = self.world, self.optimizer.param_groups[0]["lr"]
-        parts = [float(loss), *(value / world.pipeline for value in (flops, *counts.values()))]
-        loss, flops, *sums = world.sum(torch.tensor(parts, dtype=torch.float64)).tolist()
-        record = {
-            "step": self.step,
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "learning_rate": rate,
-            "tokens": tokens,
-        }
-        record |= {
-            "tokens_per_second": tokens / self.seconds,
-            "peak_memory_gb": costs.peak_memory_gb(world.device),
-        }
-        record |= {name: round(value) for name, value in zip(counts, sums, strict=True)}
-        record["epoch"] = self.step / self.steps_per_epoch
-        scores = {**evaluation.token_accuracy(self.net, world), **(scores or {})}
-        if self._sum_window():
-            record["mean_loss"] = statistics.fmean(self.window)
-            self.window.clear()
-        if flops and (peak := costs.peak_flops(world)):
-            record["mfu"] = flops / self.seconds / (peak * world.size)
-        self.metrics |= {
-            name: record[name] for name in ("step", "loss", "grad_norm", "tokens_per_second")
-        }
-        self.metrics |= scores
-        record |= scores
-        if self.log:
-            self.log.log(record | ({} if math.isfinite(grad_norm) else {"skipped": True}))
+        result = StepResult(
+            step=self.step,
+            epoch=self.step / self.steps_per_epoch,
+            grad_norm=grad_norm,
+            learning_rate=self.optimizer.param_groups[0]["lr"],
+            seconds=self.seconds,
+            tokens=tokens,
+            loss=loss,
+            flops=sum(map(self.flops, step.batches)) if step else 0,
+            shared_tokens=step.shared if step else None,
+        )
+        self.log.write_step(result, {**token_accuracy(self.net, self.world), **(scores or {})})
 
-    def _sum_window(self) -> list[float]:
-        if self.unsummed:
-            self.window += self.world.sum(torch.stack(self.unsummed)).flatten().tolist()
-            self.unsummed.clear()
-        return self.window
+    def validate_and_save(self) -> None:
+        """Validate, and then write a checkpoint, each if the last step is due for it."""
+        if "validation" in self.data.splits and self.is_due(self.intervals.validation):
+            self.validate()
+        self.save_if_due()
 
-    def report(self, split: str, scores: dict[str, float], step: int | None = None) -> None:
-        """Log an evaluation, and note whether it is the best so far."""
-        record = {"step": step or self.step, "split": split, **scores}
-        prefix = "test_" if split == "test" else "eval_"  # as in transformers' Trainer
-        self.validated = self.step if split == "validation" else self.validated
-        self.metrics |= {
-            prefix + name.removeprefix("eval_"): value for name, value in scores.items()
-        }
-        if self.log:
-            self.log.log(record)
-        elif self.args.eval_only and self.world.rank == 0:
-            shown = (
-                f"{name} {value:{',' if isinstance(value, int) else '.4f'}}"
-                for name, value in scores.items()
+    def validate(self) -> None:
+        """Score the validation split, log that, and note whether it is the best so far."""
+        scores = self.scorer(self, self.batcher, "validation")
+        self._validated_at = self.step
+        self.log.write_evaluation(self.step, "validation", scores)
+        if self.step == 0:  # no checkpoint has the first weights
+            return
+        self.checkpoints.note_validation(self.step, scores, self.log.metrics)
+        if self.stops_early:
+            console.say(
+                f"Stopping early, for --early_stopping_patience {self.checkpoints.stale}: "
+                f"the {self.args.metric_for_best_model} is no longer improving."
             )
-            console.say(f"{'data' if split == 'train' else split}: {', '.join(shown)}")
-            if self.args.output_dir:
-                run_folder.append_scores(self.folder, disk.to_json(record))
-        # Step 0 is not saved.
-        if split == "validation" and self.step and (name := self.args.metric_for_best_model):
-            value = scores[f"eval_{name}"]
-            sign = 1 if metrics.greater_is_better(name) else -1
-            self.stale += 1
-            if math.isfinite(value) and (
-                self.best is None or sign * value > sign * self.best["value"]
-            ):
-                self.best, self.stale = (
-                    {"step": self.step, "value": value, "metrics": dict(self.metrics)},
-                    0,
-                )
-            if self.stops_early:
-                console.say(
-                    f"Stopping early, for --early_stopping_patience {self.stale}: the {name} is no longer improving."
-                )
 
     def save_if_due(self) -> None:
-        is_best = self.best and self.best["step"] == self.step
-        if self.due(self.step, self.args.save_steps) or is_best or self.stops_early:
+        is_best = self.checkpoints.is_best(self.step)
+        if self.is_due(self.intervals.saving) or is_best or self.stops_early:
             self.save()
-
-    def _describe(self, folder: Path) -> None:
-        saving.describe(self.net.model, folder)
-        self.data.save_tokenizer(folder)
-        current = {
-            name: x
-            for name, x in self.metrics.items()
-            if self.validated == self.step or "eval_" not in name
-        }
-        (folder / model_card.CARD).write_text(self._card(self.step, current), encoding="utf-8")
-
-    def _card(self, step: int, scores: dict[str, float]) -> str:
-        script = type(self.args).__module__.rpartition(".")[2]
-        script = Path(sys.argv[0]).name if script == "__main__" else f"{script}.py"
-        return model_card.card(script, self.command, step, scores)
 
     def save(self) -> None:
-        """A checkpoint of the last complete step, if there is none yet. The weights must be as it left them."""
-        if self.saved_step == self.step:
+        """Write a checkpoint of the last complete step, whose weights must not have changed."""
+        if self.checkpoints.saved_step == self.step:
             return
-        if self.log:
-            self.log.sync()
+        if self.log.reporter:
+            self.log.reporter.sync()
+        best = self.checkpoints.best
         record = {
             "step": self.step,
-            "best": self.best,
-            "loss_scale": vars(self.loss_scale),
+            "best": dataclasses.asdict(best) if best else None,
+            "loss_scale": dataclasses.asdict(self.loss_scale),
             "identity": self.identity,
-            "args": {"format_version": cli.FLAGS_VERSION, **self._flags()},
+            "args": self._stored_flags(),
             "script": self.args.script,
-            "skipped": self.skipped,
-            **{name: vars(self.args.run_start)[name] for name in ("date", "joins_pairs", "legacy")},
-            "window": self._sum_window(),
+            "skipped": self.log.skipped,
+            "date": self.start.date,
+            "joins_pairs": self.start.joins_pairs,
+            "legacy": self.start.legacy,
+            "window": self.log.summed_window(),
             "steps": self.steps,
-            "stale": self.stale,
-            "metrics": self.metrics,
+            "stale": self.checkpoints.stale,
+            "metrics": self.log.metrics,
         }
-        path = self.folder / f"checkpoint-{self.step}"
-        checkpoint.save(path, self.net, self.optimizer, self.world, record, self._describe)
-        self.saved_step = self.step
-        self.world.on_rank_zero(self._prune)
+        scores = self.log.metrics
+        if self._validated_at != self.step:  # an earlier step's scores are not this checkpoint's
+            scores = {name: value for name, value in scores.items() if "eval_" not in name}
+        describe = functools.partial(self.result_files.describe_checkpoint, self.step, scores)
+        self.checkpoints.save(self.step, self.optimizer, record, describe)
 
-    def _prune(self, finished: bool = False) -> None:
-        """Archive, then delete the oldest; not the newest or the best until `finished`, and none not yet archived."""
-        found, url = checkpoint.listed(self.folder), self.args.archive_url
-        safe = [path for path in found if not url or checkpoint.archive(path, url)]
-        limit, best = self.args.save_total_limit, self.best and f"checkpoint-{self.best['step']}"
-        old = [path for path in found[:-limit] if path.name != best] if limit else []
-        for path in found if finished else old:
-            if path in safe:
-                console.say(
-                    f"Deleting {path}, for --{'save_only_model' if finished else 'save_total_limit'}."
-                )
-                checkpoint.remove(path)
+    # ------------------------------------------------------------ the end
 
-    # ------------------------------------------------------------ stopping
+    def finish(self) -> dict[str, float]:
+        """Test and write the trained model, or do all of --eval_only. Returns the final metrics."""
+        if self.trains:
+            self.test_and_export()
+        elif not self.args.dry_run:
+            self._score_only()
+        return self.log.metrics
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
-        if self.signal == number == signal.SIGINT and self.world.size == 1:
-            raise KeyboardInterrupt  # a second Ctrl-C doesn't wait
-        self.signal = number
+    def _score_only(self) -> None:
+        for split in self.args.splits_to_score(self.data.splits):
+            scores = self.scorer(self, self.batcher, split)
+            self.log.write_evaluation(0, split, scores)
+            if self.world.rank != 0:
+                continue
+            console.say(reporting.describe_scores(split, scores))
+            if self.args.output_dir:
+                line = disk.to_json({"step": 0, "split": split, **scores})
+                run_folder.append_scores(self.folder, line)
 
-    def stop_if_asked(self) -> None:
-        """After SIGTERM or Ctrl-C on any rank, save the last complete step and exit. Safe between micro-batches."""
-        if self.world.sum(float(self.signal)):
-            number = max(self.world.gather(self.signal))
-            self.save()
-            console.say(f"Stopped after step {self.step}. {_how_to_carry_on(self.args)}")
-            sys.exit(128 + number)
-
-    # ------------------------------------------------------------ the model as a whole
-
-    def _as_model(self, folder: Path) -> ModelSource:
-        """The source of a checkpoint which this run has just written or checked."""
-        return ModelSource(name=str(folder), access=self.args.source.access, checked=True)
-
-    def score_only(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
-        """--eval_only: report score(split) for each held-out split, or else for all the data. Returns the metrics."""
-        for split in evaluation.check_splits(self.args, self.data):
-            self.report(split, score(split))
-        return self.metrics
-
-    def test_and_export(self, score: Callable[[str], dict[str, float]]) -> dict[str, float]:
-        """With the last weights, or the best: report score("test") if there is such a split, and write the model."""
-        best = self.load_best()
+    def test_and_export(self) -> None:
+        """With the last weights, or the best: score any test split, and write the final model."""
+        step_number = self.step
+        best = self.checkpoints.restore_best(self.step)
+        if best:
+            step_number = best.step
+            self.log.metrics |= best.metrics
         if "test" in self.data.splits:
-            self.report("test", score("test"), best)
-        self.finish(best)
-        return self.metrics
+            self.log.write_evaluation(step_number, "test", self.scorer(self, self.batcher, "test"))
 
-    def load_best(self) -> int:
-        """Go back to the best checkpoint's weights, if one was asked for. Returns the step of those now loaded."""
-        if self.best and self.best["step"] != self.step:
-            path = self.folder / f"checkpoint-{self.best['step']}"
-            if problem := checkpoint.damage(path, self.world):
-                console.notice(
-                    f"the best checkpoint, {path}, is damaged ({problem}), so the run ends with the last."
-                )
-                return self.step
-            checkpoint.restore(path, self.net, None, self.world)
-            self.metrics |= self.best.get("metrics", {})
-            console.say(
-                f"The best {self.args.metric_for_best_model}, {self.best['value']:.4f}, was that of {path.name}."
-            )
-            return self.best["step"]
-        return self.step
-
-    def finish(self, step: int) -> None:
-        """Export that step's checkpoint as the run's model."""
-
-        def export() -> None:
-            source = self._as_model(self.folder / f"checkpoint-{step}")
-            with disk.temporary_path(self.folder / "model.safetensors") as draft:
-                draft.mkdir()
-                saving.export(
-                    source,
-                    draft,
-                    DTYPES[self.args.save_dtype],
-                    self.args.merge_lora,
-                    self.load_options,
-                )
-                self.data.save_tokenizer(draft)
-                tokenization.set_end_token(draft, self.data.tokenizer)
-                if run_folder.is_free(self.folder, model_card.CARD):
-                    (draft / model_card.CARD).write_text(
-                        self._card(step, self.metrics), encoding="utf-8"
-                    )
-                else:
-                    console.notice(
-                        f"{self.folder / model_card.CARD} has your text, and is kept in place of a model card."
-                    )
-                if own:
-                    checkpoint.load(
-                        Path(source.name), {f"model/{name}": x for name, x in own.items()}, World()
-                    )
-                    tensors = {name.removeprefix(OWN): x for name, x in own.items()}
-                    safetensors.torch.save_file(tensors, draft / "net.safetensors")
-                run_folder.publish(draft, self.folder)
-
-        if self.skipped == self.step > 0:
+        if self.log.skipped == self.step > 0:
             raise console.UserError(
-                "No step changed the weights, as no gradient was finite. Check the model and the data, or raise "
-                "--precision; then start again with --overwrite_output_dir."
+                "No step changed the weights, as no gradient was finite. Check the model and the "
+                "data, or raise --precision; then start again with --overwrite_output_dir."
             )
-        own = {
-            name: torch.empty(x.shape, dtype=x.dtype) for name, x in self.net.own_state().items()
-        }
-        self.optimizer.zero_grad()  # room for the exported copy
+        self.optimizer.zero_grad()  # this and the next make room for the exported copy
         self.optimizer.state.clear()
+        source = self.checkpoints.path(step_number)
         with console.working("Writing the model"):
-            self.world.on_rank_zero(export)
+            self.world.on_rank_zero(
+                lambda: self.result_files.export_final(source, step_number, self.log.metrics)
+            )
         if self.args.save_only_model:
-            self.world.on_rank_zero(lambda: self._prune(finished=True))
+            self.checkpoints.delete_all()
             console.say(
-                "Without a checkpoint this run can't be extended. To train it further, give it as --model."
+                "Without a checkpoint this run can't be extended. "
+                "To train it further, give it as --model."
             )
         console.say(f"Finished. The model is in {self.folder}")

@@ -396,13 +396,12 @@ def test_rows_ranks_and_passes_keep_each_pair_whole_and_once(triples, ranks, way
         rows = list(read(Path(folder), records, *JOINED, "--max_seq_length", 64).splits["train"])
     assert all(len(row["input_ids"]) <= 64 for row in rows)
     collator, seen, counts = patches.PackingCollator(share_prefixes=way < 2), [], set()
-    batcher = preference.Batcher(
+    batcher = batches.Batcher(
         distributed.World(), collator, 1, grow=way == 1, one_by_one=way == 2, row_length=64
     )
     for rank in range(ranks):
-        step = dataclasses.replace(batcher, world=distributed.World(rank=rank, size=ranks))(
-            rows + rows[:1]
-        )
+        own = dataclasses.replace(batcher, world=distributed.World(rank=rank, size=ranks))
+        step = preference.PairBatching().make_step(own, rows + rows[:1], 1)
         counts.add(len(step.batches))
         for batch in step.batches:
             # Fillers too, or FSDP's collectives would not match.

@@ -1,6 +1,7 @@
 """The sampler against stock transformers, one prompt at a time."""
 
 import copy
+import functools
 import gc
 import os
 import weakref
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from stock_sampling import ENDS, HEADS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively
 
 from packtrain import patches
+from packtrain.flags.specs import ModelSource
 from packtrain.inference import engine, sampling
 from packtrain.inference.sampling import Options, sample
 from packtrain.model import checkpoint, loading
@@ -199,8 +201,11 @@ def copy_of(run):
     if run.world.mesh is None:
         return run.net.model
     path = run.folder.with_name(f"{run.folder.name}-copy-{run.step}")
-    checkpoint.save(path, run.net, None, run.world, {}, run._describe)
-    return loading.load_for_inference(run._as_model(path), run.world.device, run.world.dtype)
+    describe = functools.partial(run.result_files.describe_checkpoint, run.step, {})
+    checkpoint.save(path, run.net, None, run.world, {}, describe)
+    return loading.load_for_inference(
+        ModelSource(name=str(path)), run.world.device, run.world.dtype
+    )
 
 
 def train_and_compare(flags):

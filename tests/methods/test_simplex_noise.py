@@ -18,7 +18,7 @@ from packtrain.flags.diffusion import (
 )
 from packtrain.methods import simplex_noise
 from packtrain.methods.diffusion_objectives import (
-    ObjectiveBatcher,
+    Objectives,
     Specials,
     room_for_text,
     span_mask,
@@ -127,8 +127,8 @@ def test_spans(length, ratio, mean_span, seed):
 
 def masked(tokens, labels=None, seed=0, shifted=False, training=True, specials=SPECIALS, **flags):
     row = tiny.row([(np.array(tokens), np.array(tokens if labels is None else labels))])
-    batcher = ObjectiveBatcher(ObjectiveArguments(**flags), specials, shifted)
-    return batcher.mask([row], seed, training)[0]
+    objectives = Objectives(ObjectiveArguments(**flags), specials, shifted)
+    return objectives.examples([row], seed, training)[0]
 
 
 def kind(mask):

@@ -162,7 +162,7 @@ def test_a_frozen_model_gives_stock_log_probabilities_on_the_same_batch(
         stock = tiny.model(frozen).eval()
         assert bool(step.shared) == ("bloom" not in (student, frozen))
         assert run.identity["--teacher"]
-        assert run.beside
+        assert run.memory.frozen_bytes
         for batch in step.batches:
             log_probs = second.token_log_probs(batch, 0.7)
             for number, got in enumerate(log_probs.split(batch.examples.bincount().tolist())):

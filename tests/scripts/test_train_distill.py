@@ -111,7 +111,7 @@ def test_loss_and_gradient_are_dense_ones(
             return (
                 train_distill.forward_backward(run, step, 1),
                 tiny.gradient(run.net),
-                run.net.tally.means(run.world),
+                run.net.means.means(run.world),
             )
 
     flags = [

@@ -378,10 +378,10 @@ def test_a_side_of_several_examples_is_their_sum_and_a_repeated_record_counts_tw
     ).T
     net, plain = fast(tiny.model())
     net = preference.LogProbs(net.model)
-    step = preference.Batcher.of(plain, kto, with_prompts=False)([row])
+    step = preference.PairBatching(kto).make_step(plain, [row], 1)
     assert step.terms == (5 if kto else 2)
     stock = tiny.model()
-    for sign, got in zip((1, -1), preference.replies(net, *step.batches), strict=True):
+    for sign, got in zip((1, -1), net.replies(*step.batches), strict=True):
         own = [[examples[i] for i in side[2]] for side in sides if side[1] == sign]
         tokens = [sum((labels[1:] != -100).sum() for _, labels in side) for side in own]
         assert got.tokens.tolist() == tokens

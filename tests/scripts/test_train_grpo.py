@@ -367,7 +367,7 @@ def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
     forward_backward = train_grpo.forward_backward
 
     def signalled(run, step, number):
-        loss, run.signal = forward_backward(run, step, number), 15 * (number == 2)
+        loss, run._signal = forward_backward(run, step, number), 15 * (number == 2)
         return loss
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -517,14 +517,18 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
         (["--max_tool_calling_iterations", 2], "needs --tool_funcs"),
         (["--tool_funcs", "funcs.py"], "type hints and a docstring"),
         (["--reward_funcs", "final_numbr"], "Did you mean final_number"),
-        ([], "completions.jsonl"),
     ],
 )
 def test_mistakes_are_refused(home, tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(home)
-    (tmp_path / "completions.jsonl").write_text("mine")
     with pytest.raises(console.UserError, match=message):
         grpo(*common(home), *flags, "--output_dir", tmp_path)
+
+
+def test_a_users_file_in_the_way_of_the_completions_is_kept(home, tmp_path):
+    (tmp_path / "completions.jsonl").write_text("mine")
+    with pytest.raises(console.UserError, match=r"completions\.jsonl is in the way"):
+        grpo(*common(home), "--output_dir", tmp_path)
     assert (tmp_path / "completions.jsonl").read_text() == "mine"
 
 

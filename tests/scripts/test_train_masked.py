@@ -21,6 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import console, distributed, patches, train_masked
+from packtrain.data import batches
 from packtrain.data.prompts import Prompt
 from packtrain.flags.diffusion import MaskedSettings, UnmaskingArguments
 from packtrain.methods import masked_model, masked_sampler
@@ -65,9 +66,13 @@ def build(family):
 def fast(model):
     net, world = masked_model.MaskedLoss(model, lm_head.cross_entropy), distributed.World()
     speedups.pack_attention(net, ARGS.execution, world, 256)
-    return net, masked_model.MaskedBatcher(
-        world, patches.PackingCollator(), 8, settings=MaskedSettings.read(model.config)
-    )
+    return net, masker_for(world, 8, MaskedSettings.read(model.config))
+
+
+def masker_for(world, size, settings):
+    """masker(rows, mask, seed) makes a step."""
+    batcher = batches.Batcher(world, patches.PackingCollator(), size)
+    return lambda rows, mask, seed="": masked_model.masked_step(batcher, rows, settings, mask, seed)
 
 
 def stock_nll(model, ids, masked):
@@ -113,7 +118,7 @@ def test_compiled_on_a_fused_kernel_it_is_the_same(family):
     with fake_gpu.pretending() as gpu:
         net = fast(build(family))[0]
         net.compiler.enable()
-        speedups.wrap_layers(net, ARGS.execution, masker.world)
+        speedups.wrap_layers(net, ARGS.execution, distributed.World())
         net(batch).backward()
     plain(batch).backward()
     assert (
@@ -129,7 +134,7 @@ def test_a_mask_spares_the_prompt_and_depends_on_the_example_alone(lengths, seed
     pairs, settings = tiny.examples(lengths, seed=seed), MaskedSettings(MASK, False, 8)
 
     def seen(rows, world):
-        masker = masked_model.MaskedBatcher(world, patches.PackingCollator(), 2, settings=settings)
+        masker = masker_for(world, 2, settings)
         step, found = masker(rows, train_masked.training_mask, str(seed)), set()
         for batch in step.batches:
             assert torch.equal(batch.at, (batch.inputs["input_ids"][0] == MASK).nonzero()[:, 0])

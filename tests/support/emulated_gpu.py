@@ -30,7 +30,7 @@ from packtrain import distributed, patches
 from packtrain.data import batches
 from packtrain.model import products
 from packtrain.parallel import fsdp, process_groups
-from packtrain.training import planning
+from packtrain.training import compile_choice
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 _ROOT = Path(patches.__file__).parent
@@ -48,7 +48,7 @@ def _is_ours(file):
 @dataclass
 class Wait:
     reason: str
-    # The project's functions that led to it, innermost first, such as sampling._finished.
+    # The project's functions that led to it, innermost first, such as engine._collect.
     stack: list[str]
 
     def __repr__(self):
@@ -351,7 +351,7 @@ def h100(capability=(9, 0)):
         # A mode is for one thread.
         (batches, "prefetch", lambda prepare, numbers: ((n, prepare(n)) for n in numbers)),
         (patches, "_runs_on", lambda name, *where: name != "flex" and runs_on(name, *where)),
-        (planning, "_compiles_by_default", lambda device: False),
+        (compile_choice, "compiles_by_default", lambda device: False),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in _replacements(gpu, capability) + ours:

@@ -15,7 +15,7 @@ from torch.nn.attention import flex_attention
 
 from packtrain import patches
 from packtrain.model import products
-from packtrain.training import costs, planning
+from packtrain.training import compile_choice, costs
 
 
 def visible(cu_q, cu_k, left, right):
@@ -235,7 +235,7 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
             patch(patches, "_runs_on", lambda name, *_: not old or name in ("efficient", "flex"))
             patch(products, "_widens_products", lambda *_: True)
             patch(products, "prefers_onednn", lambda: False)
-            patch(planning, "_compiles_by_default", lambda _: True)
+            patch(compile_choice, "compiles_by_default", lambda _: True)
         if free:
             patch(costs, "free_memory", lambda _: free[int(os.environ.get("RANK", 0))])
             patch(costs, "memory_during", memory_during)

@@ -17,7 +17,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._inductor.compile_fx import compile_fx
 
 from packtrain import patches
-from packtrain.training import planning
+from packtrain.training import compile_choice
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_a_whole_run_compiles_a_few_whole_layers(
     flags, tmp_path, monkeypatch, capsys, more, kernels, most
 ):
     jobs.run(*flags, *more, "--compile", "false", "--output_dir", tmp_path / "eager")
-    monkeypatch.setattr(planning, "_SECONDS_TO_REPAY", 0)
+    monkeypatch.setattr(compile_choice, "_SECONDS_TO_REPAY", 0)
     with fake_gpu.pretending(kernels=kernels) as gpu:
         jobs.run(*flags, *more, "--output_dir", tmp_path / "compiled")
     out, err = capsys.readouterr()

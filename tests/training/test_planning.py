@@ -17,7 +17,7 @@ from out_of_memory import running_out
 from packtrain import console, distributed, patches, train
 from packtrain.data import batches
 from packtrain.model import fused, losses
-from packtrain.training import costs, planning
+from packtrain.training import compile_choice, costs, memory_fit
 
 LLAMAS = {  # width, feed-forward width, layers, tied
     "1B": (2048, 8192, 16, True),
@@ -38,11 +38,25 @@ def run_on_a_card(shape, tokens=10**9, **flags):
             net.requires_grad_(False).adapter = torch.nn.Parameter(torch.empty(42_000_000))
     rows = type("Rows", (), {"tokens": tokens, "__len__": lambda _: tokens // 2048})()
     args = train.Args(model="unused", output_dir="unused", **flags)
+    world = distributed.World(torch.device("cuda"), torch.bfloat16)
+    memory = memory_fit.MemoryPlan(
+        args=args,
+        world=world,
+        net=net,
+        batcher=batches.Batcher(world, patches.PackingCollator(), size=1),
+        row_length=2048,
+        model_size=costs.Size.of(net),
+    )
+    steps = len(rows) // args.global_batch_size
     return types.SimpleNamespace(
-        args=args, net=net, size=costs.Size.of(net), world=distributed.World(torch.device("cuda"), torch.bfloat16),
-        data=types.SimpleNamespace(max_seq_length=2048, splits={"train": rows}),
-        steps=batches.count_steps(len(rows), args), beside=0,
-    )  # fmt: skip
+        args=args,
+        net=net,
+        world=world,
+        memory=memory,
+        data=types.SimpleNamespace(splits={"train": rows}),
+        steps=steps,
+        steps_per_epoch=steps,
+    )
 
 
 @pytest.mark.parametrize(("width", "inner"), [(64, 96), (64, 448), (128, 256)])
@@ -93,10 +107,10 @@ def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
     monkeypatch, shape, gigabytes, flags, rows, checkpointing
 ):
     monkeypatch.setattr(costs, "free_memory", lambda _: gigabytes * 1e9)
-    run, batcher = run_on_a_card(shape, **flags), types.SimpleNamespace(size=1)
+    run = run_on_a_card(shape, **flags)
     run.net.compiler.enabled = True
-    planning._fit(run, batcher, None, None)
-    assert (batcher.size, run.net.layer_options.checkpointing) == (rows, checkpointing)
+    run.memory.fit(trial=None)
+    assert (run.memory.batcher.size, run.net.layer_options.checkpointing) == (rows, checkpointing)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +126,7 @@ def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
 )
 def test_a_run_on_cuda_is_compiled_if_it_is_long_enough(monkeypatch, shape, tokens, flags, reason):
     monkeypatch.setattr(costs, "peak_flops", lambda _: 989e12)
-    why_not = planning._why_not_compiled(run_on_a_card(shape, tokens, **flags))
+    why_not = compile_choice.why_not_compiled(run_on_a_card(shape, tokens, **flags))
     assert reason in why_not if reason else why_not is None
 
 

@@ -93,7 +93,7 @@ def test_resuming_inside_the_second_epoch_with_dropout(base, stopped, tmp_path, 
 
 @pytest.mark.parametrize(
     ("where", "call"),
-    [("checkpoint.dcp.save", 2), ("packtrain.disk.flush", 15), ("packtrain.disk.flush", 16), ("packtrain.disk.delete", 2),
+    [("packtrain.model.checkpoint.dcp.save", 2), ("packtrain.disk.flush", 15), ("packtrain.disk.flush", 16), ("packtrain.disk.delete", 2),
      ("packtrain.model.saving.export", 1), ("packtrain.training.run_folder.mark", 2)],
 )  # fmt: skip
 def test_a_crash_at_any_stage_of_a_save(base, tmp_path, where, call):
@@ -287,7 +287,7 @@ def test_only_a_runs_own_script_or_a_fork_of_it_carries_it_on(stopped, tmp_path,
 def test_two_runs_cannot_share_a_folder(base, tmp_path):
     flags = [*base[0], "--output_dir", tmp_path]
     with (
-        run_folder.claim(cli.parse(train.Args, flags)),
+        run_folder.claim(cli.parse(train.Args, flags), launchers={}),
         pytest.raises(UserError, match="Another run"),
     ):
         jobs.run(*flags)

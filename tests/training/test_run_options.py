@@ -12,7 +12,7 @@ import torch
 from exactness import fast, with_prefixes
 
 from packtrain import __version__, console
-from packtrain.training import evaluation
+from packtrain.training import evaluation, step_log
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_token_accuracy_is_stocks(family, training):
     net.predictions = None
     for batch in batcher([tiny.row(pairs)]).batches:
         net.train(training)(batch)
-    assert evaluation.token_accuracy(net, batcher.world) == {
+    assert step_log.token_accuracy(net, batcher.world) == {
         "mean_token_accuracy": sum(right) / len(right)
     }
 

@@ -1,0 +1,53 @@
+"""A model that is its own reference, so that a KL penalty needs no second model on the device."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from packtrain import distributed
+from packtrain.model import losses
+from packtrain.training import costs
+
+
+class Policy(losses.WithoutDropout):
+    """It keeps the weights that it started with in host memory, and swaps them in when asked."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self._trained: list[Tensor] = []
+        self._start: list[Tensor] = []  # this rank's part of each of those, as the run started
+
+    def remember_start(self) -> None:
+        self._trained = [weight for weight in self.weights.values() if weight.requires_grad]
+        shards = [distributed.local(weight).detach() for weight in self._trained]
+        # Pinned, a copy goes back to a GPU without holding up the host. It may take twice its size.
+        can_pin = 2 * sum(shard.nbytes for shard in shards) < costs.free_host_memory()
+        self._start = [
+            torch.empty(shard.shape, pin_memory=shard.is_cuda and can_pin).copy_(shard)
+            for shard in shards
+        ]
+
+    @contextlib.contextmanager
+    def as_reference(self, device: torch.device) -> Iterator[None]:
+        """Have the starting weights for the block, without gradients.
+
+        The present weights wait on the device meanwhile, in the room that gradients take later.
+        """
+        with torch.no_grad():
+            present = [distributed.local(weight).clone() for weight in self._trained]
+            try:
+                self._set_weights(self._start, device)
+                yield
+            finally:
+                self._set_weights(present, device)
+
+    def _set_weights(self, values: list[Tensor], device: torch.device) -> None:
+        distributed.reshard(self)
+        shards = [distributed.local(weight) for weight in self._trained]
+        if any(shard.device.type != device.type for shard in shards):
+            torch.accelerator.synchronize()  # with --cpu_offload, the GPU may be fetching them
+        for shard, value in zip(shards, values, strict=True):
+            shard.copy_(value, non_blocking=True)
