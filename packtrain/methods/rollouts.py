@@ -40,9 +40,13 @@ class Completion:
     rewards: dict[str, object] = field(default_factory=dict)
 
     @property
+    def is_sampled(self) -> np.ndarray:
+        """Which of its tokens the model wrote."""
+        return ~np.isnan(self.log_probs)
+
+    @property
     def sampled_tokens(self) -> int:
-        """How many of its tokens the model wrote."""
-        return int(np.count_nonzero(~np.isnan(self.log_probs)))
+        return int(self.is_sampled.sum())
 
 
 def sample_replies(
