@@ -1,9 +1,10 @@
-"""Evidence that packing is exact: a shrunken twin of a model, packed, against stock eager on one example at a time.
+"""Checks that a model packs exactly, on a tiny copy of it.
 
-A probe of the real model would be too short to reach a window or a chunk. The twin's are a few tokens long.
+The copy's loss and gradients on packed examples are compared with those of stock eager attention on
+one example at a time. A probe of the real model would be too short to reach a window or a chunk.
+The copy's windows and chunks are a few tokens long.
 """
 
-import contextlib
 import copy
 
 import numpy as np
@@ -15,108 +16,142 @@ from transformers import PreTrainedModel
 from packtrain import patches
 from packtrain.data.batches import Batcher
 from packtrain.distributed import World
-from packtrain.model import families, lm_head, losses, packed_layers
-from packtrain.model.families import text_model
+from packtrain.model import families, lm_head, losses, packed_layers, tiny_copy
 from packtrain.model.packed_layers import Packing
-from packtrain.model.tiny_copy import VOCABULARY, brief, quietly, shrunken, without_gpu_kernels
 
 _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-1
+_LOSS = "the loss"
 
 
 def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
-    """The way that is exact for this model, or the reason that there is none."""
+    """The way of packing that is exact for this model, or the reason that there is none."""
     config = model.config
-    if reason := patches.inexact_settings(config, max_length):
+    reason = patches.inexact_settings(config, max_length)
+    if reason:
         return reason
-    unusual = families.kind(config) == "masked" or (
-        families.is_encoder(config) and model.can_generate()
-    )
-    if not (unusual or patches.why_not_packable(config, max_length)):
-        return Packing()
-    return try_tiny_copy(model)
+    # The list in patches.py vouches for a family only in its usual role.
+    is_masked_diffusion = families.kind(config) == "masked"
+    is_encoder_as_decoder = families.is_encoder(config) and model.can_generate()
+    if is_masked_diffusion or is_encoder_as_decoder or patches.why_not_packable(config, max_length):
+        return try_tiny_copy(model)
+    return Packing()
 
 
 def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
-    """Only the model's code and config are read, so its weights may be anywhere."""
-    family, reason = model.config.model_type, ""
-    # Else the twin will tell.
-    if not getattr(text_model(model), "_can_set_attn_implementation", lambda: True)():
+    """The fastest way of packing that is exact on a tiny copy, or the reason that there is none.
+
+    Only the model's code and config are read, so its weights may be anywhere.
+    """
+    family = model.config.model_type
+    # Where transformers does not say, the copy will tell.
+    can_replace = getattr(families.text_model(model), "_can_set_attn_implementation", None)
+    if can_replace and not can_replace():
         return f"transformers has no way to replace the attention of {family}"
     try:
         lm_head.after_head(model)
     except ValueError as error:
         return f"the head of {family} can't be run apart: {error}"
-    with quietly(), without_gpu_kernels(model):
+
+    problems = []
+    with tiny_copy.quietly(), tiny_copy.without_gpu_kernels(model):
         try:
-            stock = shrunken(model)
-            expected = _stock_gradients(copy.deepcopy(stock))
+            stock = tiny_copy.shrunken(model)
+            expected = _stock_results(copy.deepcopy(stock))
         except Exception as error:  # an unknown model can fail in any way
-            return f"no small twin of this {family} could be tried ({brief(error)})"
-        for apart in (False, True):  # the faster first
+            return f"no small twin of this {family} could be tried ({tiny_copy.brief(error)})"
+        attention = model.config.get_text_config()._attn_implementation
+        for attention_apart in (False, True):  # the faster way first
             try:
-                twin = copy.deepcopy(stock)
-                patches.use_attention(twin, model.config.get_text_config()._attn_implementation)
-                packed_layers.pack(twin, Packing(apart), "sdpa", torch.device("cpu"), torch.float32)
-                _compare(twin, expected, share=False)
+                packed = _packed_copy(stock, attention, Packing(attention_apart))
+                _compare(packed, expected, share_prefixes=False)
             except Exception as error:
-                reason = reason or brief(error)
-                continue
-            with contextlib.suppress(Exception):
-                _compare(twin, expected, share=True)
-                return Packing(apart)
-            return Packing(apart, shares_prefixes=False)
-    return f"packing was not exact on a small twin of this {family} ({reason})"
+                problems.append(tiny_copy.brief(error))
+            else:
+                return Packing(attention_apart, _can_share_prefixes(packed, expected))
+    return f"packing was not exact on a small twin of this {family} ({problems[0]})"
+
+
+def _packed_copy(stock: PreTrainedModel, attention: str, how: Packing) -> PreTrainedModel:
+    """A packed copy of `stock`. What runs example by example uses the real model's `attention`."""
+    packed = copy.deepcopy(stock)
+    patches.use_attention(packed, attention)
+    packed_layers.pack(packed, how, "sdpa", torch.device("cpu"), torch.float32)
+    return packed
+
+
+def _can_share_prefixes(packed: PreTrainedModel, expected: dict[str, Tensor]) -> bool:
+    try:
+        _compare(packed, expected, share_prefixes=True)
+    except Exception:  # an unknown model can fail in any way
+        return False
+    return True
 
 
 # ---------------------------------------------------------------- comparing
 
 
-def _examples(twin: PreTrainedModel) -> list[np.ndarray]:
-    """Longer than any of the twin's lengths, and shorter. Three start alike, two of them for longer."""
-    size = min(
-        families.setting(twin.config.get_text_config(), "vocab_size", default=VOCABULARY),
-        VOCABULARY // 2,
-    )
-    # The first ids are special.
-    tokens = np.random.RandomState(0).randint(min(8, size // 2), size, size=(4, 29))
-    tokens[1, :18], tokens[2, :7] = tokens[0, :18], tokens[0, :7]
+def _examples(tiny: PreTrainedModel) -> list[np.ndarray]:
+    """Four examples, some longer and some shorter than the copy's windows and chunks."""
+    config = tiny.config.get_text_config()
+    vocab_size = families.setting(config, "vocab_size", default=tiny_copy.VOCABULARY)
+    high = min(vocab_size, tiny_copy.VOCABULARY // 2)
+    low = min(8, high // 2)  # the first ids are special
+    tokens = np.random.RandomState(0).randint(low, high, size=(4, 29))
+    # Three of them share a prefix, and two of those a longer one.
+    tokens[1, :18] = tokens[0, :18]
+    tokens[2, :7] = tokens[0, :7]
     return [ids[:length] for ids, length in zip(tokens, (29, 21, 12, 3), strict=True)]
 
 
-def _gradients(twin: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
-    weights = {name: p for name, p in twin.named_parameters() if p.requires_grad and not p.is_meta}
-    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-    return {"the loss": loss.detach()} | {
-        f"the gradient of {name}": x for name, x in zip(weights, found, strict=True)
-    }
+def _loss_and_gradients(tiny: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
+    """The loss and each weight's gradient, under the names that a message gives them."""
+    weights = {}
+    for name, weight in tiny.named_parameters():
+        if weight.requires_grad and not weight.is_meta:
+            weights[name] = weight
+    gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    results = {_LOSS: loss.detach()}
+    for name, gradient in zip(weights, gradients, strict=True):
+        results[f"the gradient of {name}"] = gradient
+    return results
 
 
-def _stock_gradients(twin: PreTrainedModel) -> dict[str, Tensor]:
+def _stock_results(stock: PreTrainedModel) -> dict[str, Tensor]:
+    """The summed loss and its gradients, by the stock code on one example at a time."""
     total = torch.zeros(())
-    for ids in (torch.tensor(example)[None] for example in _examples(twin)):
-        output = twin(input_ids=ids, labels=ids, use_cache=False)
-        # A few stock losses shift no labels.
-        plain = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])
-        total = total + (plain if output.get("aux_loss") is None else output.loss) * (
-            ids.shape[1] - 1
-        )
-    return _gradients(twin, total)
+    for example in _examples(stock):
+        ids = torch.tensor(example)[None]
+        output = stock(input_ids=ids, labels=ids, use_cache=False)
+        if output.get("aux_loss") is None:
+            # Not the model's own loss, since a few of those shift no labels.
+            mean_loss = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])
+        else:
+            mean_loss = output.loss  # with the router loss
+        total = total + mean_loss * (len(example) - 1)
+    return _loss_and_gradients(stock, total)
 
 
 class _AnyLoss(losses.CausalLoss):
-    two_way = True  # the next token's loss compares a masked model's two codes just as well
+    """The next-token loss, also for a masked model. It compares two implementations as well."""
+
+    two_way = True
 
 
-def _compare(twin: PreTrainedModel, expected: dict[str, Tensor], share: bool) -> None:
-    """Raises ValueError unless the trainer's own loss, and each of its gradients, are as expected."""
+def _compare(packed: PreTrainedModel, expected: dict[str, Tensor], share_prefixes: bool) -> None:
+    """Raise ValueError unless the trainer's own loss and each of its gradients are as expected."""
     rows = [
         {"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])}
-        for ids in _examples(twin)
+        for ids in _examples(packed)
     ]
-    batch = Batcher(World(), patches.PackingCollator(share_prefixes=share), len(rows)).collate(rows)
-    got = _gradients(twin, _AnyLoss(twin, lm_head.cross_entropy).summed_loss(batch))
-    # Some are zero but for rounding.
-    floor = 1e-4 * torch.stack([x.norm() for x in expected.values()])[1:].norm()
-    for name, x in expected.items():
-        if not (got[name] - x).norm() <= _TOLERANCE * (x.norm() + floor):
+    collator = patches.PackingCollator(share_prefixes=share_prefixes)
+    batch = Batcher(World(), collator, len(rows)).collate(rows)
+    loss = _AnyLoss(packed, lm_head.cross_entropy).summed_loss(batch)
+    results = _loss_and_gradients(packed, loss)
+
+    # Some gradients are zero but for rounding, so the tolerance has a floor.
+    gradient_norms = [tensor.norm() for name, tensor in expected.items() if name != _LOSS]
+    floor = 1e-4 * torch.stack(gradient_norms).norm()
+    for name, wanted in expected.items():
+        is_close = (results[name] - wanted).norm() <= _TOLERANCE * (wanted.norm() + floor)
+        if not is_close:  # which it never is with a NaN
             raise ValueError(f"{name} differed")
