@@ -1,4 +1,7 @@
-"""Families beyond patches.py's own list: each mechanism against stock eager attention, and the twin that vouches."""
+"""The families beyond patches.py's own list.
+
+Each mechanism is compared with stock eager attention, and the check on a tiny copy is shown faults.
+"""
 
 import dataclasses
 import functools
@@ -21,17 +24,20 @@ from packtrain.model import families, lm_head, losses, packed_layers, packing_ch
 from packtrain.parallel import parallelize
 from packtrain.training import costs, speedups
 
+CHECKPOINTING = dataclasses.replace(ARGS, gradient_checkpointing=True).execution
 
-def assert_as_stock(stock, net, batcher, pairs, tolerance=2e-4, passes=1):
-    """The loss and each gradient. Every pass runs forward before any runs backward, as in a pipeline."""
-    stock.zero_grad(), net.zero_grad()
-    steps = [batcher([tiny.row(pairs[start::passes])]) for start in range(passes)]
+
+def assert_as_stock(stock, net, batcher, pairs, tolerance=2e-4, micro_batches=1):
+    """Compare the loss and each gradient with stock's, and return the first step.
+
+    Every micro-batch runs forward before any runs backward, as in a pipeline.
+    """
+    stock.zero_grad()
+    net.zero_grad()
+    steps = [batcher([tiny.row(pairs[start::micro_batches])]) for start in range(micro_batches)]
+    targets = sum(step.targets for step in steps)
     with batcher.world.autocast():
-        parts = [
-            net.summed_loss(batch) / sum(step.targets for step in steps)
-            for step in steps
-            for batch in step.batches
-        ]
+        parts = [net.summed_loss(batch) / targets for step in steps for batch in step.batches]
     for part in parts:
         part.backward()
     expected = tiny.stock_loss(stock, pairs)
@@ -44,10 +50,17 @@ def assert_as_stock(stock, net, batcher, pairs, tolerance=2e-4, passes=1):
     return steps[0]
 
 
+def stock_log_prob(stock, ids, labels):
+    """The summed log-probability of one example's supervised tokens."""
+    logits = stock(input_ids=torch.tensor(ids)[None], use_cache=False).logits[0, :-1]
+    return -torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_loss_and_each_gradient_equal_stock(family):
-    stock, (net, batcher) = build(family), fast(build(family))
+    stock = build(family)
+    net, batcher = fast(build(family))
     net.model.train(stock.training)
     assert not net.why_not_packed
     assert len(assert_as_stock(stock, net, batcher, tiny.examples()).batches) == 1
@@ -56,18 +69,11 @@ def test_the_loss_and_each_gradient_equal_stock(family):
     assert assert_as_stock(stock, net, batcher, pairs).shared > 60 or family == "deepseek_v32"
 
     batch = batcher([tiny.row(pairs)]).batches[0]
-    by_hand = -lm_head.cross_entropy(
-        lm_head.logits(net.bare, net.hidden_states(batch)), batch.targets
-    )
-    logits = [
-        stock(input_ids=torch.tensor(ids)[None], use_cache=False).logits[0, :-1] for ids, _ in pairs
-    ]
-    each = [
-        -torch.nn.functional.cross_entropy(x, torch.tensor(labels[1:]), reduction="sum")
-        for x, (_, labels) in zip(logits, pairs, strict=True)
-    ]
-    for got in (net.log_probs(batch), batch.sum_by_example(by_hand)):
-        assert tiny.error(got, torch.stack(each)[batch.example_ids]) < 1e-5
+    logits = lm_head.logits(net.bare, net.hidden_states(batch))
+    token_log_probs = -lm_head.cross_entropy(logits, batch.targets)
+    expected = torch.stack([stock_log_prob(stock, ids, labels) for ids, labels in pairs])
+    for got in (net.log_probs(batch), batch.sum_by_example(token_log_probs)):
+        assert tiny.error(got, expected[batch.example_ids]) < 1e-5
 
     memory = costs.Memory.of(net, costs.Size.of(net), batcher.world, "adamw", offload=False)
     assert costs.Flops.of(net.model)(batch) > 0 and 0 < memory.layer < 1e5
@@ -75,18 +81,15 @@ def test_the_loss_and_each_gradient_equal_stock(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["granitemoehybrid", "gemma4", "llama4", "nemotron"])
-def test_a_recomputed_layer_finds_its_own_pass_under_lora(family):
+def test_a_recomputed_layer_finds_its_own_micro_batch_under_lora(family):
     def adapted():
         names = r"(.*language_model.*|model)\.layers.*(q_proj|v_proj|in_proj)"
-        return peft.get_peft_model(
-            build(family), peft.LoraConfig(r=2, target_modules=names, init_lora_weights=False)
-        )
+        config = peft.LoraConfig(r=2, target_modules=names, init_lora_weights=False)
+        return peft.get_peft_model(build(family), config)
 
     net, batcher = fast(adapted())
-    speedups.wrap_layers(
-        net, dataclasses.replace(ARGS, gradient_checkpointing=True).execution, batcher.world
-    )
-    assert assert_as_stock(adapted(), net, batcher, with_prefixes(), passes=2).shared
+    speedups.wrap_layers(net, CHECKPOINTING, batcher.world)
+    assert assert_as_stock(adapted(), net, batcher, with_prefixes(), micro_batches=2).shared
 
 
 @pytest.mark.slow
@@ -101,23 +104,23 @@ def test_a_recomputed_layer_finds_its_own_pass_under_lora(family):
 def test_compiled_and_checkpointed_attention_is_one_graph_for_each_kind_of_layer(
     family, operator, kinds
 ):
-    stock, model = ((tiny.model if family == "falcon" else build)(family) for _ in range(2))
+    make = tiny.model if family == "falcon" else build
+    stock, model = make(family), make(family)
     if patches.inexact_settings(model.config, 256):
         pytest.skip("this transformers can't pack falcon")
     with fake_gpu.pretending() as gpu:
-        world, net = distributed.World(), losses.CausalLoss(model, lm_head.cross_entropy)
+        world = distributed.World()
+        net = losses.CausalLoss(model, lm_head.cross_entropy)
         speedups.pack_attention(net, ARGS.execution, world, 256)
         net.compiler.enable()
-        speedups.wrap_layers(
-            net, dataclasses.replace(ARGS, gradient_checkpointing=True).execution, world
-        )
+        speedups.wrap_layers(net, CHECKPOINTING, world)
         # As in half precision, where no loop runs over the experts.
         for block in families.expert_blocks(model):
             block.config._experts_implementation = "batched_mm"
         batcher = speedups.causal_batcher(
             net, world, ARGS.execution, block_diag_attn=True, share_prefixes=True
         )
-        assert_as_stock(stock, net, batcher, tiny.examples(prefix=11), passes=2)
+        assert_as_stock(stock, net, batcher, tiny.examples(prefix=11), micro_batches=2)
         count = len(gpu.graphs)
         assert_as_stock(stock, net, batcher, tiny.examples((30, 4, 11, 8, 9), prefix=9, seed=1))
     assert not net.compiler.failed and len(gpu.graphs) == count
@@ -126,7 +129,7 @@ def test_compiled_and_checkpointed_attention_is_one_graph_for_each_kind_of_layer
 
 
 @pytest.mark.parametrize("family", ["olmo3", "gemma3", "llama4", "nemotron", "roberta", "lfm2"])
-def test_a_pass_reads_nothing_back_from_the_device(family, monkeypatch):
+def test_a_micro_batch_reads_nothing_back_from_the_device(family, monkeypatch):
     net, batcher = fast(build(family))
     batch = batcher([tiny.row(with_prefixes())]).batches[0]
     for name in ("item", "tolist", "__bool__", "__int__"):
@@ -146,23 +149,20 @@ def test_unequal_head_sizes_chunks_and_shared_keys_reach_the_fused_kernel(family
 
 
 def test_the_sdpa_operator_differentiates_sinks():
-    x, sinks, bounds = (
-        torch.randn(9, 2, 8),
-        torch.randn(2, requires_grad=True),
-        torch.tensor([0, 4, 9]).int(),
-    )
+    qkv = [torch.randn(9, 2, 8)] * 3
+    sinks = torch.randn(2, requires_grad=True)
+    bounds = torch.tensor([0, 4, 9]).int()
     call = patches.AttentionCall(bounds, bounds, 5, 5, None, True, 1.0, None, None, 0.0, sinks)
-    got, expected = patches._opaque("sdpa", x, x, x, call), patches._sdpa(x, x, x, call)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(output.sum(), sinks) for output in (got, expected))
-    )
+    got = torch.autograd.grad(patches._opaque("sdpa", *qkv, call).sum(), sinks)
+    expected = torch.autograd.grad(patches._sdpa(*qkv, call).sum(), sinks)
+    torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.slow
 def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, caplog):
     backward = patches._Sinks.backward
     with fake_gpu.pretending():
-        assert fast(build("gpt_oss"))[0].attention == "torch varlen_attn"
+        assert fast(build("gpt_oss"))[0].attention.kernel == "torch varlen_attn"
     monkeypatch.setattr(
         patches._Sinks, "backward", lambda *args: (torch.ones(4), *backward(*args)[1:])
     )
@@ -172,57 +172,69 @@ def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, capl
         assert_as_stock(build("gpt_oss"), net, batcher, with_prefixes())
 
 
-def install_kernels(
-    monkeypatch, model, obedient=("causal_conv1d_fn", "torch_chunk_gated_delta_rule")
-):
-    """Stand-ins for causal-conv1d and flash-linear-attention, which read the boundaries. Returns their calls."""
-    home, calls = sys.modules[type(model).__module__], []
+CONVOLUTION = "causal_conv1d_fn"
+RECURRENCE = "torch_chunk_gated_delta_rule"
 
-    def stand_in(name, stock):
-        @functools.wraps(stock)
-        def kernel(*args, seq_idx=None, cu_seqlens=None, **options):
-            edges, dim = cu_seqlens, 1
-            if name == "causal_conv1d_fn":
-                assert seq_idx is None or (
-                    seq_idx.dtype == torch.int32 and seq_idx.shape == (1, args[0].shape[2])
-                )
-                edges, dim = seq_idx is None or [0, *seq_idx[0].bincount().cumsum(0)], 2
-            calls.append(name)
-            if edges is None or edges is True or name not in obedient:
-                return stock(*args, **options)
 
-            def part(x, start, stop):
-                whole = torch.is_tensor(x) and x.dim() > 2 and x.shape[dim] == edges[-1]
-                return x.narrow(dim, start, stop - start) if whole else x
+def on_each_example(stock, edges, dim, args, options):
+    """The stock function's outputs for each example. Tensors over all tokens are cut on `dim`."""
 
-            cuts = [functools.partial(part, start=a, stop=b) for a, b in itertools.pairwise(edges)]
-            each = [
-                stock(*map(cut, args), **{key: cut(x) for key, x in options.items()})
-                for cut in cuts
-            ]
-            return torch.cat(each, 2) if dim == 2 else (torch.cat([x[0] for x in each], 1), None)
+    def cut(value, start, stop):
+        whole = torch.is_tensor(value) and value.dim() > 2 and value.shape[dim] == edges[-1]
+        return value.narrow(dim, start, stop - start) if whole else value
 
-        return kernel
+    outputs = []
+    for start, stop in itertools.pairwise(edges):
+        its_args = [cut(value, start, stop) for value in args]
+        its_options = {key: cut(value, start, stop) for key, value in options.items()}
+        outputs.append(stock(*its_args, **its_options))
+    return outputs
 
-    for name in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule"):
-        monkeypatch.setattr(home, name, stand_in(name, getattr(home, name)))
+
+def install_kernels(monkeypatch, model, obedient):
+    """Install stand-ins for causal-conv1d and flash-linear-attention, and return their calls.
+
+    Those named in `obedient` read the examples' boundaries.
+    """
+    source = sys.modules[type(model).__module__]
+    stock_convolution = getattr(source, CONVOLUTION)
+    stock_recurrence = getattr(source, RECURRENCE)
+    calls = []
+
+    @functools.wraps(stock_convolution)
+    def convolution(*args, seq_idx=None, cu_seqlens=None, **options):
+        calls.append(CONVOLUTION)
+        if seq_idx is not None:
+            assert seq_idx.dtype == torch.int32 and seq_idx.shape == (1, args[0].shape[2])
+        if seq_idx is None or CONVOLUTION not in obedient:
+            return stock_convolution(*args, **options)
+        edges = [0, *seq_idx[0].bincount().cumsum(0)]
+        return torch.cat(on_each_example(stock_convolution, edges, 2, args, options), 2)
+
+    @functools.wraps(stock_recurrence)
+    def recurrence(*args, seq_idx=None, cu_seqlens=None, **options):
+        calls.append(RECURRENCE)
+        if cu_seqlens is None or RECURRENCE not in obedient:
+            return stock_recurrence(*args, **options)
+        outputs = on_each_example(stock_recurrence, cu_seqlens, 1, args, options)
+        return torch.cat([output for output, _ in outputs], 1), None
+
+    monkeypatch.setattr(source, CONVOLUTION, convolution)
+    monkeypatch.setattr(source, RECURRENCE, recurrence)
     return calls
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "obedient",
-    [
-        ("causal_conv1d_fn", "torch_chunk_gated_delta_rule"),
-        ("causal_conv1d_fn",),
-        ("torch_chunk_gated_delta_rule",),
-    ],
+    [(CONVOLUTION, RECURRENCE), (CONVOLUTION,), (RECURRENCE,)],
     ids=["both", "the state leaks", "the convolution leaks"],
 )
 def test_a_hybrids_mixers_run_packed_if_their_kernels_obey_the_boundaries(
     obedient, monkeypatch, capsys
 ):
-    stock, packed = build("qwen3_5"), len(obedient) == 2
+    stock = build("qwen3_5")
+    packed = len(obedient) == 2
     calls = install_kernels(monkeypatch, stock, obedient)
     net, batcher = fast(build("qwen3_5"), size=3)
     assert net.attention.kernel.endswith("packed" if packed else "example by example")
@@ -235,14 +247,13 @@ def test_a_hybrids_mixers_run_packed_if_their_kernels_obey_the_boundaries(
         assert len(calls) == 2 * mixers * (1 if packed else len(pairs))
 
 
-# ---------------------------------------------------------------- the twin
+# ---------------------------------------------------------------- the tiny copy
 
 
 def real_size(family, **changes):
+    config = transformers.AutoConfig.for_model(family, **changes)
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **changes)
-        )
+        return transformers.AutoModelForCausalLM.from_config(config)
 
 
 @pytest.mark.slow
@@ -269,10 +280,11 @@ def real_size(family, **changes):
     ],
     ids=["window", "chunks", "temperature", "router loss", "the last layer"],
 )
-def test_the_twin_sees_what_a_short_probe_would_miss(
+def test_the_tiny_copy_sees_what_a_short_probe_would_miss(
     family, changes, owner, name, fault, monkeypatch
 ):
-    model, state = real_size(family, **changes), torch.get_rng_state()
+    model = real_size(family, **changes)
+    state = torch.get_rng_state()
     assert packing_check.how_to_pack(model, 2048) == packed_layers.Packing()
     assert torch.equal(torch.get_rng_state(), state)
     monkeypatch.setattr(owner, name, fault)
@@ -280,14 +292,11 @@ def test_the_twin_sees_what_a_short_probe_would_miss(
 
 
 @pytest.mark.slow
-def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
-    assert (
-        packing_check.how_to_pack(real_size("gpt_oss", initial_context_length=4096), 2048)
-        == packed_layers.Packing()
-    )  # unread
-    assert "rel_extent may be a length" in packing_check.how_to_pack(
-        real_size("inkling_text"), 2048
-    )
+def test_what_the_tiny_copy_cannot_vouch_for_is_not_packed(monkeypatch):
+    with_unread_length = real_size("gpt_oss", initial_context_length=4096)
+    assert packing_check.how_to_pack(with_unread_length, 2048) == packed_layers.Packing()
+    reason = packing_check.how_to_pack(real_size("inkling_text"), 2048)
+    assert "rel_extent may be a length" in reason
     assert "not exact" in packing_check.how_to_pack(real_size("mbart"), 1024)
     monkeypatch.setattr(tiny_copy, "_MAX_ELEMENTS", 1000)
     assert "too large" in packing_check.how_to_pack(real_size("olmo2"), 2048)
@@ -295,10 +304,8 @@ def test_what_the_twin_cannot_vouch_for_is_not_packed(monkeypatch):
 
 @pytest.mark.parametrize("size", [5, 12, 47])
 def test_a_vocabulary_of_a_few_letters_is_packed(size):
-    assert (
-        packing_check.how_to_pack(real_size("olmo2", vocab_size=size, eos_token_id=2), 2048)
-        == packed_layers.Packing()
-    )
+    model = real_size("olmo2", vocab_size=size, eos_token_id=2)
+    assert packing_check.how_to_pack(model, 2048) == packed_layers.Packing()
 
 
 def test_a_head_that_is_followed_by_something_else_is_not_packed():
@@ -316,14 +323,11 @@ def test_a_head_that_is_followed_by_something_else_is_not_packed():
 
 
 def test_on_stock_code_the_router_loss_has_the_familys_own_coefficient():
-    world, net = distributed.World(), losses.CausalLoss(build("jetmoe"), lm_head.cross_entropy)
+    world = distributed.World()
+    net = losses.CausalLoss(build("jetmoe"), lm_head.cross_entropy)
     speedups.pack_attention(net, dataclasses.replace(ARGS, attention="stock").execution, world, 256)
-    assert_as_stock(
-        build("jetmoe"),
-        net,
-        speedups.causal_batcher(net, world, ARGS.execution, True, True),
-        tiny.examples(),
-    )
+    batcher = speedups.causal_batcher(net, world, ARGS.execution, True, True)
+    assert_as_stock(build("jetmoe"), net, batcher, tiny.examples())
 
 
 @pytest.mark.slow
@@ -343,15 +347,8 @@ def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
 
 @pytest.mark.slow
 def test_the_census_writes_its_list_and_replaces_nothing_else(tmp_path):
-    jobs.run(
-        "--model_types",
-        "olmo2",
-        "deepseek_v32",
-        "bloom",
-        "--output_file",
-        tmp_path / "census.md",
-        script="census",
-    )
+    model_types = ["--model_types", "olmo2", "deepseek_v32", "bloom"]
+    jobs.run(*model_types, "--output_file", tmp_path / "census.md", script="census")
     text = (tmp_path / "census.md").read_text()
     assert "2 of 3 model types" in text and "## Packed: 1\n\nolmo2" in text and "| bloom | " in text
     (tmp_path / "notes.md").write_text("mine")

@@ -1,5 +1,6 @@
-"""The families that people train: stop, resume, export, open with stock libraries and generate."""
+"""The families that people train: stop, resume, export, open with stock code and generate."""
 
+import re
 from unittest import mock
 
 import jobs
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.slow
 
 
 def stock(folder, family):
+    """The folder's model, which transformers must open with no missing or unexpected weight."""
     model, report = auto_class(family).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model
@@ -51,18 +53,12 @@ def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
         adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run)
         assert tiny.error(adapter(input_ids=IDS).logits, expected) < 1e-5
         weights = jobs.weights(run)
-        assert all(x.any() for x in weights.values()), (
+        assert all(weight.any() for weight in weights.values()), (
             "a linear layer that text never reaches would keep its zeros"
         )
         assert not any(".experts." in name for name in weights)
-        jobs.run(
-            "--model",
-            run,
-            "--merge_lora",
-            "--output_dir",
-            whole := tmp_path / "merged",
-            script="export",
-        )
+        whole = tmp_path / "merged"
+        jobs.run("--model", run, "--merge_lora", "--output_dir", whole, script="export")
 
     model = stock(whole, family)
     assert tiny.error(model(IDS).logits, expected) < 1e-5
@@ -75,9 +71,7 @@ def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
     assert model.config.architectures == transformers.AutoConfig.from_pretrained(base).architectures
     if "text_config" in FAMILIES[family]:
         assert (whole / "preprocessor_config.json").read_text() == PROCESSOR
-        towers = [
-            name for name in before if any(word in name for word in ("vis", "audio", "projector"))
-        ]
+        towers = [name for name in before if re.search("vis|audio|projector", name)]
         assert towers and all(torch.equal(before[name], after[name]) for name in towers)
 
 
@@ -90,14 +84,10 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
 
     run, expected = stopped_and_resumed(tmp_path, *flags, *advice)
     assert "leaves out" not in capsys.readouterr().err
-    experts = [x for name, x in jobs.weights(run).items() if ".experts." in name]
-    assert len(experts) >= 4 and all(x.any() for x in experts)
-    assert (
-        tiny.error(
-            peft.AutoPeftModelForCausalLM.from_pretrained(run)(input_ids=IDS).logits, expected
-        )
-        < 1e-5
-    )
+    experts = [weight for name, weight in jobs.weights(run).items() if ".experts." in name]
+    assert len(experts) >= 4 and all(weight.any() for weight in experts)
+    adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run)
+    assert tiny.error(adapter(input_ids=IDS).logits, expected) < 1e-5
     jobs.run("--model", run, "--merge_lora", "--output_dir", tmp_path / "merged", script="export")
     assert tiny.error(stock(tmp_path / "merged", family)(IDS).logits, expected) < 1e-5
     with pytest.raises(UserError, match=r"no expert\. Choose from experts\.down_proj"):
@@ -106,56 +96,39 @@ def test_experts_are_adapted_when_they_are_named(family, chats, tmp_path, capsys
 
 def test_new_tokens_get_trained_rows_in_each_of_gemma_4s_tables(chats, tmp_path):
     new = [f"<{number}>" for number in range(10)] + ["yes"]  # one more than the spare rows
-    flags = [
-        "--model",
-        save(tmp_path / "base", "gemma4"),
-        *chats,
-        "--use_lora",
-        "--added_tokens",
-        *new,
-    ]
+    base = save(tmp_path / "base", "gemma4")
+    flags = ["--model", base, *chats, "--use_lora", "--added_tokens", *new]
     jobs.run(*flags, "--max_steps", 1, "--global_batch_size", 1, "--output_dir", tmp_path / "run")
-    ids, args = torch.tensor([[4, 272, 30]]), ModelArguments(model=str(tmp_path / "run"))
+    ids = torch.tensor([[4, 272, 30]])
+    source = ModelArguments(model=str(tmp_path / "run")).source
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")(input_ids=ids).logits
-    assert (
-        tiny.error(
-            loading.load_for_inference(args.source, "cpu", torch.float32)(ids).logits, expected
-        )
-        < 1e-5
-    )
+    model = loading.load_for_inference(source, "cpu", torch.float32)
+    assert tiny.error(model(ids).logits, expected) < 1e-5
 
 
 @pytest.mark.parametrize("with_config", [False, True])
 def test_an_adapter_that_was_trained_without_the_wrapper_opens(tmp_path, with_config):
     text = transformers.AutoModelForCausalLM.from_pretrained(save(tmp_path / "base", "qwen3_5"))
-    adapter = peft.get_peft_model(
-        text, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    )
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    adapter = peft.get_peft_model(text, config)
     adapter.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
     adapter.save_pretrained(tmp_path / "adapter")
     if with_config:
         text.config.to_json_file(tmp_path / "adapter/base_config.json")
-    args = ModelArguments(model=str(tmp_path / "adapter"))
-    # Before a default 9B model is built.
-    assert configs.load_config(args.source).get_text_config().hidden_size == 32
-    assert (
-        tiny.error(
-            loading.load_for_inference(args.source, "cpu", torch.float32)(IDS).logits,
-            adapter(IDS).logits,
-        )
-        < 1e-5
-    )
+    source = ModelArguments(model=str(tmp_path / "adapter")).source
+    # This comes first, so that a failure does not go on to build the default 9B model.
+    assert configs.load_config(source).get_text_config().hidden_size == 32
+    model = loading.load_for_inference(source, "cpu", torch.float32)
+    assert tiny.error(model(IDS).logits, adapter(IDS).logits) < 1e-5
 
 
 def test_overrides_reach_a_wrappers_text_model(tmp_path):
-    flags = {"model": str(save(tmp_path, "mistral3")), "dry_run": True}
-    config = configs.load_config(
-        train.Args(**flags, config_overrides="max_position_embeddings=999,rope_theta=7.0").source
-    )
-    assert (
-        configs.sequence_limit(config, None) == 999
-        and config.text_config.rope_parameters["rope_theta"] == 7
-    )
+    folder = str(save(tmp_path, "mistral3"))
+    overrides = "max_position_embeddings=999,rope_theta=7.0"
+    args = train.Args(model=folder, dry_run=True, config_overrides=overrides)
+    config = configs.load_config(args.source)
+    assert configs.sequence_limit(config, None) == 999
+    assert config.text_config.rope_parameters["rope_theta"] == 7
     assert config.vision_config.hidden_size == config.text_config.hidden_size == 32
 
 
@@ -171,7 +144,6 @@ def test_a_folder_with_tekken_json_gives_transformers_own_tokenizer(tmp_path, mo
         "transformers.tokenization_mistral_common.MistralCommonBackend.from_pretrained"
     ) as theirs:
         assert transformers.AutoTokenizer.from_pretrained(tmp_path) is theirs.return_value
-    tokenizer = tokenization.load_tokenizer(
-        ModelArguments(model=str(tmp_path), added_tokens=["<new>"]).source
-    )
+    source = ModelArguments(model=str(tmp_path), added_tokens=["<new>"]).source
+    tokenizer = tokenization.load_tokenizer(source)
     assert tokenizer.encode("<new>") == [tiny.VOCAB] and tokenizer.chat_template == tiny.TEMPLATE
