@@ -405,7 +405,7 @@ def _token_example(item: Tokens, config: TokenizationConfig, outcome: Outcome) -
     if train_on == "last" and item.supervised.any():
         last_start, _ = reply_spans(tokens)[-1]
         tokens = mark(item.ids, item.supervised & (np.arange(len(tokens)) >= last_start))
-    prompt_length = np.argmax(item.supervised)
+    prompt_length = np.argmax(item.supervised) if len(item.ids) else 0
     prompt = item.ids[:prompt_length] if prompt_length else item.ids
     return Example(_fit(tokens, config, outcome), "tokens", digest(prompt.tobytes()))
 

@@ -149,6 +149,19 @@ def test_ready_tokens(tmp_path, record, expected):
 
 
 @pytest.mark.parametrize(
+    "record",
+    [
+        {"input_ids": [], "labels": []},
+        {"input_ids": [0, 0], "labels": [-100, -100], "attention_mask": [0, 0]},
+    ],
+)
+def test_labelled_tokens_that_are_empty_or_all_padding_are_dropped(tmp_path, capsys, record):
+    path = write(tmp_path / "data.jsonl", [record, {"input_ids": [6, 7]}])
+    assert examples(load(tmp_path, path).splits["train"]) == [([6, 7], [6, 7])]
+    assert "1 × dropped: no reply to train on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"title": "a", "body": "b"}, "columns title, body. Name them with --text_column"),
