@@ -22,25 +22,16 @@ class Fork(train.Args):
 
 
 def opened(folder, *flags):
-    words = [
-        "--model",
-        "m",
-        "--output_dir",
-        "o",
-        "--data",
-        write(folder / "a.jsonl", pairs(3)),
-        *flags,
-    ]
+    """How many caches there are after opening the data with these flags, and its first example."""
+    path = write(folder / "a.jsonl", pairs(3))
+    words = ["--model", "m", "--output_dir", "o", "--data", path, *flags]
     data = open_data(cli.parse(Fork, words), tokenizer(), 256, tiny.VOCAB, folder / "cache")
     return len(list(folder.glob("cache/*/tokens"))), shown(data)[0]
 
 
 def test_a_flag_that_a_fork_adds_is_in_the_key_only_if_its_field_says_so(tmp_path):
-    assert (
-        opened(tmp_path)[0]
-        == opened(tmp_path, "--learning_rate", 0.5, "--output_dir", "p", "--margin", 1)[0]
-        == 1
-    )
+    assert opened(tmp_path)[0] == 1
+    assert opened(tmp_path, "--learning_rate", 0.5, "--output_dir", "p", "--margin", 1)[0] == 1
     assert opened(tmp_path, "--marked")[0] == 2
 
 
@@ -56,27 +47,21 @@ def test_an_unmarked_flag_of_a_fork_that_replaced_a_reader_is_not_served_stale_t
     assert "⟦a" in opened(tmp_path)[1] and "⟦A" in opened(tmp_path, "--shout")[1]
 
 
-@pytest.mark.parametrize("edit", ["if args.shout:", 'getattr(recipe.args, "shout", False)'])
+@pytest.mark.parametrize("edit", ["if args.shout:", 'getattr(config.args, "shout", False)'])
 def test_an_unmarked_flag_that_an_edited_reader_names_is_in_the_key(tmp_path, monkeypatch, edit):
     monkeypatch.setattr(cache, "_code", [*cache._code(), edit].copy)
-    assert [opened(tmp_path, *flags)[0] for flags in ([], ["--margin", 1], ["--shout"])] == [
-        1,
-        1,
-        2,
-    ]
+    assert opened(tmp_path)[0] == 1
+    assert opened(tmp_path, "--margin", 1)[0] == 1
+    assert opened(tmp_path, "--shout")[0] == 2
 
 
 @pytest.mark.parametrize(
     "script", ["pack_data", *sorted(path.stem for path in jobs.ROOT.glob("train*.py"))]
 )
 def test_only_the_data_flags_of_a_shipped_script_are_in_the_key(script):
-    needed = {"train_distill": ["--teacher", "t"], "train_grpo": ["--reward_funcs", "f1"]}.get(
-        script, []
-    )
-    args = cli.parse(
-        jobs.script_module(script).Args,
-        ["--model", "m", "--data", "d", "--output_dir", "o", *needed],
-    )
+    needed = {"train_distill": ["--teacher", "t"], "train_grpo": ["--reward_funcs", "f1"]}
+    words = ["--model", "m", "--data", "d", "--output_dir", "o", *needed.get(script, [])]
+    args = cli.parse(jobs.script_module(script).Args, words)
     assert cache._keyed_flags(args) == cache._keyed_flags(DataArguments())
 
 

@@ -1,4 +1,4 @@
-"""Preference data: every shape becomes the same two examples, and nothing parts them."""
+"""Preference data: every schema becomes the same two examples, and nothing parts them."""
 
 import csv
 import dataclasses
@@ -97,22 +97,18 @@ def sharegpt(speaker, text):
         ({"query": "q", "response": "good", "rejected_response": "bad"}, ASKED),
     ],
 )
-def test_each_shape_gives_a_chosen_and_a_rejected_reply_to_one_prompt(
+def test_each_schema_gives_a_chosen_and_a_rejected_reply_to_one_prompt(
     tmp_path, record, prompt, capsys
 ):
     data = read(tmp_path, [record])
     assert shown(data) == [f"{prompt}⟦{reply}<|im_end|>⟧" for reply in ("good", "bad")]
-    assert (
-        data.splits["train"][0]["preference"].tolist() == [1, -1]
-        and "unread" not in capsys.readouterr().out
-    )
+    assert data.splits["train"][0]["preference"].tolist() == [1, -1]
+    assert "unread" not in capsys.readouterr().out
 
 
 def test_a_reply_that_only_looks_like_json_stays_text(tmp_path):
-    assert shown(read(tmp_path, [PAIR | {"chosen": "[1]", "rejected": "{no"}], *JOINED)) == [
-        "q⟦[1]</s>⟧",
-        "q⟦{no</s>⟧",
-    ]
+    record = PAIR | {"chosen": "[1]", "rejected": "{no"}
+    assert shown(read(tmp_path, [record], *JOINED)) == ["q⟦[1]</s>⟧", "q⟦{no</s>⟧"]
 
 
 def test_a_string_in_json_is_text_whatever_it_looks_like(tmp_path):
@@ -135,11 +131,9 @@ def as_numpy(value):
     """As pandas holds a list that it read from Parquet."""
     if isinstance(value, dict):
         return {key: as_numpy(item) for key, item in value.items()}
-    return (
-        np.array([as_numpy(item) for item in value], dtype=object)
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, list):
+        return np.array([as_numpy(item) for item in value], dtype=object)
+    return value
 
 
 @given(st.text(max_size=12) | st.sampled_from(["} {", "' 'a", 'array("x", dtype=object)']))
@@ -148,9 +142,8 @@ def test_a_cell_that_json_pandas_or_numpy_printed_is_read_back(text):
         {"role": "user", "content": text, "parts": [{"text": text}, {"list": [text, "b"]}]},
         {"n": None, "t": True},
     ]
-    assert [
-        parse_cell(printed) for printed in (json.dumps(value), str(value), str(as_numpy(value)))
-    ] == [value] * 3
+    for printed in (json.dumps(value), str(value), str(as_numpy(value))):
+        assert parse_cell(printed) == value
 
 
 @pytest.mark.parametrize("printed", [json.dumps, str, lambda value: str(as_numpy(value))])
@@ -161,25 +154,16 @@ def test_a_table_holds_messages_as_they_were_printed(tmp_path, printed):
         "rejected": printed(BAD),
     }
     assert shown(read(tmp_path, table(tmp_path, record))) == [EARLIER + side for side in BOTH]
-    assert shown(load(tmp_path, table(tmp_path, {"messages": printed(chat("q", "good"))}))) == [
-        BOTH[0] + "\n"
-    ]
+    path = table(tmp_path, {"messages": printed(chat("q", "good"))})
+    assert shown(load(tmp_path, path)) == [BOTH[0] + "\n"]
     with pytest.raises(UserError, match="line 2: 'chosen' holds messages that are cut off"):
         read(tmp_path, table(tmp_path, record | {"chosen": record["chosen"][:-3]}))
 
 
 def test_columns_of_other_names_and_a_label_of_minus_one(tmp_path, capsys):
     named = ["--response_column", "better", "--rejected_column", "worse"]
-    assert (
-        shown(
-            read(
-                tmp_path,
-                table(tmp_path, {"Question": "q", "Better": "good", "Worse": "bad"}),
-                *named,
-            )
-        )
-        == BOTH
-    )
+    path = table(tmp_path, {"Question": "q", "Better": "good", "Worse": "bad"})
+    assert shown(read(tmp_path, path, *named)) == BOTH
     assert "train: 1 pair, " in capsys.readouterr().out
     with pytest.raises(UserError, match=r"--rejected_column is for train_dpo\.py"):
         load(tmp_path, tmp_path / "a.csv", *named[2:])
@@ -202,60 +186,41 @@ def test_every_turn_from_the_first_difference_is_scored_under_a_template_that_hi
     def side(thought):
         return [*chat("a", "b", "q"), GOOD | {"reasoning_content": thought}, *chat("q", "bad")]
 
-    records, flags = (
-        [{"chosen": side("x"), "rejected": side("y"), "w": 3}],
-        ["--template", tmp_path / "t.jinja"],
-    )
-    flags += ["--extra_columns", "w"]
+    records = [{"chosen": side("x"), "rejected": side("y"), "w": 3}]
+    flags = ["--template", tmp_path / "t.jinja", "--extra_columns", "w"]
     data = read(tmp_path, records, *flags, "--max_seq_length", 300)
     later = f"{EARLIER}{ASKED}good<|im_end|>\n{BOTH[1]}"
     firsts = [f"{EARLIER}{ASKED}⟦{thought}good<|im_end|>⟧" for thought in "xy"]
-    assert (
-        shown(data) == [firsts[0], later, firsts[1], later]
-        and "train: 1 pair, " in capsys.readouterr().out
-    )
+    assert shown(data) == [firsts[0], later, firsts[1], later]
+    assert "train: 1 pair, " in capsys.readouterr().out
     row = data.splits["train"][0]
-    assert (row["preference"].tolist(), row["w"].tolist(), data.examples) == (
-        [1, 1, -1, -1],
-        [3] * 4,
-        {"train": 4},
-    )
+    assert row["preference"].tolist() == [1, 1, -1, -1]
+    assert row["w"].tolist() == [3] * 4
+    assert data.examples == {"train": 4}
     assert shown(read(tmp_path, records, *flags, "--max_seq_length", 120)) == firsts
     assert "1 × truncated" in capsys.readouterr().out
 
-    write_packed(
-        tmp_path / "packed",
-        data.splits,
-        tokenizer(),
-        data.about(pack_data.Args(data="d", show=1, preference=True)),
-    )
-    # 1ae8065 refuses it
+    about = data.about(pack_data.Args(data="d", show=1, preference=True))
+    write_packed(tmp_path / "packed", data.splits, tokenizer(), about)
+    # So that a release which knows only sides of one example refuses it.
     assert json.loads((tmp_path / "packed/packtrain.json").read_text())["format_version"] == 3
-    np.testing.assert_equal(
-        read(tmp_path, tmp_path / "packed", *flags[2:], "--max_seq_length", 300).splits["train"][0],
-        row,
-    )
+    packed = read(tmp_path, tmp_path / "packed", *flags[2:], "--max_seq_length", 300)
+    np.testing.assert_equal(packed.splits["train"][0], row)
 
 
 def test_plain_texts_labels_and_named_columns(tmp_path, capsys):
     texts = {"chosen": "the sky is blue", "rejected": "the sky is black", "source": "me"}
     expected = [*BOTH, "the sky is⟦ blue</s>⟧", "the sky is⟦ black</s>⟧"]
-    assert (
-        shown(read(tmp_path, [PAIR, texts])) == expected
-        and "unread key 'source'" in capsys.readouterr().out
-    )
+    assert shown(read(tmp_path, [PAIR, texts])) == expected
+    assert "unread key 'source'" in capsys.readouterr().out
     labelled = [{"prompt": "q", "completion": "good", "label": True}]
     labelled += [{"messages": chat("a", "b", "q", "bad"), "kto_tag": "False"}]
     data = read(tmp_path, labelled)
     assert shown(data) == [BOTH[0], f"{EARLIER}{ASKED}⟦bad<|im_end|>⟧"]
     row = data.splits["train"][0]
     assert dict(zip(row["example_ids"], row["preference"], strict=True)) == {0: 1, 1: -1}
-    named = read(
-        tmp_path,
-        [{"x": "q", "y": "good", "rejected": "bad"}],
-        "--prompt_column=x",
-        "--response_column=y",
-    )
+    record = {"x": "q", "y": "good", "rejected": "bad"}
+    named = read(tmp_path, [record], "--prompt_column=x", "--response_column=y")
     assert shown(named) == [f"{ASKED}⟦{reply}<|im_end|>⟧" for reply in ("good", "bad")]
 
 
@@ -284,68 +249,40 @@ def test_long_and_equal_pairs_are_cut_alike_or_dropped_and_counted(tmp_path, cap
     records = [
         PAIR | {"chosen": "a" * 20, "rejected": "b" * 30},
         PAIR | {"chosen": "a" * 20, "rejected": "b"},
-    ]
-    records += [
         PAIR | {"rejected": "good"},
         PAIR | {"prompt": "q" * 8},
         PAIR | {"chosen": "c" * 9, "rejected": "c" * 8},
     ]
-    assert shown(read(tmp_path, records, *JOINED, "--max_seq_length", 12)) == [
-        "q⟦aaaaa⟧",
-        "q⟦bbbbb⟧",
-        "q⟦aaaaaaaa⟧",
-        "q⟦b</s>⟧",
-    ]
+    flags = [*JOINED, "--max_seq_length", 12]
+    expected = ["q⟦aaaaa⟧", "q⟦bbbbb⟧", "q⟦aaaaaaaa⟧", "q⟦b</s>⟧"]
+    assert shown(read(tmp_path, records, *flags)) == expected
     said = capsys.readouterr().out
-    assert (
-        "2 × truncated" in said
-        and "1 × dropped: the chosen and the" in said
-        and "2 × dropped: --max_seq" in said
-    )
-    assert (
-        len(
-            shown(
-                read(
-                    tmp_path,
-                    [*records, PAIR],
-                    *JOINED,
-                    "--max_seq_length",
-                    12,
-                    "--overlong",
-                    "drop",
-                )
-            )
-        )
-        == 2
-    )
+    assert "2 × truncated" in said
+    assert "1 × dropped: the chosen and the" in said
+    assert "2 × dropped: --max_seq" in said
+    assert len(shown(read(tmp_path, [*records, PAIR], *flags, "--overlong", "drop"))) == 2
     assert "4 × dropped: longer" in capsys.readouterr().out
     with pytest.raises(UserError, match="line 1: the example has 54 tokens"):
-        read(tmp_path, records, *JOINED, "--max_seq_length", 12, "--overlong", "error")
+        read(tmp_path, records, *flags, "--overlong", "error")
 
 
 @pytest.mark.slow
 def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model_dir, capsys):
     records = [PAIR | {"prompt": f"q{i}", "w": i} for i in range(10)]
-    flags, folder = (
-        ["--split", "8,2", "--extra_columns", "w", "--max_seq_length", 40, *JOINED],
-        tmp_path / "packed",
-    )
-    raw, packing = (
-        read(tmp_path, records, *flags),
-        ["--model", model_dir, "--data", tmp_path / "a.jsonl"],
-    )
+    flags = ["--split", "8,2", "--extra_columns", "w", "--max_seq_length", 40, *JOINED]
+    folder = tmp_path / "packed"
+    raw = read(tmp_path, records, *flags)
+    packing = ["--model", model_dir, "--data", tmp_path / "a.jsonl"]
     jobs.run(
         *packing, *flags, "--preference", "--show", 1, "--output_dir", folder, script="pack_data"
     )
     assert ", chosen: 7 tokens, 5 supervised\nq0⟦good</s>⟧" in capsys.readouterr().out
     packed = read(tmp_path, folder, *flags)
-    assert (
-        packed.examples == raw.examples == {"train": 16, "validation": 4}
-        and packed.fingerprint == raw.fingerprint
-    )
+    assert packed.examples == raw.examples == {"train": 16, "validation": 4}
+    assert packed.fingerprint == raw.fingerprint
     for split in raw.splits:
         np.testing.assert_equal(list(packed.splits[split]), list(raw.splits[split]))
-    # Which 5b3a450 refuses.
+    # So that a release which knows no preferences refuses it.
     assert json.loads((folder / "packtrain.json").read_text())["format_version"] == 2
     for data in (folder, folder / "train", tmp_path / "a.jsonl"):
         with pytest.raises(UserError, match=r"for train_dpo\.py"):
@@ -358,12 +295,13 @@ def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model
 
 @pytest.mark.slow
 def test_a_run_that_began_with_joined_string_pairs_resumes_with_them_joined(tmp_path, monkeypatch):
-    """Release 1ae8065 stopped the run after step 1. losses.json has the losses of its unbroken run."""
+    """Release 1ae8065 stopped the run after step 1. losses.json is from its unbroken run."""
     monkeypatch.chdir(shutil.copytree(STORED / "v1-text-pairs", tmp_path / "stored"))
     shutil.copytree(STORED / "v1/model", "model")
-    flags = "--model model --data pairs.csv --optim sgd --max_seq_length 96 --global_batch_size 1 --max_steps 3 "
-    flags += (
-        "--save_steps 1 --learning_rate 0.1 --precision fp32 --cache_dir cache --output_dir dpo"
+    flags = (
+        "--model model --data pairs.csv --optim sgd --max_seq_length 96 --global_batch_size 1 "
+        "--max_steps 3 --save_steps 1 --learning_rate 0.1 --precision fp32 --cache_dir cache "
+        "--output_dir dpo"
     )
     # So that a checkpoint of today's is resumed too.
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
@@ -390,12 +328,14 @@ TEXT = st.text("ab", min_size=1, max_size=12)
     st.integers(1, 3),
     st.integers(0, 2),
 )
-def test_rows_ranks_and_passes_keep_each_pair_whole_and_once(triples, ranks, way):
+def test_rows_ranks_and_micro_batches_keep_each_pair_whole_and_once(triples, ranks, way):
     records = [{"prompt": "same " + p, "chosen": c, "rejected": r + "!"} for p, c, r in triples]
     with tempfile.TemporaryDirectory() as folder:
         rows = list(read(Path(folder), records, *JOINED, "--max_seq_length", 64).splits["train"])
     assert all(len(row["input_ids"]) <= 64 for row in rows)
-    collator, seen, counts = patches.PackingCollator(share_prefixes=way < 2), [], set()
+    collator = patches.PackingCollator(share_prefixes=way < 2)
+    seen = []
+    counts = set()
     batcher = batches.Batcher(
         distributed.World(), collator, 1, grow=way == 1, one_by_one=way == 2, row_length=64
     )
@@ -404,7 +344,7 @@ def test_rows_ranks_and_passes_keep_each_pair_whole_and_once(triples, ranks, way
         step = preference.PairBatching().make_step(own, rows + rows[:1], 1)
         counts.add(len(step.batches))
         for batch in step.batches:
-            # Fillers too, or FSDP's collectives would not match.
+            # Dummy batches too, or FSDP's collectives would not match.
             assert way < 2 or len(batch.example_ids) == 2
             for sides in zip(
                 batch.columns["dpo/chosen"], batch.columns["dpo/rejected"], strict=True

@@ -1,3 +1,5 @@
+"""Prompts for generation are rendered as in training, and keep their records and references."""
+
 import tracemalloc
 
 import pyarrow as pa
@@ -34,10 +36,8 @@ def test_a_saved_tokenizer_renders_prompts_as_in_training(tmp_path, record, flag
     [(ids, labels)] = examples(data.splits["train"])
     data.save_tokenizer(tmp_path / "run")
     transformers.AutoTokenizer.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "copy")
-    saved, args = (
-        transformers.AutoTokenizer.from_pretrained(tmp_path / "copy"),
-        RecordArguments(data=[str(path)]),
-    )
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "copy")
+    args = RecordArguments(data=[str(path)])
     [loaded] = load_prompts(args, saved)
     expected = ids[: next(i for i, label in enumerate(labels) if label != -100)]
     assert loaded.input_ids == render_prompt(args, saved, "say </s>").input_ids == expected
@@ -48,7 +48,8 @@ def test_a_saved_tokenizer_renders_prompts_as_in_training(tmp_path, record, flag
 
 def test_a_model_of_plain_text_continues_its_prompt(tmp_path):
     load(tmp_path, write(tmp_path / "a.jsonl", [{"text": "ab"}])).save_tokenizer(tmp_path / "run")
-    (base := tiny.tokenizer()).chat_template = None
+    base = tiny.tokenizer()
+    base.chat_template = None
     for using in (transformers.AutoTokenizer.from_pretrained(tmp_path / "run"), base):
         assert render_prompt(RecordArguments(), using, "a").input_ids == using.encode("a")
         assert render_prompt(RecordArguments(), using, "").input_ids == [using.eos_token_id]
@@ -61,9 +62,8 @@ def test_one_prompt_a_record_with_all_its_references(tmp_path):
         {"mr": "a", "ref": "w"},
     ]
     records += [{"instruction": "c"}, {"messages": chat(*"defg")}, {"messages": chat("h")}]
-    found = load_prompts(
-        RecordArguments(data=[str(write(tmp_path / "a.jsonl", records))]), tokenizer()
-    )
+    path = write(tmp_path / "a.jsonl", records)
+    found = load_prompts(RecordArguments(data=[str(path)]), tokenizer())
     expected = [
         ("a", ["x", "w"]),
         ("b", ["y", "z"]),
@@ -73,23 +73,17 @@ def test_one_prompt_a_record_with_all_its_references(tmp_path):
         ("h", []),
     ]
     assert [(prompt.text, prompt.references) for prompt in found] == expected
-    assert (
-        found[4].input_ids
-        == tokenizer().apply_chat_template(chat(*"def"), add_generation_prompt=True)["input_ids"]
-    )
+    rendered = tokenizer().apply_chat_template(chat(*"def"), add_generation_prompt=True)
+    assert found[4].input_ids == rendered["input_ids"]
+    write(path, [{"a": "b"}])
     with pytest.raises(UserError, match="line 1: no known shape"):
-        load_prompts(
-            RecordArguments(data=[str(write(tmp_path / "a.jsonl", [{"a": "b"}]))]), tokenizer()
-        )
+        load_prompts(RecordArguments(data=[str(path)]), tokenizer())
 
 
 def test_prompts_come_back_out_of_rows(tmp_path):
-    path = write(
-        tmp_path / "a.jsonl", [{"text": "plain"}, *pairs(9), {"question": "q0", "answer": "z"}]
-    )
-    data = load(
-        tmp_path, path, "--template", "none", "--max_target_length", 9, "--pad_to_max_target_length"
-    )
+    records = [{"text": "plain"}, *pairs(9), {"question": "q0", "answer": "z"}]
+    flags = ["--template", "none", "--max_target_length", 9, "--pad_to_max_target_length"]
+    data = load(tmp_path, write(tmp_path / "a.jsonl", records), *flags)
     found = prompts_from_rows(data.splits["train"], tokenizer(), 2)
     assert [(prompt.text, prompt.references) for prompt in found] == [
         ("q0", ["a", "z"]),
@@ -104,18 +98,15 @@ def test_a_text_file_of_many_lines_is_one_prompt_with_a_note(tmp_path, capsys):
         ("a\nb\n", {"line_by_line": True}, 2, 0),
     ]:
         (tmp_path / "a.txt").write_text(text)
-        assert (
-            len(load_prompts(RecordArguments(data=[str(tmp_path / "a.txt")], **flags), tokenizer()))
-            == count
-        )
+        args = RecordArguments(data=[str(tmp_path / "a.txt")], **flags)
+        assert len(load_prompts(args, tokenizer())) == count
         assert capsys.readouterr().err.count("--line_by_line") == noted
 
 
 @pytest.mark.slow
 def test_many_records_with_one_prompt_take_linear_memory(tmp_path):
-    args = RecordArguments(
-        data=[str(write(tmp_path / "a.jsonl", [{"mr": "a", "ref": str(i)} for i in range(1500)]))]
-    )
+    records = [{"mr": "a", "ref": str(i)} for i in range(1500)]
+    args = RecordArguments(data=[str(write(tmp_path / "a.jsonl", records))])
     render_prompt(args, tokenizer(), "warm up")
     tracemalloc.start()
     found = load_prompts(args, tokenizer())
@@ -129,13 +120,8 @@ def test_a_reference_stops_at_an_end_token_that_is_not_special(tmp_path):
     using = tiny.tokenizer()
     using.add_tokens(["<end>"])
     (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("<|im_end|>", "<end>"))
-    data = load(
-        tmp_path,
-        write(tmp_path / "a.jsonl", pairs(1)),
-        "--template",
-        tmp_path / "t.jinja",
-        using=using,
-    )
+    path = write(tmp_path / "a.jsonl", pairs(1))
+    data = load(tmp_path, path, "--template", tmp_path / "t.jinja", using=using)
     assert prompts_from_rows(data.splits["train"], data.tokenizer, 1)[0].references == ["a"]
 
 
@@ -171,32 +157,24 @@ def test_a_prompt_keeps_its_record_and_the_messages_that_were_rendered(tmp_path,
 
 def test_prompts_are_split_as_examples_are_and_each_is_a_row(tmp_path, capsys):
     def opened(records, *flags):
-        args = cli.parse(
-            DataArguments,
-            ["--data", write(tmp_path / "a.jsonl", records), "--split", "7,3", *flags],
-        )
+        path = write(tmp_path / "a.jsonl", records)
+        args = cli.parse(DataArguments, ["--data", path, "--split", "7,3", *flags])
         return open_prompts(args, tokenizer(), 30)
 
     data, splits = opened([*pairs(10), {"question": "long" * 9}])
     assert "1 × dropped: longer than the 30 tokens" in capsys.readouterr().err
     trained = load(tmp_path, write(tmp_path / "b.jsonl", pairs(10)), "--split", "7,3")
     for split, rows in trained.splits.items():
-        assert [p.input_ids for p in splits[split]] == [
-            p.input_ids for p in prompts_from_rows(rows, tokenizer(), 99)
-        ]
-        assert examples(data.splits[split]) == [
-            (p.input_ids, [-100] * len(p.input_ids)) for p in splits[split]
-        ]
+        ids = [prompt.input_ids for prompt in splits[split]]
+        assert ids == [prompt.input_ids for prompt in prompts_from_rows(rows, tokenizer(), 99)]
+        assert examples(data.splits[split]) == [(row, [-100] * len(row)) for row in ids]
     assert data.examples == {"train": 7, "validation": 3}
-    assert (data.template, data.prompts, data.stop_token_ids) == (
-        tiny.TEMPLATE,
-        trained.prompts,
-        trained.stop_token_ids,
-    )
+    assert data.template == tiny.TEMPLATE
+    assert data.prompts == trained.prompts
+    assert data.stop_token_ids == trained.stop_token_ids
     assert data.fingerprint == opened(pairs(10))[0].fingerprint
-    assert (
-        data.fingerprint != opened([record | {"level": 1} for record in pairs(10)])[0].fingerprint
-    )
+    with_a_column, _ = opened([record | {"level": 1} for record in pairs(10)])
+    assert data.fingerprint != with_a_column.fingerprint
     assert opened(pairs(10), "--max_train_samples", 2)[1]["train"] == splits["train"][:2]
     with pytest.raises(UserError, match="line 1: it is longer"):
         opened([{"question": "long" * 9}], "--overlong", "error")
@@ -209,25 +187,19 @@ ASKED = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
 
 def trained_on(folder, record, *flags, using=None):
     """The first example, and the tokenizer that the run would save."""
-    words = [
-        "--data",
-        write(folder / "a.jsonl", [record]),
-        "--show",
-        1,
-        *flags,
-        *["--preference"] * ("chosen" in record),
-    ]
-    data = open_data(
-        cli.parse(pack_data.Args, words), using or tokenizer(), 256, tiny.VOCAB, folder / ".cache"
-    )
+    words = ["--data", write(folder / "a.jsonl", [record]), "--show", 1, *flags]
+    if "chosen" in record:
+        words.append("--preference")
+    args = cli.parse(pack_data.Args, words)
+    data = open_data(args, using or tokenizer(), 256, tiny.VOCAB, folder / ".cache")
     data.save_tokenizer(folder / "run")
     return shown(data)[0], transformers.AutoTokenizer.from_pretrained(folder / "run")
 
 
 def asked(folder, record, using, **flags):
-    [prompt] = load_prompts(
-        RecordArguments(data=[write(folder / "b.jsonl", [record])], **flags), using
-    )
+    """The record's prompt, as text."""
+    args = RecordArguments(data=[write(folder / "b.jsonl", [record])], **flags)
+    [prompt] = load_prompts(args, using)
     return using.decode(prompt.input_ids)
 
 
@@ -247,22 +219,15 @@ def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(
     _, saved = trained_on(tmp_path, record, *flags.split())
     notes = capsys.readouterr().err
     assert saved.chat_template == tiny.TEMPLATE and "give generate.py --template chat" in notes
-    assert ("joined as they are. For the model's chat template, give --template chat" in notes) == (
-        record == JOINED and not flags
-    )
-    assert (
-        saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids)
-        == asked(tmp_path, JOINED, saved)
-        == "q"
-    )
-    assert (
-        saved.decode(render_prompt(RecordArguments(template="chat"), saved, "q").input_ids) == ASKED
-    )
+    says_joined = "joined as they are. For the model's chat template, give --template chat" in notes
+    assert says_joined == (record == JOINED and not flags)
+    assert saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids) == "q"
+    assert asked(tmp_path, JOINED, saved) == "q"
+    as_chat = render_prompt(RecordArguments(template="chat"), saved, "q")
+    assert saved.decode(as_chat.input_ids) == ASKED
     assert asked(tmp_path, {"messages": chat("q")}, saved) == ASKED
-    assert (
-        trained_on(tmp_path, {"messages": chat("q", "a")}, using=saved)[0]
-        == f"{ASKED}⟦a<|im_end|>⟧\n"
-    )
+    example, _ = trained_on(tmp_path, {"messages": chat("q", "a")}, using=saved)
+    assert example == f"{ASKED}⟦a<|im_end|>⟧\n"
 
 
 @pytest.mark.parametrize(
@@ -290,13 +255,13 @@ def test_text_that_is_rendered_already_is_not_rendered_again(tmp_path):
     example, saved = trained_on(tmp_path, rendered, "--split_special_tokens", "false")
     assert example == f"{ASKED}⟦a</s>⟧" == trained_on(tmp_path, rendered)[0]
     assert asked(tmp_path, {"prompt": ASKED}, saved) == asked(tmp_path, JOINED, saved) == ASKED
-    assert trained_on(tmp_path, PAIR | {"prompt": "Is <|im_end|> one?"})[0].startswith(
-        "<|im_start|>user\nIs"
-    )
+    example, _ = trained_on(tmp_path, PAIR | {"prompt": "Is <|im_end|> one?"})
+    assert example.startswith("<|im_start|>user\nIs")
 
 
 def test_a_model_without_a_template_gets_joined_pairs(tmp_path):
-    (base := tiny.tokenizer()).chat_template = None
+    base = tiny.tokenizer()
+    base.chat_template = None
     assert trained_on(tmp_path, PAIR, using=base)[0] == "q⟦a</s>⟧"
     with pytest.raises(UserError, match="it has none"):
         trained_on(tmp_path, PAIR, "--template", "chat", using=base)
@@ -314,9 +279,8 @@ def test_a_model_without_a_template_gets_joined_pairs(tmp_path):
 def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
     tmp_path, capsys, record, flags
 ):
-    args = cli.parse(
-        RecordArguments, ["--data", write(tmp_path / "in.jsonl", [record]), *flags.split()]
-    )
+    path = write(tmp_path / "in.jsonl", [record])
+    args = cli.parse(RecordArguments, ["--data", path, *flags.split()])
     [prompt] = load_prompts(args, tokenizer())
     line = prompt.columns | {
         "prompt": prompt.text,
@@ -324,10 +288,10 @@ def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
         "prompt_index": 0,
         "finish_reason": "length",
     }
-    line |= {"messages": prompt.messages} if prompt.messages else {}
-    [(ids, labels)] = examples(
-        load(tmp_path, write(tmp_path / "out.jsonl", [line]), *flags.split()).splits["train"]
-    )
+    if prompt.messages:
+        line["messages"] = prompt.messages
+    data = load(tmp_path, write(tmp_path / "out.jsonl", [line]), *flags.split())
+    [(ids, labels)] = examples(data.splits["train"])
     length = len(prompt.input_ids)
     assert (ids[:length], labels[:length]) == (prompt.input_ids, [-100] * length)
     assert tokenizer().decode(labels[length : length + 3]) == "new"

@@ -1,3 +1,5 @@
+"""Records of every known schema become the same examples, and the others are refused by name."""
+
 import json
 import re
 
@@ -85,7 +87,7 @@ def test_every_spelling_gives_the_same_example(tmp_path, record, flags):
         ),
     ],
 )
-def test_shapes(tmp_path, record, flags, expected):
+def test_schemas(tmp_path, record, flags, expected):
     assert render(tmp_path, [record], *flags) == expected
 
 
@@ -95,7 +97,8 @@ def test_a_number_keeps_its_spelling():
 
 
 def test_every_spelling_of_a_tool_call_is_the_same():
-    schema, function = {"name": "f", "parameters": {}}, {"name": "f", "arguments": {"x": 1}}
+    schema = {"name": "f", "parameters": {}}
+    function = {"name": "f", "arguments": {"x": 1}}
     quoted = function | {"arguments": '{"x": 1}'}
     spellings = [
         ({"role": "assistant", "tool_calls": [{"type": "function", "function": quoted}]}, "tool"),
@@ -240,11 +243,8 @@ def test_squad_as_published(tmp_path, capsys, flags):
     article = {"title": "T", "paragraphs": [paragraph("A", "bc", "de"), paragraph("F", "gh")]}
     found = render(tmp_path, [{"version": "1.1", "data": [article]}], *PLAIN, *flags.split())
     assert found == ["A\nb⟦c</s>⟧", "A\nd⟦e</s>⟧", "F\ng⟦h</s>⟧"]
-    assert re.findall("unread key '(.*?)'", capsys.readouterr().out) == [
-        "paragraphs.qas.answers.at",
-        "title",
-        "version",
-    ]
+    unread = re.findall("unread key '(.*?)'", capsys.readouterr().out)
+    assert unread == ["paragraphs.qas.answers.at", "title", "version"]
 
 
 GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
@@ -274,24 +274,22 @@ def test_a_record_that_means_something_else_is_refused_with_flags_that_work(tmp_
     with pytest.raises(UserError, match=r"line 1: it is (preference data|one message)") as refusal:
         render(tmp_path, [record])
     flags = re.search(r"give (--.*?)\. ", str(refusal.value))[1].split()
-    good = (
-        [{"prompt": "q", "completion": "good", "label": True}]
-        if flags == ["--skip_bad_records"]
-        else []
-    )
-    assert render(tmp_path, [record, *good], *PLAIN, *flags) in (["q⟦good</s>⟧"], ["⟦q good</s>⟧"])
+    records = [record]
+    if flags == ["--skip_bad_records"]:
+        records.append({"prompt": "q", "completion": "good", "label": True})
+    assert render(tmp_path, records, *PLAIN, *flags) in (["q⟦good</s>⟧"], ["⟦q good</s>⟧"])
 
 
-def test_each_unread_key_is_counted_over_all_records_and_shapes(tmp_path, capsys):
+def test_each_unread_key_is_counted_over_all_records_and_schemas(tmp_path, capsys):
     alpaca = {"instruction": "a", "input": "", "output": "b"}
     records = [
         alpaca | {"input": "i", "context": "c", "ID": 1},
         alpaca,
         {"text": "a", "ID": 2},
         {"question": "a", "answer": "b"},
+        {"question": "", "answer": "b"},
+        {"messages": [*chat("a"), GOOD | {"score": 3, "tool_calls": None}], "ID": 3},
     ]
-    records += [{"question": "", "answer": "b"}]
-    records += [{"messages": [*chat("a"), GOOD | {"score": 3, "tool_calls": None}], "ID": 3}]
     render(tmp_path, records)
     said = capsys.readouterr().out
     counts = re.findall(r"(\d) × unread key '(.*?)' \[first: .*line (\d)", said)
@@ -327,26 +325,17 @@ def test_beside_named_columns_a_plain_tools_or_history_column_is_only_unread(
 ):
     quoted = cell.replace('"', '""')
     (tmp_path / "a.csv").write_text(f'job,steps,tools,history\na,b,"{quoted}","{quoted}"\n')
-    data = load(
-        tmp_path, tmp_path / "a.csv", "--prompt_column", "job", "--response_column", "steps", *PLAIN
-    )
+    named = ["--prompt_column", "job", "--response_column", "steps"]
+    assert shown(load(tmp_path, tmp_path / "a.csv", *named, *PLAIN)) == ["a⟦b</s>⟧"]
     said = capsys.readouterr().out
-    assert (
-        shown(data) == ["a⟦b</s>⟧"]
-        and "unread key 'tools'" in said
-        and "unread key 'history'" in said
-    )
+    assert "unread key 'tools'" in said and "unread key 'history'" in said
 
 
 def test_several_replies_are_noted_and_an_apis_items_are_refused(tmp_path, capsys):
-    assert render(tmp_path, [{"instruction": "a", "output": ["b", "c"]}], *PLAIN) == [
-        "a⟦b</s>⟧",
-        "a⟦c</s>⟧",
-    ]
-    assert (
-        "1 × it lists several replies to one prompt, and each becomes an example"
-        in capsys.readouterr().out
-    )
+    record = {"instruction": "a", "output": ["b", "c"]}
+    assert render(tmp_path, [record], *PLAIN) == ["a⟦b</s>⟧", "a⟦c</s>⟧"]
+    said = capsys.readouterr().out
+    assert "1 × it lists several replies to one prompt, and each becomes an example" in said
     items = [
         {"type": "reasoning", "summary": []},
         {"type": "function_call", "name": "f", "arguments": "{}"},
@@ -357,7 +346,8 @@ def test_several_replies_are_noted_and_an_apis_items_are_refused(tmp_path, capsy
 
 
 def test_system_parts_are_paragraphs_and_what_is_for_a_server_is_no_tool():
-    tool, notes = {"name": "f", "input_schema": {}}, set()
+    tool = {"name": "f", "input_schema": {}}
+    notes = set()
     tools = [
         {"googleSearch": {}},
         {"cachePoint": {}},
@@ -372,7 +362,5 @@ def test_system_parts_are_paragraphs_and_what_is_for_a_server_is_no_tool():
     [item], _ = parse_record(record, RecordArguments(), notes=notes)
     assert item.messages[0]["content"] == "A.\n\nB."
     assert item.tools == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
-    assert notes == {
-        f"unread key 'tools.{k}'"
-        for k in ("googleSearch", "cachePoint", "web_search_1", "cache_control")
-    }
+    unread = ("googleSearch", "cachePoint", "web_search_1", "cache_control")
+    assert notes == {f"unread key 'tools.{key}'" for key in unread}

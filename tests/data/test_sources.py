@@ -1,3 +1,5 @@
+"""Any --data becomes rows: finding files, splits, limits, weights, workers and the cache."""
+
 import collections
 import dataclasses
 import itertools
@@ -29,25 +31,20 @@ def prompts(data, split):
 
 def test_plain_text_is_split_and_no_token_is_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "_BLOCK", 50)
-    (tmp_path / "a.txt").write_text(text := "one two three, " * 40)
-    found = [
-        ids
-        for ids, _ in examples(
-            load(tmp_path, tmp_path / "a.txt", "--max_seq_length", 16).splits["train"]
-        )
-    ]
+    text = "one two three, " * 40
+    (tmp_path / "a.txt").write_text(text)
+    rows = load(tmp_path, tmp_path / "a.txt", "--max_seq_length", 16).splits["train"]
+    found = [ids for ids, _ in examples(rows)]
     assert [*itertools.chain(*found)] == [*tokenizer().encode(text), 2]
     assert {len(ids) for ids in found[:-1]} == {16}
 
 
 def test_line_by_line_needs_a_text_file_among_the_sources(tmp_path):
-    (lines := tmp_path / "a.txt").write_text("a\nb\n")
+    lines = tmp_path / "a.txt"
+    lines.write_text("a\nb\n")
     path = write(tmp_path / "b.jsonl", [{"text": "c\nd"}])
-    assert shown(load(tmp_path, lines, path, "--line_by_line")) == [
-        "⟦a</s>⟧",
-        "⟦b</s>⟧",
-        "⟦c\nd</s>⟧",
-    ]
+    data = load(tmp_path, lines, path, "--line_by_line")
+    assert shown(data) == ["⟦a</s>⟧", "⟦b</s>⟧", "⟦c\nd</s>⟧"]
     with pytest.raises(UserError, match="--line_by_line is for text files"):
         load(tmp_path, path, "--line_by_line")
 
@@ -73,7 +70,7 @@ def test_nothing_to_train_on_is_an_error(tmp_path, data):
         render(tmp_path, data)
 
 
-def test_source_and_target_limits_and_the_fill(tmp_path):
+def test_source_and_target_limits_and_padding(tmp_path):
     data = [
         {"question": "abcdef", "answer": "uvwxyz"},
         {"question": "a", "answer": "u"},
@@ -95,50 +92,35 @@ def test_bad_records_are_skipped_only_on_request_and_counted(tmp_path, capsys):
 
 
 def test_a_prompt_stays_in_one_split_even_across_sources(tmp_path):
-    a = write(
-        tmp_path / "a.jsonl", [pair | {"answer": answer} for answer in "xyz" for pair in pairs(40)]
-    )
+    records = [pair | {"answer": answer} for answer in "xyz" for pair in pairs(40)]
+    a = write(tmp_path / "a.jsonl", records)
     b = write(tmp_path / "b.jsonl", pairs(60)[20:])
     data = load(tmp_path, a, b, *PLAIN, "--split", "2,1,1")
     found = [set(prompts(data, split)) for split in data.splits]
-    assert (
-        sum(map(len, found)) == len(set.union(*found)) == 60 and sum(data.examples.values()) == 160
-    )
-    assert {int(source) for row in data.splits["validation"] for source in row["source_ids"]} == {
-        0,
-        1,
-    }
+    assert sum(map(len, found)) == len(set.union(*found)) == 60
+    assert sum(data.examples.values()) == 160
+    sources = {int(source) for row in data.splits["validation"] for source in row["source_ids"]}
+    assert sources == {0, 1}
     limited = load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--max_train_samples", 3)
     assert limited.examples["train"] == 6 and shown(limited, "test") == shown(data, "test")
-    assert shown(load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--seed", 1), "test") != shown(
-        data, "test"
-    )
+    reseeded = load(tmp_path, a, b, *PLAIN, "--split", "2,1,1", "--seed", 1)
+    assert shown(reseeded, "test") != shown(data, "test")
     with pytest.raises(UserError, match="too few distinct prompts"):
         load(tmp_path, write(tmp_path / "c.jsonl", pairs(1) * 9), "--split", "2,1")
 
 
 def test_held_out_files_limits_and_minimum_lengths(tmp_path):
     a, b, c = (write(tmp_path / f"{name}.jsonl", pairs(7, name)) for name in "abc")
-    flags = [
-        "--max_train_samples",
-        2,
-        "--min_train_seq_length",
-        6,
-        "--max_eval_samples",
-        1,
-        "--min_eval_seq_length",
-        9,
-    ]
+    flags = ["--max_train_samples", 2, "--min_train_seq_length", 6]
+    flags += ["--max_eval_samples", 1, "--min_eval_seq_length", 9]
     data = load(tmp_path, a, *PLAIN, "--validation_file", b, "--test_file", c, *flags)
     assert [prompts(data, split) for split in data.splits] == [["a2", "a3"], ["b5"], ["c5", "c6"]]
     assert data.source_names == [str(a)]
 
 
 def test_weights_are_shares_of_the_rows(tmp_path):
-    a, b = (
-        write(tmp_path / f"{name}.jsonl", pairs(count, name))
-        for name, count in [("a", 100), ("b", 9)]
-    )
+    a = write(tmp_path / "a.jsonl", pairs(100, "a"))
+    b = write(tmp_path / "b.jsonl", pairs(9, "b"))
     rows = load(tmp_path, a, b, "--data_weights", 1, 3).splits["train"]
     shares = collections.Counter(tuple(set(row["source_ids"].tolist())) for row in rows)
     assert shares.keys() == {(0,), (1,)} and shares[1,] == 3 * shares[0,]
@@ -153,15 +135,14 @@ def test_folders_globs_and_aligned_files(tmp_path):
     (tmp_path / "set" / "README.md").write_text("not data")
     assert load(tmp_path, tmp_path / "set").examples == {"train": 4, "validation": 2, "test": 2}
     assert load(tmp_path, tmp_path / "set" / "*").examples == {"train": 8}
-    assert prompts(load(tmp_path, tmp_path / "set", *PLAIN, "--dataset_split", "dev"), "train") == [
-        "dev0",
-        "dev1",
-    ]
-    (ro := tmp_path / "news_ro.txt").write_text("unu\n")
-    (en := tmp_path / "news_en.txt").write_text("one\n")
-    assert shown(load(tmp_path, ro, en, *PLAIN, "--source_lang", "en", "--target_lang", "ro")) == [
-        "one⟦unu</s>⟧"
-    ]
+    dev = load(tmp_path, tmp_path / "set", *PLAIN, "--dataset_split", "dev")
+    assert prompts(dev, "train") == ["dev0", "dev1"]
+    ro = tmp_path / "news_ro.txt"
+    en = tmp_path / "news_en.txt"
+    ro.write_text("unu\n")
+    en.write_text("one\n")
+    aligned = load(tmp_path, ro, en, *PLAIN, "--source_lang", "en", "--target_lang", "ro")
+    assert shown(aligned) == ["one⟦unu</s>⟧"]
     with pytest.raises(UserError, match=r"no such file.*Did you mean .*dev\.jsonl"):
         load(tmp_path, tmp_path / "set" / "dev.json")
 
@@ -179,15 +160,13 @@ def test_glue_splits(tmp_path, task, expected):
         "test": 2,
     }
     for split, size in sizes.items():
-        rows = [
-            {"sentence": f"{split}{i}", "label": -1 if split == "test" else 1} for i in range(size)
-        ]
+        label = -1 if split == "test" else 1
+        rows = [{"sentence": f"{split}{i}", "label": label} for i in range(size)]
         write(tmp_path / task / f"{split}.jsonl", rows)
     data = load(tmp_path, tmp_path / task, *PLAIN, "--split_glue")
     assert tuple(data.examples.values()) == expected
-    assert len({prompt for split in data.splits for prompt in prompts(data, split)}) == sum(
-        expected
-    )
+    distinct = {prompt for split in data.splits for prompt in prompts(data, split)}
+    assert len(distinct) == sum(expected)
     other = load(tmp_path, tmp_path / task, *PLAIN, "--split_glue", "--glue_split_seed", 1)
     assert (shown(other, "validation") == shown(data, "validation")) == (task == "mnli")
 
@@ -199,13 +178,8 @@ def test_a_data_set_with_configs_through_the_datasets_library(tmp_path, flags):
         write(tmp_path / "set" / f"{name}.jsonl", pairs(count))
     card = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("small", "large"))
     (tmp_path / "set" / "README.md").write_text(f"---\nconfigs:\n{card}---\n")
-    words = [
-        tmp_path / "set",
-        "--cache_dir",
-        tmp_path / "hub",
-        *flags.split(),
-        "--dataset_config_name",
-    ]
+    words = [tmp_path / "set", "--cache_dir", tmp_path / "hub", *flags.split()]
+    words.append("--dataset_config_name")
     assert load(tmp_path, *words, "small").examples == {"train": 3, "validation": 2}
     assert load(tmp_path, *words, "small", "--dataset_split", "validation").examples == {"train": 2}
     with pytest.raises(UserError, match="small"):
@@ -234,10 +208,8 @@ def test_an_endless_stream_is_read_up_to_the_limit_at_a_pinned_commit(tmp_path, 
 def test_workers_change_nothing(tmp_path):
     path = write(tmp_path / "a.jsonl", pairs(1100))
     one, two = (load(tmp_path / str(n), path, "--preprocessing_num_workers", n) for n in (1, 2))
-    assert (
-        examples(one.splits["train"]) == examples(two.splits["train"])
-        and one.fingerprint == two.fingerprint
-    )
+    assert examples(one.splits["train"]) == examples(two.splits["train"])
+    assert one.fingerprint == two.fingerprint
     write(path, [*pairs(1100), {"input_ids": [999]}])
     with pytest.raises(UserError, match="line 1101: token id 999"):
         load(tmp_path, path, "--preprocessing_num_workers", 2)
@@ -254,22 +226,32 @@ def test_a_worker_that_cannot_start_is_not_taken_for_a_full_disk(tmp_path, monke
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], cache._build
-    monkeypatch.setattr(cache, "_build", lambda *arguments: (calls.append(1), build(*arguments)))
+    """A list that grows by one each time that a cache is built."""
+    calls = []
+    build = cache._build
+
+    def counted(*arguments):
+        calls.append(1)
+        build(*arguments)
+
+    monkeypatch.setattr(cache, "_build", counted)
     return calls
 
 
 @pytest.mark.slow
 def test_the_cache_is_keyed_on_data_tokenizer_template_and_options(tmp_path, builds):
-    path, template = write(tmp_path / "a.jsonl", pairs(3)), tmp_path / "t.jinja"
+    path = write(tmp_path / "a.jsonl", pairs(3))
+    template = tmp_path / "t.jinja"
     template.write_text(tiny.TEMPLATE)
     first = load(tmp_path, path)
     assert load(tmp_path, path, "--seed", 1).fingerprint == first.fingerprint and len(builds) == 1
     assert load(tmp_path, path, "--template", template).fingerprint == first.fingerprint
     template.write_text("!" + tiny.TEMPLATE)
-    (grown := tiny.tokenizer()).add_tokens(["aa"])
-    others = [load(tmp_path, path, "--template", template), load(tmp_path, path, using=grown)]
-    others += [
+    grown = tiny.tokenizer()
+    grown.add_tokens(["aa"])
+    others = [
+        load(tmp_path, path, "--template", template),
+        load(tmp_path, path, using=grown),
         load(tmp_path, path, "--train_on", "all"),
         load(tmp_path, path, "--max_seq_length", 40),
     ]
@@ -280,7 +262,8 @@ def test_the_cache_is_keyed_on_data_tokenizer_template_and_options(tmp_path, bui
 
 
 def test_one_packs_while_the_others_wait_and_a_damaged_cache_is_made_again(tmp_path, builds):
-    path, results = write(tmp_path / "a.jsonl", pairs(200)), []
+    path = write(tmp_path / "a.jsonl", pairs(200))
+    results = []
     arguments = DataArguments(data=[str(path)]), tokenizer(), 256, tiny.VOCAB, tmp_path / ".cache"
     threads = [
         threading.Thread(target=lambda: results.append(shown(open_data(*arguments))))
@@ -309,12 +292,8 @@ def test_linked_skipped_and_held_out_files(tmp_path, capsys):
     assert "not reading license.txt, .draft.jsonl, gone.jsonl, loop." in said
     assert "held out by name as its test split: the-acid-test.jsonl" in said
     assert load(tmp_path, folder / "*").examples == {"train": 2}
-    assert re.findall(r"books/(\w+)", capsys.readouterr().err) == [
-        "gone",
-        "license",
-        "loop",
-        "more",
-    ]
+    unread = re.findall(r"books/(\w+)", capsys.readouterr().err)
+    assert unread == ["gone", "license", "loop", "more"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.txt", "a.bin"])
@@ -334,7 +313,8 @@ def test_one_share_is_no_split(share):
 
 @pytest.mark.parametrize("words", ["one two three, ", "潮"])
 def test_a_long_record_is_tokenized_a_part_at_a_time(tmp_path, monkeypatch, words):
-    sizes, encode = [], Encoder.encode
+    sizes = []
+    encode = Encoder.encode
 
     def measured(self, texts, spans):
         sizes.append(sum(map(len, texts)))
@@ -360,35 +340,23 @@ def test_columns_beside_ready_rows_are_named(tmp_path, capsys):
 
 def test_datasets_as_data(tmp_path, builds):
     def opened(**flags):
-        return open_data(
-            DataArguments(template="none", **flags),
-            tokenizer(),
-            256,
-            tiny.VOCAB,
-            tmp_path / ".cache",
-        )
+        args = DataArguments(template="none", **flags)
+        return open_data(args, tokenizer(), 256, tiny.VOCAB, tmp_path / ".cache")
 
     a, b = (datasets.Dataset.from_list(pairs(2, name)) for name in "ab")
-    assert (
-        prompts(opened(data=a), "train") == prompts(opened(data=[a]), "train") == ["a0", "a1"]
-        and len(builds) == 1
-    )
+    assert prompts(opened(data=a), "train") == prompts(opened(data=[a]), "train") == ["a0", "a1"]
+    assert len(builds) == 1
     assert prompts(opened(data=a.map(lambda row: {"question": "z"})), "train") == ["z", "z"]
     assert prompts(opened(data=datasets.DatasetDict(train=a, dev=b)), "validation") == ["b0", "b1"]
-    mixed = opened(
-        data=[a, str(write(tmp_path / "c.jsonl", pairs(1)))], validation_file=b, test_file=[b]
-    )
-    assert mixed.examples == {"train": 3, "validation": 2, "test": 2} and mixed.source_names[
-        0
-    ].startswith("<Dataset ")
+    path = write(tmp_path / "c.jsonl", pairs(1))
+    mixed = opened(data=[a, str(path)], validation_file=b, test_file=[b])
+    assert mixed.examples == {"train": 3, "validation": 2, "test": 2}
+    assert mixed.source_names[0].startswith("<Dataset ")
     tensors = datasets.Dataset.from_dict({"input_ids": [[7, 8]]}).with_format("torch")
     assert examples(opened(data=tensors).splits["train"]) == [([7, 8], [7, 8])]
     args = DataArguments(data=a)
-    assert (
-        dataclasses.asdict(args)["data"][0].parts["train"]
-        is dataclasses.replace(args).data[0].parts["train"]
-        is a
-    )
+    assert dataclasses.asdict(args)["data"][0].parts["train"] is a
+    assert dataclasses.replace(args).data[0].parts["train"] is a
     for flags, message in [
         ({"data": a.to_iterable_dataset()}, "no fingerprint"),
         ({"data": pairs(2)}, "not a dict"),

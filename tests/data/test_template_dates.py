@@ -36,9 +36,8 @@ def set_today(monkeypatch, day):
 def test_the_cache_does_not_keep_yesterdays_date(tmp_path, dated, monkeypatch):
     for day in (14, 15):
         set_today(monkeypatch, day)
-        assert render(tmp_path, [{"messages": chat("a", "b")}], *dated)[0].startswith(
-            f"{day} Mar<|im_start|>"
-        )
+        [text] = render(tmp_path, [{"messages": chat("a", "b")}], *dated)
+        assert text.startswith(f"{day} Mar<|im_start|>")
 
 
 def test_prompts_have_the_date_on_which_their_run_started(tmp_path, dated, monkeypatch):
@@ -53,23 +52,15 @@ def test_prompts_have_the_date_on_which_their_run_started(tmp_path, dated, monke
 def test_a_run_resumes_on_the_next_day_without_its_cache(
     model_dir, chats, dated, tmp_path, monkeypatch, recorded
 ):
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        *dated,
-        "--cache_dir",
-        tmp_path / "cache",
-        "--max_steps",
-        2,
-    ]
-    flags += ["--save_steps", 1, "--output_dir"]
+    flags = ["--model", model_dir, *chats, *dated, "--cache_dir", tmp_path / "cache"]
+    flags += ["--max_steps", 2, "--save_steps", 1, "--output_dir"]
     set_today(monkeypatch, 14)
     jobs.run(*flags, tmp_path / "unbroken")
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         jobs.run(*flags, tmp_path / "run")
     if not recorded:
-        read, noon = checkpoint.read_record, datetime.datetime(2031, 3, 14, 12).timestamp()
+        read = checkpoint.read_record
+        noon = datetime.datetime(2031, 3, 14, 12).timestamp()
         monkeypatch.setattr(checkpoint, "read_record", lambda path: read(path) | {"date": None})
         os.utime(tmp_path / "run/checkpoint-1", (noon, noon))
     shutil.rmtree(tmp_path / "cache")
@@ -78,6 +69,5 @@ def test_a_run_resumes_on_the_next_day_without_its_cache(
     jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
     jobs.run(*flags, tmp_path / "run", "--overwrite_output_dir")  # a new run, on the new day
-    assert (
-        jobs.records(tmp_path / "run")[0]["loss"] != jobs.records(tmp_path / "unbroken")[0]["loss"]
-    )
+    first_loss = jobs.records(tmp_path / "run")[0]["loss"]
+    assert first_loss != jobs.records(tmp_path / "unbroken")[0]["loss"]

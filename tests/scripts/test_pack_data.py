@@ -1,3 +1,6 @@
+"""pack_data.py writes a folder that holds the raw data's rows, and that training can trust."""
+
+import itertools
 import json
 import os
 import sys
@@ -29,32 +32,17 @@ def pack(tmp_path, model_dir):
 
 def test_the_folder_opens_with_datasets_and_holds_the_rows_of_the_raw_data(tmp_path, pack):
     folder = pack("--split", "8,1,1")
-    raw, packed = (
-        load(tmp_path, tmp_path / "a.jsonl", "--split", "8,1,1"),
-        load(tmp_path, folder, "--split", "8,1,1"),
-    )
+    raw = load(tmp_path, tmp_path / "a.jsonl", "--split", "8,1,1")
+    packed = load(tmp_path, folder, "--split", "8,1,1")
     stored = datasets.load_from_disk(folder)
     assert list(stored) == ["train", "validation", "test"]
-    assert stored["train"].column_names == [
-        "input_ids",
-        "labels",
-        "seq_lengths",
-        "example_ids",
-        "source_ids",
-    ]
-    for split, data in [(split, data) for split in stored for data in (raw, packed)]:
-        assert list(stored[split]) == [
-            {name: row[name].tolist() for name in row} for row in data.splits[split]
-        ]
-    for name in (
-        "fingerprint",
-        "examples",
-        "tokens",
-        "source_names",
-        "stop_token_ids",
-        "template",
-        "prompts",
-    ):
+    columns = ["input_ids", "labels", "seq_lengths", "example_ids", "source_ids"]
+    assert stored["train"].column_names == columns
+    for split, data in itertools.product(stored, (raw, packed)):
+        rows = [{name: row[name].tolist() for name in row} for row in data.splits[split]]
+        assert list(stored[split]) == rows
+    about_rows = ["fingerprint", "examples", "tokens", "source_names"]
+    for name in [*about_rows, "stop_token_ids", "template", "prompts"]:
         assert getattr(packed, name) == getattr(raw, name)
     manifest = json.loads((folder / "packtrain.json").read_text())
     assert (manifest["format_version"], manifest["template"]) == (1, tiny.TEMPLATE)
@@ -74,7 +62,8 @@ def test_plain_text_needs_no_labels(tmp_path, pack):
 
 
 def test_output_is_whole_or_absent_and_never_replaced_silently(tmp_path, pack, monkeypatch):
-    (folder := tmp_path / "packed").mkdir()
+    folder = tmp_path / "packed"
+    folder.mkdir()
     (folder / "thesis.txt").write_text("mine")
     with pytest.raises(UserError, match="not a packed folder"):
         pack("--overwrite_output_dir")
@@ -107,20 +96,17 @@ def test_what_a_packed_folder_cannot_honour_is_refused(tmp_path, pack, flags):
 
 
 def test_rows_longer_than_the_default_are_taken_if_the_model_can(pack, model_dir):
-    data = open_data(
-        DataArguments(model=model_dir, data=[str(pack())]),
-        tiny.tokenizer(),
-        64,
-        tiny.VOCAB,
-        check_length=lambda length: None,
-    )
+    args = DataArguments(model=model_dir, data=[str(pack())])
+    data = open_data(args, tiny.tokenizer(), 64, tiny.VOCAB, check_length=lambda length: None)
     assert data.max_seq_length == max(len(row["input_ids"]) for row in data.splits["train"]) > 64
 
 
 def test_another_tokenizer_a_smaller_model_and_a_cut_off_folder_are_refused(tmp_path, pack):
     folder = pack("--added_tokens", "aa")
-    (same := tiny.tokenizer()).add_tokens(["aa", "later"])
-    (other := tiny.tokenizer()).add_tokens(["bb"])
+    same = tiny.tokenizer()
+    same.add_tokens(["aa", "later"])
+    other = tiny.tokenizer()
+    other.add_tokens(["bb"])
     assert load(tmp_path, folder, using=same).examples == {"train": 30}
     for name in (folder, folder / "train"):
         with pytest.raises(UserError, match="another tokenizer"):
@@ -133,21 +119,18 @@ def test_another_tokenizer_a_smaller_model_and_a_cut_off_folder_are_refused(tmp_
         load(tmp_path, folder, using=same)
 
 
-def test_diffusion_can_fill_a_folder_that_was_packed_without_the_fill(tmp_path, pack):
+def test_diffusion_can_pad_a_folder_that_was_packed_without_padding(tmp_path, pack):
     folder = pack("--template", "none", records=pairs(2))
     data = load(tmp_path, folder, "--max_target_length", 4, "--pad_to_max_target_length")
-    assert (
-        shown(data) == ["q0⟦a</s><pad><pad>⟧", "q1⟦aa</s><pad>⟧"]
-        and data.template == load(tmp_path, folder).template
-    )
+    assert shown(data) == ["q0⟦a</s><pad><pad>⟧", "q1⟦aa</s><pad>⟧"]
+    assert data.template == load(tmp_path, folder).template
 
 
 def test_any_saved_data_set_of_ids(tmp_path):
     columns = {"input_ids": [[6, 7, 8, 9], [10, 11]]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "ids")
-    assert examples(load(tmp_path, tmp_path / "ids").splits["train"]) == [
-        (ids, ids) for ids in columns["input_ids"]
-    ]
+    found = examples(load(tmp_path, tmp_path / "ids").splits["train"])
+    assert found == [(ids, ids) for ids in columns["input_ids"]]
     rows = datasets.Dataset.from_dict(
         columns | {"seq_lengths": [[2, 2], [2]], "labels": [[-100, 7, 8, 9], [10, 11]]}
     )
@@ -155,19 +138,17 @@ def test_any_saved_data_set_of_ids(tmp_path):
     data = load(tmp_path, tmp_path / "rows")
     # As they were packed.
     assert [row["seq_lengths"].tolist() for row in data.splits["validation"]] == [[2, 2], [2]]
-    assert examples(
-        load(tmp_path, tmp_path / "rows", "--max_train_samples", 1).splits["train"]
-    ) == [([6, 7], [-100, 7])]
+    limited = load(tmp_path, tmp_path / "rows", "--max_train_samples", 1)
+    assert examples(limited.splits["train"]) == [([6, 7], [-100, 7])]
 
 
 def weighed(data, name="weight"):
     """Each example's value, by its source and number."""
-    rows = [row for rows in data.splits.values() for row in rows]
-    return {
-        (s, i): x
-        for row in rows
-        for s, i, x in zip(row["source_ids"], row["example_ids"], row[name], strict=True)
-    }
+    values = {}
+    for row in itertools.chain(*data.splits.values()):
+        keys = zip(row["source_ids"], row["example_ids"], strict=True)
+        values.update(zip(keys, row[name], strict=True))
+    return values
 
 
 @pytest.mark.slow
@@ -178,7 +159,8 @@ def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_
     flags = ["--split", "8,1,1", "--extra_columns", "weight", "score"]
     folder = pack(*flags, records=records)
     assert "unread" not in capsys.readouterr().out
-    raw, packed = load(tmp_path, tmp_path / "a.jsonl", *flags), load(tmp_path, folder, *flags)
+    raw = load(tmp_path, tmp_path / "a.jsonl", *flags)
+    packed = load(tmp_path, folder, *flags)
     # A weight of 0 masks nothing.
     assert weighed(raw) == weighed(packed) == {(0, i): i / 4 for i in range(30)}
     assert weighed(packed, "score") == {(0, i): -i for i in range(30)}
@@ -186,15 +168,14 @@ def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_
     assert weighed(mixed) == {(source, i): i / 4 for source in (0, 1) for i in range(30)}
 
     other = write(tmp_path / "b.jsonl", [record | {"score": 1} for record in pairs(30)])
-    fingerprints = [
+    variants = [
         load(tmp_path, other, *flags[:3], "score"),
         load(tmp_path, tmp_path / "a.jsonl", *flags[:3], "score"),
+        raw,
+        load(tmp_path, folder),
     ]
-    fingerprints += [raw, load(tmp_path, folder)]
-    assert (
-        len({data.fingerprint for data in fingerprints}) == 4
-        and packed.fingerprint == raw.fingerprint
-    )
+    assert len({data.fingerprint for data in variants}) == 4
+    assert packed.fingerprint == raw.fingerprint
     assert "unread key 'weight' in every row" in capsys.readouterr().err
 
 

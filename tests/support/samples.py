@@ -15,20 +15,22 @@ tokenizer = functools.cache(tiny.tokenizer)
 
 
 def write(path, records):
+    """Write the records as JSON lines, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def chat(*texts, system=None):
-    turns = [
-        {"role": role, "content": text}
-        for role, text in zip(itertools.cycle(["user", "assistant"]), texts)
-    ]
-    return [{"role": "system", "content": system}, *turns] if system else turns
+    """A conversation in which the user and the assistant take turns to say these texts."""
+    messages = [{"role": "system", "content": system}] if system else []
+    for role, text in zip(itertools.cycle(["user", "assistant"]), texts):
+        messages.append({"role": role, "content": text})
+    return messages
 
 
 def pairs(count, name="q"):
+    """Records of a question and an answer. The answers have lengths from 1 to 7."""
     return [{"question": f"{name}{i}", "answer": "a" * (1 + i % 7)} for i in range(count)]
 
 
@@ -36,9 +38,8 @@ def load(folder, *words, using=None, vocab_size=None):
     """open_data with these flags. The first words are --data."""
     using = using or tokenizer()
     args = cli.parse(DataArguments, ["--data", *words])
-    return open_data(
-        args, using, args.max_seq_length or 256, vocab_size or len(using), cache=folder / ".cache"
-    )
+    row_length = args.max_seq_length or 256
+    return open_data(args, using, row_length, vocab_size or len(using), cache=folder / ".cache")
 
 
 def examples(rows):
@@ -46,16 +47,11 @@ def examples(rows):
     found = []
     for row in rows:
         cuts = np.cumsum(row["seq_lengths"])[:-1]
-        found += zip(
-            row["example_ids"],
-            np.split(row["input_ids"], cuts),
-            np.split(row["labels"], cuts),
-            strict=True,
-        )
-    return [
-        (ids.tolist(), labels.tolist())
-        for _, ids, labels in sorted(found, key=lambda example: example[0])
-    ]
+        ids = np.split(row["input_ids"], cuts)
+        labels = np.split(row["labels"], cuts)
+        found += zip(row["example_ids"], ids, labels, strict=True)
+    found.sort(key=lambda example: example[0])
+    return [(ids.tolist(), labels.tolist()) for _, ids, labels in found]
 
 
 def shown(data, split="train"):
@@ -63,13 +59,14 @@ def shown(data, split="train"):
     texts = []
     for ids, labels in examples(data.splits[split]):
         runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != -100)
-        parts = [
-            (supervised, data.tokenizer.decode([token for token, _ in run]))
-            for supervised, run in runs
-        ]
-        texts.append("".join(f"⟦{text}⟧" if supervised else text for supervised, text in parts))
+        text = ""
+        for supervised, run in runs:
+            part = data.tokenizer.decode([token for token, _ in run])
+            text += f"⟦{part}⟧" if supervised else part
+        texts.append(text)
     return texts
 
 
 def render(folder, records, *flags, using=None):
+    """The training examples that these records make, as text."""
     return shown(load(folder, write(folder / "data.jsonl", records), *flags, using=using))
