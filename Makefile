@@ -5,7 +5,8 @@ ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
 WORKERS ?= 2
 # transformers 4.57, in which tests/test_transformers_4.py opens saved models. It borrows torch from the environment.
 VERSION_4 = $(dir $(BIN))transformers-4
-PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+# Without cached bytecode, each process that a test starts would compile the project again.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo quick test oldest gpu lint
 
@@ -20,7 +21,7 @@ demo: .venv/.core
 	$(BIN)/python generate.py --model runs/demo $(ASK)
 
 quick: .venv/.dev $(VERSION_4)/.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (distributed or compile or lengthy)"
 
 test: .venv/.dev $(VERSION_4)/.installed
 	$(PYTEST)

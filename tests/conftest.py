@@ -10,10 +10,35 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 shortcuts.before_imports()
 
+# These go first, in this order, so that the workers end together.
+LONGEST_FILES = [
+    "test_compile",
+    "test_parallel",
+    "test_bench",
+    "test_emulated_gpu",
+    "test_long_rows",
+    "test_model_types",
+    "test_recovery",
+    "test_sampling",
+    "test_families",
+    "test_quantization",
+    "test_train_diffusion",
+    "test_train_dpo",
+    "test_train_masked",
+    "test_train_grpo",
+    "test_train",
+    "test_models",
+    "test_lora",
+    "test_planning",
+    "test_install",
+    "test_forking",
+    "test_train_distill",
+]
+
 
 def pytest_collection_modifyitems(items):
-    """Files of slow tests go first, so that the workers end together."""
-    items.sort(key=lambda item: not item.getparent(pytest.Module).get_closest_marker("slow"))
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,6 +47,10 @@ def pytest_cmdline_main(config):
     plugins = config.pluginmanager
     others = plugins.subset_hook_caller("pytest_cmdline_main", [sys.modules[__name__]])
     return shortcuts.with_a_large_stack(lambda: others(config=config))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules
 
 
 def pytest_runtest_teardown():

@@ -1,11 +1,11 @@
-"""`make gpu`: run every GPU path, and print one table. It needs no network, and goes on past any failure.
+"""`make gpu`: run every GPU path, and print one table. It needs no network, and survives failures.
 
-    python tests/gpu_report.py              # on one GPU with 16 cores, meant to end within nine minutes
+    python tests/gpu_report.py              # on one GPU with 16 cores, within nine minutes
     python tests/gpu_report.py --only 8B    # the rows whose names have these words
     python tests/gpu_report.py --rehearse   # the same rows on the CPU, with tiny shapes
 
-First, all that is not timed runs at once. That includes two-layer copies of the timed models, which fill the
-compiler's cache, since layers share their graphs. Then each timed run has the GPU to itself.
+First, all that is not timed runs at once. That includes two-layer copies of the timed models, which
+fill the compiler's cache, since layers share their graphs. Then each timed run has the GPU alone.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import json
 import multiprocessing.connection
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import threading
@@ -31,6 +30,8 @@ sys.path[1:1] = [str(TESTS.parent), str(TESTS / "support")]
 
 import filelock
 import jobs
+import pytest
+import shortcuts
 import torch
 
 from packtrain.bench import bench_dpo, bench_generate, bench_train, harness
@@ -80,7 +81,8 @@ QLORA, REPLY = ["--use_lora", "--load_in_4bit"], ["--max_target_length", 16]
 SAMPLES = ["--max_completion_length", 24]  # the sampler replays a graph only after 16 tokens
 DIFFUSION = [*REPLY, "--self_condition", "logits_mean", "--log_generated_texts", "false"]
 
-# name -> (the script, the model, the data, flags). Each runs compiled and fused, beside the eager loop over examples.
+# name -> (the script, the model, the data, flags).
+# Each runs compiled and fused, beside the eager loop over examples.
 PATHS = {
     "a mixture": ("train", "qwen3_moe", "chats", []),
     "a mixture in 4 bits": ("train", "qwen3_moe", "chats", QLORA),
@@ -111,7 +113,8 @@ PATHS = {
     "masked diffusion": ("train_masked", "llama", "chats", REPLY),
     "simplex diffusion": ("train_diffusion", "llama", "chats", DIFFUSION),
 }
-# name -> (the script, the data, flags for both runs, flags for the two ranks). Each is compared with one process.
+# name -> (the script, the data, flags for both runs, flags for the two ranks).
+# Each is compared with one process.
 LAYOUTS = {
     "sharded": ("train", "chats", [], []),
     "sharded, compiled and checkpointed": (
@@ -141,26 +144,17 @@ def on_gpu():
     return torch.cuda.is_available()
 
 
-# ---------------------------------------------------------------- the rows. Each runs in a process of its own.
+# ---------------------------------------------------------------- the rows, each in its own process
 
 
 def marked_tests(folder):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "gpu",
-        "--tb=short",
-        "--basetemp",
-        folder / "pytest",
-    ]
-    command += ["--numprocesses", "4"] if on_gpu() else ["tests/test_devices.py"]
-    done = subprocess.run(command, cwd=jobs.ROOT, capture_output=True, text=True)
-    print(done.stdout, done.stderr)
-    summary = done.stdout.strip().rpartition("\n")[2]
-    assert done.returncode == 0, summary
+    words = ["-q", "-m", "gpu", "--tb=short", "--basetemp", str(folder / "pytest")]
+    words += ["--numprocesses", "4"] if on_gpu() else ["tests/test_devices.py"]
+    with contextlib.chdir(jobs.ROOT), contextlib.redirect_stdout(io.StringIO()) as out:
+        status = pytest.main(words)
+    print(out.getvalue())
+    summary = out.getvalue().strip().rpartition("\n")[2]
+    assert status == 0, summary
     return summary
 
 
@@ -187,29 +181,20 @@ def make_small(folder, family, data):
 
 
 def run_small(folder, script, *more):
-    flags = [
-        "--model",
-        folder / "model",
-        "--data",
-        folder / "data.jsonl",
-        "--cache_dir",
-        folder / "cache",
-    ]
-    flags += [
-        "--template",
-        "none",
-        "--max_seq_length",
-        1024 if on_gpu() else 64,
-        "--global_batch_size",
-        4,
-    ]
-    flags += ["--teacher", folder / "teacher"] if script == "train_distill" else []
-    flags += ["--reward_funcs", f"{folder / 'odd.py'}:odd"] if script == "train_grpo" else []
-    jobs.run(*flags, "--max_steps", 3, "--learning_rate", 1e-4, *more, script=script)
+    """Three steps on the files of make_small()."""
+    flags = ["--model", folder / "model", "--data", folder / "data.jsonl", "--template", "none"]
+    flags += ["--cache_dir", folder / "cache", "--max_seq_length", 1024 if on_gpu() else 64]
+    flags += ["--global_batch_size", 4, "--max_steps", 3, "--learning_rate", 1e-4]
+    if script == "train_distill":
+        flags += ["--teacher", folder / "teacher"]
+    if script == "train_grpo":
+        flags += ["--reward_funcs", f"{folder / 'odd.py'}:odd"]
+        flags += ["--num_generations", 8 if on_gpu() else 3]
+    jobs.run(*flags, *more, script=script)
 
 
 def agreement(folder, data):
-    """How far the run `fast` is from the run `plain`. Rounding to bf16 moves a loss by about a thousandth."""
+    """How far the run `fast` is from the run `plain`. bf16 moves a loss by about a thousandth."""
     fast, plain = (jobs.records(folder / name) for name in ("fast", "plain"))
     steps = [
         (a, b)
@@ -232,23 +217,14 @@ def agreement(folder, data):
 def path(folder, script, family, data, flags):
     make_small(folder, family, data)
     fast = ["--compile"] if on_gpu() else ["--attention", "auto"]
-    run_small(
-        folder,
-        script,
-        *flags,
-        "--compile",
-        "false",
-        "--attention",
-        "sdpa",
-        "--output_dir",
-        folder / "plain",
-    )
+    plain = ["--compile", "false", "--attention", "sdpa"]
+    run_small(folder, script, *flags, *plain, "--output_dir", folder / "plain")
     run_small(folder, script, *flags, *fast, "--output_dir", folder / "fast")
     return agreement(folder, data)
 
 
 def layout(folder, script, data, both, flags, rank, port):
-    """NCCL takes two ranks on one GPU if they seem to be on two hosts, and talk over the loopback."""
+    """NCCL takes two ranks on one GPU if they seem to be two hosts that talk over the loopback."""
     if rank == 0:  # the other waits for it to join
         make_small(folder, "llama", data)
         run_small(folder, script, *both, "--output_dir", folder / "plain")
@@ -269,15 +245,14 @@ def layout(folder, script, data, both, flags, rank, port):
 
 
 def model_of(folder, shape, layers):
-    """The folder of a timed shape's random weights. Rows share it, and the first to ask makes it."""
+    """The folder of a timed shape's random weights. The first row to ask makes it, for all."""
     sizes = harness.SHAPES[shape].config | ({} if on_gpu() else TINY)
     sizes |= {"num_hidden_layers": layers} if layers else {}
     home = folder.parent / "-".join(map(str, sizes.values()))
     with filelock.FileLock(f"{home}.lock"):
         if not home.exists():
-            Path(
-                harness.save_random_model(sizes, folder / "model", harness.world_of("auto").device)
-            ).rename(home)
+            device = harness.world_of("auto").device
+            Path(harness.save_random_model(sizes, folder / "model", device)).rename(home)
     if on_gpu():
         torch.cuda.reset_peak_memory_stats()
     return str(home)
@@ -287,10 +262,8 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
     """Tokens a second, peak GB and the seconds to the first step."""
     if cap and on_gpu() and costs.free_memory(torch.device("cuda")) < cap * 1e9:
         return f"skipped: this GPU has less than {cap} GB free"
-    model, world = (
-        model_of(folder, "llama-1b" if name == "DPO" else name, layers),
-        harness.world_of("auto"),
-    )
+    model = model_of(folder, "llama-1b" if name == "DPO" else name, layers)
+    world = harness.world_of("auto")
     if name == "DPO":
         pairs, prompt, reply = (64, 256, 192) if on_gpu() else (2, 9, 9)
         args = bench_dpo.Args(
@@ -323,29 +296,15 @@ def timed(folder, name, contestant, layers=None, cap=None, flags="", row=None):
         )
         steps = bench_train._turn(contestant, job)
         speed = sum(len(example["input_ids"]) for example in job.examples) / steps.median
-    return f"{speed:,.0f} tokens/s, {costs.peak_memory_gb(world.device):.1f} GB, step 1 after {steps.start_up:.0f} s"
+    memory = costs.peak_memory_gb(world.device)
+    return f"{speed:,.0f} tokens/s, {memory:.1f} GB, step 1 after {steps.start_up:.0f} s"
 
 
 def sampled(folder, prompts, samples):
     prompt, reply = (200, 256) if on_gpu() else (9, 3)
-    flags = [
-        "--prompts",
-        prompts,
-        "--samples",
-        samples,
-        "--prompt_tokens",
-        prompt,
-        "--max_new_tokens",
-        reply,
-    ]
-    flags += [
-        "--model",
-        model_of(folder, "llama-1b", None),
-        "--peers",
-        "generate",
-        "--batch_sizes",
-        256,
-    ]
+    flags = ["--model", model_of(folder, "llama-1b", None), "--peers", "generate"]
+    flags += ["--prompts", prompts, "--samples", samples, "--batch_sizes", 256]
+    flags += ["--prompt_tokens", prompt, "--max_new_tokens", reply]
     with contextlib.redirect_stdout(io.StringIO()) as out:
         jobs.run(*flags, script="bench_generate")
     return out.getvalue().splitlines()[-1]
@@ -365,7 +324,8 @@ def reinforced(folder):
 
 
 def weights_only(folder, name):
-    return f"{sum(path.stat().st_size for path in Path(model_of(folder, name, None)).iterdir()) / 1e9:.1f} GB"
+    files = Path(model_of(folder, name, None)).iterdir()
+    return f"{sum(file.stat().st_size for file in files) / 1e9:.1f} GB"
 
 
 # ---------------------------------------------------------------- running them
@@ -388,7 +348,7 @@ def _in_child(connection, log, function, *args):
     connection.send("ready")
     connection.recv()  # the imports are done by now, while the row before had the GPU
     try:
-        outcome = "ok", function(*args)
+        outcome = "ok", shortcuts.with_a_large_stack(function, *args)
     except BaseException as error:
         traceback.print_exc()
         outcome = "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:160]
@@ -404,15 +364,11 @@ def run_row(row, folder, context, turn, deadline):
     for rank in range(row.ranks):
         ours, theirs = context.Pipe()
         args = (*row.args, rank, port) if row.ranks > 1 else row.args
-        children.append(
-            (
-                ours,
-                context.Process(
-                    target=_in_child, args=(theirs, folder / "log", row.function, folder, *args)
-                ),
-            )
+        process = context.Process(
+            target=_in_child, args=(theirs, folder / "log", row.function, folder, *args)
         )
-        children[-1][1].start()
+        process.start()
+        children.append((ours, process))
         theirs.close()
 
     def answer(connection):
@@ -477,7 +433,8 @@ def plan():
     capped = [
         Row("8B with LoRA in 24 GB", timed, ("llama-8b-lora", "ours", None, 24)),
         Row("8B with QLoRA in 12 GB", timed, ("llama-8b-lora", "ours", None, 12, "--load_in_4bit")),
-        # With its inputs offloaded, a row's memory does not depend on the depth. The other 30 layers would take 4 GB.
+        # With its inputs offloaded, a row's memory does not depend on the depth. The other 30
+        # layers would take 4 GB.
         Row(
             "80,000 tokens on two layers of 8B, in 20 GB",
             timed,
@@ -501,7 +458,8 @@ def with_leads(rows):
     for row in rows:
         name = row.name.removesuffix(", ours")
         if {row.name, f"{name}, ours", f"{name}, trl_tuned"} <= speeds.keys():
-            row.result += f"; {speeds[row.name] / speeds[f'{name}, trl_tuned']:.2f}× TRL, for a goal of {GOALS[name]}×"
+            lead = speeds[row.name] / speeds[f"{name}, trl_tuned"]
+            row.result += f"; {lead:.2f}× TRL, for a goal of {GOALS[name]}×"
     return rows
 
 
@@ -519,10 +477,8 @@ def main(argv=None):
     options, started = parser.parse_args(argv), time.monotonic()
     if not (options.rehearse or on_gpu()):
         sys.exit("error: torch sees no CUDA device. --rehearse runs the same rows on the CPU.")
-    cores, env = (
-        os.cpu_count(),
-        {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"},
-    )
+    cores = os.cpu_count()
+    env = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
     # CUDA can't be forked
     context = multiprocessing.get_context("forkserver" if options.rehearse else "spawn")
     if options.rehearse:

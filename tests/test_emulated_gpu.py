@@ -1,4 +1,4 @@
-"""Every script's CUDA branches, on an emulated GPU. A feature with such a branch adds its case here."""
+"""Every script's CUDA branches, on an emulated GPU. A new branch adds its case here."""
 
 import collections
 import contextlib
@@ -85,55 +85,65 @@ RUNS = gpu_report.PATHS | {
 
 
 @contextlib.contextmanager
-def during_step(gpu, number):
-    """Yields what the GPU did from the start of that step to the start of the next."""
-    timing, seen = runs.Run.timing, emulated_gpu.Gpu()
+def during_step(gpu, step, stop):
+    """Yield what the GPU did from that step's start to the next's, where `stop` ends the run."""
+    timing = runs.Run.timing
+    seen = emulated_gpu.Gpu()
 
     def watching(run, starting):
-        if starting == number:
-            gpu.waits, gpu.operators, gpu.bytes_moved, gpu.records = [], [], 0, True
-        elif starting == number + 1:
-            seen.waits, seen.operators, seen.bytes_moved = (
-                list(gpu.waits),
-                gpu.operators,
-                gpu.bytes_moved,
-            )
+        if starting == step:
+            gpu.waits = []
+            gpu.operators = []
+            gpu.bytes_moved = 0
+            gpu.records = True
+        elif starting == step + 1:
+            seen.waits = list(gpu.waits)
+            seen.operators = gpu.operators
+            seen.bytes_moved = gpu.bytes_moved
+            seen.replays = gpu.replays
             gpu.records = False
+            if stop:
+                raise jobs.Stopped
         return timing(run, starting)
 
-    with mock.patch.object(runs.Run, "timing", watching):
+    with mock.patch.object(runs.Run, "timing", watching), contextlib.suppress(jobs.Stopped):
         yield seen
 
 
-def second_step(folder, script, family, data, flags, capability=(9, 0)):
-    """Of a run of three, which logs only the last."""
+def second_step(folder, script, family, data, flags, stop=True):
+    """What the GPU did in the second step of a run of three, which logs only the last."""
     gpu_report.make_small(folder, family, data)
-    with h100(capability) as gpu, during_step(gpu, 2) as seen:
-        gpu_report.run_small(
-            folder, script, *flags, "--logging_steps", 3, "--output_dir", folder / "fast"
-        )
+    flags = [*flags, "--logging_steps", 3, "--output_dir", folder / "fast"]
+    with h100() as gpu, during_step(gpu, 2, stop) as seen:
+        gpu_report.run_small(folder, script, *flags)
     return seen
 
 
-@pytest.mark.slow
+def assert_no_table_is_copied(step):
+    of_tables = {name for name, shapes in step.operators if (100, 32) in shapes}
+    assert "embedding" in of_tables
+    assert not of_tables & {"index_copy", "embedding_dense_backward", "clone"}
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
     script, family, data, flags = RUNS[name]
-    step = second_step(tmp_path, script, family, data, flags)
+    step = second_step(tmp_path, script, family, data, flags, stop=False)
     # It has to read its replies.
     waits = [wait for wait in step.waits if "sampling.sample" not in wait.stack]
     if "adamw_8bit" in flags:  # bitsandbytes waits after each weight, when nothing else is queued
         waits = [wait for wait in waits if wait.stack[0] != "optimization.step"]
     updates = 2 if "--num_iterations" in flags else 1
-    assert len(waits) == updates and all(
-        "optimization.clip_gradients" in wait.stack for wait in waits
-    ), waits
+    assert len(waits) == updates, waits
+    assert all("optimization.clip_gradients" in wait.stack for wait in waits), waits
+    assert bool(step.replays) == (data == "prompts")
     assert "graph" not in capsys.readouterr().err
     (last,) = jobs.records(tmp_path / "fast")
     assert math.isfinite(last["loss"]) and last.get("sampler_mismatch", 0) < 0.05
+    if name == "GRPO with token rows":
+        assert_no_table_is_copied(step)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "capability", "tolerance"),
     [
@@ -147,25 +157,14 @@ def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
 def test_a_run_follows_stock_code_on_the_cpu(
     model_dir, chats, tmp_path, flags, capability, tolerance
 ):
-    common = [
-        "--model",
-        model_dir,
-        *chats,
-        "--max_steps",
-        3,
-        "--learning_rate",
-        3e-3,
-        "--global_batch_size",
-        3,
-        *flags,
-    ]
+    common = ["--model", model_dir, *chats, "--max_steps", 3, "--learning_rate", 3e-3]
+    common += ["--global_batch_size", 3, *flags]
     jobs.run(*common, "--attention", "stock", "--output_dir", tmp_path / "cpu")
     with h100(capability):
         jobs.run(*common, "--micro_batch_size", 1, "--output_dir", tmp_path / "gpu")
     jobs.assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance)
 
 
-@pytest.mark.slow
 def test_a_step_casts_each_weight_once_and_writes_no_gradient_twice(tmp_path):
     step = second_step(
         tmp_path, "train", "llama", "chats", ["--micro_batch_size", 1, "--max_grad_norm", 1e-3]
@@ -177,48 +176,23 @@ def test_a_step_casts_each_weight_once_and_writes_no_gradient_twice(tmp_path):
         return collections.Counter(name for name, shapes in step.operators if shape in shapes)
 
     assert micro_batches > 1
-    # Gate and up: made, cast, added to by each micro-batch's product, and read by the norm and the optimizer.
+    # Gate and up are made, cast, added to by each micro-batch's product, and read by the norm and
+    # the optimizer.
     of_gate_and_up = on_shape((48, 32))
-    assert (
-        of_gate_and_up["copy_"] == 2 * layers
-        and of_gate_and_up["addmm"] == 2 * layers * micro_batches
-    )
-    assert not of_gate_and_up.keys() & {
-        "_to_copy",
-        "add_",
-        "mul_",
-        "zero_",
-        "zeros_like",
-        "_foreach_mul_",
-    }
+    assert of_gate_and_up["copy_"] == 2 * layers
+    assert of_gate_and_up["addmm"] == 2 * layers * micro_batches
+    rewrites = {"_to_copy", "add_", "mul_", "zero_", "zeros_like", "_foreach_mul_"}
+    assert not of_gate_and_up.keys() & rewrites
     # q, k and v are one product, forward and backward.
-    assert (
-        on_shape((32, 32 + 16 + 16))["mm"]
-        == on_shape((32 + 16 + 16, 32))["mm"]
-        == layers * micro_batches
-    )
+    assert on_shape((32, 32 + 16 + 16))["mm"] == layers * micro_batches
+    assert on_shape((32 + 16 + 16, 32))["mm"] == layers * micro_batches
     # The embeddings and the head.
     of_tables = on_shape((99, 32))
-    assert (
-        of_tables["zeros_like"] == of_tables["mul_"] == 1
-        and of_tables["addcmul_"] == micro_batches - 1
-    )
+    assert of_tables["zeros_like"] == of_tables["mul_"] == 1
+    assert of_tables["addcmul_"] == micro_batches - 1
     assert not of_tables.keys() & {"embedding_dense_backward", "add_", "add"}
 
 
-@pytest.mark.slow
-def test_token_rows_copy_no_table(tmp_path):
-    flags = [*gpu_report.SAMPLES, *TOKEN_ROWS]
-    step = second_step(tmp_path, "train_grpo", "llama", "prompts", flags)
-    of_tables = {name for name, shapes in step.operators if (100, 32) in shapes}
-    assert "embedding" in of_tables and not of_tables & {
-        "index_copy",
-        "embedding_dense_backward",
-        "clone",
-    }
-
-
-@pytest.mark.slow
 def test_the_reference_of_grpo_crosses_to_the_device_once_a_step(tmp_path):
     step = second_step(
         tmp_path, "train_grpo", "llama", "prompts", ["--max_completion_length", 2, "--beta", 0.1]
@@ -233,10 +207,8 @@ def test_a_gpu_whose_products_can_not_widen_adds_them_afterwards(monkeypatch, ca
 
     with h100():
         monkeypatch.setattr(torch, "addmm", ignores_beta)
-        total, factor = (
-            torch.ones(8, 8, device=GPU),
-            torch.ones(8, 8, device=GPU, dtype=torch.bfloat16),
-        )
+        total = torch.ones(8, 8, device=GPU)
+        factor = torch.ones(8, 8, device=GPU, dtype=torch.bfloat16)
         products.add_product(total, factor, factor)
         assert total.unique().tolist() == [9]
     assert gpu_report.FALLBACK.search(capsys.readouterr().err)
@@ -384,15 +356,13 @@ def test_flash_attention_is_used_only_if_it_passes_its_trial(monkeypatch, capsys
     assert not sampled_model.findings_of(model).flash
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attention", "has_flash"), [("auto", True), ("efficient", False), ("stock", False)]
 )
 def test_the_sampler_follows_the_flag_for_attention(attention, has_flash, tmp_path):
     flags = ["--max_completion_length", 2, "--attention", attention]
-    names = {
-        name for name, _ in second_step(tmp_path, "train_grpo", "llama", "prompts", flags).operators
-    }
+    step = second_step(tmp_path, "train_grpo", "llama", "prompts", flags)
+    names = {name for name, _ in step.operators}
     assert ("_flash_attention_forward" in names) == has_flash
 
 
@@ -412,28 +382,17 @@ def test_scores_past_the_range_of_fp16_do_not_overflow(family):
     assert all(math.isfinite(value) for reply in replies for value in reply.log_probs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("script", ["train", "train_masked", "train_diffusion"])
 def test_generate_writes_what_it_does_on_the_cpu(script, model_dir, chats, tmp_path):
-    reply = [] if script == "train" else ["--max_target_length", 8]
-    jobs.run(
-        "--model",
-        model_dir,
-        *chats,
-        *reply,
-        "--max_steps",
-        1,
-        "--output_dir",
-        tmp_path / "run",
-        script=script,
-    )
-    flags = ["--model", tmp_path / "run", "--prompt", "1 + 1?", "--precision", "fp32"]
-    flags += (
-        ["--max_new_tokens", 20] if script == "train" else ["--num_inference_diffusion_steps", 2]
-    )
+    if script == "train":
+        training, decoding = [], ["--max_new_tokens", 20]
+    else:
+        training, decoding = ["--max_target_length", 8], ["--num_inference_diffusion_steps", 2]
+    training += ["--max_steps", 1, "--output_dir", tmp_path / "run"]
+    jobs.run("--model", model_dir, *chats, *training, script=script)
+    flags = ["--model", tmp_path / "run", "--prompt", "1 + 1?", "--precision", "fp32", *decoding]
     jobs.run(*flags, "--output_file", tmp_path / "cpu", script="generate")
     with h100() as gpu:
         jobs.run(*flags, "--output_file", tmp_path / "gpu", script="generate")
-    assert gpu.waits and json.loads((tmp_path / "gpu").read_text()) == json.loads(
-        (tmp_path / "cpu").read_text()
-    )
+    assert gpu.waits
+    assert json.loads((tmp_path / "gpu").read_text()) == json.loads((tmp_path / "cpu").read_text())

@@ -14,7 +14,6 @@ from packtrain import console
 from packtrain.bench import bench_train, harness
 from packtrain.parallel import fsdp
 
-pytestmark = pytest.mark.slow
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -48,18 +47,12 @@ def tables(monkeypatch, capsys):
 
 def test_all_contestants_get_the_same_loss_and_gradient(tables):
     (table,) = tables()
-    assert [row[0] for row in table] == [
-        "ours",
-        "trl_single",
-        "trl_packing",
-        "trl_default",
-        "plain",
-    ]
+    names = ["ours", "trl_single", "trl_packing", "trl_default", "plain"]
+    assert [row[0] for row in table] == names
     results = [[float(cell) for cell in row[-3:]] for row in table]
     for first, norm, last in results:
-        assert (
-            [first, norm, last] == pytest.approx(results[0], rel=1e-3) and norm > 0 and last < first
-        )
+        assert [first, norm, last] == pytest.approx(results[0], rel=1e-3)
+        assert norm > 0 and last < first
 
 
 def test_every_contestants_start_up_counts_the_loading_of_its_model(tables, monkeypatch):
@@ -105,13 +98,12 @@ def test_generated_work_has_the_stated_lengths(work, length, supervised):
     )
 
 
+@pytest.mark.distributed
 def test_a_rehearsal_of_make_gpu_runs_every_row_and_goes_on_past_a_failure(monkeypatch, capsys):
     monkeypatch.setitem(gpu_report.PATHS, "broken", ("train", "llama", "chats", ["--lora_rank", 0]))
     rows = {row.name: row for row in gpu_report.main(["--rehearse", "--seconds", "1500"])}
-    assert (
-        "--lora_rank" in rows.pop("broken").result
-        and "pip install flash-linear-attention" in rows.pop("a hybrid").result
-    )
+    assert "--lora_rank" in rows.pop("broken").result
+    assert "pip install flash-linear-attention" in rows.pop("a hybrid").result
     expected = {} if fsdp.SHARDS_INTEGERS else {"two ranks, sharded, 4 bits": "fell back"}
     assert {row.name: row.status for row in rows.values() if row.status != "ok"} == expected
     assert all("× TRL" in rows[f"{name}, ours"].result for name in gpu_report.GOALS)

@@ -1,4 +1,4 @@
-"""Long rows: tiled MLPs, offloaded layer inputs, and rows split over processes. None of them changes a result."""
+"""Tiled MLPs, offloaded layer inputs and rows split over processes change no result."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,6 @@ from packtrain.console import UserError
 from packtrain.model import lm_head, losses
 from packtrain.training import costs, speedups
 
-pytestmark = pytest.mark.slow
 ALL = dict.fromkeys(speedups.MEMORY_OPTIMIZATIONS, True)
 
 
@@ -40,7 +39,7 @@ def saving(model, flags, compiled=False):
 
 @pytest.fixture
 def host(monkeypatch):
-    """Offloading into numpy arrays, which torch's count of memory does not see. Returns their shapes."""
+    """Offload into numpy arrays, which torch's count of memory misses. Returns their shapes."""
     shapes = []
 
     def to_host(x):
@@ -62,6 +61,7 @@ def test_tiling_and_offloading_give_stocks_loss_and_gradients(family, flags, hos
     assert [shape for shape in host if shape[2:] == (32,)] == (states if flags == ALL else [])
 
 
+@pytest.mark.compile
 def test_tiles_are_compiled_once_whatever_their_count():
     with fake_gpu.pretending() as gpu:
         net, batcher = saving(tiny.model(num_hidden_layers=3), ALL, compiled=True)
@@ -74,17 +74,18 @@ def test_tiles_are_compiled_once_whatever_their_count():
     assert sum("silu" in graph.code for graph in gpu.graphs) == 1
 
 
-def peak_bytes(net, batcher, tokens):
+def batch_of(batcher, tokens):
     (batch,) = batcher([tiny.row(tiny.examples([tokens // 4] * 4))]).batches
-    net(batch).backward()  # so that the gradients exist
+    return batch
+
+
+def peak_bytes(net, batch):
     with torch.profiler.profile(profile_memory=True) as profile:
         net(batch).backward()
-    events = [
-        event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
-    ]
-    return np.cumsum(
-        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    ).max()
+    events = profile.profiler.kineto_results.events()
+    changes = [event for event in events if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return np.cumsum([event.nbytes() for event in changes]).max()
 
 
 def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
@@ -100,7 +101,9 @@ def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
         net, batcher = saving(
             tiny.model(**sizes), dict.fromkeys(speedups.MEMORY_OPTIMIZATIONS[:count], True)
         )
-        measured.append((peak_bytes(net, batcher, 1024) - peak_bytes(net, batcher, 512)) / 512)
+        net(batch_of(batcher, 8)).backward()  # so that the gradients exist
+        long, short = (peak_bytes(net, batch_of(batcher, tokens)) for tokens in (1024, 512))
+        measured.append((long - short) / 512)
         memory = costs.Memory.of(net, costs.Size.of(net), batcher.world, "adamw", offload=False)
         assert 0.6 < measured[-1] / memory.activations(1, net.layer_options.checkpointing) < 1.1
     assert all(after < 0.95 * before for before, after in itertools.pairwise(measured))
@@ -108,7 +111,7 @@ def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):
-    """What is printed for Llama-3.1-8B with 4-bit LoRA, on a GPU of that size. There are no weights to read."""
+    """What is printed for Llama-3.1-8B with 4-bit LoRA on a GPU of that size, with no weights."""
     sizes = {
         "hidden_size": 4096,
         "intermediate_size": 14336,
@@ -127,23 +130,9 @@ def plan(tmp_path, monkeypatch, capsys):
 
     def plan(tokens, gigabytes, *more, host=1000):
         free[:] = gigabytes * 1e9, host * 1e9
-        flags = [
-            "--model",
-            tmp_path,
-            "--data",
-            tmp_path / "long.bin",
-            "--token_dtype",
-            "uint32",
-            "--use_lora",
-        ]
-        flags += [
-            "--load_in_4bit",
-            "--precision",
-            "bf16",
-            "--compile",
-            "--cache_dir",
-            tmp_path / "cache",
-        ]
+        flags = ["--model", tmp_path, "--data", tmp_path / "long.bin", "--token_dtype", "uint32"]
+        flags += ["--use_lora", "--load_in_4bit", "--precision", "bf16", "--compile"]
+        flags += ["--cache_dir", tmp_path / "cache"]
         jobs.run(*flags, "--max_seq_length", tokens, *(more or ["--dry_run"]))
         out, err = capsys.readouterr()
         return re.search("layers +(.*)", out)[1].replace(" to fit the memory", ""), err
@@ -225,15 +214,8 @@ def done(tmp_path_factory, chats):
     def job(name, model, *more):
         if not (folder / model).exists():
             tiny.save(folder / model, model)
-        flags = [
-            "--model",
-            folder / model,
-            *(pairs if "pairs" in name else chats),
-            "--split",
-            "8,2",
-            "--max_steps",
-            2,
-        ]
+        flags = ["--model", folder / model, *(pairs if "pairs" in name else chats)]
+        flags += ["--split", "8,2", "--max_steps", 2]
         flags += ["--global_batch_size", 3, "--learning_rate", 3e-3, "--adam_epsilon", 1e-4]
         flags += ["--output_dir", folder / name, *more]
         card = {"card": {}} if "--compile" in more else {}
@@ -244,14 +226,14 @@ def done(tmp_path_factory, chats):
         alone = job(f"{name} alone", model, *both)
         jobs.run(*alone["flags"], script=alone["script"])
         plans[processes][name] = job(name, model, *both, *more, "--context_parallel", context)
-    plans[2]["relay"] = job("relay", "qwen3", "--save_steps", 1, "--context_parallel", 2) | {
-        "stop": 1
-    }
+    relay = job("relay", "qwen3", "--save_steps", 1, "--context_parallel", 2)
+    plans[2]["relay"] = relay | {"stop": 1}
     results = jobs.launch(folder, plans[2], 2) | jobs.launch(folder, plans[4], 4)
     jobs.run(*job("relay", "qwen3", "--tiled_mlp")["flags"])
     return folder, results
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_split_row_trains_as_one_process_does(done, name):
     folder, results = done
@@ -266,10 +248,12 @@ def test_a_split_row_trains_as_one_process_does(done, name):
     assert accuracies[0] == pytest.approx(accuracies[1])
 
 
+@pytest.mark.distributed
 def test_a_split_run_resumes_on_one_process(done):
     jobs.assert_same_run(done[0] / "relay", done[0] / "windows alone")
 
 
+@pytest.mark.distributed
 def test_what_cannot_be_split_is_refused_by_name(done, model_dir, chats):
     assert "its Lfm2ShortConv needs whole examples" in done[1]["refused"]
     with pytest.raises(UserError, match="multiple of 2 processes"):

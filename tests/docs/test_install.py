@@ -1,11 +1,13 @@
 """A clone, an editable install and a wheel all train alike, beside the user's own files."""
 
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import jobs
 import pytest
@@ -31,14 +33,32 @@ def site(tmp_path_factory):
     return unpacked(tmp_path_factory.mktemp("wheel"), "standard")
 
 
-def python(site, folder, *words, through=(sys.executable,)):
+def python(site, folder, *words):
+    """Run a new interpreter in that folder, with `site` installed."""
     env = jobs.ENV | {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
-    command = [*through, *map(str, words)]
+    command = [sys.executable, *map(str, words)]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
 
 
-def launch(site, folder, *words, **options):
-    return python(site, folder, "-m", "packtrain", *words, **options)
+def launch(site, folder, *words):
+    return python(site, folder, "-m", "packtrain", *words)
+
+
+def _with_only_the_wheel(site, folder, function, *args):
+    jobs.forget_the_project()
+    os.chdir(folder)
+    clone = {jobs.ROOT, jobs.ROOT / "tests", jobs.ROOT / "tests/docs", jobs.ROOT / "tests/support"}
+    others = [entry for entry in sys.path if Path(entry) not in clone]
+    sys.path[:] = [str(folder), str(site), *others]
+    assert importlib.util.find_spec("packtrain").origin.startswith(str(site))
+    function(*args)
+
+
+def call_from_the_wheel(site, folder, function, *args):
+    """As python(), but in a process that has imported torch already, and so starts at once."""
+    process = jobs.start(folder / "log", _with_only_the_wheel, site, folder, function, *args)
+    process.join(300)
+    assert process.exitcode == 0, (folder / "log").read_text()
 
 
 def write_namesakes(folder):
@@ -103,8 +123,7 @@ def test_the_documented_notebook_trains_from_the_wheel(site, tmp_path, model_dir
     example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_dir))
     example = example.replace("train.Args(", "train.Args(cache_dir='downloads', ")
     notebook = NOTEBOOK.format(example=example, names=NAMESAKES, site=str(site))
-    done = python(site, tmp_path, "-c", notebook)
-    assert done.returncode == 0, done.stderr
+    call_from_the_wheel(site, tmp_path, exec, notebook, {})
     assert len(jobs.records(tmp_path / "runs/sums")) == 3
 
 
@@ -129,9 +148,8 @@ def test_a_copied_script_under_torchrun_trains_from_the_wheel_as_the_clone_does(
     jobs.run(*flags, tmp_path / "clone")
     write_namesakes(tmp_path)
     shutil.copy(jobs.ROOT / "train.py", tmp_path / "mine.py")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *jobs.on_one_node(2)]
-    done = python(site, tmp_path, "mine.py", *flags, "copy", through=torchrun)
-    assert done.returncode == 0, done.stderr
+    words = [*jobs.on_one_node(2), tmp_path / "mine.py", *flags, "copy"]
+    call_from_the_wheel(site, tmp_path, jobs.as_torchrun, *words)
     jobs.assert_same_run(tmp_path / "copy", tmp_path / "clone")
 
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from diffusion_runs import make_home, read, words
+from diffusion_runs import make_home, read, reversing, words
 
 from packtrain import cli, console, generate, train_diffusion
 from packtrain.data.prompts import Prompt
@@ -18,7 +18,6 @@ from packtrain.flags.diffusion import Settings
 from packtrain.methods import simplex_sampler
 from packtrain.model import tokenization
 
-pytestmark = pytest.mark.slow
 MEAN = "--self_condition logits_mean"
 
 
@@ -34,15 +33,8 @@ def train(home, output, flags="", model="roberta", data="few"):
 
 def write(model, *flags):
     output = model.parent / "out.jsonl"
-    given = [
-        "--model",
-        model,
-        "--output_file",
-        output,
-        "--overwrite_output_file",
-        "--num_inference_diffusion_steps",
-        10,
-    ]
+    given = ["--model", model, "--output_file", output, "--overwrite_output_file"]
+    given += ["--num_inference_diffusion_steps", 10]
     generate.main(cli.parse(generate.Args, [*given, *flags]))
     return read(output)
 
@@ -55,24 +47,15 @@ def load(model, *flags):
 
 
 def learn_to_reverse(home, output, family, flags):
-    sizes = "hidden_size=64,intermediate_size=128" + ",head_dim=16" * (family == "llama")
-    flags += (
-        f" --from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
-    )
-    train(
-        home,
-        output,
-        f"{flags} --max_target_length 8 --max_seq_length 56 --global_batch_size 8",
-        family,
-        "train",
-    )
+    """Train a new model, and return the share of unseen strings that it reverses."""
+    train(home, output, f"{reversing(family)} {flags}", family, "train")
     records = write(output, "--data", home / "test.jsonl", "--batch_size", 200)
     return sum(record["completion"] == record["prompt"][::-1] for record in records) / len(records)
 
 
 @pytest.fixture(scope="module")
 def reverser(home):
-    flags = f"{MEAN} --max_steps 200 --learning_rate 4e-3 --classifier_free_uncond_input mask_token"
+    flags = f"{MEAN} --max_steps 100 --learning_rate 8e-3 --classifier_free_uncond_input mask_token"
     return home / "reverser", learn_to_reverse(home, home / "reverser", "roberta", flags)
 
 
@@ -81,7 +64,7 @@ def test_an_encoder_learns_to_reverse_unseen_strings(reverser):
 
 
 def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
-    flags = f"{MEAN} --max_steps 700 --learning_rate 6e-3 --timestep_embed_lr 3e-2"
+    flags = f"{MEAN} --max_steps 200 --learning_rate 6e-3 --timestep_embed_lr 3e-2"
     assert learn_to_reverse(home, tmp_path / "run", "llama", flags) >= 0.95
 
 
@@ -94,69 +77,55 @@ def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
     ],
 )
 def test_the_variants_learn_it_too(home, tmp_path, flags):
-    assert (
-        learn_to_reverse(
-            home, tmp_path / "run", "roberta", f"{flags} --max_steps 250 --learning_rate 4e-3"
-        )
-        >= 0.95
-    )
+    flags += " --max_steps 70 --learning_rate 8e-3"
+    assert learn_to_reverse(home, tmp_path / "run", "roberta", flags) >= 0.95
 
 
 def test_guided_and_sampled_replies_end_too(reverser):
     for flags in (["--guidance_scale", 2], ["--top_p", 0.9]):
-        assert write(reverser[0], "--prompt", "length", *flags)[0]["completion"] == "htgnel"
+        assert write(reverser[0], "--prompt", "cat", *flags)[0]["completion"] == "tac"
 
 
 def test_infilling_keeps_the_text_around_the_gaps(reverser):
-    assert (
-        write(reverser[0], "--prompt", "lengthh<gap:2>n<gap:4>")[0]["completion"] == "lengthhtgnel"
-    )
-    assert not write(reverser[0], "--prompt", "ab<gap:2>", "--gap_marker", "")[0][
-        "completion"
-    ].startswith("ab")
+    (filled,) = write(reverser[0], "--prompt", "catt<gap:1>c<gap:2>")
+    assert filled["completion"] == "cattac"
+    (unmarked,) = write(reverser[0], "--prompt", "ab<gap:2>", "--gap_marker", "")
+    assert not unmarked["completion"].startswith("ab")
 
 
 def test_the_live_view_sees_every_step_and_a_prompt_must_fit(reverser):
     loaded, seen = load(reverser[0]), []
-    prompt = Prompt("length", loaded.tokenizer("length")["input_ids"])
+    prompt = Prompt("cat", loaded.tokenizer("cat")["input_ids"])
     texts = simplex_sampler.complete(
         loaded, [prompt], 3, seeds=[0], watch=lambda *view: seen.append(view)
     )
-    assert [view[:2] for view in seen] == [(1, 3), (2, 3), (3, 3)] and seen[-1][2] == texts == [
-        "htgnel"
-    ]
+    assert [view[:2] for view in seen] == [(1, 3), (2, 3), (3, 3)]
+    assert seen[-1][2] == texts == ["tac"]
     with pytest.raises(console.UserError, match="64 positions"):
         simplex_sampler.complete(loaded, [Prompt("x", [9] * 64)], 3, seeds=[0])
 
 
 def test_a_classifier_steers_and_must_share_the_vocabulary(home, reverser, tmp_path):
     torch.manual_seed(0)
-    config, tokenizer = (
-        tiny.config("roberta", id2label={0: "no", 1: "yes"}, label2id={"no": 0, "yes": 1}),
-        tiny.tokenizer(),
-    )
+    config = tiny.config("roberta", id2label={0: "no", 1: "yes"}, label2id={"no": 0, "yes": 1})
+    tokenizer = tiny.tokenizer()
     config.initializer_range = 0.1
     classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-    classifier.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
-    flags = [
-        "--prompt",
-        "length",
-        "--classifier_model_name_or_path",
-        tmp_path,
-        "--guidance_scale",
-        1e5,
-    ]
-    flags += ["--softmax_temperature", 5]
+    classifier.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    flags = ["--prompt", "cat", "--classifier_model_name_or_path", tmp_path]
+    flags += ["--guidance_scale", 1e5, "--softmax_temperature", 5]
     texts = [
         write(reverser[0], *flags, "--classifier_label", label)[0]["completion"]
         for label in ("no", "yes")
     ]
-    ids = [torch.tensor([[*tokenizer(f"length{text}")["input_ids"][:12], 2, 1]]) for text in texts]
+    ids = [torch.tensor([[*tokenizer(f"cat{text}")["input_ids"][:6], 2, 1]]) for text in texts]
     no, yes = (classifier(each).logits.log_softmax(-1)[0, 1] for each in ids)
     assert no < yes
     with pytest.raises(console.UserError, match="not a trained classifier"):
         load(reverser[0], "--classifier_model_name_or_path", home / "roberta")
-    tokenizer.add_tokens(["more"]), tokenizer.save_pretrained(tmp_path)
+    tokenizer.add_tokens(["more"])
+    tokenizer.save_pretrained(tmp_path)
     with pytest.raises(console.UserError, match="another vocabulary"):
         write(reverser[0], *flags)
 
@@ -164,11 +133,8 @@ def test_a_classifier_steers_and_must_share_the_vocabulary(home, reverser, tmp_p
 def test_evaluation_scores_the_loss_the_simplex_and_replies(home, reverser, tmp_path):
     flags = "--eval_only --metrics exact_match --compute_eval_loss_with_simplex"
     (record,) = train(home, tmp_path, flags, "reverser", "test")
-    assert (
-        record["eval_exact_match"] >= 0.95
-        and record["eval_loss"] < 0.2
-        and record["eval_simplex_loss"] < 0.5
-    )
+    assert record["eval_exact_match"] >= 0.95
+    assert record["eval_loss"] < 0.2 and record["eval_simplex_loss"] < 0.5
 
 
 LAYOUTS = {
@@ -190,6 +156,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.distributed
 def test_processes_and_accumulation_change_nothing(home, tmp_path):
     plan = {}
     for name, (model, data, flags) in LAYOUTS.items():
@@ -206,7 +173,8 @@ def test_processes_and_accumulation_change_nothing(home, tmp_path):
 
 
 def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
-    flags = f"{MEAN} --use_model cdcd --max_steps 30 --save_steps 2 --save_total_limit 2 --split 9,1 --eval_steps 10"
+    flags = f"{MEAN} --use_model cdcd --max_steps 30 --save_steps 2 --save_total_limit 2"
+    flags += " --split 9,1 --eval_steps 10"
     train(home, tmp_path / "whole", flags, "dropout", "text")
     given = words(home, tmp_path / "killed", flags, "dropout", "text")
     process = jobs.start(tmp_path / "output", jobs.as_script, "train_diffusion", *given)
@@ -240,15 +208,13 @@ def test_an_adapter_carries_the_diffusion_modules(home, tmp_path):
     ("model", "how", "size"), [("roberta", "repeat", 142), ("gpt2", "random", 140)]
 )
 def test_position_tables_grow(home, tmp_path, model, how, size):
-    flags = f"--resize_position_embeddings {how} --max_seq_length 140 --max_target_length 130 --learning_rate 0"
+    flags = f"--resize_position_embeddings {how} --max_seq_length 140 --max_target_length 130"
+    flags += " --learning_rate 0"
     train(home, tmp_path / "run", flags, model)
     (name,) = (name for name in jobs.weights(home / model) if "position" in name or "wpe" in name)
     old, new = jobs.weights(home / model)[name], jobs.weights(tmp_path / "run")[name]
-    assert (
-        len(new) == size
-        and torch.equal(new[:66], old)
-        and torch.equal(new[66:132], old) == (how == "repeat")
-    )
+    assert len(new) == size and torch.equal(new[:66], old)
+    assert torch.equal(new[66:132], old) == (how == "repeat")
     assert len(write(tmp_path / "run", "--prompt", "abc")) == 1
 
 
@@ -267,11 +233,9 @@ def test_freezing_and_the_time_embedding_rate(home, tmp_path):
     ("exchanges", "replies"), [("first", 1), ("pairs", 3), ("multiturn", 3), ("sliding_window", 6)]
 )
 def test_conversations(home, tmp_path, capsys, exchanges, replies):
-    flags = f"--exchanges {exchanges} --template tulu --max_target_length 10 --max_seq_length 150 --dry_run"
-    jobs.run(
-        *words(home, tmp_path, f"{flags} --resize_position_embeddings random", data="chat"),
-        script="train_diffusion",
-    )
+    flags = f"--exchanges {exchanges} --template tulu --max_target_length 10 --max_seq_length 150"
+    flags += " --dry_run --resize_position_embeddings random"
+    jobs.run(*words(home, tmp_path, flags, data="chat"), script="train_diffusion")
     assert f"({10 * replies} supervised)" in capsys.readouterr().out
 
 

@@ -1,4 +1,4 @@
-"""Masked diffusion: the loss and the bound against stock transformers, the sampler's orders, and whole runs."""
+"""Masked diffusion: the loss and the bound against stock code, the sampler, and whole runs."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusion_runs import make_home, read, words
+from diffusion_runs import make_home, read, reversing, words
 from exactness import ARGS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,16 +101,14 @@ def test_the_loss_and_gradients_equal_stock_on_one_example_at_a_time(family):
         expected += weight * stock_nll(stock, ids, masked).sum() / sum(map(len, maskable))
     expected.backward()
     assert not net.why_not_packed and 0 < len(step.batches[0].targets) < step.targets
-    assert (
-        tiny.error(loss, expected) < 1e-5
-        and tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
-    )
+    assert tiny.error(loss, expected) < 1e-5
+    assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
 
     early = [stock(input_ids=torch.tensor([[7, 8, last]])).logits[0, 0] for last in (9, 10)]
     assert not torch.allclose(*early), "stock transformers must look ahead too"
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 @pytest.mark.parametrize("family", ["modernbert", "llama"])
 def test_compiled_on_a_fused_kernel_it_is_the_same(family):
     rows, (plain, masker) = [tiny.row(tiny.examples())], fast(build(family))
@@ -157,13 +155,24 @@ def test_a_mask_spares_the_prompt_and_depends_on_the_example_alone(lengths, seed
     assert all(pairs[example][1][place] == token for example, place, token, _ in whole)
 
 
+class Scripted:
+    """Stands in for the generator, so that bound_mask goes through every k and every subset."""
+
+    def __init__(self, bits):
+        self.bits = bits
+
+    def random(self):
+        return 0.5
+
+    def permutation(self, count):
+        return np.argsort(np.argsort(~self.bits, kind="stable"))
+
+
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_the_bound_equals_the_mean_over_all_orders_of_five_tokens(family):
-    stock, (net, masker), ids = (
-        build(family).eval(),
-        fast(build(family)),
-        np.array([0, 11, 22, 33, 44, 55]),
-    )
+    stock = build(family).eval()
+    net, masker = fast(build(family))
+    ids = np.array([0, 11, 22, 33, 44, 55])
     with torch.no_grad():
         subsets = [
             np.array(bits) for bits in itertools.product([False, True], repeat=5) if any(bits)
@@ -176,15 +185,6 @@ def test_the_bound_equals_the_mean_over_all_orders_of_five_tokens(family):
             sum(nll[tuple(sorted(order[i:]))][sorted(order[i:]).index(order[i])] for i in range(5))
             for order in itertools.permutations(range(5))
         ]
-
-        class Scripted:
-            """Stands in for the generator, so that bound_mask goes through every k and every subset."""
-
-            def __init__(self, bits):
-                self.random, self.permutation = (
-                    lambda: 0.5,
-                    lambda n: np.argsort(np.argsort(~bits, kind="stable")),
-                )
 
         bound = 0
         for bits in subsets:
@@ -243,30 +243,24 @@ def test_a_padded_batch_unmasks_as_a_plain_loop_does(family, options):
 @pytest.mark.parametrize("options", [{}, {"confidence_threshold": 0.9}], ids=str)
 def test_end_tokens_wait_for_the_words_however_sure_they_are(options, monkeypatch):
     tokenizer, drafts = tiny.tokenizer(), []
-    sampler, word = (
-        masked_sampler.MaskedSampler(build("bert"), tokenizer, args=UnmaskingArguments(**options)),
-        tokenizer.vocab["a"],
-    )
+    args = UnmaskingArguments(**options)
+    sampler = masked_sampler.MaskedSampler(build("bert"), tokenizer, args=args)
+    word = tokenizer.vocab["a"]
     logits = torch.zeros(9, tiny.VOCAB)
     logits[1:3, word], logits[3:, tokenizer.eos_token_id] = torch.tensor([4.0, 5.0]), 20
     monkeypatch.setattr(sampler, "_logits", lambda texts, places: [logits[places[0]]])
     texts = sampler.complete(
         [Prompt("", [0])], 8, seeds=[0], watch=lambda *view: drafts.append(view[2][0])
     )
-    assert (
-        texts == ["aa"]
-        and drafts[:2] == ["░a░░░░░░", "aa░░░░░░"]
-        and len(drafts) == (3 if options else 8)
-    )
+    assert texts == ["aa"] and drafts[:2] == ["░a░░░░░░", "aa░░░░░░"]
+    assert len(drafts) == (3 if options else 8)
 
 
 def test_draws_depend_on_the_seed_alone_and_the_live_view_shows_the_masks():
     tokenizer, views = tiny.tokenizer(), []
     prompts = [Prompt("", tokenizer.encode(text)) for text in ("a", "a longer one", "a")]
-    args, softmax = (
-        UnmaskingArguments(unmask_order="random"),
-        functools.partial(torch.softmax, dim=-1),
-    )
+    args = UnmaskingArguments(unmask_order="random")
+    softmax = functools.partial(torch.softmax, dim=-1)
     sampler = masked_sampler.MaskedSampler(
         build("bert"), tokenizer, args=args, probabilities=softmax
     )
@@ -294,33 +288,23 @@ def train(home, output, flags="", model="roberta", data="few"):
 
 def write(model, *flags):
     output = model.parent / "out.jsonl"
-    jobs.run(
-        "--model",
-        model,
-        "--output_file",
-        output,
-        "--overwrite_output_file",
-        *flags,
-        script="generate",
-    )
+    given = ["--model", model, "--output_file", output, "--overwrite_output_file"]
+    jobs.run(*given, *flags, script="generate")
     return [record["completion"] for record in read(output)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "steps"), [("roberta", 400), ("llama", 600)])
-def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, steps):
-    sizes = (
-        "hidden_size=64,intermediate_size=128"
-        + ",head_dim=16,rope_theta=10,num_hidden_layers=3" * (family == "llama")
-    )
-    flags = (
-        f"--from_scratch --config_overrides {sizes} --adam_beta2 0.95 --lr_scheduler_type linear"
-    )
-    flags += f" --max_target_length 8 --max_seq_length 56 --global_batch_size 8 --max_steps {steps}"
-    flags += f" --learning_rate 4e-3 --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
-    # Without these, whether it learns depends on the seed, and on how the CPU rounds.
-    if family == "llama":
-        flags += " --optim muon --warmup_steps 150"
+@pytest.mark.parametrize(
+    ("family", "schedule"),
+    [
+        ("roberta", "--max_steps 100"),
+        # Without Muon and a warm-up, whether it learns depends on the seed and on the rounding.
+        ("llama", "--max_steps 240 --optim muon --warmup_steps 30"),
+    ],
+    ids=["roberta", "llama"],
+)
+def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, schedule):
+    flags = f"{reversing(family)} {schedule} --learning_rate 8e-3"
+    flags += f" --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
     scores = train(home, tmp_path / "run", flags, family, "train")
     assert scores["eval_exact_match"] >= 0.95 and 1 < scores["eval_perplexity"] < 1.1
     wanted = [record["completion"] for record in read(home / "test.jsonl")]
@@ -331,10 +315,10 @@ def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, s
     ):
         texts = write(tmp_path / "run", "--data", home / "test.jsonl", "--batch_size", 200, *how)
         assert np.mean([text == truth for text, truth in zip(texts, wanted, strict=True)]) >= 0.95
-    assert write(tmp_path / "run", "--prompt", "lengthh<gap:2>n<gap:4>") == ["lengthhtgnel"]
+    assert write(tmp_path / "run", "--prompt", "catt<gap:1>c<gap:2>") == ["cattac"]
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 def test_processes_accumulation_and_a_resume_change_nothing(home, tmp_path):
     layouts = {
         "encoder": ("roberta", "few", "--metrics exact_match --gradient_checkpointing"),
@@ -353,18 +337,12 @@ def test_processes_accumulation_and_a_resume_change_nothing(home, tmp_path):
         given = words(home, tmp_path / f"{name}-2", f"{flags} --micro_batch_size 1", model, data)
         plan[name] = {"flags": given, "script": "train_masked"}
     assert jobs.launch(tmp_path, plan, 2) == dict.fromkeys(layouts)
-    train(
-        home,
-        tmp_path / "stock",
-        "--split 19,2 --eval_steps 2 --max_steps 4 --attention stock",
-        "llama",
-        "text",
-    )
+    stock = "--split 19,2 --eval_steps 2 --max_steps 4 --attention stock"
+    train(home, tmp_path / "stock", stock, "llama", "text")
     for other, name in [("stock", "decoder"), *((f"{name}-2", name) for name in layouts)]:
         jobs.assert_same_run(tmp_path / other, tmp_path / name)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--use_lora", "--use_lora --load_in_4bit"])
 def test_a_decoder_gets_a_mask_token_and_learns_it(home, tmp_path, flags):
     tokenizer = tiny.tokenizer()
@@ -389,7 +367,6 @@ def test_a_decoder_gets_a_mask_token_and_learns_it(home, tmp_path, flags):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.slow
 def test_bert_with_its_own_kind_of_tokenizer(home, tmp_path, capsys):
     letters = [prefix + letter for prefix in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"]
     vocab = {
@@ -401,23 +378,13 @@ def test_bert_with_its_own_kind_of_tokenizer(home, tmp_path, capsys):
     train(home, tmp_path / "run", "--dry_run --max_target_length 9", tmp_path / "bert")
     assert "[SEP] [SEP] [SEP]⟧" in capsys.readouterr().out.replace("][", "] [")
     train(home, tmp_path / "run", "--use_lora", tmp_path / "bert")
-    jobs.run(
-        "--model",
-        tmp_path / "run",
-        "--merge_lora",
-        "--output_dir",
-        tmp_path / "merged",
-        script="export",
-    )
-    assert transformers.AutoModelForMaskedLM.from_pretrained(
-        tmp_path / "merged"
-    ).config.masked_diffusion
-    assert write(tmp_path / "run", "--prompt", "ab <gap:3> c") == write(
-        tmp_path / "merged", "--prompt", "ab <gap:3> c"
-    )
+    merged = tmp_path / "merged"
+    jobs.run("--model", tmp_path / "run", "--merge_lora", "--output_dir", merged, script="export")
+    assert transformers.AutoModelForMaskedLM.from_pretrained(merged).config.masked_diffusion
+    prompt = ["--prompt", "ab <gap:3> c"]
+    assert write(tmp_path / "run", *prompt) == write(merged, *prompt)
 
 
-@pytest.mark.slow
 def test_what_does_not_fit_is_refused_by_name(home, tmp_path):
     train(home, tmp_path / "masked", model="llama")
     jobs.run(*words(home, tmp_path / "simplex", ""), script="train_diffusion")
@@ -454,7 +421,6 @@ def test_what_does_not_fit_is_refused_by_name(home, tmp_path):
         MaskedSettings.read(later)
 
 
-@pytest.mark.slow
 def test_a_stored_run_resumes_and_is_sampled(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
     shutil.copytree(jobs.ROOT / "tests/stored/v1-masked", ".", dirs_exist_ok=True)

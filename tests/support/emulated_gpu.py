@@ -13,6 +13,7 @@ list of operators. fake_gpu.pretending() traces the compiled graphs.
 """
 
 import contextlib
+import functools
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -41,8 +42,12 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _MOVES = {"to", "cpu", "cuda", "tensor", "as_tensor", "new_tensor"}
 
 
-def _is_ours(file):
-    return file.parent == _ROOT or file.is_relative_to(_ROOT / "packtrain")
+@functools.cache
+def _our_module(filename):
+    """The last name of the project's module in that file, or None for another's file."""
+    path = Path(filename)
+    is_ours = path.parent == _ROOT or path.is_relative_to(_ROOT / "packtrain")
+    return path.stem if is_ours else None
 
 
 @dataclass
@@ -70,11 +75,11 @@ class Gpu:
     call_wants_gpu: bool = True  # for its results
 
     def wait(self, reason):
-        frames = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        ours = [code for code in frames if _is_ours(Path(code.co_filename))]
-        self.waits.append(
-            Wait(reason, [f"{Path(code.co_filename).stem}.{code.co_name}" for code in ours])
-        )
+        stack = []
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if module := _our_module(frame.f_code.co_filename):
+                stack.append(f"{module}.{frame.f_code.co_name}")
+        self.waits.append(Wait(reason, stack))
         if self.forbids_waits or self.capturing:
             raise RuntimeError(f"called a synchronizing CUDA operation: {self.waits[-1]}")
 
@@ -121,7 +126,8 @@ class _Operators(TorchDispatchMode):
         runs_on_gpu = self._runs_on_gpu(operator, args, kwargs)
         if graph and operator._schema.is_mutable:
             graph.remember(_tensors(kwargs.get("out", args[0])))
-        result = operator(*args, **kwargs)
+        with torch._C.DisableTorchFunction():  # in a backward pass, _Devices is still on here
+            result = operator._op(*args, **kwargs)
         if not runs_on_gpu:
             return result
         for tensor in _tensors(result):
@@ -154,9 +160,8 @@ class _Operators(TorchDispatchMode):
                 gpu.wait("an index that is a mask, or on the host")
         elif any(not _on_gpu(x) and x.dim() and x.numel() and not x.is_meta for x in operands):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
-        is_sized_by_data = operator is torch.ops.aten.repeat_interleave.Tensor and not kwargs.get(
-            "output_size"
-        )
+        is_repeat = operator is torch.ops.aten.repeat_interleave.Tensor
+        is_sized_by_data = is_repeat and not kwargs.get("output_size")
         if name in _READS or is_sized_by_data:
             gpu.wait(name)
         return True
@@ -259,9 +264,8 @@ class Graph:
         self.gpu.replays += 1
         with _unwatched():
             for operator, args, kwargs, recorded in self.operators:
-                for kept, new in zip(
-                    _tensors(recorded), _tensors(operator(*args, **kwargs)), strict=True
-                ):
+                result = operator(*args, **kwargs)
+                for kept, new in zip(_tensors(recorded), _tensors(result), strict=True):
                     kept.copy_(new)
 
 
@@ -282,11 +286,9 @@ def _for_the_cpu(stock):
 
 def _replacements(gpu, capability):
     """(owner, name, value) for all of torch that a CPU build lacks or does otherwise."""
-    run_backward, histc, fork_rng = (
-        torch.autograd._engine_run_backward,
-        torch.histc,
-        torch.random.fork_rng,
-    )
+    run_backward = torch.autograd._engine_run_backward
+    histc = torch.histc
+    fork_rng = torch.random.fork_rng
 
     def backward(*args, **kwargs):
         call, gpu.call = gpu.call, ""
@@ -360,6 +362,7 @@ def h100(capability=(9, 0)):
             remembered.cache_clear()
             stack.callback(remembered.cache_clear)
         stack.enter_context(fake_gpu.cuda_kernels())
+        stack.enter_context(fake_gpu.without_onednn())
         with _Devices(gpu), _Operators(gpu):
             yield gpu
 

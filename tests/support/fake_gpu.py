@@ -1,4 +1,4 @@
-"""Plain kernels under torch's CUDA-only operators, so that a CPU traces the graphs that a GPU would get.
+"""Plain kernels under torch's CUDA-only operators, so that a CPU traces a GPU's graphs.
 
 emulated_gpu.py runs the eager CUDA branches on the same kernels.
 """
@@ -19,7 +19,10 @@ from packtrain.training import compile_choice, costs
 
 
 def visible(cu_q, cu_k, left, right):
-    """(T, K): an example's queries are its last tokens, and see `left` keys back and `right` ahead; -1 is all."""
+    """The mask, (T, K). An example's queries are its last tokens.
+
+    Each sees `left` keys back and `right` ahead, where -1 is all.
+    """
     blocks = []
     for queries, keys in zip(cu_q.diff().tolist(), cu_k.diff().tolist(), strict=True):
         ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
@@ -29,18 +32,15 @@ def visible(cu_q, cu_k, left, right):
 
 def _weights(q, k, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options):
     """The scores (heads, T, K), and dropout's factors for their softmax."""
-    assert (
-        cu_q.dtype == cu_k.dtype == torch.int32
-        and max_q >= cu_q.diff().max()
-        and max_k >= cu_k.diff().max()
-    )
-    mask = visible(
-        cu_q, cu_k, options["window_size_left"], 0 if causal else options["window_size_right"]
-    )
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
+    right = 0 if causal else options["window_size_right"]
+    mask = visible(cu_q, cu_k, options["window_size_left"], right)
     scores = (q @ k.mT * options["scale"]).masked_fill(~mask, -torch.inf)
-    return scores, (
-        torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed)) >= dropout
-    ) / (1 - dropout)
+    if not dropout:
+        return scores, 1
+    draws = torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed))
+    return scores, (draws >= dropout) / (1 - dropout)
 
 
 def _by_head(*tensors):
@@ -93,14 +93,8 @@ def _efficient_forward(
     q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_sums=False, *, scale
 ):
     """(1, T, heads, dim), with as many heads of keys. Mask 2 is causal from the bottom right."""
-    assert (
-        len(q) == 1
-        and q.shape[2] == k.shape[2]
-        and bias is None
-        and not dropout
-        and mask in (0, 2)
-        and keeps_sums
-    )
+    assert len(q) == 1 and q.shape[2] == k.shape[2]
+    assert bias is None and not dropout and mask in (0, 2) and keeps_sums
     options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
     output, log_sum, *_ = _flash_forward(
         q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, 0.0, mask == 2, False, **options
@@ -117,23 +111,12 @@ def _efficient_backward(
     assert max_q <= q.shape[1] and max_k <= k.shape[1]
     log_sum = torch.cat([row[:, :length] for row, length in zip(sums, cu_q.diff(), strict=True)], 1)
     options = {"scale": scale, "window_size_left": -1, "window_size_right": -1}
-    operands = (
-        grad[0],
-        q[0],
-        k[0],
-        v[0],
-        output[0],
-        log_sum,
-        cu_q,
-        cu_k,
-        max_q,
-        max_k,
-        0.0,
-        rest[2] == 2,
-        [0],
-        None,
+    tensors = grad[0], q[0], k[0], v[0], output[0], log_sum
+    causal = rest[2] == 2
+    gradients = _flash_backward(
+        *tensors, cu_q, cu_k, max_q, max_k, 0.0, causal, [0], None, **options
     )
-    return *(x[None].clone() for x in _flash_backward(*operands, **options)), torch.zeros(())
+    return *(x[None].clone() for x in gradients), torch.zeros(())
 
 
 def _copy_through_float(targets, sources, non_blocking=False):
@@ -161,6 +144,17 @@ def cuda_kernels():
         aten.impl("_efficient_attention_backward", _efficient_backward, "CPU")
         aten.impl("addmm.dtype_out", _addmm_in_float32, "CPU")
         yield
+
+
+@contextlib.contextmanager
+def without_onednn():
+    """oneDNN builds a kernel for each shape in bf16, which takes longer than a tiny product."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 @dataclass
@@ -204,15 +198,10 @@ def pretending(on=True, kernels=True, backend=aot_eager, free=None, token_bytes=
     def memory_during(device, work):
         run, step, _ = work.args
         work()
-        card.trials.append(
-            [
-                max(batch.inputs["input_ids"].numel() for batch in step.batches),
-                run.net.layer_options.checkpointing,
-            ]
-        )
-        return 0, card.trials[-1][0] * token_bytes / (
-            10 if run.net.layer_options.checkpointing else 1
-        )
+        tokens = max(batch.inputs["input_ids"].numel() for batch in step.batches)
+        checkpointing = run.net.layer_options.checkpointing
+        card.trials.append([tokens, checkpointing])
+        return 0, tokens * token_bytes / (10 if checkpointing else 1)
 
     with contextlib.ExitStack() as stack:
 

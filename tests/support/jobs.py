@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import linecache
 import multiprocessing.connection
 import os
 import runpy
@@ -49,6 +50,13 @@ def as_torchrun(*words):
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.distributed.run.main(["--start-method", "fork", "--run-path", *map(str, words)])
+
+
+def forget_the_project():
+    """Have a process of start() import the project anew."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "packtrain":
+            del sys.modules[name]
 
 
 def records(folder, split=None):
@@ -195,6 +203,7 @@ def _be_a_rank(env, jobs, result):
     os.environ.update({name: str(value) for name, value in env.items()})
     dist.init_process_group("gloo")
     dist.new_group = functools.cache(dist.new_group)  # each group left over keeps polling
+    linecache.checkcache = lambda filename=None: None  # DTensor takes a traceback for each shape
 
     def dist_gather(value):
         values = [None] * dist.get_world_size()

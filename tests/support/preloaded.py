@@ -33,6 +33,11 @@ shortcuts.after_imports()
 
 import datasets  # noqa: F401
 
+for script in ("train_diffusion", "train_dpo", "train_grpo", "bench_generate", "bench_train"):
+    jobs.script_module(script)
+with contextlib.suppress(ImportError):  # for the rehearsal of `make gpu`
+    from trl import DPOTrainer, SFTTrainer  # noqa: F401
+
 torch.accelerator.current_accelerator = lambda check_available=False: None
 reporting._plot = lambda records, path: None
 

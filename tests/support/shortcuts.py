@@ -16,6 +16,7 @@ def before_imports():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     os.environ.setdefault("SYMPY_CACHE_SIZE", "None")  # compiling asks the same questions again
+    os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
     os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
     # torch and transformers are a million objects, and searching them for cycles is slow.
     gc.set_threshold(1_000_000)
@@ -27,13 +28,14 @@ def before_imports():
 @functools.cache
 def after_imports():
     """Make, once, the changes that need torch itself."""
-    import torch
+    import torch.fx.config
 
     from packtrain import console
     from packtrain.model import quantization
 
     with contextlib.suppress(console.UserError):
         quantization.bitsandbytes()  # before stock peft imports it, and it turns to the Hub
+    torch.fx.config.do_not_emit_stack_traces = True  # one for each node of a compiled graph
     # To seed a device that has not started, torch formats a whole traceback.
     for device in (torch.cuda, torch.xpu, torch.mtia):
         if not device.is_available():

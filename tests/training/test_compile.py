@@ -1,4 +1,4 @@
-"""The compiled path, on a CPU that passes for a GPU. The graphs are the ones that a card would get."""
+"""The compiled path, on a CPU that passes for a GPU. The graphs are those that a GPU would get."""
 
 import importlib
 import pkgutil
@@ -19,25 +19,15 @@ from torch._inductor.compile_fx import compile_fx
 from packtrain import patches
 from packtrain.training import compile_choice
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.compile
 
 
 @pytest.fixture
 def flags(model_dir, chats):
-    """Steps of three rows in passes of two, so that lengths change and some passes have no prefix to share."""
-    more = [
-        "--split",
-        "8,2",
-        "--max_steps",
-        6,
-        "--eval_steps",
-        3,
-        "--global_batch_size",
-        3,
-        "--micro_batch_size",
-        2,
-    ]
-    return ["--model", model_dir, *chats, *more, "--learning_rate", 1e-3, "--adam_epsilon", 1e-5]
+    """Steps of three rows in micro-batches of two: lengths change, and some share no prefix."""
+    steps = ["--max_steps", 4, "--eval_steps", 2, "--global_batch_size", 3, "--micro_batch_size", 2]
+    optimizer = ["--learning_rate", 1e-3, "--adam_epsilon", 1e-5]
+    return ["--model", model_dir, *chats, "--split", "8,2", *steps, *optimizer]
 
 
 def same_weights(got, expected):
@@ -45,7 +35,7 @@ def same_weights(got, expected):
 
 
 @pytest.mark.parametrize(
-    ("more", "kernels", "most"),
+    ("more", "kernels", "max_graphs"),
     [
         ([], True, 4),
         (["--use_lora", "--freeze_embedding", "--gradient_checkpointing"], True, 6),
@@ -54,7 +44,7 @@ def same_weights(got, expected):
     ids=["full", "lora checkpointed", "sdpa"],
 )
 def test_a_whole_run_compiles_a_few_whole_layers(
-    flags, tmp_path, monkeypatch, capsys, more, kernels, most
+    flags, tmp_path, monkeypatch, capsys, more, kernels, max_graphs
 ):
     jobs.run(*flags, *more, "--compile", "false", "--output_dir", tmp_path / "eager")
     monkeypatch.setattr(compile_choice, "_SECONDS_TO_REPAY", 0)
@@ -64,12 +54,10 @@ def test_a_whole_run_compiles_a_few_whole_layers(
     assert "layers     compiled" in out and "failed" not in err and "wrong result" not in err
     jobs.assert_same_run(tmp_path / "compiled", tmp_path / "eager")
     same_weights(tmp_path / "compiled", tmp_path / "eager")
-    # A layer, shared and not, in training and in evaluation; LoRA's first has no input gradient. And the loss twice.
-    assert (
-        not gpu.report()["breaks"]
-        and 3 <= len(gpu.layers) <= most
-        and len(gpu.graphs) == len(gpu.layers) + 2
-    )
+    assert not gpu.report()["breaks"]
+    # A layer, shared and not, in training and in evaluation. LoRA's first has no input gradient.
+    assert 3 <= len(gpu.layers) <= max_graphs
+    assert len(gpu.graphs) == len(gpu.layers) + 2  # the loss, twice
     assert {"index_select" in graph.code for graph in gpu.layers} == {True, False}
     assert all(("varlen_attn" in graph.code) == kernels for graph in gpu.layers)
 
@@ -141,7 +129,7 @@ def test_softcaps_and_experts_are_inside_the_layers_graph(
         return
     assert not gpu.report()["breaks"] and len(gpu.graphs) == len(gpu.layers) + 1
     assert operator in gpu.layers[0].code
-    # With flex, the first graph leaves a global of the `kernels` package changed, and so is compiled once more.
+    # With flex, the first graph changes a global of the `kernels` package, and so is made twice.
     assert len(gpu.layers) <= (2 if operator == "flex_attention" else 1)
 
 
@@ -150,17 +138,13 @@ def test_on_an_old_gpu_the_memory_efficient_kernel_is_inside_the_graph():
     with fake_gpu.pretending(old=True) as gpu:
         net, batcher = compiled_net(tiny.model("mistral", sliding_window=40, num_hidden_layers=1))
         for lengths, graphs in [((17, 3, 26), 1), ((9, 20, 4, 4), 1), ((50, 6, 7), 1)]:
-            stock, pairs = (
-                tiny.model("mistral", sliding_window=40, num_hidden_layers=1),
-                tiny.examples(lengths, 7),
-            )
+            stock = tiny.model("mistral", sliding_window=40, num_hidden_layers=1)
+            pairs = tiny.examples(lengths, 7)
             net.zero_grad()
             tiny.stock_loss(stock, pairs).backward()
             loss_of(net, batcher, pairs)
-            assert (
-                tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
-                and len(gpu.layers) == graphs
-            )
+            assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 1e-5
+            assert len(gpu.layers) == graphs
     assert "'efficient'" in gpu.layers[0].code and not gpu.report()["breaks"]
 
 
@@ -175,57 +159,27 @@ def test_attention_dropout_is_inside_the_graph_and_checkpointing_draws_it_again(
             net.zero_grad()
             loss_of(net, batcher, tiny.examples())
             gradients.append(tiny.gradient(net))
-    assert (
-        tiny.error(gradients[1], gradients[0]) < 1e-6
-        and tiny.error(gradients[2], gradients[0]) > 0.1
-    )
-    assert (
-        not gpu.report()["breaks"]
-        and len(gpu.graphs) == 2
-        and "_flash_attention_forward" in gpu.layers[0].code
-    )
+    assert tiny.error(gradients[1], gradients[0]) < 1e-6
+    assert tiny.error(gradients[2], gradients[0]) > 0.1
+    assert not gpu.report()["breaks"] and len(gpu.graphs) == 2
+    assert "_flash_attention_forward" in gpu.layers[0].code
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
 def test_diffusion_compiles_its_layers_loss_and_noise(chats, tmp_path, precision, tolerance):
-    flags = [
-        "--model",
-        tiny.save(tmp_path / "model", "roberta"),
-        *chats,
-        "--max_target_length",
-        16,
-        "--max_steps",
-        4,
-    ]
-    flags += [
-        "--self_condition",
-        "logits_mean",
-        "--log_generated_texts",
-        "false",
-        "--global_batch_size",
-        3,
-    ]
-    flags += ["--learning_rate", 1e-3]
+    flags = ["--model", tiny.save(tmp_path / "model", "roberta"), *chats, "--max_steps", 4]
+    flags += ["--max_target_length", 16, "--global_batch_size", 3, "--learning_rate", 1e-3]
+    flags += ["--self_condition", "logits_mean", "--log_generated_texts", "false"]
     jobs.run(*flags, "--output_dir", tmp_path / "eager", script="train_diffusion")
+    flags += ["--compile", "--precision", precision]
     with fake_gpu.pretending() as gpu:
-        jobs.run(
-            *flags,
-            "--compile",
-            "--precision",
-            precision,
-            "--output_dir",
-            tmp_path / "fast",
-            script="train_diffusion",
-        )
+        jobs.run(*flags, "--output_dir", tmp_path / "fast", script="train_diffusion")
     jobs.assert_same_run(tmp_path / "fast", tmp_path / "eager", tolerance)
     noising = [graph for graph in gpu.graphs if "l_noise_" in graph.code]
     # With a prediction, and without.
     assert len(noising) == 2 and all("softmax" in graph.code for graph in noising)
-    assert (
-        not gpu.report()["breaks"]
-        and len(gpu.layers) <= 3
-        and len(gpu.graphs) == len(gpu.layers) + 3
-    )
+    assert not gpu.report()["breaks"]
+    assert len(gpu.layers) <= 3 and len(gpu.graphs) == len(gpu.layers) + 3
 
 
 def failing_from(number):
@@ -277,7 +231,7 @@ def test_a_compiler_failure_is_reported_and_leaves_the_same_weights(
 def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
     flags, tmp_path, monkeypatch, capsys, fault, more
 ):
-    """As torch 2.11 could, the compiler loses the gradient of attention. Or it gets the values a tenth too large."""
+    """The compiler loses attention's gradient, as torch 2.11 could, or adds a tenth to values."""
     run_kernel = patches.run_kernel
 
     def faulty(*args):
@@ -292,17 +246,14 @@ def test_compiled_code_that_is_silently_wrong_is_caught_before_the_first_step(
         jobs.run(*flags, "--compile", "false", "--output_dir", tmp_path / "eager")
         jobs.run(*flags, "--compile", "--output_dir", tmp_path / "caught")
     out, err = capsys.readouterr()
-    assert (
-        re.search(r"compiled code gave a wrong result here \(.* is off by", err)
-        and "eager (compiled code" in out
-    )
+    assert re.search(r"compiled code gave a wrong result here \(.* is off by", err)
+    assert "eager (compiled code" in out
     same_weights(tmp_path / "caught", tmp_path / "eager")
 
 
 def run_without_private_names(*flags):
-    """The project is imported anew, and looks each up under another name, as if it had been renamed."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "packtrain"]:
-        del sys.modules[name]
+    """Import the project anew, as if each private name that it looks up had been renamed."""
+    jobs.forget_the_project()
     find = pkgutil.resolve_name
     pkgutil.resolve_name = lambda path: find(
         path + "_gone" * ("compiling" in sys._getframe(1).f_code.co_filename)
@@ -313,14 +264,8 @@ def run_without_private_names(*flags):
 
 
 def test_no_private_name_of_torch_or_transformers_can_stop_a_run(flags, tmp_path):
-    flags += [
-        "--model",
-        tiny.save(tmp_path / "mixtral", "mixtral"),
-        "--gradient_checkpointing",
-        "--max_steps",
-        2,
-    ]
-    flags += ["--precision", "bf16", "--max_grad_norm", 0.01]
+    flags += ["--model", tiny.save(tmp_path / "mixtral", "mixtral"), "--max_steps", 2]
+    flags += ["--gradient_checkpointing", "--precision", "bf16", "--max_grad_norm", 0.01]
     jobs.run(*flags, "--output_dir", tmp_path / "known")
     process = jobs.start(
         tmp_path / "log", run_without_private_names, *flags, "--output_dir", tmp_path / "renamed"
