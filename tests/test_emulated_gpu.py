@@ -16,7 +16,7 @@ from emulated_gpu import GPU, h100, moved
 from stock_sampling import ENDS, OTHERS, PROMPTS, SEEDS, assert_as_stock, lively, plain
 
 from packtrain import patches
-from packtrain.inference import draws, engine, sampled_model
+from packtrain.inference import draws, engine, fast_steps, sampled_model
 from packtrain.inference.sampling import Options, sample
 from packtrain.model import families, products
 from packtrain.training import runs
@@ -114,7 +114,11 @@ def second_step(folder, script, family, data, flags, stop=True):
     """What the GPU did in the second step of a run of three, which logs only the last."""
     gpu_report.make_small(folder, family, data)
     flags = [*flags, "--logging_steps", 3, "--output_dir", folder / "fast"]
-    with h100() as gpu, during_step(gpu, 2, stop) as seen:
+    with (
+        mock.patch.object(fast_steps, "_STEPS_TO_CAPTURE", 3),
+        h100() as gpu,
+        during_step(gpu, 2, stop) as seen,
+    ):
         gpu_report.run_small(folder, script, *flags)
     return seen
 
@@ -128,6 +132,8 @@ def assert_no_table_is_copied(step):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
     script, family, data, flags = RUNS[name]
+    if data == "prompts":  # long enough, since second_step() has a graph captured early
+        flags = [*flags, "--max_completion_length", 8]
     step = second_step(tmp_path, script, family, data, flags, stop=False)
     # It has to read its replies.
     waits = [wait for wait in step.waits if "sampling.sample" not in wait.stack]

@@ -64,7 +64,7 @@ def test_an_encoder_learns_to_reverse_unseen_strings(reverser):
 
 
 def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
-    flags = f"{MEAN} --max_steps 200 --learning_rate 6e-3 --timestep_embed_lr 3e-2"
+    flags = f"{MEAN} --max_steps 260 --learning_rate 6e-3 --timestep_embed_lr 3e-2"
     assert learn_to_reverse(home, tmp_path / "run", "llama", flags) >= 0.95
 
 

@@ -296,14 +296,13 @@ def write(model, *flags):
 @pytest.mark.parametrize(
     ("family", "schedule"),
     [
-        ("roberta", "--max_steps 100"),
-        # Without Muon and a warm-up, whether it learns depends on the seed and on the rounding.
-        ("llama", "--max_steps 240 --optim muon --warmup_steps 30"),
+        ("roberta", "--max_steps 100 --learning_rate 8e-3"),
+        ("llama", "--max_steps 260 --learning_rate 4e-3 --warmup_steps 20"),
     ],
     ids=["roberta", "llama"],
 )
 def test_a_tiny_model_learns_to_reverse_unseen_strings(home, tmp_path, family, schedule):
-    flags = f"{reversing(family)} {schedule} --learning_rate 8e-3"
+    flags = f"{reversing(family)} {schedule}"
     flags += f" --validation_file {home / 'test.jsonl'} --metrics exact_match --eval_draws 1"
     scores = train(home, tmp_path / "run", flags, family, "train")
     assert scores["eval_exact_match"] >= 0.95 and 1 < scores["eval_perplexity"] < 1.1

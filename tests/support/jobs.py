@@ -1,5 +1,6 @@
 """Whole runs for tests: in this process, or many in one job of several processes."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -125,6 +126,9 @@ def _logging_to(log, function, *args):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    # Ranks wake each other all the time, and lose less of it if they don't preempt each other.
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has this
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     shortcuts.with_a_large_stack(function, *args)
 
 
