@@ -1,4 +1,4 @@
-"""The command of an installed packtrain: `packtrain train ...`, or `torchrun -m packtrain train ...`."""
+"""The command of an installed packtrain: `packtrain train ...`, also under `torchrun -m`."""
 
 import runpy
 import sys

@@ -1,7 +1,7 @@
 """Which of transformers' causal model types are packed exactly. Each is tried on a tiny copy.
 
-python census.py --output_file docs/census.md
-python census.py --model_types qwen3_5 gpt_oss
+packtrain census --output_file docs/census.md
+packtrain census --model_types qwen3_5 gpt_oss
 """
 
 import copy
@@ -105,7 +105,7 @@ def _markdown(verdicts: dict[str, Packing | str]) -> str:
         else:
             table_rows.append(f"| {name} | {how} |")
 
-    origin = "`python census.py` wrote this page; [models.md](models.md) says what it tests."
+    origin = "`packtrain census` wrote this page; [models.md](models.md) says what it tests."
     paragraphs = [_TITLE, f"{_summary(verdicts)} {origin}"]
     for description, names in sorted(packed.items()):
         paragraphs.append(f"## {description}: {len(names)}")

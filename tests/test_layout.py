@@ -21,7 +21,7 @@ IN_PACKAGE = [name for name in FILES if name not in [*SCRIPTS, "patches"]]
 
 
 def imports(name):
-    """The project's modules that this one imports: at its top, in functions or for type checkers."""
+    """The project's modules that this one imports: at its top, in functions, or for typing."""
     named = set()
     for node in ast.walk(ast.parse(FILES[name].read_text())):
         if isinstance(node, ast.Import):

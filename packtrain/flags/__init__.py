@@ -1,1 +1,1 @@
-"""The dataclasses of flags that scripts share. Nothing here imports torch, so --help answers at once."""
+"""The flags that scripts share. Nothing here imports torch, so --help answers at once."""

@@ -58,7 +58,7 @@ def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
             stock = tiny_copy.shrunken(model)
             expected = _stock_results(copy.deepcopy(stock))
         except Exception as error:  # an unknown model can fail in any way
-            return f"no small twin of this {family} could be tried ({tiny_copy.brief(error)})"
+            return f"no tiny copy of this {family} could be tried ({tiny_copy.brief(error)})"
         attention = model.config.get_text_config()._attn_implementation
         for attention_apart in (False, True):  # the faster way first
             try:
@@ -68,7 +68,7 @@ def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
                 problems.append(tiny_copy.brief(error))
             else:
                 return Packing(attention_apart, _can_share_prefixes(packed, expected))
-    return f"packing was not exact on a small twin of this {family} ({problems[0]})"
+    return f"packing was not exact on a tiny copy of this {family} ({problems[0]})"
 
 
 def _packed_copy(stock: PreTrainedModel, attention: str, how: Packing) -> PreTrainedModel:

@@ -90,7 +90,7 @@ def trained(script, flags, folder):
 def plain_loop(
     pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(model.parameters(), lr=1e-2)]
 ):
-    """token_loss(the example's number, its tokens, its logits, which of them have a target, the targets)."""
+    """token_loss takes an example's number, tokens and logits, its mask of targets, and those."""
     model, history = tiny.model(), []
     stepping = optimizers(model)
     for _ in range(4):
