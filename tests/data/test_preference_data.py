@@ -358,4 +358,6 @@ def test_rows_ranks_and_micro_batches_keep_each_pair_whole_and_once(triples, ran
     expected = [
         (i, records[i]["chosen"], records[i]["rejected"]) for i in [*range(len(records)), *twice]
     ]
-    assert sorted(seen) == sorted(expected) and step.terms == len(expected) and len(counts) == 1
+    assert sorted(seen) == sorted(expected)
+    assert step.terms == len(expected)
+    assert len(counts) == 1

@@ -24,68 +24,51 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def flags(model_dir, chats, tmp_path):
-    return [
-        "--model",
-        model_dir,
-        *chats,
-        "--output_dir",
-        tmp_path / "run",
-        "--global_batch_size",
-        4,
-        "--precision",
-        "fp32",
-    ]
+    files = ["--model", model_dir, *chats, "--output_dir", tmp_path / "run"]
+    return [*files, "--global_batch_size", 4, "--precision", "fp32"]
 
 
 def packed(flags):
     args = cli.parse(train.Args, flags)
-    return sources.open_data(
-        args, tokenization.load_tokenizer(args.source), args.max_seq_length, tiny.VOCAB
-    )
+    tokenizer = tokenization.load_tokenizer(args.source)
+    return sources.open_data(args, tokenizer, args.max_seq_length, tiny.VOCAB)
 
 
 def pairs_of(rows):
-    return [
-        (example["input_ids"], example["labels"])
-        for row in rows
-        for example in batches.split_row(row)
-    ]
+    examples = [example for row in rows for example in batches.split_row(row)]
+    return [(example["input_ids"], example["labels"]) for example in examples]
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 99))
 def test_an_epoch_has_each_row_once(rows, size, seed):
     steps = math.ceil(rows / size)
     for first in (1, steps + 1):
-        seen = [
-            row
-            for step in range(first, first + steps)
-            for row in batches.step_rows(rows, step, size, seed)
-        ]
+        seen = []
+        for step in range(first, first + steps):
+            seen += batches.step_rows(rows, step, size, seed)
         assert sorted(seen) == list(range(rows))
 
 
 def test_the_order_of_rows_is_part_of_the_checkpoint_format():
-    assert [batches.step_rows(6, step, 4, 42) for step in (1, 2, 3)] == [
-        [3, 5, 4, 0],
-        [1, 2],
-        [5, 0, 2, 1],
-    ]
+    order = [batches.step_rows(6, step, 4, 42) for step in (1, 2, 3)]
+    assert order == [[3, 5, 4, 0], [1, 2], [5, 0, 2, 1]]
 
 
 @given(st.lists(st.integers(3, 30), min_size=1, max_size=20), st.integers(1, 5), st.integers(1, 4))
 def test_ranks_get_every_row_once_and_equal_work(lengths, ranks, size):
-    hands = batches.split_across_ranks(
-        [{"input_ids": [1] * length} for length in lengths], ranks, size
-    )
-    dealt = [
-        [len(row["input_ids"]) for group in hand for row in group if "labels" not in row]
-        for hand in hands
-    ]
-    assert sorted(length for hand in dealt for length in hand) == sorted(lengths)
-    assert len({len(hand) for hand in hands}) == 1 and all(
-        1 <= len(group) <= size for hand in hands for group in hand
-    )
-    assert max(map(sum, dealt)) - min(map(sum, dealt)) <= max(lengths)
+    rows = [{"input_ids": [1] * length} for length in lengths]
+    by_rank = batches.split_across_ranks(rows, ranks, size)
+    assert len({len(micro_batches) for micro_batches in by_rank}) == 1
+
+    lengths_by_rank = []
+    for micro_batches in by_rank:
+        assert all(1 <= len(group) <= size for group in micro_batches)
+        # Only the dummy rows have labels.
+        real = [row for group in micro_batches for row in group if "labels" not in row]
+        lengths_by_rank.append([len(row["input_ids"]) for row in real])
+    assert sorted(length for own in lengths_by_rank for length in own) == sorted(lengths)
+    tokens = [sum(own) for own in lengths_by_rank]
+    assert max(tokens) - min(tokens) <= max(lengths)
 
 
 @pytest.mark.parametrize(
@@ -108,59 +91,46 @@ def test_schedules(kind, options, expected):
         lr_scheduler_kwargs=options,
         warmup_steps=warmup,
     )
-    assert list(map(optimization.schedule(args, 6), range(1, 7))) == pytest.approx(
-        expected, abs=1e-6
-    )
+    schedule = optimization.schedule(args, 6)
+    assert [schedule(step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_run_equals_a_plain_loop_over_single_examples(flags, tmp_path):
-    flags += [
-        "--split",
-        "8,1,1",
-        "--max_steps",
-        5,
-        "--learning_rate",
-        3e-3,
-        "--weight_decay",
-        0.5,
-        "--warmup_steps",
-        1,
-    ]
+    flags += ["--split", "8,1,1", "--max_steps", 5]
+    flags += ["--learning_rate", 3e-3, "--weight_decay", 0.5, "--warmup_steps", 1]
     flags += ["--adam_epsilon", 1e-5]  # or Adam would blow rounding up into whole steps
     jobs.run(*flags)
-    data, stock = packed(flags), tiny.model()
-    groups = [
-        {
-            "params": [p for p in stock.parameters() if p.dim() == dim],
-            "weight_decay": 0.5 * (dim - 1),
-        }
-        for dim in (1, 2)
-    ]
+    data = packed(flags)
+    stock = tiny.model()
+    vectors = [weight for weight in stock.parameters() if weight.dim() == 1]
+    matrices = [weight for weight in stock.parameters() if weight.dim() == 2]
+    groups = [{"params": vectors, "weight_decay": 0.0}, {"params": matrices, "weight_decay": 0.5}]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, eps=1e-5)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 1, 5)
-    rows, log = data.splits["train"], jobs.records(tmp_path / "run")
-    # So into the second epoch.
-    assert [record["step"] for record in log] == [1, 2, 3, 4, 5] and len(rows) < 16
+    rows = data.splits["train"]
+    assert len(rows) < 16  # so the run goes into the second epoch
+    log = jobs.records(tmp_path / "run")
+    assert [record["step"] for record in log] == [1, 2, 3, 4, 5]
     for record in log:
         pairs = pairs_of(rows[i] for i in batches.step_rows(len(rows), record["step"], 4, 42))
         loss = tiny.stock_loss(stock, pairs)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
-        assert (record["loss"], record["grad_norm"]) == pytest.approx(
-            (loss.item(), norm.item()), rel=1e-5
-        )
+        assert record["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        assert record["grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
         assert record["tokens"] == sum(len(ids) for ids, _ in pairs) > record["shared_tokens"] > 0
-        optimizer.step(), optimizer.zero_grad(), schedule.step()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
     for split in ("validation", "test"):
         (record,) = jobs.records(tmp_path / "run", split)
-        assert record["eval_loss"] == pytest.approx(
-            tiny.stock_loss(stock, pairs_of(data.splits[split])).item(), 1e-5
-        )
+        expected = tiny.stock_loss(stock, pairs_of(data.splits[split])).item()
+        assert record["eval_loss"] == pytest.approx(expected, rel=1e-5)
         assert record["eval_perplexity"] == pytest.approx(math.exp(record["eval_loss"]))
 
     final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
-    vectors = [torch.nn.utils.parameters_to_vector(model.parameters()) for model in (final, stock)]
-    assert tiny.error(*vectors) < 1e-5
+    flat = [torch.nn.utils.parameters_to_vector(model.parameters()) for model in (final, stock)]
+    assert tiny.error(*flat) < 1e-5
     assert final.lm_head.weight is final.model.embed_tokens.weight
     assert set(final.generation_config.eos_token_id) == {2, 5}
 
@@ -189,12 +159,9 @@ def test_how_a_step_is_computed_changes_nothing(flags, tmp_path, change):
 def test_without_block_diagonal_attention_rows_are_sequences(flags, tmp_path):
     jobs.run(*flags, "--max_steps", 1, "--block_diag_attn", "false")
     rows = packed(flags).splits["train"]
-    pairs = [
-        (rows[i]["input_ids"], rows[i]["labels"]) for i in batches.step_rows(len(rows), 1, 4, 42)
-    ]
-    assert jobs.records(tmp_path / "run")[0]["loss"] == pytest.approx(
-        tiny.stock_loss(tiny.model(), pairs).item(), 1e-5
-    )
+    pairs = [(row["input_ids"], row["labels"]) for row in batches.rows_of_step(rows, 1, 4, 42)]
+    expected = tiny.stock_loss(tiny.model(), pairs).item()
+    assert jobs.records(tmp_path / "run")[0]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -222,19 +189,12 @@ def test_each_optimizer_and_precision_learns_and_resumes(flags, tmp_path, change
 
 def test_tiny_updates_add_up_on_a_half_precision_model(flags, tmp_path):
     tiny.model().bfloat16().save_pretrained(tiny.save(tmp_path / "half"))
-    jobs.run(
-        *flags,
-        "--model",
-        tmp_path / "half",
-        "--precision",
-        "bf16",
-        "--learning_rate",
-        1e-6,
-        "--max_steps",
-        3,
-    )
-    before, after = (jobs.weights(tmp_path / name)["model.norm.weight"] for name in ("half", "run"))
-    assert after.dtype == torch.float32 and 0 < (after - before).abs().max() < 1e-5
+    flags += ["--model", tmp_path / "half", "--precision", "bf16"]
+    jobs.run(*flags, "--learning_rate", 1e-6, "--max_steps", 3)
+    before = jobs.weights(tmp_path / "half")["model.norm.weight"]
+    after = jobs.weights(tmp_path / "run")["model.norm.weight"]
+    assert after.dtype == torch.float32
+    assert 0 < (after - before).abs().max() < 1e-5
 
 
 def test_a_half_precision_file_is_trained_as_float32_would_read_it(flags, tmp_path):
@@ -244,22 +204,17 @@ def test_a_half_precision_file_is_trained_as_float32_would_read_it(flags, tmp_pa
         tmp_path / "half", dtype=torch.float32
     )
     expected = tiny.stock_loss(stock, pairs_of(packed(flags).splits["train"])).item()
-    assert jobs.records(tmp_path / "run", "train")[0]["eval_loss"] == pytest.approx(
-        expected, rel=2e-6
-    )
+    record = jobs.records(tmp_path / "run", "train")[0]
+    assert record["eval_loss"] == pytest.approx(expected, rel=2e-6)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma", "gpt2", "mixtral", "roberta"])
 def test_initial_weights_are_distributed_as_in_stock_transformers(family):
-    auto = (
-        transformers.AutoModelForMaskedLM
-        if family == "roberta"
-        else transformers.AutoModelForCausalLM
-    )
-    config, args = (
-        tiny.config(family, hidden_size=64),
-        train.Args(model="m", from_scratch=True, dry_run=True),
-    )
+    auto = transformers.AutoModelForCausalLM
+    if family == "roberta":
+        auto = transformers.AutoModelForMaskedLM
+    config = tiny.config(family, hidden_size=64)
+    args = train.Args(model="m", from_scratch=True, dry_run=True)
     model = loading.load_model(
         args.source,
         args.tuning,
@@ -279,60 +234,52 @@ def test_initial_weights_are_distributed_as_in_stock_transformers(family):
 
 
 def test_from_scratch_with_a_tokenizer_from_two_files(chats, tmp_path):
-    vocab = {
-        token: i
-        for i, token in enumerate(
-            [*sorted(tiny.pre_tokenizers.ByteLevel.alphabet()), "ye", "<|endoftext|>"]
-        )
-    }
+    tokens = [*sorted(tiny.pre_tokenizers.ByteLevel.alphabet()), "ye", "<|endoftext|>"]
+    vocab = {token: index for index, token in enumerate(tokens)}
     (tmp_path / "vocab.json").write_text(json.dumps(vocab))
     (tmp_path / "merges.txt").write_text("#version: 0.2\ny e\n")
-    jobs.run(
-        "--model_type", "gpt2", "--config_overrides", "n_embd=16,num_hidden_layers=1,n_head=2", *chats,
-        "--vocab_file", tmp_path / "vocab.json", "--merge_file", tmp_path / "merges.txt", "--template", "tulu",
-        "--max_steps", 2, "--output_dir", tmp_path / "run", "--save_dtype", "bf16", "--token", "secret-token",
-    )  # fmt: skip
+    flags = ["--model_type", "gpt2", "--config_overrides", "n_embd=16,num_hidden_layers=1,n_head=2"]
+    flags += ["--vocab_file", tmp_path / "vocab.json", "--merge_file", tmp_path / "merges.txt"]
+    flags += [*chats, "--template", "tulu", "--max_steps", 2]
+    flags += ["--save_dtype", "bf16", "--token", "secret-token"]
+    jobs.run(*flags, "--output_dir", tmp_path / "run")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
-    assert (model.config.n_layer, model.config.vocab_size, model.config.eos_token_id) == (
-        1,
-        258,
-        257,
-    )
+    assert model.config.n_layer == 1
+    assert model.config.vocab_size == 258
+    assert model.config.eos_token_id == 257
     assert model.dtype == torch.bfloat16
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
-    assert tokenizer.tokenize("yes") == ["ye", "s"] and "<|assistant|>" in tokenizer.chat_template
-    assert not any(
-        b"secret-token" in path.read_bytes()
-        for path in (tmp_path / "run").rglob("*")
-        if path.is_file()
-    )
+    assert tokenizer.tokenize("yes") == ["ye", "s"]
+    assert "<|assistant|>" in tokenizer.chat_template
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert not any(b"secret-token" in path.read_bytes() for path in files)
 
 
 def test_freezing(flags, tmp_path, model_dir):
     def changed(name, *more):
         jobs.run(*flags, "--max_steps", 1, "--output_dir", tmp_path / name, *more)
-        before, after = jobs.weights(model_dir), jobs.weights(tmp_path / name)
+        before = jobs.weights(model_dir)
+        after = jobs.weights(tmp_path / name)
         return {key for key in before if not torch.equal(before[key], after[key])}
 
     names = set(jobs.weights(model_dir))
     assert changed("a", "--freeze_embedding") == names - {"model.embed_tokens.weight"}
-    assert changed("b", "--trainable_modules", "layers.1") == {
-        name for name in names if "layers.1." in name
-    }
+    second_layer = {name for name in names if "layers.1." in name}
+    assert changed("b", "--trainable_modules", "layers.1") == second_layer
 
 
 def test_validation_loss_for_each_source(flags, tmp_path, chats):
-    (tmp_path / "text.jsonl").write_text(
-        "".join(json.dumps({"text": f"line {i} " * 5}) + "\n" for i in range(9))
-    )
-    for name, more in [
-        ("both", [chats[1], tmp_path / "text.jsonl"]),
-        ("text", [tmp_path / "text.jsonl"]),
-    ]:
-        jobs.run(
-            *flags[:2], *chats[2:], "--data", *more, "--eval_only", "--output_dir", tmp_path / name
-        )
-    (both,), (text,) = (jobs.records(tmp_path / name, "train") for name in ("both", "text"))
+    texts = tmp_path / "text.jsonl"
+    texts.write_text("".join(json.dumps({"text": f"line {i} " * 5}) + "\n" for i in range(9)))
+
+    def scores(name, *data):
+        scoring = [*flags[:2], *chats[2:], "--data", *data, "--eval_only"]
+        jobs.run(*scoring, "--output_dir", tmp_path / name)
+        (record,) = jobs.records(tmp_path / name, "train")
+        return record
+
+    both = scores("both", chats[1], texts)
+    text = scores("text", texts)
     chat_loss, text_loss = (value for key, value in both.items() if key.startswith("eval_loss/"))
     assert text_loss == pytest.approx(text["eval_loss"], rel=1e-5)
     assert min(chat_loss, text_loss) < both["eval_loss"] < max(chat_loss, text_loss)
@@ -341,17 +288,13 @@ def test_validation_loss_for_each_source(flags, tmp_path, chats):
 def test_a_dry_run_explains_and_writes_nothing(flags, tmp_path, capsys):
     jobs.run(*flags, "--dry_run", "--use_lora")
     out, err = capsys.readouterr()
-    assert all(
-        part in out
-        for part in (
-            "example by example",
-            "accumulation",
-            "GB a process",
-            "assistant\n⟦",
-            "<|im_end|>⟧",
-        )
-    )
-    assert "fills only 4 steps" in err and not (tmp_path / "run").exists()
+    assert "example by example" in out
+    assert "accumulation" in out
+    assert "GB a process" in out
+    assert "assistant\n⟦" in out
+    assert "<|im_end|>⟧" in out
+    assert "fills only 4 steps" in err
+    assert not (tmp_path / "run").exists()
 
 
 def test_pickled_weights_and_remote_code_each_take_a_flag(flags, tmp_path, model_dir):
@@ -365,9 +308,8 @@ def test_pickled_weights_and_remote_code_each_take_a_flag(flags, tmp_path, model
 
     config = json.loads((folder / "config.json").read_text())
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": "own", "auto_map": classes})
-    )
+    config |= {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
     (folder / "own.py").write_text(
         "import transformers\n"
         "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"

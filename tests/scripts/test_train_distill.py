@@ -39,31 +39,36 @@ def prepared(use, *flags):
     return found[0]
 
 
+def kl(p, q):
+    return (p * (p / q).log()).sum(-1)
+
+
 def dense(student, teacher, pairs, beta=0.0, temperature=1.0):
     """Each target's divergence, plain loss, agreement and router loss, (4, N)."""
     parts = []
     for ids, labels in pairs:
-        ids, labels = torch.tensor(ids)[None], torch.tensor(labels[1:])
-        output, scored = student(ids), labels != -100
-        own, its = (
-            output.logits[0, :-1][scored].double(),
-            teacher(ids).logits[0, :-1][scored].detach().double(),
-        )
-        q, p = ((logits[:, : tiny.VOCAB] / temperature).softmax(-1) for logits in (own, its))
-        m = beta * p + (1 - beta) * q
-        forward, reverse, to_p, to_q = (
-            (a * (a / b).log()).sum(-1) for a, b in ((p, q), (q, p), (p, m), (q, m))
-        )
-        divergence = {0: forward, 1: reverse}.get(beta, beta * to_p + (1 - beta) * to_q)
-        router = (
-            student.router_aux_loss_coef * output.aux_loss
-            if "aux_loss" in output
-            else torch.zeros(())
-        )
-        nll = F.cross_entropy(own, labels[scored], reduction="none")
-        parts.append(
-            torch.stack([divergence, nll, q.argmax(-1) == p.argmax(-1), router.expand(len(nll))])
-        )
+        ids = torch.tensor(ids)[None]
+        labels = torch.tensor(labels[1:])
+        scored = labels != -100
+        output = student(ids)
+        student_logits = output.logits[0, :-1][scored].double()
+        teacher_logits = teacher(ids).logits[0, :-1][scored].detach().double()
+        q = (student_logits[:, : tiny.VOCAB] / temperature).softmax(-1)
+        p = (teacher_logits[:, : tiny.VOCAB] / temperature).softmax(-1)
+        if beta == 0:
+            divergence = kl(p, q)
+        elif beta == 1:
+            divergence = kl(q, p)
+        else:
+            mixture = beta * p + (1 - beta) * q
+            divergence = beta * kl(p, mixture) + (1 - beta) * kl(q, mixture)
+
+        router = torch.zeros(())
+        if "aux_loss" in output:
+            router = student.router_aux_loss_coef * output.aux_loss
+        nll = F.cross_entropy(student_logits, labels[scored], reduction="none")
+        agrees = q.argmax(-1) == p.argmax(-1)
+        parts.append(torch.stack([divergence, nll, agrees, router.expand(len(nll))]))
     return torch.cat(parts, 1)
 
 
@@ -93,9 +98,8 @@ def test_loss_and_gradient_are_dense_ones(
     family, changes, its_family, beta, temperature, sft_weight, chats, tmp_path
 ):
     pairs = tiny.examples(prefix=8)
-    weights = torch.cat(
-        [torch.full([(labels[1:] != -100).sum()], n / 2) for n, (_, labels) in enumerate(pairs)]
-    )
+    counts = [(labels[1:] != -100).sum() for _, labels in pairs]
+    weights = torch.cat([torch.full([count], index / 2) for index, count in enumerate(counts)])
 
     def step(run, batcher):
         step = batcher([tiny.row(pairs)])
@@ -106,50 +110,32 @@ def test_loss_and_gradient_are_dense_ones(
             mock.patch.object(lm_head, "chunk_rows", lambda *_: 14),
             mock.patch.object(train_distill, "_PIECE", 3),
         ):
-            # Which must leave no trace.
+            # An earlier step must leave no trace.
             train_distill.forward_backward(run, batcher([tiny.row(pairs[:1])]), 1)
-            return (
-                train_distill.forward_backward(run, step, 1),
-                tiny.gradient(run.net),
-                run.net.means.means(run.world),
-            )
+            loss = train_distill.forward_backward(run, step, 1)
+        return loss, tiny.gradient(run.net), run.net.means.means(run.world)
 
-    flags = [
-        "--model",
-        tiny.save(tmp_path / "student", family, **changes),
-        *chats,
-        "--output_dir",
-        tmp_path / "run",
-    ]
-    flags += ["--teacher", tiny.save(tmp_path / "teacher", its_family, **PADDED), "--beta", beta]
-    loss, gradient, means = prepared(
-        step, *flags, "--temperature", temperature, "--sft_weight", sft_weight
-    )
+    flags = ["--model", tiny.save(tmp_path / "student", family, **changes), *chats]
+    flags += ["--teacher", tiny.save(tmp_path / "teacher", its_family, **PADDED)]
+    flags += ["--beta", beta, "--temperature", temperature, "--sft_weight", sft_weight]
+    loss, gradient, means = prepared(step, *flags, "--output_dir", tmp_path / "run")
 
     stock = tiny.model(family, **changes)
     each = dense(stock, tiny.model(its_family, **PADDED).eval(), pairs, beta, temperature) * weights
     expected = (each[0] + sft_weight * each[1] + each[3]).mean()
     expected.backward()
-    assert tiny.error(loss, expected) < 1e-5 and tiny.error(gradient, tiny.gradient(stock)) < 2e-5
-    assert list(means.values()) == pytest.approx(
-        (each[:3].sum(1) / weights.sum()).tolist(), rel=1e-5
-    )
+    assert tiny.error(loss, expected) < 1e-5
+    assert tiny.error(gradient, tiny.gradient(stock)) < 2e-5
+    expected_means = (each[:3].sum(1) / weights.sum()).tolist()
+    assert list(means.values()) == pytest.approx(expected_means, rel=1e-5)
 
 
 def test_a_model_taught_by_itself_has_nothing_to_learn(model_dir, chats, tmp_path, capsys):
-    got = run(
-        "--model",
-        model_dir,
-        "--teacher",
-        model_dir,
-        *chats,
-        *SGD,
-        "--max_steps",
-        1,
-        "--output_dir",
-        tmp_path,
-    )
-    assert abs(got["loss"]) < 1e-6 and got["grad_norm"] < 1e-5 and got["agreement"] == 1
+    flags = ["--model", model_dir, "--teacher", model_dir, *chats, *SGD]
+    got = run(*flags, "--max_steps", 1, "--output_dir", tmp_path)
+    assert abs(got["loss"]) < 1e-6
+    assert got["grad_norm"] < 1e-5
+    assert got["agreement"] == 1
     assert "ends a reply" not in capsys.readouterr().err
 
 
@@ -161,39 +147,19 @@ def test_logits_exist_a_chunk_at_a_time(model_dir, teacher, chats, tmp_path):
             torch.profiler.profile(record_shapes=True) as seen,
         ):
             train_distill.forward_backward(run, step, 1)
-        shapes = [
-            shape for event in seen.events() for shape in event.input_shapes if len(shape) == 2
-        ]
+        shapes = [shape for event in seen.events() for shape in event.input_shapes]
+        shapes = [shape for shape in shapes if len(shape) == 2]
         return {rows for rows, width in shapes if width in (tiny.VOCAB, PADDED["vocab_size"])}
 
-    sizes = prepared(
-        largest, "--model", model_dir, "--teacher", teacher, *chats, "--output_dir", tmp_path
-    )
+    flags = ["--model", model_dir, "--teacher", teacher, *chats, "--output_dir", tmp_path]
+    sizes = prepared(largest, *flags)
     assert max(sizes - {32, 64}) == 7  # those two are the heads, transposed
 
 
 def test_validation_resuming_and_the_teachers_identity(model_dir, teacher, chats, tmp_path):
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        "--split",
-        "7,3",
-        "--global_batch_size",
-        3,
-        "--learning_rate",
-        1e-2,
-    ]
-    flags += [
-        "--max_steps",
-        4,
-        "--save_steps",
-        2,
-        "--eval_steps",
-        2,
-        "--early_stopping_patience",
-        2,
-    ]
+    flags = ["--model", model_dir, *chats, "--split", "7,3", "--global_batch_size", 3]
+    flags += ["--learning_rate", 1e-2, "--max_steps", 4, "--save_steps", 2]
+    flags += ["--eval_steps", 2, "--early_stopping_patience", 2]
     result = run(*flags, "--teacher", teacher, "--output_dir", tmp_path / "whole")
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
         run(*flags, "--teacher", teacher, "--output_dir", tmp_path / "cut")
@@ -206,87 +172,55 @@ def test_validation_resuming_and_the_teachers_identity(model_dir, teacher, chats
     )
     assert jobs.weights(tmp_path / "whole").keys() == jobs.weights(model_dir).keys()
 
-    first, last = (
-        line["eval_divergence"] for line in jobs.records(tmp_path / "whole", "validation")
-    )
+    validations = jobs.records(tmp_path / "whole", "validation")
+    first, last = (line["eval_divergence"] for line in validations)
     best = json.loads((tmp_path / "whole/checkpoint-4/checkpoint.json").read_text())["best"]
     assert best["value"] == last < first
-    rows = prepared(
-        lambda run, _: [*run.data.splits["validation"]],
-        *flags,
-        "--teacher",
-        teacher,
-        "--output_dir",
-        tmp_path / "rows",
-    )
+    flags += ["--teacher", teacher, "--output_dir", tmp_path / "rows"]
+    rows = prepared(lambda run, _: [*run.data.splits["validation"]], *flags)
     pairs = [(one["input_ids"], one["labels"]) for row in rows for one in batches.split_row(row)]
     student = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     expected = dense(student, tiny.model("gemma2", **PADDED), pairs).mean(1)[:3].tolist()
-    assert [result[f"eval_{x}"] for x in ("divergence", "loss", "agreement")] == pytest.approx(
-        expected, rel=1e-4
-    )
+    scores = [result["eval_divergence"], result["eval_loss"], result["eval_agreement"]]
+    assert scores == pytest.approx(expected, rel=1e-4)
 
 
 def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, questions, tmp_path):
-    student, pairs, own_replies = tiny.model(vocab_size=600), [], train_distill.own_replies
+    student = tiny.model(vocab_size=600)
+    own_replies = train_distill.own_replies
+    pairs = []
 
     def keeping(*args):
         rows, lengths = own_replies(*args)
         pairs.extend((row["input_ids"], row["labels"]) for row in rows)
         return rows, lengths
 
-    flags = [
-        "--model",
-        tiny.save(tmp_path / "student", vocab_size=600),
-        "--teacher",
-        teacher,
-        *questions,
-        *SGD,
-    ]
-    flags += [
-        "--temperature",
-        1.5,
-        "--max_steps",
-        1,
-        "--global_batch_size",
-        10,
-        "--output_dir",
-        tmp_path / "run",
-    ]
+    flags = ["--model", tiny.save(tmp_path / "student", vocab_size=600), "--teacher", teacher]
+    flags += [*questions, *SGD, "--temperature", 1.5, "--max_steps", 1, "--global_batch_size", 10]
+    flags += ["--output_dir", tmp_path / "run"]
     with mock.patch.object(train_distill, "own_replies", keeping):
         got = run(*flags)
     expected = dense(student, tiny.model("gemma2", **PADDED), pairs, 1, 1.5)[0].mean()
     expected.backward()
-    assert (got["loss"], got["grad_norm"]) == pytest.approx(
-        (expected.item(), float(tiny.gradient(student).norm())), rel=1e-4
-    )
+    assert got["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    assert got["grad_norm"] == pytest.approx(float(tiny.gradient(student).norm()), rel=1e-4)
 
     replies = [labels[labels != -100].tolist() for _, labels in pairs]
     ended = [reply[-1] in (2, 5) for reply in replies]
-    # Never a row of padding.
-    assert len({*map(tuple, replies)}) == 10 and max(map(max, replies)) < tiny.VOCAB
-    assert max(map(len, replies)) == 12 and max(len(ids) for ids, _ in pairs) == 48
-    assert all(
-        end or len(reply) == 12 or len(ids) == 48
-        for end, reply, (ids, _) in zip(ended, replies, pairs, strict=True)
-    )
+    assert len({*map(tuple, replies)}) == 10
+    assert max(map(max, replies)) < tiny.VOCAB  # no token is one of the embedding's padding rows
+    assert max(map(len, replies)) == 12
+    assert max(len(ids) for ids, _ in pairs) == 48
+    for has_ended, reply, (ids, _) in zip(ended, replies, pairs, strict=True):
+        assert has_ended or len(reply) == 12 or len(ids) == 48
     assert got["completions/mean_length"] == sum(map(len, replies)) / 10
     assert got["completions/clipped_ratio"] == pytest.approx(1 - sum(ended) / 10)
 
 
 @pytest.mark.slow
 def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions, tmp_path):
-    common = [
-        "--model",
-        model_dir,
-        "--teacher",
-        teacher,
-        "--split",
-        "6,4",
-        "--global_batch_size",
-        3,
-        *SGD,
-    ]
+    common = ["--model", model_dir, "--teacher", teacher, *SGD]
+    common += ["--split", "6,4", "--global_batch_size", 3]
     common += ["--max_steps", 3, "--save_steps", 1, "--eval_steps", 2]
     cases = {
         "text": [*common, *chats, "--teacher_in_4bit", "--use_lora"],
@@ -308,48 +242,25 @@ def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions
 
 @pytest.mark.slow
 def test_both_models_and_the_loss_compile_once(model_dir, chats, tmp_path, capsys):
-    flags = [
-        "--model",
-        model_dir,
-        "--teacher",
-        tiny.save(tmp_path / "teacher", **PADDED),
-        *chats,
-        *SGD,
-        "--beta",
-        0.5,
-    ]
-    flags += [
-        "--max_steps",
-        3,
-        "--global_batch_size",
-        2,
-        "--sft_weight",
-        0.1,
-        "--share_prefixes",
-        "false",
-    ]
+    flags = ["--model", model_dir, "--teacher", tiny.save(tmp_path / "teacher", **PADDED), *chats]
+    flags += [*SGD, "--beta", 0.5, "--sft_weight", 0.1, "--share_prefixes", "false"]
+    flags += ["--max_steps", 3, "--global_batch_size", 2]
     run(*flags, "--output_dir", tmp_path / "eager")
     with fake_gpu.pretending() as gpu:
         run(*flags, "--compile", "--output_dir", tmp_path / "compiled")
     err = capsys.readouterr().err
-    assert "failed" not in err and "wrong result" not in err
+    assert "failed" not in err
+    assert "wrong result" not in err
     jobs.assert_same_run(tmp_path / "compiled", tmp_path / "eager", 1e-4)
-    assert not gpu.report()["breaks"] and (len(gpu.layers), len(gpu.graphs)) == (2, 3)
+    assert not gpu.report()["breaks"]
+    assert len(gpu.layers) == 2
+    assert len(gpu.graphs) == 3
 
 
 def test_the_teacher_is_counted_in_the_memory(model_dir, chats, tmp_path):
     large = tiny.save(tmp_path / "large", hidden_size=512)
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        "--max_steps",
-        1,
-        "--compile",
-        "false",
-        "--output_dir",
-        tmp_path / "run",
-    ]
+    flags = ["--model", model_dir, *chats, "--max_steps", 1, "--compile", "false"]
+    flags += ["--output_dir", tmp_path / "run"]
     with (
         mock.patch.object(costs, "free_memory", lambda _: 5e6),
         pytest.raises(UserError, match="the frozen model"),
@@ -371,17 +282,10 @@ def test_vocabularies_are_compared_by_their_tokens(model_dir, chats, tmp_path, c
         tmp_path / "swapped", lambda vocab: vocab.update(a=vocab["b"], b=vocab["a"])
     )
     larger = with_tokenizer(tmp_path / "larger", lambda vocab: vocab.update(ab=len(vocab)))
-    for other in (swapped, larger):  # before the data is looked for
+    absent = ["--data", tmp_path / "absent.jsonl"]  # the refusal comes before the data is read
+    for other in (swapped, larger):
         with pytest.raises(UserError, match=r"vocabulary than --model\. .*generate\.py.*train\.py"):
-            run(
-                "--model",
-                model_dir,
-                "--teacher",
-                other,
-                "--data",
-                tmp_path / "absent.jsonl",
-                "--dry_run",
-            )
+            run("--model", model_dir, "--teacher", other, *absent, "--dry_run")
 
     flags = ["--model", model_dir, "--teacher", model_dir, *chats, "--dry_run", "--added_tokens"]
     with pytest.raises(UserError, match=r"the data has 'brief'.*generate\.py"):
@@ -423,14 +327,7 @@ def test_other_end_tokens_are_named_and_either_ends_a_reply(model_dir, questions
     ],
 )
 def test_mistakes_are_named(model_dir, teacher, chats, flags, message):
-    given = {"--teacher": teacher} if flags[0] != "--teacher" else {}
+    if flags[0] != "--teacher":
+        flags = ["--teacher", teacher, *flags]
     with pytest.raises(UserError, match=message):
-        run(
-            "--model",
-            model_dir,
-            *chats[:2],
-            *chats[4:],
-            "--dry_run",
-            *sum(given.items(), ()),
-            *flags,
-        )
+        run("--model", model_dir, *chats[:2], *chats[4:], "--dry_run", *flags)

@@ -1,9 +1,10 @@
-"""train_grpo.py equals TRL and stock transformers on the same sampled ids, however a step is cut up or shared out."""
+"""train_grpo.py equals TRL and stock transformers on the same samples, in any layout."""
 
 import itertools
 import json
 import math
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, stdev
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 QUESTIONS = ["What is 1 + 1?", "Name a cat, please.", "All the same?", "Why?"]
 FUNCTIONS = '''
 def uneven(prompts, completion_ids, **_):
-    """One group is all equal, at a value whose mean is rounded; and some completions have no reward."""
+    """One group is all equal, at a value whose mean is rounded. Some completions have no reward."""
     values = [None if n % 7 == 0 else sum(ids) % 5 for n, ids in enumerate(completion_ids)]
     return [0.1 if "same" in prompt else value for prompt, value in zip(prompts, values)]
 
@@ -62,47 +63,40 @@ def home(tmp_path_factory):
 
 
 def common(home, reward="uneven"):
-    flags = [
-        "--model",
-        home / "model",
-        "--data",
-        home / "prompts.jsonl",
-        "--reward_funcs",
-        f"{home}/funcs.py:{reward}",
-    ]
+    flags = ["--model", home / "model", "--data", home / "prompts.jsonl"]
+    flags += ["--reward_funcs", f"{home}/funcs.py:{reward}"]
     return [*flags, "--num_generations", 3, "--max_completion_length", 6, "--global_batch_size", 4]
 
 
-PLAIN = [
-    "--optim",
-    "sgd",
-    "--learning_rate",
-    0.3,
-    "--lr_scheduler_type",
-    "constant",
-    "--max_grad_norm",
-    0,
-]
+CONSTANT_RATE = ["--learning_rate", 0.3, "--lr_scheduler_type", "constant"]
+PLAIN = ["--optim", "sgd", *CONSTANT_RATE, "--max_grad_norm", 0]
 
 
 @pytest.fixture
 def watched(monkeypatch):
     """Each step's completions, and each update's gradient."""
-    sample, clip, found = rollouts.Task.sample, optimization.clip_gradients, ([], [])
-    monkeypatch.setattr(
-        rollouts.Task, "sample", lambda *args: found[0].append(sample(*args)) or found[0][-1]
-    )
-    monkeypatch.setattr(
-        optimization,
-        "clip_gradients",
-        lambda net, *args: found[1].append(tiny.gradient(net)) or clip(net, *args),
-    )
-    return found
+    sample = rollouts.Task.sample
+    clip = optimization.clip_gradients
+    steps = []
+    gradients = []
+
+    def watched_sample(*args, **kwargs):
+        steps.append(sample(*args, **kwargs))
+        return steps[-1]
+
+    def watched_clip(net, *args):
+        gradients.append(tiny.gradient(net))
+        return clip(net, *args)
+
+    monkeypatch.setattr(rollouts.Task, "sample", watched_sample)
+    monkeypatch.setattr(optimization, "clip_gradients", watched_clip)
+    return steps, gradients
 
 
 def by_trl(home, folder, sampled, options):
-    """The gradient of each update and the first log, when GRPOTrainer's sampler gives these completions."""
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    """Each update's gradient, and the log, when GRPOTrainer's sampler gives these completions."""
+    trl = pytest.importorskip("trl")
+    datasets = pytest.importorskip("datasets")
     gradients = []
 
     class Keep(transformers.TrainerCallback):
@@ -115,14 +109,10 @@ def by_trl(home, folder, sampled, options):
         "gradient_checkpointing": False,
         "report_to": "none",
         "optim": "sgd",
-    }
-    config |= {
         "learning_rate": 0.3,
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0,
         "save_strategy": "no",
-    }
-    config |= {
         "per_device_train_batch_size": 12,
         "num_generations": 3,
         "max_completion_length": 6,
@@ -164,19 +154,11 @@ def as_flags(options):
 @pytest.mark.parametrize("name", LOSSES)
 def test_both_updates_of_a_step_equal_trls(home, tmp_path, watched, name):
     options = LOSSES[name] | {"num_iterations": 2}
-    grpo(
-        *common(home),
-        *PLAIN,
-        *as_flags(options),
-        "--max_steps",
-        1,
-        "--output_dir",
-        tmp_path / "run",
-    )
+    flags = [*common(home), *PLAIN, *as_flags(options), "--max_steps", 1]
+    grpo(*flags, "--output_dir", tmp_path / "run")
     [sampled], ours = watched
-    assert {x.cut_short for x in sampled} == {True, False} and None in [
-        x.rewards["reward"] for x in sampled
-    ]
+    assert {completion.cut_short for completion in sampled} == {True, False}
+    assert None in [completion.rewards["reward"] for completion in sampled]
     theirs, log = by_trl(home, tmp_path / "trl", sampled, options)
     assert [tiny.error(*pair) < 1e-5 for pair in zip(ours, theirs, strict=True)] == [True, True]
     assert any(value for key, value in log[1].items() if "clip_ratio" in key) or name == "cispo"
@@ -188,10 +170,8 @@ def test_both_updates_of_a_step_equal_trls(home, tmp_path, watched, name):
 
 def stock_log_probs(model, completion, temperature=1.0):
     """Of the tokens that were sampled."""
-    ids, start = (
-        torch.tensor(completion.prompt.input_ids + completion.ids),
-        len(completion.prompt.input_ids),
-    )
+    ids = torch.tensor(completion.prompt.input_ids + completion.ids)
+    start = len(completion.prompt.input_ids)
     logits = model(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1] / temperature
     return logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0][completion.is_sampled]
 
@@ -199,22 +179,23 @@ def stock_log_probs(model, completion, temperature=1.0):
 def stock_gradient(model, sampled, count=3, reference=None):
     """DAPO's first update, one completion at a time. A reference has a beta of 0.5."""
     model.zero_grad()
+    tokens = sum(int(completion.is_sampled.sum()) for completion in sampled)
     for start in range(0, len(sampled), count):
         group = sampled[start : start + count]
-        known = [x.rewards["reward"] for x in group if x.rewards["reward"] is not None]
-        for x in group:
-            reward, now = x.rewards["reward"], stock_log_probs(model, x)
-            advantage = (
-                0
-                if reward is None or len(known) < 2
-                else (reward - mean(known)) / (stdev(known) + 1e-4)
-            )
-            correction = (now.detach() - torch.tensor(x.log_probs)[x.is_sampled]).exp().clamp(max=2)
+        rewards = [completion.rewards["reward"] for completion in group]
+        known = [reward for reward in rewards if reward is not None]
+        for completion, reward in zip(group, rewards, strict=True):
+            advantage = 0
+            if reward is not None and len(known) >= 2:
+                advantage = (reward - mean(known)) / (stdev(known) + 1e-4)
+            now = stock_log_probs(model, completion)
+            by_sampler = torch.tensor(completion.log_probs)[completion.is_sampled]
+            correction = (now.detach() - by_sampler).exp().clamp(max=2)
             loss = -advantage * correction * now
             if reference:
-                gap = stock_log_probs(reference, x).detach() - now
+                gap = stock_log_probs(reference, completion).detach() - now
                 loss = loss + 0.5 * (gap.exp() - gap - 1) * (now - now.detach()).exp()
-            (loss.sum() / sum(int(x.is_sampled.sum()) for x in sampled)).backward()
+            (loss.sum() / tokens).backward()
     return tiny.gradient(model)
 
 
@@ -226,7 +207,9 @@ def stock(folder):
 def test_a_sampler_that_is_off_is_corrected_token_by_token(
     home, tmp_path, watched, monkeypatch, more
 ):
-    sample, trained = sampling.sample, []
+    sample = sampling.sample
+    policy_loss = train_grpo.policy_loss
+    trained = []
 
     def off(*args):
         replies = sample(*args)
@@ -237,11 +220,12 @@ def test_a_sampler_that_is_off_is_corrected_token_by_token(
             ]
         return replies
 
-    loss = train_grpo.policy_loss
+    def watched_loss(log_probs, batch, args):
+        trained.append(batch)
+        return policy_loss(log_probs, batch, args)
+
     monkeypatch.setattr(sampling, "sample", off)
-    monkeypatch.setattr(
-        train_grpo, "policy_loss", lambda *args: trained.append(args[1]) or loss(*args)
-    )
+    monkeypatch.setattr(train_grpo, "policy_loss", watched_loss)
     grpo(*common(home), *more, "--max_steps", 1, "--output_dir", tmp_path)
     [sampled], [ours] = watched
     assert tiny.error(ours, stock_gradient(stock(home / "model"), sampled)) < 1e-5
@@ -260,9 +244,8 @@ def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_res
     flags += ["--model", tmp_path / "first", "--beta", 0.5, "--output_dir", tmp_path / "run"]
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         grpo(*flags)
-    jobs.run(
-        "--model", tmp_path / "run/checkpoint-1", "--output_dir", tmp_path / "one", script="export"
-    )
+    checkpoint = tmp_path / "run/checkpoint-1"
+    jobs.run("--model", checkpoint, "--output_dir", tmp_path / "one", script="export")
     grpo(*flags)
     now, start = (
         peft.PeftModel.from_pretrained(stock(home / "model"), tmp_path / name, is_trainable=True)
@@ -274,50 +257,39 @@ def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_res
 
 
 def test_two_processes_sample_and_learn_as_one_does(home, tmp_path):
-    runs = {
-        name: [*common(home), *PLAIN, *as_flags(options), "--num_iterations", 2]
-        for name, options in LOSSES.items()
-    }
-    runs = {name: [*flags, "--max_steps", 1] for name, flags in runs.items()}
-    lora = [
-        *common(home),
-        *PLAIN,
-        "--use_lora",
-        "--learning_rate",
-        0.01,
-        "--beta",
-        0.1,
-        "--max_steps",
-        2,
-    ]
+    plain = [*common(home), *PLAIN]
+    runs = {}
+    for name, options in LOSSES.items():
+        runs[name] = [*plain, *as_flags(options), "--num_iterations", 2, "--max_steps", 1]
+    lora = [*plain, "--use_lora", "--learning_rate", 0.01, "--beta", 0.1, "--max_steps", 2]
     runs["4 bits"] = [*lora, "--load_in_4bit", "--validation_file", home / "prompts.jsonl"]
     runs["replicated"] = [*lora, "--sharding", "none", "--micro_batch_size", 1]
     runs["idle"] = [*common(home, "flat"), "--max_steps", 1]
     two = {name: [*flags, "--output_dir", tmp_path / name / "two"] for name, flags in runs.items()}
-    two["wrong"] = [
-        *common(home),
-        "--reward_funcs",
-        "exact_match",
-        "--output_dir",
-        tmp_path / "wrong",
-    ]
-    errors = jobs.launch(
-        tmp_path, {name: {"flags": x, "script": "train_grpo"} for name, x in two.items()}, 2
-    )
-    assert "needs a reference" in errors.pop("wrong") and not any(errors.values())
+    wrong = [*common(home), "--reward_funcs", "exact_match"]
+    two["wrong"] = [*wrong, "--output_dir", tmp_path / "wrong"]
+    plans = {name: {"flags": flags, "script": "train_grpo"} for name, flags in two.items()}
+    errors = jobs.launch(tmp_path, plans, 2)
+    assert "needs a reference" in errors.pop("wrong")
+    assert not any(errors.values())
+
     start = jobs.weights(home / "model")
+
+    def moved(folder):
+        changes = [weight - start.get(key, 0) for key, weight in jobs.weights(folder).items()]
+        return torch.cat([change.flatten() for change in changes])
+
     for name, flags in runs.items():
-        folders = tmp_path / name / "two", tmp_path / name / "one"
-        grpo(*flags, "--output_dir", folders[1])
-        assert completions(folders[0]) == completions(folders[1])
-        assert jobs.records(folders[0], "validation") == [
-            pytest.approx(record) for record in jobs.records(folders[1], "validation")
-        ]
-        moves = [
-            torch.cat([(x - start.get(key, 0)).flatten() for key, x in jobs.weights(f).items()])
-            for f in folders
-        ]
-        assert not moves[0].any() if name == "idle" else tiny.error(*moves) < 1e-5, name
+        together = tmp_path / name / "two"
+        alone = tmp_path / name / "one"
+        grpo(*flags, "--output_dir", alone)
+        assert completions(together) == completions(alone)
+        expected = [pytest.approx(record) for record in jobs.records(alone, "validation")]
+        assert jobs.records(together, "validation") == expected
+        if name == "idle":
+            assert not moved(together).any()
+        else:
+            assert tiny.error(moved(together), moved(alone)) < 1e-5, name
 
 
 def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_same_bits(
@@ -325,35 +297,34 @@ def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_
 ):
     def run(folder, fails_at=None):
         def score(completion_ids, trainer_state, **_):
-            return [
-                math.nan if trainer_state.global_step == fails_at else len(ids)
-                for ids in completion_ids
-            ]
+            if trainer_state.global_step == fails_at:
+                return [math.nan] * len(completion_ids)
+            return [len(ids) for ids in completion_ids]
 
-        flags = {
-            "model": home / "model",
-            "data": home / "prompts.jsonl",
-            "output_dir": tmp_path / folder,
-        }
-        flags |= {
-            "num_generations": 3,
-            "max_completion_length": 6,
-            "global_batch_size": 2,
-            "learning_rate": 0.01,
-        }
-        return train_grpo.main(
-            train_grpo.Args(**flags, reward_funcs=score, max_steps=4, num_iterations=2, beta=0.1)
+        args = train_grpo.Args(
+            model=home / "model",
+            data=home / "prompts.jsonl",
+            output_dir=tmp_path / folder,
+            reward_funcs=score,
+            num_generations=3,
+            max_completion_length=6,
+            global_batch_size=2,
+            learning_rate=0.01,
+            max_steps=4,
+            num_iterations=2,
+            beta=0.1,
         )
+        return train_grpo.main(args)
 
-    with pytest.raises(
-        console.UserError, match=r"The reward score failed on \S*prompts.jsonl.*\?|\.', .*finite"
-    ):
+    message = r"The reward score failed on \S*prompts.jsonl.*\?|\.', .*finite"
+    with pytest.raises(console.UserError, match=message):
         run("broken", fails_at=2)
     assert [path.name for path in tmp_path.glob("broken/checkpoint-*")] == ["checkpoint-2"]
     with (tmp_path / "broken/completions.jsonl").open("a") as file:  # as if it was killed later
         file.write('{"step": 3}\n{"st')
     assert run("broken")["reward"] == run("whole")["reward"]
-    broken, whole = jobs.weights(tmp_path / "broken"), jobs.weights(tmp_path / "whole")
+    broken = jobs.weights(tmp_path / "broken")
+    whole = jobs.weights(tmp_path / "whole")
     assert all(torch.equal(broken[name], whole[name]) for name in whole)
     assert completions(tmp_path / "broken") == completions(tmp_path / "whole")
     assert [line["step"] for line in completions(tmp_path / "whole")] == sorted([1, 2, 3, 4] * 3)
@@ -367,7 +338,8 @@ def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
     forward_backward = train_grpo.forward_backward
 
     def signalled(run, step, number):
-        loss, run._signal = forward_backward(run, step, number), 15 * (number == 2)
+        loss = forward_backward(run, step, number)
+        run._signal = signal.SIGTERM if number == 2 else 0
         return loss
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -383,7 +355,8 @@ def test_running_out_of_memory_changes_no_update(
 ):
     flags = [*common(home), *PLAIN, "--num_iterations", 2, "--beta", 0.1, "--max_steps", 1]
     grpo(*flags, "--output_dir", tmp_path / "roomy")
-    loss, calls = train_grpo.policy_loss, itertools.count(1)
+    loss = train_grpo.policy_loss
+    calls = itertools.count(1)
 
     def running_out(*args):
         if next(calls) == update:
@@ -400,26 +373,17 @@ def test_running_out_of_memory_changes_no_update(
 def test_it_learns_logs_the_reward_first_and_ends_with_the_best(home, tmp_path, capsys):
     flags = [*common(home, "length"), "--reward_funcs", "repetition", "--reward_weights", -1, 0]
     flags += ["--validation_file", home / "prompts.jsonl", "--test_file", home / "prompts.jsonl"]
-    more = [
-        "--eval_on_start",
-        "--eval_steps",
-        2,
-        "--early_stopping_patience",
-        1,
-        "--learning_rate",
-        0.02,
-    ]
+    more = ["--eval_on_start", "--eval_steps", 2, "--early_stopping_patience", 1]
+    more += ["--learning_rate", 0.02]
     result = grpo(*flags, *more, "--max_steps", 30, "--output_dir", tmp_path)
     rewards = [record["eval_reward"] for record in jobs.records(tmp_path, "validation")]
-    assert rewards[0] < -3 and result["test_reward"] == max(rewards) > -1.3 and len(rewards) < 10
-    assert "step 1/30: reward -" in capsys.readouterr().out and (tmp_path / "loss.png").exists()
-    assert completions(tmp_path)[0].keys() >= {
-        "prompt",
-        "completion",
-        "reward",
-        "rewards/length",
-        "extra/step",
-    }
+    assert rewards[0] < -3
+    assert result["test_reward"] == max(rewards) > -1.3
+    assert len(rewards) < 10
+    assert "step 1/30: reward -" in capsys.readouterr().out
+    assert (tmp_path / "loss.png").exists()
+    keys = {"prompt", "completion", "reward", "rewards/length", "extra/step"}
+    assert completions(tmp_path)[0].keys() >= keys
     assert result["mine"] == 2
     assert grpo(*flags, "--model", tmp_path, "--eval_only")["eval_reward"] == max(rewards)
 
@@ -428,7 +392,9 @@ def test_a_run_with_equal_rewards_says_that_it_learns_nothing(home, tmp_path, ca
     flags = [*common(home, "flat"), "--max_completion_length", 300, "--max_seq_length", 34]
     grpo(*flags, "--max_steps", 6, "--output_dir", tmp_path)
     said = capsys.readouterr().err
-    assert said.count("learning nothing") == 1 and "(now 0.1)" in said and "less room than" in said
+    assert said.count("learning nothing") == 1
+    assert "(now 0.1)" in said
+    assert "less room than" in said
     assert "1 × dropped: longer than the 33 tokens" in said
     assert {(x["grad_norm"], x["frac_reward_zero_std"]) for x in jobs.records(tmp_path)} == {(0, 1)}
 
@@ -450,7 +416,8 @@ def _hidden(): ...
 
 
 def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeypatch):
-    model, tokenizer = tiny.save(tmp_path / "model", max_position_embeddings=1024), tiny.tokenizer()
+    model = tiny.save(tmp_path / "model", max_position_embeddings=1024)
+    tokenizer = tiny.tokenizer()
     (tmp_path / "tools.py").write_text(TOOLS)
     call = '<tool_call>\n{"name": "%s", "arguments": {"a": 1, "b": %s}}\n</tool_call>'
     scripts = [
@@ -475,20 +442,19 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
         "data": data,
         "reward_funcs": right,
         "tool_funcs": tmp_path / "tools.py",
+        "num_generations": 3,
+        "max_tool_calling_iterations": 2,
+        "max_steps": 1,
     }
-    flags |= {"num_generations": 3, "max_tool_calling_iterations": 2, "max_steps": 1}
     train_grpo.main(train_grpo.Args(**flags, output_dir=tmp_path / "run"))
     [sampled], [ours] = watched
     assert tiny.error(ours, stock_gradient(stock(model), sampled)) < 1e-5
-    for x, script in zip(sampled, scripts, strict=True):
-        assert tokenizer.decode(torch.tensor(x.ids)[x.is_sampled]) == "".join(
-            f"{text}<|im_end|>" for text in script
-        )
+    for completion, script in zip(sampled, scripts, strict=True):
+        written = tokenizer.decode(torch.tensor(completion.ids)[completion.is_sampled])
+        assert written == "".join(f"{text}<|im_end|>" for text in script)
     assert [[turn["role"][0] for turn in turns] for turns in seen] == [[*"ata"], [*"atata"], ["a"]]
-    assert (
-        seen[1][1]["content"].startswith("TypeError: ")
-        and "no tool called sub" in seen[1][3]["content"]
-    )
+    assert seen[1][1]["content"].startswith("TypeError: ")
+    assert "no tool called sub" in seen[1][3]["content"]
     assert [tool["function"]["name"] for tool in sampled[0].prompt.tools] == ["add"]
 
     # The trained model's own template writes the very conversation that was trained on.
@@ -497,14 +463,11 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
     text = saved.apply_chat_template(chat, tools=sampled[0].prompt.tools, tokenize=False)
     assert text == tokenizer.decode(sampled[0].prompt.input_ids + sampled[0].ids) + "\n"
 
-    train_grpo.main(
-        train_grpo.Args(**flags, max_completion_length=90, output_dir=tmp_path / "short")
-    )
-    assert [(x.cut_short, x.is_sampled.all()) for x in watched[0][1]] == [
-        (True, True),
-        (True, True),
-        (False, True),
-    ]
+    short = train_grpo.Args(**flags, max_completion_length=90, output_dir=tmp_path / "short")
+    train_grpo.main(short)
+    _, with_less_room = watched[0]
+    assert [completion.cut_short for completion in with_less_room] == [True, True, False]
+    assert all(completion.is_sampled.all() for completion in with_less_room)
 
 
 @pytest.mark.parametrize(
@@ -538,10 +501,10 @@ def test_a_stored_run_resumes_with_its_completions(tmp_path, monkeypatch, capsys
     flags, norms = json.loads((folder / "expected.json").read_text())
     before = completions(folder / "run")
     grpo(*flags.split(), "--output_dir", "grpo/run")
-    assert "Resuming from" in capsys.readouterr().out and completions(folder / "run")[:4] == before
-    assert [record["grad_norm"] for record in jobs.records(folder / "run")] == pytest.approx(
-        norms, rel=1e-4
-    )
+    assert "Resuming from" in capsys.readouterr().out
+    assert completions(folder / "run")[:4] == before
+    logged = [record["grad_norm"] for record in jobs.records(folder / "run")]
+    assert logged == pytest.approx(norms, rel=1e-4)
 
 
 def test_the_benchmark_runs_both_trainers_on_prompts_four_times_as_long_as_completions(
