@@ -1,44 +1,36 @@
-"""Switches on the fast paths that are exact for the model in hand, and checks them against its stock code."""
+"""Switch on the fast paths that are exact for the model in hand, and check them against stock code.
 
+planning.py calls pack_attention(), wrap_layers() and check_packing() on each net. The layers then
+follow net.layer_options at every call, so compiling and saving memory can be switched on later.
+"""
+
+import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 from transformers import Cache, PreTrainedModel
 
 from packtrain import console, distributed, patches
+from packtrain.console import UserError
 from packtrain.data.batches import Batcher, to_device
 from packtrain.data.rows import Row
 from packtrain.distributed import World
 from packtrain.flags.specs import ExecutionSpec
-from packtrain.model import (
-    families,
-    fused,
-    packed_layers,
-    packing_check,
-    products,
-    projections,
-    quantization,
-)
-from packtrain.model.compiling import (
-    collector,
-    dynamic_int,
-    grouped_experts,
-    map_leaves,
-    mark_dynamic,
-)
+from packtrain.model import families, fused, packed_layers, packing_check, products, projections
+from packtrain.model.compiling import map_leaves
 from packtrain.model.nets import AttentionMode, Net
 from packtrain.parallel import pipelining
+from packtrain.training import expert_products, gradient_samples, layer_calls
 
-_KERNELS = {
+# The flags that trade time for memory, cheapest first.
+MEMORY_OPTIMIZATIONS = ("gradient_checkpointing", "tiled_mlp", "activation_offloading")
+
+_KERNEL_DESCRIPTIONS = {
     "flash": "flash-attn varlen",
     "varlen": "torch varlen_attn",
     "efficient": "torch's memory-efficient attention",
@@ -46,11 +38,9 @@ _KERNELS = {
     "blocks": "products over blocks of queries, example by example",
     "sdpa": "SDPA, example by example",
 }
-# The flags that save memory for time, the cheapest first.
-MEMORY_OPTIMIZATIONS = ("gradient_checkpointing", "tiled_mlp", "activation_offloading")
-_DIFFERENT = "packed and separate examples gave different losses"
+_LOSSES_DIFFER = "packed and separate examples gave different losses"
 
-# ---------------------------------------------------------------- packing
+# ---------------------------------------------------------------- choosing packed attention
 
 
 @console.working("Checking that packing is exact")
@@ -58,132 +48,82 @@ def pack_attention(net: Net, execution: ExecutionSpec, world: World, max_length:
     """Give the model packed attention, or record in net.attention the reason not to."""
     stock = net.model.config.get_text_config()._attn_implementation
     net.attention = AttentionMode(stock=stock)
-    how = (
-        "--attention is stock"
-        if execution.attention == "stock"
-        else packing_check.how_to_pack(net.bare, max_length)
-    )
-    how = world.gather(how)[0]  # machines may round a twin differently
-    if isinstance(how, str) and execution.attention not in ("auto", "stock"):
-        raise console.UserError(
-            f"--attention {execution.attention} would not be exact: {how}. Leave the flag out."
-        )
-    if isinstance(how, str):
-        _run_on_stock_code(net, execution, how)
-        return
-    try:
-        kernel = packed_layers.pack(
-            net.bare, how, _kernel_to_ask_for(execution, world), world.device, world.dtype
-        )
-    except ValueError as error:
-        raise console.UserError(
-            f"{error} Leave out --attention to get the best one that works."
-        ) from error
-    if kernel is None and execution.attention != "auto":
-        raise console.UserError(
-            f"--attention {execution.attention} has no attention to replace here. Leave the flag out."
-        )
-    mixers = None
-    if packed_layers.runs_apart(net):
-        missing = world.gather(packed_layers.join_mixers(net.bare, world.device, world.dtype))[0]
-        mixers = f"the stock token mixers, {'packed' if missing is None else 'example by example'}"
-        if missing:
-            console.notice(
-                "this model's recurrent or convolutional layers run example by example, which is slow. "
-                f"On a GPU, they take packed examples after pip install {missing}"
+
+    packing: packed_layers.Packing | str = "--attention is stock"  # a string is a reason not to
+    if execution.attention != "stock":
+        packing = packing_check.how_to_pack(net.bare, max_length)
+    packing = world.gather(packing)[0]  # machines may round the check's tiny copy differently
+    if isinstance(packing, str):
+        if execution.attention not in ("auto", "stock"):
+            raise UserError(
+                f"--attention {execution.attention} would not be exact: {packing}. "
+                "Leave the flag out."
             )
-    description = "; ".join(filter(None, [kernel and _KERNELS[kernel], mixers]))
-    net.attention = AttentionMode(description, stock)
+        _use_stock_code(net, execution, reason=packing)
+        return
+
+    descriptions = []
+    kernel = _install_kernel(net, packing, execution, world)
+    if kernel:
+        descriptions.append(_KERNEL_DESCRIPTIONS[kernel])
+    if packed_layers.runs_apart(net):
+        descriptions.append(_pack_mixers(net, world))
+    net.attention = AttentionMode("; ".join(descriptions), stock)
 
 
-def _kernel_to_ask_for(execution: ExecutionSpec, world: World) -> str:
-    """The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention that is made of them."""
-    if execution.attention == "auto" and world.device.type == "cpu" and products.prefers_onednn():
-        return "blocks"
-    return execution.attention
+def _install_kernel(
+    net: Net, packing: packed_layers.Packing, execution: ExecutionSpec, world: World
+) -> str | None:
+    """Install packed attention. Returns its kernel's name, or None if no module attends."""
+    wanted: str = execution.attention
+    # The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention made of them.
+    if wanted == "auto" and world.device.type == "cpu" and products.prefers_onednn():
+        wanted = "blocks"
+    try:
+        kernel = packed_layers.pack(net.bare, packing, wanted, world.device, world.dtype)
+    except ValueError as error:
+        raise UserError(f"{error} Leave out --attention to get the best one that works.") from error
+    if kernel is None and execution.attention != "auto":
+        raise UserError(
+            f"--attention {execution.attention} has no attention to replace here. "
+            "Leave the flag out."
+        )
+    return kernel
 
 
-def _run_on_stock_code(net: Net, execution: ExecutionSpec, reason: str) -> None:
+def _pack_mixers(net: Net, world: World) -> str:
+    """Pack the recurrent and convolutional layers too, if they allow it. Says how they now run."""
+    missing_packages = packed_layers.join_mixers(net.bare, world.device, world.dtype)
+    missing_packages = world.gather(missing_packages)[0]
+    if missing_packages is None:
+        return "the stock token mixers, packed"
+    if missing_packages:
+        console.notice(
+            "this model's recurrent or convolutional layers run example by example, which is slow. "
+            f"On a GPU, they take packed examples after pip install {missing_packages}"
+        )
+    return "the stock token mixers, example by example"
+
+
+def _use_stock_code(net: Net, execution: ExecutionSpec, reason: str) -> None:
     stock = net.attention.stock
     net.attention = AttentionMode(f"stock {stock}, one example at a time", stock, reason)
-    whatever = ", whatever --micro_batch_size says" if execution.micro_batch_size else ""
-    console.notice(
-        f"{reason}, so the model runs one example at a time on its stock code{whatever}."
-    )
+    caveat = ", whatever --micro_batch_size says" if execution.micro_batch_size else ""
+    console.notice(f"{reason}, so the model runs one example at a time on its stock code{caveat}.")
 
 
 def why_not_shared(net: Net) -> str | None:
-    """Why a prefix can't be computed once for several examples; None if it can."""
+    """Say why a prefix can't be computed once for several examples. None if it can."""
     if families.kind(net.model.config) == "masked":
         return "with two-way attention, a prefix depends on what follows"
     if net.why_not_packed:
         return "this model's attention can't be told of them"
-    if not getattr(net.bare, "packing", packed_layers.Packing()).shares_prefixes:
+    packing = getattr(net.bare, "packing", packed_layers.Packing())
+    if not packing.shares_prefixes:
         return "that changed the gradients of a small twin of this model"
-    return (
-        "with dropout, each example needs draws of its own"
-        if families.has_dropout(net.bare)
-        else None
-    )
-
-
-@torch.no_grad()
-@console.working("Comparing packed examples with stock code")
-def check_packing(
-    net: Net,
-    world: World,
-    execution: ExecutionSpec,
-    collate: Callable[[list[Row]], object] | None = None,
-) -> None:
-    """Run a few examples packed, and apart on stock attention. If their losses differ, stay on stock attention.
-
-    A net that takes no Batch gives `collate`, from rows to what it does take. It has no stock path, so it is refused.
-    """
-    if net.why_not_packed:
-        return
-    tokens = np.random.RandomState(0).randint(
-        net.model.config.get_text_config().vocab_size, size=(3, 12)
-    )
-    tokens[:, :4] = tokens[0, :4]  # a prefix to share
-    rows = [
-        {"input_ids": ids, "labels": np.r_[[-100] * 5, ids[5:]], "seq_lengths": np.array([12])}
-        for ids in np.array(sorted(tokens.tolist()))  # the order in which the collator lays them
-    ]
-    causal = Batcher(
-        world, patches.PackingCollator(share_prefixes=not why_not_shared(net)), size=len(rows)
-    )
-
-    def token_losses(group: list[Row]) -> Tensor:
-        batch = to_device((collate or causal.collate)(group), world.device)
-        result = pipelining.eval_losses(net, batch, world)
-        return torch.zeros(1) if result is None else result  # only a pipeline's last stage has any
-
-    net.eval()
-    packed = token_losses(rows)
-    packed_mode = net.attention
-    net.attention = dataclasses.replace(packed_mode, why_not_packed=_DIFFERENT)
-    patches.use_attention(net.bare, net.attention.stock)
-    plain = torch.cat([token_losses([row]) for row in rows])
-    distributed.reshard(net.train())
-
-    # A leak moves them by about their whole spread.
-    tolerance = 1e-3 if world.dtype == torch.float32 else 0.25
-    differ = (packed - plain).norm() > tolerance * (
-        plain - plain.mean()
-    ).norm() + 1e-5 * plain.norm()
-    if not any(world.gather(bool(differ))):
-        net.attention = packed_mode
-        patches.use_attention(net.bare, "packed")
-    elif collate:
-        raise console.UserError(
-            f"On this model, {_DIFFERENT}, and this script can only train packed. Use another model."
-        )
-    elif execution.attention != "auto" or world.tensor * world.pipeline * world.context > 1:
-        raise console.UserError(
-            f"On this model, {_DIFFERENT}. Use --attention stock, with sharding alone."
-        )
-    else:
-        _run_on_stock_code(net, execution, _DIFFERENT)
+    if families.has_dropout(net.bare):
+        return "with dropout, each example needs draws of its own"
+    return None
 
 
 def causal_batcher(
@@ -194,301 +134,246 @@ def causal_batcher(
     share_prefixes: bool,
     beside: Sequence[Net] = (),
 ) -> Batcher:
-    """A batcher that packs and shares as far as is exact for this net and any beside it. planning.py sets its size."""
-    share = share_prefixes and not any(map(why_not_shared, [net, *beside]))
-    grow = share and not execution.micro_batch_size and world.pipeline == 1
-    return Batcher(
-        world,
-        patches.PackingCollator(block_diag_attn, share),
-        1,
-        grow,
-        one_by_one=bool(net.why_not_packed),
-    )
+    """Make a batcher that packs, and shares prefixes, as far as that is exact.
+
+    `beside` are the other nets that will run its micro-batches. The memory plan sets its size.
+    """
+    shares = share_prefixes and not any(why_not_shared(each) for each in [net, *beside])
+    collator = patches.PackingCollator(block_diag_attn, shares)
+    grow = shares and not execution.micro_batch_size and world.pipeline == 1
+    return Batcher(world, collator, size=1, grow=grow, one_by_one=bool(net.why_not_packed))
 
 
-# ---------------------------------------------------------------- layers
+# ---------------------------------------------------------------- checking packed attention
+
+
+@torch.no_grad()
+@console.working("Comparing packed examples with stock code")
+def check_packing(
+    net: Net,
+    world: World,
+    execution: ExecutionSpec,
+    collate: Callable[[list[Row]], object] | None = None,
+) -> None:
+    """Run a few examples packed, then each alone on stock attention, which stays if they differ.
+
+    A net that takes no Batch gives `collate`, from rows to what it does take. Such a net has no
+    stock path to fall back on, so it is refused instead.
+    """
+    if net.why_not_packed:
+        return
+    rows = _probe_rows(net.model.config.get_text_config().vocab_size)
+    collator = patches.PackingCollator(share_prefixes=not why_not_shared(net))
+    make_batch = collate or Batcher(world, collator, size=len(rows)).collate
+
+    def token_losses(group: list[Row]) -> Tensor:
+        batch = to_device(make_batch(group), world.device)
+        losses = pipelining.eval_losses(net, batch, world)
+        return torch.zeros(1) if losses is None else losses  # only a pipeline's last stage has any
+
+    net.eval()
+    packed_losses = token_losses(rows)
+    packed_mode = net.attention
+    net.attention = dataclasses.replace(packed_mode, why_not_packed=_LOSSES_DIFFER)
+    patches.use_attention(net.bare, net.attention.stock)
+    stock_losses = torch.cat([token_losses([row]) for row in rows])
+    net.train()
+    distributed.reshard(net)
+
+    if not any(world.gather(_losses_differ(packed_losses, stock_losses, world.dtype))):
+        net.attention = packed_mode
+        patches.use_attention(net.bare, "packed")
+        return
+    if collate:
+        raise UserError(
+            f"On this model, {_LOSSES_DIFFER}, and this script can only train packed. "
+            "Use another model."
+        )
+    if execution.attention != "auto" or world.tensor * world.pipeline * world.context > 1:
+        raise UserError(
+            f"On this model, {_LOSSES_DIFFER}. Use --attention stock, with sharding alone."
+        )
+    _use_stock_code(net, execution, _LOSSES_DIFFER)
+
+
+def _probe_rows(vocab_size: int) -> list[Row]:
+    """Three short examples of random tokens, which have a prefix to share."""
+    length = 12
+    tokens = np.random.RandomState(0).randint(vocab_size, size=(3, length))
+    tokens[:, :4] = tokens[0, :4]
+    rows = []
+    for input_ids in np.array(sorted(tokens.tolist())):  # the order in which the collator lays them
+        labels = input_ids.copy()
+        labels[:5] = -100
+        rows.append({"input_ids": input_ids, "labels": labels, "seq_lengths": np.array([length])})
+    return rows
+
+
+def _losses_differ(packed: Tensor, stock: Tensor, dtype: torch.dtype) -> bool:
+    # Attention that leaks between examples moves the losses by about their whole spread.
+    spread = (stock - stock.mean()).norm()
+    tolerance = 1e-3 if dtype == torch.float32 else 0.25
+    distance = (packed - stock).norm()
+    return bool(distance > tolerance * spread + 1e-5 * stock.norm())
+
+
+# ---------------------------------------------------------------- wrapping the layers
 
 
 def wrap_layers(net: Net, execution: ExecutionSpec, world: World) -> None:
-    """Fuse the layers' small operations: by torch.compile, by Liger, or else by hand on a CPU.
+    """Fuse the layers' small operations, and have each layer follow net.layer_options from now on.
 
-    From here on each layer follows net.compiler and the net's savings of memory, also when they change.
+    The fusing is Liger's, or fused.py's on a CPU, or torch.compile's once the compiler is enabled.
     """
-    model, net.layer_options.checkpointing = net.bare, False
+    model = net.bare
+    net.layer_options.checkpointing = False
     if execution.use_liger_kernel:
         _apply_liger(model, world)
     elif execution.attention != "stock":
         fused.fuse(model)
     if world.dtype != torch.float32:
-        _group_experts(model, world)
-    # Not another stage's.
-    stack = [layer for layer in families.layers(model) if list(layer.parameters())]
-    if not stack and (
-        flags := [name for name in ("compile", *MEMORY_OPTIMIZATIONS) if getattr(execution, name)]
-    ):
-        raise console.UserError(
-            f"--{flags[0]} works layer by layer, and this model has no list of layers."
-        )
+        expert_products.group_experts(model, world)
+
+    # A layer without weights stands in for one of another pipeline stage.
+    layers = [layer for layer in families.layers(model) if list(layer.parameters())]
+    _check_layer_flags(model, layers, execution, world)
     # Replacing forward keeps it inside FSDP's hooks, and the weights' names as they are.
-    for layer in stack:
-        layer.forward = functools.partial(
-            _run_layer, net, layer, layer.forward, packed_layers.runs_apart(layer)
-        )
-    if (
-        world.mesh is None and execution.attention != "stock"
-    ):  # FSDP gathers, casts and sums for itself
+    for layer in layers:
+        per_example = packed_layers.runs_apart(layer)
+        layer.forward = functools.partial(_run_layer, net, layer, layer.forward, per_example)
+
+    # With a mesh, FSDP gathers, casts and sums for itself.
+    if world.mesh is None and execution.attention != "stock":
         projections.add_rows_in_place(model.get_input_embeddings())
-        for layer in stack:
+        for layer in layers:
             net.step_weights.add_layer(layer, world.dtype)
-    if execution.tiled_mlp and not families.mlps(families.layers(model)):
-        raise console.UserError(
-            "--tiled_mlp found no dense MLP in this model's layers, and experts are not tiled. Drop it."
-        )
-    if execution.activation_offloading and world.device.type == "cpu":
-        console.notice("--activation_offloading saves nothing here: the device is the CPU.")
-    for name in MEMORY_OPTIMIZATIONS:
-        if getattr(execution, name):
-            save_memory(net, name)
+
+    for flag in MEMORY_OPTIMIZATIONS:
+        if getattr(execution, flag):
+            save_memory(net, flag)
 
 
 def wrap_frozen_layers(frozen: Net, trained: Net, attention: str, world: World) -> None:
-    """wrap_layers() for a frozen model. It compiles if the trained one does, and saves no memory."""
+    """Wrap a frozen model's layers. They compile if the trained ones do, and save no memory."""
     if not frozen.why_not_packed:
         frozen.layer_options.compiler = trained.compiler
     wrap_layers(frozen, ExecutionSpec(attention=attention), world)
 
 
-def saves_memory(net: Net, flag: str) -> bool:
-    return (
-        net.layer_options.checkpointing
-        if flag == "gradient_checkpointing"
-        else getattr(net.layer_options, flag)
-    )
-
-
-def save_memory(net: Net, flag: str) -> None:
-    """Switch one of MEMORY_OPTIMIZATIONS on."""
-    if flag == "tiled_mlp" and not net.layer_options.tiled_mlp:
-        net.layer_options.tiled_mlp = True
-        for block in families.mlps(families.layers(net.bare)):
-            block.forward = functools.partial(_in_tiles, net, block.forward)
-    net.layer_options.checkpointing |= (
-        flag != "tiled_mlp"
-    )  # it is a checkpoint's input that is offloaded
-    net.layer_options.activation_offloading |= flag == "activation_offloading"
-
-
-@torch.compiler.disable  # or each count of tiles would compile anew
-def _in_tiles(
-    net: Net, forward: Callable[..., Tensor], /, x: Tensor, *args: object, **kwargs: object
-) -> Tensor:
-    """An MLP on as many tokens at a time as the model is wide, so that only one tile's wide tensors exist at once."""
-    if args or kwargs or x.shape[-2] <= x.shape[-1]:
-        return forward(x, *args, **kwargs)
-    # Views would recompile.
-    tiles = [tile.clone() for tile in x.tensor_split(math.ceil(x.shape[-2] / x.shape[-1]), -2)]
-    mark_dynamic(x.dim() - 2, *tiles)
-    run = functools.partial(
-        net.compiler.run, "the MLP", _call, forward, recompute=torch.is_grad_enabled()
-    )
-    return torch.cat([run(tile) for tile in tiles], -2)
-
-
-def _call(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return function(x)
-
-
-def compare_with_eager(net: Net, world: World, step: Callable[[], Tensor]) -> str | None:
-    """What differs between step(), which leaves gradients and returns a loss, compiled and eager; on any process."""
-    results = []
-    for net.compiler.enabled in (False, True):
-        found = {"the loss": step().detach().flatten().float().cpu()}
-        for name, weight in net.weights.items():
-            # A sample of each: a second copy of the gradients might not fit.
-            if weight.requires_grad:
-                whole = distributed.local(
-                    torch.zeros_like(weight) if weight.grad is None else weight.grad
-                ).flatten()
-                found[f"the gradient of {name}"] = (
-                    whole[:: len(whole) // 2**15 | 1].float().to("cpu", copy=True)
-                )
-        results.append(found)
-    net.zero_grad()
-    net.step_weights.end_step()
-    (eager, compiled), half = results, world.dtype != torch.float32
-    # Compiled dropout draws other numbers, and in half precision a near tie picks another expert. Sizes still agree.
-    by_size = families.has_dropout(net.bare) or (
-        half and families.Shape.of(net.model.config).active < 1
-    )
-    tolerance = 0.5 if by_size else 0.25 if half else 0.01
-    sizes = torch.stack([x.norm() for x in eager.values()])[1:]
-    # Some gradients are zero but for rounding.
-    floor = 0.1 * sizes.square().mean().nan_to_num().sqrt()
-    wrong = []
-    for name, plain in eager.items():
-        distance = (
-            (compiled[name].norm() - plain.norm()).abs()
-            if by_size
-            else (compiled[name] - plain).norm()
+def _check_layer_flags(
+    model: PreTrainedModel, layers: list[nn.Module], execution: ExecutionSpec, world: World
+) -> None:
+    for flag in ("compile", *MEMORY_OPTIMIZATIONS):
+        if getattr(execution, flag) and not layers:
+            raise UserError(f"--{flag} works layer by layer, and this model has no list of layers.")
+    if execution.tiled_mlp and not families.mlps(families.layers(model)):
+        raise UserError(
+            "--tiled_mlp found no dense MLP in this model's layers, and experts are not tiled. "
+            "Drop it."
         )
-        if plain.isfinite().all() and not distance <= tolerance * (plain.norm() + floor) + 1e-6:
-            wrong.append(f"{name} is off by {distance / plain.norm():.0%}")
-    return next((names[0] for names in world.gather(wrong) if names), None)
+    if execution.activation_offloading and world.device.type == "cpu":
+        console.notice("--activation_offloading saves nothing here: the device is the CPU.")
 
 
 def _apply_liger(model: PreTrainedModel, world: World) -> None:
     if world.device.type != "cuda" or world.tensor > 1 or world.pipeline > 1:
-        raise console.UserError(
-            "--use_liger_kernel needs CUDA, and no tensor or pipeline parallelism."
-        )
+        raise UserError("--use_liger_kernel needs CUDA, and no tensor or pipeline parallelism.")
     liger = console.require("liger_kernel.transformers.monkey_patch", "liger")
-    if model.config.model_type not in liger.MODEL_TYPE_TO_APPLY_LIGER_FN:
-        raise console.UserError(
-            f"Liger has no kernels for {model.config.model_type}. Drop --use_liger_kernel."
-        )
-    # The loss stays ours. Liger's rotary kernel would replace a function that all models of the family share.
+    model_type = model.config.model_type
+    if model_type not in liger.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise UserError(f"Liger has no kernels for {model_type}. Drop --use_liger_kernel.")
+    # The loss stays ours. Liger's rotary kernel would replace a function that all models of the
+    # family share.
     liger._apply_liger_kernel_to_instance(
         model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False
     )
 
 
+def saves_memory(net: Net, flag: str) -> bool:
+    """Whether one of MEMORY_OPTIMIZATIONS is on."""
+    if flag == "gradient_checkpointing":
+        return net.layer_options.checkpointing
+    return getattr(net.layer_options, flag)
+
+
+def save_memory(net: Net, flag: str) -> None:
+    """Switch one of MEMORY_OPTIMIZATIONS on."""
+    options = net.layer_options
+    if flag == "gradient_checkpointing":
+        options.checkpointing = True
+    elif flag == "activation_offloading":
+        options.checkpointing = True  # it is a checkpoint's input that is offloaded
+        options.activation_offloading = True
+    elif flag == "tiled_mlp" and not options.tiled_mlp:
+        options.tiled_mlp = True
+        for mlp in families.mlps(families.layers(net.bare)):
+            mlp.forward = functools.partial(layer_calls.call_in_tiles, net, mlp.forward)
+
+
 def _run_layer(
     net: Net,
-    module: nn.Module,
+    layer: nn.Module,
     forward: Callable[..., object],
-    apart: bool,
+    per_example: bool,
     /,
     *args: object,
     **kwargs: object,
 ) -> object:
-    net.step_weights.refresh(module, saves_memory=net.layer_options.checkpointing)
-    if not (net.compiler.enabled or net.layer_options.checkpointing):
+    """A layer's new forward: its own, but compiled, checkpointed and offloaded as the options say.
+
+    `per_example` says that some module in the layer runs example by example.
+    """
+    options = net.layer_options
+    net.step_weights.refresh(layer, saves_memory=options.checkpointing)
+    if not (net.compiler.enabled or options.checkpointing):
         return forward(*args, **kwargs)
-    leaves: list[object] = []
-    map_leaves(leaves.append, (args, kwargs))
-    if any(isinstance(leaf, Cache) for leaf in leaves):  # generating
+    inputs: list[object] = []
+    map_leaves(inputs.append, (args, kwargs))
+    is_generating = any(isinstance(value, Cache) for value in inputs)
+    if is_generating:
         return forward(*args, **kwargs)
     if net.compiler.enabled:
-        # The first is the hidden states, (1, T, d).
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        mark_dynamic(0, *(x for x in tensors if x.dim() == 1))
-        mark_dynamic(1, *(x for x in tensors if x.shape[1:2] == tensors[0].shape[1:2]))
-        for bounds in (leaf for leaf in leaves if isinstance(leaf, patches.Bounds)):
-            mark_dynamic(0, bounds.cu_q, bounds.cu_k, bounds.key_index)
-            mark_dynamic(1, bounds.positions)
-            bounds.max_q, bounds.max_k = (
-                dynamic_int(int(bounds.max_q)),
-                dynamic_int(int(bounds.max_k)),
-            )
+        layer_calls.mark_lengths_dynamic(inputs)
 
-    collector.compiling = False  # an error in _layer_in_parts leaves it on
-    so_far = collector.get() or {}
-    wanted = tuple(name for name, outputs in so_far.items() if isinstance(outputs, list))
-    recompute = net.layer_options.checkpointing and torch.is_grad_enabled()
-    # Then a recomputation must not stop early, which it does by raising.
-    broken = apart or net.layer_options.tiled_mlp
-    layer: tuple[Any, ...] = (
-        (_layer_in_parts, packed_layers.running.bounds) if broken else (_layer,)
-    )
     # A checkpoint saves, and so offloads, only positional tensors.
     if not args and "hidden_states" in kwargs:
         args = (kwargs.pop("hidden_states"),)
-    on_host = torch.autograd.graph.saved_tensors_hooks(_offload, _fetch)
-    with (
-        set_checkpoint_early_stop(not broken),
-        on_host if recompute and net.layer_options.activation_offloading else nullcontext(),
-    ):
-        output, collected = net.compiler.run(
-            "the layers", *layer, forward, wanted, kwargs, *args, recompute=recompute
+    recompute = options.checkpointing and torch.is_grad_enabled()
+    offloading: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if recompute and options.activation_offloading:
+        offloading = torch.autograd.graph.saved_tensors_hooks(_offload, _fetch)
+    # A recomputation stops early by raising, which it must not do between two graphs.
+    in_parts = per_example or options.tiled_mlp
+    with set_checkpoint_early_stop(not in_parts), offloading:
+        return layer_calls.call_layer(
+            net.compiler, forward, args, kwargs, in_parts=in_parts, recompute=recompute
         )
-    collector.compiling = False  # after flex_attention, Dynamo loses the reset in _layer
-    for name in wanted:
-        so_far[name] += collected[name]
-    return output
 
 
-def _offload(x: Tensor) -> tuple[Tensor, torch.device]:
-    """From a GPU the copy goes to pinned memory, and the host does not wait for it, as torch's save_on_cpu would."""
-    return x.to("cpu", non_blocking=x.is_cuda), x.device
+def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    """Copy to pinned host memory. Unlike with torch's save_on_cpu, the host does not wait."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda), tensor.device
 
 
 def _fetch(offloaded: tuple[Tensor, torch.device]) -> Tensor:
-    x, device = offloaded
-    return x.to(device, non_blocking=device.type == "cuda")
+    tensor, device = offloaded
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _layer(
-    forward: Callable[..., object],
-    wanted: tuple[str, ...],
-    kwargs: dict[str, object],
-    *args: object,
-) -> tuple[object, dict[str, list[Tensor]]]:
-    """One graph. transformers collects outputs such as router logits by a side effect; here they are results."""
-    collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    token = collector.set(collected)
-    try:
-        return forward(*args, **kwargs), collected
-    finally:
-        collector.reset(token)
+# ---------------------------------------------------------------- checking compiled code
 
 
-def _layer_in_parts(
-    bounds: patches.Bounds | None,
-    forward: Callable[..., object],
-    wanted: tuple[str, ...],
-    kwargs: dict[str, object],
-    *args: object,
-) -> tuple[object, dict[str, list[Tensor]]]:
-    """_layer() with a graph on either side of a mixer or a tiled MLP. Dynamo could not resume inside its try block."""
-    packed_layers.running.bounds, collector.compiling = bounds, False
-    collected: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    token = collector.set(collected)
-    output = forward(*args, **kwargs)
-    collector.reset(token)
-    return output, collected
+def compare_with_eager(net: Net, world: World, step: Callable[[], Tensor]) -> str | None:
+    """Run step() eagerly and then compiled. Says what differs on any rank; None if nothing does.
 
+    step() leaves gradients and returns a loss. The compiler is left enabled.
+    """
+    net.compiler.enabled = False
+    eager = gradient_samples.take(net, step())
+    net.compiler.enabled = True
+    compiled = gradient_samples.take(net, step())
+    net.zero_grad()
+    net.step_weights.end_step()
 
-# ---------------------------------------------------------------- experts
-
-
-def _group_experts(model: PreTrainedModel, world: World) -> None:
-    """All of a layer's experts in one grouped product, in half precision."""
-    if not (blocks := families.expert_blocks(model)):
-        return
-    if problem := _why_not_grouped(quantization.shape_of(blocks[0], "down_proj"), world):
-        console.notice(f"the experts run one by one, which is slow: {problem}")
-    offered = grouped_experts("grouped_autocast", _under_autocast)
-    for block in blocks:
-        block.config._experts_implementation = (
-            "grouped_autocast" if offered and not problem else "eager"
-        )
-
-
-@functools.cache  # the same function each time, or the layers would compile again
-def _under_autocast(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda block, *args, **kwargs: forward(_Autocast(block), *args, **kwargs)
-
-
-def _why_not_grouped(shape: Sequence[int], world: World) -> str | None:
-    """Try the grouped product and its gradient, on two experts of this shape."""
-    ones = functools.partial(torch.ones, device=world.device, dtype=world.dtype, requires_grad=True)
-    try:
-        x, weight = ones(5, shape[1]), ones(2, *shape[1:])
-        output = F.grouped_mm(
-            x, weight, offs=torch.tensor([2, 5], dtype=torch.int32, device=world.device)
-        )
-        torch.autograd.grad(output, (x, weight), torch.ones_like(output))
-    except (RuntimeError, NotImplementedError) as error:
-        return str(error).partition("\n")[0]
-    return None
-
-
-class _Autocast:
-    """A module's attributes, with its weights in autocast's dtype. The grouped product ignores autocast."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def __getattr__(self, name: str) -> object:
-        value = getattr(self.module, name)
-        return value.to(products.product_dtype(value)) if isinstance(value, Tensor) else value
+    difference = gradient_samples.first_difference(net, world.dtype, eager, compiled)
+    return next(filter(None, world.gather(difference)), None)
