@@ -1,6 +1,5 @@
-"""What a run reports: metrics.jsonl, a progress bar, TensorBoard, Weights & Biases and loss.png."""
+"""Where a run's log goes: metrics.jsonl, the terminal, TensorBoard, Weights & Biases and a plot."""
 
-import io
 import json
 import math
 import os
@@ -10,53 +9,188 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tqdm import tqdm
 
 from packtrain import console, disk
-from packtrain.disk import to_json
-from packtrain.training import run_folder
+from packtrain.training import loss_plot, run_folder
+from packtrain.training.loss_plot import Record
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
     from wandb import Run
 
+# The module that each choice of --report_to needs.
+_REPORTER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
-_Record = dict[str, Any]
-_REPORTERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
-_SHOWN = {  # in a step's line, each where the record has it
-    "completions/mean_length": "length {:.1f}", "completions/clipped_ratio": "{:.0%} cut short",
-    "entropy": "entropy {:.2f}", "frac_reward_zero_std": "{:.0%} equal groups", "sampler_mismatch": "mismatch {:.0e}",
-    "kl": "KL {:.2g}", "sampling_seconds": "sampling {:.1f} s", "training_seconds": "training {:.1f} s",
-    "loss": "loss {:.4f}", "mean_loss": "mean {:.4f}", "rewards/accuracies": "accuracy {:.0%}",
-    "mean_token_accuracy": "accuracy {:.0%}", "rewards/margins": "margin {:.3f}", "divergence": "divergence {:.4f}",
-    "agreement": "agreement {:.0%}", "epoch": "epoch {:.2f}", "tokens_per_second": "{:,.0f} tokens/s",
-}  # fmt: skip
+# How a step's line shows each value that its record has, in this order.
+_FORMATS = {
+    "completions/mean_length": "length {:.1f}",
+    "completions/clipped_ratio": "{:.0%} cut short",
+    "entropy": "entropy {:.2f}",
+    "frac_reward_zero_std": "{:.0%} equal groups",
+    "sampler_mismatch": "mismatch {:.0e}",
+    "kl": "KL {:.2g}",
+    "sampling_seconds": "sampling {:.1f} s",
+    "training_seconds": "training {:.1f} s",
+    "loss": "loss {:.4f}",
+    "mean_loss": "mean {:.4f}",
+    "rewards/accuracies": "accuracy {:.0%}",
+    "mean_token_accuracy": "accuracy {:.0%}",
+    "rewards/margins": "margin {:.3f}",
+    "divergence": "divergence {:.4f}",
+    "agreement": "agreement {:.0%}",
+    "epoch": "epoch {:.2f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
 
 
-def check_reporters(report_to: Sequence[str]) -> None:
-    """Refuse an unknown or uninstalled reporter before any time is spent."""
-    for name in report_to:
-        if name not in _REPORTERS:
-            raise console.UserError(
-                f"--report_to takes tensorboard or wandb, not {name!r}.{console.nearest(name, _REPORTERS)}"
-            )
-        console.require(_REPORTERS[name], "log")
+class Reporter:
+    """Writes the log of a run that has start_step steps behind it. Only rank 0 makes one.
 
+    `config` holds the run's flags, which TensorBoard and Weights & Biases show.
+    """
 
-def log_in(report_to: Sequence[str]) -> None:
-    """Refuse a reporter that would not start, before an old run is deleted."""
-    if (
-        "wandb" in report_to
-        and (wandb := console.require("wandb", "log")).setup().settings.mode == "online"
-    ):
+    def __init__(
+        self,
+        folder: Path,
+        start_step: int,
+        total_steps: int,
+        report_to: Sequence[str],
+        config: Mapping[str, object],
+    ) -> None:
+        self.start_step = start_step
+        self.total_steps = total_steps
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / "metrics.jsonl"
+        self.file = open_log(self.path, start_step)
+
+        # The Hub token is a secret, and the flags may be uploaded.
+        flags = {name: value for name, value in config.items() if name != "token"}
+        self.tensorboard: SummaryWriter | None = None
+        if "tensorboard" in report_to:
+            self.tensorboard = _open_tensorboard(folder, start_step, flags)
+        self.wandb: Run | None = None
+        if "wandb" in report_to:
+            self.wandb = _open_wandb(folder, start_step, flags)
+
+        self.has_terminal = sys.stdout.isatty() and sys.stderr.isatty()
+        self.bar = tqdm(
+            total=total_steps,
+            initial=start_step,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not self.has_terminal,
+        )
+        self.started = time.monotonic()
+
+    def log(self, record: Record) -> None:
+        """Store and show the record of one step, or of one evaluation, which has a "split"."""
+        line = disk.to_json(record)
+        print(line, file=self.file, flush=True)
+        self._send_scalars(json.loads(line))  # as stored, where what is not finite is null
+        if "split" in record:
+            console.say(_describe_evaluation(record))
+        elif "loss" in record:
+            self._show_step(record)
+
+    def _send_scalars(self, record: Record) -> None:
+        step = record["step"]
+        split = record.get("split", "train")
+        scalars = {}
+        for name, value in _scores(record).items():
+            scalars[console.harmless(f"{split}/{name}")] = float(value)
+        if self.tensorboard:
+            for tag, value in scalars.items():
+                self.tensorboard.add_scalar(tag, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step, **scalars})
+
+    def _show_step(self, record: Record) -> None:
+        """Show a step beside the progress bar, or without a terminal on a line of its own."""
+        description = _describe_step(record)
+        if self.has_terminal:
+            self.bar.set_postfix_str(description)
+            return
+        step = record["step"]
+        seconds_per_step = (time.monotonic() - self.started) / max(step - self.start_step, 1)
+        time_left = tqdm.format_interval(seconds_per_step * (self.total_steps - step))
+        grad_norm = record.get("grad_norm", math.nan)
+        console.say(
+            f"step {step}/{self.total_steps}: {description}, grad norm {grad_norm:.3f}, "
+            f"lr {record['learning_rate']:.2e}, {time_left} left"
+        )
+
+    def advance(self) -> None:
+        """Move the progress bar on by one step."""
+        self.bar.update()
+
+    def sync(self) -> None:
+        """Put the log on disk, so that no checkpoint is ever ahead of it."""
+        os.fsync(self.file.fileno())
+        if self.tensorboard:
+            self.tensorboard.flush()
+
+    def close(self) -> None:
+        """Close every output, and draw loss.png from the whole log."""
+        self.bar.close()
+        self.file.close()
+        if self.tensorboard:
+            self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish()
         try:
-            wandb.login()
-        except wandb.Error as error:
-            raise console.UserError(
-                f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
-            ) from error
+            _plot(_read_log(self.path), self.path.with_name("loss.png"))
+        except console.UserError as error:  # it must not hide why the run ended
+            console.notice(str(error))
+
+
+# ---------------------------------------------------------------- files
+
+
+def write_whole(path: Path, text: str | bytes) -> None:
+    """Replace a file atomically. In a run folder, it is recorded as one of the run's files."""
+    run_folder.add_log(path)
+    disk.write(path, text)
+    run_folder.adopt(path.parent, [path.name], complete=True)
+
+
+def open_log(path: Path, start_step: int) -> TextIO:
+    """Open a run's file of JSON lines, each with its "step", to append to after start_step."""
+    kept = []
+    if start_step:
+        for record in _read_log(path):
+            # The later steps, and the test at the end, are about to be run and logged again.
+            if record["step"] <= start_step and record.get("split") != "test":
+                kept.append(disk.to_json(record) + "\n")
+    run_folder.add_log(path)  # it grows, so it has no fingerprint until the run stops
+    disk.write(path, "".join(kept))
+    return path.open("a", encoding="utf-8")
+
+
+def _read_log(path: Path) -> list[Record]:
+    """Read a log's records, but not an unfinished last line, which a kill may leave."""
+    if not path.exists():
+        return []
+    whole_lines = path.read_bytes().split(b"\n")[:-1]
+    records = []
+    for line_number, line in enumerate(whole_lines, 1):
+        try:
+            record = json.loads(line)
+            records.append(record | {"step": int(record["step"])})
+        except (ValueError, TypeError, KeyError):
+            console.notice(f"Line {line_number} of {path} is damaged, and is left out.")
+    return records
+
+
+def _plot(records: list[Record], path: Path) -> None:
+    image = loss_plot.draw(records, title=path.resolve().parent.name)
+    if image:
+        write_whole(path, image)
+
+
+# ---------------------------------------------------------------- lines for the terminal
 
 
 def describe_scores(split: str, scores: Mapping[str, float]) -> str:
@@ -68,168 +202,81 @@ def describe_scores(split: str, scores: Mapping[str, float]) -> str:
     return f"{label}: {', '.join(parts)}"
 
 
-def write_whole(path: Path, text: str | bytes) -> None:
-    """Replace a file all at once, or not at all. In a run folder, it is recorded as the run's."""
-    run_folder.add_log(path)
-    disk.write(path, text)
-    run_folder.adopt(path.parent, [path.name], complete=True)
+def _describe_evaluation(record: Record) -> str:
+    parts = [f"{name} {value:.5g}" for name, value in _scores(record).items()]
+    return f"step {record['step']} {record['split']}: {', '.join(parts)}"
 
 
-def open_log(path: Path, start_step: int) -> TextIO:
-    """A run's file of JSON lines, each with its step, to append to."""
-    # The steps after the checkpoint, and the test at the end, are about to be run and logged again.
-    earlier = _read(path) if start_step else []
-    kept = [
-        record
-        for record in earlier
-        if record["step"] <= start_step and record.get("split") != "test"
-    ]
-    run_folder.add_log(path)  # it grows, so it has no fingerprint until the run stops
-    disk.write(path, "".join(to_json(record) + "\n" for record in kept))
-    return path.open("a", encoding="utf-8")
-
-
-class Reporter:
-    """The log of a run that has start_step steps behind it. Only rank 0 makes one."""
-
-    def __init__(
-        self,
-        folder: Path,
-        start_step: int,
-        total_steps: int,
-        report_to: Sequence[str],
-        config: _Record,
-    ) -> None:
-        self.path, self.start_step, self.total_steps = (
-            folder / "metrics.jsonl",
-            start_step,
-            total_steps,
-        )
-        folder.mkdir(parents=True, exist_ok=True)
-        self.file = open_log(self.path, start_step)
-        self.tensorboard = (
-            _open_tensorboard(folder, start_step, config) if "tensorboard" in report_to else None
-        )
-        self.wandb = _open_wandb(folder, start_step, config) if "wandb" in report_to else None
-        self.terminal = sys.stdout.isatty() and sys.stderr.isatty()
-        self.bar = tqdm(
-            total=total_steps,
-            initial=start_step,
-            unit="step",
-            dynamic_ncols=True,
-            disable=not self.terminal,
-        )
-        self.started = time.monotonic()
-
-    def log(self, record: _Record) -> None:
-        """Store and show one training record, or one evaluation record (which has a split)."""
-        line = to_json(record)
-        print(line, file=self.file, flush=True)
-        step = record["step"]
-        scalars = {
-            console.harmless(f"{record.get('split', 'train')}/{key}"): float(value)
-            for key, value in json.loads(line).items()
-            if _is_score(key, value)
-        }
-        if self.tensorboard:
-            for tag, value in scalars.items():
-                self.tensorboard.add_scalar(tag, value, step)
-        if self.wandb:
-            self.wandb.log({"step": step, **scalars})
-        if "split" in record:
-            shown = (f"{key} {value:.5g}" for key, value in record.items() if _is_score(key, value))
-            console.say(f"step {step} {record['split']}: {', '.join(shown)}")
-        elif "loss" in record and self.terminal:
-            self.bar.set_postfix_str(_describe(record))
-        elif "loss" in record:
-            pace = (time.monotonic() - self.started) / max(step - self.start_step, 1)
-            left = tqdm.format_interval(pace * (self.total_steps - step))
-            rates = f"grad norm {record.get('grad_norm', math.nan):.3f}, lr {record['learning_rate']:.2e}"
-            console.say(
-                f"step {step}/{self.total_steps}: {_describe(record)}, {rates}, {left} left"
-            )
-
-    def advance(self) -> None:
-        self.bar.update()
-
-    def sync(self) -> None:
-        """Put the log on disk, so that no checkpoint is ever ahead of it."""
-        os.fsync(self.file.fileno())
-        if self.tensorboard:
-            self.tensorboard.flush()
-
-    def close(self) -> None:
-        self.bar.close()
-        self.file.close()
-        if self.tensorboard:
-            self.tensorboard.close()
-        if self.wandb:
-            self.wandb.finish()
-        try:
-            _plot(_read(self.path), self.path.with_name("loss.png"))
-        except console.UserError as error:  # it must not hide why the run ended
-            console.notice(str(error))
-
-
-def _read(path: Path) -> list[_Record]:
-    """The records of a log, without the last line if a kill tore it."""
-    records = []
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line)
-            records.append(record | {"step": int(record["step"])})
-        except (ValueError, TypeError, KeyError):
-            console.notice(f"Line {number} of {path} is damaged, and is left out.")
-    return records
-
-
-def _is_score(key: str, value: object) -> bool:
-    return key != "step" and isinstance(value, int | float)
-
-
-def _describe(record: _Record) -> str:
-    rewards = (
-        [key for key in record if re.fullmatch("reward(s/.*)?", key)] if "reward" in record else []
-    )
-    parts = [f"{key.removeprefix('rewards/')} {record[key]:.3f}" for key in rewards]
-    forms = _SHOWN | ({"loss": "loss {:.4f} (skipped)"} if record.get("skipped") else {})
-    parts += [form.format(record[key]) for key, form in forms.items() if key in record]
-    parts += (
-        [f"{record['shared_tokens'] / record['tokens']:.0%} shared"]
-        if record.get("shared_tokens")
-        else []
-    )
-    parts += [f"MFU {record['mfu']:.0%}"] if record.get("mfu") else []
-    parts += [f"{record['peak_memory_gb']:.1f} GB"] if record.get("peak_memory_gb") else []
+def _describe_step(record: Record) -> str:
+    parts = []
+    if "reward" in record:  # the total comes with each reward function's own
+        for name, value in record.items():
+            if re.fullmatch("reward(s/.*)?", name):
+                parts.append(f"{name.removeprefix('rewards/')} {value:.3f}")
+    for name, template in _FORMATS.items():
+        if name not in record:
+            continue
+        part = template.format(record[name])
+        if name == "loss" and record.get("skipped"):
+            part += " (skipped)"
+        parts.append(part)
+    if record.get("shared_tokens"):
+        parts.append(f"{record['shared_tokens'] / record['tokens']:.0%} shared")
+    if record.get("mfu"):
+        parts.append(f"MFU {record['mfu']:.0%}")
+    if record.get("peak_memory_gb"):
+        parts.append(f"{record['peak_memory_gb']:.1f} GB")
     return ", ".join(parts)
 
 
-def _open_tensorboard(folder: Path, start_step: int, config: _Record) -> "SummaryWriter":
-    board, events = console.require(_REPORTERS["tensorboard"], "log"), folder / "tensorboard"
-    before = set(disk.files_in(events))
-    writer = board.SummaryWriter(str(events), purge_step=start_step + 1 if start_step else 0)
-    run_folder.adopt(
-        folder, [f"tensorboard/{name}" for name in disk.files_in(events) if name not in before]
+def _scores(record: Record) -> dict[str, float]:
+    """All of a record's numbers but its step."""
+    scores = {}
+    for name, value in record.items():
+        if name != "step" and isinstance(value, int | float):
+            scores[name] = value
+    return scores
+
+
+# ---------------------------------------------------------------- TensorBoard and Weights & Biases
+
+
+def check_reporters(report_to: Sequence[str]) -> None:
+    """Refuse an unknown or uninstalled reporter before any time is spent."""
+    for name in report_to:
+        if name not in _REPORTER_MODULES:
+            hint = console.nearest(name, _REPORTER_MODULES)
+            raise console.UserError(f"--report_to takes tensorboard or wandb, not {name!r}.{hint}")
+        console.require(_REPORTER_MODULES[name], "log")
+
+
+def log_in(report_to: Sequence[str]) -> None:
+    """Log in to Weights & Biases, so that a failure comes before an old run is deleted."""
+    if "wandb" not in report_to:
+        return
+    wandb = console.require("wandb", "log")
+    if wandb.setup().settings.mode != "online":
+        return
+    try:
+        wandb.login()
+    except wandb.Error as error:
+        raise _wandb_refusal(error) from error
+
+
+def _wandb_refusal(error: Exception) -> console.UserError:
+    return console.UserError(
+        f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
     )
-    # Not add_hparams(), which would make a second run in a subfolder, without these curves.
-    flags = {
-        key: x if isinstance(x, int | float | str) else json.dumps(x, default=str)
-        for key, x in config.items()
-    }
-    flags |= {key: console.harmless(x) for key, x in flags.items() if isinstance(x, str)}
-    flags.pop("token", None)
-    for summary in board.summary.hparams(flags, {"train/loss": 0, "validation/eval_loss": 0}):
-        writer.file_writer.add_summary(summary)
-    return writer
 
 
-def _open_wandb(folder: Path, start_step: int, config: _Record) -> "Run":
-    wandb, id_file = console.require("wandb", "log"), folder / "wandb_run_id"
+def _open_wandb(folder: Path, start_step: int, flags: dict[str, object]) -> "Run":
+    """Start a Weights & Biases run, or after a resume carry on the one whose id was stored."""
+    wandb = console.require("wandb", "log")
+    id_file = folder / "wandb_run_id"
     if start_step == 0 or not id_file.exists():
         write_whole(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-    # Wandb's metadata holds the command line.
-    secret = any(word.split("=")[0] == "--token" for word in sys.argv)
+    # wandb's metadata holds the command line.
+    command_has_token = any(word.split("=")[0] == "--token" for word in sys.argv)
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "packtrain"),
@@ -237,56 +284,35 @@ def _open_wandb(folder: Path, start_step: int, config: _Record) -> "Run":
             id=id_file.read_text(),
             resume="allow",
             dir=folder,
-            settings=wandb.Settings(x_disable_meta=secret),
-            # A secret, and this is uploaded.
-            config={key: value for key, value in config.items() if key != "token"},
+            settings=wandb.Settings(x_disable_meta=command_has_token),
+            config=flags,
         )
     except wandb.Error as error:
-        raise console.UserError(
-            f"--report_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
-        ) from error
+        raise _wandb_refusal(error) from error
     run.define_metric("*", step_metric="step")  # wandb's own step can't go back to a checkpoint
     return run
 
 
-def _plot(records: list[_Record], path: Path) -> None:
-    training = [record for record in records if "loss" in record and "split" not in record]
-    if not training:
-        return
-    try:
-        from matplotlib.figure import Figure  # not pyplot, which looks for a screen
-    except ImportError:
-        return
+def _open_tensorboard(folder: Path, start_step: int, flags: dict[str, object]) -> "SummaryWriter":
+    """Start an event file, which hides what earlier ones hold of the steps that are to come."""
+    tensorboard = console.require(_REPORTER_MODULES["tensorboard"], "log")
+    events = folder / "tensorboard"
+    old_files = set(disk.files_in(events))
+    writer = tensorboard.SummaryWriter(str(events), purge_step=start_step + 1 if start_step else 0)
+    new_files = [name for name in disk.files_in(events) if name not in old_files]
+    run_folder.adopt(folder, [f"tensorboard/{name}" for name in new_files])
 
-    def curve(chosen: list[_Record], key: str) -> tuple[list[int], list[float]]:
-        return [r["step"] for r in chosen], [
-            math.nan if r.get(key) is None else r[key] for r in chosen
-        ]
+    # Not add_hparams(), which would make a second run in a subfolder, without these curves.
+    hparams = {name: _as_hparam(value) for name, value in flags.items()}
+    metrics = {"train/loss": 0, "validation/eval_loss": 0}
+    for summary in tensorboard.summary.hparams(hparams, metrics):
+        writer.file_writer.add_summary(summary)
+    return writer
 
-    figure = Figure(figsize=(8, 7), layout="constrained")
-    panels = figure.subplots(3, sharex=True, height_ratios=[3, 1, 1])
-    main = next(key for key in ("reward", "divergence", "loss") if key in training[0])
-    for panel, key in zip(panels, (main, "learning_rate", "tokens_per_second"), strict=True):
-        panel.plot(
-            *curve(training, key),
-            ".-" if len(training) < 30 else "-",
-            linewidth=1,
-            label="training",
-        )
-        panel.set_ylabel(key.replace("_per_", " / ").replace("_", " "))
-        panel.grid(alpha=0.3)
-    for split, style in (("validation", "o-"), ("test", "s")):
-        if chosen := [
-            record
-            for record in records
-            if record.get("split") == split and f"eval_{main}" in record
-        ]:
-            panels[0].plot(*curve(chosen, f"eval_{main}"), style, markersize=4, label=split)
-    panels[0].set_title(path.resolve().parent.name, parse_math=False)
-    panels[0].legend()
-    panels[1].ticklabel_format(axis="y", scilimits=(0, 0))
-    panels[2].set(xlabel="step", ylim=(0, panels[2].get_ylim()[1] * 1.1))
-    panels[2].locator_params(axis="x", integer=True)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=120)
-    write_whole(path, image.getvalue())
+
+def _as_hparam(value: object) -> float | str:
+    """TensorBoard takes only numbers and text."""
+    if isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return console.harmless(text)
