@@ -1,4 +1,7 @@
-"""The flags that scripts share. Each script's own dataclass inherits them, so on the command line all are flat."""
+"""The flags about the model, the metrics and the run, which several scripts share.
+
+Each script's own dataclass inherits them, so on the command line all are flat.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from packtrain import cli, console
+from packtrain.console import UserError
 from packtrain.flags.specs import (
     Access,
     ExecutionSpec,
@@ -15,34 +19,48 @@ from packtrain.flags.specs import (
     TuningSpec,
 )
 
-INTERVALS = ("eval_steps", "save_steps", "logging_steps")
 _LORA_FLAGS = (
     "lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "lora_target_modules",
     "lora_target_parameters", "merge_lora",
 )  # fmt: skip
+
+# The metrics that compare a generated text with its reference.
 REFERENCE_METRICS = [
-    "exact_match", "f1", "final_number", "tool_call", "rouge", "bleu", "accuracy", "binary_f1", "matthews", "pearson",
-    "spearman", "mauve",
+    "exact_match", "f1", "final_number", "tool_call", "rouge", "bleu", "accuracy", "binary_f1",
+    "matthews", "pearson", "spearman", "mauve",
 ]  # fmt: skip
 _METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
-_SCORES = {  # the metrics that give several scores
+# The metrics that give several scores. Any other gives one, under its own name.
+_SCORES = {
     "rouge": ["rouge1", "rouge2", "rougeL", "rougeLsum"],
     "dist": ["dist_1", "dist_2", "dist_3", "dist_4"],
-    # eval_perplexity is the validation loss's
+    # Not plain "perplexity", since eval_perplexity is that of the validation loss.
     "perplexity": ["judge_perplexity", "judge_perplexity_pooled"],
 }
 
 
 def check_metric_names(names: Sequence[str]) -> None:
+    """Refuse a name that is not a metric's, and suggest the nearest that is."""
     for name in names:
         if name not in _METRICS:
             hint = console.nearest(name, _METRICS)
-            raise console.UserError(f"--metrics takes {', '.join(_METRICS)}, not {name!r}.{hint}")
+            raise UserError(f"--metrics takes {', '.join(_METRICS)}, not {name!r}.{hint}")
 
 
 def score_names(names: Sequence[str]) -> list[str]:
     """The keys that metrics.score() returns for these metrics."""
-    return [key for name in names for key in _SCORES.get(name, [name])]
+    keys = []
+    for name in names:
+        keys += _SCORES.get(name, [name])
+    return keys
+
+
+def _split_at_commas(values: list[str]) -> list[str]:
+    """Let a list flag take `a,b` as well as `a b`."""
+    names = []
+    for value in values:
+        names += value.split(",")
+    return names
 
 
 @dataclass(frozen=True)
@@ -52,9 +70,10 @@ class Start:
     date: str | None = None  # the day that a chat template prints, as YYYY-MM-DD; None is today
     # The embedding rows that its adapter trains; None until they are chosen.
     token_rows: list[int] | None = None
-    # It began when pairs of strings were always joined, even on a chat model.
+    # Whether the run began in a version that always joined pairs of strings, even on a chat model.
     joins_pairs: bool = False
-    # It began before models had an identity, experts took 4 bits, or --use_lora false merged.
+    # Whether it began before models had an identity, experts took 4 bits, or --use_lora false
+    # merged an adapter.
     legacy: bool = False
 
 
@@ -93,11 +112,9 @@ class ModelArguments(cli.Arguments):
         super().__post_init__()
         self.at_least(0, "seed")
         if (self.vocab_file is None) != (self.merge_file is None):
-            raise console.UserError("--vocab_file and --merge_file go together.")
+            raise UserError("--vocab_file and --merge_file go together.")
         if self.vocab_file and self.tokenizer_name:
-            raise console.UserError(
-                "Give either --tokenizer_name or --vocab_file with --merge_file."
-            )
+            raise UserError("Give either --tokenizer_name or --vocab_file with --merge_file.")
 
     @property
     def source(self) -> ModelSource:
@@ -137,12 +154,12 @@ class MetricArguments(cli.Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        names = (name.strip() for text in self.metrics for name in text.split(","))
-        self.metrics = list(dict.fromkeys(filter(None, names)))
+        names = [name.strip() for name in _split_at_commas(self.metrics) if name.strip()]
+        self.metrics = list(dict.fromkeys(names))  # without repeats, in order
         check_metric_names(self.metrics)
         for flag, name in (("autoregressive_eval_model", "perplexity"), ("mauve_model", "mauve")):
             if self.changed(flag) and name not in self.metrics:
-                raise console.UserError(f"--{flag} does nothing without --metrics {name}.")
+                raise UserError(f"--{flag} does nothing without --metrics {name}.")
 
 
 @dataclass(kw_only=True)
@@ -250,84 +267,91 @@ class RunArguments(MetricArguments, ModelArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.max_steps = None if self.max_steps == -1 else self.max_steps  # as in transformers
-        self.at_least(1, "max_steps", "global_batch_size", "micro_batch_size", "lora_rank")
-        self.at_least(1, "max_eval_generations", "generation_max_length", "save_total_limit")
-        for name in INTERVALS:
-            every = getattr(self, name)
-            if every is not None and not 0 < every < 1:
-                if every < 1 or every % 1:
-                    raise console.UserError(
-                        f"--{name} must be at least 1 and whole, or a share such as 0.1, not {every:g}."
-                    )
-                setattr(self, name, int(every))
-        self.trainable_modules = [
-            name for text in self.trainable_modules for name in text.split(",")
-        ]
-        self.from_scratch = self.from_scratch or self.model_type is not None
+        self._normalize()
+        self._check_counts()
+        self._normalize_intervals()
+        self._check_model_and_folder()
+        self._check_length()
+        self._check_tuning()
+        self._check_eval_only()
+        self._check_metrics()
+
+    def _normalize(self) -> None:
+        """Fill in what other flags imply, and give each value one spelling."""
+        if self.max_steps == -1:  # as in transformers
+            self.max_steps = None
+        self.trainable_modules = _split_at_commas(self.trainable_modules)
+        if self.model_type is not None:
+            self.from_scratch = True
         if self.trains_adapter:
             self.use_lora = True
-        self.metric_for_best_model = (
-            self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
-        )
+        if self.metric_for_best_model:
+            self.metric_for_best_model = self.metric_for_best_model.removeprefix("eval_")
+
+    def _check_counts(self) -> None:
+        self.at_least(1, "max_steps", "global_batch_size", "micro_batch_size", "lora_rank")
+        self.at_least(1, "max_eval_generations", "generation_max_length", "save_total_limit")
+
+    def _normalize_intervals(self) -> None:
+        """An interval is a share of the run, or else a count of steps, which becomes an int."""
+        for name in ("eval_steps", "save_steps", "logging_steps"):
+            interval = getattr(self, name)
+            if interval is None or 0 < interval < 1:
+                continue
+            if interval < 1 or interval % 1:
+                raise UserError(
+                    f"--{name} must be at least 1 and whole, or a share such as 0.1, "
+                    f"not {interval:g}."
+                )
+            setattr(self, name, int(interval))
+
+    def _check_model_and_folder(self) -> None:
+        if not self.model and not self.model_type:
+            raise UserError("Give --model, or --model_type to train from scratch.")
+        if self.model and self.model_type:
+            raise UserError("Give either --model or --model_type.")
+        if not (self.output_dir or self.eval_only or self.dry_run):
+            raise UserError("Give --output_dir, a folder for the run.")
+
+    def _check_length(self) -> None:
+        if self.max_steps and self.num_train_epochs:
+            raise UserError("Give either --max_steps or --num_train_epochs.")
+        if self.num_train_epochs is not None and self.num_train_epochs <= 0:
+            raise UserError("--num_train_epochs must be above 0.")
+
+    def _check_tuning(self) -> None:
+        """Check the flags that say which weights are trained, and how."""
+        if not 0 <= self.lora_dropout < 1:
+            raise UserError("--lora_dropout must be at least 0 and below 1.")
+        if self.from_scratch and self.use_lora:
+            raise UserError("--use_lora would leave the weights of --from_scratch random.")
+        if self.from_scratch and self.load_in_4bit:
+            raise UserError("--load_in_4bit is for pretrained weights, not --from_scratch.")
+        if self.activation_offloading and self.gradient_checkpointing is False:
+            raise UserError(
+                "--activation_offloading moves what checkpointing keeps; "
+                "drop --gradient_checkpointing false."
+            )
+        if self.use_lora and self.freeze_model:
+            raise UserError("--use_lora freezes the model already; drop --freeze_model.")
+
+    def _check_eval_only(self) -> None:
+        if not self.eval_only:
+            return
+        if self.overwrite_output_dir:
+            raise UserError("--eval_only writes no run; drop --overwrite_output_dir.")
+        if self.metric_for_best_model:
+            raise UserError("--eval_only keeps no checkpoint; drop --metric_for_best_model.")
+        if self.save_only_model:
+            raise UserError("--eval_only writes no run; drop --save_only_model.")
+
+    def _check_metrics(self) -> None:
         best = self.metric_for_best_model
-        unscored = self.changed("max_eval_generations", "generation_max_length")
-        console.refuse(
-            (
-                not self.model and not self.model_type,
-                "Give --model, or --model_type to train from scratch.",
-            ),
-            (self.model and self.model_type, "Give either --model or --model_type."),
-            (
-                not (self.output_dir or self.eval_only or self.dry_run),
-                "Give --output_dir, a folder for the run.",
-            ),
-            (
-                self.max_steps and self.num_train_epochs,
-                "Give either --max_steps or --num_train_epochs.",
-            ),
-            (
-                self.num_train_epochs is not None and self.num_train_epochs <= 0,
-                "--num_train_epochs must be above 0.",
-            ),
-            (not 0 <= self.lora_dropout < 1, "--lora_dropout must be at least 0 and below 1."),
-            (
-                self.from_scratch and self.use_lora,
-                "--use_lora would leave the weights of --from_scratch random.",
-            ),
-            (
-                self.from_scratch and self.load_in_4bit,
-                "--load_in_4bit is for pretrained weights, not --from_scratch.",
-            ),
-            (
-                self.activation_offloading and self.gradient_checkpointing is False,
-                "--activation_offloading moves what checkpointing keeps; drop --gradient_checkpointing false.",
-            ),
-            (
-                self.use_lora and self.freeze_model,
-                "--use_lora freezes the model already; drop --freeze_model.",
-            ),
-            (
-                self.eval_only and self.overwrite_output_dir,
-                "--eval_only writes no run; drop --overwrite_output_dir.",
-            ),
-            (
-                best and self.eval_only,
-                "--eval_only keeps no checkpoint; drop --metric_for_best_model.",
-            ),
-            (
-                best not in (None, self.main_score, *score_names(self.metrics)),
-                f"--metrics gives no score called {best}.",
-            ),
-            (
-                self.save_only_model and self.eval_only,
-                "--eval_only writes no run; drop --save_only_model.",
-            ),
-            (
-                unscored and not self.metrics,
-                f"{' and '.join(unscored)} would do nothing without --metrics.",
-            ),
-        )
+        if best is not None and best not in (self.main_score, *score_names(self.metrics)):
+            raise UserError(f"--metrics gives no score called {best}.")
+        generation_flags = self.changed("max_eval_generations", "generation_max_length")
+        if generation_flags and not self.metrics:
+            raise UserError(f"{' and '.join(generation_flags)} would do nothing without --metrics.")
 
     @property
     def source(self) -> ModelSource:
@@ -376,12 +400,12 @@ class RunArguments(MetricArguments, ModelArguments):
 
     @property
     def trains_adapter(self) -> bool:
-        """As far as the flags and a local --model tell."""
+        """Whether the run trains a LoRA adapter, as far as the flags and a local --model tell."""
         if self.use_lora is not None or self.from_scratch:
             return bool(self.use_lora)
         return Path(str(self.model), "adapter_config.json").is_file()
 
     @property
     def rows_per_step(self) -> int:
-        """The most that a step trains on. A script that makes several rows of each in the data overrides this."""
+        """The most rows that a step trains on. A script that makes several of each overrides it."""
         return self.global_batch_size
