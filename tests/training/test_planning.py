@@ -1,4 +1,4 @@
-"""What is chosen for a run: compilation, the size of a pass, checkpointing. None of it changes a result."""
+"""What is chosen for a run: compiling, micro-batches and checkpointing. None changes a result."""
 
 import re
 import types
@@ -25,8 +25,18 @@ LLAMAS = {  # width, feed-forward width, layers, tied
 }
 
 
-def run_on_a_card(shape, tokens=10**9, **flags):
-    """What planning.py reads of a run, for a Llama 3 on the meta device. With LoRA, 42M weights are trained."""
+class CountedRows:
+    """A split of full rows, of which only the size is known."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def __len__(self):
+        return self.tokens // 2048
+
+
+def run_on_a_gpu(shape, tokens=10**9, **flags):
+    """What planning reads of a run, for a Llama 3 on the meta device. LoRA trains 42M weights."""
     width, inner, depth, tied = LLAMAS[shape]
     config = transformers.LlamaConfig(
         vocab_size=128256, hidden_size=width, intermediate_size=inner, num_hidden_layers=depth,
@@ -35,8 +45,9 @@ def run_on_a_card(shape, tokens=10**9, **flags):
     with torch.device("meta"):
         net = losses.CausalLoss(transformers.LlamaForCausalLM(config), train.token_loss)
         if flags.get("use_lora"):
-            net.requires_grad_(False).adapter = torch.nn.Parameter(torch.empty(42_000_000))
-    rows = type("Rows", (), {"tokens": tokens, "__len__": lambda _: tokens // 2048})()
+            net.requires_grad_(False)
+            net.adapter = torch.nn.Parameter(torch.empty(42_000_000))
+    rows = CountedRows(tokens)
     args = train.Args(model="unused", output_dir="unused", **flags)
     world = distributed.World(torch.device("cuda"), torch.bfloat16)
     memory = memory_fit.MemoryPlan(
@@ -67,28 +78,25 @@ def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pa
     width, inner, kind, dtype, monkeypatch
 ):
     monkeypatch.setattr(fused, "_in_place", lambda x: kind == "cpu")
-    net, batcher = fast(
-        tiny.model(hidden_size=width, intermediate_size=inner), distributed.World(dtype=dtype)
-    )
+    model = tiny.model(hidden_size=width, intermediate_size=inner)
+    net, batcher = fast(model, distributed.World(dtype=dtype))
 
-    def kept(tokens):
+    def kept_bytes(tokens):
         storages = {}
 
-        def keep(x):
-            storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
-            return x
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
 
+        batch = batcher([tiny.row(tiny.examples([tokens // 2] * 2))]).batches[0]
         with batcher.world.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            net.hidden_states(batcher([tiny.row(tiny.examples([tokens // 2] * 2))]).batches[0])
+            net.hidden_states(batch)
         return sum(storage.nbytes() for storage in storages.values())
 
-    device = torch.device(kind)
-    memory = costs.Memory.of(
-        net, costs.Size.of(net), distributed.World(device, dtype), "adamw", offload=False
-    )
-    assert memory.activations(100, checkpointing=False) == pytest.approx(
-        kept(200) - kept(100), rel=0.2
-    )
+    world = distributed.World(torch.device(kind), dtype)
+    memory = costs.Memory.of(net, costs.Size.of(net), world, "adamw", offload=False)
+    measured = kept_bytes(200) - kept_bytes(100)
+    assert memory.activations(100, checkpointing=False) == pytest.approx(measured, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -96,18 +104,18 @@ def test_the_estimate_is_close_to_the_bytes_that_layers_keep_for_the_backward_pa
     [
         ("1B", 84, {"global_batch_size": 32}, 8, False),  # more would not pay
         ("1B", 42, {"global_batch_size": 32}, 4, False),
-        ("8B", 84, {"use_lora": True}, 4, False),  # five would fit, and take two passes too
+        ("8B", 84, {"use_lora": True}, 4, False),  # five fit, but take two micro-batches too
         ("8B", 24, {"use_lora": True}, 2, True),
         ("8B", 24, {"use_lora": True, "gradient_checkpointing": False}, 1, False),
         ("8B", 84, {"use_lora": True, "micro_batch_size": 7}, 7, True),
     ],
     ids=str,
 )
-def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
+def test_the_micro_batch_fits_the_gpu_unless_a_flag_says_otherwise(
     monkeypatch, shape, gigabytes, flags, rows, checkpointing
 ):
     monkeypatch.setattr(costs, "free_memory", lambda _: gigabytes * 1e9)
-    run = run_on_a_card(shape, **flags)
+    run = run_on_a_gpu(shape, **flags)
     run.net.compiler.enabled = True
     run.memory.fit(trial=None)
     assert (run.memory.batcher.size, run.net.layer_options.checkpointing) == (rows, checkpointing)
@@ -126,14 +134,17 @@ def test_the_pass_fits_the_card_unless_a_flag_says_otherwise(
 )
 def test_a_run_on_cuda_is_compiled_if_it_is_long_enough(monkeypatch, shape, tokens, flags, reason):
     monkeypatch.setattr(costs, "peak_flops", lambda _: 989e12)
-    why_not = compile_choice.why_not_compiled(run_on_a_card(shape, tokens, **flags))
-    assert reason in why_not if reason else why_not is None
+    why_not = compile_choice.why_not_compiled(run_on_a_gpu(shape, tokens, **flags))
+    if reason:
+        assert reason in why_not
+    else:
+        assert why_not is None
 
 
-# ---------------------------------------------------------------- passes from lengths
+# ---------------------------------------------------------------- micro-batches from lengths
 
 EXAMPLE = st.builds(
-    lambda n, rest: [7] * n + rest,
+    lambda prefix_length, rest: [7] * prefix_length + rest,
     st.integers(0, 12),
     st.lists(st.integers(0, 2), min_size=2, max_size=4),
 )
@@ -144,23 +155,27 @@ EXAMPLE = st.builds(
     st.integers(1, 3),
     st.integers(1, 2),
 )
-def test_grown_passes_hold_each_example_once_within_their_room(groups, ranks, size):
+def test_grown_micro_batches_hold_each_example_once_within_their_budget(groups, ranks, size):
     rows = [tiny.row([(np.array(ids), np.array(ids)) for ids in group]) for group in groups]
-    collator, seen, counts = patches.PackingCollator(share_prefixes=True), [], set()
+    collator = patches.PackingCollator(share_prefixes=True)
+    seen = []
+    counts = set()
     for rank in range(ranks):
-        step = batches.Batcher(
-            distributed.World(rank=rank, size=ranks), collator, size, True, row_length=48
-        )(rows)
+        world = distributed.World(rank=rank, size=ranks)
+        step = batches.Batcher(world, collator, size, grow=True, row_length=48)(rows)
         counts.add(len(step.batches))
-        for batch in (batch for batch in step.batches if len(batch.targets)):
-            ids, lengths = batch.inputs["input_ids"][0], batch.inputs["host_lengths"].keys
-            assert len(ids) + (sum(lengths) - len(ids)) / 16 <= size * 48
-            seen += [
-                part.tolist()
-                for part in ids[batch.inputs.get("key_index", slice(None))].split(lengths)
-            ]
+        for batch in step.batches:
+            if not len(batch.targets):  # a dummy batch
+                continue
+            ids = batch.inputs["input_ids"][0]
+            lengths = batch.inputs["host_lengths"].keys
+            shared_tokens = sum(lengths) - len(ids)
+            assert len(ids) + shared_tokens / 16 <= size * 48
+            unshared = ids[batch.inputs.get("key_index", slice(None))]
+            seen += [example.tolist() for example in unshared.split(lengths)]
     assert sorted(seen) == sorted(ids for group in groups for ids in group)
-    assert len(counts) == 1 and max(counts) <= len(batches.split_across_ranks(rows, ranks, size)[0])
+    assert len(counts) == 1
+    assert max(counts) <= len(batches.split_across_ranks(rows, ranks, size)[0])
 
 
 @pytest.mark.parametrize(
@@ -171,19 +186,13 @@ def test_on_a_cpu_a_micro_batch_is_cut_short_unless_that_would_repeat_a_long_pre
 ):
     pairs = tiny.examples([15] * 24, prefix=prefix)
     rows = batches.pack([tiny.row([pair]) for pair in pairs], 180)
-    batcher = batches.Batcher(
-        distributed.World(),
-        patches.PackingCollator(True, share),
-        1,
-        share,
-        row_length=180,
-        enough=60,
-    )
-    sizes = [batch.inputs["input_ids"].numel() for batch in batcher(rows).batches]
-    assert (
-        0.6 * longest < max(sizes) <= longest
-        and sum(len(b.example_ids) for b in batcher(rows).batches) == 24
-    )
+    collator = patches.PackingCollator(True, share)
+    world = distributed.World()
+    batcher = batches.Batcher(world, collator, size=1, grow=share, row_length=180, enough=60)
+    micro_batches = batcher(rows).batches
+    sizes = [batch.inputs["input_ids"].numel() for batch in micro_batches]
+    assert 0.6 * longest < max(sizes) <= longest
+    assert sum(len(batch.example_ids) for batch in micro_batches) == 24
 
 
 def test_each_example_of_a_step_is_collated_once():
@@ -195,10 +204,13 @@ def test_each_example_of_a_step_is_collated_once():
             return super().__call__(rows)
 
     rows = [tiny.row([pair]) for pair in tiny.examples([4] * 400, prefix=60)]
-    step = batches.Batcher(
-        distributed.World(), Counting(share_prefixes=True), 4, True, row_length=64
-    )(rows)
-    assert len(collated) == 400 and len(step.batches) <= 17  # by rows, it would be 100
+    collator = Counting(share_prefixes=True)
+    step = batches.Batcher(distributed.World(), collator, size=4, grow=True, row_length=64)(rows)
+    assert len(collated) == 400
+    assert len(step.batches) <= 17  # by rows, it would be 100
+
+
+# ---------------------------------------------------------------- running out of memory
 
 
 @pytest.mark.slow
@@ -213,22 +225,10 @@ def test_each_example_of_a_step_is_collated_once():
 def test_out_of_memory_redoes_the_step_and_leaves_the_same_weights(
     model_dir, chats, tmp_path, monkeypatch, capsys, script, above, after, remedy
 ):
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        "--max_steps",
-        4,
-        "--global_batch_size",
-        5,
-        "--optim",
-        "sgd",
-    ]
-    flags += [
-        "--learning_rate",
-        0.1,
-        *(["--max_target_length", 16] if script == "train_diffusion" else []),
-    ]
+    flags = ["--model", model_dir, *chats, "--max_steps", 4, "--global_batch_size", 5]
+    flags += ["--optim", "sgd", "--learning_rate", 0.1]
+    if script == "train_diffusion":
+        flags += ["--max_target_length", 16]
     jobs.run(*flags, "--output_dir", tmp_path / "roomy", script=script)
     running_out(monkeypatch, above, after)
     jobs.run(*flags, "--output_dir", tmp_path / "tight", script=script)
@@ -242,20 +242,17 @@ def test_out_of_memory_redoes_the_step_and_leaves_the_same_weights(
 @pytest.mark.slow
 def test_out_of_memory_overrides_no_flag(model_dir, chats, tmp_path, monkeypatch):
     running_out(monkeypatch, above=200)
-    flags = [
-        "--model",
-        model_dir,
-        *chats,
-        "--output_dir",
-        tmp_path / "run",
-        "--micro_batch_size",
-        4,
-    ]
+    flags = ["--model", model_dir, *chats, "--micro_batch_size", 4]
+    flags += ["--output_dir", tmp_path / "run"]
     with pytest.raises(console.UserError, match="Out of memory"):
         jobs.run(*flags, "--gradient_checkpointing", "false")
 
 
-ROW = 160 * 10**7  # the bytes that a row takes on the pretended card, far more than the estimate
+# ---------------------------------------------------------------- several processes
+
+FORK = "model.test_nets"  # tests/model/test_nets.py is also a script, whose net has its own weight
+ROW = 160 * 10**7  # the bytes that a row takes on the fake GPU, far more than the estimate
+# For each job, its flags and the fake GPU's options.
 LAYOUTS = {
     "fit": ([], {"free": [40 * ROW, 3 * ROW], "token_bytes": 10**7}),
     "checkpoint": ([], {"free": [40 * ROW, ROW / 2], "token_bytes": 10**7}),
@@ -269,24 +266,16 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def two_processes(tmp_path_factory, chats):
-    """Qwen3's two layers differ only in their window, so one that ran the other's graph would show."""
+    """Qwen3's layers differ only in their window, so one that ran the other's graph would show."""
     folder = tmp_path_factory.mktemp("planned")
-    flags = [
-        "--model",
-        tiny.save(folder / "model", "qwen3"),
-        *chats,
-        "--max_steps",
-        3,
-        "--learning_rate",
-        1e-3,
-    ]
+    model = tiny.save(folder / "model", "qwen3")
+    flags = ["--model", model, *chats, "--max_steps", 3, "--learning_rate", 1e-3]
     jobs.run(*flags, "--output_dir", folder / "alone")
-    plans = {
-        name: {"flags": [*flags, *more, "--output_dir", folder / name], "card": options}
-        for name, (more, options) in LAYOUTS.items()
-    }
-    jobs.run(*flags, "--output_dir", folder / "fork alone", script="test_nets")
-    plans["fork"] = {"flags": [*flags, "--output_dir", folder / "fork"], "script": "test_nets"}
+    jobs.run(*flags, "--output_dir", folder / "fork alone", script=FORK)
+    plans = {}
+    for name, (own_flags, gpu) in LAYOUTS.items():
+        plans[name] = {"flags": [*flags, *own_flags, "--output_dir", folder / name], "card": gpu}
+    plans["fork"] = {"flags": [*flags, "--output_dir", folder / "fork"], "script": FORK}
     return folder, jobs.launch(folder, plans, 2)
 
 
@@ -295,22 +284,21 @@ def two_processes(tmp_path_factory, chats):
 def test_several_processes_plan_alike_and_train_as_one(two_processes, name):
     folder, reports = two_processes
     first, second = reports[name]
-    assert first["trials"] == second["trials"] and not first["breaks"]
+    assert first["trials"] == second["trials"]
+    assert not first["breaks"]
     jobs.assert_same_run(folder / name, folder / "alone")
     assert second["layers"] == {"compiled": 2, "pipeline": 1}.get(name, 0)
     assert second["graphs"] == second["layers"] + ("--compile" in LAYOUTS[name][0])
 
 
 @pytest.mark.slow
-def test_several_processes_try_the_worst_pass_up_to_what_the_smallest_card_holds(two_processes):
+def test_several_processes_try_the_worst_micro_batch_up_to_what_the_smallest_gpu_holds(
+    two_processes,
+):
     _, reports = two_processes
     assert reports["fit"][0]["trials"] == [[160, False], [320, False]]
-    assert reports["checkpoint"][0]["trials"] == [
-        [160, False],
-        [160, True],
-        [320, True],
-        [640, True],
-    ]
+    trials = reports["checkpoint"][0]["trials"]  # the tokens of each, and whether it checkpointed
+    assert trials == [[160, False], [160, True], [320, True], [640, True]]
 
 
 @pytest.mark.slow
@@ -318,4 +306,5 @@ def test_a_nets_own_parameters_are_sharded_with_the_model(two_processes):
     folder, _ = two_processes
     jobs.assert_same_run(folder / "fork", folder / "fork alone")
     got, expected = (jobs.weights(folder / name)["sharpness"] for name in ("fork", "fork alone"))
-    assert abs(got - expected) < 1e-6 and abs(got - 0.7) > 1e-4
+    assert abs(got - expected) < 1e-6
+    assert abs(got - 0.7) > 1e-4

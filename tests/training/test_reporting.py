@@ -1,3 +1,5 @@
+"""What a run reports: metrics.jsonl, the terminal, the plot, TensorBoard and Weights & Biases."""
+
 import json
 import math
 import sys
@@ -8,9 +10,9 @@ from packtrain import console
 from packtrain.training.reporting import Reporter, check_reporters, write_whole
 
 
-def step(number, loss=2.0):
+def step(step_number, loss=2.0):
     return {
-        "step": number,
+        "step": step_number,
         "loss": loss,
         "grad_norm": 0.5,
         "learning_rate": 1e-4,
@@ -20,35 +22,32 @@ def step(number, loss=2.0):
 
 
 def run(folder, start, records, report_to=(), config=None):
-    progress = Reporter(folder, start, 4, list(report_to), config or {})
+    reporter = Reporter(folder, start, 4, list(report_to), config or {})
     for record in records:
         if "split" not in record:
-            progress.advance()
-        progress.log(record)
-    progress.sync()
-    progress.close()
-    return progress
+            reporter.advance()
+        reporter.log(record)
+    reporter.sync()
+    reporter.close()
+    return reporter
 
 
 def logged(folder):
     def refuse(constant):
         raise ValueError(f"{constant} is not JSON")
 
-    return [
-        json.loads(line, parse_constant=refuse)
-        for line in (folder / "metrics.jsonl").read_text().splitlines()
-    ]
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
 @pytest.mark.plot
 def test_lines_are_strict_json_and_readable_at_once(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # the plot is an extra
-    progress = Reporter(tmp_path, 0, 4, [], {})
-    progress.log(step(1, math.nan) | {"grad_norm": math.inf, "skipped": True, "samples": ["NaN"]})
-    assert logged(tmp_path) == [
-        step(1, None) | {"grad_norm": None, "skipped": True, "samples": ["NaN"]}
-    ]
-    progress.close()
+    reporter = Reporter(tmp_path, 0, 4, [], {})
+    extras = {"skipped": True, "samples": ["NaN"]}
+    reporter.log(step(1, math.nan) | {"grad_norm": math.inf} | extras)
+    assert logged(tmp_path) == [step(1, None) | {"grad_norm": None} | extras]
+    reporter.close()
     assert not (tmp_path / "loss.png").exists()
 
 
@@ -76,11 +75,8 @@ def test_a_damaged_line_is_named(tmp_path, capsys):
 
 def test_plain_lines_without_a_terminal(tmp_path, capsys):
     extras = {"shared_tokens": 16, "mfu": 0.41, "peak_memory_gb": 2.53}
-    run(
-        tmp_path,
-        0,
-        [step(1) | extras, {"step": 1, "split": "test", "eval_loss": 1.5, "eval_loss/web": 1.25}],
-    )
+    scores = {"step": 1, "split": "test", "eval_loss": 1.5, "eval_loss/web": 1.25}
+    run(tmp_path, 0, [step(1) | extras, scores])
     out, err = capsys.readouterr()
     training, evaluation = out.splitlines()
     assert training.startswith(
@@ -103,16 +99,17 @@ def test_a_bar_on_a_terminal(tmp_path, capsys, monkeypatch):
 @pytest.mark.plot
 def test_the_plot_holds_the_whole_run(tmp_path, monkeypatch):
     figure = pytest.importorskip("matplotlib.figure").Figure
-    drawn, save = [], figure.savefig
-    monkeypatch.setattr(
-        figure, "savefig", lambda self, *a, **k: (drawn.append(self), save(self, *a, **k))
-    )
+    drawn = []
+    save = figure.savefig
+
+    def keep_and_save(self, *args, **kwargs):
+        drawn.append(self)
+        save(self, *args, **kwargs)
+
+    monkeypatch.setattr(figure, "savefig", keep_and_save)
     (tmp_path / "metrics.jsonl").write_text(json.dumps(step(1, 3.0)) + "\n")
-    run(
-        tmp_path,
-        1,
-        [step(2), step(3, math.nan), {"step": 3, "split": "validation", "eval_loss": 1.5}],
-    )
+    evaluation = {"step": 3, "split": "validation", "eval_loss": 1.5}
+    run(tmp_path, 1, [step(2), step(3, math.nan), evaluation])
     curves = [[list(line.get_ydata()[:2]) for line in panel.lines] for panel in drawn[0].axes]
     assert curves == [[[3.0, 2.0], [1.5]], [[1e-4, 1e-4]], [[1234.5, 1234.5]]]
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
@@ -121,21 +118,15 @@ def test_the_plot_holds_the_whole_run(tmp_path, monkeypatch):
 def test_tensorboard_continues_the_run(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run(tmp_path, 0, [step(1), step(2), step(3)], ["tensorboard"])
-    run(
-        tmp_path,
-        2,
-        [step(3, 1.0), {"step": 3, "split": "validation", "eval_loss": 1.5}],
-        ["tensorboard"],
-    )
+    evaluation = {"step": 3, "split": "validation", "eval_loss": 1.5}
+    run(tmp_path, 2, [step(3, 1.0), evaluation], ["tensorboard"])
     board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [(event.step, event.value) for event in board.Scalars("train/loss")] == [
-        (1, 2.0),
-        (2, 2.0),
-        (3, 1.0),
-    ]
-    assert [(event.step, event.value) for event in board.Scalars("validation/eval_loss")] == [
-        (3, 1.5)
-    ]
+
+    def curve(tag):
+        return [(event.step, event.value) for event in board.Scalars(tag)]
+
+    assert curve("train/loss") == [(1, 2.0), (2, 2.0), (3, 1.0)]
+    assert curve("validation/eval_loss") == [(3, 1.5)]
 
 
 def test_wandb_continues_the_run_offline(tmp_path, monkeypatch):
@@ -147,23 +138,19 @@ def test_wandb_continues_the_run_offline(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "--token", "not-for-upload"])
     wandb = pytest.importorskip("wandb")
     config = {"model": "a-tiny-model", "token": "not-for-upload"}
+    ids = []
     try:
-        ids = [
-            run(tmp_path, start, [step(start + 1, 2.625)], ["wandb"], config).wandb.id
-            for start in (0, 1, 0)
-        ]
+        for start in (0, 1, 0):
+            reporter = run(tmp_path, start, [step(start + 1, 2.625)], ["wandb"], config)
+            ids.append(reporter.wandb.id)
     finally:
         wandb.teardown()
     assert ids[0] == ids[1] != ids[2]
-    stored = b"".join(
-        path.read_bytes() for path in tmp_path.glob(f"wandb/offline-run-*/run-{ids[0]}.wandb")
-    )
+    first_run = tmp_path.glob(f"wandb/offline-run-*/run-{ids[0]}.wandb")
+    stored = b"".join(path.read_bytes() for path in first_run)
     assert b"train/loss" in stored and b"2.625" in stored and b"a-tiny-model" in stored
-    assert not [
-        path
-        for path in tmp_path.rglob("*")
-        if path.is_file() and b"not-for-upload" in path.read_bytes()
-    ]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"not-for-upload" in path.read_bytes()]
 
 
 def test_reporters_are_checked_early(monkeypatch):

@@ -15,19 +15,19 @@ from packtrain import __version__, console
 from packtrain.training import evaluation, step_log
 
 
+def logged_steps(folder, split=None):
+    return [line["step"] for line in jobs.records(folder, split)]
+
+
+def assert_same_weights(got, expected):
+    torch.testing.assert_close(jobs.weights(got), jobs.weights(expected), rtol=0, atol=0)
+
+
 @pytest.fixture
 def train(model_dir, chats, tmp_path):
     def run(name, *flags):
-        given = [
-            "--model",
-            model_dir,
-            *chats,
-            "--global_batch_size",
-            4,
-            "--output_dir",
-            tmp_path / name,
-        ]
-        return jobs.run(*given, *flags)
+        common = ["--model", model_dir, *chats, "--global_batch_size", 4]
+        return jobs.run(*common, "--output_dir", tmp_path / name, *flags)
 
     return run
 
@@ -50,15 +50,9 @@ def test_a_finished_run_is_extended_with_its_optimizer(train, tmp_path, capsys, 
         assert json.loads((tmp_path / "run/run.json").read_text())["finished"]
     train("run", *constant, flag, long)
     assert "so is 1.00e-02 at step" in capsys.readouterr().err
-    torch.testing.assert_close(
-        jobs.weights(tmp_path / "run"), jobs.weights(tmp_path / "whole"), rtol=0, atol=0
-    )
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
     for split in (None, "test"):
-        steps = [
-            [line["step"] for line in jobs.records(tmp_path / name, split)]
-            for name in ("run", "whole")
-        ]
-        assert steps[0] == steps[1]
+        assert logged_steps(tmp_path / "run", split) == logged_steps(tmp_path / "whole", split)
 
 
 @pytest.mark.slow
@@ -67,35 +61,18 @@ def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, mo
     monkeypatch.setattr(
         evaluation, "causal_scores", lambda run, batcher, split: {"eval_loss": losses[run.step]}
     )
-    flags = [
-        "--split",
-        "8,2",
-        "--eval_steps",
-        1,
-        "--save_steps",
-        4,
-        "--early_stopping_patience",
-        2,
-        "--max_steps",
-        7,
-    ]
+    flags = ["--split", "8,2", "--max_steps", 7, "--eval_steps", 1, "--save_steps", 4]
+    flags += ["--early_stopping_patience", 2]
     assert train("whole", *flags)["eval_loss"] == 2.0
     for step in (4, 5):
         with jobs.stopping_after(step), pytest.raises(jobs.Stopped):
             train("killed", *flags)
     train("killed", *flags)
-    jobs.run(
-        "--model",
-        tmp_path / "whole/checkpoint-3",
-        "--output_dir",
-        tmp_path / "best",
-        script="export",
-    )
+    best = tmp_path / "best"
+    jobs.run("--model", tmp_path / "whole/checkpoint-3", "--output_dir", best, script="export")
     for name in ("whole", "killed"):
-        assert [line["step"] for line in jobs.records(tmp_path / name)] == [1, 2, 3, 4, 5]
-        torch.testing.assert_close(
-            jobs.weights(tmp_path / name), jobs.weights(tmp_path / "best"), rtol=0, atol=0
-        )
+        assert logged_steps(tmp_path / name) == [1, 2, 3, 4, 5]
+        assert_same_weights(tmp_path / name, best)
     for steps in (7, 6):
         with pytest.raises(console.UserError, match="finished run"):
             train("whole", *flags, "--max_steps", steps)
@@ -116,66 +93,45 @@ def test_intervals_are_epochs_or_shares_and_survive_a_resume(
     with jobs.stopping_after(saved[0]), pytest.raises(jobs.Stopped):
         train("run", "--split", "8,2", "--max_steps", 7, *flags.split())
     jobs.run("--config", tmp_path / "run/args.json")
-    assert [line["step"] for line in jobs.records(tmp_path / "run", "validation")] == validated
-    assert sorted(int(path.name[11:]) for path in tmp_path.glob("run/checkpoint-*")) == saved
-    assert [line["epoch"] for line in jobs.records(tmp_path / "run")] == pytest.approx(
-        [n / 3 for n in range(1, 8)]
-    )
+    assert logged_steps(tmp_path / "run", "validation") == validated
+    checkpoints = tmp_path.glob("run/checkpoint-*")
+    assert sorted(int(path.name.removeprefix("checkpoint-")) for path in checkpoints) == saved
+    epochs = [line["epoch"] for line in jobs.records(tmp_path / "run")]
+    assert epochs == pytest.approx([step / 3 for step in range(1, 8)])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["train_masked", "train_diffusion", "train_dpo"])
 def test_the_other_scripts_validate_at_the_start_and_stop_early(model_dir, chats, tmp_path, script):
-    data = (
-        ["--data", jobs.ROOT / "examples/brevity.jsonl", *chats[4:]]
-        if script == "train_dpo"
-        else chats
-    )
-    flags = [
-        "--model",
-        model_dir,
-        *data,
-        "--split",
-        "9,1",
-        "--global_batch_size",
-        1,
-        "--output_dir",
-        tmp_path,
-    ]
-    flags += [
-        "--eval_on_start",
-        "--eval_steps",
-        1,
-        "--early_stopping_patience",
-        1,
-        "--learning_rate",
-        0,
-    ]
-    jobs.run(*flags, *["--max_target_length", 8] * (script != "train_dpo"), script=script)
-    assert [line["step"] for line in jobs.records(tmp_path, "validation")] == [0, 1, 2]
+    flags = ["--model", model_dir, "--output_dir", tmp_path, "--split", "9,1"]
+    flags += ["--global_batch_size", 1, "--learning_rate", 0]
+    flags += ["--eval_on_start", "--eval_steps", 1, "--early_stopping_patience", 1]
+    if script == "train_dpo":
+        flags += ["--data", jobs.ROOT / "examples/brevity.jsonl", *chats[4:]]
+    else:
+        flags += [*chats, "--max_target_length", 8]
+    jobs.run(*flags, script=script)
+    assert logged_steps(tmp_path, "validation") == [0, 1, 2]
 
 
 # Phi's head has a bias, and bloom runs on stock code.
 @pytest.mark.parametrize("family", ["llama", "phi", "bloom"])
 @pytest.mark.parametrize("training", [True, False])
 def test_token_accuracy_is_stocks(family, training):
-    stock, (net, batcher), pairs, right = (
-        tiny.model(family),
-        fast(tiny.model(family)),
-        with_prefixes(),
-        [],
-    )
+    stock = tiny.model(family)
+    net, batcher = fast(tiny.model(family))
+    pairs = with_prefixes()
     for ids, labels in pairs:  # so that some targets are the likeliest token
         ids[-1] = labels[-1] = stock(input_ids=torch.tensor(ids[:-1])[None]).logits[0, -1].argmax()
+    right = []
     for ids, labels in pairs:
-        guesses = stock(input_ids=torch.tensor(ids)[None]).logits[0, :-1].argmax(-1).numpy()
-        right += (guesses == labels[1:])[labels[1:] != -100].tolist()
+        predictions = stock(input_ids=torch.tensor(ids)[None]).logits[0, :-1].argmax(-1).numpy()
+        right += (predictions == labels[1:])[labels[1:] != -100].tolist()
     net.predictions = None
     for batch in batcher([tiny.row(pairs)]).batches:
         net.train(training)(batch)
-    assert step_log.token_accuracy(net, batcher.world) == {
-        "mean_token_accuracy": sum(right) / len(right)
-    }
+    accuracy = step_log.token_accuracy(net, batcher.world)
+    assert accuracy == {"mean_token_accuracy": sum(right) / len(right)}
 
 
 @pytest.mark.slow
@@ -183,24 +139,14 @@ def test_tensorboard_has_the_flags_beside_the_curves(train, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     from tensorboard.plugins.hparams import metadata
 
-    train(
-        "run",
-        "--max_steps",
-        1,
-        "--report_to",
-        "tensorboard",
-        "--token",
-        "secret",
-        "--weight_decay",
-        0.25,
-    )
+    given = ["--token", "secret", "--weight_decay", 0.25]
+    train("run", "--max_steps", 1, "--report_to", "tensorboard", *given)
     events = reader.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     flags = metadata.parse_session_start_info_plugin_data(start).hparams
     assert flags["weight_decay"].number_value == 0.25 and "token" not in flags
-    assert {"train/loss", "train/epoch", "train/mean_token_accuracy"} <= set(
-        events.Tags()["scalars"]
-    )
+    curves = set(events.Tags()["scalars"])
+    assert {"train/loss", "train/epoch", "train/mean_token_accuracy"} <= curves
 
 
 @pytest.mark.slow
@@ -208,12 +154,10 @@ def test_a_sweep_holds_the_split_fixed(train):
     def held_out(*flags):
         return train("scores", "--split", "7,3", "--eval_only", *flags)["eval_loss"]
 
-    assert (
-        held_out("--seed", 1, "--split_seed", 5)
-        == held_out("--seed", 2, "--split_seed", 5)
-        == held_out("--seed", 5)
-    )
-    assert held_out("--seed", 1) != held_out("--seed", 5)
+    loss = held_out("--seed", 5)
+    assert held_out("--seed", 1, "--split_seed", 5) == loss
+    assert held_out("--seed", 2, "--split_seed", 5) == loss
+    assert held_out("--seed", 1) != loss
 
 
 @pytest.mark.slow
@@ -246,14 +190,11 @@ def test_only_long_work_is_announced(capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     with console.working("Blinking"):
         pass
-    said, deadline = "", time.monotonic() + 60
+    said = ""
+    deadline = time.monotonic() + 60
     with console.working("Waiting"):
-        while (
-            "Waiting" not in (said := said + capsys.readouterr().err)
-            and time.monotonic() < deadline
-        ):
+        while "Waiting" not in said and time.monotonic() < deadline:
             time.sleep(0.05)
-    assert (
-        said.strip().startswith("Waiting... 00:0" if terminal else "Waiting...")
-        and "Blinking" not in said
-    )
+            said += capsys.readouterr().err
+    assert said.strip().startswith("Waiting... 00:0" if terminal else "Waiting...")
+    assert "Blinking" not in said
