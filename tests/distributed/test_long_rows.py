@@ -88,6 +88,7 @@ def peak_bytes(net, batch):
     return np.cumsum([event.nbytes() for event in changes]).max()
 
 
+@pytest.mark.lengthy
 def test_the_bytes_that_a_token_keeps_alive_fall_as_the_estimate_says(host):
     """Llama-3.1-8B's proportions at a 64th of its width, with half its layers."""
     sizes = {
@@ -140,6 +141,7 @@ def plan(tmp_path, monkeypatch, capsys):
     return plan
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("tokens", "gigabytes", "savings"),
     [
@@ -157,6 +159,7 @@ def test_the_planner_saves_only_as_much_as_a_row_needs(plan, tokens, gigabytes, 
     assert psutil.Process().memory_info().vms < before + 8e9
 
 
+@pytest.mark.lengthy
 def test_a_row_that_cannot_fit_is_refused_before_the_weights_are_read(plan, tmp_path):
     with pytest.raises(
         UserError,

@@ -116,6 +116,7 @@ assert pickle.loads(pickle.dumps(args)) == args
 """
 
 
+@pytest.mark.lengthy
 def test_the_documented_notebook_trains_from_the_wheel(site, tmp_path, model_dir):
     write_namesakes(tmp_path)
     page = (jobs.ROOT / "docs/python.md").read_text()
@@ -153,6 +154,7 @@ def test_a_copied_script_under_torchrun_trains_from_the_wheel_as_the_clone_does(
     jobs.assert_same_run(tmp_path / "copy", tmp_path / "clone")
 
 
+@pytest.mark.lengthy
 def test_the_command_trains_from_the_wheel_as_the_clone_does(site, tmp_path, model_dir, chats):
     flags = ["--model", model_dir, *chats, "--max_steps", 3, "--output_dir"]
     jobs.run(*flags, tmp_path / "clone")

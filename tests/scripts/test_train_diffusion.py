@@ -63,6 +63,7 @@ def test_an_encoder_learns_to_reverse_unseen_strings(reverser):
     assert reverser[1] >= 0.95
 
 
+@pytest.mark.lengthy
 def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
     flags = f"{MEAN} --max_steps 260 --learning_rate 6e-3 --timestep_embed_lr 3e-2"
     assert learn_to_reverse(home, tmp_path / "run", "llama", flags) >= 0.95
@@ -172,6 +173,7 @@ def test_processes_and_accumulation_change_nothing(home, tmp_path):
         )
 
 
+@pytest.mark.lengthy
 def test_a_killed_run_ends_with_the_same_bits(home, tmp_path, capsys):
     flags = f"{MEAN} --use_model cdcd --max_steps 30 --save_steps 2 --save_total_limit 2"
     flags += " --split 9,1 --eval_steps 10"

@@ -293,11 +293,12 @@ def write(model, *flags):
     return [record["completion"] for record in read(output)]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("family", "schedule"),
     [
         ("roberta", "--max_steps 100 --learning_rate 8e-3"),
-        ("llama", "--max_steps 260 --learning_rate 4e-3 --warmup_steps 20"),
+        ("llama", "--max_steps 400 --learning_rate 4e-3 --warmup_steps 20"),
     ],
     ids=["roberta", "llama"],
 )

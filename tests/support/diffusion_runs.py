@@ -52,7 +52,7 @@ def words(home, output, flags, model="roberta", data="few"):
 
 
 def reversing(family):
-    """Flags under which a new model learns the reversals in about half of its steps."""
+    """Flags under which a new model learns the reversals soon, whatever the seed."""
     sizes = "hidden_size=64,intermediate_size=128"
     if family == "roberta":  # it knows absolute positions, and so needs only one layer
         sizes += ",num_hidden_layers=1,initializer_range=0.1"

@@ -17,6 +17,8 @@ def before_imports():
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     os.environ.setdefault("SYMPY_CACHE_SIZE", "None")  # compiling asks the same questions again
     os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
+    # With sizes that change all the time, filling this cache takes longer than it saves.
+    os.environ.setdefault("TORCH_FAKE_TENSOR_DISPATCH_CACHE", "0")
     os.fsync = os.fstat  # no test cuts the power, so none need wait for the disk
     # torch and transformers are a million objects, and searching them for cycles is slow.
     gc.set_threshold(1_000_000)
