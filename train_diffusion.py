@@ -280,9 +280,10 @@ def main(args: Args) -> dict[str, float]:
     with planning.open_run(args, log_files=log_files, float64=True) as setup:
         config, tokenizer = setup.config, setup.tokenizer
         args, row_length = configure(args, config, tokenizer)
-        data = setup.load_data(args, row_length)
         # These options add diffusion's own modules to the model.
-        model = setup.load_model(simplex_model.load_options(config, args.max_seq_length or 0))
+        options = simplex_model.load_options(config, args.max_seq_length or 0)
+        data = setup.load_data(args, row_length, options)
+        model = setup.load_model(options)
         check_data(args, data, model.config)
 
         specials = simplex_model.special_tokens(tokenizer, data.stop_token_ids)

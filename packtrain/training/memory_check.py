@@ -64,6 +64,7 @@ class MemoryCheck:
         activations = (
             0 if self.args.eval_only else memory.activations(row_length, self._checkpoints)
         )
+        row_length = row_length or self._usual_row_length()  # for the message
         if fixed > capacity:
             problem = self._explain_weights(fixed, capacity, row_length, shortage)
         elif fixed + activations > capacity:
@@ -73,6 +74,9 @@ class MemoryCheck:
         if not self.args.dry_run:
             raise console.UserError(problem)
         console.notice(problem)
+
+    def _usual_row_length(self) -> int:
+        return self.args.max_seq_length or configs.sequence_limit(self.config, None)
 
     @property
     def _checkpoints(self) -> bool:
@@ -152,7 +156,6 @@ class MemoryCheck:
         self, fixed: float, capacity: float, row_length: int, shortage: str | None
     ) -> str:
         args = self.args
-        row_length = row_length or args.max_seq_length or configs.sequence_limit(self.config, None)
         remedies = []
         for flags, memory in self._other_estimates(shortage).items():
             total = memory.total(row_length, checkpointing=True)

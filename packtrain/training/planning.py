@@ -156,14 +156,23 @@ class Setup(Generic[_Args]):
 
     # ------------------------------------------------------------ the data
 
-    def load_data(self, args: _Args | None = None, row_length: int | None = None) -> Data:
+    def load_data(
+        self,
+        args: _Args | None = None,
+        row_length: int | None = None,
+        options: LoadOptions | None = None,
+    ) -> Data:
         """Read --data as packed rows that the model can take.
 
         Where the model decides a data flag's default, a script gives a copy of its `args` with that
         filled in. The run then has those flags, and stores them.
+
+        Before hours of tokenizing, it checks that the weights fit the device. So it takes any
+        `options` that load_model() will be given.
         """
         self.args = args = args or self.args
-        if not args.dry_run:  # check the weights alone, before hours of tokenizing
+        self._load_options = options or LoadOptions()
+        if not args.dry_run:
             self._refuse_what_cannot_fit(row_length=0)
         self.data = sources.open_data(
             args,

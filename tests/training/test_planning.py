@@ -308,3 +308,17 @@ def test_a_nets_own_parameters_are_sharded_with_the_model(two_processes):
     got, expected = (jobs.weights(folder / name)["sharpness"] for name in ("fork", "fork alone"))
     assert abs(got - expected) < 1e-6
     assert abs(got - 0.7) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("roberta", ["--freeze_model"]), ("llama", ["--trainable_modules", "timestep_embed"])],
+)
+def test_the_first_check_of_the_memory_knows_the_modules_that_a_method_adds(
+    family, flags, chats, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(costs, "free_memory", lambda _: 80e9)
+    model = tiny.save(tmp_path / "model", family)
+    flags = [*flags, "--model", model, *chats, "--max_target_length", 8, "--max_steps", 1]
+    scores = jobs.run(*flags, "--output_dir", tmp_path / "run", script="train_diffusion")
+    assert scores["step"] == 1
