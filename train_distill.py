@@ -53,12 +53,10 @@ class Args(TrainingArguments):
     share_prefixes: bool = True
 
     script = "train_distill.py"  # a copy that keeps this line resumes this script's runs
-    main_score = "divergence"
+    lower_is_better = ("divergence", "loss")
+    higher_is_better = ("agreement",)
 
     def __post_init__(self) -> None:
-        best_by = (self.metric_for_best_model or "").removeprefix("eval_")
-        if best_by in ("loss", "agreement"):  # every validation gives these too
-            self.main_score = best_by
         super().__post_init__()
         if self.beta is None:
             self.beta = 1.0 if self.on_policy else 0.0
@@ -86,13 +84,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from packtrain import batches, losses, optimization, planning, sampling
+from packtrain import batches, evaluation, losses, optimization, planning, sampling
 from packtrain.data.rows import Row
 from packtrain.methods import rollouts
 from packtrain.model import lm_head, model_files
 from packtrain.model.compiling import mark_dynamic
 from packtrain.parallel import fsdp
-from packtrain.training import costs, evaluation
+from packtrain.training import costs
 
 _REMEDY = (
     "Have the teacher write the replies with generate.py, and fine-tune on its output with "
@@ -122,7 +120,7 @@ class Student(losses.CausalLoss):
     teacher: planning.Frozen
 
     def __init__(self, model: PreTrainedModel, teacher: planning.Frozen, args: Args) -> None:
-        super().__init__(model, losses.cross_entropy)
+        super().__init__(model)
         # Plain assignment would make it a submodule, to be sharded and counted with the student.
         object.__setattr__(self, "teacher", teacher)
         self.args = args

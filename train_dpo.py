@@ -130,12 +130,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain import batches, optimization, planning
+from packtrain import batches, evaluation, optimization, planning
 from packtrain.data.rows import Row
 from packtrain.methods import preference, reference_cache
 from packtrain.methods.preference import PreferenceStep, Replies
 from packtrain.parallel import fsdp
-from packtrain.training import evaluation
 
 Run = planning.Run[Args, preference.LogProbs]
 

@@ -81,7 +81,8 @@ class Args(TrainingArguments):
     share_prefixes: bool = True
 
     script = "train_grpo.py"  # a copy that keeps this line resumes this script's runs
-    main_score = "reward"
+    lower_is_better = ()
+    higher_is_better = ("reward",)
 
     def __post_init__(self) -> None:
         if self.learning_rate is None:
@@ -120,6 +121,7 @@ class Args(TrainingArguments):
 
     @property
     def rows_per_step(self) -> int:
+        """For the memory plan: a step trains on all its completions, each up to a row long."""
         return self.global_batch_size * self.num_generations
 
 
@@ -268,7 +270,8 @@ def forward_backward(run: Run, step: Step, step_number: int) -> Tensor:
             return net.call(lambda: net.token_log_probs(batch, args.temperature))
 
     optimization.clear_gradients(net, world)
-    if args.beta and "reference" not in step.batches[-1].per_target:
+    has_reference = "reference" in step.batches[-1].per_target  # from the step's first update
+    if args.beta and not has_reference:
         with net.as_reference(world.device):
             for batch in step.batches:
                 batch.per_target["reference"] = token_log_probs(batch)
@@ -330,7 +333,7 @@ def train(args: Args, run: Run, batcher: batches.Batcher, task: rollouts.Task) -
             step = batcher(to_rows(completions, advantage, args, world.dp_size))
             for _ in range(args.num_iterations):
                 loss = run.retry_on_out_of_memory(forward_backward, step, step_number)
-                step.remake = None  # cutting it anew would now lose the old log-probabilities
+                step.freeze()  # its micro-batches now hold the old log-probabilities
                 grad_norm = optimization.clip_gradients(
                     net, world, args.max_grad_norm, run.loss_scale.value, optimizer
                 )

@@ -85,13 +85,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import batches, optimization, planning, sampling
+from packtrain import batches, evaluation, optimization, planning, sampling
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row
 from packtrain.flags.diffusion import MaskedSettings
 from packtrain.methods import diffusion_objectives, masked_model, masked_sampler
 from packtrain.parallel import fsdp
-from packtrain.training import evaluation
 
 Run = planning.Run[Args, masked_model.MaskedLoss]
 Step = batches.Step[batches.Batch]

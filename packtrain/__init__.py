@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # for a wheel; in a clone, type checkers read __init__.pyi
     from packtrain.inference import sampling as sampling
     from packtrain.model import losses as losses
     from packtrain.model import nets as nets
+    from packtrain.training import evaluation as evaluation
     from packtrain.training import optimization as optimization
     from packtrain.training import planning as planning
 
@@ -29,6 +30,7 @@ _FOLDER_OF = {
     "decoding": "inference",
     "rewarding": "inference",
     "sampling": "inference",
+    "evaluation": "training",
     "optimization": "training",
     "planning": "training",
 }

@@ -16,6 +16,7 @@ from packtrain.inference import rewarding as rewarding
 from packtrain.inference import sampling as sampling
 from packtrain.model import losses as losses
 from packtrain.model import nets as nets
+from packtrain.training import evaluation as evaluation
 from packtrain.training import optimization as optimization
 from packtrain.training import planning as planning
 

@@ -101,6 +101,10 @@ class Step(Generic[_T]):
                 count += len(batch.inputs["key_index"]) - batch.inputs["input_ids"].numel()
         return count
 
+    def freeze(self) -> None:
+        """Never cut it again, since its micro-batches now hold values that would be lost."""
+        self.remake = None
+
     def recut(self, size: int) -> None:
         """Cut the step again, in place, if the size of a micro-batch has changed since."""
         if self.remake is None or self.size == size:

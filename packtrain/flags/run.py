@@ -6,7 +6,7 @@ Each script's own dataclass inherits them, so on the command line all are flat.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from packtrain import cli, console
 from packtrain.console import UserError
@@ -263,7 +263,10 @@ class RunArguments(MetricArguments, ModelArguments):
 
     # Not a flag: a script names itself here, so that only it and its copies resume its runs.
     script = ""
-    main_score = "loss"  # not a flag: what every validation gives, whatever --metrics says
+    # Not flags either: the scores that the script's validation gives whatever --metrics says, by
+    # which way is better. --metric_for_best_model may name them. Early stopping takes the first.
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    higher_is_better: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -347,11 +350,19 @@ class RunArguments(MetricArguments, ModelArguments):
 
     def _check_metrics(self) -> None:
         best = self.metric_for_best_model
-        if best is not None and best not in (self.main_score, *score_names(self.metrics)):
-            raise UserError(f"--metrics gives no score called {best}.")
+        known = [*self.own_scores, *score_names(self.metrics)]
+        if best is not None and best not in known:
+            raise UserError(
+                f"--metric_for_best_model: this script and --metrics give no score called {best}, "
+                f"but only {', '.join(known)}."
+            )
         generation_flags = self.changed("max_eval_generations", "generation_max_length")
         if generation_flags and not self.metrics:
             raise UserError(f"{' and '.join(generation_flags)} would do nothing without --metrics.")
+
+    @property
+    def own_scores(self) -> tuple[str, ...]:
+        return self.lower_is_better + self.higher_is_better
 
     @property
     def source(self) -> ModelSource:

@@ -49,7 +49,7 @@ class TrainingArguments(RunArguments, DataArguments):
 
     def __post_init__(self) -> None:
         if self.early_stopping_patience is not None and not self.eval_only:
-            self.metric_for_best_model = self.metric_for_best_model or self.main_score
+            self.metric_for_best_model = self.metric_for_best_model or self.own_scores[0]
         super().__post_init__()
         if self.learning_rate is None:
             self.learning_rate = self._default_learning_rate()

@@ -105,7 +105,7 @@ class Engine:
         self.on_cpu = model.device.type == "cpu"
         self.static_shapes = _has_static_shapes(model.device)
         self.slots = Slots(model, slot_count, slot_length)
-        self.steps = fast_steps.FastSteps(self.slots, options, self.dtype, self.static_shapes)
+        self.fast_steps = fast_steps.FastSteps(self.slots, options, self.dtype, self.static_shapes)
         # -1 is no token. It keeps the tensor from being empty.
         self.eos_ids = torch.tensor([-1, *options.ends], device=model.device)
         self.eager = True  # whether the layers of the forward pass under way run uncompiled
@@ -222,7 +222,7 @@ class Engine:
         spans = kv_cache.group_slots(widths, _KEYS_PER_PRODUCT if self.on_cpu else math.inf)
         steps_left = int((slots.final_positions - slots.positions).max())
         for _ in range(min(max_steps, steps_left)):
-            self.steps.take(functools.partial(self._step, spans))
+            self.fast_steps.take(functools.partial(self._step, spans))
         return start_positions
 
     def _step(self, spans: list[Span], *, eager: bool = False) -> None:

@@ -83,12 +83,14 @@ class Task:
 
     prompts: dict[str, list[Prompt]]  # by split
     rewards: rewarding.Rewards
-    tools: rewarding.Tools
     max_completion_length: int
-    max_tool_rounds: int | None
-    temperature: float
+    temperature: float = 1.0
+    tools: rewarding.Tools = field(default_factory=lambda: rewarding.Tools([]))
+    max_tool_rounds: int | None = None
 
     def __post_init__(self) -> None:
+        if not self.rewards.funcs:
+            raise console.UserError("There is no reward function to learn from.")
         self.rewards.check([prompt for split in self.prompts.values() for prompt in split])
 
     # ------------------------------------------------------------ sampling
@@ -174,7 +176,11 @@ class Task:
     def reward(
         self, run: Run, completions: list[Completion], group_size: int
     ) -> tuple[Tensor, dict[str, float]]:
-        """Returns the rewards (prompts, group_size), NaN where none applied, and the scores."""
+        """Run the reward functions on the completions.
+
+        Returns the rewards (prompts, group_size), with NaN where no function applied, and the
+        means that the log shows.
+        """
         prompts = [completion.prompt for completion in completions]
         texts = [completion.text for completion in completions]
         ids = [completion.ids for completion in completions]

@@ -36,7 +36,7 @@ class Evaluator:
 
     def scores(self, run: Run, batcher: Batcher, split: str) -> dict[str, float]:
         """The loss on a split, and any --metrics of the replies that the model writes."""
-        with evaluation.evaluating(run.net), run.world.autocast():
+        with run.world.autocast():
             scores = self._loss_scores(run, batcher, split)
             if run.args.metrics:
                 complete = functools.partial(self._complete, run)

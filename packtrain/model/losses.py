@@ -32,7 +32,7 @@ class CausalLoss(Net):
 
     two_way = False  # whether it takes a model that sees the tokens ahead
 
-    def __init__(self, model: PreTrainedModel, token_loss: TokenLoss) -> None:
+    def __init__(self, model: PreTrainedModel, token_loss: TokenLoss = cross_entropy) -> None:
         super().__init__(model)
         if families.kind(model.config) == "masked" and not self.two_way:
             raise UserError(

@@ -78,14 +78,24 @@ class Checkpoints:
         name = self.args.metric_for_best_model
         if not name:
             return
+        if f"eval_{name}" not in scores:
+            raise console.UserError(
+                f"--metric_for_best_model {name}: this script's validation gives no eval_{name}, "
+                f"but only {', '.join(scores)}."
+            )
         value = scores[f"eval_{name}"]
-        sign = 1 if metrics.greater_is_better(name) else -1
+        sign = 1 if self._is_higher_better(name) else -1
         is_better = self.best is None or sign * value > sign * self.best.value
         if math.isfinite(value) and is_better:
             self.best = Best(step, value, dict(all_metrics))
             self.stale = 0
         else:
             self.stale += 1
+
+    def _is_higher_better(self, name: str) -> bool:
+        if name in self.args.own_scores:
+            return name in self.args.higher_is_better
+        return metrics.greater_is_better(name)
 
     def is_best(self, step: int) -> bool:
         return self.best is not None and self.best.step == step

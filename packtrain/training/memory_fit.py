@@ -5,8 +5,9 @@ Neither changes a result, so both are chosen here, unless a flag fixes them:
 1. costs.Memory estimates the bytes that a micro-batch takes.
 2. While even the smallest micro-batch does not fit, the next optimization is switched on:
    gradient checkpointing, then tiled MLPs, then offloading the layers' inputs.
-3. The size is the largest that fits. One process trusts the estimate, since it can recover by
-   shrink() if that was too low. Several processes can't, so they measure real micro-batches.
+3. The size is the largest that fits. A lone process trusts the estimate, since it can recover by
+   shrink() if that was too low. Under FSDP, which several processes and --cpu_offload use, a step
+   can't be tried again, so real micro-batches are measured first.
 
 memory_check.py refuses beforehand a run that no plan could fit.
 """
@@ -98,6 +99,11 @@ class MemoryPlan:
         )
         return dataclasses.replace(memory, weights=memory.weights + self.frozen_bytes)
 
+    @property
+    def _can_retry(self) -> bool:
+        """A step that fails under FSDP leaves it halfway, and other ranks in a collective."""
+        return self.world.mesh is None
+
     def _bytes_for(self, rows: int) -> float:
         return self.estimate().total(rows * self.row_length, self.net.layer_options.checkpointing)
 
@@ -128,7 +134,7 @@ class MemoryPlan:
 
         if args.micro_batch_size:
             size = largest
-        elif world.mesh is None or args.dry_run or args.eval_only:
+        elif self._can_retry or args.dry_run or args.eval_only:
             size = self._evenly_filled(self._size_by_estimate(budget, largest))
         else:  # the optimizer's state does not exist yet, so a trial can't measure it
             budget -= self.estimate().optimizer
@@ -218,11 +224,8 @@ class MemoryPlan:
     # ------------------------------------------------------------ after running out of memory
 
     def shrink(self) -> str | None:
-        """Halve the micro-batches, or else add an optimization. Says which; None if neither can be.
-
-        Several processes never can, since the others are waiting in a collective.
-        """
-        if self.world.mesh is not None:
+        """Halve the micro-batches, or else add an optimization. Says which, or returns None."""
+        if not self._can_retry:
             return None
         batcher = self.batcher
         is_size_fixed = self.args.micro_batch_size or self.net.why_not_packed

@@ -311,7 +311,7 @@ class Setup(Generic[_Args]):
 
         forward_backward(run, step, 0) is tried here, to measure memory and check compiled code.
         make_step(batcher, rows, step_number) makes a step's data. By default it is batcher(rows).
-        score(run, batcher, split) scores a split. By default that is the cross-entropy.
+        score(run, batcher, split) scores a split, in place of evaluation.causal_scores().
         worst_rows is for a script whose rows are not those of the data.
         check_rows is for a net that takes no Batch, as in speedups.check_packing().
         lines join the printed plan, or replace its lines of the same names.
@@ -354,7 +354,7 @@ class Setup(Generic[_Args]):
             flops=flops,
             result_files=ResultFiles(args, net, data, self._load_options),
             step_maker=make_step,
-            scorer=score or evaluation.causal_scores,
+            scorer=functools.partial(_evaluated, score or evaluation.causal_scores),
         )
 
         why_eager = self._wrap_layers(run)
@@ -374,6 +374,12 @@ class Setup(Generic[_Args]):
         if run.net.compiler.enabled:
             return None
         return reason or "as on another process"
+
+
+def _evaluated(score: Score, run: Run, batcher: Batcher, split: str) -> dict[str, float]:
+    """Call a script's score() without gradients or dropout."""
+    with evaluation.evaluating(run.net):
+        return score(run, batcher, split)
 
 
 def _fit_and_check(

@@ -44,6 +44,11 @@ _FORMATS = {
     "epoch": "epoch {:.2f}",
     "tokens_per_second": "{:,.0f} tokens/s",
 }
+# What a step's line shows in another way, or not at all.
+_NOT_AS_SCORES = (
+    "reward", "grad_norm", "learning_rate", "tokens", "shared_tokens", "mfu", "peak_memory_gb",
+    "skipped",
+)  # fmt: skip
 
 
 class Reporter:
@@ -220,6 +225,10 @@ def _describe_step(record: Record) -> str:
         if name == "loss" and record.get("skipped"):
             part += " (skipped)"
         parts.append(part)
+    for name, value in _scores(record).items():
+        is_known = name in _FORMATS or name in _NOT_AS_SCORES
+        if not is_known and "/" not in name:  # a script's own; with a slash, it is only stored
+            parts.append(f"{name} {value:.4g}")
     if record.get("shared_tokens"):
         parts.append(f"{record['shared_tokens'] / record['tokens']:.0%} shared")
     if record.get("mfu"):

@@ -109,7 +109,8 @@ def _describe_memory(run: Run) -> str:
 
 def _describe_steps(run: Run) -> dict[str, str]:
     batcher, rows = run.batcher, run.rows_of(1)
-    examples = console.counted(sum(len(row["seq_lengths"]) for row in rows), "example")
+    noun = "example" if run.data.splits["train"].supervised else "prompt"
+    examples = console.counted(sum(len(row["seq_lengths"]) for row in rows), noun)
     contents = f"{examples} and {batches.count_tokens(rows):,} tokens"
 
     if batcher.cuts_short(rows):
@@ -134,4 +135,6 @@ def _describe_example(run: Run) -> str:
     first_split = next(iter(run.data.splits.values()))
     example = batches.split_row(first_split[0])[0]
     text = run.data.format_example(example["input_ids"], example["labels"])
+    if not first_split.supervised:
+        return f"a prompt, to which the model writes the reply\n{text}"
     return f"the supervised part is between ⟦ and ⟧\n{text}"

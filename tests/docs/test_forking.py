@@ -90,7 +90,7 @@ def trained(script, flags, folder):
 def plain_loop(
     pairs, token_loss, optimizers=lambda model: [torch.optim.SGD(model.parameters(), lr=1e-2)]
 ):
-    """token_loss takes an example's number, tokens and logits, its mask of targets, and those."""
+    """token_loss takes an example's number, tokens, logits, mask of targets, and targets."""
     model, history = tiny.model(), []
     stepping = optimizers(model)
     for _ in range(4):
@@ -194,7 +194,7 @@ def test_examples_of_a_scripts_own(model_dir, chats, tmp_path, monkeypatch):
     )
     assert trained(name, flags, tmp_path) == pytest.approx(torch.stack(expected).tolist(), rel=1e-5)
 
-    # The check of compiled code runs the script's worst rows. The data's own would have no emphasis.
+    # The check of compiled code runs the script's worst rows. The data's have no emphasis.
     monkeypatch.setattr(torch, "compile", lambda function: function)
     got = jobs.run(
         *flags, "--compile", "--max_steps", 1, "--output_dir", tmp_path / "checked", script=name
@@ -216,6 +216,23 @@ def test_a_second_model(model_dir, chats, packed, tmp_path, monkeypatch):
     flags += ["--reference", tiny.save(tmp_path / "reference", "gemma2", hidden_size=64)]
     got = trained(fork("A second model", tmp_path, monkeypatch), flags, tmp_path)
     assert got == pytest.approx(plain_loop(pairs_of(packed), selective), rel=1e-5) and got[-1] > 0
+
+
+def test_a_new_method_with_a_score_of_its_own(model_dir, chats, packed, tmp_path, monkeypatch):
+    def weighted_by_probability(number, ids, logits, scored, targets):
+        nll = F.cross_entropy(logits, targets, reduction="none")
+        return nll * (-nll).exp().detach()
+
+    name = fork("A new method", tmp_path, monkeypatch)
+    flags = ["--model", model_dir, *chats, "--optim", "sgd"]
+    expected = plain_loop(pairs_of(packed), weighted_by_probability)
+    assert trained(name, flags, tmp_path) == pytest.approx(expected, rel=1e-5)
+
+    flags += ["--validation_file", chats[1], "--max_steps", 3, "--eval_steps", 1]
+    flags += ["--learning_rate", 1, "--metric_for_best_model", "probability"]
+    result = jobs.run(*flags, "--output_dir", tmp_path / "best", script=name)
+    scores = [line["eval_probability"] for line in jobs.records(tmp_path / "best", "validation")]
+    assert result["eval_probability"] == max(scores) > min(scores) and "eval_loss" in result
 
 
 def test_patches_alone_gives_trainer_exact_packing(packed, tmp_path):

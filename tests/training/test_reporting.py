@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from packtrain import console
-from packtrain.training.reporting import Reporter, check_reporters, write_whole
+from packtrain.training.reporting import Reporter, _describe_step, check_reporters, write_whole
 
 
 def step(step_number, loss=2.0):
@@ -166,3 +166,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(UnicodeEncodeError):
         write_whole(tmp_path / "file", "new \ud800")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_steps_line_shows_a_scripts_own_scores():
+    record = {"step": 1, "loss": 2.0, "tokens": 9, "brier": 0.25, "stored/only": 1.0}
+    assert _describe_step(record) == "loss 2.0000, brier 0.25"

@@ -1,5 +1,6 @@
 """Everyday control of a run: extending it, stopping early, when it validates, and what it logs."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import tiny
 import torch
 from exactness import fast, with_prefixes
 
-from packtrain import __version__, console
+from packtrain import __version__, cli, console
 from packtrain.training import evaluation, step_log
 
 
@@ -198,3 +199,29 @@ def test_only_long_work_is_announced(capsys, monkeypatch, terminal):
             said += capsys.readouterr().err
     assert said.strip().startswith("Waiting... 00:0" if terminal else "Waiting...")
     assert "Blinking" not in said
+
+
+@dataclasses.dataclass(kw_only=True)
+class WithBrier(jobs.script_module("train").Args):
+    lower_is_better = ("brier",)
+
+
+def run_with_scores(model_dir, chats, folder, monkeypatch, scores_by_step):
+    def score(run, batcher, split):
+        assert not torch.is_grad_enabled() and not run.net.training
+        return scores_by_step[run.step]
+
+    monkeypatch.setattr(evaluation, "causal_scores", score)
+    flags = ["--model", model_dir, *chats, "--split", "8,2", "--max_steps", 2, "--eval_steps", 1]
+    flags += ["--metric_for_best_model", "brier", "--output_dir", folder]
+    return jobs.script_module("train").main(cli.parse(WithBrier, list(map(str, flags))))
+
+
+def test_a_script_says_which_way_its_own_score_is_better(model_dir, chats, tmp_path, monkeypatch):
+    scores = {1: {"eval_brier": 0.1}, 2: {"eval_brier": 0.9}}
+    assert run_with_scores(model_dir, chats, tmp_path, monkeypatch, scores)["eval_brier"] == 0.1
+
+
+def test_a_score_that_validation_does_not_give_is_named(model_dir, chats, tmp_path, monkeypatch):
+    with pytest.raises(cli.UserError, match="no eval_brier, but only eval_other"):
+        run_with_scores(model_dir, chats, tmp_path, monkeypatch, {1: {"eval_other": 0.1}})
