@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 ASK := --prompt "Why is the sea salty?" --max_new_tokens 60
 WORKERS ?= 2
-# transformers 4.57, in which tests/test_transformers_4.py opens saved models. It borrows torch from the environment.
+# transformers 4.57, in which the tests open saved models. It borrows torch from the environment.
 VERSION_4 = $(dir $(BIN))transformers-4
 # Without cached bytecode, each process that a test starts would compile the project again.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder

@@ -98,13 +98,6 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else plural}"
 
 
-def refuse(*checks: tuple[object, str]) -> None:
-    """Raise the message of the first check whose condition holds."""
-    for is_wrong, message in checks:
-        if is_wrong:
-            raise UserError(message)
-
-
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A ' Did you mean ...?' to append to a message, or "" if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

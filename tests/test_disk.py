@@ -67,7 +67,6 @@ def run(finished, tmp_path, monkeypatch):
 # ---------------------------------------------------------------- the routine
 
 
-@pytest.mark.slow
 def test_a_killed_temporary_path_is_swept_but_a_live_one_and_a_lookalike_stay(tmp_path):
     code = (
         "import os, pathlib\n"
@@ -113,7 +112,6 @@ def test_no_recorded_name_leads_out_of_the_folder(tmp_path):
 # ---------------------------------------------------------------- run folders
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("listed", ["everything", "the model", "nothing"])
 def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, capsys):
     if listed != "everything":  # by the first release: finished, or killed as it moved its model in
@@ -140,7 +138,6 @@ def test_overwriting_deletes_the_old_run_and_nothing_else(flags, run, listed, ca
     assert not {"model.safetensors", "trace.json"} & after.keys() and len(jobs.records(run)) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.plot
 def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     pytest.importorskip("tensorboard")
@@ -156,7 +153,6 @@ def test_every_file_of_a_run_is_recorded(flags, tmp_path):
     assert contents(tmp_path).keys() == {"run.json"}
 
 
-@pytest.mark.slow
 def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, run):
     shutil.move(run / "checkpoint-1", "elsewhere")
     (run / "checkpoint-1").symlink_to(Path("elsewhere").resolve())
@@ -168,7 +164,6 @@ def test_pruning_leaves_what_was_put_in_a_checkpoint_and_follows_no_link(flags, 
     assert checkpoint.listed(run) == [run / "checkpoint-3"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["config.json", "metrics.jsonl", "run.json", "checkpoint-5/config.json", ".lock"]
 )
@@ -183,7 +178,6 @@ def test_a_name_that_the_run_needs_is_refused_at_once(flags, tmp_path, name):
     assert (tmp_path / name).stat().st_size
 
 
-@pytest.mark.slow
 def test_a_file_is_the_runs_only_while_it_is_as_written(flags, run):
     for name in ("config.json", "model.safetensors", "metrics.jsonl", "args.json"):
         written = (run / name).read_bytes()
@@ -201,7 +195,6 @@ def test_a_file_is_the_runs_only_while_it_is_as_written(flags, run):
     assert [path.read_text() for path in run.glob("args.json.kept-*")] == ["mine"]
 
 
-@pytest.mark.slow
 def test_a_killed_run_knows_the_files_that_it_had_finished(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "seal_logs", lambda _: None)  # a kill leaves no time for that
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
@@ -213,7 +206,6 @@ def test_a_killed_run_knows_the_files_that_it_had_finished(flags, tmp_path, monk
     jobs.run(*flags, "--output_dir", tmp_path, OVERWRITE)
 
 
-@pytest.mark.slow
 def test_every_refusal_comes_before_the_first_deletion(flags, run, monkeypatch):
     pairs = write(Path("pairs.jsonl"), [{"question": "a", "chosen": "b", "rejected": "c"}])
     dpo_flags = [*flags[:2], "--data", pairs, *flags[4:]]
@@ -231,7 +223,6 @@ def test_every_refusal_comes_before_the_first_deletion(flags, run, monkeypatch):
         jobs.run(*flags, "--output_dir", run, OVERWRITE, "--report_to", "wandb")
 
 
-@pytest.mark.slow
 def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run):
     shutil.copytree(run / "checkpoint-1", "project/checkpoint-1")
     put("project", "args.json", "metrics.jsonl")
@@ -239,7 +230,6 @@ def test_a_fetched_checkpoint_does_not_make_the_files_beside_it_ours(flags, run)
         jobs.run(*flags, "--output_dir", "project")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
     if not listed:  # as the first release wrote it
@@ -250,7 +240,6 @@ def test_a_log_that_these_flags_never_write_is_the_users(flags, run, listed):
     assert mine.items() <= contents(run).items()
 
 
-@pytest.mark.slow
 def test_scores_are_added_to_no_file_but_our_own(flags, run):
     data = write(Path("scores/metrics.jsonl"), pairs(3))
     with refused("scores", "would be overwritten"):
@@ -265,7 +254,6 @@ def test_scores_are_added_to_no_file_but_our_own(flags, run):
     assert len(jobs.records("scores")) == 2 and not jobs.records("scores", "train")
 
 
-@pytest.mark.slow
 def test_what_a_run_reads_is_not_overwritten(flags, run):
     jobs.run(*flags, "--model", run, "--use_lora", "--output_dir", run / "lora", "--max_steps", 1)
     Path("linked").mkdir()
@@ -291,7 +279,6 @@ def test_what_a_run_reads_is_not_overwritten(flags, run):
     jobs.run(*flags, "--output_dir", Path("tulu").rename("full"), "--sharding", "full", *again)
 
 
-@pytest.mark.slow
 def test_a_run_resumes_from_its_own_flags_and_leaves_them(flags, tmp_path):
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", tmp_path)
@@ -300,7 +287,6 @@ def test_a_run_resumes_from_its_own_flags_and_leaves_them(flags, tmp_path):
     assert (tmp_path / "args.json").read_text() == before and len(jobs.records(tmp_path)) == 3
 
 
-@pytest.mark.slow
 def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, monkeypatch, capsys):
     for job, restarts, resumes in [(7, 0, False), (7, 1, True), (7, 1, False), (8, 2, False)]:
         monkeypatch.setenv("SLURM_JOB_ID", str(job))
@@ -310,7 +296,6 @@ def test_a_requeued_job_carries_on_and_a_person_starts_afresh(flags, tmp_path, m
         assert ("Resuming from" in capsys.readouterr().out) == resumes
 
 
-@pytest.mark.slow
 def test_one_surviving_node_makes_it_a_restart(flags, run):
     args = cli.parse(train.Args, [*flags, "--output_dir", run, OVERWRITE])
     run_folder.prepare(args, {"first node": "1", "second node": "1"})
@@ -325,7 +310,6 @@ def test_one_surviving_node_makes_it_a_restart(flags, run):
 # ---------------------------------------------------------------- the other scripts
 
 
-@pytest.mark.slow
 def test_packing_again_replaces_only_the_rows(model_dir, tmp_path, capsys):
     project = tmp_path / "project"
     raw = write(project / "raw.jsonl", pairs(20))
@@ -361,7 +345,6 @@ def test_an_export_takes_nothing_from_an_earlier_temporary_folder(model_dir, tmp
     assert mine.items() < contents(tmp_path).items()
 
 
-@pytest.mark.slow
 def test_generate_replaces_only_its_own_output_and_never_its_input(tmp_path):
     model = Path(tiny.save(tmp_path / "model"))
     data = write(tmp_path / "data/a.jsonl", [{"prompt": "a", "completion": "b"}])
@@ -402,7 +385,6 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_costs_nothing(flags, run, model_dir, capsys):
     out = write(Path("out.jsonl"), [{"prompt": "a", "completion": "b", "references": []}])
     full = r"^Can't write .*: File too large"

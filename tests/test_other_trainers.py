@@ -531,7 +531,6 @@ def test_what_is_left_out_of_a_converted_config_is_a_comment_and_a_secret_is_not
     assert "\n" not in problems(tmp_path, BASE | {"lora_rnak": 1})
 
 
-@pytest.mark.slow
 def test_converted_configs_train_what_they_would_there(tmp_path, model_dir, chats):
     def trained(config, name):
         """Convert and train. Returns the layers that got LoRA or, without LoRA, the weights."""
@@ -701,7 +700,6 @@ def test_what_would_mean_something_else_here_is_said(tmp_path, theirs, said):
     assert said in problems(tmp_path, BASE | theirs)
 
 
-@pytest.mark.slow
 def test_a_name_means_what_it_means_to_this_script(tmp_path):
     dpo = BASE | {"stage": "dpo", "pref_beta": 0.2}
     assert parse(tmp_path, dpo, cls=train_dpo.Args).beta == 0.2

@@ -247,7 +247,6 @@ def against_the_contract(kernel, causal, window, softcap, device="cpu", dtype=to
     return max(tiny.error(got, expected), tiny.error(gradient(got), gradient(expected)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [*STAND_INS, "varlen", "efficient", "flex", "sdpa"])
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([True, False], [None, 4])))
 def test_each_kernel_is_called_as_it_documents(install, kernel, causal, window):
@@ -341,7 +340,6 @@ INSTALL_ADVICE = "pip install flash-attn --no-build"
 ONLY_3_BROKEN = {"flash_attn_interface": broken, "flash_attn": flash_2}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "family", "changes", "kernel", "notice"),
     [
@@ -354,8 +352,8 @@ ONLY_3_BROKEN = {"flash_attn_interface": broken, "flash_attn": flash_2}
         ({"flash_attn": top_left}, "llama", {}, "varlen", "differs"),
         ({"flash_attn": no_key_gradient}, "llama", {}, "varlen", "differs"),
         ({"flash_attn_interface": flash_3}, "llama", DROPOUT, "varlen", None),
-        pytest.param({}, "gemma2", {}, "flex", None, marks=pytest.mark.slow),
-        pytest.param({}, "gemma2", DROPOUT, "sdpa", INSTALL_ADVICE, marks=pytest.mark.slow),
+        pytest.param({}, "gemma2", {}, "flex", None),
+        pytest.param({}, "gemma2", DROPOUT, "sdpa", INSTALL_ADVICE),
     ],
 )
 def test_the_best_exact_kernel_is_chosen(

@@ -120,7 +120,7 @@ def why_not_shared(net: Net) -> str | None:
         return "this model's attention can't be told of them"
     packing = getattr(net.bare, "packing", packed_layers.Packing())
     if not packing.shares_prefixes:
-        return "that changed the gradients of a small twin of this model"
+        return "that changed the gradients of a tiny copy of this model"
     if families.has_dropout(net.bare):
         return "with dropout, each example needs draws of its own"
     return None

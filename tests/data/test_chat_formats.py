@@ -305,7 +305,6 @@ def tokens_of(outcome):
     return [example.tokens.tolist() for example in outcome.examples]
 
 
-@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.sampled_from([*VENDORS.values(), *OTHERS]),

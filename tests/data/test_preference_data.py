@@ -266,7 +266,6 @@ def test_long_and_equal_pairs_are_cut_alike_or_dropped_and_counted(tmp_path, cap
         read(tmp_path, records, *flags, "--overlong", "error")
 
 
-@pytest.mark.slow
 def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model_dir, capsys):
     records = [PAIR | {"prompt": f"q{i}", "w": i} for i in range(10)]
     flags = ["--split", "8,2", "--extra_columns", "w", "--max_seq_length", 40, *JOINED]
@@ -293,7 +292,6 @@ def test_a_packed_folder_holds_pairs_and_only_train_dpo_reads_it(tmp_path, model
         read(tmp_path, folder)
 
 
-@pytest.mark.slow
 def test_a_run_that_began_with_joined_string_pairs_resumes_with_them_joined(tmp_path, monkeypatch):
     """Release 1ae8065 stopped the run after step 1. losses.json is from its unbroken run."""
     monkeypatch.chdir(shutil.copytree(STORED / "v1-text-pairs", tmp_path / "stored"))
@@ -321,7 +319,6 @@ def test_a_stored_folder_with_sides_of_several_examples_opens(tmp_path):
 TEXT = st.text("ab", min_size=1, max_size=12)
 
 
-@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.lists(st.tuples(TEXT, TEXT, TEXT), min_size=1, max_size=12),

@@ -103,7 +103,6 @@ def test_a_text_file_of_many_lines_is_one_prompt_with_a_note(tmp_path, capsys):
         assert capsys.readouterr().err.count("--line_by_line") == noted
 
 
-@pytest.mark.slow
 def test_many_records_with_one_prompt_take_linear_memory(tmp_path):
     records = [{"mr": "a", "ref": str(i)} for i in range(1500)]
     args = RecordArguments(data=[str(write(tmp_path / "a.jsonl", records))])

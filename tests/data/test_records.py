@@ -108,7 +108,6 @@ def test_arrow_containers_and_zstd(tmp_path):
 CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 
 
-@pytest.mark.slow
 @given(
     st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1),
     st.sampled_from(",;\t"),

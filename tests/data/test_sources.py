@@ -147,7 +147,6 @@ def test_folders_globs_and_aligned_files(tmp_path):
         load(tmp_path, tmp_path / "set" / "dev.json")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "expected"), [("RTE", (1010, 3, 3)), ("sst2", (10, 1000, 6)), ("mnli", (1010, 4, 5))]
 )
@@ -204,7 +203,6 @@ def test_an_endless_stream_is_read_up_to_the_limit_at_a_pinned_commit(tmp_path, 
     assert calls == [("owner/corpus", "en", "v1v1", True)]
 
 
-@pytest.mark.slow
 def test_workers_change_nothing(tmp_path):
     path = write(tmp_path / "a.jsonl", pairs(1100))
     one, two = (load(tmp_path / str(n), path, "--preprocessing_num_workers", n) for n in (1, 2))
@@ -238,7 +236,6 @@ def builds(monkeypatch):
     return calls
 
 
-@pytest.mark.slow
 def test_the_cache_is_keyed_on_data_tokenizer_template_and_options(tmp_path, builds):
     path = write(tmp_path / "a.jsonl", pairs(3))
     template = tmp_path / "t.jinja"
@@ -367,7 +364,6 @@ def test_datasets_as_data(tmp_path, builds):
             opened(**flags)
 
 
-@pytest.mark.slow
 def test_the_scripts_take_a_dataset(tmp_path, model_dir):
     from packtrain import pack_data, train
 

@@ -15,8 +15,6 @@ from packtrain.flags.data import DataArguments
 from packtrain.flags.run import Start
 from packtrain.model import checkpoint
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def dated(tmp_path):

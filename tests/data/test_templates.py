@@ -149,7 +149,6 @@ def check_reasoning(config, ending, inline):
     assert ("hmm" in runs[1][0]) != forgets
 
 
-@pytest.mark.slow
 def test_every_template_of_trl(name):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
     config = TokenizationConfig(DataArguments(), using, 10_000, len(using))
@@ -172,7 +171,6 @@ def with_thinking(message):
     return message
 
 
-@pytest.mark.slow
 def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
     using = tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
     config = TokenizationConfig(DataArguments(), using, 10_000, len(using))

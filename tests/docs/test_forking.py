@@ -17,7 +17,6 @@ import transformers
 
 from packtrain.data import batches
 
-pytestmark = pytest.mark.slow
 PAGE = (jobs.ROOT / "docs/forking.md").read_text()
 
 
@@ -110,6 +109,7 @@ def plain_loop(
     return history
 
 
+@pytest.mark.lengthy
 def test_the_first_command_works_as_typed(model_dir, tmp_path):
     for path in jobs.ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)

@@ -115,7 +115,6 @@ def test_a_reference_without_a_number_is_refused():
         one("final_number", ["3"], ["many"])
 
 
-@pytest.mark.slow
 def test_rouge_stems_and_takes_the_best_reference():
     pytest.importorskip("rouge_score")
     scores = one(
@@ -219,7 +218,6 @@ def test_perplexity_reads_past_the_judges_context(tmp_path):
     assert scores["judge_perplexity"] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_mauve_tells_like_from_unlike(model_dir):
     pytest.importorskip("mauve")
     judges = MetricArguments(metrics=["mauve"], mauve_model=model_dir)

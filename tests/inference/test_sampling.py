@@ -237,7 +237,7 @@ def train_and_compare(flags):
             assert len(compared) == 3 and compared[0] != compared[2]
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_model_is_sampled_in_place_as_it_is_trained(processes, chats, tmp_path):
     model = tiny.save(tmp_path / "model", initializer_range=0.2)
@@ -271,7 +271,7 @@ def as_rank(flags, env):
 # test_emulated_gpu.py has the rest for CUDA.
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 def test_compiled_layers_share_one_graph(engine_only, monkeypatch, capsys):
     monkeypatch.setattr(engine, "_has_static_shapes", lambda device: True)
     model = lively()
@@ -284,7 +284,7 @@ def test_compiled_layers_share_one_graph(engine_only, monkeypatch, capsys):
     assert "note" not in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 @pytest.mark.parametrize("stance", ["default", "force_eager"])
 def test_a_softcap_is_sampled_on_flex_attention(stance, engine_only):
     model = lively("gemma2")

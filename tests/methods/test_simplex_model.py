@@ -267,7 +267,6 @@ def assert_same_loss(stock, denoiser, self_conditioned=True, mask_padding=False)
         assert tiny.error(warp_gradient, tiny.gradient(stock.time_warp)) < 1e-3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", SETTINGS, ids=name)
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_loss_and_gradient(family, flags):
@@ -396,7 +395,6 @@ def test_top_p_samples_are_the_same_in_a_batch_as_alone():
     assert not torch.equal(together, denoise(sampler, batch(), 5)[0])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 @pytest.mark.parametrize(
     "options", [{}, {"gumbel_softmax": "soft"}, {"gumbel_softmax": "hard"}], ids=name

@@ -100,7 +100,6 @@ def test_a_new_warp_changes_no_timestep():
     assert torch.equal(warped.long(), times)
 
 
-@pytest.mark.slow
 def test_a_fitted_warp_spends_timesteps_where_the_loss_rises():
     widths = torch.full((100,), -np.log(100), requires_grad=True)
     rises = torch.full((100,), -np.log(100), requires_grad=True)

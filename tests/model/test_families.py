@@ -56,7 +56,6 @@ def stock_log_prob(stock, ids, labels):
     return -torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_loss_and_each_gradient_equal_stock(family):
     stock = build(family)
@@ -79,7 +78,6 @@ def test_the_loss_and_each_gradient_equal_stock(family):
     assert costs.Flops.of(net.model)(batch) > 0 and 0 < memory.layer < 1e5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granitemoehybrid", "gemma4", "llama4", "nemotron"])
 def test_a_recomputed_layer_finds_its_own_micro_batch_under_lora(family):
     def adapted():
@@ -92,7 +90,7 @@ def test_a_recomputed_layer_finds_its_own_micro_batch_under_lora(family):
     assert assert_as_stock(adapted(), net, batcher, with_prefixes(), micro_batches=2).shared
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("family", "operator", "kinds"),
     [
@@ -139,7 +137,6 @@ def test_a_micro_batch_reads_nothing_back_from_the_device(family, monkeypatch):
     assert len(hidden) == len(batch.targets)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4", "gemma4"])
 def test_unequal_head_sizes_chunks_and_shared_keys_reach_the_fused_kernel(family):
     with fake_gpu.pretending():
@@ -158,7 +155,6 @@ def test_the_sdpa_operator_differentiates_sinks():
     torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.slow
 def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, caplog):
     backward = patches._Sinks.backward
     with fake_gpu.pretending():
@@ -224,7 +220,6 @@ def install_kernels(monkeypatch, model, obedient):
     return calls
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "obedient",
     [(CONVOLUTION, RECURRENCE), (CONVOLUTION,), (RECURRENCE,)],
@@ -256,7 +251,6 @@ def real_size(family, **changes):
         return transformers.AutoModelForCausalLM.from_config(config)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "owner", "name", "fault"),
     [
@@ -291,7 +285,6 @@ def test_the_tiny_copy_sees_what_a_short_probe_would_miss(
     assert packing_check.how_to_pack(model, 2048) != packed_layers.Packing()
 
 
-@pytest.mark.slow
 def test_what_the_tiny_copy_cannot_vouch_for_is_not_packed(monkeypatch):
     with_unread_length = real_size("gpt_oss", initial_context_length=4096)
     assert packing_check.how_to_pack(with_unread_length, 2048) == packed_layers.Packing()
@@ -330,7 +323,6 @@ def test_on_stock_code_the_router_loss_has_the_familys_own_coefficient():
     assert_as_stock(build("jetmoe"), net, batcher, tiny.examples())
 
 
-@pytest.mark.slow
 def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
     net = fast(build("gemma4"))[0]
     for flag, world in [
@@ -345,7 +337,6 @@ def test_a_layout_that_a_family_cannot_take_is_refused_by_name(chats, tmp_path):
         jobs.run("--model", tmp_path, *chats, "--dry_run", script="train_diffusion")
 
 
-@pytest.mark.slow
 def test_the_census_writes_its_list_and_replaces_nothing_else(tmp_path):
     model_types = ["--model_types", "olmo2", "deepseek_v32", "bloom"]
     jobs.run(*model_types, "--output_file", tmp_path / "census.md", script="census")

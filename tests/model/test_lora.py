@@ -60,7 +60,6 @@ def test_an_adapter_has_the_gradients_that_stock_peft_gives(family, flags, stops
     check(stock, *fast(adapter()), pairs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi"])  # tied; and untied, with a bias
 def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tmp_path):
     base = tiny.save(tmp_path / "base", family)
@@ -97,7 +96,6 @@ def test_an_adapter_with_new_tokens_opens_merges_and_continues(family, chats, tm
         jobs.run("--model", run, *flags, "--output_dir", tmp_path / "other", "--lora_rank", 4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("quantized", [[], ["--load_in_4bit"]])
 def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
     model_dir, chats, tmp_path, quantized, capsys
@@ -124,7 +122,6 @@ def test_dora_and_rslora_start_as_the_base_and_end_as_stock_peft_has_them(
         assert tiny.error(opened(tmp_path)(IDS[:, :4]).logits, stock(IDS[:, :4]).logits) < 1e-5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("quantized", [[], ["--load_in_4bit"]])
 def test_use_lora_false_merges_an_adapter_and_trains_all_weights(
     model_dir, chats, tmp_path, quantized
@@ -151,7 +148,6 @@ def test_use_lora_false_merges_an_adapter_and_trains_all_weights(
     assert quantized or not any(torch.equal(before[name], after[name]) for name in after)
 
 
-@pytest.mark.slow
 def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp_path, monkeypatch):
     seen = set()
     build = train.build_optimizer
@@ -168,7 +164,6 @@ def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp
     assert seen == {(True, torch.float32), (False, torch.bfloat16)}
 
 
-@pytest.mark.slow
 def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
     model = tiny.model("mistral")
     model.lm_head.weight.data[2:6] = 0  # as base models leave their chat tokens
@@ -211,7 +206,6 @@ def trained_rows(folder):
     return config["trainable_token_indices"]["lm_head"]
 
 
-@pytest.mark.slow
 def test_every_supervised_token_that_the_base_never_learned_is_learned(tmp_path):
     flags = base_with_unlearned_tags(tmp_path / "base")
     jobs.run(*flags, "--max_steps", 60, "--output_dir", tmp_path / "run")
@@ -224,7 +218,6 @@ def test_every_supervised_token_that_the_base_never_learned_is_learned(tmp_path)
     assert tokenizer.decode(output[0, prompt.shape[1] :]) == "<think></think><a>aq<|im_end|>"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [[5], []])
 def test_a_resumed_run_keeps_the_token_rows_that_it_began_with(tmp_path, monkeypatch, chosen):
     flags = [*base_with_unlearned_tags(tmp_path / "base"), "--max_steps", 3, "--save_steps", 1]
@@ -237,7 +230,6 @@ def test_a_resumed_run_keeps_the_token_rows_that_it_began_with(tmp_path, monkeyp
     jobs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
 @pytest.mark.parametrize(
     "options",

@@ -144,7 +144,6 @@ def test_half_precision_is_close(dtype, family, tolerance):
     check(tiny.model(family), net, batcher, with_prefixes(), tolerance)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_long_example_beside_short_ones(family):
     stock, model = (tiny.model(family, max_position_embeddings=2048) for _ in range(2))

@@ -26,8 +26,6 @@ from packtrain.console import UserError
 from packtrain.flags.run import ModelArguments
 from packtrain.model import configs, loading, tokenization
 
-pytestmark = pytest.mark.slow
-
 
 def stock(folder, family):
     """The folder's model, which transformers must open with no missing or unexpected weight."""
@@ -43,6 +41,7 @@ def untrained(request, tmp_path_factory):
     return request.param, base, stock(base, request.param)(IDS).logits
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("use_lora", [False, True], ids=["full", "lora"])
 def test_a_family_goes_the_whole_way(untrained, use_lora, chats, tmp_path):
     family, base, first_logits = untrained

@@ -25,7 +25,7 @@ from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import checkpoint, configs, loading, model_files, quantization
 from packtrain.model.origin import origin_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]  # peft's
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning")]  # peft's
 IDS = torch.arange(10, 22)[None]
 
 

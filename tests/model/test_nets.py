@@ -140,7 +140,6 @@ def test_an_example_whose_numbers_do_not_line_up_is_refused():
         batches.example([1, 2, 3], [1, 2, 3], advantages=[0.5, 0.5])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("student", "frozen"), [("llama", "gemma2"), ("llama", "bloom"), ("bloom", "gpt2")]
 )
@@ -261,7 +260,6 @@ def test_a_parameter_that_could_not_be_trained_is_refused():
             fsdp.shard(net, world, initial=None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--use_lora"]], ids=str)
 def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats, tmp_path, more):
     flags = ["--model", model_dir, *chats, "--split", "8,1,1", "--max_steps", 4, "--save_steps", 2]

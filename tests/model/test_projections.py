@@ -74,7 +74,7 @@ def test_autograd_grad_gets_the_gradients_and_leaves_grad_alone(world, tolerance
     assert tiny.error(flat, stock_gradient(net, "llama")) < tolerance
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 def test_compiled_layers_add_in_place_and_refuse_autograd_grad():
     with fake_gpu.pretending() as gpu:
         net, batcher = compiled_net(tiny.model("qwen2"), torch.bfloat16)

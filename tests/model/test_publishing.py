@@ -22,7 +22,6 @@ from packtrain.flags.specs import ModelSource
 from packtrain.model import loading
 from packtrain.train import Args
 
-pytestmark = pytest.mark.slow
 LENT = "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|done|>{% endfor %}"
 LENT += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 
@@ -109,6 +108,7 @@ def test_a_lender_needs_a_template_and_plain_text_keeps_its_end_token(model_dir,
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").eos_token == "</s>"
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize(
     ("family", "modules", "whole"),
     [

@@ -118,7 +118,6 @@ def with_4_bit_values(folder, auto_class):
     return model
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapted"),
     [
@@ -155,7 +154,7 @@ def test_experts_in_4_bits_train_and_merge_as_their_dequantized_values(family, a
     torch.testing.assert_close(families.layers(marked).state_dict(), expected.state_dict())
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 def test_layers_with_4_bit_experts_share_one_compiled_graph(tmp_path):
     results = []
     for compiled in (False, True):
@@ -207,7 +206,7 @@ def saved_shapes(node):
     return {tuple(x.shape) for x in getattr(node, "saved_tensors", ())}.union(*earlier)
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 def test_compiled_and_checkpointed_layers_are_exact_and_keep_no_dequantized_weight(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=1)
     ours, _ = placed(
@@ -246,7 +245,6 @@ def test_the_layers_take_under_three_tenths_of_bf16_as_estimated(tmp_path):
     assert memory.weights == pytest.approx(whole, rel=0.02)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gpt2"])
 def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(
     family, chats, tmp_path
@@ -270,7 +268,6 @@ def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weig
     assert model_types.generated(run) == model_types.generated_by_stock(merged)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -340,7 +337,6 @@ def store_as(folder, settings):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "encode", "settings"),
     [
@@ -364,7 +360,6 @@ def test_a_format_that_cannot_be_trained_is_dequantized(
         assert "quantization_config" not in (tmp_path / name / "config.json").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gptq", "awq", "gguf"])
 def test_other_formats_are_refused_with_what_to_use(method, model_dir, chats, tmp_path):
     folder = shutil.copytree(model_dir, tmp_path / "model")
@@ -375,7 +370,6 @@ def test_other_formats_are_refused_with_what_to_use(method, model_dir, chats, tm
         jobs.run("--model", folder, *chats, "--use_lora", "--dry_run")
 
 
-@pytest.mark.slow
 def test_the_flag_is_refused_where_it_would_do_nothing_or_change_a_run(
     model_dir, chats, tmp_path, monkeypatch
 ):
@@ -411,7 +405,6 @@ def test_importing_bitsandbytes_fetches_no_kernel(tmp_path):
         assert quantization.bitsandbytes().kernels is None and sys.modules.get("kernels") is before
 
 
-@pytest.mark.slow
 def test_a_diffusion_adapter_trains_and_samples_as_on_the_dequantized_model(chats, tmp_path):
     base = tiny.save(tmp_path / "base")
     dequantized = tmp_path / "dequantized"
@@ -463,7 +456,6 @@ def test_adamw_8bit_is_bitsandbytes_own_with_exact_embeddings():
     assert kinds["model.embed_tokens.weight"] == torch.float32
 
 
-@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(
     model_dir, chats, tmp_path, capsys
 ):

@@ -18,7 +18,6 @@ import transformers
 
 INSTALLED = Path(os.environ.get("TRANSFORMERS_4_FOLDER", Path(sys.prefix, "transformers-4")))
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(
         not (INSTALLED / "transformers").is_dir(),
         reason=f"transformers 4.57 is not in {INSTALLED}. "

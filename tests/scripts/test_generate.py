@@ -230,7 +230,6 @@ def test_a_chat_remembers_until_told_to_forget(model_dir, capsys, monkeypatch):
     assert capsys.readouterr().out == "".join(reply + "\n" for reply in replies)
 
 
-@pytest.mark.slow
 def test_a_chat_with_a_plain_text_model_continues_each_line(tmp_path, capsys, monkeypatch):
     folder = tiny.save(tmp_path, **LIVELY)
     (tmp_path / "chat_template.jinja").unlink()
@@ -253,7 +252,6 @@ def test_a_models_own_sampling_defaults_are_named_and_unused(tmp_path, capsys):
     assert "temperature=9.0" in printed.err
 
 
-@pytest.mark.slow
 def test_each_decoding_flag_changes_the_text(inputs, out):
     def texts(*flags):
         run(*inputs, "--output_file", out, "--overwrite_output_file", *SHORT, *flags)
@@ -325,7 +323,6 @@ def test_a_bad_file_of_tools_is_named(model_dir, tmp_path, text):
         run("--model", model_dir, "--prompt", "x", "--tools", tmp_path / "tools.json")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
 def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, out):
     tokenizer = tokenizer_for(TEMPLATES["qwen3"].read_text())
@@ -491,7 +488,7 @@ def test_a_stored_file_of_completions_is_scored_again(tmp_path):
     assert lines(out) == before and lines(f"{out}.metrics.json") == [saved]
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 def test_two_processes_write_what_one_does(inputs, tmp_path):
     command = [*inputs, "--temperature", "1", "--metrics", "dist", *SHORT]
     command += ["--precision", "fp32"]
@@ -512,7 +509,6 @@ def as_rank(env, *flags):
     jobs.as_script("generate", *flags)
 
 
-@pytest.mark.slow
 def test_diffusion_gives_a_line_and_a_row_for_each_step_count(
     diffusion_dir, data, out, tmp_path, capsys
 ):

@@ -151,7 +151,6 @@ def weighed(data, name="weight"):
     return values
 
 
-@pytest.mark.slow
 def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_folders(
     tmp_path, pack, capsys
 ):
@@ -179,7 +178,6 @@ def test_extra_columns_follow_their_examples_through_splits_mixtures_and_packed_
     assert "unread key 'weight' in every row" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_extra_columns_that_are_not_there_are_refused(tmp_path, pack):
     for value in ({}, {"w": None}, {"w": "heavy"}, {"w": [1]}, {"w": 1e39}):
         with pytest.raises(UserError, match=r"line 2: 'w' (is missing|must be a finite number)"):

@@ -19,8 +19,6 @@ from packtrain.data import batches, sources
 from packtrain.model import loading, tokenization
 from packtrain.training import optimization
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def flags(model_dir, chats, tmp_path):

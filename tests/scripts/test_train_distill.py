@@ -217,7 +217,7 @@ def test_on_policy_learns_by_reverse_kl_on_what_the_student_samples(teacher, que
     assert got["completions/clipped_ratio"] == pytest.approx(1 - sum(ended) / 10)
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions, tmp_path):
     common = ["--model", model_dir, "--teacher", teacher, *SGD]
     common += ["--split", "6,4", "--global_batch_size", 3]
@@ -240,7 +240,7 @@ def test_two_processes_match_one_and_resume(model_dir, teacher, chats, questions
         assert [last[key] for key in keys] == pytest.approx([alone[key] for key in keys], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.compile
 def test_both_models_and_the_loss_compile_once(model_dir, chats, tmp_path, capsys):
     flags = ["--model", model_dir, "--teacher", tiny.save(tmp_path / "teacher", **PADDED), *chats]
     flags += [*SGD, "--beta", 0.5, "--sft_weight", 0.1, "--share_prefixes", "false"]

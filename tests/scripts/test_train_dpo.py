@@ -24,8 +24,6 @@ from packtrain.methods import preference, reference_cache
 from packtrain.model import loading
 from packtrain.training import optimization
 
-pytestmark = pytest.mark.slow
-
 
 def dpo(*flags):
     return jobs.run(*flags, script="train_dpo")
@@ -198,6 +196,7 @@ SGD = ["--optim", "sgd", "--learning_rate", 0.05]
 TRAINING = ["--max_steps", 4, "--global_batch_size", 3, "--split", "8,2", *SGD]
 
 
+@pytest.mark.distributed
 def test_two_processes_train_as_one(setup, tmp_path):
     flags, reference = setup
     cases = {

@@ -21,7 +21,6 @@ from packtrain.inference import rewarding, sampling
 from packtrain.methods import rollouts
 from packtrain.training import optimization
 
-pytestmark = pytest.mark.slow
 QUESTIONS = ["What is 1 + 1?", "Name a cat, please.", "All the same?", "Why?"]
 FUNCTIONS = '''
 def uneven(prompts, completion_ids, **_):
@@ -256,6 +255,7 @@ def test_the_reference_is_the_adapter_that_the_run_started_from_also_after_a_res
     assert first == 0 < second
 
 
+@pytest.mark.distributed
 def test_two_processes_sample_and_learn_as_one_does(home, tmp_path):
     plain = [*common(home), *PLAIN]
     runs = {}

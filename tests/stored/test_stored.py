@@ -17,7 +17,6 @@ from packtrain import cli, console, generate, train
 from packtrain.flags.run import ModelArguments, Start
 from packtrain.model import loading
 
-pytestmark = pytest.mark.slow
 # What generate.py of commit 5b3a450 wrote from each checkpoint-2, with the flags of the test below.
 SAMPLES = {
     "full": "\x19y\x19\x0bA\ufffd\x17\x1f",

@@ -213,7 +213,6 @@ def test_each_example_of_a_step_is_collated_once():
 # ---------------------------------------------------------------- running out of memory
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "above", "after", "remedy"),
     [
@@ -239,7 +238,6 @@ def test_out_of_memory_redoes_the_step_and_leaves_the_same_weights(
     )
 
 
-@pytest.mark.slow
 def test_out_of_memory_overrides_no_flag(model_dir, chats, tmp_path, monkeypatch):
     running_out(monkeypatch, above=200)
     flags = ["--model", model_dir, *chats, "--micro_batch_size", 4]
@@ -279,7 +277,7 @@ def two_processes(tmp_path_factory, chats):
     return folder, jobs.launch(folder, plans, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_several_processes_plan_alike_and_train_as_one(two_processes, name):
     folder, reports = two_processes
@@ -291,7 +289,7 @@ def test_several_processes_plan_alike_and_train_as_one(two_processes, name):
     assert second["graphs"] == second["layers"] + ("--compile" in LAYOUTS[name][0])
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 def test_several_processes_try_the_worst_micro_batch_up_to_what_the_smallest_gpu_holds(
     two_processes,
 ):
@@ -301,7 +299,7 @@ def test_several_processes_try_the_worst_micro_batch_up_to_what_the_smallest_gpu
     assert trials == [[160, False], [160, True], [320, True], [640, True]]
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 def test_a_nets_own_parameters_are_sharded_with_the_model(two_processes):
     folder, _ = two_processes
     jobs.assert_same_run(folder / "fork", folder / "fork alone")

@@ -27,8 +27,6 @@ from packtrain.data import cache
 from packtrain.model import checkpoint
 from packtrain.training import run_folder
 
-pytestmark = pytest.mark.slow
-
 
 class Base(NamedTuple):
     flags: list
@@ -414,6 +412,7 @@ def wait_for_step(alive, folder, step):
         time.sleep(0.005)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("script", ["train", "train_diffusion"])
 def test_killed_at_random_moments(base, tmp_path, script):
     """Most kills land in a save, which is most of a tiny step. PACKTRAIN_KILLS=20 tries more."""
@@ -437,6 +436,7 @@ def test_killed_at_random_moments(base, tmp_path, script):
     assert_unbroken(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.distributed
 def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_path):
     psutil = pytest.importorskip("psutil")
     folder = tmp_path / "run"
@@ -485,6 +485,7 @@ cli.run(train.main, train.Args)
 """
 
 
+@pytest.mark.distributed
 def test_two_nodes_carry_on_when_only_the_second_counts_the_restart(base, tmp_path):
     (tmp_path / "blocking.py").write_text(BLOCKING)
     flags = [*base.flags, "--config_overrides", "attention_dropout=0", "--logging_steps", 3]

@@ -33,7 +33,6 @@ def train(model_dir, chats, tmp_path):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "short", "long"), [("--max_steps", 2, 5), ("--num_train_epochs", 1, 2)]
 )
@@ -56,7 +55,6 @@ def test_a_finished_run_is_extended_with_its_optimizer(train, tmp_path, capsys, 
         assert logged_steps(tmp_path / "run", split) == logged_steps(tmp_path / "whole", split)
 
 
-@pytest.mark.slow
 def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, monkeypatch):
     losses = {1: 3.0, 2: 3.5, 3: 2.0, 4: 2.0, 5: 2.5, 6: 1.0, 7: 1.0, 8: 1.0}
     monkeypatch.setattr(
@@ -80,7 +78,6 @@ def test_early_stopping_ends_with_the_best_also_after_a_kill(train, tmp_path, mo
     assert train("whole", *flags, "--max_steps", 8)["eval_loss"] == 1.0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "validated", "saved"),
     [
@@ -101,7 +98,6 @@ def test_intervals_are_epochs_or_shares_and_survive_a_resume(
     assert epochs == pytest.approx([step / 3 for step in range(1, 8)])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("script", ["train_masked", "train_diffusion", "train_dpo"])
 def test_the_other_scripts_validate_at_the_start_and_stop_early(model_dir, chats, tmp_path, script):
     flags = ["--model", model_dir, "--output_dir", tmp_path, "--split", "9,1"]
@@ -135,7 +131,6 @@ def test_token_accuracy_is_stocks(family, training):
     assert accuracy == {"mean_token_accuracy": sum(right) / len(right)}
 
 
-@pytest.mark.slow
 def test_tensorboard_has_the_flags_beside_the_curves(train, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     from tensorboard.plugins.hparams import metadata
@@ -150,7 +145,6 @@ def test_tensorboard_has_the_flags_beside_the_curves(train, tmp_path):
     assert {"train/loss", "train/epoch", "train/mean_token_accuracy"} <= curves
 
 
-@pytest.mark.slow
 def test_a_sweep_holds_the_split_fixed(train):
     def held_out(*flags):
         return train("scores", "--split", "7,3", "--eval_only", *flags)["eval_loss"]
@@ -161,7 +155,6 @@ def test_a_sweep_holds_the_split_fixed(train):
     assert held_out("--seed", 1) != loss
 
 
-@pytest.mark.slow
 def test_the_second_step_of_each_start_is_profiled(train, tmp_path, capsys):
     flags = ["--profile", "--max_steps", 5, "--save_steps", 1]
     for last in (2, 4):
@@ -172,7 +165,6 @@ def test_the_second_step_of_each_start_is_profiled(train, tmp_path, capsys):
     assert "checkpoint-4.\n" in capsys.readouterr().out, "no flag has changed"
 
 
-@pytest.mark.slow
 def test_a_run_speaks_before_torch_loads(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     command = [sys.executable, jobs.ROOT / "train.py", "--model", "m", "--dry_run"]
@@ -185,7 +177,6 @@ def test_a_run_speaks_before_torch_loads(tmp_path):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("terminal", [False, True])
 def test_only_long_work_is_announced(capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
