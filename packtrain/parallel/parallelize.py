@@ -1,4 +1,4 @@
-"""Splitting a net by tensor, pipeline and context parallelism, before it is sharded."""
+"""Splitting a net by tensor, pipeline and context parallelism, before FSDP shards it."""
 
 import copy
 
@@ -10,7 +10,11 @@ from packtrain.parallel.tensor_parallel import split_tensors
 
 
 def split(net: Net, world: World) -> None:
-    """Divide the model as --tensor_parallel, --pipeline_parallel and --context_parallel say, if they do."""
+    """Apply whichever of --tensor_parallel, --pipeline_parallel and --context_parallel are on.
+
+    fsdp.shard() calls this while the parameters are on the meta device.
+    """
+    # A pipeline needs the modules of the whole model to generate with. The copy holds no weights.
     unsplit = copy.deepcopy(net.model) if world.pipeline > 1 else None
     split_tensors(net, world)
     if unsplit is not None:
