@@ -9,7 +9,7 @@ packtrain bench generate    sampling, beside transformers and vLLM
 packtrain bench grpo        reinforcement learning, beside TRL
 """
 
-import importlib
+import runpy
 import sys
 
 from packtrain import __version__, cli
@@ -18,6 +18,7 @@ _BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo", "generate", "grpo")
 
 
 def main() -> None:
+    """Run the benchmark that the first word names, with the other words as its flags."""
     words = sys.argv[1:]
     if words in (["--help"], ["-h"]):
         print(__doc__)
@@ -25,13 +26,15 @@ def main() -> None:
     if words == ["--version"]:
         print(f"packtrain {__version__}")
         return
-    name = sys.argv.pop(1) if words and words[0] in _BENCHMARKS else "train"
+    name = "train"
+    if words and words[0] in _BENCHMARKS:
+        name = sys.argv.pop(1)
     if name == "grpo":
-        module = importlib.import_module("packtrain.bench.bench_generate")
-        cli.run(module.main_grpo, module.GrpoArgs)
-    else:
-        module = importlib.import_module(f"packtrain.bench.bench_{name}")
-        cli.run(module.main, module.Args)
+        from packtrain.bench import bench_generate
+
+        cli.run(bench_generate.main_grpo, bench_generate.GrpoArgs)
+    else:  # as a script, which checks its flags before it loads torch
+        runpy.run_module(f"packtrain.bench.bench_{name}", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

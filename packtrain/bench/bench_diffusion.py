@@ -1,30 +1,31 @@
 """Diffusion beside a dense, padded implementation of the same model: time and working memory.
 
-python bench.py diffusion                                 # RoBERTa-base, every case
-python bench.py diffusion --cases masked --batch_size 8
+packtrain bench diffusion                                 # RoBERTa-base, every case
+packtrain bench diffusion --cases masked --batch_size 8
 """
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from packtrain import cli, console
+
+_Case = Literal["equal", "uneven", "sample", "memory", "masked"]
 
 
 @dataclass(kw_only=True)
 class Args(cli.Arguments):
-    """The benchmark."""
+    """Diffusion benchmark."""
 
     # a RoBERTa
     model: str = "FacebookAI/roberta-base"
-    # or all
-    cases: list[Literal["equal", "uneven", "sample", "memory", "masked"]] = field(
-        default_factory=list
-    )
+    # what to measure (default: all)
+    cases: list[_Case] = field(default_factory=list)
     # examples; the second half of each is its targets
     batch_size: int = 4
     # tokens in an example; uneven ones have from a quarter of this to all of it
@@ -35,24 +36,29 @@ class Args(cli.Arguments):
     repeats: int = 3
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.at_least(1, "batch_size", "chunk_size", "repeats")
         self.at_least(8, "length")
 
+    def wants(self, case: _Case) -> bool:
+        return not self.cases or case in self.cases
+
 
 if __name__ == "__main__":
-    cli.parse(Args)
+    cli.parse(Args)  # so that --help and typos answer before torch loads
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from packtrain import distributed, patches
 from packtrain.bench.harness import clock, timed
 from packtrain.data.batches import Batch, Batcher
+from packtrain.data.rows import Row
 from packtrain.flags.diffusion import DenoiserArguments, MaskedSettings, Settings, store_settings
 from packtrain.flags.specs import ExecutionSpec
 from packtrain.methods import masked_model
@@ -65,251 +71,334 @@ from packtrain.parallel import process_groups
 from packtrain.train_masked import training_mask
 from packtrain.training import speedups
 
-_K, _LEVELS = Settings.simplex_value, Settings.num_diffusion_steps
-_SAMPLING_STEPS, _TOP_P = 4, 0.99
+_SIMPLEX_VALUE = Settings.simplex_value  # k: a clean token's logit is k, and every other is -k
+_LEVELS = Settings.num_diffusion_steps  # of noise
+_SAMPLING_STEPS = 4
+_TOP_P = 0.99
+
+# ---------------------------------------------------------------- the dense side
 
 
 class _Dense:
-    """TESS 2's published setup, written with care: no one-hot, one product with E, SDPA with a padding mask."""
+    """TESS 2's published setup, on B examples padded to L tokens, with a vocabulary of V.
 
-    def __init__(self, model: Any, examples: list[DiffusionExample]) -> None:
+    It is written with care: no one-hot tensor, one product with the embeddings, and SDPA with a
+    padding mask.
+    """
+
+    def __init__(self, model: PreTrainedModel, examples: list[DiffusionExample]) -> None:
         def padded(arrays: list[np.ndarray]) -> Tensor:
-            return pad_sequence([torch.from_numpy(x) for x in arrays], batch_first=True).to(
-                model.device
-            )
+            tensors = [torch.from_numpy(array) for array in arrays]
+            return pad_sequence(tensors, batch_first=True).to(model.device)
 
-        self.model, self.table = model, model.get_input_embeddings().weight
-        self.ids, self.is_target = (
-            padded([e.tokens for e in examples]),
-            padded([e.is_target for e in examples]),
-        )
-        self.mask = padded([np.ones_like(e.is_target) for e in examples])
-        self.t = torch.tensor(
-            [derive_seed(e.seed, "time") % _LEVELS for e in examples], device=model.device
-        )
-        self.shares = alpha_bars(Settings.beta_schedule, _LEVELS).float().to(model.device)
+        self.model = model
+        self.embeddings = model.get_input_embeddings().weight  # (V, d)
+        self.ids = padded([example.tokens for example in examples])  # (B, L)
+        self.is_target = padded([example.is_target for example in examples])
+        self.attention_mask = padded([np.ones_like(example.is_target) for example in examples])
+        levels = [derive_seed(example.seed, "time") % _LEVELS for example in examples]
+        self.t = torch.tensor(levels, device=model.device)  # (B,)
+        self.alpha_bars = alpha_bars(Settings.beta_schedule, _LEVELS).float().to(model.device)
 
     def noise(self) -> Tensor:
-        return torch.randn(*self.ids.shape, len(self.table), device=self.ids.device)  # (B, L, V)
+        """Gaussian noise, (B, L, V)."""
+        return torch.randn(*self.ids.shape, len(self.embeddings), device=self.ids.device)
 
     def logits(self, tokens: Tensor, t: Tensor, noise: Tensor, previous: Tensor | None) -> Tensor:
-        share = self.shares[t, None, None]
-        x = noise * (_K * (1 - share).sqrt())
-        x.scatter_add_(2, tokens[..., None], (2 * _K * share.sqrt()).expand(*tokens.shape, 1))
-        mixed = x.softmax(-1).add_(
-            1 / len(self.table) if previous is None else previous.softmax(-1)
+        """Predict from `tokens` noised to level t, self-conditioned on any `previous` logits."""
+        alpha_bar = self.alpha_bars[t, None, None]
+        simplex = noise * (_SIMPLEX_VALUE * (1 - alpha_bar).sqrt())  # (B, L, V)
+        # The softmax ignores the -k that all logits have, so only the token's own 2k is added.
+        signal = (2 * _SIMPLEX_VALUE * alpha_bar.sqrt()).expand(*tokens.shape, 1)
+        simplex.scatter_add_(2, tokens[..., None], signal)
+
+        mixed = simplex.softmax(-1)
+        if previous is None:
+            mixed.add_(1 / len(self.embeddings))
+        else:
+            mixed.add_(previous.softmax(-1))
+        noisy = mixed @ self.embeddings / 2 + self.model.timestep_embed(t[:, None, None] / _LEVELS)
+        # (B, L, d). The prompt's tokens have no noise.
+        inputs = torch.where(
+            self.is_target[..., None], noisy, F.embedding(self.ids, self.embeddings)
         )
-        noisy = mixed @ self.table / 2 + self.model.timestep_embed(t[:, None, None] / _LEVELS)
-        inputs = torch.where(self.is_target[..., None], noisy, F.embedding(self.ids, self.table))
-        return self.model(inputs_embeds=inputs, attention_mask=self.mask).logits
+        return self.model(inputs_embeds=inputs, attention_mask=self.attention_mask).logits
 
     def loss(self, self_conditioned: bool) -> Tensor:
-        noise, labels = self.noise(), self.ids.masked_fill(~self.is_target, -100)
-        with torch.no_grad():
-            earlier = (self.t + 1).clamp(max=_LEVELS - 1)
-            previous = self.logits(self.ids, earlier, noise, None) if self_conditioned else None
+        """The summed cross-entropy of the targets."""
+        noise = self.noise()
+        labels = self.ids.masked_fill(~self.is_target, -100)
+        previous = None
+        if self_conditioned:
+            with torch.no_grad():
+                noisier_t = (self.t + 1).clamp(max=_LEVELS - 1)
+                previous = self.logits(self.ids, noisier_t, noise, None)
         logits = self.logits(self.ids, self.t, noise, previous)
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
     @torch.no_grad()
     def sample(self, temperature: float) -> Tensor:
-        first, *rest = sampling_times(_LEVELS, _SAMPLING_STEPS)
+        """Denoise the targets, choosing tokens by top-p, or by argmax if the temperature is 0."""
+        first, *later = sampling_times(_LEVELS, _SAMPLING_STEPS)
         logits = self.logits(self.ids, torch.full_like(self.t, first), self.noise(), None)
-        for t in rest:
-            if temperature:
-                p, order = logits.softmax(-1).sort(descending=True)
-                mass = p.cumsum(-1)
-                kept = mass.gather(-1, (mass < _TOP_P).sum(-1, keepdim=True))
-                tokens = order.gather(-1, torch.searchsorted(mass, kept * torch.rand_like(kept)))[
-                    ..., 0
-                ]
-            else:
-                tokens = logits.argmax(-1)
+        for t in later:
+            tokens = _draw_top_p(logits) if temperature else logits.argmax(-1)
             logits = self.logits(tokens, torch.full_like(self.t, t), self.noise(), logits)
         return logits.argmax(-1)
 
 
-def _make_examples(lengths: Any, vocab_size: int) -> list[DiffusionExample]:
-    rng = np.random.default_rng(0)
-    return [
-        DiffusionExample.of(rng.integers(4, vocab_size, n), np.arange(n) >= n // 2, seed)
-        for seed, n in enumerate(map(int, lengths))
-    ]
+def _draw_top_p(logits: Tensor) -> Tensor:
+    """Nucleus sampling, from (B, L, V) to (B, L)."""
+    probabilities, order = logits.softmax(-1).sort(descending=True)
+    mass = probabilities.cumsum(-1)
+    nucleus_mass = mass.gather(-1, (mass < _TOP_P).sum(-1, keepdim=True))
+    ranks = torch.searchsorted(mass, nucleus_mass * torch.rand_like(nucleus_mass))
+    return order.gather(-1, ranks)[..., 0]
 
 
-def _peak_megabytes(work: Callable[[], object]) -> float:
-    """The most that tensors made by the work hold at once."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [
-        event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
-    ]
-    return (
-        np.cumsum(
-            [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        ).max()
-        / 1e6
-    )
+def _dense_masked_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """Masked diffusion's summed loss, on the packed batch's examples as a padded one."""
+    pad_id = model.config.pad_token_id
+    texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)
+    ids = pad_sequence(list(texts), batch_first=True, padding_value=pad_id)
+    logits = model(input_ids=ids, attention_mask=ids != pad_id).logits  # (B, L, V)
+    target_logits = logits[batch.examples, batch.positions]
+    losses = F.cross_entropy(target_logits, batch.targets, reduction="none")
+    return (losses * batch.weights).sum()
 
 
-def _report(case: str, times: np.ndarray, remark: str = "") -> None:
-    dense, ours = np.median(times[1:], axis=0)  # from (turns, sides)
+# ---------------------------------------------------------------- timing the two sides
+
+
+def _our_products() -> contextlib.AbstractContextManager[None]:
+    """packtrain's side gets the matrix library that its scripts do. The dense one gets torch's."""
+    return products.at_full_rate(distributed.pick_device())
+
+
+@dataclass
+class _Trainee:
+    """One side of a training case, and a record of its steps."""
+
+    optimizer: torch.optim.AdamW
+    loss_at: Callable[[int], Tensor]  # the loss of the step with that index
+    library: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    losses: list[float] = field(default_factory=list)
+    pass_seconds: list[float] = field(default_factory=list)  # forward and backward
+    step_seconds: list[float] = field(default_factory=list)  # with the update too
+
+    def step(self, index: int) -> None:
+        with self.library():
+            started = clock()
+            loss = self.loss_at(index)
+            loss.backward()
+            self.pass_seconds.append(clock() - started)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.losses.append(loss.item())
+        self.step_seconds.append(clock() - started)
+
+
+def _train_in_turns(dense: _Trainee, ours: _Trainee, repeats: int) -> None:
+    for index in range(repeats + 1):
+        dense.step(index)
+        ours.step(index)
+
+
+def _adamw(model: nn.Module, learning_rate: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr=learning_rate, fused=True)
+
+
+def _report(
+    case: str, dense_seconds: list[float], our_seconds: list[float], remark: str = ""
+) -> None:
+    """Print each side's median time. Its first run was a warm-up."""
+    dense = statistics.median(dense_seconds[1:])
+    ours = statistics.median(our_seconds[1:])
     console.say(f"{case}: dense {dense:.2f} s, packtrain {ours:.2f} s, {dense / ours:.2f}x{remark}")
 
 
-def _products_of(side: int) -> contextlib.AbstractContextManager[None]:
-    """Side 0 is the dense one, on torch as it is. Side 1 gets the library that our scripts do."""
-    return products.at_full_rate(distributed.pick_device()) if side else contextlib.nullcontext()
-
-
-def _train(
-    optimizers: list[torch.optim.AdamW], loss_of: Callable[[int, int], Tensor], repeats: int
-) -> np.ndarray:
-    """Each side steps in turn. Returns (3, turns, sides): the losses, and the seconds without and with the update."""
-    found = np.zeros((3, repeats + 1, 2))
-    for turn, side in np.ndindex(repeats + 1, 2):
-        with _products_of(side):
-            started, loss = clock(), loss_of(turn, side)
-            loss.backward()
-            passes = clock() - started
-        optimizers[side].step()
-        optimizers[side].zero_grad()
-        found[:, turn, side] = loss.item(), passes, clock() - started
-    return found
+# ---------------------------------------------------------------- the cases
 
 
 def _time_training(
-    stock: Any, denoiser: Denoiser, examples: list[DiffusionExample], case: str, repeats: int
+    stock: PreTrainedModel,
+    denoiser: Denoiser,
+    examples: list[DiffusionExample],
+    case: str,
+    repeats: int,
 ) -> None:
-    """Forward and backward passes. The updates between them are not timed; they show that both sides learn."""
-    dense, count = (
-        _Dense(stock, examples),
-        sum(int(example.is_target.sum()) for example in examples),
-    )
-    optimizers = [
-        torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
-        for model in (stock, denoiser)
-    ]
+    """Time forward and backward passes. The untimed updates show that both sides learn."""
+    dense_batch = _Dense(stock, examples)
+    targets = sum(int(example.is_target.sum()) for example in examples)
+    dense_optimizer = _adamw(stock.train(), 1e-4)
+    our_optimizer = _adamw(denoiser.train(), 1e-4)
 
-    def loss(self_conditioned: bool, turn: int, side: int) -> Tensor:
-        return (
-            denoiser(examples, self_conditioned) if side else dense.loss(self_conditioned)
-        ) / count
+    def compare(title: str, self_conditioned: bool) -> None:
+        dense = _Trainee(dense_optimizer, lambda _: dense_batch.loss(self_conditioned) / targets)
+        ours = _Trainee(
+            our_optimizer, lambda _: denoiser(examples, self_conditioned) / targets, _our_products
+        )
+        _train_in_turns(dense, ours, repeats)
+        falls = [f"{side.losses[0]:.2f} to {side.losses[-1]:.2f}" for side in (dense, ours)]
+        _report(title, dense.pass_seconds, ours.pass_seconds, f"; loss {' and '.join(falls)}")
 
-    for self_conditioned in (False, True):
-        seen, times, _ = _train(optimizers, partial(loss, self_conditioned), repeats)
-        falls = " and ".join(f"{side[0]:.2f} to {side[-1]:.2f}" for side in seen.T)
-        _report(f"train, {case}{', self-conditioned' * self_conditioned}", times, f"; loss {falls}")
+    compare(f"train, {case}", self_conditioned=False)
+    compare(f"train, {case}, self-conditioned", self_conditioned=True)
 
 
 def _time_masked(
     stock: PreTrainedModel, examples: list[DiffusionExample], world: distributed.World, repeats: int
 ) -> None:
-    """Whole steps of train_masked.py's kind, AdamW included, with new masks each. Both sides get the same ones."""
+    """Time whole steps of train_masked.py's kind, AdamW included.
+
+    Each step has new masks, and both sides get the same ones.
+    """
     settings = MaskedSettings(3, shifted=False, max_target_length=0)
     settings.store(stock.config)
     net = masked_model.MaskedLoss(copy.deepcopy(stock), lm_head.cross_entropy)
-    speedups.pack_attention(net, ExecutionSpec(), world, max(len(e.tokens) for e in examples))
+    longest = max(len(example.tokens) for example in examples)
+    speedups.pack_attention(net, ExecutionSpec(), world, longest)
     batcher = Batcher(world, patches.PackingCollator(), len(examples))
-    rows = [
-        {
-            "input_ids": e.tokens,
-            "labels": np.where(e.is_target, e.tokens, -100),
-            "seq_lengths": np.r_[len(e.tokens)],
-        }
-        | {"example_ids": np.r_[e.seed], "source_ids": np.r_[0]}
-        for e in examples
-    ]
-    optimizers = [
-        torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True) for model in (stock, net)
-    ]
+    rows = [_as_row(example) for example in examples]
     steps = [
-        masked_model.masked_step(batcher, rows, settings, training_mask, str(turn))
-        for turn in range(repeats + 1)
+        masked_model.masked_step(batcher, rows, settings, training_mask, str(index))
+        for index in range(repeats + 1)
     ]
 
-    def padded(batch: Batch) -> Tensor:
-        texts = batch.inputs["input_ids"][0].split(batch.inputs["host_lengths"].keys)
-        ids = pad_sequence(list(texts), batch_first=True, padding_value=stock.config.pad_token_id)
-        # (B, L, V)
-        logits = stock(input_ids=ids, attention_mask=ids != stock.config.pad_token_id).logits
-        each = F.cross_entropy(
-            logits[batch.examples, batch.positions], batch.targets, reduction="none"
+    def dense_loss(index: int) -> Tensor:
+        return _dense_masked_loss(stock, steps[index].batches[0]) / steps[index].targets
+
+    def our_loss(index: int) -> Tensor:
+        return net(steps[index].batches[0]) / steps[index].targets
+
+    dense = _Trainee(_adamw(stock.train(), 1e-5), dense_loss)
+    ours = _Trainee(_adamw(net.train(), 1e-5), our_loss, _our_products)
+    _train_in_turns(dense, ours, repeats)
+    remark = f"; mean loss {np.mean(dense.losses):.2f} and {np.mean(ours.losses):.2f}"
+    _report("masked, uneven rows", dense.step_seconds, ours.step_seconds, remark)
+
+
+def _as_row(example: DiffusionExample) -> Row:
+    return {
+        "input_ids": example.tokens,
+        "labels": np.where(example.is_target, example.tokens, -100),
+        "seq_lengths": np.array([len(example.tokens)]),
+        "example_ids": np.array([example.seed]),
+        "source_ids": np.array([0]),
+    }
+
+
+def _time_sampling(
+    stock: PreTrainedModel, denoiser: Denoiser, examples: list[DiffusionExample], repeats: int
+) -> None:
+    """Time a few steps of denoising, by argmax and by top-p."""
+    dense = _Dense(stock.eval(), examples)
+    sampler = SimplexSampler(denoiser.eval(), None)
+    for name, temperature in (("argmax", 0.0), (f"top-p {_TOP_P}", 1.0)):
+        dense_seconds = []
+        our_seconds = []
+        for _ in range(repeats + 1):
+            _, seconds = timed(dense.sample, temperature)
+            dense_seconds.append(seconds)
+            with _our_products():
+                _, seconds = timed(denoise, sampler, examples, _SAMPLING_STEPS, temperature, _TOP_P)
+            our_seconds.append(seconds)
+        _report(f"sample, {_SAMPLING_STEPS} steps, {name}", dense_seconds, our_seconds)
+
+
+@torch.no_grad()  # so that the layers' activations don't hide the rest
+def _measure_memory(stock: PreTrainedModel, denoiser: Denoiser, args: Args) -> None:
+    """Measure the self-conditioned loss's memory, for two sizes of batch and two of chunk."""
+    stock.eval()
+    denoiser.eval()
+    chunk_sizes = (denoiser.chunk_size, denoiser.chunk_size // 4)
+    for batch_size in (args.batch_size, 4 * args.batch_size):
+        examples = _make_examples([args.length] * batch_size, stock.config.vocab_size)
+        peak = _peak_megabytes(partial(_Dense(stock, examples).loss, True))
+        peaks = [f"dense {peak:,.0f} MB"]
+        for chunk_size in chunk_sizes:
+            denoiser.chunk_size = chunk_size
+            peak = _peak_megabytes(partial(denoiser, examples, True))
+            peaks.append(f"chunks of {chunk_size} {peak:,.0f} MB")
+        tokens = batch_size * args.length
+        console.say(f"memory, {tokens:,} tokens, self-conditioned loss: {', '.join(peaks)}")
+
+
+def _peak_megabytes(work: Callable[[], object]) -> float:
+    """The most memory that the tensors made by `work` hold at once."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    changes = [event for event in events if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    bytes_held = np.cumsum([event.nbytes() for event in changes])  # a release is negative
+    return bytes_held.max() / 1e6
+
+
+def _make_examples(lengths: Iterable[float], vocab_size: int) -> list[DiffusionExample]:
+    """Examples of random tokens. The second half of each is its targets."""
+    random = np.random.default_rng(0)
+    examples = []
+    for seed, length in enumerate(map(int, lengths)):
+        tokens = random.integers(4, vocab_size, length)
+        is_target = np.arange(length) >= length // 2
+        examples.append(DiffusionExample.of(tokens, is_target, seed))
+    return examples
+
+
+def _load_roberta(name: str) -> PreTrainedModel:
+    with model_files.loading(f"--model {name}"):
+        model = transformers.AutoModelForMaskedLM.from_pretrained(
+            name, dtype=torch.float32, use_safetensors=True
         )
-        return (each * batch.weights).sum()
+    if is_shifted(model.config):
+        raise console.UserError(
+            f"--model {name} is not a RoBERTa, which the dense side is written for."
+        )
+    return model
 
-    def loss(turn: int, side: int) -> Tensor:
-        return (net if side else padded)(steps[turn].batches[0]) / steps[turn].targets
 
-    seen, _, times = _train(optimizers, loss, repeats)
-    _report(
-        "masked, uneven rows",
-        times,
-        f"; mean loss {seen[:, 0].mean():.2f} and {seen[:, 1].mean():.2f}",
+def _make_denoiser(stock: PreTrainedModel, args: Args, device: torch.device) -> Denoiser:
+    """Extend `stock` in place for simplex diffusion, and return a packed denoiser of its copy."""
+    settings = DenoiserArguments(self_condition="logits_mean", self_condition_mix="probabilities")
+    store_settings(stock.config, settings)
+    extend(stock)
+    stock.to(device)
+    specials = Specials(start=0, end=2, pad=1, mask=1, stops=[2])
+    denoiser = Denoiser(copy.deepcopy(stock), specials, args.chunk_size)
+    patches.enable_packing(denoiser.model)
+    return denoiser
+
+
+def _run_cases(args: Args, world: distributed.World) -> None:
+    stock = _load_roberta(args.model)
+    vocab_size = stock.config.vocab_size
+    equal = _make_examples([args.length] * args.batch_size, vocab_size)
+    uneven = _make_examples(np.linspace(args.length // 4, args.length, args.batch_size), vocab_size)
+    console.say(
+        f"{args.model}, {args.batch_size} x {args.length} tokens, float32, {world.device}, "
+        f"{torch.get_num_threads()} threads"
     )
+    if args.wants("masked"):
+        _time_masked(copy.deepcopy(stock).to(world.device), uneven, world, args.repeats)
+
+    denoiser = _make_denoiser(stock, args, world.device)
+    if args.wants("sample"):
+        _time_sampling(stock, denoiser, equal, args.repeats)
+    if args.wants("equal"):
+        _time_training(stock, denoiser, equal, "equal rows", args.repeats)
+    if args.wants("uneven"):
+        _time_training(stock, denoiser, uneven, "uneven rows", args.repeats)
+    if args.wants("memory"):
+        _measure_memory(stock, denoiser, args)
 
 
 def main(args: Args) -> None:
-    # Both sides get the trainer's process settings: without them, dense tensors would spend much on page faults.
+    """Run the chosen cases in float32, and print a line for each result."""
+    # Both sides get the trainer's settings of the allocator. Without them, the dense side would
+    # spend much of its time on page faults.
     with process_groups.launch(float64=True) as world:
-        _compare(args, dataclasses.replace(world, dtype=torch.float32))
-
-
-def _compare(args: Args, world: distributed.World) -> None:
-    cases, device = args.cases, world.device
-    with model_files.loading(f"--model {args.model}"):
-        stock = transformers.AutoModelForMaskedLM.from_pretrained(
-            args.model, dtype=torch.float32, use_safetensors=True
-        )
-    if is_shifted(stock.config):
-        raise console.UserError(
-            f"--model {args.model} is not a RoBERTa, which the dense side is written for."
-        )
-    vocab_size, size = stock.config.vocab_size, args.batch_size
-    equal = _make_examples([args.length] * size, vocab_size)
-    uneven = _make_examples(np.linspace(args.length // 4, args.length, size), vocab_size)
-    console.say(
-        f"{args.model}, {size} x {args.length} tokens, float32, {device}, {torch.get_num_threads()} threads"
-    )
-    if not cases or "masked" in cases:
-        _time_masked(copy.deepcopy(stock).to(device), uneven, world, args.repeats)
-
-    store_settings(
-        stock.config,
-        DenoiserArguments(self_condition="logits_mean", self_condition_mix="probabilities"),
-    )
-    extend(stock)
-    denoiser = Denoiser(copy.deepcopy(stock.to(device)), Specials(0, 2, 1, 1, [2]), args.chunk_size)
-    patches.enable_packing(denoiser.model)
-    if not cases or "sample" in cases:
-        dense, sampler = _Dense(stock.eval(), equal), SimplexSampler(denoiser.eval(), None)
-        for name, temperature in (("argmax", 0.0), (f"top-p {_TOP_P}", 1.0)):
-            sides: list[Callable[[], object]] = [
-                partial(dense.sample, temperature),
-                partial(denoise, sampler, equal, _SAMPLING_STEPS, temperature, _TOP_P),
-            ]
-            times = np.zeros((args.repeats + 1, 2))
-            for turn, side in np.ndindex(*times.shape):
-                with _products_of(side):
-                    times[turn, side] = timed(sides[side])[1]
-            _report(f"sample, {_SAMPLING_STEPS} steps, {name}", times)
-    for case, examples in (("equal", equal), ("uneven", uneven)):
-        if not cases or case in cases:
-            _time_training(stock, denoiser, examples, f"{case} rows", args.repeats)
-    # Without gradients, so that the layers' activations don't hide the rest.
-    if not cases or "memory" in cases:
-        sizes = (denoiser.chunk_size, denoiser.chunk_size // 4)
-        for examples in (equal, _make_examples([args.length] * 4 * size, vocab_size)):
-            with torch.no_grad():
-                peaks = [
-                    f"dense {_peak_megabytes(partial(_Dense(stock.eval(), examples).loss, True)):,.0f} MB"
-                ]
-                for denoiser.chunk_size in sizes:
-                    peak = _peak_megabytes(partial(denoiser.eval(), examples, True))
-                    peaks.append(f"chunks of {denoiser.chunk_size} {peak:,.0f} MB")
-            console.say(
-                f"memory, {len(examples) * args.length:,} tokens, self-conditioned loss: {', '.join(peaks)}"
-            )
+        _run_cases(args, dataclasses.replace(world, dtype=torch.float32))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,12 @@
 """The working memory of the chunked loss, which should not grow with the tokens.
 
-python bench.py loss --vocab_size 256000 --tokens 2048 8192
+packtrain bench loss --vocab_size 256000 --tokens 2048 8192
 """
 
 import types
 from dataclasses import dataclass, field
 
-import torch
-
-from packtrain import cli, distributed
-from packtrain.bench import harness
-from packtrain.model import lm_head
-from packtrain.training import costs
+from packtrain import cli
 
 
 @dataclass(kw_only=True)
@@ -26,25 +21,45 @@ class Args(cli.Arguments):
     tokens: list[int] = field(default_factory=lambda: [2048, 8192])
 
 
-def _peak_before_loss(args: Args, tokens: int) -> float:
-    """Run the loss and its backward pass. What they add to the peak includes the head's gradient."""
+if __name__ == "__main__":
+    cli.parse(Args)  # so that --help and typos answer before torch loads
+
+import torch
+
+from packtrain import distributed
+from packtrain.bench import harness
+from packtrain.model import lm_head
+from packtrain.training import costs
+
+
+def _run_loss(args: Args, tokens: int) -> float:
+    """Run the loss and its backward pass. Returns the peak GB from before them.
+
+    What they add to that peak includes the head's gradient.
+    """
     device = distributed.pick_device()
     head = torch.nn.Linear(args.hidden_size, args.vocab_size, bias=False, device=device)
+    # Only as much of a model as the loss looks at.
     config = types.SimpleNamespace(model_type="llama", vocab_size=args.vocab_size)
     model = types.SimpleNamespace(config=config, get_output_embeddings=lambda: head)
     hidden = torch.randn(tokens, args.hidden_size, device=device, requires_grad=True)
-    before = costs.peak_memory_gb(device) or 0
-    lm_head.chunked_loss(model, hidden, torch.randint(args.vocab_size, (tokens,), device=device))[
-        0
-    ].backward()
-    return before
+    peak_before = costs.peak_memory_gb(device) or 0
+
+    targets = torch.randint(args.vocab_size, (tokens,), device=device)
+    loss = lm_head.chunked_loss(model, hidden, targets)[0]
+    loss.backward()
+    return peak_before
 
 
 def main(args: Args) -> None:
+    """Print the loss's working memory for each count of tokens."""
     rows = []
     for tokens in args.tokens:
-        before, peak = harness.apart(_peak_before_loss, args, tokens)
-        rows.append(
-            [f"{tokens:,}", f"{peak - before:.2f}", f"{tokens * args.vocab_size * 4 / 1e9:.1f}"]
-        )
+        peak_before, peak_after = harness.in_new_process(_run_loss, args, tokens)
+        logits_gb = tokens * args.vocab_size * 4 / 1e9
+        rows.append([f"{tokens:,}", f"{peak_after - peak_before:.2f}", f"{logits_gb:.1f}"])
     harness.table(["tokens", "working memory, GB", "one float32 copy of the logits, GB"], rows)
+
+
+if __name__ == "__main__":
+    cli.run(main, Args)

@@ -1,4 +1,7 @@
-"""What the benchmarks share: models, data, timing and tables."""
+"""What the benchmarks share: timing, tables, random models and made-up examples.
+
+A benchmark compares contestants, such as packtrain and TRL. A turn is one run of one contestant.
+"""
 
 import contextlib
 import io
@@ -25,217 +28,233 @@ from packtrain.training import costs, runs
 
 _T = TypeVar("_T")
 Example = dict[str, list[int]]  # input_ids and labels
+Config = dict[str, str | int]  # the keywords of transformers.AutoConfig.for_model
 
-# ---------------------------------------------------------------- timing
+# ---------------------------------------------------------------- timing and reporting
 
 
 def world_of(precision: str) -> distributed.World:
+    """The World of one process on the best device, at that --precision."""
     device = distributed.pick_device()
     return distributed.World(device, distributed.pick_dtype(precision, device))
 
 
 def machine(world: distributed.World) -> str:
-    on_cuda = world.device.type == "cuda"
-    name = (
-        torch.cuda.get_device_name()
-        if on_cuda
-        else f"{world.device}, {torch.get_num_threads()} threads"
-    )
-    return f"{name}, {world.dtype}"
+    """Describe the device and the dtype, for a report."""
+    if world.device.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, {world.dtype}"
+    return f"{world.device}, {torch.get_num_threads()} threads, {world.dtype}"
 
 
 def clock() -> float:
+    """The time in seconds, once any accelerator has finished its queued work."""
     if torch.accelerator.current_accelerator(check_available=True):
         torch.accelerator.synchronize()
     return time.perf_counter()
 
 
 def timed(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
-    """function(*args), and the seconds that it took."""
+    """Return function(*args), and the seconds that it took."""
     started = clock()
-    return function(*args), clock() - started
+    result = function(*args)
+    return result, clock() - started
 
 
-def apart(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
-    """function(*args), silently and in a new process. Also returns that process's peak memory in GB."""
+def in_new_process(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
+    """Run function(*args) silently in a new process. Returns its result, and the peak GB there."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_silently, function, *args).result()
+        return process.submit(_run_silently, function, *args).result()
 
 
-def _silently(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
+def _run_silently(function: Callable[..., _T], *args: object) -> tuple[_T, float]:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return function(*args), costs.peak_memory_gb(distributed.pick_device()) or math.nan
+        result = function(*args)
+        peak_gb = costs.peak_memory_gb(distributed.pick_device())
+    return result, peak_gb or math.nan
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    console.say(
-        "\n"
-        + "\n".join(
-            f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]
-        )
-    )
+    """Print a Markdown table, after an empty line."""
+    rule = ["---"] * len(header)
+    lines = [f"| {' | '.join(map(str, row))} |" for row in [header, rule, *rows]]
+    console.say("\n" + "\n".join(lines))
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    """Write {"name": value} as the command line ["--name", "value"]."""
+    flags = []
+    for name, value in values.items():
+        flags += [f"--{name}", str(value)]
+    return flags
+
+
+# ---------------------------------------------------------------- running trainers
 
 
 @dataclass
 class Steps:
-    """A contestant's first steps. The very first warms up."""
+    """The optimizer steps of one turn. The first is a warm-up."""
 
     seconds: list[float]
     losses: list[float]
-    norms: list[float]
+    norms: list[float]  # of the gradients
     start_up: float  # the seconds until the first had ended, loading the model included
 
     @property
     def median(self) -> float:
+        """The seconds of a step after the warm-up."""
         return statistics.median(self.seconds[1:])
 
 
 class _Done(Exception):
-    pass
+    """Ends a training script after its timed steps."""
+
+
+def _step_timer(begins: list[float], ends: list[float]) -> "transformers.TrainerCallback":
+    """A Trainer's callback that notes in these lists when each step begins and ends."""
+
+    # Defined here, so that only TRL's turns pay for importing the base class.
+    class StepTimer(transformers.TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            begins.append(clock())
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(clock())
+
+    return StepTimer()
 
 
 @dataclass
 class Contest:
-    """What all contestants get alike."""
+    """The work that all contestants get alike, and how to time packtrain and TRL on it."""
 
     examples: Sequence[Mapping[str, object]]
     folder: Path
     world: distributed.World
-    steps: int  # to time, after the first
-    rate: float
-    began: float = field(default_factory=clock, init=False)  # when the contestant's turn did
+    steps: int  # to time, after the warm-up
+    learning_rate: float
+    began: float = field(default_factory=clock, init=False)  # the start of the present turn
 
-    def ours(self, script: ModuleType, flags: Sequence[object]) -> Steps:
-        """A training script itself, set up for a long run and stopped after the timed steps."""
-        # Once, so that later turns find it in the cache.
-        if not (data := self.folder / "examples.jsonl").exists():
-            data.write_text("\n".join(map(json.dumps, self.examples)))
-        ends, times = [], []
+    def ours(self, script: ModuleType, flags: Sequence[str]) -> Steps:
+        """Time a training script itself, set up for a long run and stopped after these steps."""
+        data_file = self.folder / "examples.jsonl"
+        if not data_file.exists():  # written once, so that later turns find it in the cache
+            data_file.write_text("\n".join(map(json.dumps, self.examples)))
+        run_folder = self.folder / "run"
+        common = {
+            "data": data_file,
+            "output_dir": run_folder,
+            "overwrite_output_dir": True,
+            "max_steps": 10**6,
+            "learning_rate": self.learning_rate,
+            "lr_scheduler_type": "constant",
+        }
+        ends = []
+        seconds = []
 
-        def stop_when_done(run: runs.Run) -> None:
+        def note_step(run: runs.Run) -> None:
             ends.append(clock())
-            times.append(run.seconds)
+            seconds.append(run.seconds)
             if run.step > self.steps:
                 raise _Done
 
-        common = [
-            "--data",
-            data,
-            "--output_dir",
-            self.folder / "run",
-            "--overwrite_output_dir",
-            "--max_steps",
-            10**6,
-        ]
-        common += ["--learning_rate", self.rate, "--lr_scheduler_type", "constant"]
-        with mock.patch.object(runs.Run, "save_if_due", stop_when_done), contextlib.suppress(_Done):
-            script.main(cli.parse(script.Args, [*map(str, [*common, *flags])]))
-        log = [
-            json.loads(line)
-            for line in (self.folder / "run/metrics.jsonl").read_text().splitlines()
-        ]
-        return Steps(
-            times,
-            [line["loss"] for line in log],
-            [line["grad_norm"] for line in log],
-            ends[0] - self.began,
-        )
+        # Every script calls save_if_due() after each step.
+        with mock.patch.object(runs.Run, "save_if_due", note_step), contextlib.suppress(_Done):
+            script.main(cli.parse(script.Args, [*as_flags(common), *flags]))
+        lines = (run_folder / "metrics.jsonl").read_text().splitlines()
+        return self._steps_of([json.loads(line) for line in lines], seconds, ends[0])
 
     def trl(
         self,
         method: str,
-        given: Mapping[str, object],
-        options: Mapping[str, object],
-        **methods: object,
+        trainer_options: Mapping[str, object],
+        config_options: Mapping[str, object],
+        **overrides: object,
     ) -> Steps:
-        """The trainer of a method such as trl.SFT. `options` are its config's, and `methods` replace its own."""
-        module, _, name = method.rpartition(".")
-        trl, data = (
-            console.require(module, "bench"),
-            console.require("datasets", "bench").Dataset.from_list(self.examples),
-        )
+        """Time one of TRL's trainers: "trl.SFT" is SFTTrainer with an SFTConfig.
+
+        `overrides` replace the trainer's methods of those names.
+        """
+        module_name, _, prefix = method.rpartition(".")
+        module = console.require(module_name, "bench")
+        dataset = console.require("datasets", "bench").Dataset.from_list(self.examples)
         torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which pick_device() changes
-        begins, ends = list[float](), list[float]()
 
-        class Timer(transformers.TrainerCallback):
-            def on_step_begin(self, *_: object, **__: object) -> None:
-                begins.append(clock())
-
-            def on_step_end(self, *_: object, **__: object) -> None:
-                ends.append(clock())
-
-        common = {
-            "max_steps": self.steps + 1,
-            "learning_rate": self.rate,
-            "lr_scheduler_type": "constant",
-        }
-        common |= {
-            "bf16": self.world.dtype == torch.bfloat16,
-            "fp16": self.world.dtype == torch.float16,
-        }
-        common |= {
-            "use_cpu": self.world.device.type == "cpu",
-            "save_strategy": "no",
-            "report_to": "none",
-        }
-        config = getattr(trl, f"{name}Config")(
-            str(self.folder / "trl"), logging_steps=1, **common, **options
+        config = getattr(module, f"{prefix}Config")(
+            str(self.folder / "trl"),
+            max_steps=self.steps + 1,
+            learning_rate=self.learning_rate,
+            lr_scheduler_type="constant",
+            bf16=self.world.dtype == torch.bfloat16,
+            fp16=self.world.dtype == torch.float16,
+            use_cpu=self.world.device.type == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            **config_options,
         )
-        trainer = getattr(trl, f"{name}Trainer")(
-            args=config, train_dataset=data, callbacks=[Timer()], **given
+        begins: list[float] = []
+        ends: list[float] = []
+        timer = _step_timer(begins, ends)
+        trainer = getattr(module, f"{prefix}Trainer")(
+            args=config, train_dataset=dataset, callbacks=[timer], **trainer_options
         )
-        vars(trainer).update(methods)
+        for name, override in overrides.items():
+            setattr(trainer, name, override)
         trainer.train()
+
         log = [line for line in trainer.state.log_history if "grad_norm" in line]
-        times = [end - begin for begin, end in zip(begins, ends, strict=True)]
+        seconds = [end - begin for begin, end in zip(begins, ends, strict=True)]
+        return self._steps_of(log, seconds, ends[0])
+
+    def _steps_of(
+        self, log: list[dict[str, float]], seconds: list[float], first_ended: float
+    ) -> Steps:
         return Steps(
-            times,
-            [line["loss"] for line in log],
-            [line["grad_norm"] for line in log],
-            ends[0] - self.began,
+            seconds=seconds,
+            losses=[line["loss"] for line in log],
+            norms=[line["grad_norm"] for line in log],
+            start_up=first_ended - self.began,
         )
 
 
-# ---------------------------------------------------------------- models and work
+# ---------------------------------------------------------------- models
 
 
 def _config(
-    kind: str,
-    width: int,
-    inner: int,
-    depth: int,
-    heads: tuple[int, int],
-    vocabulary: int,
-    **more: int,
-) -> dict:
-    sizes = {
+    model_type: str, *, width: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab: int
+) -> Config:
+    return {
+        "model_type": model_type,
         "hidden_size": width,
-        "intermediate_size": inner,
-        "num_hidden_layers": depth,
-        "vocab_size": vocabulary,
-    }
-    sizes |= {
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
         "max_position_embeddings": 8192,
     }
-    return {"model_type": kind, **sizes, **more}
 
 
-SMOLLM2 = _config("llama", 576, 1536, 30, (9, 3), 49152, tie_word_embeddings=True)
-TINYLLAMA = _config("llama", 2048, 5632, 22, (32, 4), 32000)
-_LLAMA_1B = _config("llama", 2048, 8192, 16, (32, 8), 128256, tie_word_embeddings=True)
-_LLAMA_8B = _config("llama", 4096, 14336, 32, (32, 8), 128256)
-_QWEN3 = _config("qwen3", 1024, 3072, 28, (16, 8), 151936, head_dim=128, tie_word_embeddings=True)
+SMOLLM2 = _config("llama", width=576, mlp=1536, layers=30, heads=9, kv_heads=3, vocab=49152)
+SMOLLM2 |= {"tie_word_embeddings": True}
+TINYLLAMA = _config("llama", width=2048, mlp=5632, layers=22, heads=32, kv_heads=4, vocab=32000)
+_LLAMA_1B = _config("llama", width=2048, mlp=8192, layers=16, heads=32, kv_heads=8, vocab=128256)
+_LLAMA_1B |= {"tie_word_embeddings": True}
+_LLAMA_8B = _config("llama", width=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocab=128256)
+_QWEN3 = _config("qwen3", width=1024, mlp=3072, layers=28, heads=16, kv_heads=8, vocab=151936)
+_QWEN3 |= {"head_dim": 128, "tie_word_embeddings": True}
 
 
 @dataclass
 class Shape:
-    config: dict
+    """What --shape names: the sizes of a published model, and the work that it is timed on."""
+
+    config: Config
     work: str = "chats"  # see examples()
     tokens: int = 65536  # in a step
     lora: bool = False
-    peer_tokens: int = 16384  # in a micro-batch of the tuned TRL
+    trl_tokens: int = 16384  # in a micro-batch of the tuned TRL
 
 
 SHAPES = {
@@ -244,45 +263,57 @@ SHAPES = {
     "llama-1b-tools": Shape(_LLAMA_1B, "tools"),
     "qwen3-0.6b": Shape(_QWEN3),
     "smollm2-135m": Shape(SMOLLM2),
-    "llama-8b-lora": Shape(_LLAMA_8B, tokens=32768, lora=True, peer_tokens=8192),
+    "llama-8b-lora": Shape(_LLAMA_8B, tokens=32768, lora=True, trl_tokens=8192),
 }
 
 
-def save_random_model(sizes: dict, folder: Path, device: torch.device) -> str:
-    """In bf16, as published models are, with a tokenizer of as many words."""
+def save_random_model(sizes: Config, folder: Path, device: torch.device) -> str:
+    """Save random weights in bf16, as published models are, and a tokenizer. Returns the folder."""
     config = transformers.AutoConfig.for_model(**sizes)
     with device:  # a CPU would take minutes over 8B weights
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-            folder
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder)
+    del model  # so that its memory can be given back
     torch.cuda.empty_cache()
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="2"
-    ).save_pretrained(folder)
+    _number_tokenizer(config.vocab_size).save_pretrained(folder)
     return str(folder)
 
 
-def examples(work: str, tokens: int, row_length: int, vocabulary: int, seed: int) -> list[Example]:
-    """Random tokens in the lengths of some real work, `tokens` of them in all."""
-    random, made = np.random.default_rng(seed), list[Example]()
-    prefix = (
-        random.integers(3, vocabulary, row_length * 5 // 16).tolist() if work == "tools" else []
+def _number_tokenizer(vocab_size: int) -> "transformers.PreTrainedTokenizerFast":
+    """A tokenizer whose words are their own ids: "5 17" is [5, 17]."""
+    vocabulary = {str(token): token for token in range(vocab_size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="0", eos_token="2"
     )
-    while tokens > len(prefix) + 1:
-        length, supervised = {
+
+
+# ---------------------------------------------------------------- examples
+
+
+def examples(work: str, tokens: int, row_length: int, vocabulary: int, seed: int) -> list[Example]:
+    """Examples of random tokens, `tokens` in all, with the lengths of one kind of real work."""
+    random = np.random.default_rng(seed)
+    prefix = []  # that all examples share
+    if work == "tools":
+        prefix = random.integers(3, vocabulary, row_length * 5 // 16).tolist()
+
+    made = []
+    tokens_left = tokens
+    while tokens_left > len(prefix) + 1:
+        # Each kind's length, and the share of it that is supervised.
+        kinds = {
             "short": (2 + random.lognormal(5.3, 0.6), 0.5),
             "chats": (8 + random.lognormal(6, 0.8), 0.6),  # about 520 tokens
             "text": (row_length, 1.0),
-            # 85% is one system prompt with schemas
+            # 85% of it is one system prompt, with the tools' schemas.
             "tools": (len(prefix) * random.uniform(1.1, 1.25) + 2, 0.08),
-        }[work]
-        length = min(int(length), tokens, row_length)
+        }
+        drawn_length, supervised_share = kinds[work]
+        length = min(int(drawn_length), tokens_left, row_length)
         ids = prefix + random.integers(3, vocabulary, length - len(prefix)).tolist()
-        prompt = int(length * (1 - supervised))
-        made.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-        tokens -= length
+        prompt_length = int(length * (1 - supervised_share))
+        made.append({"input_ids": ids, "labels": [-100] * prompt_length + ids[prompt_length:]})
+        tokens_left -= length
     return made
