@@ -89,7 +89,7 @@ def write_model(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedToken
     folder = Path(args.output_dir)
     dtype = distributed.DTYPES[args.save_dtype]
     options = loading.LoadOptions()
-    if simplex_sampler.is_diffusion(config):
+    if simplex_sampler.is_simplex(config):
         options = simplex_model.load_options(config)  # with diffusion's own modules
 
     torch.manual_seed(args.seed)  # for the rows of --added_tokens

@@ -127,8 +127,8 @@ class PackingCollator:
             "input_ids": _concatenate(tokens)[None],
             "position_ids": _concatenate(positions)[None],
             "labels": _concatenate([labels for _, labels in examples])[None],
-            "cu_seq_lens_q": cumulative(torch.tensor(lengths.queries)),
-            "cu_seq_lens_k": cumulative(torch.tensor(lengths.keys)),
+            "cu_seq_lens_q": cu_seqlens_of(torch.tensor(lengths.queries)),
+            "cu_seq_lens_k": cu_seqlens_of(torch.tensor(lengths.keys)),
             "max_length_q": max(lengths.queries),
             "max_length_k": max(lengths.keys),
             "host_lengths": lengths,
@@ -181,7 +181,7 @@ def _concatenate(parts: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))
 
 
-def cumulative(lengths: Tensor) -> Tensor:
+def cu_seqlens_of(lengths: Tensor) -> Tensor:
     """The boundaries (cu_seqlens) of examples with these lengths: [3, 1] gives [0, 3, 4]."""
     return F.pad(lengths.cumsum(0), (1, 0)).int()
 
@@ -207,7 +207,7 @@ def get_unpad_data(mask: Tensor) -> tuple[Tensor, Tensor, int]:
     lengths = get_seqlens_in_batch(mask)
     indices = mask.flatten().nonzero().flatten()
     longest = int(lengths.max()) if len(lengths) else 0
-    return indices, cumulative(lengths), longest
+    return indices, cu_seqlens_of(lengths), longest
 
 
 def _is_padded(model: PreTrainedModel, kwargs: Inputs) -> bool:

@@ -34,7 +34,7 @@ import pytest
 import shortcuts
 import torch
 
-from packtrain.bench import bench_dpo, bench_generate, bench_train, harness
+from packtrain.bench import bench_dpo, bench_grpo, bench_train, harness
 from packtrain.model import tokenization
 from packtrain.training import costs
 
@@ -312,14 +312,12 @@ def sampled(folder, prompts, samples):
 
 def reinforced(folder):
     prompts, reply, size = (8, 128, 16) if on_gpu() else (1, 3, 8)
-    args = bench_generate.GrpoArgs(
+    args = bench_grpo.Args(
         shape="llama-1b", prompts=prompts, max_completion_length=reply, batch_size=size
     )
     with mock.patch.dict(harness.SHAPES["llama-1b"].config, {} if on_gpu() else TINY):
-        bench_generate._grpo_files(args, folder)
-    ours, theirs = (
-        bench_generate._grpo_turn(name, args, folder).median for name in ("ours", "generate")
-    )
+        bench_grpo._write_files(args, folder)
+    ours, theirs = (bench_grpo._turn(name, args, folder).median for name in ("ours", "generate"))
     return f"{ours:.1f} s a step; {theirs / ours:.2f}× TRL"
 
 

@@ -12,7 +12,7 @@ packtrain bench grpo        reinforcement learning, beside TRL
 import runpy
 import sys
 
-from packtrain import __version__, cli
+from packtrain import __version__
 
 _BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo", "generate", "grpo")
 
@@ -29,12 +29,8 @@ def main() -> None:
     name = "train"
     if words and words[0] in _BENCHMARKS:
         name = sys.argv.pop(1)
-    if name == "grpo":
-        from packtrain.bench import bench_generate
-
-        cli.run(bench_generate.main_grpo, bench_generate.GrpoArgs)
-    else:  # as a script, which checks its flags before it loads torch
-        runpy.run_module(f"packtrain.bench.bench_{name}", run_name="__main__", alter_sys=True)
+    # As a script, it checks its flags before it loads torch.
+    runpy.run_module(f"packtrain.bench.bench_{name}", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,17 @@
-"""The speed of sampling, and of a whole GRPO step, beside transformers, TRL and any installed vLLM.
+"""The speed of sampling, beside transformers and any installed vLLM.
 
 packtrain bench generate --data gsm8k_test.jsonl --prompts 4 --samples 8
 packtrain bench generate --data gsm8k_test.jsonl --prompts 64 --samples 1 --batch_sizes 32 64
 packtrain bench generate --model M --prompt_tokens 200 --prompts 32 --batch_sizes 128 256
-packtrain bench grpo
-packtrain bench grpo --shape llama-1b --prompts 16 --max_completion_length 256 --batch_size 16
 """
 
 import importlib.util
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
-from packtrain import cli, console
+from packtrain import cli
 
 _OtherSampler = Literal["generate", "generate_batch", "vllm"]
 
@@ -44,56 +40,18 @@ class Args(cli.Arguments):
     compile: bool | None = None
 
 
-@dataclass(kw_only=True)
-class GrpoArgs(cli.Arguments):
-    """Whole steps of GRPO on random weights, so all completions have one length.
-
-    No group has equal rewards, so none can be skipped.
-    """
-
-    # the sizes of the model
-    shape: Literal["smollm2-135m", "qwen3-0.6b", "llama-1b"] = "smollm2-135m"
-    # prompts in a step, each with 8 completions
-    prompts: int = 4
-    # a prompt has four times as many tokens
-    max_completion_length: int = 16
-    # timed steps, after one that warms up
-    steps: int = 1
-    # completions in a micro-batch of TRL's
-    batch_size: int = 8
-    # TRL's samplers (default: all installed)
-    peers: list[_OtherSampler] | None = None
-
-
 if __name__ == "__main__":
     cli.parse(Args)  # so that --help and typos answer before torch loads
 
-import numpy as np
 import torch
 import transformers
 
-from packtrain import train_grpo
 from packtrain.bench import harness
-from packtrain.bench.harness import Steps
 from packtrain.data import prompts
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.specs import ModelSource
-from packtrain.inference import rewarding, sampling
+from packtrain.inference import sampling
 from packtrain.model import loading, tokenization
-
-_GROUP_SIZE = 8  # completions of a prompt in GRPO, which is both trainers' default
-_PAGE = 256  # tokens in a block of transformers' paged cache
-_CPU_BATCH_TOKENS = 512  # for transformers' continuous batching
-
-
-def _installed_samplers() -> list[_OtherSampler]:
-    names: list[_OtherSampler] = ["generate", "generate_batch"]
-    if importlib.util.find_spec("vllm"):
-        names.append("vllm")
-    return names
-
-
-# ---------------------------------------------------------------- sampling
 
 # Answers each request, which is a prompt's ids, with at most that many new tokens. Returns the
 # count of the replies' tokens.
@@ -169,8 +127,8 @@ class _SamplingContest:
             **self.generate_options, max_new_tokens=max_new_tokens, num_return_sequences=samples
         )
         # Without a count of pages, it would first fill most of the memory with its cache.
-        pages = sum((len(ids) + max_new_tokens) // _PAGE + 2 for ids in requests)
-        batch_tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else None
+        pages = sum((len(ids) + max_new_tokens) // harness.PAGE + 2 for ids in requests)
+        batch_tokens = harness.CPU_BATCH_TOKENS if self.device.type == "cpu" else None
         limits = transformers.ContinuousBatchingConfig(
             num_blocks=pages, max_batch_tokens=batch_tokens
         )
@@ -210,7 +168,7 @@ def main(args: Args) -> None:
     contest = _SamplingContest(args)
     our_speed = contest.speed("packtrain", contest.ours)
 
-    others = args.peers or _installed_samplers()
+    others = args.peers or harness.installed_samplers()
     speeds = {}
     if "generate" in others:
         speeds["generate"] = max(
@@ -223,85 +181,6 @@ def main(args: Args) -> None:
         speeds["vllm"] = contest.speed("vLLM", contest.start_vllm())
     ratios = [f"{our_speed / speed:.2f}× {name}" for name, speed in speeds.items()]
     print("packtrain is " + ", ".join(ratios))
-
-
-# ---------------------------------------------------------------- GRPO
-
-
-def _grpo_files(args: GrpoArgs, folder: Path) -> None:
-    """Write the random model and the reward function that every turn uses."""
-    device = harness.world_of("auto").device
-    harness.save_random_model(harness.SHAPES[args.shape].config, folder / "model", device)
-    reward_code = "def reward(completion_ids, **_): return [sum(x) % 97 for x in completion_ids]"
-    (folder / "reward.py").write_text(reward_code)
-
-
-def _grpo_turn(name: str, args: GrpoArgs, folder: Path) -> Steps:
-    """Time train_grpo.py if `name` is "ours", and else TRL with the sampler of that name."""
-    model = str(folder / "model")
-    reward_file = str(folder / "reward.py")
-    prompt_count = args.prompts * (args.steps + 1)
-    prompt_length = 4 * args.max_completion_length
-    prompt_ids = np.random.default_rng(0).integers(3, 10, (prompt_count, prompt_length))
-    records = [{"prompt": " ".join(map(str, ids))} for ids in prompt_ids]  # a digit is a token
-    world = harness.world_of("auto")
-    contest = harness.Contest(records, folder, world, args.steps, learning_rate=1e-6)
-
-    if name == "ours":
-        flags = {
-            "model": model,
-            "template": "none",
-            "reward_funcs": f"{reward_file}:reward",
-            "global_batch_size": args.prompts,
-            "max_completion_length": args.max_completion_length,
-        }
-        return contest.ours(train_grpo, harness.as_flags(flags))
-    trainer_options = {"model": model, "reward_funcs": rewarding.import_file(reward_file).reward}
-    return contest.trl("trl.GRPO", trainer_options, _trl_grpo_options(name, args, world.device))
-
-
-def _trl_grpo_options(sampler: str, args: GrpoArgs, device: torch.device) -> dict[str, object]:
-    completions = _GROUP_SIZE * args.prompts
-    options: dict[str, object] = {
-        "max_completion_length": args.max_completion_length,
-        "model_init_kwargs": {"dtype": torch.float32},
-        "per_device_train_batch_size": args.batch_size,
-        "gradient_accumulation_steps": completions // args.batch_size,
-        "gradient_checkpointing": False,
-        "use_vllm": sampler == "vllm",
-        "use_transformers_continuous_batching": sampler == "generate_batch",
-    }
-    if device.type == "cpu":
-        # Without these it pads to 128 tokens, and fills half the memory with its cache.
-        tokens_each = 5 * args.max_completion_length  # the prompt and its completion
-        options["pad_to_multiple_of"] = None
-        options["transformers_continuous_batching_config"] = {
-            "num_blocks": completions * (tokens_each // _PAGE + 2),
-            "max_batch_tokens": _CPU_BATCH_TOKENS,
-        }
-    return options
-
-
-def main_grpo(args: GrpoArgs) -> None:
-    """Time GRPO's steps, each contestant in a process of its own, and print one table."""
-    completions = _GROUP_SIZE * args.prompts
-    if args.batch_size < 1 or completions % args.batch_size:
-        raise console.UserError(
-            f"--batch_size must divide the {completions} completions of a step."
-        )
-    names = ["ours", *(args.peers or _installed_samplers())]
-    with tempfile.TemporaryDirectory() as folder:
-        _grpo_files(args, Path(folder))
-        turns = [harness.in_new_process(_grpo_turn, name, args, Path(folder)) for name in names]
-
-    our_steps, _ = turns[0]
-    rows = []
-    for name, (steps, peak_gb) in zip(names, turns, strict=True):
-        label = "packtrain" if name == "ours" else f"TRL with {name}"
-        ratio = steps.median / our_steps.median
-        rows.append([label, f"{steps.median:.2f}", f"{ratio:.2f}×", f"{peak_gb:.1f}"])
-    console.say(harness.machine(harness.world_of("auto")))
-    harness.table(["", "step, s", "of ours", "peak GB"], rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A benchmark compares contestants, such as packtrain and TRL. A turn is one run o
 """
 
 import contextlib
+import importlib.util
 import io
 import json
 import math
@@ -317,3 +318,16 @@ def examples(work: str, tokens: int, row_length: int, vocabulary: int, seed: int
         made.append({"input_ids": ids, "labels": [-100] * prompt_length + ids[prompt_length:]})
         tokens_left -= length
     return made
+
+
+# ---------------------------------------------------------------- other samplers
+
+PAGE = 256  # tokens in a block of transformers' paged cache
+CPU_BATCH_TOKENS = 512  # for transformers' continuous batching
+
+
+def installed_samplers() -> list[str]:
+    names = ["generate", "generate_batch"]
+    if importlib.util.find_spec("vllm"):
+        names.append("vllm")
+    return names

@@ -19,7 +19,13 @@ from packtrain import console
 from packtrain.console import UserError
 from packtrain.data.glue import Reader, glue_splits
 from packtrain.data.preference_records import PreferenceRules
-from packtrain.data.readers import file_kind, read_aligned, read_file, table_rows, unpacked_name
+from packtrain.data.readers import (
+    file_kind,
+    name_without_compression,
+    read_aligned,
+    read_file,
+    table_rows,
+)
 from packtrain.data.records import Located
 from packtrain.data.schemas import is_record, known_columns
 from packtrain.data.token_files import is_token_file
@@ -386,7 +392,7 @@ def _from_aligned_files(source: Path, target: Path, args: RecordArguments) -> So
 
 def _is_named_for(path: Path, language: str | None) -> bool:
     """Whether the file's name ends with the language, as news.en and news_en.txt.gz do."""
-    unpacked = unpacked_name(path)
+    unpacked = name_without_compression(path)
     name = unpacked.stem if file_kind(unpacked) else unpacked.name
     return bool(re.search(rf"(?i)(?<![a-z]){re.escape(str(language))}$", name))
 

@@ -23,7 +23,13 @@ from packtrain.data.readers import text_blocks
 from packtrain.data.records import BadRecord, Located
 from packtrain.data.schemas import parse_record
 from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
-from packtrain.data.templates import Marked, Template, is_chat_model, is_supervised, template_source
+from packtrain.data.templates import (
+    MarkedText,
+    Template,
+    is_chat_model,
+    is_supervised,
+    template_source,
+)
 from packtrain.data.token_files import check_ids
 from packtrain.flags.data import DataArguments
 from packtrain.flags.run import Start
@@ -302,7 +308,7 @@ def _render_windows(
     template: Template,
     config: TokenizationConfig,
     notes: set[str],
-) -> list[Marked]:
+) -> list[MarkedText]:
     """Render ever longer windows of a chat.
 
     Once a prompt fills a row, the longer windows will be dropped too. That text then stands in for
@@ -337,7 +343,7 @@ def _render_windows(
 
 def _render_turns(
     template: Template, chat: Chat, source_limit: int | None, notes: set[str]
-) -> list[Marked]:
+) -> list[MarkedText]:
     """The template's texts, with the masked parts of replies taken out of their spans."""
     replies = iter(_reply_indices(chat))
     texts = []

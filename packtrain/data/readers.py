@@ -55,14 +55,14 @@ _ARROW_MAGIC = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")  # Parquet, Arrow
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def unpacked_name(path: Path) -> Path:
+def name_without_compression(path: Path) -> Path:
     """The file's name in lower case, without the suffix of a compression."""
     return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", path.name.lower()))
 
 
 def file_kind(path: Path) -> str | None:
     """The format that the file's name suggests: json, csv, text or arrow."""
-    return _KIND_OF_SUFFIX.get(unpacked_name(path).suffix)
+    return _KIND_OF_SUFFIX.get(name_without_compression(path).suffix)
 
 
 def read_file(

@@ -51,8 +51,6 @@ from packtrain.flags.data import (
 )
 from packtrain.flags.run import Start
 
-__all__ = ["Data", "open_data", "open_prompts"]
-
 _MIN_LENGTHS = tuple(dict.fromkeys(MIN_LENGTH_FLAGS.values()))
 _MAX_SAMPLES = tuple(MAX_SAMPLES_FLAGS.values())
 _PADDING = ("max_target_length", "pad_to_max_target_length")

@@ -14,7 +14,7 @@ from packtrain.data.span_encoder import ESCAPE, Span
 from packtrain.data.template_jinja import Renderer, Tools
 from packtrain.data.template_probes import Markup, Traits
 
-Marked = tuple[str, list[Span]]  # a text, and the spans of its replies
+MarkedText = tuple[str, list[Span]]  # a text, and the spans of its replies
 
 INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _STRIDE = 3  # replies of a long chat that are rendered together
@@ -44,7 +44,7 @@ class ReplyLocator:
 
     def mark_replies(
         self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
-    ) -> list[Marked]:
+    ) -> list[MarkedText]:
         """Texts with the spans of the messages at the indices `replies`.
 
         There is one text, unless the template shows a reply differently once it is past.
@@ -57,9 +57,9 @@ class ReplyLocator:
 
     def _mark_one_by_one(
         self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
-    ) -> list[Marked]:
+    ) -> list[MarkedText]:
         """Render each reply after all that precedes it, which takes quadratic time."""
-        examples: list[Marked] = []
+        examples: list[MarkedText] = []
         text = ""
         for index in replies:
             turn = self.last_turn(messages[: index + 1], tools, notes)
@@ -73,7 +73,7 @@ class ReplyLocator:
 
     def _mark_in_windows(
         self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
-    ) -> Marked | None:
+    ) -> MarkedText | None:
         """Mark a long chat in linear time; or None, unless its windows join to its very text."""
         own_notes: set[str] = set()
         try:
@@ -92,7 +92,7 @@ class ReplyLocator:
 
     def _join_windows(
         self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
-    ) -> Marked | None:
+    ) -> MarkedText | None:
         """Render a few replies at a time, after only the chat's opening and the reply before them.
 
         Return None if the template rewrites earlier turns.

@@ -14,12 +14,12 @@ from typing import Any
 from packtrain.console import UserError, nearest
 from packtrain.data import template_probes as probes
 from packtrain.data.chat_formats import Message
+from packtrain.data.items import Chat
 from packtrain.data.records import BadRecord
-from packtrain.data.schemas import Chat
 from packtrain.data.span_encoder import ESCAPE, Encoder, Tokenizer
 from packtrain.data.template_jinja import BUILT_IN, TOOL_TAGS, Renderer, Tools, built_in_source
 from packtrain.data.template_probes import THINK_TAGS, Markup, Traits, any_of
-from packtrain.data.template_replies import INLINE_THOUGHT, Marked, ReplyLocator, note_omissions
+from packtrain.data.template_replies import INLINE_THOUGHT, MarkedText, ReplyLocator, note_omissions
 
 _TOOLS_AS_TEXT_NOTE = (
     "the template has no place for tools, so they, their calls and results are written as text"
@@ -200,7 +200,7 @@ class Template:
         note_omissions(messages, text, notes)
         return text
 
-    def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[Marked]:
+    def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[MarkedText]:
         """One text with all supervised replies; or several, if the template rewrites past turns."""
         messages, tools = self._prepare(chat, source_limit, notes)
         replies = [index for index, message in enumerate(messages) if is_supervised(message)]

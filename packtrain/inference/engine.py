@@ -190,8 +190,8 @@ class Engine:
         )
         packed = kv_cache.PackedPrompts(
             lengths=lengths,
-            cu_q=patches.cumulative(torch.tensor(lengths.queries, device=slots.device)),
-            cu_k=patches.cumulative(torch.tensor(lengths.keys, device=slots.device)),
+            cu_q=patches.cu_seqlens_of(torch.tensor(lengths.queries, device=slots.device)),
+            cu_k=patches.cu_seqlens_of(torch.tensor(lengths.keys, device=slots.device)),
             key_slots=key_slots,
             key_positions=key_positions,
             kernel="sdpa" if self.options.attention == "stock" else self.options.attention,

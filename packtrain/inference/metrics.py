@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING
 from packtrain import console
 from packtrain.flags.run import REFERENCE_METRICS, MetricArguments, check_metric_names, score_names
 from packtrain.inference.tool_parsing import call_digests
-from packtrain.inference.tool_parsing import tool_calls as tool_calls
 
 if TYPE_CHECKING:
     import torch

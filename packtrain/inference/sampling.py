@@ -216,7 +216,7 @@ def _trial(
         _compare_with_stock(model, backend, lengths, attention)
         if also_tiny_copy and patches.why_not_packable(model.config, 0):
             with tiny_copy.quietly():
-                tiny = tiny_copy.shrunken(model)  # on the CPU
+                tiny = tiny_copy.make_tiny_copy(model)  # on the CPU
             with torch.autocast("cpu", enabled=False), on_stock_attention(tiny):
                 _compare_with_stock(tiny, backend, (29, 21, 12, 1), "auto")
     except Exception as error:  # an unknown model can fail in any way

@@ -17,7 +17,7 @@ from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import notice_once
 from packtrain.data.prompts import Prompt
 from packtrain.data.records import BadRecord
-from packtrain.inference import decoding, metrics, rewarding, sampling
+from packtrain.inference import decoding, rewarding, sampling, tool_parsing
 from packtrain.training import evaluation
 from packtrain.training.runs import Run
 
@@ -140,7 +140,7 @@ class Task:
             return False
         template = templates.own_template(run.data.tokenizer)
         _, answer = template.split_reply(completion.text)
-        functions = metrics.tool_calls(answer)
+        functions = tool_parsing.tool_calls(answer)
         if not functions:
             return False
 

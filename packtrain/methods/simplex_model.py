@@ -47,7 +47,7 @@ _CONTEXT_DROPOUT = 0.1  # the share of examples that classifier-free training sh
 
 def is_shifted(config: PreTrainedConfig) -> bool:
     """Whether output i - 1 predicts token i, as in a decoder. In an encoder, output i does."""
-    return not families.is_encoder(config)
+    return not families.is_roberta(config)
 
 
 def load_options(config: PreTrainedConfig, length: int = 0) -> LoadOptions:

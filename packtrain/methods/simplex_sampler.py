@@ -71,7 +71,7 @@ class SimplexSampler:
         return Layout(self.tokenizer, self.denoiser.specials, self.args.gap_marker, limit, shifted)
 
 
-def is_diffusion(config: PreTrainedConfig) -> bool:
+def is_simplex(config: PreTrainedConfig) -> bool:
     """Whether this is the config of a simplex diffusion model."""
     return read_settings(config) is not None
 

@@ -56,7 +56,7 @@ _backward_fills_grad: Callable[[], bool] | None = _private(
     "torch.autograd:_is_checkpoint_valid", None
 )
 # Whether is_plain_backward() can tell .backward() from torch.autograd.grad() in this version.
-TELLS_BACKWARDS_APART = _backward_fills_grad is not None
+CAN_DETECT_PLAIN_BACKWARD = _backward_fills_grad is not None
 _mark_dynamic = _private("torch._dynamo:maybe_mark_dynamic", _do_nothing)
 # The context variable in which transformers gathers outputs such as router logits.
 collector = _private(
@@ -83,7 +83,7 @@ def onednn_operators() -> tuple[_Operator, _Operator] | None:
     return pack, linear
 
 
-def grouped_experts(name: str, wrap: Callable[[_Operator], _Operator]) -> bool:
+def register_grouped_experts(name: str, wrap: Callable[[_Operator], _Operator]) -> bool:
     """Register wrap(transformers' grouped product) as the experts' implementation called `name`.
 
     Returns whether this version of transformers has what that takes.

@@ -73,7 +73,7 @@ def fit_to_tokenizer(
     config.bos_token_id = tokenizer.bos_token_id
     config.eos_token_id = tokenizer.eos_token_id
     pad_id = tokenizer.pad_token_id
-    if pad_id is None and families.is_encoder(config):
+    if pad_id is None and families.is_roberta(config):
         return  # an encoder keeps its own, since it counts positions from there
     # The padding token's embedding gets no gradient, which would not do for an end token.
     config.pad_token_id = None if pad_id == tokenizer.eos_token_id else pad_id

@@ -29,7 +29,7 @@ def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
     return "causal"
 
 
-def is_encoder(config: PreTrainedConfig) -> bool:
+def is_roberta(config: PreTrainedConfig) -> bool:
     """Whether the model is a RoBERTa, the encoder that simplex diffusion takes."""
     return "roberta" in config.model_type
 
@@ -205,7 +205,7 @@ def setting(config: PreTrainedConfig, *names: str, default: int = 0) -> int:
 
 
 @dataclass
-class Shape:
+class LayerSizes:
     """A layer's sizes, near enough for estimates."""
 
     width: int
@@ -217,7 +217,7 @@ class Shape:
     window: int | None
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "Shape":
+    def of(cls, config: PreTrainedConfig) -> "LayerSizes":
         """Read the sizes from a config, with the usual value for any that it lacks."""
         read = functools.partial(setting, config.get_text_config())
         width = read("hidden_size", "d_model", default=1)
@@ -241,12 +241,12 @@ class Shape:
 
 def first_position(config: PreTrainedConfig) -> int:
     """The position id of an example's first token."""
-    return config.pad_token_id + 1 if is_encoder(config) else 0
+    return config.pad_token_id + 1 if is_roberta(config) else 0
 
 
 def position_table(model: PreTrainedModel) -> nn.Embedding | None:
     """The learned position embeddings of a family that diffusion takes, if it has any."""
-    if is_encoder(model.config):
+    if is_roberta(model.config):
         return model.base_model.embeddings.position_embeddings
     return getattr(model.base_model, "wpe", None)
 

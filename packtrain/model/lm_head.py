@@ -18,7 +18,7 @@ from transformers.utils import ModelOutput
 
 from packtrain import patches
 from packtrain.model.compiling import Compiler, mark_dynamic
-from packtrain.model.families import is_encoder, kind, setting
+from packtrain.model.families import is_roberta, kind, setting
 from packtrain.model.products import add_product, product_dtype
 from packtrain.model.projections import add_scaled_gradient
 
@@ -69,7 +69,7 @@ def before_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
     Simplex diffusion runs a RoBERTa only to its last hidden state, one block short of its head.
     """
-    stops_early = is_encoder(model.config) and kind(model.config) != "masked"
+    stops_early = is_roberta(model.config) and kind(model.config) != "masked"
     if stops_early and type(model).__name__.endswith("ForMaskedLM"):
         return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
     return hidden

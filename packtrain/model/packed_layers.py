@@ -199,8 +199,8 @@ def _in_chunks(bounds: patches.Bounds, size: int) -> patches.Bounds:
     if key_index is not None:
         key_index = key_index[on_device(torch.cat(kept_keys))]
     return patches.Bounds(
-        cu_q=on_device(patches.cumulative(torch.tensor(chunks.queries))),
-        cu_k=on_device(patches.cumulative(torch.tensor(chunks.keys))),
+        cu_q=on_device(patches.cu_seqlens_of(torch.tensor(chunks.queries))),
+        cu_k=on_device(patches.cu_seqlens_of(torch.tensor(chunks.keys))),
         max_q=max(chunks.queries),
         max_k=size,
         lengths=chunks,
@@ -380,7 +380,7 @@ def _kernel_packages(mixers: list[_Apart]) -> str:
 def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a copy of the mixer computes in one packed call what it does example by example."""
     random = torch.Generator().manual_seed(0)
-    cu_seqlens = patches.cumulative(torch.tensor(_TRIAL_LENGTHS)).to(device)
+    cu_seqlens = patches.cu_seqlens_of(torch.tensor(_TRIAL_LENGTHS)).to(device)
     longest = max(_TRIAL_LENGTHS)
     previous_bounds = running.bounds
     running.bounds = patches.Bounds(cu_seqlens, cu_seqlens, longest, longest, None, None, None)
@@ -390,7 +390,7 @@ def _obeys_boundaries(mixer: _Apart, device: torch.device, dtype: torch.dtype) -
             torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
         ):
             trial = _random_copy(mixer, device, random)
-            width = families.Shape.of(mixer.text_config).width
+            width = families.LayerSizes.of(mixer.text_config).width
             hidden = torch.randn(1, sum(_TRIAL_LENGTHS), width, generator=random).to(device)
             output, gradient = _output_and_gradient(trial, hidden, packed=True)
             plain_output, plain_gradient = _output_and_gradient(trial, hidden, packed=False)

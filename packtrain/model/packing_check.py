@@ -31,7 +31,7 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
         return reason
     # The list in patches.py vouches for a family only in its usual role.
     is_masked_diffusion = families.kind(config) == "masked"
-    is_encoder_as_decoder = families.is_encoder(config) and model.can_generate()
+    is_encoder_as_decoder = families.is_roberta(config) and model.can_generate()
     if is_masked_diffusion or is_encoder_as_decoder or patches.why_not_packable(config, max_length):
         return try_tiny_copy(model)
     return Packing()
@@ -55,7 +55,7 @@ def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
     problems = []
     with tiny_copy.quietly(), tiny_copy.without_gpu_kernels(model):
         try:
-            stock = tiny_copy.shrunken(model)
+            stock = tiny_copy.make_tiny_copy(model)
             expected = _stock_results(copy.deepcopy(stock))
         except Exception as error:  # an unknown model can fail in any way
             return f"no tiny copy of this {family} could be tried ({tiny_copy.brief(error)})"

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from packtrain.model.compiling import TELLS_BACKWARDS_APART, is_plain_backward, mix_in
+from packtrain.model.compiling import CAN_DETECT_PLAIN_BACKWARD, is_plain_backward, mix_in
 from packtrain.model.products import add_product, product_dtype
 
 
@@ -207,7 +207,7 @@ class StepProjection:
 
     def applies(self) -> bool:
         """Whether the layers can be bypassed. A hook or an adapter may be added at any time."""
-        if not TELLS_BACKWARDS_APART:
+        if not CAN_DETECT_PLAIN_BACKWARD:
             return False
         return all(is_plain(layer) and _owns_its_gradient(layer.weight) for layer in self.layers())
 

@@ -68,7 +68,7 @@ def without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
 # ---------------------------------------------------------------- building the copy
 
 
-def shrunken(model: PreTrainedModel) -> PreTrainedModel:
+def make_tiny_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind.
 
     Raises ValueError if no small copy would be a fair test of the model.

@@ -44,7 +44,7 @@ def split_rows(net: Net, world: World) -> None:
 
 def _why_not_split(net: Net) -> str | None:
     """Say what needs all of an example's tokens in this model, besides attention."""
-    if families.is_encoder(net.model.config):
+    if families.is_roberta(net.model.config):
         return "it counts positions over whole examples"
     if net.why_not_packed:
         return net.why_not_packed

@@ -53,7 +53,7 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         """Read the counts from a model, which must not have been split across ranks yet."""
-        shape = families.Shape.of(model.config)
+        shape = families.LayerSizes.of(model.config)
         layers = families.layers(model)
         matrices = [weight for weight in layers.parameters() if weight.dim() > 1]
         head = model.get_output_embeddings()
@@ -77,7 +77,7 @@ class Flops:
         return total
 
 
-def _weight_flops(weight: Tensor, shape: families.Shape) -> int:
+def _weight_flops(weight: Tensor, shape: families.LayerSizes) -> int:
     """A token's FLOPs in one weight: 2 for each number, in each of the products that it is in."""
     products = 3 if weight.requires_grad else 2  # a frozen weight needs no gradient of its own
     is_experts = weight.dim() == 3
@@ -85,7 +85,9 @@ def _weight_flops(weight: Tensor, shape: families.Shape) -> int:
     return int(2 * products * weight.numel() * used_share)
 
 
-def _attention_flops(model: PreTrainedModel, shape: families.Shape) -> list[tuple[int, int | None]]:
+def _attention_flops(
+    model: PreTrainedModel, shape: families.LayerSizes
+) -> list[tuple[int, int | None]]:
     layer_types = getattr(model.config.get_text_config(), "layer_types", None)
     if not layer_types:  # then a window, if there is one, holds for every layer
         layer_types = ["sliding"] * len(families.layers(model))
@@ -247,7 +249,7 @@ class _MemoryParts:
         self.cpu_offload = cpu_offload
 
         config = net.model.config
-        self.shape = families.Shape.of(config)
+        self.shape = families.LayerSizes.of(config)
         self.depth = max(1, len(families.layers(net.model)))
         self.vocab_size = families.setting(config.get_text_config(), "vocab_size", default=1)
         self.frozen_count = size.weights - size.trained - size.in_4_bits

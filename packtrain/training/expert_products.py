@@ -23,7 +23,7 @@ def group_experts(model: PreTrainedModel, world: World) -> None:
     problem = _why_not_grouped(quantization.shape_of(blocks[0], "down_proj"), world)
     if problem:
         console.notice(f"the experts run one by one, which is slow: {problem}")
-    is_registered = compiling.grouped_experts(_IMPLEMENTATION, _under_autocast)
+    is_registered = compiling.register_grouped_experts(_IMPLEMENTATION, _under_autocast)
     implementation = _IMPLEMENTATION if is_registered and not problem else "eager"
     for block in blocks:
         block.config._experts_implementation = implementation

@@ -33,7 +33,7 @@ def first_difference(net: Net, dtype: torch.dtype, eager: Samples, compiled: Sam
     is_half = dtype != torch.float32
     # Compiled dropout draws other numbers, and in half precision a near tie picks another expert.
     # The norms still agree.
-    may_reroute = is_half and families.Shape.of(net.model.config).active < 1
+    may_reroute = is_half and families.LayerSizes.of(net.model.config).active < 1
     only_norms = families.has_dropout(net.bare) or may_reroute
     if only_norms:
         tolerance = 0.5

@@ -12,7 +12,7 @@ from real_templates import TEMPLATES, tokenizer_for
 
 from packtrain import cli, console
 from packtrain.data import templates
-from packtrain.data.schemas import Chat
+from packtrain.data.items import Chat
 from packtrain.flags.run import MetricArguments, score_names
 from packtrain.inference.metrics import check_metrics, greater_is_better, score
 from packtrain.inference.tool_parsing import tool_calls

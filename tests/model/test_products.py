@@ -105,8 +105,8 @@ def test_attention_in_blocks_equals_sdpa(examples, heads, causal):
     query_lengths = [queries for queries, _ in examples]
     key_lengths = [queries + earlier_keys for queries, earlier_keys in examples]
     lengths = patches.Lengths(query_lengths, key_lengths)
-    cu_q = patches.cumulative(torch.tensor(query_lengths))
-    cu_k = patches.cumulative(torch.tensor(key_lengths))
+    cu_q = patches.cu_seqlens_of(torch.tensor(query_lengths))
+    cu_k = patches.cu_seqlens_of(torch.tensor(key_lengths))
     call = patches.AttentionCall(
         cu_q, cu_k, max(lengths.queries), max(lengths.keys), lengths, causal, 0.4, None, None, 0.0
     )

@@ -16,7 +16,7 @@ import transformers
 from samples import write
 
 from packtrain import console, train_grpo
-from packtrain.bench import bench_generate, harness
+from packtrain.bench import bench_grpo, harness
 from packtrain.inference import rewarding, sampling
 from packtrain.methods import rollouts
 from packtrain.training import optimization
@@ -514,8 +514,8 @@ def test_the_benchmark_runs_both_trainers_on_prompts_four_times_as_long_as_compl
     sizes = {"hidden_size": 18, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 99}
     monkeypatch.setattr(harness.SHAPES["smollm2-135m"], "config", harness.SMOLLM2 | sizes)
     monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    bench_generate.main_grpo(
-        bench_generate.GrpoArgs(prompts=1, max_completion_length=3, steps=1, peers=["generate"])
+    bench_grpo.main(
+        bench_grpo.Args(prompts=1, max_completion_length=3, steps=1, peers=["generate"])
     )
     assert "| TRL with generate | " in capsys.readouterr().out
     assert [len(x.prompt.input_ids) for step in watched[0] for x in step] == [12] * 16

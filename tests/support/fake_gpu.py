@@ -61,7 +61,7 @@ def _flash_forward(
         used = torch.cat(
             [start + torch.arange(count) for start, count in zip(cu_k[:-1], seqused_k, strict=True)]
         )
-        k, v, cu_k = k[used], v[used], patches.cumulative(seqused_k)
+        k, v, cu_k = k[used], v[used], patches.cu_seqlens_of(seqused_k)
     seed, (query, key, value) = int(torch.randint(2**31, ())) if dropout else 0, _by_head(q, k, v)
     scores, kept = _weights(query, key, cu_q, cu_k, max_q, max_k, dropout, causal, seed, options)
     output = ((scores.softmax(-1) * kept) @ value).transpose(0, 1).to(q.dtype).contiguous()
