@@ -1,5 +1,6 @@
 import gc
 import json
+import logging
 import sys
 
 import pytest
@@ -79,6 +80,19 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def logged():
+    """The messages that patches.py logs during the test."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("packtrain")
+    logger.disabled = False
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """patches.py alone: the collator, numbered masks, and each kernel."""
 
 import itertools
-import logging
 import sys
 import types
 
@@ -357,16 +356,15 @@ ONLY_3_BROKEN = {"flash_attn_interface": broken, "flash_attn": flash_2}
     ],
 )
 def test_the_best_exact_kernel_is_chosen(
-    install, caplog, packages, family, changes, kernel, notice
+    install, logged, packages, family, changes, kernel, notice
 ):
     install(packages)
     stock, model = tiny.model(family, **changes).eval(), tiny.model(family, **changes).eval()
-    logging.getLogger("packtrain").disabled = False
     assert patches.enable_packing(model) == kernel
     if "flash_attn.cute" in packages:  # it has to be asked for
         assert patches.enable_packing(model, "flash") == "flash"
-    assert all("\n" not in message for message in caplog.messages)
-    assert notice in caplog.text if notice else not caplog.messages
+    assert all("\n" not in message for message in logged)
+    assert notice in "".join(logged) if notice else not logged
     pairs = tiny.examples(prefix=6)
     batch = patches.PackingCollator(share_prefixes=True)([tiny.row(pairs)])
     labels = batch.pop("labels")[0]

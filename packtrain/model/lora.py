@@ -292,9 +292,13 @@ def wrap(model: PreTrainedModel, config: "LoraConfig", base_name: str) -> "PeftM
         quantization.bitsandbytes()
     config.base_model_name_or_path = None
     config.inference_mode = False
+    # A model without weights is only counted. Drawing an adapter for it would take seconds.
+    is_skeleton = model.get_input_embeddings().weight.is_meta
     with model_files.loading("the adapter"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ensure_weight_tying")
-        adapter = peft.get_peft_model(model, config, revision=config.revision)
+        adapter = peft.get_peft_model(
+            model, config, revision=config.revision, low_cpu_mem_usage=is_skeleton
+        )
     adapter.peft_config["default"].base_model_name_or_path = base_name
 
     for module in adapter.modules():

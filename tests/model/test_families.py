@@ -155,7 +155,7 @@ def test_the_sdpa_operator_differentiates_sinks():
     torch.testing.assert_close(got, expected)
 
 
-def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, caplog):
+def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, logged):
     backward = patches._Sinks.backward
     with fake_gpu.pretending():
         assert fast(build("gpt_oss"))[0].attention.kernel == "torch varlen_attn"
@@ -164,7 +164,7 @@ def test_sinks_fall_back_when_the_fused_kernel_gets_them_wrong(monkeypatch, capl
     )
     with fake_gpu.pretending():
         net, batcher = fast(build("gpt_oss"))
-        assert net.attention.kernel.startswith("SDPA") and "differs from SDPA's" in caplog.text
+        assert net.attention.kernel.startswith("SDPA") and "differs from SDPA's" in "".join(logged)
         assert_as_stock(build("gpt_oss"), net, batcher, with_prefixes())
 
 

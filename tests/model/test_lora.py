@@ -11,7 +11,7 @@ import transformers
 from exactness import check, fast, with_prefixes
 from samples import chat, write
 
-from packtrain import train
+from packtrain import optimization, train
 from packtrain.console import UserError
 from packtrain.flags.specs import ModelSource
 from packtrain.model import loading, unlearned_tokens
@@ -150,13 +150,13 @@ def test_use_lora_false_merges_an_adapter_and_trains_all_weights(
 
 def test_the_base_is_frozen_in_bf16_and_the_adapter_is_not(model_dir, chats, tmp_path, monkeypatch):
     seen = set()
-    build = train.build_optimizer
+    build = optimization.build_optimizer
 
     def noting_dtypes(net, args):
         seen.update((weight.requires_grad, weight.dtype) for weight in net.parameters())
         return build(net, args)
 
-    monkeypatch.setattr(train, "build_optimizer", noting_dtypes)
+    monkeypatch.setattr(optimization, "build_optimizer", noting_dtypes)
     jobs.run(
         "--model", model_dir, *chats, "--output_dir", tmp_path, "--use_lora", "--precision", "bf16",
         "--max_steps", 1,

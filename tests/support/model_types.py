@@ -135,10 +135,10 @@ def stopped_and_resumed(folder, *flags):
     logits = []
     export = runs.Run.test_and_export
 
-    def keep_logits(run, score):
+    def keep_logits(run):
         with torch.no_grad(), sampling.on_stock_attention(run.net.bare):
             logits.append(run.net.bare(IDS).logits)
-        return export(run, score)
+        return export(run)
 
     flags = [*flags, "--max_steps", 2, "--global_batch_size", 1, "--save_steps", 1]
     flags += ["--precision", "fp32", "--learning_rate", 1e-2, "--weight_decay", 0.1]
