@@ -41,7 +41,7 @@ def test_every_command_is_accepted(path, tmp_path, monkeypatch):
     assert found or path.suffix == ".md"
     for script, flags in found:
         is_the_users = "--config" in flags and "examples/" not in " ".join(flags)
-        is_abridged = "..." in flags or bool({"$DATA", "$STUDENT"} & {*flags})
+        is_abridged = "..." in flags or bool({"$DATA", "$FLAGS", "$STUDENT"} & {*flags})
         if not (is_the_users or is_abridged):
             cli.parse(jobs.script_module(script).Args, flags)
 
