@@ -15,6 +15,7 @@ def before_imports():
     # Tiny models gain nothing from threads, or from vector code, which takes long to compile.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # nor from loading weights in threads
     os.environ.setdefault("SYMPY_CACHE_SIZE", "None")  # compiling asks the same questions again
     os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
     # With sizes that change all the time, filling this cache takes longer than it saves.
