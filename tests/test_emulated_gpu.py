@@ -129,6 +129,7 @@ def assert_no_table_is_copied(step):
     assert not of_tables & {"index_copy", "embedding_dense_backward", "clone"}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", RUNS)
 def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
     script, family, data, flags = RUNS[name]
@@ -150,6 +151,7 @@ def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
         assert_no_table_is_copied(step)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("flags", "capability", "tolerance"),
     [

@@ -339,6 +339,7 @@ INSTALL_ADVICE = "pip install flash-attn --no-build"
 ONLY_3_BROKEN = {"flash_attn_interface": broken, "flash_attn": flash_2}
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("packages", "family", "changes", "kernel", "notice"),
     [

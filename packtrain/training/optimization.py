@@ -86,7 +86,7 @@ def _refuse_late_parameters(net: Net) -> None:
     for name, parameter in net.named_parameters():
         if parameter.requires_grad and parameter not in known:
             raise console.UserError(
-                f"{name} was added after parallel.shard(), so it would not be trained. "
+                f"{name} was added after setup.prepare(), so it would not be trained. "
                 "Add it before."
             )
 

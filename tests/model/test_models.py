@@ -186,6 +186,7 @@ def published(folder, family):
     return folder
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "gemma3", "ernie4_5_moe", "mixtral"])
 def test_a_result_has_all_the_files_and_weights_of_its_base(family, chats, tmp_path):
     base = published(tmp_path / "base", family)
@@ -368,6 +369,7 @@ def bases(tmp_path_factory, model_dir):
     }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -122,6 +122,7 @@ def test_attention_in_blocks_equals_sdpa(examples, heads, causal):
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("flags", [[], ["--use_lora"], ["--precision", "bf16"]], ids=str)
 def test_a_resumed_run_gives_the_same_bits(flags, as_on_an_amd, model_dir, chats, tmp_path):
     flags = ["--model", model_dir, *chats, *flags]

@@ -245,6 +245,7 @@ def test_the_layers_take_under_three_tenths_of_bf16_as_estimated(tmp_path):
     assert memory.weights == pytest.approx(whole, rel=0.02)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("family", ["qwen3_5", "gpt2"])
 def test_an_adapter_remembers_opens_in_peft_and_merges_into_the_dequantized_weights(
     family, chats, tmp_path

@@ -69,6 +69,7 @@ def test_a_decoder_learns_to_reverse_unseen_strings(home, tmp_path):
     assert learn_to_reverse(home, tmp_path / "run", "llama", flags) >= 0.95
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "flags",
     [
