@@ -101,6 +101,15 @@ def test_version_2_flags_keep_a_generation_length_of_256_and_version_3_is_refuse
         train.Args.from_config(path)
 
 
+def test_a_run_with_version_2_flags_resumes_from_them(stored, capsys):
+    shutil.copytree(jobs.ROOT / "tests/stored/v2-flags", "flags")
+    assert train.Args.from_config("flags/run/args.json").generation_max_length == 256
+    jobs.run("--config", "flags/run/args.json")
+    assert "Resuming from flags/run/checkpoint-2.\n" in capsys.readouterr().out
+    expected = json.loads((stored / "flags/losses.json").read_text())
+    assert [line["loss"] for line in jobs.records("flags/run")] == pytest.approx(expected, rel=1e-4)
+
+
 def test_an_adapter_on_4_bits_with_8_bit_moments_resumes_and_remembers_its_base(stored):
     shutil.copytree(jobs.ROOT / "tests/stored/v1-quantized", "quantized")
     flags = ["--model", "model", "--data", "chats.jsonl", *RUN.split(), "--optim", "adamw_8bit"]
