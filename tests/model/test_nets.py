@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from tempered_fork import Tempered
 from torch import nn
 
 from packtrain import cli, console, distributed, patches, train
@@ -205,32 +206,6 @@ def test_muon_is_torchs_for_the_layers_matrices_and_adamw_for_the_rest():
         assert tiny.error(net.weights[name] - before, named[name] - before) < tolerance, name
 
 
-class Tempered(losses.CausalLoss):
-    """A parameter inside the token loss, a frozen one, and a buffer that changes."""
-
-    def __init__(self, model, token_loss):
-        super().__init__(
-            model, lambda logits, targets: token_loss(logits * self.sharpness + self.shift, targets)
-        )
-        self.sharpness = nn.Parameter(torch.full((1,), 0.7))
-        self.shift = nn.Parameter(torch.linspace(0, 1, tiny.VOCAB), requires_grad=False)
-        self.register_buffer("micro_batches", torch.zeros(1))
-
-    def summed_loss(self, batch):
-        self.micro_batches += 1
-        return super().summed_loss(batch)
-
-
-def main(args):
-    """This file as a fork of train.py, for jobs.run."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(losses, "CausalLoss", Tempered)
-        return train.main(args)
-
-
-Args = train.Args
-
-
 def test_a_nets_own_parameter_is_placed_and_gets_its_gradient():
     (net, batcher) = packed("llama", Tempered)
     stock = tiny.model()
@@ -266,10 +241,10 @@ def test_a_nets_own_parameters_are_trained_resumed_and_exported(model_dir, chats
     flags += [*more]
     # One micro-batch a step, which `micro_batches` counts.
     flags += ["--learning_rate", 1e-2, "--micro_batch_size", 8]
-    metrics = jobs.run(*flags, "--output_dir", tmp_path / "whole", script=__name__)
+    metrics = jobs.run(*flags, "--output_dir", tmp_path / "whole", script="tempered_fork")
     with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
-        jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
-    jobs.run(*flags, "--output_dir", tmp_path / "resumed", script=__name__)
+        jobs.run(*flags, "--output_dir", tmp_path / "resumed", script="tempered_fork")
+    jobs.run(*flags, "--output_dir", tmp_path / "resumed", script="tempered_fork")
     whole = jobs.weights(tmp_path / "whole")
     torch.testing.assert_close(jobs.weights(tmp_path / "resumed"), whole, rtol=0, atol=0)
     assert (

@@ -248,7 +248,7 @@ def test_out_of_memory_overrides_no_flag(model_dir, chats, tmp_path, monkeypatch
 
 # ---------------------------------------------------------------- several processes
 
-FORK = "model.test_nets"  # tests/model/test_nets.py is also a script, whose net has its own weight
+FORK = "tempered_fork"
 ROW = 160 * 10**7  # the bytes that a row takes on the fake GPU, far more than the estimate
 # For each job, its flags and the fake GPU's options.
 LAYOUTS = {
