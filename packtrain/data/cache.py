@@ -193,6 +193,7 @@ def _key(sources: NumberedSources, config: TokenizationConfig) -> str:
     args = config.args
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options["data_weights"] = bool(args.data_weights)  # they only keep the sources' rows apart
+    options["old_reading"] = args.old_reading
     options["max_seq_length"] = None  # the config has the length that is used
     options["split_seed"] = args.seed_of_split if args.split else None
 

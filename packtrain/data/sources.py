@@ -93,7 +93,7 @@ def open_data(
     given that, a packed folder may have rows longer than `max_seq_length`. `start` is what the run
     fixed when it first started.
     """
-    args = _read_megatron_weights(args)
+    args = _read_megatron_weights(args).with_values(old_reading=start.old_reading)
     opener = _Opener(args, tokenizer, max_seq_length, vocab_size, check_length, start)
     for role in SPLITS:
         opener.add_sources(role)
@@ -126,6 +126,7 @@ def open_prompts(
     its prompt's place in that split's list. No prompt has more than `max_length` tokens.
     """
     _refuse(args, _NOT_FOR_PROMPTS, "only prompts are read")
+    args = args.with_values(old_reading=start.old_reading)
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
     rows = {split: _prompt_rows(prompts) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)

@@ -125,6 +125,9 @@ class RecordArguments(ModelArguments):
     # read a Hub data set as it arrives, without downloading it
     streaming: bool = False
 
+    # Not a flag: it is Start.old_reading, in the copy of the flags that the readers are given.
+    old_reading = False
+
     def __post_init__(self) -> None:
         self.data = _as_names(self.data, "data")
         super().__post_init__()

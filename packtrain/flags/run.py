@@ -75,6 +75,9 @@ class Start:
     # Whether it began before models had an identity, experts took 4 bits, or --use_lora false
     # merged an adapter.
     legacy: bool = False
+    # Whether it began in version 0.1.0 or earlier. It then keeps that version's reading of the
+    # data, and its defaults, since other rows would make the resume inexact.
+    old_reading: bool = False
 
 
 @dataclass(kw_only=True)

@@ -214,6 +214,7 @@ def _start_of(path: Path) -> Start:
         token_rows=token_rows,
         joins_pairs=record.get("joins_pairs", True),
         legacy=record.get("legacy", True),
+        old_reading=record.get("old_reading", True),
     )
 
 

@@ -417,6 +417,7 @@ class Run(Generic[_Args, _Net]):
             "date": self.start.date,
             "joins_pairs": self.start.joins_pairs,
             "legacy": self.start.legacy,
+            "old_reading": self.start.old_reading,
             "window": self.log.summed_window(),
             "steps": self.steps,
             "stale": self.checkpoints.stale,
