@@ -26,8 +26,8 @@ _LORA_FLAGS = (
 
 # The metrics that compare a generated text with its reference.
 REFERENCE_METRICS = [
-    "exact_match", "f1", "final_number", "tool_call", "rouge", "bleu", "accuracy", "binary_f1",
-    "matthews", "pearson", "spearman", "mauve",
+    "exact_match", "f1", "final_number", "math_verify", "tool_call", "rouge", "bleu", "accuracy",
+    "binary_f1", "matthews", "pearson", "spearman", "mauve",
 ]  # fmt: skip
 _METRICS = [*REFERENCE_METRICS, "perplexity", "dist", "repetition", "zipf"]
 # The metrics that give several scores. Any other gives one, under its own name.
