@@ -227,7 +227,7 @@ def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
                 net(batch)  # it adds to net.means
 
     net.means = evaluation.RunningMeans()
-    evaluation.evaluate(net, run.data.splits[split], args.global_batch_size, add)
+    evaluation.evaluate(net, run.data.splits[split], run.batch_size, add)
     means = net.means.means(run.world)
     scores = {f"eval_{name.removeprefix('nll_')}": value for name, value in means.items()}
     if not args.on_policy:

@@ -322,7 +322,7 @@ def train(args: Args, run: Run, batcher: batches.Batcher, task: rollouts.Task) -
             started = time.perf_counter()
             optimization.clear_gradients(net, world)  # this makes room for the sampler's cache
             prompts = batches.rows_of_step(
-                task.prompts["train"], step_number, args.global_batch_size, args.seed
+                task.prompts["train"], step_number, run.batch_size, args.seed
             )
             completions = task.sample(run, prompts, args.num_generations, step_number)
             rewards, scores = task.reward(run, completions, args.num_generations)

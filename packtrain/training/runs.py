@@ -101,14 +101,19 @@ class Run(Generic[_Args, _Net]):
         args = self.args
         self.folder = Path(args.output_dir)
         self.batcher = self.memory.batcher
-        self.steps_per_epoch = math.ceil(
-            len(self.data.splits.get("train", ())) / args.global_batch_size
-        )
+        self.steps_per_epoch = math.ceil(len(self.data.splits.get("train", ())) / self.batch_size)
         self.steps = args.count_steps(self.steps_per_epoch)
         self.intervals = Intervals.of(args, self.steps, self.steps_per_epoch)
         self.loss_scale = optimization.LossScale(dynamic=self.world.dtype == torch.float16)
         self.log = StepLog(self.world)
         self.checkpoints = Checkpoints(args, self.world, self.net)
+
+    @property
+    def batch_size(self) -> int:
+        """The rows, or the prompts, in a step, over all processes."""
+        size = self.args.global_batch_size
+        assert size is not None
+        return size
 
     @property
     def trains(self) -> bool:
@@ -218,7 +223,7 @@ class Run(Generic[_Args, _Net]):
     def rows_of(self, step_number: int) -> list[Row]:
         """A step's rows of the training split, which depend on the seed and the number alone."""
         rows = self.data.splits["train"]
-        return batches.rows_of_step(rows, step_number, self.args.global_batch_size, self.args.seed)
+        return batches.rows_of_step(rows, step_number, self.batch_size, self.args.seed)
 
     def make_step(self, batcher: Batcher, rows: list[Row], step_number: int) -> Step[Any]:
         """Cut rows into micro-batches in the script's way, so that they can be cut again."""
