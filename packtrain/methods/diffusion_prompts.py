@@ -15,10 +15,13 @@ from transformers import PreTrainedTokenizerBase
 from packtrain import console
 from packtrain.data.prompts import Prompt
 from packtrain.inference import decoding
+from packtrain.inference.replies import Reply
 from packtrain.methods.diffusion_objectives import DiffusionExample, Specials
 
 # A live view, which a sampler calls after each step with (step, steps, the batch's texts so far).
 Watch = Callable[[int, int, list[str]], object]
+# Takes a prompt's place in the list, its text and its reply, as in decoding.complete().
+OnReply = Callable[[int, str, Reply], object]
 
 _DEFAULT_GAP_LENGTH = 8
 _TARGET = -1  # among a prompt's ids, a token to generate
@@ -58,18 +61,33 @@ class Layout:
         self, examples: Sequence[DiffusionExample], generated: Tensor, infills: Sequence[bool]
     ) -> list[str]:
         """Each example's reply, or its whole text if it had gaps. `generated` has all targets."""
-        counts = [int(example.is_target.sum()) for example in examples]
-        parts = generated.cpu().split(counts)
+        parts = _by_example(examples, generated)
         stops = list(self.specials.stops)
         texts = []
         for example, part, has_gaps in zip(examples, parts, infills, strict=True):
             if has_gaps:
-                filled = self._fill_gaps(example, part.tolist())
+                filled = self._fill_gaps(example, part)
                 texts.append(decoding.decode(self.tokenizer, [], filled, []))
             else:
                 prompt_ids = example.tokens[~example.is_target].tolist()
-                texts.append(decoding.decode(self.tokenizer, prompt_ids, part.tolist(), stops))
+                texts.append(decoding.decode(self.tokenizer, prompt_ids, part, stops))
         return texts
+
+    def replies(
+        self, examples: Sequence[DiffusionExample], generated: Tensor, infills: Sequence[bool]
+    ) -> list[Reply]:
+        """The tokens of each text of decode(). A reply that has no end token was cut short."""
+        parts = _by_example(examples, generated)
+        replies = []
+        for example, part, has_gaps in zip(examples, parts, infills, strict=True):
+            ends = np.flatnonzero(np.isin(part, self.specials.stops))
+            if has_gaps:  # the text around them is given, and so is where it ends
+                replies.append(Reply(self._fill_gaps(example, part), [], "stop"))
+            elif len(ends):
+                replies.append(Reply(part[: ends[0] + 1], [], "stop"))
+            else:
+                replies.append(Reply(part, [], "length"))
+        return replies
 
     def _split_at_gaps(self, text: str) -> list[str]:
         """Texts and the lengths of the gaps between them, in turn. A length may be None.
@@ -120,3 +138,9 @@ class Layout:
         for span in others:
             kept += itertools.takewhile(lambda token: token not in stops, span.tolist())
         return kept
+
+
+def _by_example(examples: Sequence[DiffusionExample], generated: Tensor) -> list[list[int]]:
+    """Part the vector of all targets into each example's own."""
+    counts = [int(example.is_target.sum()) for example in examples]
+    return [part.tolist() for part in generated.cpu().split(counts)]

@@ -20,7 +20,7 @@ from packtrain.flags.diffusion import MaskedSettings, UnmaskingArguments
 from packtrain.inference import sampling
 from packtrain.methods import simplex_model
 from packtrain.methods.diffusion_objectives import DiffusionExample
-from packtrain.methods.diffusion_prompts import Layout, Watch
+from packtrain.methods.diffusion_prompts import Layout, OnReply, Watch
 
 
 def reveal_counts(masks: int, steps: int, block_length: int | None) -> list[int]:
@@ -79,11 +79,12 @@ class MaskedSampler:
         max_new_tokens: int | None = None,
         batch_size: int = 8,
         watch: Watch | None = None,
+        on_reply: OnReply | None = None,
     ) -> list[str]:
         """Generate what follows each prompt, up to the end token, or its text with gaps filled.
 
         A prompt's seed alone decides its draws. After each step, `watch` is called with (step,
-        steps, the batch's texts so far).
+        steps, the batch's texts so far). `on_reply` gets each reply, with why it ended.
         """
         limit = simplex_model.position_limit(self.model.config)
         layout = Layout(
@@ -97,6 +98,10 @@ class MaskedSampler:
                 batch = slice(start, start + batch_size)
                 generated = self._unmask(examples[batch], steps, watch)
                 texts += layout.decode(examples[batch], generated, infills[batch])
+                if on_reply:
+                    replies = layout.replies(examples[batch], generated, infills[batch])
+                    for index, reply in enumerate(replies, start):
+                        on_reply(index, texts[index], reply)
         return texts
 
     @torch.no_grad()

@@ -59,7 +59,7 @@ class Evaluator:
                 parts = torch.stack([losses, torch.ones_like(losses), simplex_losses])
                 totals.index_add_(1, torch.from_numpy(sources), parts.double())
 
-        evaluation.evaluate(run.net, run.data.splits[split], run.args.global_batch_size, add)
+        evaluation.evaluate(run.net, run.data.splits[split], run.batch_size, add)
         totals = run.world.sum(totals)
         count = totals[1].sum()
         if not count:
@@ -108,8 +108,10 @@ class Evaluator:
         for steps in self.sampling_steps:
             with evaluation.evaluating(run.net), run.world.autocast():
                 tokens, _ = _denoise(run, examples, steps)
-            texts = _sampler(run).layout.decode(examples, tokens, infills)
-            for example, text in zip(examples, texts, strict=True):
+            layout = _sampler(run).layout
+            texts = layout.decode(examples, tokens, infills)
+            replies = layout.replies(examples, tokens, infills)
+            for example, text, reply in zip(examples, texts, replies, strict=True):
                 parts = [example.tokens[~example.is_target], example.tokens[example.is_target]]
                 prompt, reference = run.data.tokenizer.batch_decode(
                     [part.tolist() for part in parts], skip_special_tokens=True
@@ -119,6 +121,7 @@ class Evaluator:
                     "prompt": prompt,
                     "completion": text,
                     "references": [reference],
+                    "finish_reason": reply.finish_reason,
                     "diffusion_steps": steps,
                 }
                 records.append(record)

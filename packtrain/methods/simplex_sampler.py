@@ -24,7 +24,7 @@ from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, read_settings
 from packtrain.flags.specs import TokenizerSpec
 from packtrain.methods.diffusion_objectives import DiffusionExample
-from packtrain.methods.diffusion_prompts import Layout, Watch
+from packtrain.methods.diffusion_prompts import Layout, OnReply, Watch
 from packtrain.methods.simplex_canvas import target_chunks
 from packtrain.methods.simplex_embedding import embedding_table, input_distributions
 from packtrain.methods.simplex_model import (
@@ -90,11 +90,12 @@ def complete(
     top_p: float | None = None,
     batch_size: int = 8,
     watch: Watch | None = None,
+    on_reply: OnReply | None = None,
 ) -> list[str]:
     """Generate what follows each prompt, up to the end token, or its whole text with gaps filled.
 
     A prompt's seed alone decides its noise. After each step, `watch` is called with (step, steps,
-    the batch's texts so far).
+    the batch's texts so far). `on_reply` gets each reply, with why it ended.
     """
     layout = sampler.layout
     length = max_new_tokens or sampler.denoiser.settings.max_target_length
@@ -110,6 +111,10 @@ def complete(
         on_step = functools.partial(show, batch) if watch else None
         tokens, _ = denoise(sampler, examples[batch], steps, temperature, top_p or 1.0, on_step)
         texts += layout.decode(examples[batch], tokens, infills[batch])
+        if on_reply:
+            replies = layout.replies(examples[batch], tokens, infills[batch])
+            for index, reply in enumerate(replies, start):
+                on_reply(index, texts[index], reply)
     return texts
 
 

@@ -107,6 +107,17 @@ def test_the_live_view_sees_every_step_and_a_prompt_must_fit(reverser):
         simplex_sampler.complete(loaded, [Prompt("x", [9] * 64)], 3, seeds=[0])
 
 
+@pytest.mark.parametrize(("room", "text", "reason"), [(5, "tac", "stop"), (3, "tac", "length")])
+def test_a_reply_without_room_for_its_end_is_cut_short(reverser, room, text, reason):
+    loaded, seen = load(reverser[0]), []
+    prompt = Prompt("cat", loaded.tokenizer("cat")["input_ids"])
+    simplex_sampler.complete(
+        loaded, [prompt], 3, seeds=[0], max_new_tokens=room, on_reply=lambda *one: seen.append(one)
+    )
+    [(index, written, reply)] = seen
+    assert (index, written, reply.finish_reason) == (0, text, reason)
+
+
 def test_a_classifier_steers_and_must_share_the_vocabulary(home, reverser, tmp_path):
     torch.manual_seed(0)
     config = tiny.config("roberta", id2label={0: "no", 1: "yes"}, label2id={"no": 0, "yes": 1})

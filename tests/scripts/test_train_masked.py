@@ -256,6 +256,28 @@ def test_end_tokens_wait_for_the_words_however_sure_they_are(options, monkeypatc
     assert len(drafts) == (3 if options else 8)
 
 
+def test_a_reply_that_fills_its_masks_without_ending_is_cut_short(monkeypatch):
+    tokenizer = tiny.tokenizer()
+    sampler = masked_sampler.MaskedSampler(build("bert"), tokenizer, gap_marker="gap")
+    word, end = tokenizer.vocab["a"], tokenizer.eos_token_id
+    logits = torch.zeros(9, tiny.VOCAB)
+    logits[:4, word], logits[4:, end] = 5, 5
+    monkeypatch.setattr(sampler, "_logits", lambda texts, places: [logits[places[0]]])
+    prompts = [Prompt("", [0]), Prompt("", [0, word]), Prompt("b<gap:1>c", [])]
+    seen = []
+    sampler.complete(
+        prompts,
+        2,
+        seeds=[0, 1, 2],
+        max_new_tokens=3,
+        batch_size=1,
+        on_reply=lambda *reply: seen.append(reply),
+    )
+    reasons = [(index, text, reply.finish_reason) for index, text, reply in seen]
+    assert reasons == [(0, "aaa", "length"), (1, "aa", "stop"), (2, "bac", "stop")]
+    assert [reply.ids for _, _, reply in seen[:2]] == [[word] * 3, [word, word, end]]
+
+
 def test_draws_depend_on_the_seed_alone_and_the_live_view_shows_the_masks():
     tokenizer, views = tiny.tokenizer(), []
     prompts = [Prompt("", tokenizer.encode(text)) for text in ("a", "a longer one", "a")]
