@@ -65,6 +65,7 @@ class Rewards:
         funcs: Sequence[str | Callable],
         weights: Sequence[float],
         tokenizer: PreTrainedTokenizerBase,
+        timeout: float = 600.0,
     ) -> None:
         if weights and len(weights) != len(funcs):
             raise console.UserError(
@@ -73,6 +74,7 @@ class Rewards:
             )
         self.weights = weights or [1.0] * len(funcs)
         self.tokenizer = tokenizer
+        self.timeout = timeout  # seconds, for one call of a user's function
         self.funcs: dict[str, str | Callable] = {}  # by name; a metric stays a string
         for number, func in enumerate(funcs, 1):
             name = _name_of(func)
