@@ -50,7 +50,7 @@ class Args(DataArguments):
     # read chosen and rejected replies, for train_dpo.py
     preference: bool = False
 
-    # tokens in a row (default: 2,048, or the model's limit if lower)
+    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
@@ -93,7 +93,7 @@ import numpy as np
 from packtrain import sources
 from packtrain.data import packed_folder
 from packtrain.data.rows import Row
-from packtrain.model import configs, tokenization
+from packtrain.model import configs, positions, tokenization
 
 ROWS_SEARCHED = 20_000  # for --show, so that it need not read a huge corpus
 
@@ -132,10 +132,12 @@ def main(args: Args) -> None:
         return
     tokenizer = tokenization.load_tokenizer(args.source)
     row_length = args.max_seq_length or 2048
+    longest_example = None
     vocab_size = len(tokenizer)
     if args.model:
         config = configs.load_config(args.source)
         row_length = configs.sequence_limit(config, args.max_seq_length)
+        longest_example = positions.longest_example(config)
         vocab_size = max(vocab_size, config.get_text_config().vocab_size)
 
     # The tokens are cached in a temporary folder, so that only the packed folder is left behind.
@@ -146,7 +148,14 @@ def main(args: Args) -> None:
     else:
         temporary = tempfile.TemporaryDirectory()
     with temporary as folder:
-        data = sources.open_data(args, tokenizer, row_length, vocab_size, cache=Path(folder))
+        data = sources.open_data(
+            args,
+            tokenizer,
+            row_length,
+            vocab_size,
+            cache=Path(folder),
+            longest_example=longest_example,
+        )
         if args.show:
             show_examples(data, args.show)
         if args.output_dir:

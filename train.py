@@ -38,7 +38,7 @@ class Args(TrainingArguments):
     output_dir: str = ""
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row (default: 2,048, or the model's limit)
+    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
     # rows per step, over all processes
     global_batch_size: int = 8

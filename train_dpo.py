@@ -48,7 +48,7 @@ class Args(TrainingArguments):
     ref_model: str | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row, which holds both sides of a pair (default: 2,048)
+    # tokens in a row, which holds both sides of a pair (default: 2,048, or more for a longer pair)
     max_seq_length: int | None = None
     # rows per step, over all processes
     global_batch_size: int = 8

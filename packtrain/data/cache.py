@@ -89,6 +89,7 @@ class Report(TypedDict):
     notes: _Notes
     columns: dict[str, list[str]]  # for each source, the sets of columns that were read
     kinds: list[str]  # of the examples
+    longest: int  # the tokens of the longest example
     parts: list[_StoredPart]
 
 
@@ -194,7 +195,7 @@ def _key(sources: NumberedSources, config: TokenizationConfig) -> str:
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options["data_weights"] = bool(args.data_weights)  # they only keep the sources' rows apart
     options["old_reading"] = args.old_reading
-    options["max_seq_length"] = None  # the config has the length that is used
+    options["max_seq_length"] = None  # the config has the lengths that are used
     options["split_seed"] = args.seed_of_split if args.split else None
 
     encoder = config.encoder
@@ -270,7 +271,10 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
     parts = _write_rows(table, config, folder)
 
     columns = {name: list(found) for name, found in writer.columns.items()}
-    report = Report(notes=writer.notes, columns=columns, kinds=list(writer.kinds), parts=parts)
+    longest = int(table["length"].max())
+    report = Report(
+        notes=writer.notes, columns=columns, kinds=list(writer.kinds), longest=longest, parts=parts
+    )
     stored = {**report, "format_version": _VERSION, "checks": _fingerprints(folder)}
     (folder / "report.json").write_text(json.dumps(stored))
 
@@ -381,7 +385,7 @@ def _outcomes(
     records: Iterator[Located], config: TokenizationConfig
 ) -> Generator[Outcome, None, None]:
     """Each record's outcome, with plain text cut into examples that fit a row. No token is lost."""
-    size = config.max_seq_length
+    size = config.row_length
     carried = np.empty(0, dtype=np.int32)  # the end of a document that goes on in the next example
     with contextlib.closing(tokenize_stream(records, config)) as outcomes:
         for outcome in outcomes:
@@ -459,7 +463,9 @@ def _write_rows(table: np.ndarray, config: TokenizationConfig, folder: Path) -> 
     with (folder / "examples").open("wb") as file:
         for key in np.unique(keys).tolist():
             entries = table[keys == key]
-            row_of_entry = plan_rows(entries["length"], config.max_seq_length)
+            # An example that is longer than a row has one to itself.
+            lengths = entries["length"].clip(max=config.row_length)
+            row_of_entry = plan_rows(lengths, config.row_length)
             entries = entries[np.argsort(row_of_entry, kind="stable")]
             entries.tofile(file)
             row_ends = np.cumsum(np.bincount(row_of_entry))

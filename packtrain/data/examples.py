@@ -6,6 +6,7 @@ Nothing here prints or reads a file, so that worker processes can run it.
 import bisect
 import collections
 import dataclasses
+import functools
 import hashlib
 import io
 import itertools
@@ -50,12 +51,14 @@ class TokenizationConfig:
         self,
         args: DataArguments,
         tokenizer: Tokenizer,
-        max_seq_length: int,
+        row_length: int,
         vocab_size: int,
         start: Start = NEW_RUN,
+        longest_example: int | None = None,
     ) -> None:
         self.args = args
-        self.max_seq_length = max_seq_length
+        self.row_length = row_length  # rows are filled up to this, and plain text is split at it
+        self.max_seq_length = max(row_length, longest_example or 0)  # of any other example
         self.vocab_size = vocab_size
         self.preference = PreferenceRules.of(args, start)
         self.encoder = Encoder(tokenizer)
@@ -73,9 +76,14 @@ class TokenizationConfig:
         source = template_source(name, self.encoder)
         return Template(source, self.encoder, self.args.split_special_tokens, date)
 
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a turn. Ready tokens may come with a template that can't be used."""
+        return [self.encoder.end] if self.template.traits.fault else self.template.stop_token_ids()
+
     def identity(self) -> list[object]:
         """What decides tokens beside the flags, tokenizer and template, for the cache's key."""
-        sizes = [self.max_seq_length, self.vocab_size]
+        sizes = [self.row_length, self.max_seq_length, self.vocab_size]
         return [self.preference, self.chat_model, self.continues, *sizes]
 
     def is_rendered(self, chat: Chat) -> bool:
@@ -408,6 +416,8 @@ def _token_example(item: Tokens, config: TokenizationConfig, outcome: Outcome) -
         return Example(item.ids.astype(np.int32), "text")
     train_on = config.args.train_on
     tokens = mark(item.ids, item.supervised | (train_on == "all"))
+    if tokens.min(initial=0) >= 0 and len(tokens) > config.max_seq_length and _splits(config.args):
+        return Example(tokens, "text")
     if train_on == "last" and item.supervised.any():
         last_start, _ = reply_spans(tokens)[-1]
         tokens = mark(item.ids, item.supervised & (np.arange(len(tokens)) >= last_start))
@@ -459,6 +469,11 @@ def _has_target(tokens: np.ndarray) -> bool:
     return bool((tokens[1:] >= 0).any())
 
 
+def _splits(args: DataArguments) -> bool:
+    """Whether ready tokens that are all supervised, and too long, are split as plain text is."""
+    return args.overlong == "turns" and not args.old_reading
+
+
 def _fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np.ndarray:
     """Apply --max_target_length and --overlong. A dropped example is returned empty."""
     args = config.args
@@ -468,13 +483,35 @@ def _fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np
         return tokens[:0]
     if args.max_target_length:
         tokens = _fit_replies(tokens, args.max_target_length, config, outcome)
-    if len(tokens) <= limit or config.preference:  # _join_sides cuts both sides alike
+    if len(tokens) <= limit or config.preference:  # _join_sides treats both sides alike
         return tokens
     if tokens[limit:].max() < 0:  # nothing is lost: no supervised token can see what is cut
         return tokens[:limit]
-    if not _may_truncate(len(tokens), config, outcome):
-        return tokens[:0]
-    is_padded = args.pad_to_max_target_length and tokens.min() < 0
+
+    _refuse_if_asked(len(tokens), config, outcome)
+    if args.truncates:
+        return _truncate(tokens, config, outcome)
+    if args.overlong == "turns" and not args.pad_to_max_target_length:
+        end = _end_of_whole_turns(tokens, config)
+        if end:
+            outcome.count(f"cut to the whole turns that fit --max_seq_length {limit}")
+            return tokens[:end]
+    outcome.count(f"dropped: longer than --max_seq_length {limit}")
+    return tokens[:0]
+
+
+def _end_of_whole_turns(tokens: np.ndarray, config: TokenizationConfig) -> int:
+    """Where the last reply that fits with its end token ends, or 0 if none does."""
+    for start, end in reversed(reply_spans(tokens)):
+        if end <= config.max_seq_length and np.isin(tokens[start:end], config.stop_ids).any():
+            return end
+    return 0
+
+
+def _truncate(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np.ndarray:
+    """Keep the start of an example, as --overlong truncate asks."""
+    limit = config.max_seq_length
+    is_padded = config.args.pad_to_max_target_length and tokens.min() < 0
     if is_padded or not _has_target(tokens[:limit]):
         outcome.count(
             f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} "
@@ -488,7 +525,11 @@ def _fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np
 def _fit_replies(
     tokens: np.ndarray, length: int, config: TokenizationConfig, outcome: Outcome
 ) -> np.ndarray:
-    """Cut each reply to `length` tokens, and if the flags ask, pad the last one to that length."""
+    """Cut each reply to `length` tokens, and if the flags ask, pad the last one to that length.
+
+    With padding, the length is all the room that diffusion has, so --overlong applies to it.
+    """
+    args = config.args
     if tokens.min() >= 0:
         outcome.count(
             "--max_target_length cut nothing: where every token is supervised, none is a reply"
@@ -498,10 +539,17 @@ def _fit_replies(
     for start, end in reply_spans(tokens):
         if end - start > length:
             excess.append(np.arange(start + length - 1, end - 1))  # a reply's end token stays
+    may_cut = args.truncates or args.old_reading or not args.pad_to_max_target_length
+    if excess and not may_cut:
+        problem = f"a reply is longer than --max_target_length {length}"
+        if args.overlong == "error":
+            raise UserError(f"{outcome.where}: {problem}. Raise that, or give --overlong drop.")
+        outcome.count(f"dropped: {problem}")
+        return tokens[:0]
     if excess:
         tokens = np.delete(tokens, np.concatenate(excess))
         outcome.count("a reply was cut to --max_target_length")
-    if config.args.pad_to_max_target_length:
+    if args.pad_to_max_target_length:
         start, end = reply_spans(tokens)[-1]
         pad_id = config.encoder.tokenizer.pad_token_id
         if pad_id is None:
@@ -511,17 +559,14 @@ def _fit_replies(
     return tokens
 
 
-def _may_truncate(length: int, config: TokenizationConfig, outcome: Outcome) -> bool:
-    """Whether --overlong keeps the start of an example that is too long."""
+def _refuse_if_asked(length: int, config: TokenizationConfig, outcome: Outcome) -> None:
+    """Under --overlong error, stop at this example, which is too long."""
     if config.args.overlong == "error":
         raise UserError(
             f"{outcome.where}: the example has {length:,} tokens, "
             f"and a row holds {config.max_seq_length:,}. "
             "Raise --max_seq_length, or give --overlong truncate or drop."
         )
-    if config.args.overlong == "drop":
-        outcome.count(f"dropped: longer than --max_seq_length {config.max_seq_length}")
-    return config.args.overlong == "truncate"
 
 
 # Preference records.
@@ -535,7 +580,7 @@ class _Member(NamedTuple):
 
 
 def _join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
-    """A preference record's examples as one Example that fits a row. All are cut at one length."""
+    """A preference record's examples as one Example that fits a row."""
     first = outcome.examples[0]
     limit = config.max_seq_length
     dropped = Example(first.tokens[:0], first.kind)
@@ -552,7 +597,9 @@ def _join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
         return dropped
 
     if _total_length(members) > limit:
-        if not _may_truncate(_total_length(members), config, outcome):
+        _refuse_if_asked(_total_length(members), config, outcome)
+        if not config.args.truncates:
+            outcome.count(f"dropped: longer than --max_seq_length {limit}")
             return dropped
         members = _truncate_members(members, limit)
         if _count_distinct_sides(members) < sides:

@@ -23,7 +23,7 @@ class Data:
     """The rows of each split, with the tokenizer and template that made them."""
 
     tokenizer: Tokenizer
-    # As asked; or more, if nothing was asked and a packed folder's rows are longer.
+    # As asked; or more, if nothing was asked and some row is longer.
     max_seq_length: int
     splits: dict[str, Rows] = dataclasses.field(default_factory=dict)
     source_names: list[str] = dataclasses.field(default_factory=list)

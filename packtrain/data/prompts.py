@@ -210,10 +210,14 @@ def _list_tools(path: Path) -> list[Json]:
 
 
 def render_prompt(
-    args: RecordArguments, tokenizer: Tokenizer, prompt: str | list[Message], tools: Tools = ()
+    args: RecordArguments,
+    tokenizer: Tokenizer,
+    prompt: str | list[Message],
+    tools: Tools = (),
+    date: str | None = None,
 ) -> Prompt:
-    """Render a user's text, or a conversation so far."""
-    renderer = _Renderer(args, tokenizer)
+    """Render a user's text, or a conversation so far. `date` is the day that a template prints."""
+    renderer = _Renderer(args, tokenizer, date)
     joined = isinstance(prompt, str) and renderer.continuation and not tools
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
@@ -231,13 +235,15 @@ def render_prompt(
     return rendered
 
 
-def load_prompts(args: RecordArguments, tokenizer: Tokenizer, tools: Tools = ()) -> list[Prompt]:
+def load_prompts(
+    args: RecordArguments, tokenizer: Tokenizer, tools: Tools = (), date: str | None = None
+) -> list[Prompt]:
     """A prompt for each record of --data, in order.
 
     `tools` are for the conversations that list none of their own. Records with the same prompt
     share one list of all its references.
     """
-    renderer = _Renderer(args, tokenizer)
+    renderer = _Renderer(args, tokenizer, date)
     prompts = []
     for source in _open(args.data, renderer.args, tokenizer):
         split = args.dataset_split or _default_split(source)

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -85,15 +84,17 @@ def open_data(
     cache: Path | None = None,
     check_length: Callable[[int], object] | None = None,
     *,
+    longest_example: int | None = None,
     start: Start = NEW_RUN,
 ) -> Data:
     """Open --data and the held-out files as packed rows, and print what was read, cut and dropped.
 
     Every rank calls this. `check_length(n)` raises a UserError if the model can't take n tokens;
-    given that, a packed folder may have rows longer than `max_seq_length`. `start` is what the run
-    fixed when it first started.
+    given that, a packed folder may have rows longer than `max_seq_length`. Unless the flags give a
+    length, an example of up to `longest_example` tokens that fits no row gets a row of its own.
+    `start` is what the run fixed when it first started.
     """
-    args = _read_megatron_weights(args).with_values(old_reading=start.old_reading)
+    args = _as_begun(_read_megatron_weights(args), start)
     opener = _Opener(args, tokenizer, max_seq_length, vocab_size, check_length, start)
     for role in SPLITS:
         opener.add_sources(role)
@@ -104,11 +105,12 @@ def open_data(
     _refuse(args, unusable, "this data is tokenized already")
 
     if opener.raw:
-        opener.tokenize_raw(cache or _default_cache(args))
+        may_grow = not (args.max_seq_length or args.old_reading)
+        opener.tokenize_raw(cache or _default_cache(args), longest_example if may_grow else None)
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
     settle_template(data, args)
-    _mix_splits(data, opener.parts, opener.train_sources, args)
+    _mix_splits(data, opener.parts, opener.train_sources, max_seq_length, args)
     return data
 
 
@@ -126,7 +128,7 @@ def open_prompts(
     its prompt's place in that split's list. No prompt has more than `max_length` tokens.
     """
     _refuse(args, _NOT_FOR_PROMPTS, "only prompts are read")
-    args = args.with_values(old_reading=start.old_reading)
+    args = _as_begun(args, start)
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
     rows = {split: _prompt_rows(prompts) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)
@@ -144,6 +146,17 @@ def open_prompts(
     for split, count in data.examples.items():
         console.say(f"{split}: {console.counted(count, 'prompt')}, {data.tokens[split]:,} tokens")
     return data, splits
+
+
+def _as_begun(args: DataArguments, start: Start) -> DataArguments:
+    """A copy of the flags that reads the data as the run did when it began."""
+    if not start.old_reading:
+        return args
+    if (
+        args.overlong == "truncate"
+    ):  # the default of that time, which the run's args.json spells out
+        args = args.with_values(overlong=DataArguments.overlong)
+    return args.with_values(old_reading=True)
 
 
 def _prompt_rows(prompts: list[Prompt]) -> Rows:
@@ -189,9 +202,9 @@ def _is_weight(word: str) -> bool:
 
 
 def _default_cache(args: DataArguments) -> Path:
-    default_home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    home = args.cache_dir or os.environ.get("HF_HOME") or default_home
-    return Path(home, "packtrain").expanduser()
+    from huggingface_hub import constants
+
+    return Path(args.cache_dir or constants.HF_HOME, "packtrain").expanduser()
 
 
 class _Opener:
@@ -307,15 +320,16 @@ class _Opener:
             "Pack it again with shorter rows."
         )
 
-    def tokenize_raw(self, cache: Path) -> None:
+    def tokenize_raw(self, cache: Path, longest_example: int | None) -> None:
         """Add the rows of the raw sources from the cache, which tokenizes them if it must."""
         args = self.args
         if self.preference and self.preference.follows_model:
             args = _inherit_prompt_flags(args, self.tokenizer)
         config = TokenizationConfig(
-            args, self.tokenizer, self.max_seq_length, self.vocab_size, self.start
+            args, self.tokenizer, self.max_seq_length, self.vocab_size, self.start, longest_example
         )
         parts, report = open_cached(self.raw, config, cache)
+        self.data.max_seq_length = max(self.data.max_seq_length, report["longest"])
         self.parts += parts
         _print_report(report, config)
         _adopt_raw_format(self.data, report, config)
@@ -422,7 +436,7 @@ def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) ->
 
 
 def _mix_splits(
-    data: Data, parts: list[Part], train_sources: list[int], args: DataArguments
+    data: Data, parts: list[Part], train_sources: list[int], usual_length: int, args: DataArguments
 ) -> None:
     """Give `data` each split's rows, mixed from its parts, and print their sizes."""
     if args.data_weights and len(args.data_weights) != len(train_sources):
@@ -442,7 +456,7 @@ def _mix_splits(
 
         rows, repeats = mix([part.rows for part in own], weights)
         data.splits[split] = rows
-        console.say(f"{split}: {_describe_rows(rows, data.max_seq_length, args)}")
+        console.say(f"{split}: {_describe_rows(rows, data.max_seq_length, usual_length, args)}")
         if weights:
             for part, repeat in zip(own, repeats, strict=True):
                 share = len(part.rows) * repeat / len(rows)
@@ -466,16 +480,17 @@ def _refuse_if_asked_for(split: str, args: DataArguments) -> None:
         raise UserError(f"The {split} split has no supervised token.{hint}")
 
 
-def _describe_rows(rows: Rows, row_length: int, args: DataArguments) -> str:
+def _describe_rows(rows: Rows, row_length: int, usual_length: int, args: DataArguments) -> str:
     if args.reads_preferences:
         examples = _count_preferences(rows)
     else:
         examples = console.counted(rows.examples, "example")
+    contents = f"{examples}, {rows.tokens:,} tokens ({rows.supervised:,} supervised)"
+    count = console.counted(len(rows), "row")
+    if row_length > usual_length:
+        return f"{contents}, in {count} of up to {row_length:,}"
     full = rows.tokens / len(rows) / row_length
-    return (
-        f"{examples}, {rows.tokens:,} tokens ({rows.supervised:,} supervised), "
-        f"in {console.counted(len(rows), 'row')} of {row_length:,}, {full:.2%} full"
-    )
+    return f"{contents}, in {count} of {row_length:,}, {full:.2%} full"
 
 
 def _count_preferences(rows: Rows) -> str:

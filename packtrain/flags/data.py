@@ -189,7 +189,7 @@ class RecordArguments(ModelArguments):
 class DataArguments(RecordArguments):
     """Making rows."""
 
-    # tokens in a row (default: 2,048, or the model's limit if lower)
+    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
@@ -203,8 +203,8 @@ class DataArguments(RecordArguments):
     train_on: Literal["replies", "last", "all"] = "replies"
     # how a chat becomes examples
     exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"
-    # what becomes of an example longer than a row; plain text is split
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    # for an example that is too long; turns keeps the whole turns that fit; plain text is split
+    overlong: Literal["turns", "truncate", "drop", "error"] = "turns"
     # cut each reply to this many tokens, its end token included
     max_target_length: int | None = None
     # pad the last reply to that length, with the padding supervised; for diffusion
@@ -321,6 +321,11 @@ class DataArguments(RecordArguments):
         """The model's source, for a model that is trained on its template."""
         source = super().source
         return replace(source, tokenizer=replace(source.tokenizer, learns_template=True))
+
+    @property
+    def truncates(self) -> bool:
+        """Whether an example that is too long is cut in the middle of a reply."""
+        return self.overlong == "truncate" or (self.overlong == "turns" and self.old_reading)
 
     @property
     def seed_of_split(self) -> int:

@@ -197,7 +197,8 @@ def test_every_turn_from_the_first_difference_is_scored_under_a_template_that_hi
     assert row["preference"].tolist() == [1, 1, -1, -1]
     assert row["w"].tolist() == [3] * 4
     assert data.examples == {"train": 4}
-    assert shown(read(tmp_path, records, *flags, "--max_seq_length", 120)) == firsts
+    truncating = ["--max_seq_length", 120, "--overlong", "truncate"]
+    assert shown(read(tmp_path, records, *flags, *truncating)) == firsts
     assert "1 × truncated" in capsys.readouterr().out
 
     about = data.about(pack_data.Args(data="d", show=1, preference=True))
@@ -255,12 +256,12 @@ def test_long_and_equal_pairs_are_cut_alike_or_dropped_and_counted(tmp_path, cap
     ]
     flags = [*JOINED, "--max_seq_length", 12]
     expected = ["q⟦aaaaa⟧", "q⟦bbbbb⟧", "q⟦aaaaaaaa⟧", "q⟦b</s>⟧"]
-    assert shown(read(tmp_path, records, *flags)) == expected
+    assert shown(read(tmp_path, records, *flags, "--overlong", "truncate")) == expected
     said = capsys.readouterr().out
     assert "2 × truncated" in said
     assert "1 × dropped: the chosen and the" in said
     assert "2 × dropped: --max_seq" in said
-    assert len(shown(read(tmp_path, [*records, PAIR], *flags, "--overlong", "drop"))) == 2
+    assert len(shown(read(tmp_path, [*records, PAIR], *flags))) == 2
     assert "4 × dropped: longer" in capsys.readouterr().out
     with pytest.raises(UserError, match="line 1: the example has 54 tokens"):
         read(tmp_path, records, *flags, "--overlong", "error")

@@ -51,15 +51,18 @@ def test_line_by_line_needs_a_text_file_among_the_sources(tmp_path):
 
 def test_overlong_examples(tmp_path, capsys):
     data = [{"prompt": "a" * n, "completion": "bbbb"} for n in (1, 5, 8)]
-    assert render(tmp_path, data, "--max_seq_length", 8) == ["a⟦bbbb</s>⟧", "aaaaa⟦bbb⟧"]
+    short = [*PLAIN, "--max_seq_length", 8]
+    assert render(tmp_path, data, *short, "--overlong", "truncate") == ["a⟦bbbb</s>⟧", "aaaaa⟦bbb⟧"]
     said = capsys.readouterr().out
     assert "1 × truncated" in said and "1 × dropped: the prompt" in said
     assert "train: 2 examples, 14 tokens (8 supervised), in 2 rows of 8, 87.50% full" in said
-    assert render(tmp_path, data, "--max_seq_length", 8, "--overlong", "drop") == ["a⟦bbbb</s>⟧"]
+    for flags in ([], ["--overlong", "drop"]):
+        assert render(tmp_path, data, *short, *flags) == ["a⟦bbbb</s>⟧"]
+        assert "2 × dropped: longer than --max_seq_length 8" in capsys.readouterr().out
     with pytest.raises(UserError, match="line 2: the example has 10 tokens"):
-        render(tmp_path, data, "--max_seq_length", 8, "--overlong", "error")
+        render(tmp_path, data, *short, "--overlong", "error")
     with pytest.raises(UserError, match=r"no supervised token.*the prompt leaves"):
-        render(tmp_path, data[2:], "--max_seq_length", 8)
+        render(tmp_path, data[2:], *short, "--overlong", "truncate")
 
 
 @pytest.mark.parametrize(
@@ -78,8 +81,12 @@ def test_source_and_target_limits_and_padding(tmp_path):
     ]
     flags = (*PLAIN, "--max_source_length", 3, "--max_target_length", 4)
     assert render(tmp_path, data, *flags) == ["abc⟦uvw</s>⟧", "a⟦u</s>⟧", "⟦plain text</s>⟧"]
-    filled = render(tmp_path, data, *flags, "--pad_to_max_target_length")
-    assert filled == ["abc⟦uvw</s>⟧", "a⟦u</s><pad><pad>⟧", "⟦plain text</s>⟧"]
+    flags += ("--pad_to_max_target_length",)
+    filled = ["a⟦u</s><pad><pad>⟧", "⟦plain text</s>⟧"]
+    assert render(tmp_path, data, *flags) == filled
+    assert render(tmp_path, data, *flags, "--overlong", "truncate") == ["abc⟦uvw</s>⟧", *filled]
+    with pytest.raises(UserError, match="line 1: a reply is longer than --max_target_length 4"):
+        render(tmp_path, data, *flags, "--overlong", "error")
 
 
 def test_bad_records_are_skipped_only_on_request_and_counted(tmp_path, capsys):

@@ -10,8 +10,10 @@ import tiny
 from packtrain import cli
 from packtrain.data.sources import open_data
 from packtrain.flags.data import DataArguments
+from packtrain.flags.run import Start
 
 tokenizer = functools.cache(tiny.tokenizer)
+OLD_RUN = Start(old_reading=True)
 
 
 def write(path, records):
@@ -34,12 +36,14 @@ def pairs(count, name="q"):
     return [{"question": f"{name}{i}", "answer": "a" * (1 + i % 7)} for i in range(count)]
 
 
-def load(folder, *words, using=None, vocab_size=None):
-    """open_data with these flags. The first words are --data."""
+def load(folder, *words, using=None, vocab_size=None, **options):
+    """open_data with these flags and keyword options. The first words are --data."""
     using = using or tokenizer()
     args = cli.parse(DataArguments, ["--data", *words])
     row_length = args.max_seq_length or 256
-    return open_data(args, using, row_length, vocab_size or len(using), cache=folder / ".cache")
+    return open_data(
+        args, using, row_length, vocab_size or len(using), cache=folder / ".cache", **options
+    )
 
 
 def examples(rows):
@@ -67,6 +71,6 @@ def shown(data, split="train"):
     return texts
 
 
-def render(folder, records, *flags, using=None):
+def render(folder, records, *flags, **options):
     """The training examples that these records make, as text."""
-    return shown(load(folder, write(folder / "data.jsonl", records), *flags, using=using))
+    return shown(load(folder, write(folder / "data.jsonl", records), *flags, **options))
