@@ -226,6 +226,8 @@ def _render_items(
             for part in _split_document(item):
                 text = config.joined.escape(part.text, outcome.notes)
                 pending.append(_Pending(outcome, part, text, None))
+        elif item.dropped:
+            pending.append(_Pending(outcome, item, "", []))
         else:
             # A chat without a reply still gives an example, to be counted as dropped.
             for text, spans in _render_chat(item, config, outcome.notes) or [("", [])]:
@@ -445,6 +447,9 @@ def _chat_example(
     chat: Chat, tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome
 ) -> Example:
     """Give a rendered chat its start token, and apply the limits on length."""
+    if chat.dropped:
+        outcome.count(f"dropped: {chat.dropped}")
+        return Example(tokens[:0], "chat")
     _note_unknown(tokens, config.encoder, outcome)
     template = config.template_for(chat)
     if template.start and config.encoder.lacks_start(tokens):

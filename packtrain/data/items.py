@@ -30,6 +30,10 @@ class Chat:
     of_columns: bool = dataclasses.field(default=False, compare=False)
     # It is raw, and its prompt is the start of a text rather than a user's message.
     one_text: bool = False
+    # Why it must not be trained on, if so. It is then counted under these words.
+    dropped: str = ""
+    # Its last message is only the start of a reply, which a prompt asks the model to go on with.
+    begun: bool = False
 
 
 @dataclasses.dataclass
