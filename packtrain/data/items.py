@@ -15,6 +15,7 @@ class Text:
     text: str
     first: bool = True  # this part starts the document
     last: bool = True  # this part ends it
+    references: list[str] = dataclasses.field(default_factory=list, kw_only=True)  # as in Chat
 
 
 @dataclasses.dataclass
@@ -34,6 +35,8 @@ class Chat:
     dropped: str = ""
     # Its last message is only the start of a reply, which a prompt asks the model to go on with.
     begun: bool = False
+    # Of a prompt: the right answers that its record states. They come before any reply.
+    references: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass

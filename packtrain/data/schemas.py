@@ -10,12 +10,14 @@ from typing import cast
 import numpy as np
 
 from packtrain.data import chat_formats, records
+from packtrain.data.begun_replies import add_completion, is_begun
 from packtrain.data.chat_formats import CHATS, MEDIA, Message, is_masked, is_message, read_messages
 from packtrain.data.columns import (
     REPLY_COLUMNS,
     column_text,
     column_value,
     guess_columns,
+    is_chat,
     lists_records,
     make_chat,
     read_columns,
@@ -43,6 +45,7 @@ from packtrain.data.records import (
     column_key,
     is_null,
 )
+from packtrain.data.references import as_references, read_references, share_a_prompt
 from packtrain.data.token_records import read_tokens
 from packtrain.flags.data import RecordArguments
 
@@ -99,7 +102,7 @@ def parse_record(
 
     items = list(_read_items(fields, args, need_reply, preference))
     _check_sizes(items, need_reply, args.given_row_length or 0)
-    if need_reply and not preference and _share_a_prompt(items):
+    if need_reply and not preference and share_a_prompt(items):
         fields.notes.add(
             "it lists several replies to one prompt, and each becomes an example, whatever its rank"
         )
@@ -140,6 +143,14 @@ def parse_messages(value: Json | list[Message]) -> list[Message]:
     return read_messages(Fields({}), "messages", cast(Json, value))
 
 
+def stated_references(item: Item) -> list[str]:
+    """The right answers to an item that was read with need_reply=False.
+
+    If there are none, and the item ends in a whole reply, then that reply is the reference.
+    """
+    return [] if isinstance(item, Tokens) else item.references
+
+
 def ground_truth(columns: dict[str, Json], notes: set[str]) -> list[str]:
     """The right answers that verl's and TRL's records keep for a reward function.
 
@@ -174,7 +185,7 @@ def _read_items(
     named = [fields.steps(path)[0] for path in _named_columns(args, preference)]
     is_generated = "prompt_index" in fields.values and "completion" in fields.values
     if is_generated and not (named or preference):
-        return [_read_generated(fields, args)]
+        return [_read_generated(fields, args, need_reply)]
     if not named:
         _refuse_media(fields)
     if preference:
@@ -191,6 +202,7 @@ def _read_items(
                 refuse_bad_reply(fields, bool(named))
             return _apply_record_mask(fields, items)
         if items:
+            read_references(fields, items, args)
             return items
     if nested:
         inner_items: list[Item] = []
@@ -233,7 +245,7 @@ def _has_own_columns(fields: Fields, named: list[str]) -> bool:
     return all(fields.holder(name).first(name) for name in named)
 
 
-def _read_generated(fields: Fields, args: RecordArguments) -> Chat:
+def _read_generated(fields: Fields, args: RecordArguments, need_reply: bool) -> Chat:
     """Read a line of generate.py's output.
 
     The columns that it kept from its input are about another reply, so none of them is obeyed.
@@ -243,18 +255,28 @@ def _read_generated(fields: Fields, args: RecordArguments) -> Chat:
         fields.notes.add(
             "a generated reply was cut off by --max_new_tokens, and is trained as if it ended there"
         )
-    text = as_text(fields.need("completion"), "completion")
+    completion = as_text(fields.need("completion"), "completion")
     reasoning = fields.text("reasoning")
-    if reasoning:
-        text = f"<think>{reasoning}</think>{text}"
+    text = f"<think>{reasoning}</think>{completion}" if reasoning else completion
     reply = {"role": "assistant", "content": text}
 
     messages = fields.get("messages")
     if messages:
         context = as_context(read_messages(fields, "messages", messages))
-        return Chat([*context, reply], chat_formats.read_tools(fields))
-    user = {"role": "user", "content": args.source_prefix + fields.text("prompt")}
-    return Chat(make_chat(fields, [user, reply], args).messages, raw=True)
+        chat = Chat(context, chat_formats.read_tools(fields))
+    else:
+        user = {"role": "user", "content": args.source_prefix + fields.text("prompt")}
+        chat = Chat(make_chat(fields, [user], args).messages, raw=True)
+    if args.old_reading:
+        chat.messages.append(reply)
+        return chat
+
+    if reasoning and is_begun(chat.messages):
+        reply |= {"reasoning_content": reasoning, "content": completion}
+    add_completion(chat, [reply], need_reply)
+    if not need_reply:
+        chat.references = as_references(fields.get("references")) or chat.references
+    return chat
 
 
 def _read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
@@ -278,7 +300,7 @@ def _read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequ
             fields.first(key)  # a null that was looked for is not noted as unread
         else:
             names.append(name)
-    return read_columns(fields, names or args.prompt_column, args.response_column, args)
+    return _read_pair(fields, names or args.prompt_column, args.response_column, args, need_reply)
 
 
 def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
@@ -296,13 +318,31 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     if reply or (names and not need_reply and not fields.first("text")):
         if reply and not need_reply and not fields.first(reply):
             reply = None
-        return read_columns(fields, names, reply, args, guessed=True)
+        return _read_pair(fields, names, reply, args, need_reply)
 
     for name in _TEXT_COLUMNS:
         if name in fields.values:
             _refuse_lone_message(fields, name)
             return [Text(as_text(fields.need(name), name))]
     return []
+
+
+def _read_pair(
+    fields: Fields, names: list[str], reply: str | None, args: RecordArguments, need_reply: bool
+) -> list[Chat]:
+    """Read the prompt in the columns `names`, and the replies in the column `reply`."""
+    prompt = column_value(fields, names[0])
+    if len(names) > 1 or not is_chat(prompt) or args.old_reading:
+        return read_columns(fields, names, reply, args, guessed=not args.prompt_column)
+
+    # TRL's conversational form, in which only the completion is trained.
+    chat = make_chat(fields, as_context(read_messages(fields, names[0], prompt)), args)
+    value = column_value(fields, reply) if reply else None
+    answers = as_references(value) if isinstance(value, list) and not need_reply else []
+    completion = [] if answers or value == "" else read_reply(fields, reply, value)
+    add_completion(chat, completion, need_reply)
+    chat.references = answers or chat.references
+    return [chat]
 
 
 def _read_conversation(fields: Fields, name: str, args: RecordArguments, need_reply: bool) -> Chat:
@@ -346,12 +386,6 @@ def _apply_record_mask(fields: Fields, items: Sequence[Item]) -> Sequence[Item]:
         else:
             item.text = ""
     return items
-
-
-def _share_a_prompt(items: list[Item]) -> bool:
-    """Whether the first two items are replies to the same prompt."""
-    prompts = [item.messages[:-1] for item in items[:2] if isinstance(item, Chat)]
-    return len(prompts) == 2 and prompts[0] == prompts[1]
 
 
 def _check_sizes(items: list[Item], need_reply: bool, row_length: int) -> None:
