@@ -2,8 +2,7 @@
 
 Teach RoBERTa to reply, on a laptop or one GPU:
     python train_diffusion.py --model FacebookAI/roberta-base --data pairs.jsonl \\
-        --max_target_length 64 --self_condition logits_mean --learning_rate 1e-4 \\
-        --output_dir runs/tess
+        --self_condition logits_mean --learning_rate 1e-4 --output_dir runs/tess
 
 Adapt a decoder on plain text, sharded over eight GPUs:
     torchrun --nproc_per_node 8 train_diffusion.py --model M --data corpus.jsonl \\
@@ -16,13 +15,12 @@ The same command again resumes a run that was stopped. generate.py samples from 
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from packtrain import cli, console
+from packtrain import cli
 from packtrain.flags.diffusion import (
     DenoiserArguments,
     Objective,
     ObjectiveArguments,
     SelfCondition,
-    read_settings,
     store_settings,
 )
 from packtrain.flags.training import TrainingArguments
@@ -43,9 +41,9 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments):
     output_dir: str = ""
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row (default: 2,048, or the model's limit)
+    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
-    # replies are cut or filled to this (default: 128, at most half a row)
+    # replies are filled to this, and longer ones dropped (default: the longest, outliers aside)
     max_target_length: int | None = None
     # (default: seq2seq for an example with a prompt, else ul2)
     conditional_generation: Objective | None = None
@@ -105,7 +103,12 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import batches, optimization, patches, planning, sources
 from packtrain.data.rows import Row
-from packtrain.methods import diffusion_objectives, simplex_evaluation, simplex_model
+from packtrain.methods import (
+    diffusion_lengths,
+    diffusion_objectives,
+    simplex_evaluation,
+    simplex_model,
+)
 from packtrain.methods.diffusion_objectives import DiffusionExample
 from packtrain.methods.simplex_noise import derive_seed
 from packtrain.model import configs, families
@@ -179,30 +182,25 @@ def train(
 
 def configure(
     args: Args, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> tuple[Args, int]:
+) -> int | None:
     """Put the diffusion settings in the config.
 
-    Returns the flags with the replies' length filled in, and the length of a row.
+    Returns the length of a row, or None where that is as in any other script.
     """
     if families.kind(config) == "masked":
         raise cli.UserError(
             f"{args.model} is a masked diffusion model. Train it further with train_masked.py."
         )
-    stored = read_settings(config)
     is_decoder = simplex_model.is_shifted(config)
-    grows_positions = store_settings(config, args).resize_position_embeddings != "none"
+    settings = store_settings(config, args, args.max_target_length)
+    grows_positions = settings.resize_position_embeddings != "none"
     check_model(args, config, tokenizer, is_decoder, grows_positions)
 
     if grows_positions and args.max_seq_length:
-        length = args.max_seq_length
-    else:
-        length = configs.sequence_limit(config, args.max_seq_length)
-    if args.conditional_generation in (None, "seq2seq"):
-        trained_length = stored.max_target_length if stored else None
-        reply_length = diffusion_objectives.reply_length(args, tokenizer, length, trained_length)
-        args = diffusion_objectives.with_padded_replies(args, reply_length)
-        store_settings(config, args)  # generate.py writes replies of this length
-    return args, diffusion_objectives.room_for_text(args, length, is_decoder)
+        return diffusion_objectives.room_for_text(args, args.max_seq_length, is_decoder)
+    length = configs.sequence_limit(config, args.max_seq_length)
+    room = diffusion_objectives.room_for_text(args, length, is_decoder)
+    return room if room < length else None
 
 
 def check_model(
@@ -245,9 +243,13 @@ def check_data(args: Args, data: sources.Data, config: PreTrainedConfig) -> None
         raise cli.UserError(
             "--metrics scores replies to prompts, and this data is plain text. Use generate.py."
         )
-    if data.has_prompts and not args.conditional_generation:
-        for flag in args.changed("extra_padding_ratio", "eval_context_size"):
-            console.notice(f"{flag} applies only to the examples that have no prompt.")
+    for_text = args.changed("extra_padding_ratio", "eval_context_size")
+    if for_text and not (args.conditional_generation or diffusion_objectives.has_plain_text(data)):
+        raise cli.UserError(
+            f"{for_text[0]} is for plain text, and every example here has a prompt. Leave it out."
+        )
+    if reason := patches.why_not_packable(config, data.max_seq_length):
+        raise cli.UserError(f"Diffusion needs packed rows, and {reason}. Lower --max_seq_length.")
 
     longest_target = data.max_seq_length
     if data.has_prompts and args.pad_to_max_target_length and args.max_target_length:
@@ -279,12 +281,19 @@ def main(args: Args) -> dict[str, float]:
     log_files = [simplex_evaluation.SAMPLES_FILE] if args.log_generated_texts else []
     with planning.open_run(args, log_files=log_files, float64=True) as setup:
         config, tokenizer = setup.config, setup.tokenizer
-        args, row_length = configure(args, config, tokenizer)
+        trained_length = diffusion_lengths.trained_length(config)
+        row_length = configure(args, config, tokenizer)
         # These options add diffusion's own modules to the model.
         options = simplex_model.load_options(config, args.max_seq_length or 0)
-        data = setup.load_data(args, row_length, options)
+        if args.conditional_generation in (None, "seq2seq") and args.train_on != "all":
+            data, reply_length = diffusion_lengths.load_filled_data(
+                setup, trained_length, row_length, options, spare=args.truncation_length
+            )
+            store_settings(config, args, reply_length)  # generate.py writes replies of this length
+        else:
+            data = setup.load_data(args, row_length, options)
         model = setup.load_model(options)
-        check_data(args, data, model.config)
+        check_data(setup.args, data, model.config)
 
         specials = simplex_model.special_tokens(tokenizer, data.stop_token_ids)
         net = simplex_model.Denoiser(model, specials)

@@ -2,7 +2,7 @@
 
 Teach RoBERTa to reply, on a laptop or one GPU:
     python train_masked.py --model FacebookAI/roberta-base --data pairs.jsonl \\
-        --max_target_length 64 --learning_rate 1e-4 --output_dir runs/masked
+        --learning_rate 1e-4 --output_dir runs/masked
 
 Adapt a decoder on plain text, sharded over eight GPUs:
     torchrun --nproc_per_node 8 train_masked.py --model M --data corpus.jsonl \\
@@ -11,7 +11,7 @@ Adapt a decoder on plain text, sharded over eight GPUs:
 The same command again resumes a run that was stopped. generate.py samples from the result.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from packtrain import cli
@@ -33,9 +33,9 @@ class Args(TrainingArguments):
     output_dir: str = ""
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row (default: 2,048, or the model's limit)
+    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
-    # replies are cut or filled to this (default: 128, at most half a row)
+    # replies are filled to this, and longer ones dropped (default: the longest, outliers aside)
     max_target_length: int | None = None
     # rows per step, over all processes
     global_batch_size: int = 8
@@ -89,7 +89,7 @@ from packtrain import batches, evaluation, optimization, planning, sampling
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row
 from packtrain.flags.diffusion import MaskedSettings
-from packtrain.methods import diffusion_objectives, masked_model, masked_sampler
+from packtrain.methods import diffusion_lengths, masked_model, masked_sampler
 from packtrain.parallel import fsdp
 
 Run = planning.Run[Args, masked_model.MaskedLoss]
@@ -188,9 +188,11 @@ def train(args: Args, run: Run, batcher: batches.Batcher) -> None:
 def main(args: Args) -> dict[str, float]:
     """Set the run up, train, and write the model. Returns the final metrics."""
     with planning.open_run(args) as setup:
+        trained_length = diffusion_lengths.trained_length(setup.config)
         settings = masked_model.configure(args, setup.config, setup.tokenizer)
-        padded = diffusion_objectives.with_padded_replies(args, settings.max_target_length)
-        data = setup.load_data(padded)
+        data, reply_length = diffusion_lengths.load_filled_data(setup, trained_length)
+        settings = replace(settings, max_target_length=reply_length)
+        settings.store(setup.config)  # generate.py writes replies of this length
         masked_model.fill_with_end_tokens(data)
         if args.metrics and not data.has_prompts:
             raise cli.UserError(
@@ -205,6 +207,7 @@ def main(args: Args) -> dict[str, float]:
 
         output = "output i - 1" if settings.shifted else "output i"
         description = f"masked by {setup.tokenizer.mask_token}; {output} predicts token i"
+        description += f"; max_target_length {reply_length}"
         # Pack, shard and compile the net, fit it to the memory, and print the plan.
         run, batcher = setup.prepare(
             masked_model.MaskedLoss(setup.load_model()),

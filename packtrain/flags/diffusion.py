@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from packtrain import cli
 from packtrain.console import UserError
-from packtrain.flags.data import DataArguments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -303,11 +302,12 @@ def read_settings(config: "PreTrainedConfig") -> Settings | None:
     return None
 
 
-def store_settings(config: "PreTrainedConfig", args: DenoiserArguments) -> Settings:
-    """Write the flags that were given into the config, over any settings that it has."""
+def store_settings(
+    config: "PreTrainedConfig", args: DenoiserArguments, max_target_length: int | None = None
+) -> Settings:
+    """Write the flags that were given and the replies' length into the config, over its own."""
     given = {name: getattr(args, name) for name in inspect.get_annotations(DenoiserArguments)}
-    if isinstance(args, DataArguments):  # a training script's flags are both
-        given["max_target_length"] = args.max_target_length
+    given["max_target_length"] = max_target_length
     values = asdict(read_settings(config) or Settings())
     values |= {name: value for name, value in given.items() if value is not None}
     config.diffusion = {"version": _VERSION, **values}

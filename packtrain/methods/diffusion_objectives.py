@@ -3,21 +3,15 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from packtrain.data import packed_folder
 from packtrain.data.batches import Batcher, Step
 from packtrain.data.rows import Row
-from packtrain.flags.data import DataArguments
+from packtrain.data.sources import Data
 from packtrain.flags.diffusion import ObjectiveArguments
 from packtrain.methods.simplex_noise import derive_seed
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-_Args = TypeVar("_Args", bound=DataArguments)
 
 # In training, each example draws one objective of its mixture.
 _MIXTURES = {
@@ -192,39 +186,21 @@ def span_mask(length: int, ratio: float, mean_span: int, rng: np.random.Generato
     return np.repeat(np.tile([False, True], spans), lengths.ravel())
 
 
+def has_plain_text(data: Data) -> bool:
+    """Whether any example has no prompt."""
+    for rows in data.splits.values():
+        for row in rows:
+            starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"]
+            if np.logical_and.reduceat(row["labels"] != -100, starts).any():
+                return True
+    return False
+
+
 def room_for_text(args: ObjectiveArguments, length: int, shifted: bool) -> int:
     """How long an example may be, to fit in `length` with the tokens that its objective adds."""
     if shifted and "unconditional" in (args.conditional_generation or ""):
         length -= 1  # for a start token
     return int(length / (1 + args.extra_padding_ratio))
-
-
-# ---------------------------------------------------------------- replies of one length
-
-
-def reply_length(
-    args: DataArguments,
-    tokenizer: "PreTrainedTokenizerBase",
-    row_length: int,
-    trained_length: int | None,
-) -> int:
-    """--max_target_length; or the length that the data was packed with, or the model trained on."""
-    default = min(128, row_length // 2)
-    if args.train_on == "all":  # there are no replies
-        return args.max_target_length or default
-    manifest = packed_folder.read_manifest(args.data[0], tokenizer) if args.data else {}
-    packed_length = manifest.get("options", {}).get("max_target_length")
-    return args.max_target_length or packed_length or trained_length or default
-
-
-def with_padded_replies(args: _Args, length: int) -> _Args:
-    """Copy the flags, so that the data pads every reply to this length.
-
-    Otherwise the room that a reply is given would give away where it ends.
-    """
-    if args.train_on == "all":
-        return args
-    return args.with_values(max_target_length=length, pad_to_max_target_length=True)
 
 
 def padding_mask(tokens: np.ndarray, specials: Specials) -> np.ndarray:

@@ -17,7 +17,6 @@ from packtrain.flags.data import DataArguments
 from packtrain.flags.diffusion import MaskedSettings
 from packtrain.methods import diffusion_objectives, simplex_model
 from packtrain.model import (
-    configs,
     families,
     losses,
     model_files,
@@ -34,7 +33,10 @@ _WEIGHT = "masked/weight"  # a column, under a name that no --extra_columns is l
 def configure(
     args: DataArguments, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> MaskedSettings:
-    """Put the settings in the config, which makes its attention two-way, and find a mask token."""
+    """Put the settings in the config, which makes its attention two-way, and find a mask token.
+
+    The length of replies is 0 until the data has decided it.
+    """
     if families.kind(config) == "simplex":
         raise console.UserError(
             f"{args.model} is a simplex diffusion model. Train it further with train_diffusion.py."
@@ -54,10 +56,7 @@ def configure(
             f"{args.model} was trained with another mask token than this tokenizer's. Use its own."
         )
 
-    row_length = configs.sequence_limit(config, args.max_seq_length)
-    trained_length = stored.max_target_length if stored else None
-    reply_length = diffusion_objectives.reply_length(args, tokenizer, row_length, trained_length)
-    settings = MaskedSettings(tokenizer.mask_token_id, is_decoder, reply_length)
+    settings = MaskedSettings(tokenizer.mask_token_id, is_decoder, max_target_length=0)
     settings.store(config)
     return settings
 

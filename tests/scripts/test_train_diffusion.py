@@ -291,7 +291,8 @@ def test_a_tess_2_checkpoint_loads_as_it_is(tmp_path):
         ("--conditional_generation seq2seq", "llama", "text", "needs prompts"),
         ("--deepmind_conditional", "llama", "few", "concatenates"),
         ("--attention stock", "llama", "few", "takes one of"),
-        ("--truncation_length 40", "llama", "few", "no target"),
+        ("--truncation_length 9 --max_target_length 9", "llama", "few", "no target"),
+        ("--eval_context_size 2", "llama", "few", "is for plain text"),
     ],
 )
 def test_refusals(home, tmp_path, flags, model, data, message):

@@ -379,7 +379,7 @@ def test_a_decoder_gets_a_mask_token_and_learns_it(home, tmp_path, flags):
         "version": 1,
         "mask_token_id": tiny.VOCAB,
         "shifted": True,
-        "max_target_length": 24,
+        "max_target_length": 7,
     }
     before, after = (
         jobs.weights(tmp_path / name)["model.embed_tokens.weight"] for name in ("base", "run")

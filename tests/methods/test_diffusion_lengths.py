@@ -1,0 +1,171 @@
+"""The length of diffusion's replies comes from the data: each is trained whole, or is dropped."""
+
+import json
+import re
+
+import jobs
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain import console
+from packtrain.methods import diffusion_lengths
+from packtrain.methods.diffusion_lengths import Lengths, choose_length
+
+SCRIPTS = ["train_masked", "train_diffusion"]
+
+
+def chosen(replies, prompts=None, limit=8192, at_least=0):
+    prompts = prompts or [10] * len(replies)
+    return choose_length(Lengths(np.array(prompts), np.array(replies)), limit, at_least)
+
+
+@pytest.mark.parametrize(
+    ("replies", "length"),
+    [
+        ([300], 300),
+        ([5, 5, 900], 900),  # too few to call one an outlier
+        ([5] * 20 + [900], 5),
+        ([5] * 20 + [128], 128),
+        ([200] * 20 + [400, 5000], 400),
+        ([5] * 980 + [900] * 20, 5),
+        ([5] * 950 + [900] * 50, 900),  # these are a kind of reply
+        ([5, 9000], 5),
+    ],
+)
+def test_the_length_holds_the_longest_reply_that_is_no_outlier(replies, length):
+    assert chosen(replies) == length
+
+
+def test_one_long_reply_does_not_crowd_out_many_long_prompts():
+    assert chosen([20, 30, 30, 100], prompts=[450, 450, 450, 10], limit=512) == 30
+
+
+def test_a_trained_length_is_kept_as_far_as_the_prompts_leave_room():
+    assert chosen([5, 9], at_least=64) == 64
+    assert chosen([5, 90], at_least=64) == 90
+    assert chosen([5, 9], prompts=[10, 80], limit=100, at_least=64) == 20
+
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 70)), min_size=1, max_size=30))
+def test_no_length_keeps_more_examples_and_no_shorter_one_as_many(examples):
+    prompts, replies = map(list, zip(*examples, strict=True))
+    kept = [sum(reply <= n <= 64 - prompt for prompt, reply in examples) for n in range(65)]
+    if any(kept):
+        assert chosen(replies, prompts, limit=64) == kept.index(max(kept))
+
+
+# ---------------------------------------------------------------- whole runs
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lengths") / "llama"
+    tiny.save(folder, "llama", max_position_embeddings=4096)
+    return folder
+
+
+@pytest.fixture
+def run(model, tmp_path, monkeypatch, capsys):
+    """run(script, flags) gives what the script printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, flags):
+        common = f"--model {model} --cache_dir cache"
+        if "book.txt" not in flags:
+            common += " --template none"
+        jobs.run(*f"{common} {flags}".split(), script=script)
+        return capsys.readouterr().out
+
+    return run
+
+
+def write_replies(name, lengths):
+    """A letter is a token, so these are the replies' lengths with their end token."""
+    with open(name, "w") as file:
+        for index, length in enumerate(lengths):
+            record = {"prompt": f"{name} {index}:", "completion": "a" * (length - 2) + "z"}
+            print(json.dumps(record), file=file)
+
+
+def length_in(plan):
+    return int(re.findall(r"max_target_length (\d+)", plan)[-1])
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_reply_longer_than_a_usual_row_is_trained_whole(run, script):
+    write_replies("long.jsonl", [2100])
+    said = run(script, "--data long.jsonl --dry_run")
+    assert said.count("(2,100 supervised)") == 1
+    assert length_in(said) == 2100
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_outlier_is_dropped_and_counted_and_held_out_replies_are_kept(run, script):
+    write_replies("train.jsonl", [6] * 20 + [700])
+    write_replies("held.jsonl", [9])
+    said = run(script, "--data train.jsonl --validation_file held.jsonl --dry_run")
+    assert "1 × dropped: a reply is longer than --max_target_length 9 " in said
+    assert "(180 supervised)" in said
+    assert "validation: 1 example" in said
+
+
+def test_packed_folders_are_measured_unless_they_are_filled(run):
+    write_replies("a.jsonl", [6, 150])
+    write_replies("b.jsonl", [4])
+    run("pack_data", "--data a.jsonl --output_dir plain")
+    fill = "--max_target_length 160 --pad_to_max_target_length"
+    run("pack_data", f"--data a.jsonl --output_dir filled {fill}")
+    assert length_in(run("train_masked", "--data b.jsonl plain --dry_run")) == 150
+    assert length_in(run("train_masked", "--data b.jsonl filled --dry_run")) == 160
+
+
+def test_plain_text_is_tokenized_once_and_binds_no_later_replies(run, tmp_path):
+    (tmp_path / "book.txt").write_text("Once upon a time. " * 20)
+    said = run("train_masked", "--data book.txt --max_steps 1 --output_dir run")
+    assert length_in(said) == 128
+    assert len(list(tmp_path.glob("cache/packtrain/*/tokens"))) == 1
+    write_replies("a.jsonl", [6])
+    assert length_in(run("train_masked", "--model run --data a.jsonl --dry_run")) == 6
+
+
+def test_truncation_takes_only_the_fill(run):
+    write_replies("a.jsonl", [6])
+    assert length_in(run("train_diffusion", "--data a.jsonl --truncation_length 3 --dry_run")) == 9
+
+
+def test_data_in_which_no_reply_fits_is_refused_with_the_reason(run):
+    write_replies("a.jsonl", [60])
+    with pytest.raises(console.UserError, match="longer than --max_seq_length 48"):
+        run("train_masked", "--data a.jsonl --max_seq_length 48 --dry_run")
+
+
+@pytest.mark.parametrize(
+    ("script", "key"), [("train_masked", "masked_diffusion"), ("train_diffusion", "diffusion")]
+)
+def test_the_length_is_saved_and_outlasts_other_data(run, tmp_path, script, key):
+    flags = "--data a.jsonl --output_dir run --max_steps 2 --save_steps 1"
+    write_replies("a.jsonl", [6, 11])
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        run(script, flags)
+    write_replies("a.jsonl", [6, 30])
+    said = run(script, f"{flags} --allow_data_change")
+    assert "1 × dropped: a reply is longer than --max_target_length 11 " in said
+    assert json.loads((tmp_path / "run/config.json").read_text())[key]["max_target_length"] == 11
+
+    write_replies("short.jsonl", [4])
+    assert length_in(run(script, "--model run --data short.jsonl --dry_run")) == 11
+    assert length_in(run(script, "--model run --data a.jsonl --dry_run")) == 30
+
+
+def test_a_large_split_is_sampled(run, monkeypatch):
+    write_replies("a.jsonl", [20] * 40)
+    monkeypatch.setattr(diffusion_lengths, "_MAX_ROWS_MEASURED", 4)
+    measured = []
+    monkeypatch.setattr(
+        diffusion_lengths, "choose_length", lambda lengths, *_: measured.append(lengths) or 20
+    )
+    run("train_masked", "--data a.jsonl --max_seq_length 40 --dry_run")
+    assert measured[0].replies.tolist() == [20] * 4
