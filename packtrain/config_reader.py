@@ -79,6 +79,7 @@ class ConfigReader(Generic[_Args]):
         self.settings = {key: value for key, value in settings.items() if key not in derived}
         self.needless: list[str] = []  # the settings that change nothing here
         self.notes: list[str] = []
+        self._not_followed: set[str] = set()  # their keys that would delete or publish here
         self._failed: set[str] = set()  # the flags that were given, and could not be used
 
     @property
@@ -96,7 +97,8 @@ class ConfigReader(Generic[_Args]):
         """
         everything = {**self.settings, **self.flags, **overrides}
         trainer = other_trainers.detect(self.settings.keys() - self.hints.keys())
-        translator = other_trainers.Translator(everything, self.hints, trainer)
+        is_theirs = other_trainers.is_theirs(self.settings, self.hints)
+        translator = other_trainers.Translator(everything, self.hints, trainer, is_theirs)
         method = translator.other_method()
         if method:
             return self._redirect(method, overrides, is_redirected)
@@ -149,6 +151,13 @@ class ConfigReader(Generic[_Args]):
         became: dict[str, list[str]] = {}
         for key, value in settings.items():
             became[key] = []
+            reason = translator.why_not_followed(key, value)
+            if reason:
+                if key not in self.flags:
+                    note = f"{prefix}{key} is another trainer's, and is not followed. {reason}"
+                    self.notes.append(note)
+                self._not_followed.add(key)
+                continue
             translated = translator.translate(key, value)
             if translated is None:
                 self._report_unknown(key, prefix)
@@ -265,6 +274,8 @@ class ConfigReader(Generic[_Args]):
         line = _one_line(f"# {key}: {_as_yaml(value)}".replace("'", ""))
         if key in self.needless:
             line += "  (not needed here)"
+        if key in self._not_followed:
+            line += "  (here it would delete or publish)"
         return line
 
 

@@ -1,7 +1,7 @@
 """Reads settings as TRL, transformers' Trainer, LLaMA-Factory or Axolotl would, into our flags.
 
-The tables of their names are in other_trainers_names.py, and other_trainers_data.py reads their
-descriptions of data sets.
+The tables of their names are in other_trainers_names.py. other_trainers_data.py reads their
+descriptions of data sets, and other_trainers_methods.py their rewards and teachers.
 """
 
 import json
@@ -11,14 +11,16 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from packtrain import other_trainers_data
+from packtrain import other_trainers_data, other_trainers_methods
 from packtrain.other_trainers_data import as_list
+from packtrain.other_trainers_methods import GKD_KEYS, TEACHER_KEY
 from packtrain.other_trainers_names import (
     ADAPTER_KEYS,
     ALIASES,
     BATCH_KEYS,
     CHOICES,
     LENGTH_KEYS,
+    ONLY_IF_OURS,
     REASONS,
     SHARED_FLAGS,
     VALIDATION_SIZE_KEYS,
@@ -50,6 +52,8 @@ def detect(keys: Collection[str]) -> str | None:
     # The two below both have this key. On its own it says nothing, since it is also our spelling.
     if not has("model_name_or_path"):
         return None
+    if has(TEACHER_KEY):
+        return "TRL"
     if has("dataset|cutoff_len|lora_target|pref_.*|adapter_name_or_path|val_size"):
         return "LLaMA-Factory"
     if has(
@@ -57,6 +61,14 @@ def detect(keys: Collection[str]) -> str | None:
     ):
         return "TRL"
     return None
+
+
+def is_theirs(settings: Settings, flags: Collection[str]) -> bool:
+    """Whether a config has any key or value that only another trainer would write."""
+    return any(
+        key not in flags or _as_text(value) in VALUE_ALIASES.get(key, {})
+        for key, value in settings.items()
+    )
 
 
 def flattened(settings: Settings) -> dict[str, object]:
@@ -83,11 +95,15 @@ class Translator:
     """Reads each setting as its own trainer would, in the light of the other settings.
 
     `given` holds all settings, `flags` the names of the script's flags, and `trainer` the result
-    of detect().
+    of detect(). `is_theirs` says that the settings to translate were not written for packtrain,
+    even if it is not known for which trainer.
     """
 
-    def __init__(self, given: Settings, flags: Collection[str], trainer: str | None) -> None:
+    def __init__(
+        self, given: Settings, flags: Collection[str], trainer: str | None, is_theirs: bool = False
+    ) -> None:
         self.flags = flags
+        self.is_theirs = is_theirs
         self.keys = given.keys()  # as they were written, even those without a value
         self.given = {
             self._our_name(key): value for key, value in given.items() if value is not None
@@ -95,6 +111,7 @@ class Translator:
         methods = [method for flag, method in _METHOD_BY_FLAG.items() if flag in flags]
         self.method = methods[0] if methods else None  # what this script trains
         self.trainer = trainer if self.method else None
+        self.distills = "teacher" in flags  # such a script also takes the configs of "sft"
         adapters = [given[key] for key in ADAPTER_KEYS if given.get(key) and key not in flags]
         self.adapter = adapters[0] if adapters else None  # a trained adapter to start from
         self.lora = self._trains_lora(trainer)
@@ -142,6 +159,8 @@ class Translator:
     def _asked_method(self) -> str | None:
         """The method, in their words, that the settings ask for. By default it is the script's."""
         foreign = {name for name in self.given if name not in self.flags}
+        if TEACHER_KEY in foreign:
+            return self.method if self.distills else "distill"
         if "rl" in foreign:
             return self._text("rl")
         if "stage" in foreign:
@@ -197,6 +216,11 @@ class Translator:
             defaults["max_seq_length"] = self._row_length(1024)
         if self._has_any("desirable_weight", "undesirable_weight"):
             defaults["loss_type"] = "kto"
+        if self._has_any(*GKD_KEYS):
+            defaults |= {"beta": 0.5, "max_completion_length": 128, "lora_dropout": 0}
+        elif self._has_any(TEACHER_KEY):
+            defaults["learning_rate"] = 1e-6
+            defaults.pop("max_seq_length", None)  # its prompts are not cut
         return defaults
 
     def _is_ignored(self, key: str) -> bool:
@@ -206,6 +230,8 @@ class Translator:
             return key != name and not self.lora
         if not self.trainer:
             return False
+        if name in ("max_new_tokens", "temperature") and self._number("lmbda", 1) == 0:
+            return True  # GKD then samples nothing
         if name == "lora_dropout" and self.method == "dpo":
             return True
         if re.fullmatch("lora_(rank|alpha|dropout|target_.*)|use_dora|use_rslora", name):
@@ -248,6 +274,13 @@ class Translator:
             return None  # no one is known to have this key, or it is for another script
         return translated
 
+    def why_not_followed(self, key: str, value: object) -> str | None:
+        """The reason to leave out a setting that would delete or publish something here."""
+        if not (self.is_theirs and key in self.flags and key in ONLY_IF_OURS):
+            return None
+        harmless_values, reason = ONLY_IF_OURS[key]
+        return None if value is None or _as_text(value) in harmless_values else reason
+
     def _translate_null(self, key: str) -> Settings:
         """Our flags for a key without a value, of which Axolotl's examples list many."""
         if key == "max_length" and key not in self.flags and "overlong" in self.flags:
@@ -274,11 +307,21 @@ class Translator:
                 return self._weighted_losses(value)
             case "loss_weights" if isinstance(value, list):
                 return self._weighted_losses(as_list(self.given.get("loss_type", "sigmoid")))
-            case "reward_funcs" if self.trainer:
-                return _reward_funcs(value)
+            case "reward_funcs" if self.trainer or self._is_for_trl_or_its_kin():
+                return other_trainers_methods.reward_funcs(value)
             case "num_iterations" if self.trainer and number > 1:
                 why = "a step is all these updates, so divide --max_steps and the like by them."
                 return {name: value, WHY: why}
+
+            # Distillation
+            case "teacher_model_name_or_path":
+                return other_trainers_methods.teacher(value, self.given)
+            case "lmbda":
+                return other_trainers_methods.student_share(number)
+            case "max_new_tokens" if self.distills:
+                return {"max_completion_length": value}
+            case "temperature" if self._has_any(*GKD_KEYS) and self.distills and number != 1:
+                return {WHY: "no equivalent. GKD only samples at it; ours also changes the loss."}
 
             # The model
             case "model" | "adapter_name_or_path" | "lora_model_dir" if self.adapter:
@@ -347,9 +390,10 @@ class Translator:
                 return _no_equivalent(name)
             case "load_best_model_at_end":
                 return self._load_best_model(text == "true")
-            case "overwrite_output_dir" if text == "true" and self._resumes():
-                return {WHY: "leave it out to resume: here it deletes the checkpoints."}
         return None
+
+    def _is_for_trl_or_its_kin(self) -> bool:
+        return self.is_theirs and "model_name_or_path" in self.keys
 
     def _weighted_losses(self, losses: list[object]) -> Settings:
         """TRL sums a list of losses. We have one loss at weight 1, and a weight for the NLL."""
@@ -415,6 +459,8 @@ class Translator:
     def _what_a_batch_counts(self) -> str:
         if self.method == "grpo":
             return "It counts prompts, not completions."
+        if self._has_any(TEACHER_KEY) and self._number("lmbda", 1) > 0:
+            return "It counts prompts, as there."
         packing_keys = ("packing", "sample_packing", "neat_packing")
         if any(self._text(key) == "true" for key in packing_keys) or self.loss == "pt":
             return "It counts rows, as that packed run did."
@@ -459,9 +505,6 @@ class Translator:
             return {WHY: "no equivalent. --metric_for_best_model always ends with the best."}
         return {}
 
-    def _resumes(self) -> bool:
-        return self._text("resume_from_checkpoint") not in ("", "false")
-
 
 def _is_class_name(value: object) -> bool:
     return bool(re.search("^Auto|For[A-Z]", str(value)))
@@ -472,23 +515,6 @@ def _is_our_template(value: object) -> bool:
     if value in (*TEMPLATES, "chat"):
         return True
     return bool(re.search("[/.]", str(value))) or os.path.exists(str(value))
-
-
-def _reward_funcs(value: object) -> Settings | None:
-    """They name a reward as package.module.function, and we as package/module.py:function."""
-    if re.search(r"'(trl\.rewards\.\w+|\w+_reward)'", _as_text(value)):
-        why = "import TRL's own rewards in a file, and name each as FILE.py:FUNCTION."
-        return {"reward_funcs": value, WHY: why}
-    if not isinstance(value, list):
-        return None
-    rewards = []
-    for reward in value:
-        dotted = re.fullmatch(r"([\w.]+)\.(\w+)", str(reward))
-        if dotted:
-            module, function = dotted.groups()
-            reward = f"{module.replace('.', '/')}.py:{function}"
-        rewards.append(reward)
-    return {"reward_funcs": rewards}
 
 
 def _from_tables(name: str, value: object) -> Settings | None:

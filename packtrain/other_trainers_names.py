@@ -88,7 +88,9 @@ CHOICES: dict[str, Mapping[str, Settings]] = {
     "lora_target_linear": {"true": {}, "false": {}},
     "top_p|repetition_penalty|top_entropy_quantile": {"1": {}, "1.0": {}},
     "log_completions|disable_dropout|shuffle_dataset|use_bias_correction_kl": {"true": {}},
-    "sync_ref_model": {"false": {}},
+    "top_k": {"0": {}},
+    "sync_ref_model|seq_kd|use_uld_loss": {"false": {}},
+    "teacher_model_revision": {"main": {}},
     "(sample_|neat_|eval_|eval_sample_)?packing|padding_free": {"true": {}},
     "do_train|plot_loss|save_safetensors": {"true": {}},
     "packing_strategy|pad_to_.*|group_by_length": {"false": {}},
@@ -154,6 +156,12 @@ REASONS = {
         "Some are always written to completions.jsonl."
     ),
     "reward_model.*": "Call it in a function, and give that as --reward_funcs FILE.py:FUNCTION.",
+    "teacher_model_(revision|init_kwargs)": (
+        "--teacher takes a Hub name or a folder, and is held in --precision or in 4 bits."
+    ),
+    "seq_kd|use_uld_loss|uld_.*|teacher_tokenizer_.*": (
+        "Have the teacher write the replies with generate.py, and train on its output."
+    ),
     "do_(train|eval|predict)": (
         "Any validation and test split is scored; --eval_only does only that."
     ),
@@ -192,10 +200,30 @@ SHARED_FLAGS = (
     "lr_scheduler_type",
     "eval_strategy",
     "save_strategy",
-    "overwrite_output_dir",
+    "temperature",
     "lora_dropout",
     "num_iterations",
 )
+
+# Flags that delete or publish, which only a config of our own may set. Each has the values that do
+# neither, and what the key means to the others. Their `save_total_limit` means what ours does.
+_OFF = ("false", "0")
+ONLY_IF_OURS = {
+    "overwrite_output_dir": (
+        _OFF,
+        "There it only turns off resuming. To delete the run, give --overwrite_output_dir.",
+    ),
+    "save_only_model": (
+        _OFF,
+        "There it only makes checkpoints smaller. To delete them at the end, give "
+        "--save_only_model.",
+    ),
+    "push_to_hub": (_OFF, "It was meant for another run. To upload, give --push_to_hub."),
+    "hub_private_repo": (
+        ("true", "1"),
+        "It was meant for another run. To publish, give --hub_private_repo false.",
+    ),
+}
 
 # For some of our flags: their spelling of a value, and ours.
 VALUE_ALIASES: dict[str, Settings] = {

@@ -13,11 +13,14 @@ import yaml
 from packtrain import (
     cli,
     console,
+    export,
     generate,
     other_trainers,
     other_trainers_data,
+    other_trainers_methods,
     other_trainers_names,
     train,
+    train_distill,
     train_dpo,
     train_grpo,
 )
@@ -433,7 +436,6 @@ GRPO_CONFIGS = [
 @pytest.mark.parametrize("config", GRPO_CONFIGS, ids=["Axolotl", "TRL"])
 def test_a_method_goes_to_its_script_if_there_is_one(tmp_path, monkeypatch, config):
     expected = GRPO | {
-        "reward_funcs": ["my/rewards.py:tidy"],
         "scale_rewards": "none",
         "global_batch_size": 3,
     }
@@ -444,8 +446,6 @@ def test_a_method_goes_to_its_script_if_there_is_one(tmp_path, monkeypatch, conf
         assert name == "train_grpo" and {*NO_EQUIVALENT, *more} <= {*comments}
         report = problems(tmp_path, config, cls=cls).partition("\n\n")[0]
         assert not [key for key in SAME if key in report]
-    own = config | {"trl": {"reward_funcs": ["accuracy_reward"]}}
-    assert "import TRL's own rewards in a file" in problems(tmp_path, own, cls=train_grpo.Args)
 
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert problems(tmp_path, config).endswith(
@@ -665,10 +665,6 @@ def test_mistakes_of_every_kind_come_in_one_report(tmp_path):
     ("theirs", "said"),
     [
         (
-            {"resume_from_checkpoint": "o/checkpoint-5", "overwrite_output_dir": True},
-            "deletes the checkpoints",
-        ),
-        (
             {"stage": "ppo"},
             "asks for the method ppo, which this version of packtrain does not have.",
         ),
@@ -700,6 +696,137 @@ def test_what_would_mean_something_else_here_is_said(tmp_path, theirs, said):
     assert said in problems(tmp_path, BASE | theirs)
 
 
+DELETING = {"overwrite_output_dir": True, "save_only_model": "yes", "save_total_limit": 2}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        AS_TRL,
+        AS_FACTORY,
+        AS_AXOLOTL,
+        {"model_name_or_path": "m", **OUT},
+        BASE | {"report_to": "none"},
+    ],
+    ids=["TRL", "LLaMA-Factory", "Axolotl", "Trainer", "one value of theirs"],
+)
+def test_their_keys_delete_only_what_they_would_there(tmp_path, config):
+    kept = {"overwrite_output_dir": False, "save_only_model": False, "save_total_limit": 2}
+    args = parse(tmp_path, config | DELETING)
+    has(args, **kept)
+    assert "only turns off resuming" in args.reading_notes[0]
+    has(train.Args.from_config(config | DELETING), **kept)
+    converted(tmp_path, config | DELETING | {"ddp_timeout": 9})
+    has(train.Args.from_config(tmp_path / "packtrain.yaml"), **kept)
+
+    flags = ["--overwrite_output_dir", "--save_only_model"]
+    for args in (parse(tmp_path, config | DELETING, *flags), parse(tmp_path, BASE | DELETING)):
+        has(args, overwrite_output_dir=True, save_only_model=True)
+        assert "not followed" not in str(args.reading_notes)
+
+
+def test_their_config_resumes_and_keeps_its_checkpoints(tmp_path, model_dir, chats):
+    config = {"model_name_or_path": model_dir, "output_dir": "run", "max_steps": 2, "save_steps": 1}
+    Path("c.yaml").write_text(yaml.safe_dump(config | DELETING))
+    with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
+        jobs.run("--config", "c.yaml", *chats)
+    written = Path("run/checkpoint-1/checkpoint.json").stat().st_mtime_ns
+    jobs.run("--config", "c.yaml", *chats)
+    with pytest.raises(console.UserError, match="holds a finished run"):
+        jobs.run("--config", "c.yaml", *chats)
+    assert Path("run/checkpoint-1/checkpoint.json").stat().st_mtime_ns == written
+    assert Path("run/checkpoint-2").is_dir()
+
+
+def test_their_config_publishes_nothing(tmp_path):
+    publishing = {"output_dir": "o", "push_to_hub": True, "hub_private_repo": False}
+    theirs = {"model_name_or_path": "m", **publishing}
+    has(parse(tmp_path, theirs, cls=export.Args), push_to_hub=False)
+    has(parse(tmp_path, theirs, "--push_to_hub", cls=export.Args), hub_private_repo=True)
+    ours = parse(tmp_path, {"model": "m", **publishing}, cls=export.Args)
+    has(ours, push_to_hub=True, hub_private_repo=False)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "said"),
+    [
+        (["accuracy", "a.b"], ["math_verify", "a.b"], "Our accuracy compares whole labels"),
+        ("accuracy_reward", ["math_verify"], "accuracy_reward in TRL checks mathematics"),
+        (["think_format_reward"], ["trl.rewards.think_format_reward"], "taken from TRL"),
+        (["format", "f1", "cosine"], ["format", "f1", "cosine"], "Not built in: format, cosine."),
+        (["repetition"], ["repetition"], "negative weight"),
+    ],
+    ids=str,
+)
+def test_their_name_of_a_reward_is_not_taken_for_ours(tmp_path, theirs, ours, said):
+    rewards = {"reward_funcs": theirs}
+    for config in (
+        AS_TRL | rewards,
+        {"model_name_or_path": "m", **OUT, **rewards},
+        AS_AXOLOTL | {"rl": "grpo", "trl": rewards},
+    ):
+        assert said in problems(tmp_path, config, cls=train_grpo.Args)
+        assert converted(tmp_path, config, train_grpo.Args)[1]["reward_funcs"] == ours
+
+
+def test_our_name_of_a_reward_and_a_dotted_one_stay_as_they_are(tmp_path):
+    dotted = {"reward_funcs": ["a.b.c", "a.b:c", "a/b.py:c", "trl.rewards.accuracy_reward"]}
+    has(parse(tmp_path, AS_TRL | dotted, cls=train_grpo.Args), **dotted)
+    accuracy = {"reward_funcs": ["accuracy"]}
+    has(parse(tmp_path, BASE | accuracy | {"bf16": True}, cls=train_grpo.Args), **accuracy)
+    has(parse(tmp_path, AS_TRL, "--reward_funcs", "accuracy", cls=train_grpo.Args), **accuracy)
+
+
+TAUGHT = AS_TRL | {"teacher_model_name_or_path": "t"}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (
+            TAUGHT | {"max_completion_length": 8, "temperature": 0.7, "top_k": 0},
+            {"on_policy": True, "beta": 1, "learning_rate": 1e-6, "max_seq_length": None},
+        ),
+        (
+            TAUGHT | {"lmbda": 1.0, "max_new_tokens": 9, "seq_kd": False, "temperature": 1},
+            {"on_policy": True, "beta": 0.5, "learning_rate": 2e-5, "max_completion_length": 9},
+        ),
+        (
+            TAUGHT | {"lmbda": 0, "max_new_tokens": 9, "temperature": 0.9, "beta": 0.1},
+            {"on_policy": False, "beta": 0.1, "temperature": 1, "max_seq_length": 1024},
+        ),
+    ],
+    ids=["DistillationTrainer", "GKD on policy", "GKD on text"],
+)
+def test_a_distillation_config_runs_in_train_distill_and_is_sent_there(tmp_path, config, expected):
+    direct = parse(tmp_path, config, cls=train_distill.Args)
+    has(direct, teacher="t", **expected)
+    for cls in (train.Args, train_grpo.Args):
+        assert converted(tmp_path, config, cls)[0] == "train_distill"
+        assert train_distill.Args.from_config(tmp_path / "packtrain.yaml") == direct
+
+
+@pytest.mark.parametrize(
+    ("theirs", "said"),
+    [
+        ({"lmbda": 0.25}, "with a lmbda of 0.25, GKD mixes"),
+        ({"max_new_tokens": 9}, "with a lmbda of 0.5, GKD mixes"),
+        ({"lmbda": 1, "temperature": 0.9}, "GKD only samples at it"),
+        ({"lmbda": 0, "seq_kd": True}, "Have the teacher write the replies"),
+        ({"teacher_model_name_or_path": {"a": "t"}}, "one --teacher"),
+        ({"teacher_model_revision": "v2"}, "teacher_model_revision: no equivalent"),
+        ({"per_device_train_batch_size": 4}, "--global_batch_size 4. It counts prompts"),
+    ],
+    ids=str,
+)
+def test_distillation_that_would_differ_here_is_reported(tmp_path, theirs, said):
+    assert said in problems(tmp_path, TAUGHT | theirs, cls=train_distill.Args)
+
+
+def test_a_config_for_fine_tuning_is_distilled_on_its_text(tmp_path):
+    has(parse(tmp_path, AS_FACTORY, "--teacher", "t", cls=train_distill.Args), on_policy=False)
+
+
 def test_a_name_means_what_it_means_to_this_script(tmp_path):
     dpo = BASE | {"stage": "dpo", "pref_beta": 0.2}
     assert parse(tmp_path, dpo, cls=train_dpo.Args).beta == 0.2
@@ -711,12 +838,18 @@ def test_a_name_means_what_it_means_to_this_script(tmp_path):
 
 
 def test_the_tables_name_only_flags_that_exist():
-    flags = {"push_to_hub", "hub_model_id", "show"}  # of export.py and pack_data.py
-    for script in (train, train_dpo, train_grpo):
+    flags = {"show"}  # of pack_data.py
+    for script in (export, train, train_distill, train_dpo, train_grpo):
         flags.update(script.Args.__dataclass_fields__)
 
     named = {*other_trainers_names.ALIASES.values(), *other_trainers_data._DATA_KEYS.values()}
-    for module in (other_trainers, other_trainers_data, other_trainers_names):
+    named.update(other_trainers_names.ONLY_IF_OURS)
+    for module in (
+        other_trainers,
+        other_trainers_data,
+        other_trainers_methods,
+        other_trainers_names,
+    ):
         named.update(re.findall(r"--([a-z]\w+)", Path(module.__file__).read_text()))
     for choices in other_trainers_names.CHOICES.values():
         for ours in choices.values():
