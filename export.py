@@ -1,7 +1,7 @@
 """Turn a checkpoint or a LoRA adapter into safetensors that stock libraries open, on one machine.
 
 python export.py --model runs/chat/checkpoint-500 --output_dir models/chat
-python export.py --model runs/lora --merge_lora --save_dtype bf16 --output_dir models/merged
+python export.py --model runs/lora --merge_lora --output_dir models/merged
 python export.py --model runs/chat --output_dir models/chat --push_to_hub --hub_model_id me/chat
 """
 
@@ -30,7 +30,7 @@ class Args(ModelArguments):
     push_to_hub: bool = False
     # the repository (default: the folder's name, under yours)
     hub_model_id: str | None = None
-    # of a repository that is new
+    # false: make a new repository public, or upload to one that is
     hub_private_repo: bool = True
 
     def __post_init__(self) -> None:
@@ -54,13 +54,24 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import disk, distributed
+from packtrain.flags import public
 from packtrain.methods import simplex_model, simplex_sampler
-from packtrain.model import configs, loading, model_card, model_files, saving, tokenization
+from packtrain.model import (
+    configs,
+    loading,
+    model_card,
+    model_files,
+    old_cards,
+    saving,
+    tokenization,
+    uploading,
+)
 
 
 def check_flags(args: Args) -> None:
     """Refuse the flags that don't apply to this kind of model."""
-    is_adapter = bool(model_files.adapter_base(args.source))
+    base_name = model_files.adapter_base(args.source)
+    is_adapter = bool(base_name)
     if args.merge_lora and not is_adapter:
         raise console.UserError(
             f"--merge_lora needs an adapter, and {args.model} is a whole model."
@@ -73,13 +84,21 @@ def check_flags(args: Args) -> None:
         raise console.UserError(
             "An adapter can't hold --added_tokens that it was not trained with. Add --merge_lora."
         )
+    has_local_base = base_name and not public.could_be_hub_id(base_name)
+    if args.push_to_hub and has_local_base and not args.merge_lora:
+        raise console.UserError(
+            f"The base of {args.model} is the folder {base_name}, so no one could load it from the "
+            "Hub. Add --merge_lora, or put the base's Hub id in its adapter_config.json, as "
+            "base_model_name_or_path."
+        )
 
 
 def copy_card(args: Args, folder: Path) -> None:
     """Copy the model's card if a run wrote it. Another's may not be true of the new model."""
     card = model_files.find_file(args.source, args.model, model_card.CARD)
     if card and model_card.is_card(card):
-        (folder / model_card.CARD).write_bytes(card.read_bytes())
+        text = old_cards.upgraded(card, args.cache_dir)
+        (folder / model_card.CARD).write_text(text, encoding="utf-8")
     elif card:
         console.notice(f"{card} is not a card of packtrain's, so it is not copied.")
 
@@ -114,7 +133,7 @@ def main(args: Args) -> None:
 
     if args.push_to_hub:
         repository = args.hub_model_id or folder.resolve().name
-        with model_card.pushing(folder, repository, args.hub_private_repo, args.token):
+        with uploading.pushing(folder, repository, args.hub_private_repo, args.token):
             write_model(args, config, tokenizer)
     else:
         write_model(args, config, tokenizer)

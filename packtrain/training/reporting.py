@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, TextIO
 
 from tqdm import tqdm
 
-from packtrain import console, disk
+from packtrain import cli, console, disk
+from packtrain.flags import public
+from packtrain.flags.training import TrainingArguments
 from packtrain.training import loss_plot, run_folder
 from packtrain.training.loss_plot import Record
 
@@ -54,7 +56,8 @@ _NOT_AS_SCORES = (
 class Reporter:
     """Writes the log of a run that has start_step steps behind it. Only rank 0 makes one.
 
-    `config` holds the run's flags, which TensorBoard and Weights & Biases show.
+    `config` holds the run's flags, and `declared` is their class. TensorBoard and Weights & Biases
+    get only what may leave the machine.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Reporter:
         total_steps: int,
         report_to: Sequence[str],
         config: Mapping[str, object],
+        declared: type[cli.Arguments] = TrainingArguments,
     ) -> None:
         self.start_step = start_step
         self.total_steps = total_steps
@@ -71,8 +75,8 @@ class Reporter:
         self.path = folder / "metrics.jsonl"
         self.file = open_log(self.path, start_step)
 
-        # The Hub token is a secret, and the flags may be uploaded.
-        flags = {name: value for name, value in config.items() if name != "token"}
+        self.hub_ids = public.hub_ids(config)
+        flags = public.flags(config, declared, self.hub_ids)
         self.tensorboard: SummaryWriter | None = None
         if "tensorboard" in report_to:
             self.tensorboard = _open_tensorboard(folder, start_step, flags)
@@ -103,9 +107,10 @@ class Reporter:
     def _send_scalars(self, record: Record) -> None:
         step = record["step"]
         split = record.get("split", "train")
+        shown = public.score_names(record, self.hub_ids)
         scalars = {}
         for name, value in _scores(record).items():
-            scalars[console.harmless(f"{split}/{name}")] = float(value)
+            scalars[console.harmless(f"{split}/{shown[name]}")] = float(value)
         if self.tensorboard:
             for tag, value in scalars.items():
                 self.tensorboard.add_scalar(tag, value, step)
@@ -114,7 +119,8 @@ class Reporter:
 
     def _show_step(self, record: Record) -> None:
         """Show a step beside the progress bar, or without a terminal on a line of its own."""
-        description = _describe_step(record)
+        # A reward may have named a score, and the name must stay text on one line.
+        description = console.harmless(_describe_step(record)).replace("\n", r"\n")
         if self.has_terminal:
             self.bar.set_postfix_str(description)
             return
@@ -284,16 +290,22 @@ def _open_wandb(folder: Path, start_step: int, flags: dict[str, object]) -> "Run
     id_file = folder / "wandb_run_id"
     if start_step == 0 or not id_file.exists():
         write_whole(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-    # wandb's metadata holds the command line.
-    command_has_token = any(word.split("=")[0] == "--token" for word in sys.argv)
+    # Each of these would send paths, URLs or secrets.
+    settings = wandb.Settings(
+        x_disable_meta=True,  # the command line, Python's path and the working folder
+        program="packtrain",  # in place of the script's path, which an online run sends
+        console="off",  # all that is printed
+        disable_git=True,  # the remote's URL
+        save_code=False,
+        host="",
+    )
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "packtrain"),
-            name=os.environ.get("WANDB_NAME", folder.resolve().name),
             id=id_file.read_text(),
             resume="allow",
             dir=folder,
-            settings=wandb.Settings(x_disable_meta=command_has_token),
+            settings=settings,
             config=flags,
         )
     except wandb.Error as error:

@@ -1,8 +1,8 @@
 """The files that make a run's checkpoints, and in the end its folder, a model that others open."""
 
 import dataclasses
-import re
 import sys
+import urllib.parse
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from packtrain import console, disk
 from packtrain.data.sources import Data
 from packtrain.distributed import DTYPES, World
+from packtrain.flags import public
 from packtrain.flags.specs import ModelSource
 from packtrain.flags.training import TrainingArguments
 from packtrain.model import checkpoint, lora, model_card, saving, tokenization
@@ -31,13 +32,18 @@ class ResultFiles:
     data: Data
     load_options: LoadOptions  # those that the model was loaded with
 
+    def __post_init__(self) -> None:
+        # This is decided at once, since a file that is later deleted could pass for a Hub id.
+        self.hub_ids = public.hub_ids(self.flags)
+        self.public_flags = public.flags(self.flags, type(self.args), self.hub_ids)
+
     @property
     def flags(self) -> dict[str, object]:
-        """The run's flags as they are stored and shown, which is without secrets."""
+        """The run's flags as they are stored in its folder, which is without credentials."""
         flags = dataclasses.asdict(self.args)
         del flags["token"]
         if self.args.archive_url:
-            flags["archive_url"] = re.sub(r"//[^/]*@", "//", self.args.archive_url)
+            flags["archive_url"] = _without_credentials(self.args.archive_url)
         if lora.is_adapter(self.net.model):  # of a model on the Hub, the flags could not tell
             flags["use_lora"] = True
         return flags
@@ -92,7 +98,20 @@ class ResultFiles:
         given.remove("overwrite_output_dir")  # the command gets pasted, and must delete nothing
         command = {
             name: value
-            for name, value in self.flags.items()
+            for name, value in self.public_flags.items()
             if name in given and args.changed(name)
         }
-        return model_card.card(script, command, step, scores)
+        return model_card.card(script, command, self.hub_ids, step, scores)
+
+
+def _without_credentials(url: str) -> str:
+    """An fsspec URL without its user, password, query and fragment. It may be a chain, a::b."""
+    links = []
+    for link in url.split("::"):
+        try:
+            parts = urllib.parse.urlsplit(link)
+        except ValueError:  # no part of it can be trusted
+            return public.WITHHELD
+        host = parts.netloc.rpartition("@")[2]
+        links.append(f"{parts.scheme}://{host}{parts.path}" if "://" in link else link)
+    return "::".join(links)

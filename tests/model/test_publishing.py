@@ -1,13 +1,8 @@
-"""From a base to a model that servers open: templates, the end token, the card and the Hub."""
+"""From a base to a model that servers open: templates, the end token and the card."""
 
-import base64
-import http.server
-import json
 import os
 import re
 import shutil
-import subprocess
-import threading
 
 import huggingface_hub
 import jobs
@@ -17,10 +12,9 @@ import tiny
 import torch
 import transformers
 
-from packtrain import cli, console
+from packtrain import console
 from packtrain.flags.specs import ModelSource
 from packtrain.model import loading
-from packtrain.train import Args
 
 LENT = "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|done|>{% endfor %}"
 LENT += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -154,7 +148,7 @@ def test_whole_modules_are_trained_beside_an_adapter(chats, tmp_path, family, mo
         jobs.assert_same_run(tmp_path / "dora", tmp_path / "dora alone")
 
 
-def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_the_users(
+def test_the_card_has_the_flags_and_metrics_and_replaces_no_file_of_the_users(
     model_dir, chats, tmp_path
 ):
     scores = train(
@@ -163,9 +157,10 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
     )  # fmt: skip
     text = (tmp_path / "run/README.md").read_text()
     assert f"| eval_loss | {scores['eval_loss']:.5g} |" in text and "secret" not in text
-    assert f"from `{model_dir}` on `{chats[1]}` for 2 steps" in text
+    assert "from a local model on local data for 2 steps" in text
     assert huggingface_hub.ModelCard(text).data.base_model is None  # a folder is no name on the Hub
-    command = text.partition("python train.py")[2].partition("```")[0].replace("\\", "").split()
+    command = text.partition("python train.py")[2].partition("```")[0].replace("\\", "")
+    command = [*re.sub(r"--\w+ \.\.\.", "", command).split(), "--model", model_dir, *chats]
     assert (
         jobs.run(*command, "--output_dir", tmp_path / "again")["eval_loss"] == scores["eval_loss"]
     )
@@ -184,17 +179,13 @@ def test_the_card_has_the_base_data_flags_and_metrics_and_replaces_no_file_of_th
     assert not (tmp_path / "exported/README.md").exists()
 
 
-def test_odd_names_and_values_train_and_the_cards_command_can_be_pasted(model_dir, chats, tmp_path):
+def test_odd_names_and_values_train(model_dir, chats, tmp_path):
     pytest.importorskip("tensorboard")
     data = shutil.copy(chats[1], tmp_path / os.fsdecode(b"caf\xe9 '1'.jsonl"))
     flags = ["--data", data, chats[1], *chats[2:], "--validation_file", data]
     flags += ["--report_to", "tensorboard"]
     train(model_dir, flags, tmp_path / "run", "--added_tokens=-x", "--added_tokens", "a\n```\\é")
-    card = (tmp_path / "run/README.md").read_text()
-    command = card.split("```")[1].removeprefix("bash\npython train.py")
-    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")[:-1]
-    args = cli.parse(Args, list(map(os.fsdecode, words)))
-    assert args.data == [str(data), chats[1]] and args.added_tokens == ["-x", "a\n```\\é"]
+    assert (tmp_path / "run/README.md").read_text().count("```") == 2
     with pytest.raises(console.UserError, match=r"UTF-8. Rename --output_dir .*caf"):
         train(model_dir, chats, tmp_path / os.fsdecode(b"caf\xe9"))
 
@@ -225,84 +216,3 @@ def test_a_half_precision_base_is_neither_doubled_nor_rounded_back_in_silence(
         flags = ["--model", tmp_path / "adapter", "--merge_lora", *flags]
         jobs.run(*flags, "--output_dir", tmp_path / name, script="export")
         assert note in capsys.readouterr().err
-
-
-STALE = [
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model-00001-of-00002.safetensors",
-    "pytorch_model.bin",
-]
-THERE = [*STALE, "model.safetensors", "LICENSE", "models/old.safetensors", "v1/adapter_config.json"]
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """As much of the Hub's API as an upload of small files needs."""
-
-    def do_GET(self):
-        """List the repository's files only. The client caches other answers in the user's home."""
-        self.send_response(200 if "/tree/" in self.path else 404)
-        self.end_headers()
-        self.wfile.write(
-            json.dumps([{"type": "file", "path": x, "size": 1, "oid": "1"} for x in THERE]).encode()
-        )
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        seen = self.server.seen
-        status = 200
-        answer = {}
-        if self.path == "/api/repos/create":
-            seen["created"] = json.loads(body)
-            status = 200 if self.headers["Authorization"] == "Bearer right" else 401
-            answer = {"url": f"{self.server.url}/me/{seen['created']['name']}"}
-        elif "/preupload/" in self.path:
-            files = json.loads(body)["files"]
-            answer = {
-                "files": [
-                    {"path": x["path"], "uploadMode": "regular", "shouldIgnore": False}
-                    for x in files
-                ]
-            }
-        elif "/commit/" in self.path:
-            lines = list(map(json.loads, body.splitlines()))
-            files = [line["value"] for line in lines if line["key"] == "file"]
-            seen["deleted"] = [
-                line["value"]["path"] for line in lines if line["key"] == "deletedFile"
-            ]
-            seen[self.path] = {file["path"]: base64.b64decode(file["content"]) for file in files}
-            status = 403 if "locked" in self.path else 200
-            answer = {"commitUrl": f"{self.server.url}/me/model/commit/1", "commitOid": "1"}
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-def test_export_pushes_the_whole_folder(model_dir, chats, tmp_path, monkeypatch):
-    train(model_dir, chats, tmp_path / "run")
-
-    def push(name, token):
-        flags = ["--output_dir", tmp_path / name, "--push_to_hub", "--token", token]
-        jobs.run("--model", tmp_path / "run", *flags, script="export")
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.seen, server.url = {}, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        with pytest.raises(console.UserError, match="hf auth login"):
-            push("model", "wrong")
-        assert not (tmp_path / "model").exists()
-        with pytest.raises(console.UserError, match="hf upload me/locked"):
-            push("locked", "right")
-        push("model", "right")
-        server.shutdown()
-    uploaded = server.seen["/api/models/me/model/commit/main"]
-    assert uploaded == {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
-    assert {"README.md", "model.safetensors"} <= uploaded.keys()
-    assert "private" in json.dumps(server.seen["created"])
-    assert jobs.weights(tmp_path / "locked") and server.seen["deleted"] == STALE

@@ -5,6 +5,7 @@ import math
 import sys
 
 import pytest
+import remotes
 
 from packtrain import console
 from packtrain.training.reporting import Reporter, _describe_step, check_reporters, write_whole
@@ -90,8 +91,9 @@ def test_plain_lines_without_a_terminal(tmp_path, capsys):
 def test_a_bar_on_a_terminal(tmp_path, capsys, monkeypatch):
     for stream in (sys.stdout, sys.stderr):
         monkeypatch.setattr(stream, "isatty", lambda: True)
-    run(tmp_path, 2, [step(3)])
+    run(tmp_path, 2, [step(3) | {"a\n\x1b]0;title\x07": 1.0}])
     out, err = capsys.readouterr()
+    assert r"a\n\x1b]0;title\x07 1" in err and "\x07" not in err
     assert out == ""
     assert "3/4" in err and "loss 2.0000, 1,234 tokens/s" in err
 
@@ -130,11 +132,7 @@ def test_tensorboard_continues_the_run(tmp_path):
 
 
 def test_wandb_continues_the_run_offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.delenv("WANDB_RUN_ID", raising=False)
-    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
+    remotes.keep_wandb_offline(monkeypatch, tmp_path / "home")
     monkeypatch.setattr(sys, "argv", ["train.py", "--token", "not-for-upload"])
     wandb = pytest.importorskip("wandb")
     config = {"model": "a-tiny-model", "token": "not-for-upload"}
@@ -143,6 +141,7 @@ def test_wandb_continues_the_run_offline(tmp_path, monkeypatch):
         for start in (0, 1, 0):
             reporter = run(tmp_path, start, [step(start + 1, 2.625)], ["wandb"], config)
             ids.append(reporter.wandb.id)
+            assert reporter.wandb.settings.program == "packtrain"  # it is in no offline file
     finally:
         wandb.teardown()
     assert ids[0] == ids[1] != ids[2]
