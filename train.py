@@ -40,8 +40,8 @@ class Args(TrainingArguments):
     split: str | None = None
     # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
-    # rows per step, over all processes
-    global_batch_size: int = 8
+    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs

@@ -50,8 +50,8 @@ class Args(TrainingArguments):
     split: str | None = None
     # tokens in a row, which holds both sides of a pair (default: 2,048, or more for a longer pair)
     max_seq_length: int | None = None
-    # rows per step, over all processes
-    global_batch_size: int = 8
+    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
@@ -230,7 +230,7 @@ def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
         for batch in step.batches:
             micro_batch_loss(run, batch, step, kl)
 
-    evaluation.evaluate(run.net, run.data.splits[split], run.args.global_batch_size, add)
+    evaluation.evaluate(run.net, run.data.splits[split], run.batch_size, add)
     scores = logged_scores(run, means)
     loss = scores["preference_loss"] + run.args.nll_weight * scores.get("nll_loss", 0.0)
     return evaluation.as_eval_scores({"loss": loss} | scores)
@@ -286,7 +286,7 @@ def main(args: Args) -> dict[str, float]:
         }
         if not args.eval_only:
             first_rows = batches.rows_of_step(
-                data.splits["train"], 1, args.global_batch_size, args.seed
+                data.splits["train"], 1, setup.args.batch_size, args.seed
             )
             lines["a step"] = batching.describe(first_rows)
         # Pack, shard and compile the net, fit it to the memory, and print the plan.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from packtrain import patches
-from packtrain.data.rows import Row
+from packtrain.data.rows import Row, join, split_row
 from packtrain.distributed import World
 
 _T = TypeVar("_T")
@@ -170,32 +170,6 @@ def pack(examples: Iterable[Row], row_length: int) -> list[Row]:
         groups[-1].append(part)
         used += length
     return [join(group) for group in groups]
-
-
-def join(examples: list[Row]) -> Row:
-    """Concatenate examples to one row."""
-    return {
-        name: np.concatenate([np.atleast_1d(part[name]) for part in examples])
-        for name in examples[0]
-    }
-
-
-def split_row(row: Row) -> list[Row]:
-    """Make a row of each example. A key that is neither per token nor per example goes to all."""
-    token_count = len(row["input_ids"])
-    example_count = len(row["seq_lengths"])
-    per_token = [name for name in row if np.shape(row[name])[:1] == (token_count,)]
-    per_example = [name for name in row if np.shape(row[name])[:1] == (example_count,)]
-
-    examples = []
-    start = 0
-    for index, length in enumerate(row["seq_lengths"]):
-        part = dict(row)
-        part |= {name: row[name][index : index + 1] for name in per_example}
-        part |= {name: row[name][start : start + length] for name in per_token}
-        examples.append(part)
-        start += length
-    return examples
 
 
 def shortened(row: Row, start: int, end: int) -> Row:

@@ -27,10 +27,11 @@ from tqdm import tqdm
 
 from packtrain import disk
 from packtrain.console import UserError
+from packtrain.data import held_out
 from packtrain.data.data_files import Source
 from packtrain.data.examples import Example, Outcome, TokenizationConfig, digest
 from packtrain.data.records import Located
-from packtrain.data.rows import Row, Rows, assign_splits, plan_rows
+from packtrain.data.rows import Row, Rows, plan_rows
 from packtrain.data.span_encoder import unmark
 from packtrain.data.workers import tokenize_stream
 from packtrain.flags.data import (
@@ -62,7 +63,8 @@ _ENTRY_FIELDS = [
     ("source", "<i4"),
     ("split", "u1"),  # an index into SPLITS
     ("id", "<i8"),
-    ("group", "<u8"),  # a hash of its prompt: equal ones stay in one split
+    ("group", "<u8"),  # a hash of its prompt or document: equal ones stay in one split
+    ("is_text", "?"),  # it is a piece of a document
     ("digest", "<u8"),  # a hash of its tokens, to detect damage
     ("members", "<i4"),  # in preference data, how many examples it joins
 ]
@@ -264,10 +266,13 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
             writer.add_source(number, source)
 
     table = np.fromfile(folder / "examples", _entry_type(config))
-    if config.args.split:
-        _split_off(table, config.args)
-    table = _apply_limits(table, config.args, writer.notes)
-    _check_supervised(table, sources, config.args, writer.notes)
+    args = config.args
+    if args.split:
+        held_out.split_off(table, args.shares(), args.seed_of_split)
+    table = _apply_limits(table, args, writer.notes)
+    if not args.old_reading:
+        table = _drop_copies(table, writer.notes)
+    _check_supervised(table, sources, args, writer.notes)
     parts = _write_rows(table, config, folder)
 
     columns = {name: list(found) for name, found in writer.columns.items()}
@@ -359,6 +364,7 @@ class _ExampleWriter:
             SPLITS.index(split),
             example_id,
             example.group or content_digest,
+            example.kind == "text" and bool(example.group),
             content_digest,
             len(example.members),
             numbers,
@@ -387,6 +393,7 @@ def _outcomes(
     """Each record's outcome, with plain text cut into examples that fit a row. No token is lost."""
     size = config.row_length
     carried = np.empty(0, dtype=np.int32)  # the end of a document that goes on in the next example
+    document = 0  # the group of that document: a hash of its first piece
     with contextlib.closing(tokenize_stream(records, config)) as outcomes:
         for outcome in outcomes:
             examples = []
@@ -400,23 +407,28 @@ def _outcomes(
                 if len(text) < 2 and not example.continues:
                     outcome.count("dropped: empty")
                     pieces = [text[:0]]
-                examples += [Example(piece, "text") for piece in pieces]
+                if pieces and not document and not config.args.old_reading:
+                    document = digest(pieces[0].tobytes())
+                examples += [Example(piece, "text", document) for piece in pieces]
+                if not example.continues:
+                    document = 0
             outcome.examples = examples
             yield outcome
 
 
-def _split_off(table: np.ndarray, args: DataArguments) -> None:
-    """Apply --split to the training examples, source by source, in place."""
-    pool = np.flatnonzero(table["split"] == _TRAIN)
-    if not len(pool):
-        return
-    sources = table["source"][pool]
-    for source in np.unique(sources):
-        own = pool[sources == source]
-        table["split"][own] = assign_splits(table["group"][own], args.shares(), args.seed_of_split)
-    # A prompt that is in several sources goes where the first one put it.
-    _, first, group = np.unique(table["group"][pool], return_index=True, return_inverse=True)
-    table["split"][pool] = table["split"][pool[first[group]]]
+def _drop_copies(table: np.ndarray, notes: _Notes) -> np.ndarray:
+    """Keep the training examples that are not held out too."""
+    copies = held_out.find_copies(table)
+    if not copies.any():
+        return table
+    if copies.sum() == (table["split"] == _TRAIN).sum():
+        raise UserError(
+            "Every training example is in the validation or test data too, so none would be "
+            "left. Give other data there, or use --split."
+        )
+    first = f"example {table['id'][copies][0]}"
+    _add_note(notes, "dropped: a copy of a held-out example", first, int(copies.sum()))
+    return table[~copies]
 
 
 def _apply_limits(table: np.ndarray, args: DataArguments, notes: _Notes) -> np.ndarray:

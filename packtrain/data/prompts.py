@@ -279,6 +279,8 @@ def split_prompts(
             raise UserError(f"The {split} split has no prompts.")
         _share_references(splits[split])
         splits[split] = _first_of_each_source(splits[split], args.max_samples(split))
+    if not args.old_reading:
+        _drop_copies(splits)
 
     has_chats = any(prompt.messages for prompt in itertools.chain(*splits.values()))
     template = None
@@ -335,6 +337,23 @@ def _split_off(splits: dict[str, list[Prompt]], args: DataArguments) -> None:
     splits["train"] = []
     for prompt, index in zip(pool, assigned, strict=True):
         splits[SPLITS[index]].append(prompt)
+
+
+def _drop_copies(splits: dict[str, list[Prompt]]) -> None:
+    """Take the prompts that are held out too out of training."""
+    held_out = {tuple(prompt.input_ids) for prompt in splits["validation"] + splits["test"]}
+    copies = [prompt for prompt in splits["train"] if tuple(prompt.input_ids) in held_out]
+    if not copies:
+        return
+    if len(copies) == len(splits["train"]):
+        raise UserError(
+            "Every training prompt is in the validation or test data too, so none would be left. "
+            "Give other data there, or use --split."
+        )
+    splits["train"] = [one for one in splits["train"] if tuple(one.input_ids) not in held_out]
+    console.notice(
+        f"{len(copies):,} × dropped: a copy of a held-out prompt [first: {copies[0].where}]"
+    )
 
 
 def _is_asked_for(split: str, args: DataArguments) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
@@ -37,6 +38,75 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.read, range(self.count))
+
+
+def join(examples: list[Row]) -> Row:
+    """Concatenate examples to one row."""
+    return {
+        name: np.concatenate([np.atleast_1d(part[name]) for part in examples])
+        for name in examples[0]
+    }
+
+
+def split_row(row: Row) -> list[Row]:
+    """Make a row of each example. A key that is neither per token nor per example goes to all."""
+    token_count = len(row["input_ids"])
+    example_count = len(row["seq_lengths"])
+    per_token = [name for name in row if np.shape(row[name])[:1] == (token_count,)]
+    per_example = [name for name in row if np.shape(row[name])[:1] == (example_count,)]
+
+    examples = []
+    start = 0
+    for index, length in enumerate(row["seq_lengths"]):
+        part = dict(row)
+        part |= {name: row[name][index : index + 1] for name in per_example}
+        part |= {name: row[name][start : start + length] for name in per_token}
+        examples.append(part)
+        start += length
+    return examples
+
+
+def split_groups(row: Row) -> list[Row]:
+    """Make a row of each group that is never parted, such as a pair: neighbours with one id."""
+
+    def record(example: Row) -> tuple[int, int]:
+        return example["source_ids"][0], example["example_ids"][0]
+
+    groups = itertools.groupby(split_row(row), record)
+    return [join(list(examples)) for _, examples in groups]
+
+
+def regroup(rows: Rows, plan: list[list[tuple[int, int]]]) -> Rows:
+    """Make other rows of the same groups. `plan` lists a new row's as (old row, place in it)."""
+
+    @functools.lru_cache(maxsize=64)
+    def groups_of(index: int) -> list[Row]:
+        return split_groups(rows[index])
+
+    def read(index: int) -> Row:
+        return join([groups_of(old)[place] for old, place in plan[index]])
+
+    digest = hashlib.sha256(repr([rows.digest, plan]).encode()).hexdigest()
+    regrouped = Rows(len(plan), read, examples=0, tokens=0, supervised=0, digest=digest)
+    for row in regrouped:
+        regrouped.examples += len(row["seq_lengths"])
+        regrouped.tokens += len(row["input_ids"])
+        regrouped.supervised += int((row["labels"] != -100).sum())
+    return regrouped
+
+
+def divide(rows: Rows, capacity: int) -> Rows:
+    """Divide each row, between its groups, into rows of about `capacity` tokens."""
+    plan = []
+    for index, row in enumerate(rows):
+        lengths = np.array([len(group["input_ids"]) for group in split_groups(row)])
+        count = math.ceil(lengths.sum() / capacity)
+        # With the groups laid end to end, each goes to the part that holds its middle.
+        middles = np.cumsum(lengths) - lengths / 2
+        parts = (middles / lengths.sum() * count).astype(int)
+        for part in np.unique(parts):
+            plan.append([(index, place) for place in np.flatnonzero(parts == part).tolist()])
+    return regroup(rows, plan)
 
 
 def plan_rows(lengths: np.ndarray, capacity: int) -> np.ndarray:

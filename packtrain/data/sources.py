@@ -15,7 +15,7 @@ import numpy as np
 
 from packtrain import console
 from packtrain.console import UserError
-from packtrain.data import templates
+from packtrain.data import held_out, templates
 from packtrain.data.cache import NumberedSources, Part, Report, open_cached
 from packtrain.data.data_files import (
     Source,
@@ -110,7 +110,8 @@ def open_data(
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
     settle_template(data, args)
-    _mix_splits(data, opener.parts, opener.train_sources, max_seq_length, args)
+    parts = opener.token_parts + _without_copies(opener.packings, args)
+    _mix_splits(data, parts, opener.train_sources, max_seq_length, args)
     return data
 
 
@@ -228,7 +229,8 @@ class _Opener:
         self.preference = PreferenceRules.of(args, start)
 
         self.data = Data(tokenizer, max_seq_length)
-        self.parts: list[Part] = []
+        self.packings: list[list[Part]] = []  # the parts of each packed folder, and of the cache
+        self.token_parts: list[Part] = []
         self.raw: NumberedSources = []
         self.train_sources: list[int] = []  # the first source number of each entry of --data
         self.usable_flags = set(_FOR_ANY_SOURCE)  # those that apply to at least one source
@@ -292,7 +294,7 @@ class _Opener:
         splits = open_token_files(
             files, number, args, self.tokenizer, self.max_seq_length, self.vocab_size
         )
-        self.parts += [Part(split, number, rows) for split, rows in splits.items()]
+        self.token_parts += [Part(split, number, rows) for split, rows in splits.items()]
         self.usable_flags.update(_FOR_TOKEN_FILES)
         adopt_format(self.data, None, PromptFormat(continuation=True), [])
 
@@ -304,7 +306,7 @@ class _Opener:
             self._lengthen_rows(name, longest)
         # The folder's own splits are the ones that --split made.
         splits = used_splits(splits, name, role, args.with_values(split=None, streaming=False))
-        self.parts += [Part(split, number, rows) for split, rows in splits.items()]
+        self.packings.append([Part(split, number, rows) for split, rows in splits.items()])
 
     def _lengthen_rows(self, name: str, length: int) -> None:
         """Take a packed folder's rows that are longer than the default, if the model can."""
@@ -330,7 +332,7 @@ class _Opener:
         )
         parts, report = open_cached(self.raw, config, cache)
         self.data.max_seq_length = max(self.data.max_seq_length, report["longest"])
-        self.parts += parts
+        self.packings.append(parts)
         _print_report(report, config)
         _adopt_raw_format(self.data, report, config)
 
@@ -433,6 +435,22 @@ def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) ->
     elif "tokens" not in report["kinds"]:
         joined_source = config.joined.source if has_joined_pairs else None
         adopt_format(data, joined_source, prompts, [config.encoder.end])
+
+
+def _without_copies(packings: list[list[Part]], args: DataArguments) -> list[Part]:
+    """All parts, the held-out ones without what any other packing has for training."""
+    parts = []
+    for own in packings:
+        others = [part for packing in packings if packing is not own for part in packing]
+        training = [part.rows for part in others if part.split == "train"]
+        for part in own:
+            if training and part.split != "train" and not args.old_reading:
+                all_training, _ = mix(training)
+                part = part._replace(
+                    rows=held_out.without_copies(part.rows, all_training, part.split)
+                )
+            parts.append(part)
+    return parts
 
 
 def _mix_splits(

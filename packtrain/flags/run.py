@@ -19,6 +19,8 @@ from packtrain.flags.specs import (
     TuningSpec,
 )
 
+USUAL_BATCH_SIZE = 8  # the rows in a step, unless the data is small
+
 _LORA_FLAGS = (
     "lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "lora_target_modules",
     "lora_target_parameters", "merge_lora",
@@ -78,6 +80,9 @@ class Start:
     # Whether it began in version 0.1.0 or earlier. It then keeps that version's reading of the
     # data, and its defaults, since other rows would make the resume inexact.
     old_reading: bool = False
+    # The flags that size a step, as they were given or chosen; None until then.
+    global_batch_size: int | None = None
+    row_tokens: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -184,8 +189,10 @@ class RunArguments(MetricArguments, ModelArguments):
     max_steps: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
-    # rows per step, over all processes
-    global_batch_size: int = 8
+    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
+    # divide training rows, between examples, to about this size (default: if still under 40)
+    row_tokens: int | None = None
     # rows per micro-batch (default: chosen for speed, within the memory)
     micro_batch_size: int | None = None
 
@@ -295,7 +302,9 @@ class RunArguments(MetricArguments, ModelArguments):
             self.metric_for_best_model = self.metric_for_best_model.removeprefix("eval_")
 
     def _check_counts(self) -> None:
-        self.at_least(1, "max_steps", "global_batch_size", "micro_batch_size", "lora_rank")
+        self.at_least(
+            1, "max_steps", "global_batch_size", "row_tokens", "micro_batch_size", "lora_rank"
+        )
         self.at_least(1, "max_eval_generations", "generation_max_length", "save_total_limit")
 
     def _normalize_intervals(self) -> None:
@@ -420,6 +429,11 @@ class RunArguments(MetricArguments, ModelArguments):
         return Path(str(self.model), "adapter_config.json").is_file()
 
     @property
+    def batch_size(self) -> int:
+        """--global_batch_size, which a run's own copy of the flags always has."""
+        return self.global_batch_size or USUAL_BATCH_SIZE
+
+    @property
     def rows_per_step(self) -> int:
         """The most rows that a step trains on. A script that makes several of each overrides it."""
-        return self.global_batch_size
+        return self.batch_size

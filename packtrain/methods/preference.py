@@ -8,7 +8,6 @@ one of KTO's mismatched examples.
 
 import dataclasses
 import functools
-import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +18,7 @@ from transformers import PreTrainedModel
 from packtrain import console, distributed
 from packtrain.data import batches
 from packtrain.data.batches import Batch, Batcher
-from packtrain.data.rows import Row, Rows
+from packtrain.data.rows import Row, Rows, split_groups
 from packtrain.data.sources import Data
 from packtrain.distributed import World
 from packtrain.flags.data import PREFERENCE
@@ -44,7 +43,7 @@ def refuse_lone_replies(data: Data) -> None:
     """A packed folder may hold labelled replies, which a loss on pairs can't use."""
     for rows in data.splits.values():
         for row in rows:
-            for pair in _pairs(row):
+            for pair in split_groups(row):
                 if len(set(pair[PREFERENCE])) > 1:
                     continue
                 source = data.source_names[pair["source_ids"][0]]
@@ -88,21 +87,11 @@ def _prompt_length(example: Row) -> int:
     return int(np.argmax(example["labels"] != -100))
 
 
-def _pairs(row: Row) -> list[Row]:
-    """Make a row of each pair. Its examples are neighbours, with the same id."""
-
-    def record(example: Row) -> tuple[int, int]:
-        return example["source_ids"][0], example["example_ids"][0]
-
-    groups = itertools.groupby(batches.split_row(row), record)
-    return [batches.join(list(examples)) for _, examples in groups]
-
-
 def _sides(rows: list[Row]) -> list[list[Row]]:
     """List the examples of each side."""
     sides: list[list[Row]] = []
     for row in rows:
-        for pair in _pairs(row):
+        for pair in split_groups(row):
             previous_sign = None
             for example in batches.split_row(pair):
                 sign = _sign(example)
@@ -191,7 +180,7 @@ class PairBatching:
     def _units(self, rows: list[Row]) -> list[Row]:
         if self.kto:
             return [batches.join(side) for side in _sides(rows)]
-        return [pair for row in rows for pair in _pairs(row)]
+        return [pair for row in rows for pair in split_groups(row)]
 
     def _with_targets(self, side: list[Row]) -> list[Row]:
         """Label a side. Only its first prompt can have targets, since later ones hold replies."""

@@ -156,7 +156,7 @@ class Reference:
             return [log_probs[start:end].tolist() for start, end in spans]
 
         with bar:
-            groups = evaluation.evaluate(net, rows, self.setup.args.global_batch_size, score_rows)
+            groups = evaluation.evaluate(net, rows, self.setup.args.batch_size, score_rows)
         return [row for group in groups for row in group]
 
     def save(self) -> None:

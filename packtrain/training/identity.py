@@ -26,6 +26,7 @@ def identity(
     found: dict[str, object] = {
         "--seed": args.seed,
         "--global_batch_size": args.global_batch_size,
+        "--row_tokens": args.row_tokens,
         "--from_scratch": args.from_scratch,
     }
     if not start.legacy:

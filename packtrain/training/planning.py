@@ -23,7 +23,7 @@ from packtrain import console, disk
 from packtrain.data import batches, sources, templates
 from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.prompts import Prompt
-from packtrain.data.rows import Row
+from packtrain.data.rows import Row, divide
 from packtrain.data.sources import Data
 from packtrain.distributed import World
 from packtrain.flags.run import Start
@@ -44,6 +44,7 @@ from packtrain.training import (
     reporting,
     run_folder,
     speedups,
+    step_size,
     summary,
 )
 from packtrain.training.compile_choice import ForwardBackward
@@ -184,6 +185,7 @@ class Setup(Generic[_Args]):
             start=self.start,
         )
         args.check_splits(self.data.splits)
+        self._size_steps()
         return self.data
 
     def load_prompts(
@@ -202,6 +204,9 @@ class Setup(Generic[_Args]):
             args, self.tokenizer, limit - 1, tools, start=self.start
         )
         args.check_splits(self.data.splits)
+        if args.row_tokens:
+            raise console.UserError("--row_tokens can't apply: only prompts are read.")
+        self._size_steps()
 
         every_prompt = [prompt for split in prompts.values() for prompt in split]
         lengths = [len(prompt.input_ids) + max_completion_length for prompt in every_prompt]
@@ -213,6 +218,14 @@ class Setup(Generic[_Args]):
             )
         self.data.max_seq_length = min(limit, max(lengths))
         return prompts
+
+    def _size_steps(self) -> None:
+        """Fill in the flags that size a step, in the run's copy of them, and divide the rows."""
+        splits = self.data.splits
+        size = step_size.choose(self.args, self.start, splits.get("train"))
+        self.args = self.args.with_values(**size._asdict())
+        if size.row_tokens and "train" in splits:
+            splits["train"] = divide(splits["train"], size.row_tokens)
 
     # ------------------------------------------------------------ the models
 
@@ -317,6 +330,8 @@ class Setup(Generic[_Args]):
         check_rows is for a net that takes no Batch, as in speedups.check_packing().
         lines join the printed plan, or replace its lines of the same names.
         """
+        if not self.args.global_batch_size:  # the script made its data by itself
+            self.args = self.args.with_values(global_batch_size=self.args.batch_size)
         args, world, data = self.args, self.world, self.data
         if self._frozen_bytes != self._checked_frozen_bytes:  # one came after load_model()
             self._refuse_what_cannot_fit(self._longest_row())

@@ -181,7 +181,7 @@ def test_glue_splits(tmp_path, task, expected):
 def test_a_data_set_with_configs_through_the_datasets_library(tmp_path, flags):
     pytest.importorskip("datasets")
     for name, count in [("small/train", 3), ("small/validation", 2), ("large/train", 8)]:
-        write(tmp_path / "set" / f"{name}.jsonl", pairs(count))
+        write(tmp_path / "set" / f"{name}.jsonl", pairs(count, name))
     card = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("small", "large"))
     (tmp_path / "set" / "README.md").write_text(f"---\nconfigs:\n{card}---\n")
     words = [tmp_path / "set", "--cache_dir", tmp_path / "hub", *flags.split()]

@@ -285,13 +285,12 @@ def test_validation_loss_for_each_source(flags, tmp_path, chats):
 
 def test_a_dry_run_explains_and_writes_nothing(flags, tmp_path, capsys):
     jobs.run(*flags, "--dry_run", "--use_lora")
-    out, err = capsys.readouterr()
+    out = capsys.readouterr().out
     assert "example by example" in out
     assert "accumulation" in out
     assert "GB a process" in out
     assert "assistant\n⟦" in out
     assert "<|im_end|>⟧" in out
-    assert "fills only 4 steps" in err
     assert not (tmp_path / "run").exists()
 
 

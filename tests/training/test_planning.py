@@ -58,7 +58,7 @@ def run_on_a_gpu(shape, tokens=10**9, **flags):
         row_length=2048,
         model_size=costs.Size.of(net),
     )
-    steps = len(rows) // args.global_batch_size
+    steps = len(rows) // args.batch_size
     return types.SimpleNamespace(
         args=args,
         net=net,
@@ -240,7 +240,7 @@ def test_out_of_memory_redoes_the_step_and_leaves_the_same_weights(
 
 def test_out_of_memory_overrides_no_flag(model_dir, chats, tmp_path, monkeypatch):
     running_out(monkeypatch, above=200)
-    flags = ["--model", model_dir, *chats, "--micro_batch_size", 4]
+    flags = ["--model", model_dir, *chats, "--global_batch_size", 8, "--micro_batch_size", 4]
     flags += ["--output_dir", tmp_path / "run"]
     with pytest.raises(console.UserError, match="Out of memory"):
         jobs.run(*flags, "--gradient_checkpointing", "false")
