@@ -22,17 +22,19 @@ from packtrain.data.records import (
     column_key,
 )
 
-# role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name
+# role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name;
+# and cut_off, until parse_record has seen it
 Message = dict[str, Any]
 
 # The spellings of each key. Keys are compared in lower case, so toolUse is tooluse.
 CHATS = ("messages", "conversations", "conversation", "contents")
 SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+FINISH = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
 _FILES = (*MEDIA, "image_url", "document", "inlinedata", "inline_data", "filedata", "file_data")
 _ROLE = ("role", "from")
 _CONTENT = ("content", "value", "text", "parts")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _CALL = ("function", "tooluse", "functioncall", "function_call")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _RESULT = ("toolresult", "functionresponse", "function_response")
@@ -77,6 +79,9 @@ _MASKS = dict.fromkeys(
 _MASKS |= {"train": False, "training": False, "trainable": False, "masked": True, "mask": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
+# The reasons for an end that say that the reply ran out of room.
+_OUT_OF_ROOM = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
+
 _GEMINI_TYPE = re.compile('"type": "(OBJECT|STRING|NUMBER|INTEGER|BOOLEAN|ARRAY|NULL)"')
 _CALLS_AS_TEXT = re.compile(
     r"(?s)\s*(?:<think>(?P<reasoning>.*?)</think>)?"
@@ -118,6 +123,7 @@ def read_messages(owner: Fields, name: str, value: Json) -> list[Message]:
                 call["id"] = call["id"] or f"call{position:03}{i:02}"
             if turn.speaker in _CALLERS and turns and _ROLE_OF[turns[-1].speaker] == "assistant":
                 turns[-1].pieces += turn.pieces  # ShareGPT and ms-swift spell one turn as several
+                turns[-1].details |= turn.details
             else:
                 turns.append(turn)
     if not turns:
@@ -182,6 +188,17 @@ def is_masked(fields: Fields, reply: bool = True) -> bool:
     return masked
 
 
+def is_cut_off(fields: Fields) -> bool:
+    """Whether a key of this record or message says that its reply ran out of room."""
+    for name in FINISH:
+        reason = fields.get(name)
+        if isinstance(reason, dict):  # SGLang's
+            reason = reason.get("type")
+        if str(reason).lower() in _OUT_OF_ROOM:
+            return True
+    return False
+
+
 def start_of(message: Message, length: int) -> Message:
     """A reply's first `length` units.
 
@@ -224,6 +241,8 @@ def _read_turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
     # generate.py saves where Alpaca's input starts.
     if role == "user" and len(turns) == 1 and isinstance(fields.values.get("input_at"), int):
         turns[0].details["input_at"] = fields.get("input_at")
+    if role == "assistant" and is_cut_off(fields):
+        turns[-1].details["cut_off"] = True
     # axolotl masks a segment with "label": false. Any other label stays unread.
     is_unlabelled = fields.values.get("label") is False
     if is_unlabelled:
@@ -306,7 +325,7 @@ def _read_id_and_name(fields: Fields, *id_keys: str) -> Message:
 
 
 def _read_reasoning(message: Fields) -> list[_Piece]:
-    key = message.first(*_REASONING)
+    key = message.first(*REASONING)
     if not key:
         return []
     pieces = _read_content(message, key, message.get(key) or "")

@@ -51,8 +51,9 @@ Item = Text | Chat | Tokens
 
 
 def unweighted(message: Message) -> Message:
-    """The message without the keys that mask it, or parts of it, from the loss."""
-    return {key: value for key, value in message.items() if key not in ("weight", "masked_spans")}
+    """The message without the keys that keep it, or parts of it, from the loss."""
+    keys = ("weight", "masked_spans", "cut_off")
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def as_context(messages: list[Message]) -> list[Message]:

@@ -46,6 +46,7 @@ from packtrain.data.records import (
     is_null,
 )
 from packtrain.data.references import as_references, read_references, share_a_prompt
+from packtrain.data.reply_checks import add_reasoning, drop_unfinished, refuse_ranked_replies
 from packtrain.data.token_records import read_tokens
 from packtrain.flags.data import RecordArguments
 
@@ -53,6 +54,11 @@ from packtrain.flags.data import RecordArguments
 _MAX_CHAT_BYTES = 2 << 20
 _MAX_MESSAGES = 4096  # a template that rewrites earlier turns renders it again for each reply
 _TEXT_COLUMNS = ("text", "content")
+# Beside plain text, these hold a reply to it. A `label` is no reply: such data is often a corpus.
+_SUMMARIES = ("summary", "highlights")
+_OTHER_REPLIES = ("completion", "response", "answer", "answers", "output", "target")
+_CLASS = re.compile(r"-?[\d.]+|True|False")
+_END_TOKENS = re.compile(r"\s*(<[^<>\s]+>\s*)*")
 # Columns that list records inside a record. The last two are SQuAD's.
 _NESTED_COLUMNS = (*WRAPPERS, "paragraphs", "qas")
 # The columns that generate.py writes beside a completion.
@@ -101,11 +107,12 @@ def parse_record(
         fields.carried = {column_key(name) for name in numbers}
 
     items = list(_read_items(fields, args, need_reply, preference))
+    for item in items:
+        if isinstance(item, Chat):
+            _forget_cuts(item.messages)
     _check_sizes(items, need_reply, args.given_row_length or 0)
     if need_reply and not preference and share_a_prompt(items):
-        fields.notes.add(
-            "it lists several replies to one prompt, and each becomes an example, whatever its rank"
-        )
+        fields.notes.add("it lists several replies to one prompt, and each becomes an example")
 
     unread = list(dict.fromkeys(root.unread()))
     if notes is not None:
@@ -140,7 +147,9 @@ def known_columns(args: RecordArguments, preference: PreferenceRules | None = No
 
 def parse_messages(value: Json | list[Message]) -> list[Message]:
     """Messages in any known spelling, in the form that Hugging Face templates read."""
-    return read_messages(Fields({}), "messages", cast(Json, value))
+    messages = read_messages(Fields({}), "messages", cast(Json, value))
+    _forget_cuts(messages)
+    return messages
 
 
 def stated_references(item: Item) -> list[str]:
@@ -169,6 +178,12 @@ def ground_truth(columns: dict[str, Json], notes: set[str]) -> list[str]:
     return answers
 
 
+def _forget_cuts(messages: list[Message]) -> None:
+    """Take off the mark of a reply that was cut off, which no template is to see."""
+    for message in messages:
+        message.pop("cut_off", None)
+
+
 def _named_columns(args: RecordArguments, preference: PreferenceRules | None) -> list[str]:
     """The columns that the user's flags name."""
     names = [args.text_column, *args.prompt_column, args.response_column, args.messages_column]
@@ -183,13 +198,14 @@ def _read_items(
 ) -> Sequence[Item]:
     """The items of a record, or of the records that are nested in it."""
     named = [fields.steps(path)[0] for path in _named_columns(args, preference)]
-    is_generated = "prompt_index" in fields.values and "completion" in fields.values
-    if is_generated and not (named or preference):
-        return [_read_generated(fields, args, need_reply)]
+    if _is_generated(fields) and not (named or preference):
+        chats = [_read_generated(fields, args, need_reply)]
+        return _finished(fields, chats, args) if need_reply else chats
     if not named:
         _refuse_media(fields)
     if preference:
-        return _apply_record_mask(fields, read_preferences(fields, args, preference))
+        sides = read_preferences(fields, args, preference)
+        return _finished(fields, _apply_record_mask(fields, sides), args)
     if need_reply and not named:
         refuse_pairs(fields)
 
@@ -200,7 +216,12 @@ def _read_items(
         if items and need_reply:
             if any(isinstance(item, Chat) for item in items):
                 refuse_bad_reply(fields, bool(named))
-            return _apply_record_mask(fields, items)
+            if not args.old_reading:
+                if not named:
+                    add_reasoning(fields, items)
+                if share_a_prompt(items):
+                    refuse_ranked_replies(fields, len(items))
+            return _finished(fields, _apply_record_mask(fields, items), args)
         if items:
             read_references(fields, items, args)
             return items
@@ -218,6 +239,18 @@ def _read_items(
         f"no known shape has the columns {columns}. Name them with --text_column, "
         "with --prompt_column and --response_column, or with --messages_column"
     )
+
+
+def _is_generated(fields: Fields) -> bool:
+    """Whether the record is a line of generate.py's output."""
+    return "prompt_index" in fields.values and "completion" in fields.values
+
+
+def _finished(fields: Fields, items: Sequence[Item], args: RecordArguments) -> Sequence[Item]:
+    """The items, with those that have an unfinished reply marked as dropped."""
+    # A generated line's finish_reason is not about the columns that it kept from its input.
+    is_about_another = _is_generated(fields) and "completion" not in fields.read
+    return items if args.old_reading or is_about_another else drop_unfinished(fields, items)
 
 
 def _refuse_media(fields: Fields) -> None:
@@ -251,10 +284,6 @@ def _read_generated(fields: Fields, args: RecordArguments, need_reply: bool) -> 
     The columns that it kept from its input are about another reply, so none of them is obeyed.
     """
     fields.read |= {name: None for name in _GENERATED_COLUMNS if name in fields.values}
-    if fields.values.get("finish_reason") == "length":
-        fields.notes.add(
-            "a generated reply was cut off by --max_new_tokens, and is trained as if it ended there"
-        )
     completion = as_text(fields.need("completion"), "completion")
     reasoning = fields.text("reasoning")
     text = f"<think>{reasoning}</think>{completion}" if reasoning else completion
@@ -318,11 +347,16 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     if reply or (names and not need_reply and not fields.first("text")):
         if reply and not need_reply and not fields.first(reply):
             reply = None
+        if reply == "answer" and need_reply and not args.old_reading:
+            reply = "solution" if _has_text(fields, "solution") else reply  # the working
         return _read_pair(fields, names, reply, args, need_reply)
 
     for name in _TEXT_COLUMNS:
         if name in fields.values:
             _refuse_lone_message(fields, name)
+            summary = None if args.old_reading else _reply_to_text(fields, name, need_reply)
+            if summary:
+                return read_columns(fields, [name], summary, args, guessed=True)
             return [Text(as_text(fields.need(name), name))]
     return []
 
@@ -358,6 +392,39 @@ def _read_conversation(fields: Fields, name: str, args: RecordArguments, need_re
         if reply:
             messages = as_context(messages) + read_reply(fields, reply, column_value(fields, reply))
     return make_chat(fields, messages, args)
+
+
+def _has_text(fields: Fields, name: str) -> bool:
+    value = fields.values.get(name)
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _reply_to_text(fields: Fields, name: str, need_reply: bool) -> str | None:
+    """The column with the summary of the text in `name`, if there is one.
+
+    Beside any other reply, the text may as well be a prompt as a document, so that is refused.
+    """
+    reply = fields.first(*_SUMMARIES) or fields.first(*_OTHER_REPLIES)
+    if not reply:
+        return None
+    answer = str(fields.values[reply]).strip()
+    if answer and _ends_with(str(fields.values[name]), answer):
+        return None  # the text was formatted from the other columns
+    if reply in _SUMMARIES:
+        return reply
+    is_class = reply == "target" and _CLASS.fullmatch(answer)
+    if not need_reply or is_class or answer in ("", "[]", "{}"):
+        return None
+    raise BadRecord(
+        f"it has {reply!r} beside its {name!r}. Give --prompt_column {name} "
+        f"--response_column {reply} to train the reply, or --text_column {name} for plain text"
+    )
+
+
+def _ends_with(text: str, ending: str) -> bool:
+    """Whether the text has this ending, but for white space and end tokens."""
+    _, found, rest = text.rpartition(ending)
+    return bool(found and _END_TOKENS.fullmatch(rest))
 
 
 def _refuse_lone_message(fields: Fields, name: str) -> None:

@@ -283,6 +283,7 @@ TABLES = [
 SPELLINGS = {key for table in TABLES for key in table}
 SPELLINGS |= {"name", "type", "context", "history", "label", "thought"}
 SPELLINGS -= {*chat_formats._CALL_ID, "id"}
+SPELLINGS -= {*chat_formats.FINISH}  # a reply that ended well is trained as it would be without
 
 
 def objects(value):

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from samples import chat, examples, load, render, shown, write
+from samples import OLD_RUN, chat, examples, load, render, shown, write
 
 from packtrain.console import UserError
 from packtrain.data.records import BadRecord, parse_json
@@ -364,3 +364,107 @@ def test_system_parts_are_paragraphs_and_what_is_for_a_server_is_no_tool():
     assert item.tools == [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     unread = ("googleSearch", "cachePoint", "web_search_1", "cache_control")
     assert notes == {f"unread key 'tools.{key}'" for key in unread}
+
+
+ASKED = {"question": "a", "answer": "b"}
+CUT = {"role": "assistant", "content": "b", "finish_reason": "length"}
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        (ASKED | {"finish_reason": "length"}, ""),
+        (ASKED | {"finish_reason": {"type": "length"}, "stop_reason": None}, ""),
+        ({"messages": chat("a", "b"), "stop_reason": "max_tokens"}, ""),
+        ({"messages": chat("a", "b"), "finishReason": "MAX_TOKENS"}, ""),
+        ({"messages": [*chat("a"), CUT, *chat("c", "d")]}, ""),
+        ({"prompt": chat("a", "a"), "completion": [CUT]}, ""),
+        ({"text": "ab", "finish_reason": "length"}, ""),
+        ({"prompt_index": 0, "prompt": "a", "completion": "b", "finish_reason": "length"}, ""),
+        (ASKED | {"finish_reason": "length"}, "--prompt_column question --response_column answer"),
+    ],
+    ids=str,
+)
+def test_a_reply_that_ran_out_of_room_is_dropped_and_counted(tmp_path, capsys, record, flags):
+    records = [record, {"question": "q", "answer": "whole", "finish_reason": "stop"}]
+    assert render(tmp_path, records, *PLAIN, *flags.split()) == ["q⟦whole</s>⟧"]
+    said = capsys.readouterr().out
+    assert "1 × dropped: the reply was cut off" in said and "unread" not in said
+    assert len(render(tmp_path, records, *PLAIN, *flags.split(), start=OLD_RUN)) == 2
+
+
+def test_only_a_cut_reply_that_would_be_trained_counts(tmp_path):
+    records = [
+        {"prompt": [*chat("a"), CUT, *chat("c")], "completion": "d"},
+        {"question": "a", "answers": ["b", "c"], "finish_reason": ["length", "stop"]},
+    ]
+    assert render(tmp_path, records, *PLAIN) == ["ab</s>c⟦d</s>⟧", "a⟦c</s>⟧"]
+    generated = ASKED | {"prompt_index": 0, "completion": "x", "finish_reason": "length"}
+    named = ["--prompt_column", "question", "--response_column", "answer"]
+    assert render(tmp_path, [generated], *PLAIN, *named) == ["a⟦b</s>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("record", "expected", "before"),
+    [
+        ({"text": "a", "summary": "b", "title": "c"}, "a⟦b</s>⟧", "⟦a</s>⟧"),
+        ({"text": "a", "summary": None}, "⟦a</s>⟧", "⟦a</s>⟧"),
+        ({"text": "a", "label": "good", "target": 1}, "⟦a</s>⟧", "⟦a</s>⟧"),
+        ({"text": "Q: a A: b", "response": "b"}, "⟦Q: a A: b</s>⟧", "⟦Q: a A: b</s>⟧"),
+        ({"text": "a: b <e>", "summary": "b"}, "⟦a: b <e></s>⟧", "⟦a: b <e></s>⟧"),
+        (ASKED | {"solution": "So b."}, "a⟦So b.</s>⟧", "a⟦b</s>⟧"),
+        (ASKED | {"solution": ""}, "a⟦b</s>⟧", "a⟦b</s>⟧"),
+    ],
+    ids=str,
+)
+def test_the_reply_is_the_summary_or_the_working(tmp_path, record, expected, before):
+    assert render(tmp_path, [record], *PLAIN) == [expected]
+    assert render(tmp_path, [record], *PLAIN, start=OLD_RUN) == [before]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": "a", "output": "b"}, "--prompt_column text --response_column output"),
+        ({"content": "Is 4 even?", "answer": 4}, "--text_column content"),
+        ({"prompt": "a", "response": ["b", "c"], "scores": [1, 0.5]}, "'scores' ranks its 2"),
+        ({"query": "a", "answer": ["b", "c"], "is_correct": [False, True]}, "'is_correct' ranks"),
+    ],
+    ids=str,
+)
+def test_a_record_that_no_default_reads_rightly_is_refused(tmp_path, record, message):
+    with pytest.raises(UserError, match=message):
+        render(tmp_path, [record])
+    assert render(tmp_path, [record], start=OLD_RUN)
+    assert parse_record(record, RecordArguments(), need_reply=False)[0]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "a", "response": ["b", "c"], "scores": [1, 1], "lengths": [1, 2]},
+        {"source": ["a", "a"], "target": ["b", "c"], "rouge_scores": [0.1, 0.2]},
+    ],
+)
+def test_replies_that_are_not_ranked_are_all_trained(record):
+    assert len(parse_record(record, RecordArguments())[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "reasoning"),
+    [
+        (ASKED | {"reasoning": "Add them."}, "Add them."),
+        ({"instruction": "a", "output": "b", "Complex CoT": ["One.", "Two."]}, "One.\nTwo."),
+        ({"messages": chat("a", "b"), "thinking": "<think>\n1+1=2\n</think>"}, "1+1=2"),
+        (ASKED | {"reasoning": "off"}, None),
+        (ASKED | {"reasoning": {"effort": "low"}}, None),
+        ({"question": "a", "answer": "Add them. So b", "reasoning": "Add them."}, None),
+        ({"question": "a", "answer": "<think>Hm.</think>b", "reasoning": "Add them."}, None),
+    ],
+    ids=str,
+)
+def test_a_column_of_reasoning_goes_with_the_reply(record, reasoning):
+    [item], _ = parse_record(record, RecordArguments())
+    assert item.messages[-1].get("reasoning_content") == reasoning
+    [item], _ = parse_record(record, RecordArguments().with_values(old_reading=True))
+    assert "reasoning_content" not in item.messages[-1]
