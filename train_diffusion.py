@@ -49,8 +49,8 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments):
     conditional_generation: Objective | None = None
     # how the previous prediction joins the input (default: none)
     self_condition: SelfCondition | None = None
-    # rows per step, over all processes
-    global_batch_size: int = 8
+    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs

@@ -37,8 +37,8 @@ class Args(TrainingArguments):
     max_seq_length: int | None = None
     # replies are filled to this, and longer ones dropped (default: the longest, outliers aside)
     max_target_length: int | None = None
-    # rows per step, over all processes
-    global_batch_size: int = 8
+    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
