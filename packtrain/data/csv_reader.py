@@ -4,11 +4,10 @@ import csv
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 from packtrain import console
 from packtrain.console import UserError
-from packtrain.data.file_streams import decoding_error, read_lines
+from packtrain.data.file_streams import TextFile
 from packtrain.data.records import MAX_RECORD, BadRecord, Cell, Json, Located, Record, column_key
 
 _HEADER_SEARCH_LINES = 20
@@ -24,18 +23,18 @@ class _Dialect:
     quoted: bool = True  # if not, a quote is a character like any other
 
 
-def read_csv(path: Path, encoding: str | None, columns: Collection[str]) -> Iterator[Located]:
+def read_csv(file: TextFile, columns: Collection[str], old_reading: bool) -> Iterator[Located]:
     """Yield a record for each row. `columns` are likely names, which help to find the header."""
     csv.field_size_limit(MAX_RECORD)
-    dialect = _guess_dialect(path, encoding, columns)
+    dialect = _guess_dialect(file, columns, old_reading)
     header = None
-    for line_number, row in _read_rows(path, encoding, dialect):
-        where = f"{path}, line {line_number}"
+    for line_number, row in _read_rows(file, dialect):
+        where = f"{file.path}, line {line_number}"
         if isinstance(row, list):
             text = "".join(row)
             if not text.strip():
                 continue
-            row = decoding_error(text) or row
+            row = file.decoding_error(text) or row
         if header is None:
             header = _Header(row, where, dialect.delimiter)
         elif isinstance(row, BadRecord):
@@ -44,12 +43,10 @@ def read_csv(path: Path, encoding: str | None, columns: Collection[str]) -> Iter
             yield where, header.record(row)
 
 
-def _read_rows(
-    path: Path, encoding: str | None, dialect: _Dialect
-) -> Iterator[tuple[int, list[str] | BadRecord]]:
+def _read_rows(file: TextFile, dialect: _Dialect) -> Iterator[tuple[int, list[str] | BadRecord]]:
     """Yield the cells of the header and of each row below it, with the line that it starts on."""
     reader = csv.reader(
-        itertools.islice(read_lines(path, encoding), dialect.title_lines, None),
+        itertools.islice(file.lines(), dialect.title_lines, None),
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.space_after_delimiter,
@@ -108,17 +105,17 @@ class _Header:
 # Guessing the dialect.
 
 
-def _guess_dialect(path: Path, encoding: str | None, columns: Collection[str]) -> _Dialect:
+def _guess_dialect(file: TextFile, columns: Collection[str], old_reading: bool) -> _Dialect:
     """Find the header, the delimiter and the quoting, and say where the guess could be wrong."""
-    lines = list(itertools.islice(read_lines(path, encoding), _HEADER_SEARCH_LINES))
-    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    header = _find_header(lines, delimiters, columns)
+    lines = list(itertools.islice(file.lines(), _HEADER_SEARCH_LINES))
+    delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"
+    header = _find_header(lines, delimiters, columns, old_reading)
     delimiter = header.delimiter
 
     titles = [line.strip() for line in lines[: header.index] if line.strip(f"{delimiter} \n")]
     if titles and titles[0]:
         console.notice(
-            f"{path}: the header is on line {header.index + 1}; "
+            f"{file.path}: the header is on line {header.index + 1}; "
             f"what is above it is left out ({titles[0][:40]!r})."
         )
 
@@ -126,7 +123,7 @@ def _guess_dialect(path: Path, encoding: str | None, columns: Collection[str]) -
     spaced = 0 < header_line.count(delimiter) == header_line.count(delimiter + " ")
     dialect = _Dialect(header.index, delimiter, space_after_delimiter=spaced)
     if delimiter == "\t":
-        return _guess_tsv_quoting(path, encoding, dialect)
+        return _guess_tsv_quoting(file, dialect)
     return dialect
 
 
@@ -138,10 +135,11 @@ class _Candidate:
     delimiter: str
     known: int = 0  # cells that are likely column names
     width: int = 0  # cells that are not blank
+    fits_rows: bool = False  # it has several cells, and most rows below it have as many
 
-    def score(self) -> tuple[int, int]:
-        """More known names are better. The width counts only where there are none."""
-        return self.known, 0 if self.known else self.width
+    def score(self) -> tuple[int, bool, int]:
+        """More known names are better, and then a fit. The width counts only without such names."""
+        return self.known, self.fits_rows, 0 if self.known else self.width
 
     def stands_out(self, widest_above: int) -> bool:
         """Whether it looks like a header below lines of that width, as titles are narrower."""
@@ -150,12 +148,14 @@ class _Candidate:
 
     def is_in_a_cell_under(self, header: "_Candidate") -> bool:
         """Whether it is more likely the text of a cell, in a table that has a good header."""
-        is_good = header.known > 0 and header.width > 1
+        is_good = header.fits_rows or (header.known > 0 and header.width > 1)
         return is_good and header.index < self.index and header.delimiter != self.delimiter
 
 
-def _find_header(lines: list[str], delimiters: str, columns: Collection[str]) -> _Candidate:
-    """The first line with two known names, or else with one, or else the widest line."""
+def _find_header(
+    lines: list[str], delimiters: str, columns: Collection[str], old_reading: bool
+) -> _Candidate:
+    """The first line with two known names, or with one, or else the widest that fits the rows."""
     best = _Candidate(0, delimiters[0])
     widest = dict.fromkeys(delimiters, 0)  # of the lines since the last blank one
     for index, line in enumerate(lines):
@@ -163,7 +163,8 @@ def _find_header(lines: list[str], delimiters: str, columns: Collection[str]) ->
             row = next(csv.reader([line], delimiter=delimiter), [])
             cells = [cell for cell in row if cell.strip()]
             known = {column_key(cell.strip(' "')) for cell in cells}.intersection(columns)
-            candidate = _Candidate(index, delimiter, len(known), len(cells))
+            fits_rows = len(cells) > 1 and not old_reading and _fits_rows(lines[index:], delimiter)
+            candidate = _Candidate(index, delimiter, len(known), len(cells), fits_rows)
             if (
                 candidate.score() > best.score()
                 and candidate.stands_out(widest[delimiter])
@@ -177,7 +178,14 @@ def _find_header(lines: list[str], delimiters: str, columns: Collection[str]) ->
     return best
 
 
-def _guess_tsv_quoting(path: Path, encoding: str | None, quoted: _Dialect) -> _Dialect:
+def _fits_rows(lines: list[str], delimiter: str) -> bool:
+    """Whether the next row and most others have as many cells as the first of these lines."""
+    rows = csv.reader(lines, delimiter=delimiter)
+    header_width, *widths = [len(row) for row in rows if row]
+    return widths[:1] == [header_width] and widths.count(header_width) > len(widths) / 2
+
+
+def _guess_tsv_quoting(file: TextFile, quoted: _Dialect) -> _Dialect:
     """Read through a tab-separated file to find out whether its quotes enclose cells.
 
     Spreadsheets quote tab-separated cells. GLUE and most scripts don't, and there a quote is only a
@@ -185,7 +193,7 @@ def _guess_tsv_quoting(path: Path, encoding: str | None, quoted: _Dialect) -> _D
     """
     unquoted = dataclasses.replace(quoted, quoted=False)
     may_merge_rows = False
-    for _, row in _read_rows(path, encoding, quoted):
+    for _, row in _read_rows(file, quoted):
         if isinstance(row, BadRecord):
             return unquoted
         may_merge_rows |= any("\n" in cell and "\t" in cell for cell in row)
@@ -193,7 +201,7 @@ def _guess_tsv_quoting(path: Path, encoding: str | None, quoted: _Dialect) -> _D
         return quoted
 
     # Stray quotes may happen to pair up, but then every line is a whole row by itself.
-    lines = _read_rows(path, encoding, unquoted)
+    lines = _read_rows(file, unquoted)
     widths = {len(row) for _, row in lines if isinstance(row, list) and row}
     if len(widths) == 1:
         dialect = unquoted
@@ -202,6 +210,6 @@ def _guess_tsv_quoting(path: Path, encoding: str | None, quoted: _Dialect) -> _D
         dialect = quoted
         meaning = "the edges of cells that span lines"
     console.notice(
-        f"{path}: quotes are read as {meaning}. If that is wrong, save it as JSON lines."
+        f"{file.path}: quotes are read as {meaning}. If that is wrong, save it as JSON lines."
     )
     return dialect

@@ -17,10 +17,10 @@ from packtrain import console
 from packtrain.console import UserError
 from packtrain.data.csv_reader import read_csv
 from packtrain.data.file_streams import (
-    decoding_error,
-    open_bytes,
-    open_text,
-    read_lines,
+    TextFile,
+    compression_suffix,
+    read_head,
+    refuse_pointer,
     too_long_error,
 )
 from packtrain.data.json_reader import read_json
@@ -57,7 +57,8 @@ _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 def name_without_compression(path: Path) -> Path:
     """The file's name in lower case, without the suffix of a compression."""
-    return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", path.name.lower()))
+    name = path.stem if compression_suffix(path) else path.name
+    return Path(name.lower())
 
 
 def file_kind(path: Path) -> str | None:
@@ -78,8 +79,8 @@ def read_file(
     """
     with _as_user_errors(path):
         kind = file_kind(path)
-        with open_bytes(path) as file:
-            head = file.read(8)
+        head = read_head(path)
+        refuse_pointer(path, head)
         if head.startswith(_SPREADSHEET_MAGIC):
             raise UserError(
                 f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it."
@@ -88,13 +89,14 @@ def read_file(
             yield from table_rows(f"{path},", _arrow_rows(path, head))
             return
 
-        with open_text(path, args.encoding) as text:
+        file = TextFile.of(path, args)
+        with file.open() as text:
             start = text.read(_BLOCK).lstrip()
         looks_like_json = _JSON_START.match(start)
         if kind == "json" or (looks_like_json and kind != "text"):
-            yield from read_json(path, args.encoding, start, columns, is_record)
+            yield from read_json(file, start, columns, is_record)
         elif kind == "csv":
-            yield from read_csv(path, args.encoding, columns)
+            yield from read_csv(file, columns, args.old_reading)
         elif kind == "text" or args.line_by_line or args.by_paragraph:
             if looks_like_json:
                 console.notice(
@@ -102,9 +104,9 @@ def read_file(
                     "For its records, name it .jsonl."
                 )
             if args.line_by_line or args.by_paragraph:
-                yield from _read_lines_or_paragraphs(path, args)
+                yield from _read_lines_or_paragraphs(file, args)
             else:
-                yield from _read_one_document(path, args.encoding)
+                yield from _read_one_document(file)
         else:
             raise UserError(
                 f"Can't tell what {path} holds. "
@@ -119,7 +121,7 @@ def _as_user_errors(path: Path) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise UserError(
-            f"{path} can't be decoded ({error}). Save it as UTF-8, or give --encoding."
+            f"{path} can't be decoded ({error}). Save it as UTF-8, or give its --encoding."
         ) from error
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         cause = " ".join(str(error).split())[:200]
@@ -132,11 +134,15 @@ def _as_user_errors(path: Path) -> Iterator[None]:
 def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[Located]:
     """Yield translation records from two text files whose lines translate each other."""
 
-    def lines(path: Path) -> Iterator[str]:
-        with _as_user_errors(path):
-            yield from read_lines(path, args.encoding)
+    def lines(file: TextFile) -> Iterator[str]:
+        with _as_user_errors(file.path):
+            yield from file.lines()
 
-    pairs = itertools.zip_longest(lines(source), lines(target))
+    with _as_user_errors(source):
+        source_file = TextFile.of(source, args)
+    with _as_user_errors(target):
+        target_file = TextFile.of(target, args)
+    pairs = itertools.zip_longest(lines(source_file), lines(target_file))
     for line_number, (source_line, target_line) in enumerate(pairs, 1):
         where = f"{source} and {target}, line {line_number}"
         source_text = (source_line or "").rstrip("\n")
@@ -151,40 +157,41 @@ def read_aligned(source: Path, target: Path, args: RecordArguments) -> Iterator[
             yield where, BadRecord("only one of the two lines has text")
             continue
         texts: Json = {str(args.source_lang): source_text, str(args.target_lang): target_text}
-        yield where, decoding_error(source_text + target_text) or {"translation": texts}
+        error = source_file.decoding_error(source_text) or target_file.decoding_error(target_text)
+        yield where, error or {"translation": texts}
 
 
-def _read_lines_or_paragraphs(path: Path, args: RecordArguments) -> Iterator[Located]:
+def _read_lines_or_paragraphs(file: TextFile, args: RecordArguments) -> Iterator[Located]:
     """Yield a document for each line with --line_by_line, or else for each paragraph."""
     document_lines: list[str] = []
     size = 0
-    lines = itertools.chain(read_lines(path, args.encoding), [""])  # "" ends the last document
+    lines = itertools.chain(file.lines(), [""])  # "" ends the last document
     for line_number, line in enumerate(lines, 1):
         is_blank = not line.strip()
         if document_lines and (args.line_by_line or is_blank):
-            where = f"{path}, line {line_number - len(document_lines)}"
+            where = f"{file.path}, line {line_number - len(document_lines)}"
             document = "".join(document_lines).removesuffix("\n")
-            yield where, decoding_error(document) or {"text": document}
+            yield where, file.decoding_error(document) or {"text": document}
             document_lines = []
             size = 0
         if not is_blank:
             document_lines.append(line)
             size += len(line)
             if size > MAX_RECORD:
-                raise too_long_error(path, line_number - len(document_lines) + 1)
+                raise too_long_error(f"{file.path}, line {line_number - len(document_lines) + 1}")
 
 
-def _read_one_document(path: Path, encoding: str | None) -> Iterator[Located]:
+def _read_one_document(file: TextFile) -> Iterator[Located]:
     """Yield a whole file as one document, in blocks."""
     line_number = 1
-    with open_text(path, encoding) as text:
+    with file.open() as text:
         for block in text_blocks(text):
             # Such a block can't be skipped, since that would leave a hole in the document.
-            if error := decoding_error(block["text"]):
+            if error := file.decoding_error(block["text"]):
                 decoded = re.split("[\udc80-\udcff]", block["text"], maxsplit=1)[0]
                 line_number += decoded.count("\n")
-                raise UserError(f"{path}, line {line_number}: {error}.")
-            yield f"{path}, line {line_number}", block
+                raise UserError(f"{file.path}, line {line_number}: {error}.")
+            yield f"{file.path}, line {line_number}", block
             line_number += block["text"].count("\n")
 
 

@@ -17,8 +17,9 @@ from typing import Any, TypeAlias, cast
 Json: TypeAlias = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 
 MAX_RECORD = 16 << 20  # characters
-_MAX_DEPTH = 64
-TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
+MAX_DEPTH = 64
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+TOO_MANY_DIGITS = "a number has too many digits"
 # Keys under which an object lists records.
 WRAPPERS = ("data", "records", "rows", "examples", "items")
 # What merged tables put in the columns that a record does not use.
@@ -100,8 +101,13 @@ def _object_with_unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(repeated, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise BadRecord(f"the key {repeated!r} appears twice")
+        raise repeated_key_error(repeated)
     return members
+
+
+def repeated_key_error(key: str) -> BadRecord:
+    """The error for an object that has this key twice, so that one of its values would be lost."""
+    return BadRecord(f"the key {key!r} appears twice")
 
 
 _DECODER = json.JSONDecoder(
@@ -119,16 +125,16 @@ def parse_json(text: str) -> Json:
         cause = error.msg.removesuffix(" at")
         raise BadRecord(f"not valid JSON ({cause} at column {error.colno})") from None
     except ValueError:
-        raise BadRecord("a number has too many digits") from None
+        raise BadRecord(TOO_MANY_DIGITS) from None
     # Counting the brackets spares most records the walk.
-    if text.count("{") + text.count("[") > _MAX_DEPTH and _is_too_deep(value):
+    if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
         raise BadRecord(TOO_DEEP)
     return value
 
 
 def _is_too_deep(value: Json) -> bool:
     containers = [value] if isinstance(value, dict | list) else []
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         children: list[Json] = []
         for container in containers:
             children += container.values() if isinstance(container, dict) else container
