@@ -273,17 +273,41 @@ def _files_read(flag: str, name: str) -> Iterator[Path]:
     for match in matches:
         if os.path.isfile(match):
             yield Path(match)
+        elif os.path.isdir(match) and is_data:
+            files, _ = walk(Path(match))
+            yield from (match / file for file in files)
         elif os.path.isdir(match):
-            yield from _walk(match) if is_data else _model_files(Path(match))
+            yield from _model_files(Path(match))
 
 
-def _walk(folder: str) -> Iterator[Path]:
-    """All files under a folder. Links are followed, but not in circles."""
+def walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files below a folder, through links too, and the paths that were skipped.
+
+    Both are sorted, and relative to the folder. Skipped is whatever is hidden, broken, unreadable
+    or linked twice.
+    """
+    files: list[Path] = []
+    skipped: list[Path] = []
     seen = set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(root))
-        folders[:] = [name for name in folders if os.path.realpath(Path(root, name)) not in seen]
-        yield from (Path(root, name) for name in names)
+
+    def skip_unreadable(error: OSError) -> None:
+        skipped.append(Path(error.filename))
+
+    for root, subfolders, names in os.walk(folder, onerror=skip_unreadable, followlinks=True):
+        here = Path(root).relative_to(folder)
+        resolved = Path(root).resolve()
+        if resolved in seen or here.name.startswith("."):
+            skipped.append(here)
+            subfolders.clear()
+            continue
+        seen.add(resolved)
+        subfolders.sort()
+        for name in names:
+            if Path(root, name).is_file() and not name.startswith("."):
+                files.append(here / name)
+            else:
+                skipped.append(here / name)
+    return sorted(files), sorted(skipped)
 
 
 def _model_files(folder: Path) -> Iterator[Path]:

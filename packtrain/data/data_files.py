@@ -9,14 +9,14 @@ import functools
 import glob
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from packtrain import console
+from packtrain import console, disk
 from packtrain.console import UserError
+from packtrain.data import split_names
 from packtrain.data.glue import Reader, glue_splits
 from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.readers import (
@@ -28,19 +28,13 @@ from packtrain.data.readers import (
 )
 from packtrain.data.records import Located
 from packtrain.data.schemas import is_record, known_columns
+from packtrain.data.split_names import usual_name
 from packtrain.data.token_files import is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, DatasetName, RecordArguments
 
 _Split = TypeVar("_Split")
 _Args = TypeVar("_Args", bound=RecordArguments)
-_SPLIT_ALIASES = {
-    "training": "train",
-    "testing": "test",
-    "val": "validation",
-    "valid": "validation",
-    "dev": "validation",
-    "eval": "validation",
-}
+_ALL = "all"  # as --dataset_split, and as in the datasets library: every split together
 _NOT_DATA = re.compile(
     r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json"
 )
@@ -117,9 +111,12 @@ def for_role(args: _Args, names: list[str], role: str) -> _Args:
 
 def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
     """The split that is called `wanted`, or by the usual name that it is an alias of."""
-    for spelling in (wanted, _usual_name(wanted)):
+    for spelling in (wanted, usual_name(wanted)):
         if spelling in splits:
             return splits[spelling]
+    if wanted == _ALL and len(splits) == 1:
+        [only] = splits.values()
+        return only
     raise _no_such_split(splits, name, wanted)
 
 
@@ -128,7 +125,7 @@ def used_splits(
 ) -> dict[str, _Split]:
     """Those of a source's own splits that the run uses, under the names that it uses them by."""
     if role != "train":
-        return {role: choose_split(splits, name, role if role in splits else "train")}
+        return {role: _split_for_role(splits, name, role)}
     if args.dataset_split:
         return {"train": choose_split(splits, name, args.dataset_split)}
     if "train" not in splits and not args.only_evaluates:
@@ -145,8 +142,16 @@ def used_splits(
     return {split: splits[split] for split in SPLITS if split in splits and split not in unused}
 
 
-def _usual_name(split: str) -> str:
-    return _SPLIT_ALIASES.get(split, str(split))
+def _split_for_role(splits: dict[str, _Split], name: str, role: str) -> _Split:
+    """What to use of a source that --validation_file or --test_file names."""
+    if len(splits) == 1:
+        [only] = splits.values()
+        return only
+    if role not in splits and "train" not in splits:
+        raise UserError(f"{name} has no {role} split, only {', '.join(splits)}. Name the files.")
+    split = role if role in splits else "train"
+    console.notice(f"{name}: using only its {split} split as --{role}_file.")
+    return splits[split]
 
 
 def _no_such_split(splits: dict[str, _Split], name: str, wanted: str) -> UserError:
@@ -158,8 +163,26 @@ def _no_such_split(splits: dict[str, _Split], name: str, wanted: str) -> UserErr
 # Finding files.
 
 
-def find_files(name: str) -> dict[str, list[Path]]:
-    """The files that a name stands for, by split. There are none if it is not on this machine."""
+def find_files(name: str, args: RecordArguments | None = None) -> dict[str, list[Path]]:
+    """The files that a name stands for, by split. There are none if it is not on this machine.
+
+    The files of a folder or a glob are divided by their names, unless --dataset_split is all.
+    """
+    if args and args.old_reading:
+        return _find(name, split_names.divide_as_before)
+    if args and args.dataset_split == _ALL:
+        files = all_files(name)
+        return {"train": files} if files else {}
+    return _find(name, split_names.divide)
+
+
+def all_files(name: str) -> list[Path]:
+    """The files that a name stands for, of all its splits."""
+    splits = _find(name, split_names.keep_together)
+    return [path for paths in splits.values() for path in paths]
+
+
+def _find(name: str, divide: split_names.Divide) -> dict[str, list[Path]]:
     if isinstance(name, DatasetName):
         return {}
     path = Path(name).expanduser()
@@ -167,24 +190,18 @@ def find_files(name: str) -> dict[str, list[Path]]:
         return {"train": [path]}
     if (path / "dataset_dict.json").is_file():
         splits = read_json(path / "dataset_dict.json", "splits")["splits"]
-        return {_usual_name(split): _saved_files(path / split) for split in splits}
+        return {usual_name(split): _saved_files(path / split) for split in splits}
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return {"train": _saved_files(path)}
     if path.is_dir():
-        return _folder_files(path)
+        return divide(path, _folder_files(path), "")
     if path.exists():
         raise UserError(
             f"{name} is a pipe or a device, and data is read more than once. Save it to a file."
         )
     if Path(f"{path}.bin").is_file():  # Megatron's prefix
         return {"train": [Path(f"{path}.bin")]}
-    files = _glob_files(name, path)
-    return {"train": files} if files else {}
-
-
-def all_files(name: str) -> list[Path]:
-    """The files that a name stands for, of all its splits."""
-    return [path for paths in find_files(name).values() for path in paths]
+    return _glob_splits(name, path, divide)
 
 
 def _is_local(name: str) -> bool:
@@ -213,31 +230,33 @@ def _saved_files(folder: Path) -> list[Path]:
     return files
 
 
-def _glob_files(name: str, pattern: Path) -> list[Path]:
-    """The files that a glob matches. If it matches only folders, their training files."""
+def _glob_splits(name: str, pattern: Path, divide: split_names.Divide) -> dict[str, list[Path]]:
+    """The files that a glob matches, by split. If it matches only folders, they are their files."""
     matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
     wanted = [match for match in matches if match.exists() and not _NOT_DATA.fullmatch(match.name)]
     files = [match for match in wanted if match.is_file()]
     if not files:
+        is_old = divide is split_names.divide_as_before
         for folder in wanted:
-            for split, paths in find_files(str(folder)).items():
+            splits = _find(str(folder), divide if is_old else split_names.keep_together)
+            for split, paths in splits.items():
                 matches += paths
-                if split == "train":
+                if split == "train" or (split in SPLITS and not is_old):
                     files += paths
 
     read = set(files)
     for file in files:
         read.update(file.parents)
     _notice_paths(f"{name}: not reading", [match for match in matches if match not in read])
-    return files
+    if not files:
+        return {}
+    folder = next(parent for parent in pattern.parents if not glob.has_magic(str(parent)))
+    return divide(folder, files, str(pattern.relative_to(folder)))
 
 
-def _folder_files(folder: Path) -> dict[str, list[Path]]:
-    """A folder's data files by split.
-
-    Files named train, validation, test and the like become those splits, if one is named train.
-    """
-    present, skipped = _walk(folder)
+def _folder_files(folder: Path) -> list[Path]:
+    """The data files below a folder. A notice names the others."""
+    present, skipped = disk.walk(folder)
     names = [name for name in present if not _NOT_DATA.fullmatch(name.name)]
     # Token files win, since nanoGPT leaves its input.txt beside them.
     token_files = [name for name in names if name.suffix == ".bin"]
@@ -250,63 +269,12 @@ def _folder_files(folder: Path) -> dict[str, list[Path]]:
     indexes = {name.with_suffix(".idx") for name in token_files}
     unread = sorted(set(present) - set(data) - indexes)
     _notice_paths(f"{folder}: not reading", unread + skipped)
-
-    named_splits = [_split_in_name(name) for name in data]
-    has_train = "train" in named_splits
-    splits: dict[str, list[Path]] = {}
-    for name, split in zip(data, named_splits, strict=True):
-        splits.setdefault(split if split and has_train else "train", []).append(name)
-    for split, files in splits.items():
-        if split != "train":
-            lead = f"{folder}: held out by name as its {split} split:"
-            _notice_paths(lead, files, advice=" A glob takes all for training.")
-    return {split: [folder / name for name in files] for split, files in splits.items()}
+    return [folder / name for name in data]
 
 
-def _split_in_name(path: Path) -> str | None:
-    """The split that a word of the path names, if one does."""
-    name = str(path).lower()
-    mnli = re.search("(validation|test)_(mis)?matched", name)
-    if mnli:
-        return mnli[0]
-    words = {_usual_name(word) for word in re.findall("[a-z]+", name)}
-    return next((split for split in SPLITS if split in words), None)
-
-
-def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files below a folder, through links too, and the paths that were skipped.
-
-    Skipped is whatever is hidden, broken, unreadable or linked twice.
-    """
-    files: list[Path] = []
-    skipped: list[Path] = []
-    seen = set()
-
-    def skip_unreadable(error: OSError) -> None:
-        skipped.append(Path(error.filename))
-
-    for root, subfolders, names in os.walk(folder, onerror=skip_unreadable, followlinks=True):
-        here = Path(root).relative_to(folder)
-        resolved = Path(root).resolve()
-        if resolved in seen or here.name.startswith("."):
-            skipped.append(here)
-            subfolders.clear()
-            continue
-        seen.add(resolved)
-        subfolders.sort()
-        for name in names:
-            if Path(root, name).is_file() and not name.startswith("."):
-                files.append(here / name)
-            else:
-                skipped.append(here / name)
-    return sorted(files), sorted(skipped)
-
-
-def _notice_paths(lead: str, paths: list[Path], advice: str = "") -> None:
-    """Name the first few paths, if there are any."""
+def _notice_paths(lead: str, paths: list[Path]) -> None:
     if paths:
-        more = f" and {len(paths) - 8:,} more" if len(paths) > 8 else ""
-        notice_once(f"{lead} {', '.join(map(str, paths[:8]))}{more}.{advice}")
+        notice_once(f"{lead} {split_names.first_few(paths)}.")
 
 
 # Opening one source.
@@ -323,7 +291,7 @@ def _open(name: str, args: RecordArguments, preference: PreferenceRules | None) 
 
     config = args.dataset_config_name
     config_folder = path / config if config and (path / config).is_dir() else None
-    files = find_files(str(config_folder) if config_folder else name)
+    files = find_files(str(config_folder) if config_folder else name, args)
     if files:
         _refuse_hub_flags(name, "on this machine", args, uses_config=bool(config_folder))
         return _from_files(name, files, args, preference)
@@ -356,7 +324,7 @@ def _from_dataset(name: DatasetName) -> Source:
         # Read plain values, not tensors. A custom transform is kept.
         if dataset.format["type"] not in (None, "custom"):
             dataset = dataset.with_format(None)
-        splits[_usual_name(split)] = functools.partial(table_rows, f"{name}, {split}", dataset)
+        splits[usual_name(split)] = functools.partial(table_rows, f"{name}, {split}", dataset)
     return Source(name, splits, lambda: [dataset._fingerprint for dataset in name.parts.values()])
 
 
@@ -445,14 +413,13 @@ def _from_hub(name: str, args: RecordArguments) -> Source:
 
     def identity() -> object:
         if Path(name).is_dir():
-            files = _folder_files(Path(name))
-            return [_identify(path) for paths in files.values() for path in paths]
+            return [_identify(path) for path in _folder_files(Path(name))]
         # A stream has no fingerprint.
         return [name, revision, [getattr(part, "_fingerprint", None) for part in parts.values()]]
 
     splits: dict[str, Reader] = {}
     for split in parts:
-        used_as = split if args.dataset_split else _usual_name(split)
+        used_as = split if args.dataset_split else usual_name(split)
         splits[used_as] = functools.partial(read, split)
     return Source(name, splits, identity)
 

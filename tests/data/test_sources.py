@@ -141,7 +141,7 @@ def test_folders_globs_and_aligned_files(tmp_path):
         write(tmp_path / "set" / f"{name}.jsonl", pairs(2, name))
     (tmp_path / "set" / "README.md").write_text("not data")
     assert load(tmp_path, tmp_path / "set").examples == {"train": 4, "validation": 2, "test": 2}
-    assert load(tmp_path, tmp_path / "set" / "*").examples == {"train": 8}
+    assert load(tmp_path, tmp_path / "set" / "*", "--dataset_split", "all").examples == {"train": 8}
     dev = load(tmp_path, tmp_path / "set", *PLAIN, "--dataset_split", "dev")
     assert prompts(dev, "train") == ["dev0", "dev1"]
     ro = tmp_path / "news_ro.txt"
@@ -295,7 +295,7 @@ def test_linked_skipped_and_held_out_files(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "not reading license.txt, .draft.jsonl, gone.jsonl, loop." in said
     assert "held out by name as its test split: the-acid-test.jsonl" in said
-    assert load(tmp_path, folder / "*").examples == {"train": 2}
+    assert load(tmp_path, folder / "*").examples == {"train": 1, "test": 1}
     unread = re.findall(r"books/(\w+)", capsys.readouterr().err)
     assert unread == ["gone", "license", "loop", "more"]
 
