@@ -1,7 +1,7 @@
 """Read preference records, and refuse them where ordinary examples are expected.
 
 A record has two sides, a chosen and a rejected one. In KTO's data it has one side, and a label that
-says which it is.
+says which it is. scored_lines.py makes pairs of the lines that generate.py has scored.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import operator
 import re
 from collections.abc import Sequence
 
+from packtrain.data.begun_replies import add_completion, is_begun
 from packtrain.data.chat_formats import CHATS, Message, read_messages, truth
 from packtrain.data.columns import (
     column_value,
@@ -21,7 +22,8 @@ from packtrain.data.columns import (
     with_system,
 )
 from packtrain.data.items import Chat, as_context, unweighted
-from packtrain.data.records import BadRecord, Fields, Json, brief
+from packtrain.data.records import BadRecord, Fields, Json, as_list, brief
+from packtrain.data.scored_lines import ScoredLine
 from packtrain.flags.data import DataArguments, RecordArguments
 from packtrain.flags.run import Start
 
@@ -39,6 +41,11 @@ _YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
 # The columns that may hold a pair's prompt. Beside a pair, `source` is not one.
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
+# The keys of a scored line that say what was asked and answered, and how well.
+_SCORED_KEYS = (
+    *("prompt_index", "prompt", "messages", "tools", "references", "diffusion_steps"),
+    *("completion", "reasoning", "raw_completion", "finish_reason", "reward", "scores"),
+)
 
 _Side = list[Message]
 
@@ -63,6 +70,8 @@ class PreferenceRules:
 
 def read_preferences(fields: Fields, args: RecordArguments, rules: PreferenceRules) -> list[Chat]:
     """A chosen and a rejected conversation, or a lone one that a label says is either."""
+    if isinstance(fields.raw, ScoredLine):
+        return _read_scored(fields, fields.raw, args, rules)
     chosen_column = args.response_column or fields.first(*CHOSEN)
     if not chosen_column:  # ms-swift adds a rejected reply to an ordinary record
         _, chosen_column = guess_columns(fields)
@@ -88,6 +97,49 @@ def read_preferences(fields: Fields, args: RecordArguments, rules: PreferenceRul
     if chat.chosen is None:
         raise BadRecord(f"{label!r} must be true or false, not {brief(fields.values[label])}")
     return [chat]
+
+
+def pairs_by_reward(args: RecordArguments, rules: PreferenceRules) -> bool:
+    """Whether generate.py's lines are paired by their rewards. Columns that the user names win."""
+    names_columns = args.changed("response_column", "prompt_column", "messages_column")
+    return not (names_columns or rules.rejected_column or args.old_reading)
+
+
+def states_preference(fields: Fields) -> bool:
+    """Whether a record has a rejected reply or a label of its own."""
+    return bool(fields.first(*REJECTED, *_LABELS))
+
+
+def _read_scored(
+    fields: Fields, line: ScoredLine, args: RecordArguments, rules: PreferenceRules
+) -> list[Chat]:
+    """The pair of a prompt's best line. Any other line gives nothing."""
+    fields.read |= {name: None for name in _SCORED_KEYS if name in fields.values}
+    # The columns that it kept from generate.py's input are about another reply.
+    fields.carried.update(fields.values)
+    if line.note:
+        fields.notes.add(line.note)
+    if line.worst is None:
+        return []
+
+    messages = fields.get("messages")
+    pair: dict[str, Json] = {
+        "prompt": as_list(messages, "'messages'") if messages else fields.text("prompt"),
+        "chosen": _generated_reply(fields, as_messages=bool(messages)),
+        "rejected": _generated_reply(Fields(dict(line.worst)), as_messages=bool(messages)),
+        "tools": fields.get("tools"),
+    }
+    pair_fields = Fields(pair)
+    pair_fields.notes = fields.notes
+    return read_preferences(pair_fields, args.with_values(system_column=None), rules)
+
+
+def _generated_reply(line: Fields, as_messages: bool) -> Json:
+    reasoning = line.text("reasoning")
+    answer = line.text("completion")
+    if not as_messages:
+        return f"<think>{reasoning}</think>{answer}" if reasoning else answer
+    return [{"role": "assistant", "content": answer, "reasoning_content": reasoning or None}]
 
 
 def _is_good(label: Json) -> bool | None:
@@ -123,7 +175,9 @@ def _read_sides(
         prompt = _read_prompt(fields, args, rules)
 
     if prompt and prompt.messages and prompt.messages[-1]["role"] == "assistant":
-        if names[0]:
+        if names[0] and _begins_reply(prompt.messages, sides, fields, args):
+            sides = [_continuation(prompt.messages, side) if side else side for side in sides]
+        elif names[0]:
             prompt.messages = _without_reply(prompt.messages, sides, fields)
         else:
             # In a pair the first side is the whole conversation, as the second may be too.
@@ -182,6 +236,27 @@ def _guess_prompt_columns(fields: Fields) -> list[str]:
     if not present:
         return []
     return [fields.first(*present) or present[0]]  # a null one is refused when it is read
+
+
+def _begins_reply(
+    prompt: list[Message], sides: list[_Side], fields: Fields, args: RecordArguments
+) -> bool:
+    """Whether the prompt's last message is the start of a reply that the sides go on with.
+
+    In a column of whole conversations, or where a side repeats it, it is a finished reply.
+    """
+    is_conversation = args.messages_column or (not args.prompt_column and fields.first(*CHATS))
+    if args.old_reading or is_conversation or any(map(_has_prompt, sides)):
+        return False
+    is_repeated = any(_unweighted(prompt[-len(side) :]) == _unweighted(side) for side in sides)
+    return is_begun(prompt) and not is_repeated
+
+
+def _continuation(prompt: list[Message], side: _Side) -> _Side:
+    """The whole conversation, in which the side goes on with the prompt's begun reply."""
+    chat = Chat(as_context(prompt))
+    add_completion(chat, side, need_reply=True)
+    return chat.messages
 
 
 def _without_reply(prompt: list[Message], sides: list[_Side], fields: Fields) -> list[Message]:
