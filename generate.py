@@ -5,8 +5,10 @@ python generate.py --model runs/demo --temperature 0.7                 # no prom
 python generate.py --model runs/demo --data test.jsonl --output_file out.jsonl \\
     --metrics exact_match,rouge                                        # answer a file, and score it
 python generate.py --output_file out.jsonl --metrics bleu              # score that file again
-python generate.py --model runs/demo --data problems.jsonl --output_file good.jsonl \\
-    --num_return_sequences 8 --reward_funcs final_number --min_reward 1  # data to train on
+python generate.py --model runs/demo --data problems.jsonl --output_file samples.jsonl \\
+    --num_return_sequences 8 --max_new_tokens 2048                     # sample, and with no model
+python generate.py --data samples.jsonl --output_file good.jsonl \\
+    --reward_funcs final_number --min_reward 1                         # keep what to train on
 torchrun --nproc_per_node 8 generate.py --model runs/diffusion --data test.jsonl \\
     --output_file out.jsonl --metrics rouge \\
     --num_inference_diffusion_steps 1 10 100                           # quality against time
@@ -21,7 +23,7 @@ from packtrain import cli, console
 from packtrain.console import UserError
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, UnmaskingArguments
-from packtrain.flags.run import MetricArguments, ModelArguments
+from packtrain.flags.run import MetricArguments, ModelArguments, Start
 from packtrain.inference.metrics import needs_tokenizer
 
 
@@ -35,7 +37,8 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # prompts, in any form that training reads; replies are references
+    # prompts, in any form that training reads; replies are references. Without --model: output
+    # files to score and filter
     data: list[str] = field(default_factory=list)
     # such as exact_match,rouge; docs/evaluation.md lists them
     metrics: list[str] = field(default_factory=list)
@@ -43,13 +46,13 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     prompt: str | None = None
     # the system message for --prompt or the chat
     system_prompt: str | None = None
-    # JSON lines to write; with only --metrics beside it, the file to score again
+    # JSON lines to write; with no --data or --prompt, the file to score again
     output_file: str | None = None
     # replace it if it exists
     overwrite_output_file: bool = False
     # use only the first N prompts of --data
     max_predict_samples: int | None = None
-    # (default: 256, or the reply length that a diffusion model was trained with)
+    # (default: 256 for --data, else 2,048; for diffusion, the reply length it was trained with)
     max_new_tokens: int | None = None
     # 0 is greedy (default: 0, or 1 with --top_p, --top_k or several samples)
     temperature: float | None = None
@@ -75,8 +78,10 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     reward_funcs: list[str | Callable] = field(default_factory=list)
     # one for each of them (default: 1)
     reward_weights: list[float] = field(default_factory=list)
-    # keep only the completions with at least this reward
+    # keep only the whole completions with at least this reward, without duplicates
     min_reward: float | None = None
+    # the most seconds that one call of a reward function may take
+    call_timeout: float = 600.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,9 +91,11 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         self.reward_funcs = cast(list[str | Callable], console.listed(self.reward_funcs))
         if self.rescores:
             self._check_rescoring()
+        else:
+            self._check_input()
         if not self.data:
             self._check_without_data()
-        self._check_input_and_output()
+        self._check_output_and_rewards()
         self._check_decoding()
         if self.temperature is None and self.changed(*_SAMPLING_FLAGS):
             self.temperature = 1.0
@@ -100,26 +107,42 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
 
     @property
     def rescores(self) -> bool:
-        """Whether the command only scores an existing --output_file."""
-        return bool(self.output_file and self.metrics) and not self.has_input
+        """Whether the command only scores completions: those of --data, or of --output_file."""
+        if not (self.metrics or self.reward_funcs or self.min_reward is not None):
+            return False
+        return not self.model if self.data else bool(self.output_file) and self.prompt is None
 
     @property
     def is_chat(self) -> bool:
         """Whether the prompts come from the terminal."""
         return not (self.has_input or self.rescores)
 
+    @property
+    def names_tokenizer(self) -> bool:
+        return bool(self.model or self.tokenizer_name or self.vocab_file)
+
     def _check_rescoring(self) -> None:
-        useful = ["output_file", "cache_dir", "token", "allow_pickle", *_own_flags(MetricArguments)]
-        if needs_tokenizer(self.metrics):
+        useful = ["data", "output_file", "cache_dir", "token", "allow_pickle", *_SCORING_FLAGS]
+        if self.data:
+            useful.append("overwrite_output_file")
+        counts_tokens = needs_tokenizer([*self.metrics, *map(str, self.reward_funcs)])
+        if counts_tokens or self.reward_funcs:
             useful += [name for name in _own_flags(ModelArguments) if name != "load_in_4bit"]
-            if not (self.model or self.tokenizer_name or self.vocab_file):
-                raise UserError(
-                    "repetition and zipf count tokens. Give the --model that wrote the file."
-                )
+        if counts_tokens and not self.names_tokenizer:
+            raise UserError(
+                "repetition and zipf count tokens. "
+                "Give --tokenizer_name, with the model that wrote the completions."
+            )
         unused = self.changed(*(flag.name for flag in fields(self) if flag.name not in useful))
         if unused:
             raise UserError(
-                f"{unused[0]} does nothing when a file is scored again. To generate, give --data."
+                f"{unused[0]} does nothing when a file is scored again. "
+                "To generate, give --model and --data."
+            )
+        if self.min_reward is not None and not (self.data and self.output_file):
+            raise UserError(
+                "--min_reward writes what it keeps to a new file. "
+                f"Give --data {self.output_file or self.data[0]} --output_file NEW.jsonl."
             )
 
     def _check_without_data(self) -> None:
@@ -132,8 +155,8 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         if unused:
             raise UserError(f"{unused[0]} needs --data.")
 
-    def _check_input_and_output(self) -> None:
-        if not self.model and not self.rescores:
+    def _check_input(self) -> None:
+        if not self.model:
             raise UserError("Give --model: a Hub name or a folder.")
         if self.data and self.prompt is not None:
             raise UserError("Give either --prompt or --data.")
@@ -143,8 +166,15 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
             raise UserError("--output_file and --metrics need --data or --prompt.")
         if self.is_chat and self.reward_funcs:
             raise UserError("--reward_funcs needs --data or --prompt.")
-        if not self.reward_funcs and self.changed("reward_weights", "min_reward"):
-            raise UserError("Weights and --min_reward need --reward_funcs.")
+        if self.min_reward is not None and not self.reward_funcs:
+            raise UserError("--min_reward needs --reward_funcs.")
+
+    def _check_output_and_rewards(self) -> None:
+        unused = self.changed("reward_weights", "call_timeout")
+        if unused and not self.reward_funcs:
+            raise UserError(f"{unused[0]} needs --reward_funcs.")
+        if not self.call_timeout > 0:
+            raise UserError("--call_timeout must be above 0.")
         if self.overwrite_output_file and not self.output_file:
             raise UserError("--overwrite_output_file needs --output_file.")
 
@@ -177,9 +207,15 @@ def _own_flags(cls: type) -> list[str]:
     return list(inspect.get_annotations(cls))
 
 
+# These say how completions are scored, and change no text.
+_SCORING_FLAGS = ["reward_funcs", "reward_weights", "min_reward", "call_timeout"]
+_SCORING_FLAGS += _own_flags(MetricArguments)
+
+
 if __name__ == "__main__":
     cli.start(Args)
 
+import contextlib
 import datetime
 import functools
 import hashlib
@@ -203,11 +239,18 @@ from packtrain.data.prompts import (
     render_prompt,
     stop_token_ids,
 )
-from packtrain.inference import chat, completions_file, metrics, scoring, terminal
-from packtrain.inference.completions_file import Record, Scores
-from packtrain.inference.tasks import Completion, Job, OnDone, Task, tasks_for
+from packtrain.inference import chat, metrics, rescoring, scoring, terminal
+from packtrain.inference.completions_file import Record
+from packtrain.inference.output_file import OutputFile
+from packtrain.inference.progress_file import ProgressFile
+from packtrain.inference.scores_file import Scores
+from packtrain.inference.tasks import Completion, Job, OnDone, Task, note_cut_short, tasks_for
 from packtrain.methods import masked_sampler, simplex_sampler
 from packtrain.model import configs, families, loading, model_files, products, tokenization
+
+# A causal model's --max_new_tokens: for a file, and for an answer that someone is watching.
+_MAX_NEW_TOKENS = 256
+_MAX_STREAMED_TOKENS = 2048
 
 # ---------------------------------------------------------------- the model
 
@@ -261,7 +304,8 @@ def _note_unused_defaults(model: PreTrainedModel) -> None:
     unused = ", ".join(f"{key}={defaults[key]}" for key in keys if key in defaults)
     if unused:
         console.notice(
-            f"Decoding is greedy, as the flags say. The model's own defaults are unused: {unused}."
+            "Decoding is greedy unless --temperature is given. "
+            f"The model's own defaults are unused: {unused}."
         )
 
 
@@ -283,10 +327,6 @@ def _check_flags_suit(kind: str, args: Args) -> None:
         raise UserError(f"{unused[0]} {problem}.")
 
 
-def _ignore(row: int, text: str, reply: sampling.Reply | None) -> None:
-    """An `OnDone` for callers that want only the returned texts."""
-
-
 class Generator:
     """Writes completions with a model of any kind, which is loaded once, at the first call.
 
@@ -297,7 +337,8 @@ class Generator:
         self.args = args
         self.tokenizer = prompt_tokenizer(args, tokenization.load_tokenizer(args.source))
         self.tools = [] if args.tools is None else read_tools(args.tools)
-        self.kind = families.kind(configs.load_config(args.source))
+        self.config = configs.load_config(args.source)
+        self.kind = families.kind(self.config)
         _check_flags_suit(self.kind, args)
         # The numbers of diffusion steps to write each completion with; None where there is none.
         self.step_counts: list[int | None] = [None]
@@ -313,7 +354,15 @@ class Generator:
                 "and one value of --num_inference_diffusion_steps."
             )
         rendered = [self.render(prompt) for prompt in prompts]
-        return self.write(tasks_for(rendered, self.args.num_return_sequences), self.step_counts[0])
+        tasks = tasks_for(rendered, self.args.num_return_sequences)
+        reasons: list[str] = []
+
+        def on_done(row: int, text: str, reply: sampling.Reply) -> None:
+            reasons.append(reply.finish_reason)
+
+        texts = self.write(tasks, self.step_counts[0], on_done)
+        note_cut_short(reasons)
+        return texts
 
     def load(self) -> Callable[..., list[str]]:
         """Load the model, unless that is done. Returns its `complete` function."""
@@ -333,7 +382,7 @@ class Generator:
         self,
         tasks: list[Task],
         steps: int | None,
-        on_done: OnDone = _ignore,
+        on_done: OnDone,
         show: terminal.Show | None = None,
     ) -> list[str]:
         """Complete the tasks. `on_done` gets each one as it ends, and `show` the text so far."""
@@ -348,7 +397,7 @@ class Generator:
         complete = self.load()
         return complete(
             [task.prompt.input_ids for task in tasks],
-            max_new_tokens=args.max_new_tokens or 256,
+            max_new_tokens=args.max_new_tokens or self._default_length(tasks, bool(show)),
             batch_size=args.batch_size,
             repetition_penalty=args.repetition_penalty,
             num_beams=args.num_beams,
@@ -360,94 +409,141 @@ class Generator:
             on_reply=on_done,
         )
 
+    def _default_length(self, tasks: list[Task], is_streamed: bool) -> int:
+        if not is_streamed:
+            return _MAX_NEW_TOKENS
+        context = sampling.context_length(self.config)
+        if not context:
+            return _MAX_STREAMED_TOKENS
+        room = context - len(tasks[0].prompt.input_ids)
+        return max(min(_MAX_STREAMED_TOKENS, room), 1)  # a prompt that leaves none is refused
+
     def _write_diffusion(
         self, tasks: list[Task], steps: int | None, on_done: OnDone, live: bool
     ) -> list[str]:
         args = self.args
-        batch_size = args.batch_size or 8
-        seeds = [(args.seed << 32) + (task.sample << 24) + task.prompt_index for task in tasks]
         # The longest go first, so that a prompt that doesn't fit shows at once.
         order = sorted(range(len(tasks)), key=lambda row: -len(tasks[row].prompt.input_ids))
+        seeds = [(args.seed << 32) + (task.sample << 24) + task.prompt_index for task in tasks]
         texts = [""] * len(tasks)
-        for start in range(0, len(order), batch_size):
-            rows = order[start : start + batch_size]
-            with products.at_full_rate(distributed.pick_device()):
-                complete = self.load()
-                batch = complete(
-                    [tasks[row].prompt for row in rows],
-                    steps or 1,  # there is no number with --confidence_threshold
-                    seeds=[seeds[row] for row in rows],
-                    max_new_tokens=args.max_new_tokens,
-                    batch_size=batch_size,
-                    watch=terminal.draw_draft if live else None,
-                )
-            for row, text in zip(rows, batch, strict=True):
-                texts[row] = decoding.before_stop(text, args.stop_strings)
-                on_done(row, texts[row], None)
+
+        def on_reply(place: int, text: str, reply: sampling.Reply) -> None:
+            row = order[place]
+            texts[row] = decoding.before_stop(text, args.stop_strings)
+            if texts[row] != text:  # it ends at the stop string, whatever followed
+                ids = self.tokenizer.encode(texts[row], add_special_tokens=False)
+                reply = sampling.Reply(ids, [], "stop")
+            on_done(row, texts[row], reply)
+
+        complete = self.load()
+        with products.at_full_rate(distributed.pick_device()):
+            complete(
+                [tasks[row].prompt for row in order],
+                steps or 1,  # there is no number with --confidence_threshold
+                seeds=[seeds[row] for row in order],
+                max_new_tokens=args.max_new_tokens,
+                batch_size=args.batch_size or 8,
+                watch=terminal.draw_draft if live else None,
+                on_reply=on_reply,
+            )
         return texts
 
-    def stream(self, tasks: list[Task], steps: int | None, on_done: OnDone = _ignore) -> list[str]:
+    def stream(
+        self, tasks: list[Task], steps: int | None, on_done: OnDone | None = None
+    ) -> list[str]:
         """Like `write`, but one task at a time, and printing its text as it comes."""
         if len(self.step_counts) > 1:
             print(f"[diffusion steps: {steps}]")
-
-        def write_one(row: int, show: terminal.Show) -> str:
-            def on_row_done(_: int, text: str, reply: sampling.Reply | None) -> None:
+        texts = []
+        for row, task in enumerate(tasks):
+            text, reply = self._stream_one(task, steps)
+            note_cut_short([reply.finish_reason])
+            if on_done:
                 on_done(row, text, reply)
+            texts.append(text)
+        return texts
 
-            return self.write([tasks[row]], steps, on_row_done, show)[0]
+    def _stream_one(self, task: Task, steps: int | None) -> tuple[str, sampling.Reply]:
+        replies = []
 
-        return [terminal.stream(functools.partial(write_one, row)) for row in range(len(tasks))]
+        def on_done(row: int, text: str, reply: sampling.Reply) -> None:
+            replies.append(reply)
+
+        text = terminal.stream(lambda show: self.write([task], steps, on_done, show)[0])
+        return text, replies[0]
 
 
 # ---------------------------------------------------------------- completing --data or --prompt
 
 
-def _generate(args: Args, world: distributed.World, path: Path | None) -> Scores:
+def _generate(args: Args, world: distributed.World, output: OutputFile | None) -> Scores:
     """Complete the prompts, and then reward, score and write the completions."""
     generator = Generator(args)
     tokenizer = generator.tokenizer
-    prompts = _read_prompts(generator)
+    step_counts = generator.step_counts
+    progress = None
+    if not args.data:
+        prompts = [generator.render(args.prompt or "")]
+    elif output:
+        prompts, progress = _take_up_job(generator, world, output)
+    else:
+        prompts = _read_prompts(generator, Start())
     metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
-    rewards = rewarding.Rewards(args.reward_funcs, args.reward_weights, tokenizer)
+    rewards = rewarding.Rewards(
+        args.reward_funcs, args.reward_weights, tokenizer, timeout=args.call_timeout
+    )
     rewards.check(prompts)
 
-    progress = None
-    if path and args.data:
-        progress = completions_file.ProgressFile(path, _digest(args, prompts))
     job = Job(tasks_for(prompts, args.num_return_sequences), tokenizer, world, progress)
-    job.resume(args.overwrite_output_file)
     generator.load()  # before the clock starts
     write = generator.write if args.data else generator.stream
-    seconds = {}
-    for steps in generator.step_counts:
-        seconds[steps] = job.complete(write, steps, show_progress=bool(args.data))
-    if world.rank > 0:  # the first process scores and writes
-        return {}
+    prints_records = bool(args.data) and not output
+    with job.printed_if_stopped(step_counts) if prints_records else contextlib.nullcontext():
+        seconds = {steps: job.complete(write, steps, bool(args.data)) for steps in step_counts}
+        if world.rank > 0:  # the first process scores and writes
+            return {}
+        completions = job.completions(step_counts)
+        if args.data:
+            note_cut_short([completion.finish_reason for completion in completions])
+        records = _rewarded_records(completions, rewards, tokenizer)
 
-    records = _rewarded_records(job.completions(generator.step_counts), rewards, tokenizer)
-    kept = _with_min_reward(records, args.min_reward)
+    kept = scoring.worth_training_on(records, args.min_reward)
     try:
         scores = scoring.score_records(records, args, tokenizer, bool(args.reward_funcs))
     finally:  # the completions outlive a failure in scoring
-        if path:
-            completions_file.write_records(path, kept)
-        elif args.data:
-            terminal.print_records(kept, with_steps=len(generator.step_counts) > 1)
+        if output:
+            output.write(kept)
+        if prints_records:
+            terminal.print_records(kept, with_steps=len(step_counts) > 1)
         if progress:
-            progress.path.unlink(missing_ok=True)
+            progress.delete()
     scores = {steps: {"seconds": seconds[steps]} | by_name for steps, by_name in scores.items()}
-    if path and _are_worth_reporting(scores, args):
+    if output and _are_worth_reporting(scores, args):
         metadata = {"model": args.model, "data": args.data, "count": len(job.tasks)}
-        completions_file.save_scores(path, scores, metadata)
+        output.scores.write(scores, metadata)
     return scores
 
 
-def _read_prompts(generator: Generator) -> list[Prompt]:
+def _read_prompts(generator: Generator, start: Start) -> list[Prompt]:
+    """The prompts of --data, as they were read when the job began."""
+    args = generator.args.with_values(old_reading=start.old_reading)
+    if args.min_reward is not None and not (args.dataset_split or start.old_reading):
+        args = args.with_values(dataset_split="train")  # what is kept will be trained on
+    prompts = load_prompts(args, generator.tokenizer, generator.tools, date=start.date)
+    return prompts[: args.max_predict_samples]
+
+
+def _take_up_job(
+    generator: Generator, world: distributed.World, output: OutputFile
+) -> tuple[list[Prompt], ProgressFile]:
+    """The prompts, and the progress file, which holds what a stopped attempt had finished."""
     args = generator.args
-    if not args.data:
-        return [generator.render(args.prompt or "")]
-    return load_prompts(args, generator.tokenizer, generator.tools)[: args.max_predict_samples]
+    progress = world.on_rank_zero(lambda: ProgressFile(output.path))
+    prompts = _read_prompts(generator, progress.start)
+    if progress.take_over(world.on_rank_zero(lambda: _digest(args, prompts))):
+        return prompts, progress
+    world.on_rank_zero(lambda: progress.discard(args.overwrite_output_file))
+    return _take_up_job(generator, world, output)  # a new job, with today's date
 
 
 def _digest(args: Args, prompts: list[Prompt]) -> str:
@@ -457,7 +553,7 @@ def _digest(args: Args, prompts: list[Prompt]) -> str:
     """
     ignored = {"model", "data"}  # their contents count, and not their names
     ignored |= {"output_file", "overwrite_output_file", "batch_size", "cache_dir", "token"}
-    ignored |= {"reward_funcs", "reward_weights", "min_reward", *_own_flags(MetricArguments)}
+    ignored.update(_SCORING_FLAGS)
     names = sorted(flag.name for flag in fields(args) if flag.name not in ignored)
     flags = [(name, getattr(args, name)) for name in names if args.changed(name)]
     input_ids = [prompt.input_ids for prompt in prompts]
@@ -479,21 +575,10 @@ def _rewarded_records(
     return records
 
 
-def _with_min_reward(records: list[Record], min_reward: float | None) -> list[Record]:
-    """The records that rejection sampling keeps."""
-    if min_reward is None:
-        return records
-    rewarded = [record for record in records if record["reward"] is not None]
-    kept = [record for record in rewarded if record["reward"] >= min_reward]
-    console.say(
-        f"{len(kept):,} of {len(records):,} completions have a reward of {min_reward:g} or more."
-    )
-    return kept
-
-
 def _are_worth_reporting(scores: Scores, args: Args) -> bool:
     """Whether the scores hold more than one figure of seconds."""
-    return bool(scores) and bool(args.metrics or args.reward_funcs or len(scores) > 1)
+    is_scored = args.rescores or args.metrics or args.reward_funcs
+    return bool(scores) and bool(is_scored or len(scores) > 1)
 
 
 # ---------------------------------------------------------------- the three commands
@@ -501,24 +586,43 @@ def _are_worth_reporting(scores: Scores, args: Args) -> bool:
 
 def _run_job(args: Args, world: distributed.World) -> Scores:
     """Complete --data or --prompt, as one of the job's processes."""
-    path = Path(args.output_file) if args.output_file else None
-    if path:
-        completions_file.check_output(path, args, args.overwrite_output_file)
-    if world.size > 1:  # only text is exchanged, and one process may finish long before another
-        dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
-    distributed.tune_process(distributed.pick_device())
-    scores = _generate(args, world, path)
-    if world.size > 1:
-        dist.destroy_process_group()
-    return scores
+    output = OutputFile(Path(args.output_file)) if args.output_file else None
+    with contextlib.ExitStack() as held:
+        if world.size > 1:  # only text is exchanged, and one process may finish long before another
+            dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
+            held.callback(dist.destroy_process_group)
+        if output:
+            world.on_rank_zero(lambda: held.enter_context(output.claim()))
+            world.on_rank_zero(lambda: output.check(args, args.overwrite_output_file))
+        distributed.tune_process(distributed.pick_device())
+        return _generate(args, world, output)
 
 
-def _rescore(args: Args, path: Path) -> Scores:
-    """Score a file of completions that is already there."""
-    records = completions_file.read_records(path)
-    tokenizer = tokenization.load_tokenizer(args.source) if needs_tokenizer(args.metrics) else None
-    scores = scoring.score_records(records, args, tokenizer)
-    completions_file.save_scores(path, scores, {"count": len(records) // len(scores)}, records)
+def _rescore(args: Args) -> Scores:
+    """Score the completions of --data into --output_file, or else those of that file in place."""
+    output = OutputFile(Path(args.output_file)) if args.output_file else None
+    with output.claim() if output else contextlib.nullcontext():
+        if output and args.data:
+            output.check(args, args.overwrite_output_file)
+        by_place = rescoring.read_completions(args.data, args.output_file)
+        records = list(by_place.values())
+        metrics.check_metrics(args.metrics, all(record["references"] for record in records))
+        tokenizer = tokenization.load_tokenizer(args.source) if args.names_tokenizer else None
+        if args.reward_funcs:
+            rescoring.add_rewards(
+                by_place, args.reward_funcs, args.reward_weights, tokenizer, args.call_timeout
+            )
+        with_reward = bool(args.reward_funcs) or args.min_reward is not None
+        if with_reward and not any("reward" in record for record in records):
+            raise UserError(f"{args.data[0]} has no rewards for --min_reward. Give --reward_funcs.")
+
+        scores = scoring.score_records(records, args, tokenizer, with_reward)
+        count = len(records) // len(scores)
+        if output and args.data:
+            output.write(scoring.worth_training_on(records, args.min_reward))
+            output.scores.write(scores, {"data": args.data, "count": count})
+        elif output:
+            output.add_scores(records, scores, {"count": count})
     return scores
 
 
@@ -551,17 +655,14 @@ def main(args: Args) -> dict[str, float]:
         transformers.logging.disable_progress_bar()
     rank = int(os.environ.get("RANK", 0))
     world = distributed.World(rank=rank, size=int(os.environ.get("WORLD_SIZE", 1)))
-    if world.size > 1 and not args.data:
-        raise UserError("Several processes need --data to share. Run this with plain python.")
+    if world.size > 1 and not (args.data and args.model):
+        raise UserError("Several processes need --model and --data. Run this with plain python.")
     if args.is_chat:
         _chat(args)
         return {}
-    if args.output_file and args.rescores:
-        scores = _rescore(args, Path(args.output_file))
-    else:
-        scores = _run_job(args, world)
+    scores = _rescore(args) if args.rescores else _run_job(args, world)
     if _are_worth_reporting(scores, args):
-        print(completions_file.table(scores))
+        print(terminal.score_table(scores))
     return scoring.flattened(scores)
 
 

@@ -1,15 +1,18 @@
-"""Scoring the lines of generate.py's output: each line gets its own scores, and all get means."""
+"""Scoring the lines of generate.py's output, and choosing those that are worth training on."""
 
+import collections
 import math
 from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain import distributed
+from packtrain import console, distributed
+from packtrain.data import scored_lines
 from packtrain.flags.run import MetricArguments
 from packtrain.inference import metrics
-from packtrain.inference.completions_file import Record, Scores
+from packtrain.inference.completions_file import Record
 from packtrain.inference.rewarding import Rewarded
+from packtrain.inference.scores_file import Scores
 from packtrain.model import products
 
 
@@ -19,7 +22,47 @@ def add_rewards(records: list[Record], rewarded: Rewarded) -> None:
     columns: dict[str, Sequence[object]] = {**by_function, **rewarded.columns}
     for index, total in enumerate(rewarded.total):
         scores = {key: values[index] for key, values in columns.items()}
-        records[index] |= {"reward": total, "scores": scores}
+        earlier = records[index].get("scores") or {}
+        records[index] |= {"reward": total, "scores": earlier | scores}
+
+
+def worth_training_on(records: list[Record], min_reward: float | None) -> list[Record]:
+    """The records that rejection sampling keeps: whole, good enough, and each only once.
+
+    The others are counted. Without `min_reward`, all are kept.
+    """
+    if min_reward is None:
+        return records
+    kept: dict[tuple[bytes, str, str], Record] = {}
+    dropped = collections.Counter[str]()
+    for record in records:
+        reasoning = record.get("reasoning") or ""
+        key = (scored_lines.prompt_key(record), reasoning.strip(), record["completion"].strip())
+        reason = scored_lines.why_not_ranked(record)
+        if reason:
+            dropped[reason] += 1
+        elif record["reward"] < min_reward:
+            dropped[f"with a reward below {min_reward:g}"] += 1
+        elif key in kept:
+            dropped["a duplicate"] += 1
+        else:
+            kept[key] = record
+    console.say(f"Keeping {len(kept):,} of {console.counted(len(records), 'completion')}.")
+    for reason, count in dropped.most_common():
+        console.say(f"  {count:,} × dropped: {reason}")
+    return list(kept.values())
+
+
+def prompt_numbers(records: list[Record]) -> list[int]:
+    """For each line, a number that only the samples of its prompt share."""
+    numbers: dict[object, int] = {}
+    found = []
+    for line, record in enumerate(records):
+        # A line without an index is taken to answer a prompt of its own. Files that were joined
+        # each count from 0, so the prompt itself counts too.
+        key = (record.get("prompt_index", -1 - line), scored_lines.prompt_key(record))
+        found.append(numbers.setdefault(key, len(numbers)))
+    return found
 
 
 def score_records(
@@ -30,7 +73,7 @@ def score_records(
 ) -> Scores:
     """The scores of --metrics, for each number of diffusion steps. Each record gets its own too.
 
-    `with_reward` adds the mean of the rewards that `add_rewards` gave.
+    `with_reward` adds the mean of the records' rewards.
     """
     by_steps: dict[int | None, list[Record]] = {}
     for record in records:
@@ -40,12 +83,10 @@ def score_records(
     for steps, group in by_steps.items():
         means = _apply_metrics(group, args, tokenizer)
         if with_reward:
-            rewards = [record["reward"] for record in group]
+            rewards = [record.get("reward") for record in group]
             values = [math.nan if reward is None else reward for reward in rewards]
             means["reward"] = metrics.Score.mean(values)
-        # A line without an index is taken to answer a prompt of its own.
-        prompts = [record.get("prompt_index", -1 - line) for line, record in enumerate(group)]
-        scores[steps] = dict(metrics.by_prompt(means, prompts))
+        scores[steps] = dict(metrics.by_prompt(means, prompt_numbers(group)))
     return scores
 
 
@@ -55,14 +96,27 @@ def _apply_metrics(
     """Compute the metrics, and store in each record its value of those that are means."""
     prompts = [record["prompt"] for record in records]
     texts = [record["completion"] for record in records]
-    references = [record["references"] for record in records]
+    references = _pooled_references(records)
     device = distributed.pick_device()
     with products.at_full_rate(device):  # for a judge
         scores = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
     for key, score in scores.items():
         for record, value in zip(records, score.each, strict=False):
-            record.setdefault("scores", {})[key] = value if math.isfinite(value) else None
+            record["scores"] = (record.get("scores") or {}) | {key: value}
     return scores
+
+
+def _pooled_references(records: list[Record]) -> list[list[str]]:
+    """Each line's references. Equal prompts share one list of all of theirs, as in E2E."""
+    pools: dict[object, dict[str, None]] = {}  # sets that keep their order
+    keys = []
+    for line, record in enumerate(records):
+        # Another program's line may have no prompt.
+        key = scored_lines.prompt_key(record) if "prompt_index" in record else line
+        pools.setdefault(key, {}).update(dict.fromkeys(record["references"]))
+        keys.append(key)
+    lists = {key: list(pool) for key, pool in pools.items()}
+    return [lists[key] for key in keys]
 
 
 def flattened(scores: Scores) -> dict[str, float]:

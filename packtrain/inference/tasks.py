@@ -4,8 +4,12 @@ A `Task` is one completion to write. A `Job` is all the tasks of a command. It s
 the processes and saves each completion as it ends, so that a stopped job can go on.
 """
 
+import contextlib
+import signal
+import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +18,8 @@ from packtrain import console, distributed
 from packtrain.data import templates
 from packtrain.data.prompts import Prompt
 from packtrain.inference import completions_file, terminal
-from packtrain.inference.completions_file import ProgressFile, Record
+from packtrain.inference.completions_file import Record
+from packtrain.inference.progress_file import ProgressFile
 from packtrain.inference.sampling import Reply
 
 
@@ -27,8 +32,8 @@ class Task:
     sample: int = 0
 
 
-# Takes a task's place in the list, its text and, from a causal model, its reply.
-OnDone = Callable[[int, str, Reply | None], None]
+# Takes a task's place in the list, its text and its reply.
+OnDone = Callable[[int, str, Reply], None]
 # Completes tasks in a number of diffusion steps, and passes each one on as it ends.
 Writer = Callable[[list[Task], int | None, OnDone], object]
 
@@ -41,6 +46,17 @@ def tasks_for(prompts: list[Prompt], samples: int) -> list[Task]:
     return tasks
 
 
+def note_cut_short(finish_reasons: Sequence[str | None]) -> None:
+    """Say so if any of these completions ran out of tokens before it ended."""
+    cut = finish_reasons.count("length")
+    if not cut:
+        return
+    which = f"{cut:,} of {len(finish_reasons):,} completions were"
+    if len(finish_reasons) == 1:
+        which = "the answer was"
+    console.notice(f"{which} cut short, by --max_new_tokens or by the model's context.")
+
+
 @dataclass
 class Completion:
     """A finished task."""
@@ -49,7 +65,7 @@ class Completion:
     steps: int | None  # of diffusion
     text: str
     ids: list[int]
-    finish_reason: str | None  # only a causal model has one
+    finish_reason: str | None  # None in a diffusion job that version 0.1.0 began
 
     def as_record(self, tokenizer: PreTrainedTokenizerBase) -> Record:
         """Its line of the output, which train.py reads as a chat that ends in the completion."""
@@ -63,6 +79,7 @@ class Completion:
         }
         optional = {
             "reasoning": reasoning,
+            "raw_completion": self.text if self.text != answer else None,
             "finish_reason": self.finish_reason,
             "diffusion_steps": self.steps,
             "messages": prompt.messages,
@@ -88,18 +105,11 @@ class Job:
         self.progress = progress
         # Lines of the progress file, by their task's number and their diffusion steps.
         self.entries: dict[tuple[int, int | None], Record] = {}
-
-    def resume(self, overwrite: bool) -> None:
-        """Take over what a stopped attempt at this job had finished."""
-        progress = self.progress
-        if progress is None:
-            return
-        entries = self.world.on_rank_zero(lambda: progress.read(overwrite))
-        if entries:
+        if progress and progress.entries:
+            self.entries = {(entry["number"], entry["steps"]): entry for entry in progress.entries}
             console.say(
-                f"Going on after the {len(entries):,} completions of a job that was stopped."
+                f"Going on after the {len(self.entries):,} completions of a job that was stopped."
             )
-        self.entries = {(entry["number"], entry["steps"]): entry for entry in entries}
 
     def complete(self, write: Writer, steps: int | None, show_progress: bool) -> float:
         """Write this process's tasks and gather the others'. Returns the seconds that it took."""
@@ -107,7 +117,7 @@ class Job:
         started = time.perf_counter()
         with terminal.progress_bar(len(numbers) if show_progress else 0) as bar:
 
-            def on_done(row: int, text: str, reply: Reply | None) -> None:
+            def on_done(row: int, text: str, reply: Reply) -> None:
                 self._save(numbers[row], steps, text, reply)
                 bar.update()
 
@@ -125,25 +135,40 @@ class Job:
                 numbers.append(number)
         return numbers
 
-    def _save(self, number: int, steps: int | None, text: str, reply: Reply | None) -> None:
+    def _save(self, number: int, steps: int | None, text: str, reply: Reply) -> None:
         entry = {
             "number": number,
             "steps": steps,
             "text": text,
-            "ids": reply.ids if reply else self.tokenizer.encode(text, add_special_tokens=False),
-            "finish_reason": reply.finish_reason if reply else None,
+            "ids": reply.ids,
+            "finish_reason": reply.finish_reason,
         }
         self.entries[number, steps] = entry
         if self.progress:
             self.progress.add(entry)
 
     def completions(self, step_counts: list[int | None]) -> list[Completion]:
-        """Each task's completion for each number of diffusion steps, in the order of the input."""
+        """The finished completions, in the order of the input and then of `step_counts`."""
         completions = []
         for number, task in enumerate(self.tasks):
             for steps in step_counts:
-                entry = self.entries[number, steps]
-                completions.append(
-                    Completion(task, steps, entry["text"], entry["ids"], entry["finish_reason"])
-                )
+                entry = self.entries.get((number, steps))
+                if entry:
+                    completions.append(
+                        Completion(task, steps, entry["text"], entry["ids"], entry["finish_reason"])
+                    )
         return completions
+
+    @contextlib.contextmanager
+    def printed_if_stopped(self, step_counts: list[int | None]) -> Iterator[None]:
+        """For a job with no output file: print what is finished if the block ends early."""
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # no other may set a handler
+                previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                undo.callback(signal.signal, signal.SIGTERM, previous)
+            try:
+                yield
+            except BaseException:
+                records = [one.as_record(self.tokenizer) for one in self.completions(step_counts)]
+                terminal.print_records(records, with_steps=len(step_counts) > 1)
+                raise

@@ -1,4 +1,4 @@
-"""What generate.py prints: progress, completions as they are written, and diffusion's live view."""
+"""What generate.py prints: progress, completions, scores, and diffusion's live view."""
 
 import io
 import math
@@ -14,6 +14,8 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from packtrain.inference.completions_file import Record
+from packtrain.inference.metrics import Score
+from packtrain.inference.scores_file import Scores
 
 Show = Callable[[str], None]  # takes the whole text so far
 
@@ -66,6 +68,21 @@ def print_records(records: list[Record], with_steps: bool) -> None:
     for record in records:
         notes = "".join(f"[{key}: {record[key]}]\n" for key in keys if key in record)
         print(printable(f"> {record['prompt']}\n{notes}{record['completion']}\n"))
+
+
+def score_table(scores: Scores) -> str:
+    """A line for each score and number of diffusion steps, with its standard error and count."""
+    lines = []
+    for steps, by_name in scores.items():
+        for name, value in by_name.items():
+            label = f"{name}/{steps}" if steps and len(scores) > 1 else name
+            error = count = ""
+            if isinstance(value, Score):
+                count = f" of {value.count:,}"
+                if value.stderr is not None and value.stderr > 0:
+                    error = f" ± {value.stderr:.4f}"
+            lines.append(f"{label:24} {value:9.4f}{error:10}{count}".rstrip())
+    return "\n".join(lines)
 
 
 def stream(write: Callable[[Show], str]) -> str:

@@ -1,8 +1,11 @@
+import dataclasses
+import datetime
 import io
 import itertools
 import json
 import os
 import shutil
+import signal
 import statistics
 import sys
 import types
@@ -18,7 +21,10 @@ from real_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, tokenizer_for
 from samples import chat
 
 from packtrain import cli, console, generate
-from packtrain.inference import completions_file, metrics, sampling, terminal
+from packtrain.inference import metrics, progress_file, sampling, terminal
+from packtrain.inference.output_file import OutputFile
+from packtrain.inference.progress_file import ProgressFile
+from packtrain.inference.tasks import Job
 
 QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
 # Else a random model repeats one token.
@@ -56,6 +62,15 @@ def stock_reply(*texts, system=None):
 @pytest.fixture(scope="module")
 def model_dir(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("causal"), **LIVELY)
+
+
+@pytest.fixture(scope="module")
+def terse_dir(tmp_path_factory):
+    """A model for which every fifth token ends a reply."""
+    folder = tiny.save(tmp_path_factory.mktemp("terse"), **LIVELY)
+    ends = list(range(2, len(tiny.tokenizer()), 5))
+    transformers.GenerationConfig(eos_token_id=ends).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture
@@ -105,6 +120,34 @@ def diffusion_dir(tmp_path_factory):
 def test_one_prompt_prints_the_reply_alone(model_dir, capsys):
     run("--model", model_dir, "--prompt", "Why?", "--system_prompt", "Be brief.", *SHORT)
     assert capsys.readouterr().out == stock_reply("Why?", system="Be brief.") + "\n"
+
+
+@pytest.mark.parametrize(
+    "flags", [["--prompt", "Why?"], ["--prompt", "Why?", "--num_beams", 2], []]
+)
+def test_a_streamed_answer_that_is_cut_says_so(model_dir, terse_dir, flags, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n/quit\nWhy?\n"))
+    run("--model", model_dir, *flags, *SHORT)
+    assert "the answer was cut short" in capsys.readouterr().err
+    run("--model", terse_dir, *flags)
+    assert "note" not in capsys.readouterr().err
+
+
+def test_a_streamed_answer_has_more_room_than_one_in_a_file(tmp_path, data, monkeypatch):
+    limits = []
+
+    def sample(model, prompts, count, seeds, options):
+        limits.append(count)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sampling, "sample", sample)
+    long = tiny.save(tmp_path / "long", max_position_embeddings=4096)
+    short = tiny.save(tmp_path / "short", max_position_embeddings=1000)
+    text = ["--prompt", "Why?", "--template", "none"]
+    for flags in ([long, "--data", data], [long, *text], [short, *text]):
+        with pytest.raises(KeyboardInterrupt):
+            run("--model", *flags)
+    assert limits == [256, 2048, 1000 - len(tiny.tokenizer()("Why?")["input_ids"])]
 
 
 def test_a_reply_is_printed_as_it_comes(capsys):
@@ -181,7 +224,7 @@ def test_an_output_file_is_replaced_only_on_request(inputs, data, out):
     assert out.read_bytes() == before
     run(*command, "--top_k", 9, "--overwrite_output_file")
     assert out.read_bytes() != before
-    assert list(out.parent.iterdir()) == [out]  # the old scores are gone
+    assert list(out.parent.glob("out*")) == [out]  # the old scores are gone
 
 
 def test_completions_outlive_a_failure_in_scoring(inputs, data, out):
@@ -382,9 +425,11 @@ def test_several_samples_start_with_the_one_and_have_pass_at_k(inputs, data, out
     assert lines(out)[0]["scores"] == {"accuracy": 1, "exact_match": 1}
 
 
-def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
+def test_rejection_sampling_keeps_whole_replies_with_or_without_the_model(
+    terse_dir, model_dir, tmp_path, out, sampled, capsys
+):
     (tmp_path / "rewards.py").write_text(
-        "def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]"
+        "def odd(completions, **_): return [len(x[0]['content']) % 2 for x in completions]"
     )
     asked = [
         [{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello", "Why?")],
@@ -393,16 +438,24 @@ def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
     data = jsonl(
         tmp_path / "data.jsonl", [{"prompt": x, "label": False, "reward": "theirs"} for x in asked]
     )
-    flags = ["--model", model_dir, "--data", data, "--num_return_sequences", 6, *SHORT]
-    flags += ["--reward_funcs", f"{tmp_path}/rewards.py:even", "--reward_weights", 2]
-    scores = run(*flags, "--output_file", tmp_path / "all")
-    filtered_scores = run(*flags, "--min_reward", 2, "--output_file", out)
+    flags = ["--model", terse_dir, "--data", data, "--num_return_sequences", 16]
+    flags += ["--max_new_tokens", 5]
+    reward = ["--reward_funcs", f"{tmp_path}/rewards.py:odd", "--reward_weights", 2]
+    run(*flags, "--output_file", tmp_path / "all")
+    reward += ["--min_reward", 2]
+    scores = run(*flags, *reward, "--output_file", out)
     kept = lines(out)
-    assert filtered_scores["reward"] == scores["reward"] == len(kept) / 6
-    assert kept == [line for line in lines(tmp_path / "all") if line["reward"] == 2]
-    assert 0 < len(kept) < 12
+    odd = [line for line in lines(tmp_path / "all") if len(line["completion"]) % 2]
+    assert scores["reward"] == len(odd) / 16
+    whole = [line for line in odd if line["finish_reason"] == "stop" and line["completion"].strip()]
+    assert 0 < len(whole) < len(odd)
+    assert {line["completion"] for line in kept} == {line["completion"] for line in whole}
+    cut = [line["finish_reason"] for line in lines(tmp_path / "all")].count("length")
+    assert f"{cut} × dropped: cut short" in capsys.readouterr().out
+    run("--data", tmp_path / "all", *reward, "--output_file", tmp_path / "later")
+    assert lines(tmp_path / "later") == kept
     assert (kept[0]["label"], kept[0]["data_reward"]) == (False, "theirs")
-    assert kept[0]["scores"] == {"rewards/even": 1}
+    assert kept[0]["scores"] == {"rewards/odd": 1}
 
     jobs.run(
         "--model", model_dir, "--data", out, "--output_dir", tmp_path / "packed", script="pack_data"
@@ -415,7 +468,7 @@ def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
             prompt_length = [label == -100 for label in row["labels"][start:end]].index(False)
             reply = tokenizer.decode(ids[prompt_length:], skip_special_tokens=True)
             trained.append((ids[:prompt_length], reply.strip()))
-    prompts = sampled[0].prompts[::6]
+    prompts = sampled[0].prompts[::16]
     expected = [(prompts[line["prompt_index"]], line["completion"].strip()) for line in kept]
     assert sorted(trained) == sorted(expected)
 
@@ -423,7 +476,7 @@ def test_rejection_sampling_is_two_commands(model_dir, tmp_path, out, sampled):
 def test_a_stopped_job_goes_on_from_where_it_was(inputs, out, tmp_path, monkeypatch, sampled):
     command = [*inputs, "--num_return_sequences", 2, *SHORT, "--output_file"]
     run(*command, tmp_path / "whole")
-    add = completions_file.ProgressFile.add
+    add = ProgressFile.add
     progress = out.with_name("out.jsonl.progress")
 
     def add_then_stop(self, entry):
@@ -432,7 +485,7 @@ def test_a_stopped_job_goes_on_from_where_it_was(inputs, out, tmp_path, monkeypa
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(completions_file.ProgressFile, "add", add_then_stop)
+        patch.setattr(ProgressFile, "add", add_then_stop)
         run(*command, out)
     progress.write_bytes(progress.read_bytes()[:-9])  # as a kill may leave it
     for other in (
@@ -448,7 +501,7 @@ def test_a_stopped_job_goes_on_from_where_it_was(inputs, out, tmp_path, monkeypa
     run(*command, out)
     assert [len(call.prompts) for call in sampled] == [10, 10, 7, 0]
     assert out.read_bytes() == (tmp_path / "whole").read_bytes()
-    assert list(out.parent.iterdir()) == [out]
+    assert sorted(os.listdir(out.parent)) == [".out.jsonl.written", "out.jsonl"]
     progress.write_text("my notes")
     with pytest.raises(console.UserError, match="in the way"):
         run(*command, out, "--overwrite_output_file")
@@ -466,9 +519,10 @@ def test_from_python_a_model_is_loaded_once_and_rewards_are_functions(model_dir,
     assert generate.main(args)["reward"] == 2
 
 
-def test_a_stored_job_goes_on(tmp_path, sampled):
+@pytest.mark.parametrize("version", ["v2-completions", "v3-completions"])
+def test_a_stored_job_goes_on(tmp_path, sampled, version):
     stored = jobs.ROOT / "tests/stored"
-    shutil.copy(stored / "v2-completions/stopped.jsonl.progress", tmp_path)
+    shutil.copy(stored / version / "stopped.jsonl.progress", tmp_path)
     out = tmp_path / "stopped.jsonl"
     flags = ["--model", stored / "v1/model", "--data", stored / "v1/chats.jsonl"]
     flags += ["--max_predict_samples", 2, "--max_new_tokens", 4, "--num_return_sequences", 2]
@@ -476,6 +530,96 @@ def test_a_stored_job_goes_on(tmp_path, sampled):
     whole = lines(stored / "v2-completions/out.jsonl")
     assert [line["completion"] for line in lines(out)] == [line["completion"] for line in whole]
     assert len(sampled[0].prompts) == 2
+
+
+def test_a_stored_record_of_what_was_written_is_read(tmp_path):
+    shutil.copytree(jobs.ROOT / "tests/stored/v3-completions", tmp_path / "copy")
+    out = tmp_path / "copy/out.jsonl"
+    data = jsonl(tmp_path / "other.jsonl", [{"completion": "a", "references": ["a"]}])
+    run("--data", data, "--metrics", "f1", "--output_file", out, "--overwrite_output_file")
+    assert len(lines(out)) == 1 and not list(out.parent.glob("*.kept-*"))
+
+
+def test_a_stopped_job_keeps_its_date(tmp_path, data, out, monkeypatch, sampled):
+    folder = tiny.save(tmp_path / "dated", **LIVELY)
+    template = tmp_path / "dated/chat_template.jinja"
+    template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
+    command = ["--model", folder, "--data", data, *SHORT, "--output_file", out]
+
+    class Date(datetime.date):
+        today = classmethod(lambda cls: today)
+
+    monkeypatch.setattr(progress_file, "datetime", types.SimpleNamespace(date=Date))
+    monkeypatch.setattr(OutputFile, "write", lambda *_: sys.exit())
+    for day, flags in enumerate([[], [], ["--seed", 1, "--overwrite_output_file"]], 1):
+        today = datetime.date(2031, 5, day)
+        with pytest.raises(SystemExit):
+            run(*command, *flags)
+    first, resumed, anew = (call.prompts for call in sampled)
+    assert "2031-05-01" in tiny.tokenizer().decode(first[0]) and not resumed
+    assert "2031-05-03" in tiny.tokenizer().decode(anew[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_job_with_no_file_prints_what_it_has(inputs, number, monkeypatch, capsys):
+    save = Job._save
+
+    def save_then_stop(self, *values):
+        save(self, *values)
+        if len(self.entries) == 2:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(Job, "_save", save_then_stop)
+    before = signal.getsignal(signal.SIGTERM)
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    with pytest.raises((SystemExit, KeyboardInterrupt)):
+        run(*inputs, *SHORT)
+    signal.signal(signal.SIGINT, interrupt)
+    printed = capsys.readouterr().out
+    assert sum(f"> {text}\n{stock_reply(text)}\n" in printed for text in QUESTIONS) == 2
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_no_job_writes_over_another_or_over_an_edit(inputs, out, sampled):
+    command = [*inputs, *SHORT, "--output_file", out]
+    with OutputFile(out).claim():
+        for flags in (command, ["--output_file", out, "--metrics", "f1"]):
+            with pytest.raises(console.UserError, match="Another job"):
+                run(*flags)
+
+    def writes(completions, **_):
+        out.write_text("mine")
+        return [1] * len(completions)
+
+    args = cli.parse(generate.Args, list(map(str, command)))
+    with pytest.raises(console.UserError, match="while this job ran"):
+        generate.main(dataclasses.replace(args, reward_funcs=[writes]))
+    assert out.read_text() == "mine"
+    out.unlink()
+    run(*command)
+    assert [len(call.prompts) for call in sampled] == [5, 0]
+
+    run("--output_file", out, "--metrics", "f1")  # which is no edit
+    run(*command, "--overwrite_output_file")
+    jsonl(out, lines(out)[1:])
+    run("--output_file", out, "--metrics", "f1")
+    with pytest.raises(console.UserError, match=r"was changed after generate\.py wrote it"):
+        run(*command, "--overwrite_output_file")
+    assert len(lines(out)) == 4
+
+    copy = shutil.copy(out, out.with_name("copy.jsonl"))
+    run(*command, "--output_file", copy, "--overwrite_output_file")
+    [kept] = out.parent.glob("copy.jsonl.kept-*")
+    assert lines(kept) == lines(out) and len(lines(copy)) == 5
+
+
+def test_rejection_sampling_leaves_the_test_split_alone(terse_dir, tmp_path, sampled):
+    (tmp_path / "set").mkdir()
+    for split in ("train", "test"):
+        jsonl(tmp_path / f"set/{split}.jsonl", [{"question": split, "answer": "1"}])
+    flags = ["--model", terse_dir, "--data", tmp_path / "set", "--reward_funcs", "f1"]
+    run(*flags, "--min_reward", 0)
+    assert "train" in tiny.tokenizer().decode(sampled[0].prompts[0])
 
 
 def test_a_stored_file_of_completions_is_scored_again(tmp_path):
@@ -533,6 +677,19 @@ def test_diffusion_gives_a_line_and_a_row_for_each_step_count(
     assert lines(tmp_path / "alone") == records[1::2]
 
 
+def test_a_diffusion_line_says_how_it_ended(diffusion_dir, tmp_path):
+    def line(name, *flags):
+        steps = ["--num_inference_diffusion_steps", 1]
+        run("--model", diffusion_dir, *steps, *SHORT, "--output_file", tmp_path / name, *flags)
+        return lines(tmp_path / name)[0]
+
+    cut = line("cut", "--prompt", "Why?")
+    assert cut["finish_reason"] == "length"
+    stopped = line("stopped", "--prompt", "Why?", "--stop_strings", cut["completion"][-1])
+    filled = line("gap", "--prompt", "A <gap> b")
+    assert stopped["finish_reason"] == filled["finish_reason"] == "stop"
+
+
 def test_the_live_view_is_for_terminals(diffusion_dir, capsys, monkeypatch):
     command = ["--model", diffusion_dir, "--prompt", "A <gap:3> b"]
     command += ["--num_inference_diffusion_steps", 2]
@@ -576,7 +733,12 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
         ("--model m --prompt x --text_column t", "--text_column needs --data"),
         ("--model m --data d --system_prompt x", "--system_column"),
         ("--model m --prompt x --num_return_sequences 2 --temperature 0", "greedy"),
-        ("--model m --data d --min_reward 1", "need --reward_funcs"),
+        ("--model m --data d --min_reward 1", "needs --reward_funcs"),
+        ("--model m --data d --call_timeout 1", "needs --reward_funcs"),
+        ("--data d --output_file o", "Give --model"),
+        ("--output_file o --reward_funcs f1 --min_reward 1", "--data o --output_file NEW"),
+        ("--data d --reward_funcs f1 --max_new_tokens 9", "--max_new_tokens does nothing"),
+        ("--data d --reward_funcs repetition", "count tokens"),
         ("--model m --reward_funcs f1", "needs --data or --prompt"),
         ("--model m --repetition_penalty 0", "above 0"),
         ("--model m --metrics f1", "need --data or --prompt"),

@@ -1,0 +1,79 @@
+"""Completions from files, to be rewarded and scored again without the model that wrote them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import transformers
+from transformers import PreTrainedTokenizerBase
+
+from packtrain.console import UserError
+from packtrain.data.data_files import all_files
+from packtrain.inference import completions_file, rewarding, scoring
+from packtrain.inference.completions_file import Record
+
+
+def read_completions(data: Sequence[str], output_file: str | None) -> dict[str, Record]:
+    """The lines of --data's files, folders and globs, or else of --output_file, by their places."""
+    paths = []
+    for name in data:
+        paths += all_files(name) or [Path(name)]
+    records: dict[str, Record] = {}
+    for path in paths or [Path(str(output_file))]:
+        records |= completions_file.read_records(path)
+    if not records:
+        raise UserError(f"{', '.join(data) or output_file} holds nothing to score.")
+    return records
+
+
+def add_rewards(
+    records: dict[str, Record],
+    funcs: Sequence[str | Callable],
+    weights: Sequence[float],
+    tokenizer: PreTrainedTokenizerBase | None,
+    timeout: float,
+) -> None:
+    """Reward the lines. The functions get what they would have got when those were generated."""
+    # Replies are read by a tokenizer's template. This one needs no files, and has only <think>.
+    reader = tokenizer or transformers.ByT5Tokenizer()
+    rewards = rewarding.Rewards(funcs, weights, reader, timeout=timeout)
+    if tokenizer is None:
+        _refuse_readers_of_ids(rewards)
+
+    # Functions may count on a prompt's completions being side by side.
+    numbers = dict(zip(records, scoring.prompt_numbers(list(records.values())), strict=True))
+    places = sorted(records, key=numbers.__getitem__)
+    lines = [records[place] for place in places]
+    prompts = [completions_file.prompt_of(records[place], place) for place in places]
+    rewards.check(prompts)
+
+    texts = [_as_written(line, knows_markup=tokenizer is not None) for line in lines]
+    ids = [_token_ids(reader, text, line) for text, line in zip(texts, lines, strict=True)]
+    scoring.add_rewards(lines, rewards(prompts, texts, ids))
+
+
+def _refuse_readers_of_ids(rewards: rewarding.Rewards) -> None:
+    for name, func in rewards.funcs.items():
+        if callable(func) and "completion_ids" in inspect.signature(func).parameters:
+            raise UserError(
+                f"The reward {name} takes completion_ids. "
+                "Give --tokenizer_name, with the model that wrote the completions."
+            )
+
+
+def _as_written(line: Record, knows_markup: bool) -> str:
+    """A line's whole reply, with its reasoning. Without `knows_markup`, that is in <think> tags."""
+    reasoning = line.get("reasoning") or ""
+    answer = line["completion"]
+    raw = line.get("raw_completion")
+    is_unedited = raw and reasoning in raw and answer in raw
+    if raw and is_unedited and (knows_markup or "</think>" in raw):
+        return raw
+    return f"<think>{reasoning}</think>{answer}" if reasoning else answer
+
+
+def _token_ids(tokenizer: PreTrainedTokenizerBase, text: str, line: Record) -> list[int]:
+    """The text's tokens, and an end token if the reply ended."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    has_ended = line.get("finish_reason") != "length" and tokenizer.eos_token_id is not None
+    return [*ids, tokenizer.eos_token_id] if has_ended else ids
