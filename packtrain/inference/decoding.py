@@ -11,10 +11,13 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from packtrain import console
-from packtrain.data import templates
+from packtrain.data.reply_parser import parser_for
 from packtrain.inference import sampling
 from packtrain.inference.sampling import Reply
 from packtrain.model import families
+
+_LEAD = 4  # tokens before a text that are decoded with it
+_NO_CHARACTER = "\ufffd"  # what the bytes of half a character decode to
 
 
 def complete(
@@ -57,16 +60,17 @@ def complete(
     _check_context(model.config, lengths, max_new_tokens)
     eos_ids = _eos_ids(model, tokenizer, stop_token_ids)
     detokenizer = _Detokenizer(tokenizer, eos_ids)
+    stream = _Stream(detokenizer, prompts[0]) if on_text else None
     texts = [""] * len(prompts)
 
     def show_and_check_stop(row: int, ids: list[int]) -> bool:
-        text = detokenizer.continuation(prompts[row], ids)
-        if on_text:
-            on_text(_settled(text, stop_strings))
-        return any(stop in text for stop in stop_strings)
+        has_stopped = detokenizer.ends_at_stop(prompts[row], ids, stop_strings)
+        if on_text and stream and not has_stopped:
+            on_text(_settled(stream.text(ids), stop_strings))
+        return has_stopped
 
     def finish(row: int, reply: Reply) -> None:
-        texts[row] = before_stop(detokenizer.continuation(prompts[row], reply.ids), stop_strings)
+        texts[row] = detokenizer.before_stop(prompts[row], reply.ids, stop_strings)
         if on_reply:
             on_reply(row, texts[row], reply)
 
@@ -167,22 +171,86 @@ class _Detokenizer:
         self.tokenizer = tokenizer
         self.eos_ids = eos_ids
         has_template = getattr(tokenizer, "chat_template", None)
-        self.template = templates.own_template(tokenizer) if has_template else None
+        self.parser = parser_for(tokenizer) if has_template else None
 
-    def continuation(self, prompt: list[int], new: list[int]) -> str:
+    def continuation(self, prompt: list[int], new: list[int], all_tokens: bool = False) -> str:
+        """The text of the new tokens. With `all_tokens`, every special token shows."""
         new = list(itertools.takewhile(lambda token: token not in self.eos_ids, new))
         # SentencePiece drops a space from the start of a text, so the prompt's end goes first.
-        lead = self._text(prompt[-4:])
-        whole = self._text(prompt[-4:] + new)
-        return whole[len(lead) :] if whole.startswith(lead) else self._text(new)
+        last = self._last_tokens(prompt, _LEAD)
+        lead = self._text(last, all_tokens)
+        whole = self._text(last + new, all_tokens)
+        return whole[len(lead) :] if whole.startswith(lead) else self._text(new, all_tokens)
 
-    def _text(self, ids: list[int]) -> str:
-        if self.template is not None:
-            return self.template.decode(ids)
+    def ends_at_stop(self, prompt: list[int], new: list[int], stop_strings: Sequence[str]) -> bool:
+        """Whether the last token completes a stop string. As in transformers, any token counts."""
+        if not stop_strings:
+            return False
+        # A token has at least one byte, so a stop string lies within so many of them.
+        count = _LEAD + max(len(stop.encode()) for stop in stop_strings)
+        if len(new) > count + _LEAD:
+            text = self._text(self._last_tokens(new, count), all_tokens=True)
+        else:
+            text = self.continuation(prompt, new, all_tokens=True)
+        return any(stop in text for stop in stop_strings)
+
+    def before_stop(self, prompt: list[int], new: list[int], stop_strings: Sequence[str]) -> str:
+        """The text of the new tokens, up to the first stop string."""
+        if not stop_strings:
+            return self.continuation(prompt, new)
+        text = before_stop(self.continuation(prompt, new, all_tokens=True), stop_strings)
+        for token in set(new):
+            if not self._text([token], all_tokens=False):
+                text = text.replace(self._text([token], all_tokens=True), "")
+        return text
+
+    def _last_tokens(self, ids: list[int], count: int) -> list[int]:
+        """The last `count` tokens, and up to 3 more if the first is from within a character."""
+        for extra in range(3):
+            last = ids[-count - extra :]
+            if not self._text(last, all_tokens=True).startswith(_NO_CHARACTER):
+                return last
+        return ids[-count - 3 :]
+
+    def _text(self, ids: list[int], all_tokens: bool) -> str:
+        if self.parser and not all_tokens:
+            return self.parser.decode(ids)
         [text] = self.tokenizer.batch_decode(
-            [ids], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            [ids], skip_special_tokens=not all_tokens, clean_up_tokenization_spaces=False
         )
         return text
+
+
+class _Stream:
+    """The text of one reply as it grows. Only the new tokens are decoded each time."""
+
+    def __init__(self, detokenizer: _Detokenizer, prompt: list[int]) -> None:
+        self.detokenizer = detokenizer
+        self.context = list(prompt)
+        self.count = 0  # of the reply's tokens that are in the text
+        self.so_far = ""
+
+    def text(self, ids: list[int]) -> str:
+        new = ids[self.count :]
+        piece = self.detokenizer.continuation(self.context, new)
+        if not piece.endswith(_NO_CHARACTER):
+            self.context += new
+            self.count += len(new)
+            self.so_far += piece
+        return self.so_far
+
+
+def check_stop_strings(tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str]) -> None:
+    """Refuse a stop string that `before_stop` could never find in a text from `decode`."""
+    for stop in stop_strings:
+        ids = tokenizer.encode(stop, add_special_tokens=False)
+        special = parser_for(tokenizer).hidden_ids.intersection(ids) - {tokenizer.unk_token_id}
+        if special:
+            token = tokenizer.convert_ids_to_tokens(min(special))
+            raise console.UserError(
+                f"--stop_strings: {token} is a special token, which a diffusion model's text "
+                "leaves out. Stop at other text."
+            )
 
 
 def before_stop(text: str, stop_strings: Sequence[str]) -> str:
@@ -193,7 +261,7 @@ def before_stop(text: str, stop_strings: Sequence[str]) -> str:
 
 def _settled(text: str, stop_strings: Sequence[str]) -> str:
     """The text without what a later token may change: half a character, or a stop's start."""
-    text = before_stop(text, stop_strings).rstrip("\ufffd")
+    text = before_stop(text, stop_strings).rstrip(_NO_CHARACTER)
     held_back = 0
     for stop in stop_strings:
         for length in range(1, len(stop)):

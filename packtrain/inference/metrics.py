@@ -9,26 +9,28 @@ import itertools
 import math
 import re
 import statistics
-import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from packtrain import console
 from packtrain.flags.run import REFERENCE_METRICS, MetricArguments, check_metric_names, score_names
-from packtrain.inference.tool_parsing import call_digests
+from packtrain.inference import final_answers
+from packtrain.inference.references import References, words
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
+    from packtrain.data.prompts import Prompt
+    from packtrain.data.template_jinja import Tools
     from packtrain.inference.judging import Judge
 
-# The module that each of these metrics needs, from the extra "eval".
+# The module that each of these metrics needs, from the extra "eval", or "math" for math_verify.
 _LIBRARIES = {
+    "math_verify": "math_verify",
     "rouge": "rouge_score.rouge_scorer",
     "bleu": "sacrebleu",
     "mauve": "mauve",
@@ -40,12 +42,16 @@ _LIBRARIES = {
 _LOWER_IS_BETTER = ("loss", "divergence", "perplexity", "repetition", "zipf")
 # The labels that binary_f1 takes for the positive class.
 _POSITIVE = ("1", "true", "yes", "positive", "acceptable", "equivalent", "duplicate", "entailment")
-# Such as 7, .5 or -$1,250.00. A minus after a word, a digit or a bracket is not a sign.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+# The form of the references that each of these metrics needs, and that not every text has.
+_NEEDS = {
+    "final_number": "numbers",
+    "pearson": "numbers",
+    "spearman": "numbers",
+    "math_verify": "formulas",
+    "rouge": "latin_prose",
+}
 
-_Pairs = list[tuple[str, list[str]]]  # each completion with its references
+_Pairs = list[tuple[str, References]]  # each completion with its references
 
 
 class Score(float):
@@ -92,8 +98,62 @@ def check_metrics(names: Sequence[str], has_references: bool, *, flag: str = "--
             _library(name)
 
 
+def check_references(
+    names: Sequence[str],
+    prompts: Sequence["Prompt"],
+    tokenizer: "PreTrainedTokenizerBase | None",
+    *,
+    flag: str = "--metrics",
+) -> None:
+    """Refuse, before any time is spent, a metric that can't score the reply to every prompt."""
+    check_metrics(names, has_references=True)
+    names = [name for name in names if name in REFERENCE_METRICS]
+    if not (names and prompts):
+        return
+    tools = [prompt.tools for prompt in prompts]
+    references = _read_references([prompt.references for prompt in prompts], tools, tokenizer)
+    for name in names:
+        problems = [_problem(name, answers) for answers in references]
+        unfit = [prompt for prompt, problem in zip(prompts, problems, strict=True) if problem]
+        if unfit:
+            where = unfit[0].where or f"The prompt {unfit[0].text[:60]!r}"
+            count = f" ({len(unfit):,} of {len(prompts):,} prompts can't be scored.)"
+            problem = next(filter(None, problems))
+            raise console.UserError(f"{where}: {flag} {name} {problem}{count * (len(unfit) > 1)}")
+    if "tool_call" in names and not any(answers.calls for answers in references):
+        raise console.UserError(
+            f"{flag} tool_call has nothing to score: no reference makes a call. "
+            "Give chats in which a reply has tool_calls."
+        )
+    if "binary_f1" in names:
+        _positive_label({next(iter(answers.labels)) for answers in references})
+
+
+def _problem(metric: str, references: References) -> str:
+    """Why a metric can't use these references, or "" if it can."""
+    if not references.texts:
+        return "needs a reference for every prompt. See --response_column."
+    try:
+        getattr(references, _NEEDS.get(metric, "texts"))
+    except console.UserError as error:
+        return str(error)
+    return ""
+
+
+def _read_references(
+    references: list[list[str]],
+    tools: Sequence["Tools"],
+    tokenizer: "PreTrainedTokenizerBase | None",
+) -> list[References]:
+    """Equal prompts share one list, which may be long, so each list is read only once."""
+    by_list: dict[int, References] = {}
+    for texts, own_tools in zip(references, tools or [()] * len(references), strict=True):
+        by_list.setdefault(id(texts), References(texts, own_tools, tokenizer))
+    return [by_list[id(texts)] for texts in references]
+
+
 def _library(metric: str) -> ModuleType:
-    return console.require(_LIBRARIES[metric], "eval")
+    return console.require(_LIBRARIES[metric], "math" if metric == "math_verify" else "eval")
 
 
 def greater_is_better(name: str) -> bool:
@@ -115,10 +175,13 @@ def score(
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     judges: MetricArguments | None = None,
     device: "torch.device | str" = "cpu",
+    tools: Sequence["Tools"] = (),
 ) -> dict[str, Score]:
     """The named metrics of the completions. A score that these texts leave undefined is NaN.
 
-    `judges` has the flags that name the models for perplexity and mauve, which run on `device`.
+    `completions` have no reasoning. Their calls are read by the template of `tokenizer`, and typed
+    by each one's `tools`. `judges` has the flags that name the models for perplexity and mauve,
+    which run on `device`.
     """
     check_metrics(names, all(references))
     tokens = []
@@ -126,10 +189,13 @@ def score(
         if tokenizer is None:
             raise ValueError("repetition and zipf count tokens, so they need a tokenizer")
         tokens = tokenizer(completions, add_special_tokens=False)["input_ids"]
-    texts = _Texts(prompts, completions, references, tokens)
+    texts = _Texts(prompts, completions, _read_references(references, tools, tokenizer), tokens)
     count = len(texts.pairs)
     scores = {}
     for name in names:
+        problems = (_problem(name, answers) for answers in texts.references if name in _NEEDS)
+        if problem := next(filter(None, problems), ""):
+            raise console.UserError(f"The metric {name} {problem}")
         values = _compute(name, texts, judges or MetricArguments(), device)
         for key, value in zip(score_names([name]), values, strict=True):
             scores[key] = value if isinstance(value, Score) else Score.over(count, value)
@@ -142,7 +208,7 @@ class _Texts:
 
     prompts: list[str]
     completions: list[str]
-    references: list[list[str]]
+    references: list[References]
     tokens: list[list[int]]  # empty unless a metric counts them
 
     @functools.cached_property
@@ -151,8 +217,8 @@ class _Texts:
 
     @functools.cached_property
     def prose(self) -> _Pairs:
-        """The pairs for metrics that compare words: see `_as_prose`."""
-        return [(_as_prose(text), list(map(_as_prose, answers))) for text, answers in self.pairs]
+        """The pairs for metrics that compare words: see `References.as_prose`."""
+        return [(answers.as_prose(text), answers) for text, answers in self.pairs]
 
 
 def _compute(
@@ -166,12 +232,14 @@ def _compute(
             return [Score.mean(_best_f1(*pair) for pair in texts.prose)]
         case "final_number":
             return [Score.mean(_same_final_number(*pair) for pair in texts.pairs)]
+        case "math_verify":
+            return [Score.mean(_same_formula(*pair) for pair in texts.pairs)]
         case "tool_call":
             return [Score.mean(_same_calls(*pair) for pair in texts.pairs)]
         case "rouge":
             return _rouge(texts.prose)
         case "bleu":
-            return [_bleu(texts.completions, texts.references)]
+            return [_bleu(texts.completions, [answers.texts for answers in texts.references])]
         case "accuracy":
             return [_accuracy(*_labels(texts.prose))]
         case "binary_f1":
@@ -236,42 +304,26 @@ def _best_of(k: int, ascending: list[float]) -> float:
 # ---------------------------------------------------------------- words
 
 
-def _as_prose(text: str) -> str:
-    """A reply with tool calls becomes two words for each call. Any other stays as it is.
-
-    The words are hashes, so no normalization can confuse them with another call's.
-    """
-    return " ".join(f"{digest[:32]} {digest[32:]}" for digest in call_digests(text)) or text
+def _exact_match(text: str, answers: References) -> bool:
+    return tuple(words(text)) in answers.normalized
 
 
-def _words(text: str) -> list[str]:
-    """SQuAD's normalization, except that it never empties a text: the option "A" is an answer."""
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    without_articles = re.sub(r"\b(a|an|the)\b", " ", bare)
-    return without_articles.split() or bare.split() or text.split()
-
-
-def _exact_match(text: str, answers: list[str]) -> bool:
-    return _words(text) in map(_words, answers)
-
-
-def _best_f1(text: str, answers: list[str]) -> float:
-    return max(_f1(text, answer) for answer in answers)
+def _best_f1(text: str, answers: References) -> float:
+    return max(_f1(text, answer) for answer in answers.prose)
 
 
 def _f1(text: str, answer: str) -> float:
     """SQuAD's F1, over the words that the two have in common."""
-    predicted = Counter(_words(text))
-    true = Counter(_words(answer))
+    predicted = Counter(words(text))
+    true = Counter(words(answer))
     if predicted == true:  # even if both are empty
         return 1.0
     return 2 * (predicted & true).total() / (predicted.total() + true.total())
 
 
-def _same_calls(text: str, answers: list[str]) -> float:
+def _same_calls(text: str, answers: References) -> float:
     """Whether the text makes the tool calls of a reference; NaN if no reference makes any."""
-    expected = [calls for calls in map(call_digests, answers) if calls]
-    return call_digests(text) in expected if expected else math.nan
+    return answers.digests(text) in answers.calls if answers.calls else math.nan
 
 
 def _rouge(pairs: _Pairs) -> list[Score]:
@@ -284,7 +336,7 @@ def _rouge(pairs: _Pairs) -> list[Score]:
     scorer = _library("rouge").RougeScorer(keys, use_stemmer=True)
     best = []
     for text, answers in pairs:
-        best.append(scorer.score_multi([in_lines(answer) for answer in answers], in_lines(text)))
+        best.append(scorer.score_multi(list(map(in_lines, answers.latin_prose)), in_lines(text)))
     return [Score.mean(scores[key].fmeasure for scores in best) for key in keys]
 
 
@@ -297,38 +349,23 @@ def _bleu(completions: list[str], references: list[list[str]]) -> float:
 # ---------------------------------------------------------------- numbers
 
 
-def _final_number(text: str) -> Decimal | None:
-    """The number after GSM8K's ####, or else the last one."""
-    text = text.replace("\u2212", "-")  # the typographic minus
-    marked = re.search(rf"####[\s$]*({_NUMBER.pattern})", text)
-    numbers = [marked[1]] if marked else _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+def _same_final_number(text: str, answers: References) -> bool:
+    return final_answers.final_number(text) in answers.number_set
 
 
-def _reference_numbers(answers: list[str]) -> list[Decimal]:
-    """The references' final numbers. At least one must have one."""
-    numbers = [number for number in map(_final_number, answers) if number is not None]
-    if not numbers:
-        raise console.UserError(
-            f"The metric needs a number in the reference {answers[0][:60]!r}. "
-            "See --response_column."
-        )
-    return numbers
-
-
-def _same_final_number(text: str, answers: list[str]) -> bool:
-    return _final_number(text) in _reference_numbers(answers)
+def _same_formula(text: str, answers: References) -> bool:
+    return final_answers.same_formula(text, answers.formulas)
 
 
 def _correlation(metric: str, pairs: _Pairs) -> float:
     """Pearson's or Spearman's correlation of the completions' numbers with the references'."""
-    numbers = [_final_number(text) for text, _ in pairs]
+    numbers = [final_answers.final_number(text) for text, _ in pairs]
     if None in numbers:
         console.notice(
             f"{numbers.count(None)} of {len(numbers)} completions hold no number, and count as -1."
         )
     predicted = [-1.0 if number is None else float(number) for number in numbers]
-    true = [statistics.fmean(map(float, _reference_numbers(answers))) for _, answers in pairs]
+    true = [statistics.fmean(map(float, answers.numbers)) for _, answers in pairs]
     if len(set(predicted)) < 2 or len(set(true)) < 2:
         return math.nan
     stats = _library(metric)
@@ -345,9 +382,8 @@ def _labels(pairs: _Pairs) -> tuple[list[str], list[str]]:
     true = []
     for text, answers in pairs:
         label = text.strip().lower()
-        allowed = [answer.strip().lower() for answer in answers]
         predicted.append(label)
-        true.append(label if label in allowed else allowed[0])
+        true.append(label if label in answers.labels else next(iter(answers.labels)))
     # GLUE's rule: of two classes, a text that is neither counts as the wrong one.
     classes = set(true)
     if len(classes) == 2:
@@ -361,15 +397,20 @@ def _accuracy(predicted: list[str], true: list[str]) -> Score:
     return Score.mean(label == answer for label, answer in zip(predicted, true, strict=True))
 
 
-def _binary_f1(predicted: list[str], true: list[str]) -> float:
-    positive = set(true).intersection(_POSITIVE)
-    if len(set(true)) > 2 or len(positive) != 1:
+def _positive_label(labels: set[str]) -> str:
+    positive = labels.intersection(_POSITIVE)
+    if len(labels) > 2 or len(positive) != 1:
         raise console.UserError(
             "--metrics binary_f1 needs two labels in the references, "
             f"one of {', '.join(_POSITIVE)}."
         )
-    is_positive = [label in positive for label in true]
-    predicted_positive = [label in positive for label in predicted]
+    return positive.pop()
+
+
+def _binary_f1(predicted: list[str], true: list[str]) -> float:
+    positive = _positive_label(set(true))
+    is_positive = [label == positive for label in true]
+    predicted_positive = [label == positive for label in predicted]
     return _library("binary_f1").f1_score(is_positive, predicted_positive)
 
 
@@ -387,9 +428,9 @@ def _distinct(completions: list[str], n: int) -> Score:
     """Dist-n: a text's count of distinct n-grams over its count of words."""
     shares = []
     for text in completions:
-        words = text.split()
-        ngrams = {tuple(words[start : start + n]) for start in range(len(words) - n + 1)}
-        shares.append(len(ngrams) / len(words) if words else math.nan)
+        parts = text.split()
+        ngrams = {tuple(parts[start : start + n]) for start in range(len(parts) - n + 1)}
+        shares.append(len(ngrams) / len(parts) if parts else math.nan)
     return Score.mean(shares)
 
 
@@ -449,7 +490,7 @@ def _mauve(texts: _Texts, judge: "Judge") -> float:
     human = []
     for prompt, (completion, answers) in zip(texts.prompts, texts.pairs, strict=True):
         generated.append(prompt + completion)
-        human.append(prompt + answers[0])
+        human.append(prompt + answers.texts[0])
     result = _library("mauve").compute_mauve(
         q_features=judge.features(generated), p_features=judge.features(human)
     )

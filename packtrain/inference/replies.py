@@ -1,6 +1,5 @@
 """What the sampler is asked for, and what it gives back: `Options`, `Request` and `Reply`."""
 
-import bisect
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -37,7 +36,8 @@ class Options:
     batch_size: int | None = None
     # Whether to compile on CUDA (default: once the model's steps add up to enough to repay it).
     compile: bool | None = None
-    # Takes a prompt's index and its reply so far, and says whether the reply ends there.
+    # Takes a prompt's index and its reply so far, and says whether the reply ends there. It is
+    # asked after each token, so it need look only at the last few.
     stop: Callable[[int, list[int]], bool] | None = None
     # Takes a prompt's index and its reply, as soon as that ends. Replies end in any order.
     on_reply: Callable[[int, Reply], object] | None = None
@@ -74,19 +74,17 @@ def cut_reply(
 ) -> Reply:
     """Cut drawn tokens after the first end token, or where `options.stop` first holds.
 
-    `options.stop` is known not to hold within the first `checked` tokens.
+    With `options.stop`, an earlier call has seen the first `checked` tokens.
     """
-    end_positions = (position for position, token in enumerate(ids) if token in options.ends)
-    length = next(end_positions, len(ids) - 1) + 1
-
-    def stops_at(count: int) -> bool:
-        return options.stop is not None and options.stop(request.index, ids[:count])
-
-    stopped = stops_at(length)
-    if stopped:  # it may have held several tokens ago
-        length = bisect.bisect_left(range(length), True, lo=checked + 1, key=stops_at)
-    check_finite(torch.tensor(log_probs[:length]))
-    has_ended = stopped or ids[length - 1] in options.ends
+    length = len(ids)
+    has_ended = False
+    start = checked if options.stop else 0
+    for position in range(start, length):
+        is_end = ids[position] in options.ends
+        if is_end or (options.stop and options.stop(request.index, ids[: position + 1])):
+            length, has_ended = position + 1, True
+            break
+    check_finite(torch.tensor(log_probs[start:length]))
     return Reply(ids[:length], log_probs[:length], "stop" if has_ended else "length")
 
 

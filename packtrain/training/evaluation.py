@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from packtrain import distributed
-from packtrain.data import prompts, templates
+from packtrain.data import prompts
 from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.prompts import Prompt
+from packtrain.data.reply_parser import parser_for
 from packtrain.data.rows import Row, Rows
 from packtrain.distributed import World
 from packtrain.inference import decoding, metrics
@@ -149,8 +150,9 @@ def generation_scores(
     own_replies = complete([asked[place] for place in places], places)
     replies = [reply for share in world.gather(own_replies) for reply in share]
 
-    template = templates.own_template(tokenizer)
-    answers = [template.split_reply(reply)[1] for reply in replies]  # reasoning is not scored
+    parser = parser_for(tokenizer)
+    pairs = zip(asked, replies, strict=True)
+    answers = [parser.parse(reply, prompt.input_ids).body for prompt, reply in pairs]
     texts = [prompt.text for prompt in asked]
     references = [prompt.references for prompt in asked]
     found = world.on_rank_zero(

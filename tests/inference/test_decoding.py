@@ -9,7 +9,7 @@ from stock_sampling import lively
 from tokenizers import Tokenizer, decoders, models
 
 from packtrain import console, patches
-from packtrain.inference import decoding
+from packtrain.inference import decoding, replies
 from packtrain.inference.decoding import complete
 
 TOKENIZER = tiny.tokenizer()
@@ -191,6 +191,47 @@ def test_a_stop_string_ends_the_text_and_the_work():
     texts = complete(model, Ids(), PROMPTS[:1], 8, stop_strings=[stop], on_text=seen.append)
     assert texts == [whole.split(stop)[0]]
     assert len(seen) <= 4 and all(whole.split(stop)[0].startswith(text) for text in seen)
+
+
+def writing(monkeypatch, ids):
+    """Make the sampler write these tokens, and ask about stopping after each."""
+
+    def sample(model, prompts, budget, seeds, options):
+        request = replies.Request(0, prompts[0], len(ids), [0])
+        for count in range(1, len(ids) + 1):
+            reply = replies.cut_reply(request, ids[:count], [0.0] * count, options, count - 1)
+            if reply.finish_reason == "stop":
+                break
+        options.on_reply(0, reply)
+        return [reply]
+
+    monkeypatch.setattr(decoding.sampling, "sample", sample)
+
+
+def test_a_stop_string_may_be_a_special_token(monkeypatch):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<final>", "</final>"], special_tokens=True)
+    writing(monkeypatch, tokenizer.encode("<final>12</final> or so", add_special_tokens=False))
+    for stop, text in [("</final>", "12"), ("2</final> o", "1"), ("so", "12 or ")]:
+        assert complete(tiny.model(), tokenizer, [[9]], stop_strings=[stop]) == [text]
+    with pytest.raises(console.UserError, match="</final> is a special token"):
+        decoding.check_stop_strings(tokenizer, ["so", "2</final>"])
+
+
+def test_looking_for_stop_strings_decodes_a_few_tokens_at_a_time(monkeypatch):
+    tokenizer, seen, sizes = tiny.tokenizer(), [], []
+    text = "é🏴 a" * 100
+    writing(monkeypatch, tokenizer.encode(text + "🏴🏴 and on", add_special_tokens=False))
+    decode = tokenizer._decode
+
+    def counting(token_ids, **options):
+        sizes.append(len(token_ids))
+        return decode(token_ids, **options)
+
+    monkeypatch.setattr(tokenizer, "_decode", counting)
+    options = {"stop_strings": ["🏴🏴"], "on_text": seen.append}
+    assert complete(tiny.model(), tokenizer, [[9]], **options) == [text] == seen[-1:]
+    assert sum(sizes) < 100 * len(text.encode())
 
 
 @given(

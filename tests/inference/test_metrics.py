@@ -2,20 +2,20 @@ import json
 import math
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from real_templates import TEMPLATES, tokenizer_for
 
 from packtrain import cli, console
-from packtrain.data import templates
-from packtrain.data.items import Chat
+from packtrain.data.prompts import Prompt
 from packtrain.flags.run import MetricArguments, score_names
-from packtrain.inference.metrics import check_metrics, greater_is_better, score
-from packtrain.inference.tool_parsing import tool_calls
+from packtrain.inference import final_answers
+from packtrain.inference.metrics import check_metrics, check_references, greater_is_better, score
 
 TOKENIZER = tiny.tokenizer()
 
@@ -80,25 +80,23 @@ def test_a_mean_has_its_count_its_error_and_each_value():
     assert math.isnan(one("f1", ["a"], ["a"]).stderr)
 
 
-FORMS = ["qwen3", "qwen3_coder", "qwen3_coder_v2", "llama3_1", "glm4moe", "glm5", "gemma4"]
-FORMS += ["gptoss", "lfm2_2_5", "lfm2_2_5_v3", "olmo3_instruct_v2", "mistral_large_4"]
-FORMS += ["deepseekv3", "deepseekv4_1_flash", "inkling"]
+def test_a_completions_calls_must_be_in_the_form_of_its_template_or_of_its_reference():
+    bare = json.dumps({"name": "f", "arguments": {"a": 1}})
+    tagged = "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
+    texts = [call({"a": 1}), bare, f"The form is {bare}", tagged]
+    assert one("tool_call", texts, [call({"a": 1})] * 4).each == [1, 0, 0, 0]
+    assert one("tool_call", texts, [bare] * 4).each == [1, 1, 0, 0]
+    with_no_tokenizer = score(["tool_call"], [""] * 4, texts, [[tagged]] * 4)
+    assert with_no_tokenizer["tool_call"].each == [0, 0, 0, 1]
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_a_call_is_read_back_as_its_template_writes_it(name):
-    if name not in TEMPLATES:
-        pytest.skip("needs trl's templates")
-    made = {"name": "get_tide", "arguments": {"a": -1.5, "b": "x: {y}", "c": [1, {"d": True}]}}
-    calls = [{"type": "function", "function": made}]
-    messages = [
-        {"role": "user", "content": "?"},
-        {"role": "assistant", "content": "", "tool_calls": calls},
-    ]
-    template = templates.own_template(tokenizer_for(TEMPLATES[name].read_text()))
-    chat = Chat(messages)
-    [ids] = template.encoder.encode([template.for_chat(chat).reply(chat, set())], [None])
-    assert tool_calls(template.split_reply(template.decode(ids.tolist()))[1]) == [made]
+def test_tagged_arguments_are_compared_with_the_types_of_their_schema():
+    def version(text):
+        return f"<function=f><parameter=v>{text}</parameter></function>"
+
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"v": {"type": "string"}}}}}]
+    assert one("tool_call", [version("3.1")], [version("3.10")]) == 1
+    assert one("tool_call", [version("3.1")], [version("3.10")], tools=[tools]) == 0
 
 
 PIECES = ['{"', '"name"', ":", "}", "<tool_call>", "f", "(", ")", "<function_calls>", "=", "1e999"]
@@ -110,9 +108,97 @@ def test_any_text_can_be_searched_for_calls(parts):
     assert one("exact_match", [text], [[text]]) == 1
 
 
-def test_a_reference_without_a_number_is_refused():
-    with pytest.raises(console.UserError, match="a number in the reference 'many'"):
-        one("final_number", ["3"], ["many"])
+NOT_NUMBERS = [
+    r"\frac{3}{2}", r"5\sqrt{2}", "x^2", "3/2", "(1, 2)", "1, 2", r"2\pi", "3 + 2i", "2x", "1:02",
+    "x + y = 2", "x > 2", r"\sin 2", "2!", "1 or 2", "2 million", "more than 2", "#### 3/2", "odd",
+    r"So it is $\frac{3}{2}$.", r"It takes 2 steps to get $\boxed{\pi}$", r"\boxed{1, 2}", "10_2",
+]  # fmt: skip
+
+
+def asked(*references):
+    return [
+        Prompt("?", [1], [text], where=f"a.jsonl, line {line}")
+        for line, text in enumerate(references, 1)
+    ]
+
+
+@pytest.mark.parametrize("reference", NOT_NUMBERS)
+def test_a_reference_that_is_not_a_number_is_refused(reference):
+    with pytest.raises(console.UserError, match=r"line 2: --metrics final_number .* math_verify"):
+        check_references(["final_number"], asked("1", reference), TOKENIZER)
+    with pytest.raises(console.UserError, match="needs a number"):
+        one("final_number", ["2"], [reference])
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "025", "25.0", "$25", r"\$25.", "2.5e1", "25%", "x = 25", "20 + 5 = 25", "25 eggs",
+        "The answer is **25**.", r"So $\boxed{\textbf{(025)}}$. See page 3.", "1/2 of 50\n#### 25",
+        "<answer>25</answer>", "答案是25。",
+    ],
+)  # fmt: skip
+def test_a_reference_may_spell_its_number_in_many_ways(reference):
+    assert one("final_number", ["It is 25", reference, "2"], [reference] * 3).each == [1, 1, 0]
+
+
+def test_a_piece_of_a_completions_formula_is_not_its_number():
+    wrong = [r"\frac{3}{2}", "It is 3/2.", "x^2", r"2\sqrt{x}", r"\boxed{1, 2}", r"\boxed{x} in 2"]
+    right = [r"\boxed{2}, after 3 tries", "#### 2 eggs in 3 days", r"\boxed{x_1 = 2}", r"2^\circ"]
+    assert one("final_number", wrong + right, ["2"] * 10).each == [0] * 6 + [1] * 4
+
+
+def test_exact_match_changes_no_number():
+    texts = ["2", "15", "32", "12", "1000.", "24 - 10"]
+    references = ["-2", "1.5", "3/2", "(1,2)", "$1,000", "24-10"]
+    assert one("exact_match", texts, references).each == [0, 0, 0, 0, 1, 0]
+
+
+def test_math_verify_compares_formulas():
+    pytest.importorskip("math_verify")
+    for reference, right in [
+        (r"\frac{3}{2}", "It is 1.5"),
+        (r"5\sqrt{2}", r"So we get $\sqrt{50}$."),
+        ("x^2", r"It is x \cdot x."),
+        ("(2, 5)", r"Then \boxed{(2,5)}, in 3 steps."),
+        ("4 + 3\n#### 7", r"\frac{14}{2}"),
+    ]:
+        texts = [reference, right, "It is 2", "5", ""]
+        assert one("math_verify", texts, [reference] * 5).each == [1, 1, 0, 0, 0]
+    for reference in ("odd", "Add $x$ to $y$, and then halve $z$."):
+        with pytest.raises(console.UserError, match=r"line 2: .* no one formula .* \\boxed"):
+            check_references(["math_verify"], asked("1", reference), TOKENIZER)
+
+
+@pytest.mark.lengthy
+def test_math_verify_works_outside_the_main_thread():
+    pytest.importorskip("math_verify")
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(one, "math_verify", ["0.5", "2"], [r"\frac12"] * 2).result()
+    assert found.each == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("metric", "references", "message"),
+    [
+        ("final_number", ["1", "odd", "even"], r"line 2: .* 'odd'.* \(2 of 3 prompts"),
+        ("tool_call", ["It is sunny."], "no reference makes a call"),
+        ("binary_f1", ["cat", "dog"], "two labels"),
+        ("rouge", ["Café", "Привет, 2"], "line 2: .* only Latin letters"),
+    ],
+)
+def test_all_references_are_checked_at_the_start(metric, references, message):
+    pytest.importorskip({"binary_f1": "sklearn", "rouge": "rouge_score"}.get(metric, "json"))
+    with pytest.raises(console.UserError, match=message):
+        check_references([metric], asked(*references), TOKENIZER)
+
+
+def test_references_that_prompts_share_are_read_once(monkeypatch):
+    read = mock.Mock(wraps=final_answers.reference_number)
+    monkeypatch.setattr(final_answers, "reference_number", read)
+    numbers = list(map(str, range(100)))
+    assert one("final_number", numbers, [numbers] * 100) == 1
+    assert read.call_count <= 200
 
 
 def test_rouge_stems_and_takes_the_best_reference():
