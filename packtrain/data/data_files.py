@@ -205,7 +205,7 @@ def _find(name: str, divide: split_names.Divide) -> dict[str, list[Path]]:
 
 
 def _is_local(name: str) -> bool:
-    return isinstance(name, DatasetName) or bool(find_files(name))
+    return isinstance(name, DatasetName) or bool(_find(name, split_names.keep_together))
 
 
 def read_json(path: Path, *keys: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 from samples import load, pairs, write
 
 from packtrain.console import UserError
-from packtrain.data.data_files import find_files
+from packtrain.data.data_files import find_files, for_role
 from packtrain.flags.data import DataArguments
 
 
@@ -78,3 +78,10 @@ def test_an_older_run_keeps_its_splits(tmp_path):
     assert splits(tmp_path, names, "b", old_reading=True) == [None, None, "train", "test"]
     assert splits(tmp_path, names, "b/*", old_reading=True) == [None, None, "train", "train"]
     assert splits(tmp_path, names, "*", old_reading=True) == ["train", "train", "train", None]
+
+
+def test_an_older_run_is_refused_no_name(tmp_path):
+    write(tmp_path / "train_test.jsonl", pairs(1, "a"))
+    args = DataArguments().with_values(old_reading=True)
+    args = for_role(args, [str(tmp_path)], "validation")
+    assert find_files(str(tmp_path), args) == {"train": [tmp_path / "train_test.jsonl"]}
