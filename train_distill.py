@@ -223,6 +223,7 @@ def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
         if args.on_policy:
             rows, _ = own_replies(run, rows, 0)
         for batch in batcher(rows).batches:
+            run.stop_if_asked()
             with run.world.autocast():
                 net(batch)  # it adds to net.means
 

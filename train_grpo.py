@@ -35,7 +35,7 @@ class Args(TrainingArguments):
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # names of metrics, and FILE.py:FUNCTION
+    # names of metrics, and FILE.py:FUNCTION or MODULE:FUNCTION
     reward_funcs: list[str | Callable] = field(default_factory=list)
     # one for each of them (default: 1)
     reward_weights: list[float] = field(default_factory=list)
@@ -71,10 +71,12 @@ class Args(TrainingArguments):
     importance_sampling_level: Literal["token", "sequence"] = "token"
     # no loss on a completion that was cut short
     mask_truncated_completions: bool = False
-    # Python files, whose functions the model may call
+    # Python files or modules, whose functions the model may call
     tool_funcs: list[str | Callable] = field(default_factory=list)
     # rounds of calls in a completion (default: as many as fit)
     max_tool_calling_iterations: int | None = None
+    # seconds for one call of a reward function or a tool
+    call_timeout: float = 600.0
     # reward: keep the checkpoint that validates best, and end with it
     metric_for_best_model: str | None = None
     # in training, compute a prompt once for all its completions
@@ -105,6 +107,8 @@ class Args(TrainingArguments):
             raise cli.UserError(
                 "--temperature must be above 0, or a prompt's completions would all be the same."
             )
+        if not self.call_timeout > 0:
+            raise cli.UserError("--call_timeout must be above 0.")
         if self.metrics:
             raise cli.UserError(
                 "To log a metric, add it to --reward_funcs with a weight of 0, in place of "
@@ -354,12 +358,12 @@ def train(args: Args, run: Run, batcher: batches.Batcher, task: rollouts.Task) -
 def main(args: Args) -> dict[str, float]:
     """Set the run up, train, and write the model. Returns the final metrics."""
     with planning.open_run(args, log_files=[rollouts.FILE]) as setup:
-        tools = rewarding.Tools(args.tool_functions)
+        tools = rewarding.Tools(args.tool_functions, args.call_timeout)
         prompts = setup.load_prompts(args.max_completion_length, tools.schemas)
         task = rollouts.Task(
             prompts=prompts,
             rewards=rewarding.Rewards(
-                args.reward_functions, args.reward_weights, setup.data.tokenizer
+                args.reward_functions, args.reward_weights, setup.data.tokenizer, args.call_timeout
             ),
             tools=tools,
             max_completion_length=args.max_completion_length,

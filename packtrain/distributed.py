@@ -5,6 +5,7 @@ parallel/process_groups.py makes the World of a job of several processes.
 
 import contextlib
 import ctypes
+import datetime
 import os
 import signal
 import sys
@@ -90,6 +91,22 @@ class World:
         if self.size > 1:
             dist.all_reduce(total, group=self.host_group)
         return total
+
+    def new_maximum(self) -> Callable[[int], int] | None:
+        """A collective for the highest of the ranks' numbers, or None for a lone process.
+
+        It has a group of its own, so a thread may call it beside the other collectives.
+        """
+        if self.size == 1:
+            return None
+        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+
+        def maximum(number: int) -> int:
+            highest = torch.tensor(number, device="cpu")
+            dist.all_reduce(highest, dist.ReduceOp.MAX, group)
+            return int(highest)
+
+        return maximum
 
     def on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """Run `work` on rank 0 alone. All ranks get its result, or its UserError or OSError."""

@@ -25,7 +25,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from packtrain import patches
+from packtrain import patches, stopping
 from packtrain.inference import cpu_weights, draws, fast_steps, kv_cache, sampled_model
 from packtrain.inference.kv_cache import CacheAccess, Span
 from packtrain.inference.replies import Options, ReplyStream, Request, cut_reply
@@ -119,7 +119,9 @@ class Engine:
         with self._installed(_estimated_steps(requests, self.slots.count)):
             while waiting or self.slots.requests:
                 while waiting and not self.slots.are_full:
+                    stopping.check()
                     self._prefill(self.slots.admit(waiting, prefill_budget))
+                stopping.check()
                 start_positions = self._decode()
                 self._measure_cache()
                 yield from self._collect(start_positions)

@@ -1,38 +1,31 @@
-"""What responds to a completion: reward functions, and the tools that it calls.
+"""The rewards of completions: our metrics and users' functions, and their weighted sum.
 
-A reward is one of our metrics, or a user's function that was written for TRL or for verl.
+reward_conventions.py says what a function is given, and user_code.py runs it.
 This file is not called rewards.py, because that is what people call the file of their functions.
 """
 
-import asyncio
-import functools
-import importlib.util
-import inspect
 import itertools
-import json
 import math
-import sys
-import traceback
-import types
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import cast
+from typing import NoReturn
 
-from transformers import PreTrainedTokenizerBase, TrainerState
-from transformers.utils import get_json_schema
+from transformers import PreTrainedTokenizerBase
 
 from packtrain import console
 from packtrain.data import templates
-from packtrain.data.chat_formats import Message, is_message
+from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import Prompt
-from packtrain.inference import metrics, tool_parsing
+from packtrain.inference import metrics, reward_conventions, user_code, user_modules
+from packtrain.inference.reward_conventions import Completion, Verdict
+from packtrain.inference.tool_running import Tools
+from packtrain.inference.user_code import Failure
+from packtrain.inference.user_modules import import_file
+
+__all__ = ["Rewarded", "Rewards", "Tools", "import_file"]
 
 # The metrics that have a value for each completion, and so can be rewards.
 _METRICS = ("exact_match", "f1", "final_number", "tool_call", "accuracy", "rouge", "repetition")
-
-# ---------------------------------------------------------------- rewards
 
 
 @dataclass
@@ -48,24 +41,28 @@ class Rewarded:
     columns: dict[str, list[object]] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)  # from TRL's log_metric
 
-
-@dataclass
-class _Completion:
-    prompt: Prompt
-    text: str
-    ids: list[int]
-    earlier: list[Message]  # the tool calls and results between the prompt and the text
+    def add(self, name: str, verdict: Verdict) -> None:
+        """Add what the function `name` said. A key that is taken gets that name before it."""
+        self.by_function[name] = verdict.rewards
+        for key, column in verdict.columns.items():
+            is_taken = key in self.columns or key.startswith("rewards/")
+            self.columns[f"{name}/{key}" if is_taken else key] = column
+        for key, value in verdict.logged.items():
+            self.logged[f"{name}/{key}" if key in self.logged else key] = value
 
 
 class Rewards:
-    """The functions of --reward_funcs: names of metrics, FILE.py:FUNCTION, or Python functions."""
+    """The functions of --reward_funcs: names of metrics or of functions, or Python functions.
+
+    One call of a user's function may take `timeout` seconds.
+    """
 
     def __init__(
         self,
         funcs: Sequence[str | Callable],
         weights: Sequence[float],
         tokenizer: PreTrainedTokenizerBase,
-        timeout: float = 600.0,
+        timeout: float = user_code.TIMEOUT,
     ) -> None:
         if weights and len(weights) != len(funcs):
             raise console.UserError(
@@ -74,7 +71,8 @@ class Rewards:
             )
         self.weights = weights or [1.0] * len(funcs)
         self.tokenizer = tokenizer
-        self.timeout = timeout  # seconds, for one call of a user's function
+        self.timeout = timeout
+        self._noted_failures: set[tuple[str, type]] = set()
         self.funcs: dict[str, str | Callable] = {}  # by name; a metric stays a string
         for number, func in enumerate(funcs, 1):
             name = _name_of(func)
@@ -103,17 +101,18 @@ class Rewards:
         has the calls and results before it. Training is at `step` of `steps`.
         """
         rows = zip(prompts, texts, ids, earlier or [[]] * len(texts), strict=True)
-        completions = [_Completion(*row) for row in rows]
+        completions = [Completion(*row) for row in rows]
         result = Rewarded()
         if not completions:
             return result
-        state = TrainerState(global_step=step, max_steps=steps)
         for name, func in self.funcs.items():
-            try:
-                result.by_function[name] = self._apply(func, completions, state, result)
-            except Exception as error:  # a user's code can fail in any way
-                prompt = self._failing_prompt(func, completions, state)
-                raise console.UserError(_failure_message(name, prompt, error)) from error
+            if isinstance(func, str):
+                verdict = Verdict(self._apply_metric(func, completions))
+            elif reward_conventions.is_for_verl(func):
+                verdict = self._call_as_verl(name, func, completions)
+            else:
+                verdict = self._call_as_trl(name, func, completions, step, steps)
+            result.add(name, verdict)
         for values in zip(*result.by_function.values(), strict=True):
             result.total.append(self._weighted_sum(values))
         return result
@@ -123,34 +122,7 @@ class Rewards:
         terms = [weight * value for weight, value in pairs if value is not None]
         return sum(terms) if terms else None
 
-    def _failing_prompt(
-        self, func: str | Callable, completions: list[_Completion], state: TrainerState
-    ) -> Prompt:
-        """Find a prompt that a function fails on, by giving it each one alone."""
-        for prompt, group in itertools.groupby(completions, lambda completion: completion.prompt):
-            try:
-                self._apply(func, list(group), state, Rewarded())
-            except Exception:
-                return prompt
-        return completions[0].prompt
-
-    def _apply(
-        self,
-        func: str | Callable,
-        completions: list[_Completion],
-        state: TrainerState,
-        result: Rewarded,
-    ) -> list[float | None]:
-        """One function's value for each completion. What it logs goes into `result`."""
-        if isinstance(func, str):
-            return self._apply_metric(func, completions)
-        if "solution_str" in inspect.signature(func).parameters:
-            returned: object = _call_as_verl(func, completions, result)
-        else:
-            returned = _call_as_trl(func, completions, state, result)
-        return _as_rewards(returned, len(completions))
-
-    def _apply_metric(self, name: str, completions: list[_Completion]) -> list[float | None]:
+    def _apply_metric(self, name: str, completions: list[Completion]) -> list[float | None]:
         template = templates.own_template(self.tokenizer)
         texts = [completion.text for completion in completions]
         answers = [template.split_reply(text)[1] for text in texts]  # without the reasoning
@@ -159,221 +131,87 @@ class Rewards:
         values = scores["rougeL" if name == "rouge" else name].each
         return [None if math.isnan(value) else value for value in values]
 
+    def _call_as_verl(self, name: str, func: Callable, completions: list[Completion]) -> Verdict:
+        """Call a function for each completion, and once more for each that it fails on."""
+        read = reward_conventions.read_verl
+        calls = [
+            reward_conventions.taken_by(func, reward_conventions.verl_keywords(completion))
+            for completion in completions
+        ]
+        outcomes = user_code.call_each(func, calls, read, self.timeout)
+        verdicts = []
+        for completion, keywords, outcome in zip(completions, calls, outcomes, strict=True):
+            if isinstance(outcome, Failure):
+                self._note_failure(name, outcome)
+                outcome = user_code.call(func, keywords, read, self.timeout)
+            if isinstance(outcome, Failure):
+                _give_up(name, outcome, completion.prompt)
+            verdicts.append(outcome)
+        return reward_conventions.joined(verdicts)
+
+    def _call_as_trl(
+        self, name: str, func: Callable, completions: list[Completion], step: int, steps: int
+    ) -> Verdict:
+        """Call a function on all the completions, and once more if it fails."""
+        rows = reward_conventions.trl_rows(completions)
+
+        def attempt(indices: Iterable[int]) -> Verdict | Failure:
+            call = reward_conventions.TrlCall([rows[index] for index in indices], step, steps)
+            keywords = reward_conventions.taken_by(func, call.keywords)
+            return user_code.call(func, keywords, call.read, self.timeout)
+
+        outcome = attempt(range(len(rows)))
+        if isinstance(outcome, Failure):
+            self._note_failure(name, outcome)
+            outcome = attempt(range(len(rows)))
+        if isinstance(outcome, Failure):
+            prompts = [completion.prompt for completion in completions]
+            _give_up(name, outcome, _prompt_to_blame(outcome, attempt, prompts))
+        return outcome
+
+    def _note_failure(self, name: str, failure: Failure) -> None:
+        """Say that a call is tried again, once for each function and kind of error."""
+        kind = (name, type(failure.error))
+        if kind not in self._noted_failures:
+            self._noted_failures.add(kind)
+            console.notice(f"the reward {name} failed, and is tried again: {failure.with_place()}")
+
+
+def _prompt_to_blame(
+    failure: Failure,
+    attempt: Callable[[Iterable[int]], Verdict | Failure],
+    prompts: list[Prompt],
+) -> Prompt | None:
+    """The first prompt on which alone a function fails in the same way, if there is one."""
+    if isinstance(failure.error, TimeoutError | ConnectionError):  # a search would only wait again
+        return None
+    for prompt, indices in itertools.groupby(range(len(prompts)), prompts.__getitem__):
+        outcome = attempt(indices)
+        if isinstance(outcome, Failure) and type(outcome.error) is type(failure.error):
+            return prompt
+    return None
+
+
+def _give_up(name: str, failure: Failure, prompt: Prompt | None) -> NoReturn:
+    where = f"on {prompt.where or 'the prompt'}, {prompt.text[:100]!r}" if prompt else "twice"
+    message = f"The reward {name} failed {where}: {failure.with_place()}"
+    if failure.is_past_limit:
+        message += ". If it needs longer, raise --call_timeout."
+    raise console.UserError(message) from failure.error
+
 
 def _name_of(func: str | Callable) -> str:
     if isinstance(func, str):
-        return func.rpartition(":")[2]
+        place_and_name = user_modules.split_spec(func)
+        return place_and_name[1] if place_and_name else func
     return getattr(func, "__name__", type(func).__name__)
 
 
 def _load_reward(spec: str) -> Callable:
-    """The function that FILE.py:FUNCTION names."""
-    file, _, name = spec.rpartition(":")
-    if not file.endswith(".py"):
-        hint = console.nearest(spec, _METRICS)
+    place_and_name = user_modules.split_spec(spec)
+    if not place_and_name:
         raise console.UserError(
-            f"--reward_funcs takes FILE.py:FUNCTION or {', '.join(_METRICS)}, not {spec!r}.{hint}"
+            f"--reward_funcs takes FILE.py:FUNCTION, MODULE:FUNCTION or {', '.join(_METRICS)}, "
+            f"not {spec!r}.{console.nearest(spec, _METRICS)}"
         )
-    module = import_file(file)
-    func = getattr(module, name, None)
-    if not callable(func):
-        hint = console.nearest(name, vars(module))
-        raise console.UserError(f"--reward_funcs: {file} has no function {name!r}.{hint}")
-    return func
-
-
-def _as_rewards(returned: object, count: int) -> list[float | None]:
-    """What a function returned, checked to be a finite number or None for each completion."""
-    values = console.listed(returned)
-    rewards = [None if value is None else float(cast(float, value)) for value in values]
-    are_finite = all(reward is None or math.isfinite(reward) for reward in rewards)
-    if len(rewards) != count or not are_finite:
-        raise console.UserError(
-            f"it must give {count} finite numbers or None, and gave {str(rewards)[:100]}."
-        )
-    return rewards
-
-
-def _failure_message(name: str, prompt: Prompt, error: Exception) -> str:
-    if isinstance(error, console.UserError):
-        cause = str(error)
-    else:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{error!r} at {frame.filename}:{frame.lineno}"
-    where = prompt.where or "the prompt"
-    return f"The reward {name} failed on {where}, {prompt.text[:100]!r}: {cause}"
-
-
-# ---------------------------------------------------------------- verl's and TRL's conventions
-
-
-def _call_as_verl(func: Callable, completions: list[_Completion], result: Rewarded) -> list[object]:
-    """Call a function once for each completion. It returns a number, or a dict with "score"."""
-    returned = _call(func, [_verl_keywords(completion) for completion in completions])
-    details = [value if isinstance(value, dict) else {"score": value} for value in returned]
-    for key in details[0]:
-        if key != "score":
-            result.columns[key] = [detail.get(key) for detail in details]
-    return [detail["score"] for detail in details]
-
-
-def _verl_keywords(completion: _Completion) -> dict[str, object]:
-    columns = completion.prompt.columns
-    reward_model = columns.get("reward_model")
-    if isinstance(reward_model, dict):
-        ground_truth = reward_model.get("ground_truth")
-    else:
-        ground_truth = next(iter(completion.prompt.references), None)
-    return {
-        "data_source": columns.get("data_source"),
-        "solution_str": completion.text,
-        "ground_truth": ground_truth,
-        "extra_info": columns.get("extra_info") or {},
-    }
-
-
-def _call_as_trl(
-    func: Callable, completions: list[_Completion], state: TrainerState, result: Rewarded
-) -> object:
-    """Call a function once, with a list for each column. It returns a list of numbers."""
-
-    def log_extra(column: str, values: Iterable[object]) -> None:
-        result.columns[column] = list(values)
-
-    def log_metric(name: str, value: float) -> None:
-        result.logged[name] = value
-
-    rows = [_trl_row(completion) for completion in completions]
-    names = {name for row in rows for name in row}
-    columns = {name: [row.get(name) for row in rows] for name in names}
-    keywords = {**columns, "log_extra": log_extra, "log_metric": log_metric, "trainer_state": state}
-    [returned] = _call(func, [keywords])
-    return returned
-
-
-def _trl_row(completion: _Completion) -> dict[str, object]:
-    """One completion's columns. A record of messages gives messages, and one of strings strings."""
-    prompt = completion.prompt
-    row = {"references": prompt.references, **prompt.columns, "completion_ids": completion.ids}
-    own_prompt = row.pop("prompt", None)
-    row.pop("completion", None)
-    if not any(map(_is_conversation, prompt.columns.values())):
-        return row | {"prompts": prompt.text, "completions": completion.text}
-
-    reply: dict[str, object] = {"role": "assistant", "content": completion.text}
-    calls = tool_parsing.tool_calls(completion.text)
-    if calls:
-        reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    messages = own_prompt if isinstance(own_prompt, list) else prompt.messages
-    return row | {"prompts": messages, "completions": [*completion.earlier, reply]}
-
-
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, list) and len(value) > 0 and is_message(value[0])
-
-
-# ---------------------------------------------------------------- tools
-
-
-class Tools:
-    """The tools of --tool_funcs, which holds functions and Python files."""
-
-    def __init__(self, given: Sequence[str | Callable]) -> None:
-        funcs = [func for func in given if callable(func)]
-        for file in given:
-            if not callable(file):
-                funcs += _public_functions(import_file(file))
-        if given and not funcs:
-            raise console.UserError(f"--tool_funcs {given[0]} defines no function.")
-        self.funcs = {func.__name__: func for func in funcs}
-        try:
-            self.schemas = [get_json_schema(func) for func in self.funcs.values()]
-        except Exception as error:  # transformers has several kinds for this
-            raise console.UserError(
-                f"--tool_funcs: {error}. A tool needs type hints and a docstring."
-            ) from error
-
-    def __call__(self, name: str, arguments: dict[str, object]) -> str:
-        """Run a tool, and return its result as text.
-
-        An exception is a result too, which the model may learn from.
-        """
-        func = self.funcs.get(name)
-        if not func:
-            return f"There is no tool called {name}."
-        # A template that gives each argument a tag writes the text "12" and the number 12 alike.
-        keywords = dict(arguments)
-        for key, value in arguments.items():
-            if func.__annotations__.get(key) in (str, "str") and not isinstance(value, str):
-                keywords[key] = json.dumps(value)
-        try:
-            [result] = _await_all([func(**keywords)])
-            return str(result)
-        except (Exception, SystemExit) as error:
-            return f"{type(error).__name__}: {error}"
-
-
-def _public_functions(module: types.ModuleType) -> list[Callable]:
-    """The functions that a file itself defines, without lambdas and names that start with _."""
-    funcs: list[Callable] = []
-    for value in vars(module).values():
-        if not inspect.isroutine(value) or value.__module__ != module.__name__:
-            continue
-        if value.__name__.isidentifier() and not value.__name__.startswith("_"):
-            funcs.append(value)
-    return funcs
-
-
-# ---------------------------------------------------------------- running a user's code
-
-
-def import_file(file: str) -> types.ModuleType:
-    """Import a user's Python file, once, under a name that hides no other module.
-
-    It may import the files beside it.
-    """
-    path = Path(file).expanduser().resolve()
-    name = path.as_posix().replace(".", "_")
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.path.append(str(path.parent))
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(sys.modules[name])
-    except Exception as error:
-        del sys.modules[name]
-        raise console.UserError(
-            f"{file} can't be imported: {type(error).__name__}: {error}"
-        ) from error
-    return sys.modules[name]
-
-
-def _call(func: Callable, calls: list[dict[str, object]]) -> list[object]:
-    """Call a function with each dict of keywords, leaving out those that it doesn't take."""
-    parameters = inspect.signature(func).parameters
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    results = []
-    for keywords in calls:
-        taken = {key: value for key, value in keywords.items() if takes_any or key in parameters}
-        results.append(func(**taken))
-    return _await_all(results)
-
-
-def _await_all(results: list[object]) -> list[object]:
-    """The values of one function's calls. If it is async, the calls run together."""
-    if not isinstance(results[0], Awaitable):
-        return results
-
-    async def together() -> list[object]:
-        return await asyncio.gather(*cast(list[Awaitable[object]], results))
-
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop running
-        return thread.submit(_event_loop().run_until_complete, together()).result()
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, since a function's client may be bound to it."""
-    return asyncio.new_event_loop()
+    return user_modules.load_function(*place_and_name, "--reward_funcs")

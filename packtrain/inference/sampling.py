@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from packtrain import console, patches
+from packtrain import console, patches, stopping
 from packtrain.inference import draws, engine
 from packtrain.inference.draws import keep_top_k, keep_top_p, pick
 from packtrain.inference.replies import (
@@ -289,6 +289,7 @@ def _generate_batch(model: PreTrainedModel, batch: list[Request], options: Optio
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
         """Make our own draw, and leave `generate`, which is greedy, no other token to take."""
+        stopping.check()
         step = len(log_probs)
         tokens, step_log_probs = draws.next_tokens(logits.float(), uniforms[:, step], options)
         log_probs.append(step_log_probs)

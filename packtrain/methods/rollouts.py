@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TextIO
@@ -11,18 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import console, distributed
+from packtrain import console, disk, distributed, patches
 from packtrain.data import templates
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import notice_once
 from packtrain.data.prompts import Prompt
 from packtrain.data.records import BadRecord
-from packtrain.inference import decoding, rewarding, sampling, tool_parsing
-from packtrain.training import evaluation
+from packtrain.inference import decoding, rewarding, sampling, tool_parsing, tool_running
+from packtrain.training import evaluation, step_log
 from packtrain.training.runs import Run
 
 FILE = "completions.jsonl"
 _PATIENCE = 5  # steps in a row with nothing to learn from, before the run says so
+_LARGE_MISMATCH = 0.1  # rounding in half precision gives a few hundredths
+# What is logged of a step besides its rewards, in some runs or in all.
+_OUR_NAMES = step_log.OWN_NAMES | {
+    "completions/mean_length",
+    "completions/clipped_ratio",
+    "entropy",
+    "frac_reward_zero_std",
+    "tools/call_frequency",
+    "sampler_mismatch",
+    "kl",
+    "sampling_seconds",
+    "training_seconds",
+}
 
 
 @dataclass
@@ -68,7 +80,7 @@ def sample_replies(
     )
 
     distributed.reshard(run.net)  # a forward pass with no backward may have left weights gathered
-    with evaluation.evaluating(run.net), world.autocast():
+    with evaluation.evaluating(run.net), run.working_alone(), world.autocast():
         own_replies = sampling.sample(model, own_prompts, own_budgets, own_seeds, options)
     return [reply for replies in world.gather(own_replies) for reply in replies]
 
@@ -144,7 +156,12 @@ class Task:
         if not functions:
             return False
 
-        outputs = run.world.on_rank_zero(lambda: [self.tools(**function) for function in functions])
+        outputs = run.call_users_code(lambda: [self.tools(**function) for function in functions])
+        room = completion.budget - len(completion.ids)
+        if tool_running.is_far_too_long("\n".join(outputs), room, run.data.tokenizer):
+            completion.cut_short = True
+            return False
+
         calls: list[Message] = []
         results: list[Message] = []
         for index, (function, output) in enumerate(zip(functions, outputs, strict=True)):
@@ -162,7 +179,7 @@ class Task:
             )
             return False
 
-        if len(completion.ids) + len(result_ids) >= completion.budget:
+        if len(result_ids) >= room:
             completion.cut_short = True
             return False
         completion.ids += result_ids
@@ -185,23 +202,23 @@ class Task:
         texts = [completion.text for completion in completions]
         ids = [completion.ids for completion in completions]
         earlier = [completion.earlier for completion in completions]
-        try:
-            result = run.world.on_rank_zero(
-                lambda: self.rewards(prompts, texts, ids, run.step, run.steps, earlier)
-            )
-        except console.UserError:
-            run.save()  # so that the same command carries on, once the function is mended
-            raise
+        result = run.call_users_code(
+            lambda: self.rewards(prompts, texts, ids, run.step, run.steps, earlier)
+        )
 
         by_name = {"reward": result.total}
         by_name |= {f"rewards/{name}": values for name, values in result.by_function.items()}
         extra = {f"extra/{name}": values for name, values in result.columns.items()}
         for name, values in (by_name | extra).items():
-            for completion, value in zip(completions, values, strict=False):
+            for completion, value in zip(completions, values, strict=True):
                 completion.rewards[name] = value
 
         rewards = torch.from_numpy(np.array(result.total, dtype=float)).view(-1, group_size)
-        logged = result.logged | by_name | self._statistics(completions, rewards)
+        logged: dict[str, object] = {}
+        for name, value in result.logged.items():
+            is_ours = name in _OUR_NAMES or name in by_name or name.startswith(("eval_", "test_"))
+            logged[f"extra/{name}" if is_ours else name] = value
+        logged |= by_name | self._statistics(completions, rewards)
         return rewards, {name: _mean(values) for name, values in logged.items()}
 
     def _statistics(self, completions: list[Completion], rewards: Tensor) -> dict[str, object]:
@@ -235,7 +252,7 @@ def _mean(values: object) -> float:
 
 
 class CompletionLog:
-    """Writes one group of each logged step to completions.jsonl, and watches for a stalled run."""
+    """Writes one group of each logged step to completions.jsonl, and says if a run goes wrong."""
 
     def __init__(self, run: Run, group_size: int) -> None:
         """Call after run.resume()."""
@@ -243,6 +260,7 @@ class CompletionLog:
         self.group_size = group_size
         self.file: TextIO | None = run.open_log(FILE)
         self.idle_steps = 0  # in a row, in which every advantage was 0
+        self.has_said_mismatch = False
 
     def add_step(self, completions: list[Completion], advantages: list[float]) -> None:
         if self.file and self.run.logs_step:
@@ -250,6 +268,9 @@ class CompletionLog:
         self.idle_steps = 0 if any(advantages) else self.idle_steps + 1
         if self.idle_steps == _PATIENCE:
             self._say_stalled(completions)
+        mismatch = self.run.log.metrics.get("sampler_mismatch", 0)
+        if mismatch > _LARGE_MISMATCH and not self.has_said_mismatch:
+            self._say_mismatch(mismatch)
 
     def _write_group(
         self, file: TextIO, completions: list[Completion], advantages: list[float]
@@ -269,7 +290,7 @@ class CompletionLog:
             }
             if completion.earlier:
                 record["earlier"] = completion.earlier
-            print(json.dumps(record, default=str), file=file, flush=True)
+            print(disk.to_json(record), file=file, flush=True)
 
     def _say_stalled(self, completions: list[Completion]) -> None:
         rewards = sorted({str(completion.rewards["reward"]) for completion in completions})
@@ -284,4 +305,21 @@ class CompletionLog:
             f"the run is learning nothing: for {_PATIENCE} steps, each prompt's completions have "
             f"had equal rewards (now {', '.join(rewards[:4])}). {advice} "
             f"Some are in {self.run.folder / FILE}."
+        )
+
+    def _say_mismatch(self, mismatch: float) -> None:
+        self.has_said_mismatch = True
+        config = self.run.net.model.config
+        by_length = patches.inexact_settings(config, self.run.data.max_seq_length)
+        if by_length != patches.inexact_settings(config, 0):
+            advice = (
+                "This model's positions change their scale with a text's length, so a long "
+                "reply's first tokens are drawn under one scale and trained under another. "
+                "Keep --max_seq_length within the length at which that begins."
+            )
+        else:
+            advice = "If the cause is rounding, a higher --precision helps."
+        console.notice(
+            f"sampler_mismatch is {mismatch:.2g}: the completions were drawn with other "
+            f"probabilities than training finds for them, which biases the gradient. {advice}"
         )

@@ -8,22 +8,19 @@ import dataclasses
 import functools
 import json
 import math
-import signal
 import sys
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
-from typing import Any, Generic, Self, TextIO
+from typing import Any, Generic, Self, TextIO, cast
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from packtrain import cli, console, disk
+from packtrain import cli, console, disk, distributed, stopping
 from packtrain.data import batches
 from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.rows import Row
@@ -42,6 +39,7 @@ from packtrain.training.step_log import StepLog, StepResult, token_accuracy
 
 _Args = TypeVar("_Args", bound=TrainingArguments, default=TrainingArguments, covariant=True)
 _Net = TypeVar("_Net", bound=Net, default=Net, covariant=True)
+_T = TypeVar("_T")
 _Step = TypeVar("_Step", bound=Step[Any])
 
 # A script's functions. Each method has its own kind of run and of step, hence the Any.
@@ -95,7 +93,7 @@ class Run(Generic[_Args, _Net]):
     optimizer: torch.optim.Optimizer = field(init=False)  # given to resume()
     _resumed_at: int = 0
     _validated_at: int = 0
-    _signal: int = 0
+    _owes_validation: bool = False  # one of the last step has begun, and has not ended
 
     def __post_init__(self) -> None:
         args = self.args
@@ -144,7 +142,7 @@ class Run(Generic[_Args, _Net]):
             )
         world.on_rank_zero(lambda: self._open_folder(list(damaged)))
         self.checkpoints.prune()  # a kill may have come between a save and its pruning
-        self._catch_signals()
+        self.stack.enter_context(stopping.catching(world.new_maximum()))
 
     def _restore(self, path: Path) -> None:
         """The reverse of save(). A record from an earlier release may lack some keys."""
@@ -158,6 +156,7 @@ class Run(Generic[_Args, _Net]):
         checkpoint.restore(path, self.net, self.optimizer, self.world)
         self.step = self._resumed_at = self.checkpoints.saved_step = record["step"]
         self.log.window = record.get("window", [])
+        self._owes_validation = record.get("owes_validation", False)
         self.log.skipped = record.get("skipped", 0)
         self.log.metrics = record.get("metrics", {})
         self.loss_scale.restore(record["loss_scale"])
@@ -234,10 +233,19 @@ class Run(Generic[_Args, _Net]):
     def step_numbers(self) -> Iterator[int]:
         """Yield the numbers of the steps that are left, which count from 1.
 
-        It validates first for --eval_on_start, and ends early for --early_stopping_patience.
+        It validates first for --eval_on_start, or if the checkpoint's validation was cut off. It
+        ends early for --early_stopping_patience.
         """
         if self.args.eval_on_start and self.step == 0:
             self.validate()
+        elif self._owes_validation and "validation" in self.data.splits:
+            # A checkpoint never changes, so an earlier resume from it may have made up for this.
+            logged = self.log.recall_validation(self.step)
+            if logged:
+                self._note_validation(logged)
+            else:
+                self.validate()
+        self._owes_validation = False
         for step_number in range(self.step + 1, self.steps + 1):
             if self.stops_early:
                 return
@@ -310,24 +318,46 @@ class Run(Generic[_Args, _Net]):
 
         It is safe between micro-batches, since the weights are still that step's.
         """
-        if not self.world.sum(float(self._signal)):
+        received = stopping.received_by_any()
+        if not received:
             return
-        received = max(self.world.gather(self._signal))
         self.save()
         console.say(f"Stopped after step {self.step}. {run_folder.how_to_carry_on(self.args)}")
         sys.exit(128 + received)
 
-    def _catch_signals(self) -> None:
-        def remember(number: int, _: FrameType | None) -> None:
-            is_second_interrupt = self._signal == number == signal.SIGINT
-            if is_second_interrupt and self.world.size == 1:
-                raise KeyboardInterrupt
-            self._signal = number
+    @contextlib.contextmanager
+    def working_alone(self) -> Iterator[None]:
+        """For sampling and users' code, which change no weight: a signal stops the run within it.
 
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(number, remember)
-                self.stack.callback(signal.signal, number, previous)
+        Each process leaves the block by itself, so its results are gathered after it.
+        """
+        with self._stopping_if_cut_off(), stopping.working_alone():
+            yield
+
+    def call_users_code(self, work: Callable[[], _T]) -> _T:
+        """Run `work` on rank 0, and give all ranks its result.
+
+        A signal or its UserError ends the run after a checkpoint, so the same command carries on.
+        """
+        outcome: _T | console.UserError | None = None
+        with self.working_alone():
+            try:
+                outcome = work() if self.world.rank == 0 else None
+            except console.UserError as error:
+                outcome = error
+        outcome = self.world.gather(outcome)[0]
+        if isinstance(outcome, console.UserError):
+            self.save()
+            raise outcome
+        return cast(_T, outcome)
+
+    @contextlib.contextmanager
+    def _stopping_if_cut_off(self) -> Iterator[None]:
+        try:
+            yield
+        except stopping.Stopped:
+            self.stop_if_asked()
+            raise
 
     # ------------------------------------------------------------ after a step
 
@@ -387,9 +417,18 @@ class Run(Generic[_Args, _Net]):
 
     def validate(self) -> None:
         """Score the validation split, log that, and note whether it is the best so far."""
-        scores = self.scorer(self, self.batcher, "validation")
-        self._validated_at = self.step
+        self._owes_validation = True
+        scores = self._score("validation")
         self.log.write_evaluation(self.step, "validation", scores)
+        self._note_validation(scores)
+
+    def _score(self, split: str) -> dict[str, float]:
+        with self._stopping_if_cut_off():
+            return self.scorer(self, self.batcher, split)
+
+    def _note_validation(self, scores: Mapping[str, float]) -> None:
+        self._owes_validation = False
+        self._validated_at = self.step
         if self.step == 0:  # no checkpoint has the first weights
             return
         self.checkpoints.note_validation(self.step, scores, self.log.metrics)
@@ -408,6 +447,7 @@ class Run(Generic[_Args, _Net]):
         """Write a checkpoint of the last complete step, whose weights must not have changed."""
         if self.checkpoints.saved_step == self.step:
             return
+        distributed.reshard(self.net)  # a forward pass may have left weights gathered
         if self.log.reporter:
             self.log.reporter.sync()
         best = self.checkpoints.best
@@ -425,6 +465,7 @@ class Run(Generic[_Args, _Net]):
             "old_reading": self.start.old_reading,
             "window": self.log.summed_window(),
             "steps": self.steps,
+            "owes_validation": self._owes_validation,
             "stale": self.checkpoints.stale,
             "metrics": self.log.metrics,
         }
@@ -463,7 +504,7 @@ class Run(Generic[_Args, _Net]):
             step_number = best.step
             self.log.metrics |= best.metrics
         if "test" in self.data.splits:
-            self.log.write_evaluation(step_number, "test", self.scorer(self, self.batcher, "test"))
+            self.log.write_evaluation(step_number, "test", self._score("test"))
 
         if self.log.skipped == self.step > 0:
             raise console.UserError(

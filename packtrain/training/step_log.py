@@ -1,5 +1,6 @@
 """What is recorded of each step and each evaluation. reporting.py shows and stores it."""
 
+import json
 import math
 import statistics
 from collections.abc import Mapping
@@ -14,6 +15,20 @@ from packtrain.training import costs
 from packtrain.training.reporting import Reporter
 
 _KEPT_AS_METRICS = ("step", "loss", "grad_norm", "tokens_per_second")
+# What a line has besides the scores that a script gives.
+OWN_NAMES = {
+    *_KEPT_AS_METRICS,
+    "split",
+    "learning_rate",
+    "tokens",
+    "peak_memory_gb",
+    "shared_tokens",
+    "epoch",
+    "mean_loss",
+    "mfu",
+    "skipped",
+    "mean_token_accuracy",
+}
 
 
 @dataclass
@@ -98,11 +113,24 @@ class StepLog:
             self.reporter.log(record)
 
     def write_evaluation(self, step: int, split: str, scores: Mapping[str, float]) -> None:
+        self._keep_as_metrics(split, scores)
+        if self.reporter:
+            self.reporter.log({"step": step, "split": split, **scores})
+
+    def recall_validation(self, step: int) -> dict[str, float] | None:
+        """The scores of this step's validation, if the log ends with them."""
+        lines = self.reporter.path.read_bytes().splitlines() if self.reporter else []
+        record = self.world.gather(json.loads(lines[-1]) if lines else {})[0]
+        if (record.pop("step", None), record.pop("split", None)) != (step, "validation"):
+            return None
+        scores = {name: math.nan if value is None else value for name, value in record.items()}
+        self._keep_as_metrics("validation", scores)
+        return scores
+
+    def _keep_as_metrics(self, split: str, scores: Mapping[str, float]) -> None:
         prefix = "test_" if split == "test" else "eval_"  # as in transformers' Trainer
         for name, value in scores.items():
             self.metrics[prefix + name.removeprefix("eval_")] = value
-        if self.reporter:
-            self.reporter.log({"step": step, "split": split, **scores})
 
 
 def token_accuracy(net: Net, world: World) -> dict[str, float]:

@@ -1,5 +1,7 @@
 import asyncio
+import time
 
+import numpy as np
 import pytest
 import tiny
 from samples import chat
@@ -103,6 +105,12 @@ def test_metrics_files_and_async_functions_add_up_by_their_weights(tmp_path):
         ),
         (lambda answer: [x or float("nan") for x in answer], "line 2.*finite numbers"),
         (lambda: [1], "must give 3 finite numbers"),
+        (lambda: ["good"] * 3, "finite numbers or None, and gave .'good"),
+        (lambda log_extra: log_extra("why", ["a"]) or [1] * 3, r"log_extra\('why'\).*3.*got 1"),
+        (lambda log_metric: log_metric("judge", "ok"), r"log_metric\('judge'\) takes a number"),
+        (lambda solution_str: {"acc": 1}, 'line 1.*must have a "score"'),
+        (lambda: exit(), "line 1.*SystemExit"),
+        ("no_such_module.f", "no_such_module can't be imported"),
         ("final_numbers", "Did you mean final_number"),
         ("bleu", "takes FILE.py:FUNCTION"),
         ("missing.py:f", "missing.py can't be imported"),
@@ -119,3 +127,71 @@ def test_what_is_lacking_is_refused_at_the_start():
         reward("f1", weights=[1, 2])
     with pytest.raises(console.UserError, match="--reward_funcs f1 needs a reference"):
         Rewards(["f1"], [], tiny.tokenizer()).check([SUM, Prompt("?", [7])])
+
+
+def test_a_function_gets_copies_that_share_nothing():
+    def edits(prompts, completions, completion_ids, extra_info):
+        for prompt, completion, ids, info in zip(
+            prompts, completions, completion_ids, extra_info, strict=True
+        ):
+            prompt += completion
+            ids.sort()
+            info.pop("index")
+        return [len(prompt) for prompt in prompts]
+
+    ids = [[2, 1], [4, 3]]
+    rewards = Rewards([edits, edits], [], tiny.tokenizer())
+    assert rewards([CHAT, CHAT], ["a", "b"], ids).total == [4, 4]
+    assert (ids, len(ASKED), VERL["extra_info"]) == ([[2, 1], [4, 3]], 1, {"index": 9})
+
+
+def test_all_that_functions_hand_back_is_kept_as_plain_values():
+    def by_source(data_source, solution_str):
+        details = {"right": np.bool_(False), "parts": {"share": np.float32(0.5), "gap": np.nan}}
+        return {"score": 1, **details} if data_source else 0.5
+
+    def in_parts(log_extra, log_metric):
+        for number in (1, 2, 6):
+            log_extra("right", [np.int64(number)])
+            log_metric("mean", number)
+        return [0, 0, 0]
+
+    result = reward(by_source, in_parts)
+    assert repr(result.columns) == repr(
+        {
+            "right": [None, None, False],
+            "parts": [None, None, {"share": 0.5, "gap": None}],
+            "in_parts/right": [1, 2, 6],
+        }
+    )
+    assert result.logged == {"mean": 3}
+
+
+def test_a_judge_that_fails_once_is_asked_again_only_where_it_failed():
+    asked = []
+
+    async def for_verl(solution_str):
+        asked.append(solution_str)
+        if asked == TEXTS[:2]:
+            raise TimeoutError
+        return len(solution_str)
+
+    async def for_trl(completions):
+        asked.append("all")
+        if asked.count("all") == 1:
+            raise TimeoutError
+        return [1, 1, 1]
+
+    assert reward(for_verl, for_trl).total == [2, 5, 22]
+    assert asked == [*TEXTS, "five", "all", "all"]
+
+
+def test_a_failure_that_no_prompt_causes_blames_none():
+    def busy(completions):
+        return [1 / (len(completions) < 3)] * len(completions)
+
+    with pytest.raises(console.UserError, match=r"busy failed twice: ZeroDivisionError.*py:\d+$"):
+        reward(busy)
+    hanging = Rewards([lambda: time.sleep(600)], [], tiny.tokenizer(), timeout=0.01)
+    with pytest.raises(console.UserError, match=r"twice: .*0.01 seconds.*--call_timeout"):
+        hanging([SUM], ["4"], [[1]])

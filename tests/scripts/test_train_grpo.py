@@ -3,8 +3,10 @@
 import itertools
 import json
 import math
+import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, stdev
 
@@ -17,7 +19,8 @@ from samples import write
 
 from packtrain import console, train_grpo
 from packtrain.bench import bench_grpo, harness
-from packtrain.inference import rewarding, sampling
+from packtrain.data import templates
+from packtrain.inference import engine, rewarding, sampling
 from packtrain.methods import rollouts
 from packtrain.training import optimization
 
@@ -204,7 +207,7 @@ def stock(folder):
 
 @pytest.mark.parametrize("more", [[], ["--micro_batch_size", 1], ["--attention", "stock"]], ids=str)
 def test_a_sampler_that_is_off_is_corrected_token_by_token(
-    home, tmp_path, watched, monkeypatch, more
+    home, tmp_path, watched, monkeypatch, capsys, more
 ):
     sample = sampling.sample
     policy_loss = train_grpo.policy_loss
@@ -229,6 +232,7 @@ def test_a_sampler_that_is_off_is_corrected_token_by_token(
     [sampled], [ours] = watched
     assert tiny.error(ours, stock_gradient(stock(home / "model"), sampled)) < 1e-5
     assert jobs.records(tmp_path)[0]["sampler_mismatch"] > 0.3
+    assert "note: sampler_mismatch is 0." in capsys.readouterr().err
     # The equal group costs nothing.
     assert 0 < sum(len(batch.example_ids) for batch in trained) <= 9
     assert more or trained[0].inputs["input_ids"].numel() < len(trained[0].inputs["key_index"]) / 2
@@ -339,7 +343,8 @@ def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
 
     def signalled(run, step, number):
         loss = forward_backward(run, step, number)
-        run._signal = signal.SIGTERM if number == 2 else 0
+        if number == 2:
+            signal.raise_signal(signal.SIGTERM)
         return loss
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -347,6 +352,82 @@ def test_a_signal_between_two_updates_stops_the_run_only_once_the_step_is_whole(
         grpo(*flags, "--output_dir", tmp_path / "run")
     grpo(*flags, "--output_dir", tmp_path / "run")
     jobs.assert_same_run(tmp_path / "run", tmp_path / "whole", 0)
+
+
+def with_reward(home, folder, reward, **flags):
+    flags |= {"model": home / "model", "data": home / "prompts.jsonl", "output_dir": folder}
+    flags |= {"num_generations": 3, "max_completion_length": 6, "global_batch_size": 2}
+    return train_grpo.main(train_grpo.Args(**flags, reward_funcs=reward, learning_rate=0.01))
+
+
+def test_a_validation_that_was_cut_off_is_done_once_on_resuming(home, tmp_path):
+    def run(folder, trouble=None, at=None):
+        def score(completion_ids, trainer_state):
+            step, is_validation = trainer_state.global_step, len(completion_ids) == 12
+            if (step, is_validation) == at:
+                trouble()
+            best_at_step_2 = 10 * (step == 2)
+            return [len(ids) + best_at_step_2 for ids in completion_ids]
+
+        flags = {"validation_file": home / "prompts.jsonl", "metric_for_best_model": "reward"}
+        flags |= {"max_steps": 3, "eval_steps": 1}
+        return with_reward(home, tmp_path / folder, score, **flags)
+
+    def terminated():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
+
+    def down():
+        raise ConnectionError("the judge is down")
+
+    with pytest.raises(console.UserError, match="failed twice: ConnectionError: the judge is down"):
+        run("cut", down, at=(2, True))
+    for at in [(2, False), (3, True)]:  # the first resumes from the same checkpoint again
+        with pytest.raises(SystemExit, match="143"):
+            run("cut", terminated, at)
+    assert run("cut")["eval_reward"] == run("whole")["eval_reward"] > 10
+    cut, whole = tmp_path / "cut", tmp_path / "whole"
+    assert jobs.records(cut, "validation") == jobs.records(whole, "validation")
+    assert (cut / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_a_signal_cuts_sampling_off(home, tmp_path, monkeypatch):
+    flags = [*common(home), *PLAIN, "--max_steps", 2]
+    grpo(*flags, "--output_dir", tmp_path / "whole")
+    decode = engine.Engine._decode
+    late_steps = []
+
+    def signalled(self):
+        if (tmp_path / "run/metrics.jsonl").read_text():
+            late_steps.append(signal.raise_signal(signal.SIGTERM))
+        return decode(self)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(engine.Engine, "_decode", signalled)
+        grpo(*flags, "--output_dir", tmp_path / "run")
+    assert len(late_steps) == 1
+    assert (tmp_path / "run/checkpoint-1").exists()
+    grpo(*flags, "--output_dir", tmp_path / "run")
+    jobs.assert_same_run(tmp_path / "run", tmp_path / "whole", 0)
+
+
+def test_a_reward_overwrites_nothing_that_the_run_logs(home, tmp_path):
+    names = ["mine"]
+
+    def score(completion_ids, log_metric):
+        for name in names:
+            log_metric(name, 123)
+        return [len(ids) for ids in completion_ids]
+
+    flags = {"max_steps": 2, "logging_steps": 2, "beta": 0.1}
+    with_reward(home, tmp_path / "plain", score, **flags)
+    [plain] = jobs.records(tmp_path / "plain")
+    names += [*plain, "split", "eval_reward"]
+    with_reward(home, tmp_path / "greedy", score, **flags)
+    [greedy] = jobs.records(tmp_path / "greedy")
+    taken = {f"extra/{name}" for name in names if name != "mine"}
+    assert {name for name, value in greedy.items() if value == 123} == {"mine", *taken}
+    assert greedy["loss"] == plain["loss"]
 
 
 @pytest.mark.parametrize("update", [1, 2])
@@ -469,12 +550,20 @@ def test_tools_are_run_and_their_results_take_no_loss(tmp_path, watched, monkeyp
     assert [completion.cut_short for completion in with_less_room] == [True, True, False]
     assert all(completion.is_sampled.all() for completion in with_less_room)
 
+    # A huge result is found too long from its beginning.
+    (tmp_path / "huge.py").write_text(TOOLS.replace("a + b", "'x ' * 10**6"))
+    monkeypatch.setattr(templates.Template, "after_calls", None)
+    huge = flags | {"tool_funcs": tmp_path / "huge.py", "output_dir": tmp_path / "huge"}
+    train_grpo.main(train_grpo.Args(**huge))
+    assert [completion.cut_short for completion in watched[0][-1]] == [True, True, False]
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--num_generations", 1], "--num_generations must be at least 2"),
         (["--temperature", 0], "--temperature must be above 0"),
+        (["--call_timeout", 0], "--call_timeout must be above 0"),
         (["--metrics", "f1"], "add it to --reward_funcs"),
         (["--metric_for_best_model", "reward"], "needs validation data"),
         (["--max_tool_calling_iterations", 2], "needs --tool_funcs"),

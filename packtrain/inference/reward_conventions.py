@@ -1,0 +1,186 @@
+"""What a reward function is given and may return, if it was written for TRL or for verl."""
+
+import collections
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from transformers import TrainerState
+
+from packtrain import console
+from packtrain.data.chat_formats import Message, is_message
+from packtrain.data.prompts import Prompt
+from packtrain.inference import tool_parsing
+
+Row = dict[str, object]
+
+
+@dataclass
+class Completion:
+    """What is rewarded."""
+
+    prompt: Prompt
+    text: str
+    ids: list[int]
+    earlier: list[Message]  # the tool calls and results between the prompt and the text
+
+
+@dataclass
+class Verdict:
+    """What one call of a function said of its completions, in plain Python values."""
+
+    rewards: list[float | None]
+    columns: dict[str, list[object]] = field(default_factory=dict)  # a value for each completion
+    logged: dict[str, float] = field(default_factory=dict)
+
+
+def is_for_verl(func: Callable) -> bool:
+    return "solution_str" in inspect.signature(func).parameters
+
+
+def taken_by(func: Callable, keywords: Mapping[str, object]) -> dict[str, object]:
+    """Those of the keywords that the function takes."""
+    parameters = inspect.signature(func).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
+# ---------------------------------------------------------------- verl: a call for each completion
+
+
+def verl_keywords(completion: Completion) -> dict[str, object]:
+    columns = completion.prompt.columns
+    reward_model = columns.get("reward_model")
+    if isinstance(reward_model, dict):
+        ground_truth = reward_model.get("ground_truth")
+    else:
+        ground_truth = next(iter(completion.prompt.references), None)
+    return {
+        "data_source": columns.get("data_source"),
+        "solution_str": completion.text,
+        "ground_truth": ground_truth,
+        "extra_info": columns.get("extra_info") or {},
+    }
+
+
+def read_verl(returned: object) -> Verdict:
+    """Read a number, or a dict with "score"."""
+    details = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
+    if "score" not in details:
+        raise console.UserError(f'its dict must have a "score", and has {list(details)}.')
+    rewards = _as_rewards([details.pop("score")], count=1)
+    return Verdict(rewards, {str(key): [_plain(value)] for key, value in details.items()})
+
+
+def joined(verdicts: Sequence[Verdict]) -> Verdict:
+    """One verdict from one on each completion. A key that a completion lacks is None there."""
+    keys = dict.fromkeys(key for verdict in verdicts for key in verdict.columns)
+    columns = {key: [verdict.columns.get(key, [None])[0] for verdict in verdicts] for key in keys}
+    return Verdict([verdict.rewards[0] for verdict in verdicts], columns)
+
+
+# ---------------------------------------------------------------- TRL: one call for all
+
+
+class TrlCall:
+    """One call, with a list for each column. It returns a list of numbers, and may log more."""
+
+    def __init__(self, rows: Sequence[Row], step: int, steps: int) -> None:
+        self._count = len(rows)
+        self._columns: dict[str, list[object]] = collections.defaultdict(list)
+        self._metrics: dict[str, list[float]] = collections.defaultdict(list)
+        self.keywords: Row = {name: [row[name] for row in rows] for name in rows[0]}
+        self.keywords["log_extra"] = self._log_extra
+        self.keywords["log_metric"] = self._log_metric
+        self.keywords["trainer_state"] = TrainerState(global_step=step, max_steps=steps)
+
+    def _log_extra(self, column: str, values: Iterable[object]) -> None:
+        self._columns[str(column)] += [_plain(value) for value in values]
+
+    def _log_metric(self, name: str, value: float) -> None:
+        try:
+            number = float(value)
+        except (TypeError, ValueError) as error:
+            raise console.UserError(
+                f"log_metric({name!r}) takes a number, and got {repr(value)[:100]}."
+            ) from error
+        self._metrics[str(name)].append(number)
+
+    def read(self, returned: object) -> Verdict:
+        """As in TRL, a column may be logged in parts, and a metric is the mean of its values."""
+        rewards = _as_rewards(returned, self._count)
+        for name, column in self._columns.items():
+            if len(column) != self._count:
+                raise console.UserError(
+                    f"log_extra({name!r}) takes a value for each of the {self._count} "
+                    f"completions, and got {len(column)}."
+                )
+        logged = {name: sum(values) / len(values) for name, values in self._metrics.items()}
+        return Verdict(rewards, dict(self._columns), logged)
+
+
+def trl_rows(completions: Sequence[Completion]) -> list[Row]:
+    """A row for each completion. A column that its record lacks, and another has, is None."""
+    rows = [_trl_row(completion) for completion in completions]
+    blank: Row = dict.fromkeys(name for row in rows for name in row)
+    return [blank | row for row in rows]
+
+
+def _trl_row(completion: Completion) -> Row:
+    """One completion's columns. A record of messages gives messages, and one of strings strings."""
+    prompt = completion.prompt
+    row = {"references": prompt.references, **prompt.columns, "completion_ids": completion.ids}
+    own_prompt = row.pop("prompt", None)
+    row.pop("completion", None)
+    if not any(map(_is_conversation, prompt.columns.values())):
+        return row | {"prompts": prompt.text, "completions": completion.text}
+
+    reply: dict[str, object] = {"role": "assistant", "content": completion.text}
+    calls = tool_parsing.tool_calls(completion.text)
+    if calls:
+        reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    messages = own_prompt if isinstance(own_prompt, list) else prompt.messages
+    return row | {"prompts": messages, "completions": [*completion.earlier, reply]}
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 0 and is_message(value[0])
+
+
+# ---------------------------------------------------------------- what comes back
+
+
+def _as_rewards(returned: object, count: int) -> list[float | None]:
+    """What a function returned, checked to be a finite number or None for each completion."""
+    values = console.listed(returned)
+    with_numbers = f"it must give {count} finite numbers or None, and gave"
+    try:
+        rewards = [None if value is None else float(cast(float, value)) for value in values]
+    except (TypeError, ValueError) as error:
+        raise console.UserError(f"{with_numbers} {str(values)[:100]}.") from error
+    if len(rewards) != count:
+        raise console.UserError(f"{with_numbers} {len(rewards):,}.")
+    for reward in rewards:
+        if reward is not None and not math.isfinite(reward):
+            raise console.UserError(f"{with_numbers} {reward}.")
+    return rewards
+
+
+def _plain(value: object) -> object:
+    """A copy that strict JSON can hold. A number that is not finite is None, and an object text."""
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays and scalars
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = map(_plain, value)
+        return tuple(items) if isinstance(value, tuple) else list(items)
+    return str(value)

@@ -1,0 +1,81 @@
+"""The tools of --tool_funcs: their schemas, and what a call of one gives."""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import get_json_schema
+
+from packtrain import console
+from packtrain.inference import user_code, user_modules
+
+
+class Tools:
+    """Functions, and those of Python files or modules. A call may take `timeout` seconds."""
+
+    def __init__(self, given: Sequence[str | Callable], timeout: float = user_code.TIMEOUT) -> None:
+        funcs = [func for func in given if callable(func)]
+        for place in given:
+            if not callable(place):
+                funcs += _functions_at(str(place))
+        if given and not funcs:
+            raise console.UserError(f"--tool_funcs {given[0]} defines no function.")
+        self.funcs = {func.__name__: func for func in funcs}
+        self.timeout = timeout
+        try:
+            self.schemas = [get_json_schema(func) for func in self.funcs.values()]
+        except Exception as error:  # transformers has several kinds for this
+            raise console.UserError(
+                f"--tool_funcs: {error}. A tool needs type hints and a docstring."
+            ) from error
+
+    def __call__(self, name: str, arguments: dict[str, object]) -> str:
+        """Run a tool, and return its result as text.
+
+        A failure is a result too, which the model may learn from.
+        """
+        func = self.funcs.get(name)
+        if not func:
+            return f"There is no tool called {name}."
+        # A template that gives each argument a tag writes the text "12" and the number 12 alike.
+        keywords = dict(arguments)
+        for key, value in arguments.items():
+            if func.__annotations__.get(key) in (str, "str") and not isinstance(value, str):
+                keywords[key] = json.dumps(value)
+        text = str(user_code.call(func, keywords, str, self.timeout))
+        return text.encode(errors="backslashreplace").decode()  # tokenizers refuse surrogates
+
+
+def _functions_at(spec: str) -> list[Callable]:
+    """All the tools of FILE.py or MODULE, or the one of FILE.py:NAME or MODULE:NAME."""
+    place_and_name = user_modules.split_spec(spec) if ":" in spec else None
+    if place_and_name:
+        return [user_modules.load_function(*place_and_name, "--tool_funcs")]
+    return _public_functions(user_modules.load_module(spec))
+
+
+def _public_functions(module: ModuleType) -> list[Callable]:
+    """The functions that a file itself defines, without lambdas and names that start with _."""
+    funcs: list[Callable] = []
+    for value in vars(module).values():
+        if not inspect.isroutine(value) or value.__module__ != module.__name__:
+            continue
+        if value.__name__.isidentifier() and not value.__name__.startswith("_"):
+            funcs.append(value)
+    return funcs
+
+
+def is_far_too_long(result: str, room: int, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether a result's beginning alone has well over `room` tokens.
+
+    Tokenizing takes hundreds of bytes a character, so this reads no more than the room calls for.
+    """
+    limit = 2 * room + 64  # a beginning's last tokens need not be those of the whole
+    length = 4 * limit
+    while length < len(result):
+        if len(tokenizer.encode(result[:length], verbose=False)) > limit:
+            return True
+        length *= 2
+    return False
