@@ -104,7 +104,7 @@ def _marked(work: Callable[[], _T]) -> _T:
 
 def _frames_of_call(frame: FrameType | None) -> list[FrameType]:
     """The frames from this one up to the marked one. There are none if no call is under way."""
-    frames = []
+    frames: list[FrameType] = []
     while frame:
         if frame.f_code is _marked.__code__:
             return frames

@@ -120,7 +120,8 @@ class StepLog:
     def recall_validation(self, step: int) -> dict[str, float] | None:
         """The scores of this step's validation, if the log ends with them."""
         lines = self.reporter.path.read_bytes().splitlines() if self.reporter else []
-        record = self.world.gather(json.loads(lines[-1]) if lines else {})[0]
+        last_line = self.world.gather(lines[-1] if lines else b"{}")[0]
+        record = json.loads(last_line)
         if (record.pop("step", None), record.pop("split", None)) != (step, "validation"):
             return None
         scores = {name: math.nan if value is None else value for name, value in record.items()}

@@ -60,6 +60,7 @@ def home(tmp_path_factory):
     model.save_pretrained(folder / "model")
     tiny.tokenizer().save_pretrained(folder / "model")
     write(folder / "prompts.jsonl", [{"prompt": text} for text in QUESTIONS])
+    write(folder / "held_out.jsonl", [{"prompt": f"And {text}"} for text in QUESTIONS])
     (folder / "funcs.py").write_text(FUNCTIONS)
     return folder
 
@@ -266,7 +267,7 @@ def test_two_processes_sample_and_learn_as_one_does(home, tmp_path):
     for name, options in LOSSES.items():
         runs[name] = [*plain, *as_flags(options), "--num_iterations", 2, "--max_steps", 1]
     lora = [*plain, "--use_lora", "--learning_rate", 0.01, "--beta", 0.1, "--max_steps", 2]
-    runs["4 bits"] = [*lora, "--load_in_4bit", "--validation_file", home / "prompts.jsonl"]
+    runs["4 bits"] = [*lora, "--load_in_4bit", "--validation_file", home / "held_out.jsonl"]
     runs["replicated"] = [*lora, "--sharding", "none", "--micro_batch_size", 1]
     runs["idle"] = [*common(home, "flat"), "--max_steps", 1]
     two = {name: [*flags, "--output_dir", tmp_path / name / "two"] for name, flags in runs.items()}
@@ -369,7 +370,7 @@ def test_a_validation_that_was_cut_off_is_done_once_on_resuming(home, tmp_path):
             best_at_step_2 = 10 * (step == 2)
             return [len(ids) + best_at_step_2 for ids in completion_ids]
 
-        flags = {"validation_file": home / "prompts.jsonl", "metric_for_best_model": "reward"}
+        flags = {"validation_file": home / "held_out.jsonl", "metric_for_best_model": "reward"}
         flags |= {"max_steps": 3, "eval_steps": 1}
         return with_reward(home, tmp_path / folder, score, **flags)
 
@@ -453,7 +454,7 @@ def test_running_out_of_memory_changes_no_update(
 @pytest.mark.plot
 def test_it_learns_logs_the_reward_first_and_ends_with_the_best(home, tmp_path, capsys):
     flags = [*common(home, "length"), "--reward_funcs", "repetition", "--reward_weights", -1, 0]
-    flags += ["--validation_file", home / "prompts.jsonl", "--test_file", home / "prompts.jsonl"]
+    flags += ["--validation_file", home / "held_out.jsonl", "--test_file", home / "held_out.jsonl"]
     more = ["--eval_on_start", "--eval_steps", 2, "--early_stopping_patience", 1]
     more += ["--learning_rate", 0.02]
     result = grpo(*flags, *more, "--max_steps", 30, "--output_dir", tmp_path)
