@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import console, disk, distributed, patches
+from packtrain import console, disk, distributed, patches, stopping
 from packtrain.data import templates
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import notice_once
@@ -80,7 +80,7 @@ def sample_replies(
     )
 
     distributed.reshard(run.net)  # a forward pass with no backward may have left weights gathered
-    with evaluation.evaluating(run.net), run.working_alone(), world.autocast():
+    with evaluation.evaluating(run.net), stopping.working_alone(), world.autocast():
         own_replies = sampling.sample(model, own_prompts, own_budgets, own_seeds, options)
     return [reply for replies in world.gather(own_replies) for reply in replies]
 

@@ -143,6 +143,7 @@ class Run(Generic[_Args, _Net]):
         world.on_rank_zero(lambda: self._open_folder(list(damaged)))
         self.checkpoints.prune()  # a kill may have come between a save and its pruning
         self.stack.enter_context(stopping.catching(world.new_maximum()))
+        self.stack.enter_context(self._stopping_if_cut_off())
 
     def _restore(self, path: Path) -> None:
         """The reverse of save(). A record from an earlier release may lack some keys."""
@@ -325,22 +326,13 @@ class Run(Generic[_Args, _Net]):
         console.say(f"Stopped after step {self.step}. {run_folder.how_to_carry_on(self.args)}")
         sys.exit(128 + received)
 
-    @contextlib.contextmanager
-    def working_alone(self) -> Iterator[None]:
-        """For sampling and users' code, which change no weight: a signal stops the run within it.
-
-        Each process leaves the block by itself, so its results are gathered after it.
-        """
-        with self._stopping_if_cut_off(), stopping.working_alone():
-            yield
-
     def call_users_code(self, work: Callable[[], _T]) -> _T:
         """Run `work` on rank 0, and give all ranks its result.
 
         A signal or its UserError ends the run after a checkpoint, so the same command carries on.
         """
         outcome: _T | console.UserError | None = None
-        with self.working_alone():
+        with stopping.working_alone():
             try:
                 outcome = work() if self.world.rank == 0 else None
             except console.UserError as error:
@@ -353,6 +345,7 @@ class Run(Generic[_Args, _Net]):
 
     @contextlib.contextmanager
     def _stopping_if_cut_off(self) -> Iterator[None]:
+        """Save and exit when a signal has cut off work that changes no weight, such as sampling."""
         try:
             yield
         except stopping.Stopped:
@@ -418,13 +411,9 @@ class Run(Generic[_Args, _Net]):
     def validate(self) -> None:
         """Score the validation split, log that, and note whether it is the best so far."""
         self._owes_validation = True
-        scores = self._score("validation")
+        scores = self.scorer(self, self.batcher, "validation")
         self.log.write_evaluation(self.step, "validation", scores)
         self._note_validation(scores)
-
-    def _score(self, split: str) -> dict[str, float]:
-        with self._stopping_if_cut_off():
-            return self.scorer(self, self.batcher, split)
 
     def _note_validation(self, scores: Mapping[str, float]) -> None:
         self._owes_validation = False
@@ -504,7 +493,7 @@ class Run(Generic[_Args, _Net]):
             step_number = best.step
             self.log.metrics |= best.metrics
         if "test" in self.data.splits:
-            self.log.write_evaluation(step_number, "test", self._score("test"))
+            self.log.write_evaluation(step_number, "test", self.scorer(self, self.batcher, "test"))
 
         if self.log.skipped == self.step > 0:
             raise console.UserError(
