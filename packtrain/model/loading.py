@@ -22,6 +22,7 @@ from packtrain.model import (
     checkpoint,
     configs,
     families,
+    kinds,
     lora,
     lora_files,
     model_files,
@@ -124,6 +125,20 @@ def merged(model: Model, cast: Callable[[nn.Module, str], object]) -> PreTrained
     return model
 
 
+def check_kind(
+    source: ModelSource, config: PreTrainedConfig, options: LoadOptions = LoadOptions()
+) -> None:
+    """Refuse a model that would lose its head, or that is opened as a causal one and is none.
+
+    It needs no weights, so it can come before the data is read.
+    """
+    if source.checked:  # the run's own checkpoint
+        return
+    kinds.check_no_head(source, config)
+    if families.kind(config) == "causal" and not options.auto_class:
+        kinds.check_causal(source, config)
+
+
 def vocabulary_size(
     source: ModelSource, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> int:
@@ -180,6 +195,7 @@ def _open(
     with_weights: bool,
 ) -> tuple[Model, list[nn.Parameter]]:
     """The model with its adapter and room for `token_count` ids, and what extend() added."""
+    check_kind(source, config, options)
     base_name = None if source.from_scratch else model_files.adapter_base(source)
     weights_name = base_name or source.name
     config = copy.deepcopy(config)
@@ -194,6 +210,8 @@ def _open(
         if name.startswith("vocab_size"):
             setattr(config.get_text_config(), name, size)
     base = _open_base(source, weights_name, config, stored, options, with_weights)
+    if not base_name:
+        kinds.check_no_head_among(base.unread, source)
 
     model = base.model
     rows_as_stored = model.get_input_embeddings().weight.shape[0]

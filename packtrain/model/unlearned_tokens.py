@@ -33,15 +33,21 @@ def find(
     eos_ids = console.listed(getattr(generation, "eos_token_id", None))
     ids |= set(stop_token_ids) - set(eos_ids)
 
-    # A set, so that tied tables are searched once.
-    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    if any(table.is_meta for table in tables):  # a dry run has no weights to look at
+    embeddings = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    if embeddings.is_meta or head.is_meta:  # a dry run has no weights to look at
         return sorted(ids)
     supervised = _supervised_tokens(rows) if rows else set()
     targets = {*stop_token_ids, *supervised} - ids
     markup = targets & {*stop_token_ids, *tokenizer.added_tokens_decoder}
-    for table in tables:
-        ids |= _untrained_rows(table.detach(), targets, sorted(markup))
+    ids |= _untrained_rows(head.detach(), targets, sorted(markup))
+    if embeddings is not head:
+        # The head alone shows whether a token can be written. An embedding learns only from the
+        # targets that follow it, so that of a well-learned end of turn may never have moved.
+        read_in_replies = targets - set(stop_token_ids)
+        ids |= _untrained_rows(
+            embeddings.detach(), read_in_replies, sorted(markup & read_in_replies)
+        )
     return sorted(ids)
 
 

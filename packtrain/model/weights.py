@@ -31,6 +31,7 @@ class Base:
     carried: Tensors = field(default_factory=dict)  # see ModelOrigin
     # The weights that its files lack, or have in another shape.
     misfits: set[str] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)  # the weights in its files that it has no use for
 
 
 def extend_model(model: PreTrainedModel, extend: Extend | None) -> dict[str, nn.Parameter]:
@@ -56,12 +57,12 @@ def read_base(
     if checkpoint.is_checkpoint(name):
         return _from_checkpoint(skeleton, source, name, extend)
     tensors = model_files.read_tensors(source, name)
-    model, misfits = _from_pretrained(skeleton, source, name, on_disk, tensors)
+    model, misfits, unread = _from_pretrained(skeleton, source, name, on_disk, tensors)
     carried = _carry(model, tensors, quantized=bool(on_disk))
     added = extend_model(model, extend)
     for key in fill(added, tensors):
         carried.pop(UNREAD + key, None)
-    return Base(model, added, carried, misfits)
+    return Base(model, added, carried, misfits, unread - added.keys())
 
 
 def fill(parameters: dict[str, nn.Parameter], tensors: Tensors) -> set[str]:
@@ -115,8 +116,8 @@ def _from_pretrained(
     name: str,
     on_disk: quantization.Settings,
     tensors: Tensors,
-) -> tuple[PreTrainedModel, set[str]]:
-    """The model, and the weights that its files lack or have in another shape.
+) -> tuple[PreTrainedModel, set[str], set[str]]:
+    """The model, the weights that its files lack or have in another shape, and those left over.
 
     It has its files' own dtype, so that transformers maps them without copying.
     """
@@ -152,7 +153,7 @@ def _from_pretrained(
     _take_computed_buffers(model, skeleton)
     _note_unused_layer_weights(model, name, report["unexpected_keys"])
     mismatched = [key for key, *_ in report["mismatched_keys"]]
-    return model, {*report["missing_keys"], *mismatched}
+    return model, {*report["missing_keys"], *mismatched}, set(report["unexpected_keys"])
 
 
 def _options_for_quantized(
