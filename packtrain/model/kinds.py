@@ -35,7 +35,7 @@ def check_no_head(source: ModelSource, config: PreTrainedConfig) -> None:
     adapter = model_files.read_json(source, source.name, model_files.ADAPTER_CONFIG)
     check_no_head_among(adapter.get("modules_to_save") or [], source)
     if adapter.get("task_type") in _TASKS_WITH_HEAD:
-        raise _head_error(source.name, f"its task_type is {adapter['task_type']}")
+        raise _head_error(source.name, f"it sets task_type to {adapter['task_type']}")
     classes = list(filter(_CLASS_WITH_HEAD.search, config.architectures or []))
     # A causal adapter was trained without its base's head.
     if classes and adapter.get("task_type") != "CAUSAL_LM":

@@ -283,8 +283,10 @@ def test_long_rows_get_a_note_whose_rope_scaling_is_trained_and_saved(
         re.findall(r"than the 40 positions .* --config_overrides '(.*)'", capsys.readouterr().err)
     )
     flags = ["--config_overrides", overrides, "--validation_file", chats[1], "--learning_rate", 0]
-    trained = train(base, chats, tmp_path / "full", *flags)["eval_loss"]
-    train(base, chats, tmp_path / "adapter", *flags, "--use_lora")
+    (tmp_path / "other.txt").write_text("Other text than what is held out.")
+    other = ["--data", tmp_path / "other.txt", *chats[2:]]
+    trained = train(base, other, tmp_path / "full", *flags)["eval_loss"]
+    train(base, other, tmp_path / "adapter", *flags, "--use_lora")
     assert "positions" not in capsys.readouterr().err and trained != pytest.approx(plain, rel=1e-5)
     expected = opened(tmp_path / "adapter")(IDS).logits
     for result in (
