@@ -566,12 +566,13 @@ def _rewarded_records(
 ) -> list[Record]:
     """The lines of the output, with their rewards if there are any."""
     records = [completion.as_record(tokenizer) for completion in completions]
-    rewarded = rewards(
+    scoring.add_rewards(
+        records,
+        rewards,
         [completion.task.prompt for completion in completions],
         [completion.text for completion in completions],
         [completion.ids for completion in completions],
     )
-    scoring.add_rewards(records, rewarded)
     return records
 
 

@@ -136,10 +136,9 @@ def _read_scored(
 
 def _generated_reply(line: Fields, as_messages: bool) -> Json:
     reasoning = line.text("reasoning")
-    answer = line.text("completion")
-    if not as_messages:
-        return f"<think>{reasoning}</think>{answer}" if reasoning else answer
-    return [{"role": "assistant", "content": answer, "reasoning_content": reasoning or None}]
+    thought = f"<think>{reasoning}</think>" if reasoning else ""
+    text = thought + line.text("completion")
+    return [{"role": "assistant", "content": text}] if as_messages else text
 
 
 def _is_good(label: Json) -> bool | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
 
 import transformers
 from transformers import PreTrainedTokenizerBase
@@ -48,8 +49,11 @@ def add_rewards(
     rewards.check(prompts)
 
     texts = [_as_written(line, knows_markup=tokenizer is not None) for line in lines]
-    ids = [_token_ids(reader, text, line) for text, line in zip(texts, lines, strict=True)]
-    scoring.add_rewards(lines, rewards(prompts, texts, ids))
+    if tokenizer:
+        ids = [_token_ids(tokenizer, text, line) for text, line in zip(texts, lines, strict=True)]
+    else:  # a function that finds them among its **kwargs must fail, and not score other ids
+        ids = cast(list[list[int]], [None] * len(lines))
+    scoring.add_rewards(lines, rewards, prompts, texts, ids)
 
 
 def _refuse_readers_of_ids(rewards: rewarding.Rewards) -> None:

@@ -8,16 +8,40 @@ from transformers import PreTrainedTokenizerBase
 
 from packtrain import console, distributed
 from packtrain.data import scored_lines
+from packtrain.data.prompts import Prompt
 from packtrain.flags.run import MetricArguments
 from packtrain.inference import metrics
 from packtrain.inference.completions_file import Record
-from packtrain.inference.rewarding import Rewarded
+from packtrain.inference.rewarding import Rewarded, Rewards
 from packtrain.inference.scores_file import Scores
 from packtrain.model import products
 
+# About as many as a training step has, so that --call_timeout suits a file of any length.
+_COMPLETIONS_PER_CALL = 128
 
-def add_rewards(records: list[Record], rewarded: Rewarded) -> None:
-    """Give each record its total reward, and under "scores" what each function said of it."""
+
+def add_rewards(
+    records: list[Record],
+    rewards: Rewards,
+    prompts: Sequence[Prompt],
+    texts: Sequence[str],
+    ids: Sequence[list[int]],
+) -> None:
+    """Give each record its total reward, and under "scores" what each function said of it.
+
+    The lists have an entry for each record. A prompt's are side by side, and go into one call.
+    """
+    numbers = prompt_numbers(records)
+    start = 0
+    for end in range(1, len(records) + 1):
+        is_last = end == len(records)
+        if is_last or (end - start >= _COMPLETIONS_PER_CALL and numbers[end] != numbers[end - 1]):
+            part = slice(start, end)
+            _store(records[part], rewards(prompts[part], texts[part], ids[part]))
+            start = end
+
+
+def _store(records: list[Record], rewarded: Rewarded) -> None:
     by_function = {f"rewards/{name}": values for name, values in rewarded.by_function.items()}
     columns: dict[str, Sequence[object]] = {**by_function, **rewarded.columns}
     for index, total in enumerate(rewarded.total):

@@ -5,16 +5,14 @@ the processes and saves each completion as it ends, so that a stopped job can go
 """
 
 import contextlib
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain import console, distributed
+from packtrain import console, distributed, stopping
 from packtrain.data import templates
 from packtrain.data.prompts import Prompt
 from packtrain.inference import completions_file, terminal
@@ -120,6 +118,7 @@ class Job:
             def on_done(row: int, text: str, reply: Reply) -> None:
                 self._save(numbers[row], steps, text, reply)
                 bar.update()
+                stopping.check()
 
             write([self.tasks[number] for number in numbers], steps, on_done)
         for entries in self.world.gather(dict(self.entries)):
@@ -162,13 +161,13 @@ class Job:
     @contextlib.contextmanager
     def printed_if_stopped(self, step_counts: list[int | None]) -> Iterator[None]:
         """For a job with no output file: print what is finished if the block ends early."""
-        with contextlib.ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():  # no other may set a handler
-                previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-                undo.callback(signal.signal, signal.SIGTERM, previous)
+        with stopping.catching(None):
             try:
-                yield
-            except BaseException:
+                with stopping.working_alone():
+                    yield
+            except BaseException as error:
                 records = [one.as_record(self.tokenizer) for one in self.completions(step_counts)]
                 terminal.print_records(records, with_steps=len(step_counts) > 1)
+                if isinstance(error, stopping.Stopped):
+                    sys.exit(128 + stopping.received_by_any())
                 raise

@@ -571,10 +571,8 @@ def test_a_stopped_job_with_no_file_prints_what_it_has(inputs, number, monkeypat
 
     monkeypatch.setattr(Job, "_save", save_then_stop)
     before = signal.getsignal(signal.SIGTERM)
-    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
-    with pytest.raises((SystemExit, KeyboardInterrupt)):
+    with pytest.raises(SystemExit, match=str(128 + number)):
         run(*inputs, *SHORT)
-    signal.signal(signal.SIGINT, interrupt)
     printed = capsys.readouterr().out
     assert sum(f"> {text}\n{stock_reply(text)}\n" in printed for text in QUESTIONS) == 2
     assert signal.getsignal(signal.SIGTERM) == before

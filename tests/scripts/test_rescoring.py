@@ -118,6 +118,13 @@ def test_joined_files_are_scored_by_their_prompts_and_not_by_their_indices(tmp_p
     assert scores["exact_match_pass@2"] == pytest.approx(2 / 3)
 
 
+def test_a_long_file_is_rewarded_in_parts_that_hold_whole_prompts(tmp_path):
+    records = [line(str(index), "7", prompt_index=index) for index in range(60) for _ in range(5)]
+    out = write(tmp_path / "out.jsonl", records)
+    run(output_file=out, reward_funcs=[lambda prompts: [len(prompts)] * len(prompts)])
+    assert [one["reward"] for one in lines(out)] == [130] * 260 + [40] * 40
+
+
 def test_token_ids_are_the_texts_with_an_end_token(tmp_path, model_dir):
     out = write(tmp_path / "out.jsonl", [line("a", "xy"), line("a", "xy", finish_reason="length")])
 
