@@ -66,7 +66,7 @@ def signed(body: str) -> str:
 
 def origin(flags: Mapping[str, object], hub_ids: Collection[str]) -> str:
     """The start of the sentence that says what the model was trained from, and on what."""
-    base = f"`{flags['model']}`" if flags.get("model") in hub_ids else "a local model"
+    base = f"`{flags['model']}`" if str(flags.get("model")) in hub_ids else "a local model"
     if flags.get("from_scratch"):
         base = "random weights"
     data = console.listed(flags.get("data"))

@@ -37,13 +37,14 @@ def upgraded(path: Path, cache_dir: str | None) -> str:
     # The header could take the prefix of a local file for a data set.
     data = console.listed(flags.get("data"))
     local_data = [name for name in data if not _is_on_hub(str(name), cache_dir)]
-    datasets = [name for name in console.listed(card.data.datasets) if name not in local_data]
-    card.data.datasets = datasets or None
-    hub_ids = {*map(str, datasets), *map(str, console.listed(card.data.base_model))}
+    datasets = [name for name in console.listed(card.data["datasets"]) if name not in local_data]
+    card.data["datasets"] = datasets or None
+    base = card.data["base_model"]
+    hub_ids = {str(name) for name in [*datasets, *console.listed(base)]}
     shown = public.flags(flags, TrainingArguments, hub_ids)
 
     body = _COMMAND.sub(lambda _: model_card.command(script, shown), card.text)
-    from_header = {"model": card.data.base_model, "data": datasets}
+    from_header = {"model": base, "data": datasets}
     body = _ORIGIN.sub(lambda _: model_card.origin(from_header | shown, hub_ids), body)
     body = _TABLE.sub(lambda table: _upgraded_rows(table[0], hub_ids), body)
     title = _TITLE.search(body)
