@@ -107,7 +107,7 @@ def test_a_forks_run_sends_its_settings_and_nothing_of_this_machine(
     logs = {path.name: path.read_bytes() for path in paths if path.is_file()}
     private = f"SECRET|PASS|memory://|{tmp_path.name}|{jobs.ROOT}|{re.escape(sys.executable)}"
     assert not found(private, logs)
-    for shown in ("q_proj", "6,2,2", "sgd", "org/base", "validation/eval_loss/source_2"):
+    for shown in ("q_proj", "6,2,2", "sgd", "harsh", "org/base", "validation/eval_loss/source_2"):
         assert len(found(shown, logs)) == 2
     assert not found(rf"\b{socket.gethostname()}\b", logs)
 

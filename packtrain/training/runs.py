@@ -202,7 +202,9 @@ class Run(Generic[_Args, _Net]):
             reporting.write_whole(flags_file, json.dumps(self._stored_flags(), indent=1))
         if args.profile:
             run_folder.add_log(self.folder / "trace.json")
-        reporter = reporting.Reporter(self.folder, self.step, self.steps, args.report_to, flags)
+        reporter = reporting.Reporter(
+            self.folder, self.step, self.steps, args.report_to, flags, type(args)
+        )
         self.stack.callback(reporter.close)
         self.log.reporter = reporter
 
