@@ -11,6 +11,7 @@ import hashlib
 import io
 import itertools
 import re
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -22,14 +23,18 @@ from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.readers import text_blocks
 from packtrain.data.records import BadRecord, Located
+from packtrain.data.rendered import RenderedChats, escape_document
 from packtrain.data.schemas import parse_record
-from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
+from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark, unmark
+from packtrain.data.template_replies import OPEN_THOUGHT, thought_and_answer
 from packtrain.data.templates import (
     MarkedText,
     Template,
     is_chat_model,
     is_supervised,
-    template_source,
+    joining_template,
+    template_of,
+    with_system_prompt,
 )
 from packtrain.data.token_files import check_ids
 from packtrain.flags.data import DataArguments
@@ -62,8 +67,9 @@ class TokenizationConfig:
         self.vocab_size = vocab_size
         self.preference = PreferenceRules.of(args, start)
         self.encoder = Encoder(tokenizer)
-        self.template = self._load_template(args.template, start.date)
-        self.joined = self._load_template("none", start.date)  # joins texts without markup
+        self.template = template_of(args, self.encoder, start.date)
+        self.joined = joining_template(args, self.encoder)
+        self.rendered = RenderedChats(self.template, args)
         # The model's own chat template is used, and not one that the user chose.
         self.chat_model = args.template == "auto" and is_chat_model(tokenizer)
         # Prompts are put as the model was trained on them. Otherwise the data teaches it how.
@@ -71,10 +77,6 @@ class TokenizationConfig:
         # The model was last trained on joined or plain text.
         saved_format = tokenizer.init_kwargs.get("packtrain") or {}
         self.continues = bool(saved_format.get("continuation"))
-
-    def _load_template(self, name: str, date: str | None) -> Template:
-        source = template_source(name, self.encoder)
-        return Template(source, self.encoder, self.args.split_special_tokens, date)
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
@@ -86,17 +88,21 @@ class TokenizationConfig:
         sizes = [self.row_length, self.max_seq_length, self.vocab_size]
         return [self.preference, self.chat_model, self.continues, *sizes]
 
-    def is_rendered(self, chat: Chat) -> bool:
-        """Whether the chat's prompt is text that went through the model's template already."""
+    def is_left_alone(self, chat: Chat) -> bool:
+        """Whether the chat's prompt is only joined to its reply, since it has markup of its own."""
         is_text = chat.raw or (self.follows_model and len(chat.messages) == 2)
-        return self.chat_model and is_text and self.template.has_rendered(chat)
+        if not (self.chat_model and is_text):
+            return False
+        return self.template.leaves_as_it_is(chat)
 
     def template_for(self, chat: Chat) -> Template:
         """The template that renders this chat, which may be the one that only joins its texts."""
-        follows_chat_model = self.follows_model and self.chat_model
-        asked_as_chat = follows_chat_model and not (self.continues or chat.one_text)
+        if self.follows_model:
+            asked_as_chat = self.chat_model and not (self.continues or chat.one_text)
+        else:
+            asked_as_chat = self.chat_model and not (self.args.old_reading or self.preference)
         joins = chat.raw and self.args.template == "auto" and not asked_as_chat
-        if joins or self.is_rendered(chat):
+        if joins or self.is_left_alone(chat):
             return self.joined
         return self.template.for_chat(chat)
 
@@ -180,9 +186,11 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
         except BadRecord as bad:
             outcome.error = str(bad)
 
-    for (outcome, item, text, _), tokens in _encode(pending, config.encoder):
+    for (outcome, item, text, spans), tokens in _encode(pending, config.encoder):
         if isinstance(item, Tokens):
             example = _token_example(item, config, outcome)
+        elif isinstance(item, Text) and spans is not None:
+            example = _rendered_example(tokens, config, outcome)
         elif isinstance(item, Text):
             example = _text_example(item, text, tokens, config.encoder, outcome)
         else:
@@ -223,16 +231,66 @@ def _render_items(
         if isinstance(item, Tokens):
             pending.append(_Pending(outcome, item, "", None))
         elif isinstance(item, Text):
-            for part in _split_document(item):
-                text = config.joined.escape(part.text, outcome.notes)
-                pending.append(_Pending(outcome, part, text, None))
-        elif item.dropped:
-            pending.append(_Pending(outcome, item, "", []))
+            pending += _render_document(item, config, outcome)
         else:
+            chat = item if config.args.old_reading else _only_whole_replies(item, config, outcome)
+            texts = [] if chat.dropped else _render_chat(chat, config, outcome.notes)
             # A chat without a reply still gives an example, to be counted as dropped.
-            for text, spans in _render_chat(item, config, outcome.notes) or [("", [])]:
-                pending.append(_Pending(outcome, item, text, spans))
+            for text, spans in texts or [("", [])]:
+                pending.append(_Pending(outcome, chat, text, spans))
     return pending
+
+
+def _render_document(
+    document: Text, config: TokenizationConfig, outcome: Outcome
+) -> list[_Pending]:
+    """Plain text in parts; or a conversation that is rendered already, with its replies' spans."""
+    parts = _split_document(document)
+    if document.first and config.rendered.is_chat(document.text):
+        if len(parts) > 1 or not document.last:
+            raise BadRecord(
+                "it holds conversations that are rendered already, and is too long to be one. "
+                "Give a record for each, or read it as plain text with --template none"
+            )
+        return [_Pending(outcome, document, *config.rendered.whole(document.text))]
+
+    pending = []
+    for part in parts:
+        if config.args.old_reading:
+            text = config.joined.escape(part.text, outcome.notes)
+        else:
+            text = escape_document(part, config.joined, outcome.notes)
+        pending.append(_Pending(outcome, part, text, None))
+    return pending
+
+
+def _only_whole_replies(chat: Chat, config: TokenizationConfig, outcome: Outcome) -> Chat:
+    """Mask each reply that would teach stopping too soon, and drop a chat that asks nothing."""
+    first = chat.messages[0]
+    asks_nothing = not first["content"].removeprefix(config.args.source_prefix).strip()
+    if first["role"] == "user" and asks_nothing and not config.template_for(chat).joins:
+        return dataclasses.replace(chat, dropped="the prompt is blank")
+
+    messages = []
+    for message in chat.messages:
+        fault = _why_not_whole(message) if is_supervised(message) else ""
+        if fault and (config.args.train_on == "all" or len(_reply_indices(chat)) == 1):
+            return dataclasses.replace(chat, dropped=fault)
+        if fault:
+            outcome.count(f"left out of the loss: {fault}")
+            [message] = as_context([message])
+        messages.append(message)
+    return dataclasses.replace(chat, messages=messages)
+
+
+def _why_not_whole(reply: Message) -> str:
+    """What a reply lacks, if it has neither an answer nor a call."""
+    if "tool_calls" in reply:
+        return ""
+    thought, answer = thought_and_answer(reply)
+    if not answer.strip():
+        return "a reply has reasoning, but no answer" if thought else "a reply is blank"
+    return "a reply's reasoning is never closed" if OPEN_THOUGHT.fullmatch(answer) else ""
 
 
 def _split_document(document: Text) -> list[Text]:
@@ -250,7 +308,11 @@ def _split_document(document: Text) -> list[Text]:
 def _render_chat(chat: Chat, config: TokenizationConfig, notes: set[str]) -> list[_Rendered]:
     """The texts that --exchanges and --train_on make of a chat."""
     args = config.args
-    template = config.template_for(chat)
+    if config.rendered.has_prompt(chat):
+        turns = config.rendered.turn(chat, notes)
+        return [(text, None if args.train_on == "all" else spans) for text, spans in turns]
+    template = config.template_for(chat).for_training(chat, notes)
+    chat = with_system_prompt(chat, args, notes)
     mode = "last" if args.exchanges == "all" and args.train_on == "last" else args.exchanges
     windows = _plan_windows(chat, mode)
     texts: list[_Rendered] = []
@@ -443,6 +505,20 @@ def _text_example(
     return Example(tokens, "text", continues=not item.last)
 
 
+def _rendered_example(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> Example:
+    """A rendered conversation is supervised whole, as all `text` is. It is cut as a chat is."""
+    _note_unknown(tokens, config.encoder, outcome)
+    prompt = tokens[: np.argmax(tokens >= 0)]
+    tokens = _fit(tokens, config, outcome)
+    if config.args.train_on != "last" and not config.args.pad_to_max_target_length:
+        ids, _ = unmark(tokens)
+        tokens = mark(ids, True)
+    elif len(tokens):
+        last_start, _ = reply_spans(tokens)[-1]
+        tokens[:last_start] = mark(unmark(tokens[:last_start])[0], False)
+    return Example(tokens, "chat", digest(prompt.tobytes()))
+
+
 def _chat_example(
     chat: Chat, tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome
 ) -> Example:
@@ -450,16 +526,34 @@ def _chat_example(
     if chat.dropped:
         outcome.count(f"dropped: {chat.dropped}")
         return Example(tokens[:0], "chat")
+    unknown = config.encoder.unknown
+    if unknown is not None and unknown in tokens and not config.args.old_reading:
+        outcome.count("dropped: a reply has text that is not in the tokenizer's vocabulary")
+        return Example(tokens[:0], "chat")
     _note_unknown(tokens, config.encoder, outcome)
-    template = config.template_for(chat)
+    is_rendered = config.rendered.has_prompt(chat)
+    template = config.template if is_rendered else config.template_for(chat)
+    _check_stops(tokens, template, config)
     if template.start and config.encoder.lacks_start(tokens):
         start = mark(template.start, config.args.train_on == "all")
         tokens = np.concatenate([start, tokens])
     tokens = _fit(tokens, config, outcome)
-    is_joined = chat.raw and template.joins and not config.is_rendered(chat)
+    is_joined = chat.raw and template.joins and not config.is_left_alone(chat)
     kind = "pair" if is_joined else "chat"
     chosen_length = len(tokens) if chat.chosen else 0
     return Example(tokens, kind, prompt_digest(chat.messages), chosen_length=chosen_length)
+
+
+def _check_stops(tokens: np.ndarray, template: Template, config: TokenizationConfig) -> None:
+    """Refuse a template under which the model would never learn a token to stop at."""
+    if not len(tokens) or config.args.old_reading or template.reply_end() is not None:
+        return
+    if not np.isin(tokens, config.stop_ids).any():
+        end = template.traits.end
+        raise UserError(
+            f"The template ends a reply with {end}, which is not one token of this tokenizer, so "
+            f"the model could never stop. Give --added_tokens {shlex.quote(end)}"
+        )
 
 
 def _note_unknown(tokens: np.ndarray, encoder: Encoder, outcome: Outcome) -> None:

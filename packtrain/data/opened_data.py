@@ -12,10 +12,17 @@ from packtrain.data import templates
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.rows import Rows
 from packtrain.data.span_encoder import Encoder, Tokenizer
+from packtrain.data.template_preludes import merge_templates
 from packtrain.flags.data import DATA_FLAGS, PREFERENCE, DataArguments
 
 # A manifest lists these flags only if they were given.
-_LISTED_IF_GIVEN = ("extra_columns", "split_seed", "rejected_column")
+_LISTED_IF_GIVEN = (
+    "extra_columns",
+    "split_seed",
+    "rejected_column",
+    "chat_template_kwargs",
+    "system_prompt",
+)
 
 
 @dataclasses.dataclass
@@ -111,7 +118,11 @@ class Data:
 
 
 def adopt_format(
-    data: Data, template: str | None, prompts: PromptFormat | None, stop_ids: list[int]
+    data: Data,
+    template: str | None,
+    prompts: PromptFormat | None,
+    stop_ids: list[int],
+    old_reading: bool,
 ) -> None:
     """Take in how one source was rendered.
 
@@ -128,36 +139,36 @@ def adopt_format(
         stop_ids = templates.own_template(data.tokenizer).stop_token_ids()
     data.stop_token_ids = list(dict.fromkeys([*data.stop_token_ids, *stop_ids]))
 
-    if template and data.template:
-        # One template may be the other with a prelude for tools. The longer one is then kept.
-        if data.template.endswith(template):
-            template = data.template
-        elif not template.endswith(data.template):
-            console.notice(
-                "The sources were rendered with different templates. "
-                "The first is saved with the model."
+    if (
+        template
+        and data.template
+        and _joins(template, data.tokenizer) != _joins(data.template, data.tokenizer)
+    ):
+        # As in one file of both, chats get the template, and prompts with completions are joined.
+        if _joins(template, data.tokenizer):
+            template, prompts = data.template, data.prompts
+        data.template = None
+        prompts = prompts and dataclasses.replace(prompts, template_pairs=False)
+    if template:
+        # Templates may differ in their preludes. Merging also puts old ones in today's words.
+        merged = merge_templates(data.template or template, template)
+        if merged is None and not old_reading:
+            raise console.UserError(
+                "The sources were rendered with different templates, and the model can be saved "
+                "with only one. Pack them with the same --template, --system_prompt and "
+                "--chat_template_kwargs."
             )
+        if merged is None:
             return
+        template = merged
     if template or not (data.template or data.prompts):
         data.template = template
         data.prompts = prompts
 
 
 def settle_template(data: Data, args: DataArguments) -> None:
-    """Name the template, and give it to the tokenizer, which reads replies back with it.
-
-    If training turns a chat model into one that continues its prompts, this says so.
-    """
+    """Name the template, and give it to the tokenizer, which reads replies back with it."""
     data.template_name = _describe_template(data, args.template)
-    is_chat_model = templates.is_chat_model(data.tokenizer)
-    was_asked = is_chat_model and not PromptFormat.from_tokenizer(data.tokenizer).continuation
-    will_continue = data.prompts and data.prompts.continuation
-    if was_asked and will_continue and not args.only_evaluates:
-        console.notice(
-            "after training on this text, generate.py --prompt continues a prompt as it is. "
-            "The model keeps its chat template: to ask it as a chat, give generate.py "
-            "--template chat."
-        )
     data.tokenizer = templates.with_template(data.tokenizer, data.template)
 
 

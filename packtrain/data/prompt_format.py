@@ -8,7 +8,13 @@ from packtrain.data.span_encoder import Tokenizer
 from packtrain.flags.data import RecordArguments
 
 _VERSION = 1
-_SAVED_FLAGS = ("source_prefix", "max_source_length", "add_t5_tags", "split_special_tokens")
+_SAVED_FLAGS = (
+    "source_prefix",
+    "max_source_length",
+    "add_t5_tags",
+    "split_special_tokens",
+    "system_prompt",
+)
 
 
 @dataclasses.dataclass

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from packtrain import console
 from packtrain.console import UserError
 from packtrain.data import chat_formats
+from packtrain.data.begun_replies import is_begun
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import (
     Source,
@@ -37,21 +37,23 @@ from packtrain.data.records import (
     as_record,
     column_key,
 )
+from packtrain.data.rendered import RenderedChats
 from packtrain.data.rows import Rows, assign_splits
-from packtrain.data.schemas import ground_truth, parse_messages, parse_record
+from packtrain.data.schemas import parse_messages, parse_record, stated_references
 from packtrain.data.span_encoder import Tokenizer, mark, unmark
 from packtrain.data.templates import (
     Template,
     Tools,
     is_chat_model,
+    joining_template,
     own_template,
+    template_of,
     template_source,
+    with_system_prompt,
     with_template,
 )
 from packtrain.data.token_files import check_ids, is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, RecordArguments
-
-_cached_template = functools.lru_cache(8)(Template)
 
 
 @dataclasses.dataclass
@@ -89,13 +91,9 @@ class _Renderer:
         self.vocab_size = len(tokenizer)
         self.notes: set[str] = set()  # of all the records that were read
         self.reply_reader = own_template(tokenizer)
-        self.template = self._load_template(args.template, date)
-        self.joined = self._load_template("none", date)  # joins texts without markup
-
-    def _load_template(self, name: str, date: str | None) -> Template:
-        encoder = self.reply_reader.encoder
-        source = template_source(name, encoder)
-        return _cached_template(source, encoder, self.args.split_special_tokens, date)
+        self.template = template_of(self.args, self.reply_reader.encoder, date)
+        self.joined = joining_template(self.args, self.reply_reader.encoder)
+        self.rendered = RenderedChats(self.template, self.args)
 
     def _template_for(self, chat: Chat, joined: bool) -> Template:
         return self.joined if joined else self.template.for_chat(chat)
@@ -107,17 +105,27 @@ class _Renderer:
         if not chat.raw:
             return False
         joins_pairs = not self.template_pairs if answered else self.continuation
-        return joins_pairs or (self.chat_model and self.template.has_rendered(chat))
+        if joins_pairs:
+            return True
+        return self.chat_model and self.template.leaves_as_it_is(chat)
 
-    def render(self, chat: Chat, joined: bool, notes: set[str]) -> Prompt:
-        """The prompt that asks for the chat's next reply."""
-        template = self._template_for(chat, joined)
+    def encode(self, text: str, template: Template) -> list[int]:
+        """The ids of a text that this template made."""
         encoder = template.encoder
-        text = template.prompt(chat, self.args.max_source_length, notes)
         [ids] = encoder.encode([text], [None])
         start = template.start if encoder.lacks_start(ids) else []
         # An empty prompt is an end token, after which a new document starts.
-        input_ids = [*start, *ids.tolist()] or [encoder.end]
+        return [*start, *ids.tolist()] or [encoder.end]
+
+    def render(self, chat: Chat, joined: bool, notes: set[str]) -> Prompt:
+        """The prompt that asks for the chat's next reply, or for the rest of a begun one."""
+        if self.rendered.has_prompt(chat):
+            text = self.rendered.prompt(chat, notes)
+            return Prompt(text, self.encode(text, self.template))
+        template = self._template_for(chat, joined)
+        chat = with_system_prompt(chat, self.args, notes)
+        write = template.begun_prompt if chat.begun else template.prompt
+        input_ids = self.encode(write(chat, self.args.max_source_length, notes), template)
 
         questions = [message["content"] for message in chat.messages if message["role"] == "user"]
         question = questions[-1] if questions else ""
@@ -218,7 +226,8 @@ def render_prompt(
 ) -> Prompt:
     """Render a user's text, or a conversation so far. `date` is the day that a template prints."""
     renderer = _Renderer(args, tokenizer, date)
-    joined = isinstance(prompt, str) and renderer.continuation and not tools
+    is_text = isinstance(prompt, str) and not tools
+    joined = is_text and renderer.continuation and not args.system_prompt
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     notes: set[str] = set()
@@ -227,7 +236,8 @@ def render_prompt(
         for message in messages:
             if message["role"] == "user":
                 message["content"] = renderer.args.source_prefix + message["content"]
-        rendered = renderer.render(Chat(messages, list(tools)), joined, notes)
+        chat = Chat(messages, list(tools), of_columns=is_text, begun=is_begun(messages))
+        rendered = renderer.render(chat, joined, notes)
     except BadRecord as bad:
         raise UserError(f"The prompt can't be used: {bad}.") from None
     for note in sorted(notes):
@@ -285,7 +295,7 @@ def split_prompts(
     has_chats = any(prompt.messages for prompt in itertools.chain(*splits.values()))
     template = None
     if has_chats or args.template != "auto":
-        template = renderer.template.source_to_save(renderer.notes)
+        template = renderer.template.source_to_save(renderer.notes, renderer.args.system_prompt)
     splits = {split: prompts for split, prompts in splits.items() if prompts}
     return splits, source_names, template
 
@@ -466,7 +476,6 @@ def _read_record(
         prompts = _merge_equal(prompts)
         columns = _stored_columns(record)
     for prompt in prompts:
-        prompt.references = prompt.references or ground_truth(columns, notes)
         prompt.columns = columns
         prompt.where = where
     return prompts, _reword_unread(notes, columns)
@@ -494,26 +503,57 @@ def _reword_unread(notes: set[str], columns: dict[str, Json]) -> list[str]:
 def _from_item(
     item: Item, where: str, renderer: _Renderer, tools: Tools, notes: set[str]
 ) -> Prompt:
-    """The item's prompt. If it ends with a reply, that becomes the reference."""
+    """The item's prompt, with the answers that its record states, or else its last reply."""
     if tools and isinstance(item, Chat) and not item.tools:
-        item = Chat(item.messages, list(tools))
-    elif tools:
-        notes.add("--tools is not used: the record lists its own, or is plain text or ready tokens")
+        item = dataclasses.replace(item, tools=list(tools), raw=False, of_columns=False)
+    elif tools and not isinstance(item, Chat):
+        notes.add("plain text and ready tokens have no place for the list of tools")
 
     if isinstance(item, Tokens):
         check_ids(item.ids, renderer.vocab_size, where)
         supervised = True if item.supervised is None else item.supervised
         return _from_tokens(mark(item.ids, supervised), renderer.reply_reader)
     if isinstance(item, Text):
-        chat = Chat([{"role": "user", "content": item.text}])
-        return Prompt(item.text, renderer.render(chat, joined=True, notes=notes).input_ids)
+        prompt = _from_text(item, renderer, notes)
+    else:
+        prompt = _from_chat(item, renderer, notes)
+    prompt.references = stated_references(item) or prompt.references
+    return prompt
 
-    answered = len(item.messages) > 1 and item.messages[-1]["role"] == "assistant"
-    joined = renderer.joins(item, answered)
-    messages = item.messages[:-1] if answered else item.messages
-    prompt = renderer.render(Chat(messages, item.tools), joined, notes)
+
+def _from_text(item: Text, renderer: _Renderer, notes: set[str]) -> Prompt:
+    """Text to continue. Of a rendered conversation, the last reply is the reference."""
+    if renderer.rendered.is_chat(item.text):
+        if renderer.rendered.is_open(item.text):
+            chat = Chat([{"role": "user", "content": item.text}], raw=True)
+            return renderer.render(chat, joined=True, notes=notes)
+        text, spans = renderer.rendered.whole(item.text)
+        [tokens] = renderer.template.encoder.encode([text], [spans])
+        return _from_tokens(tokens, renderer.reply_reader)
+    if renderer.joined.is_markup(item.text) and not renderer.args.old_reading:
+        return Prompt(item.text, renderer.encode(item.text, renderer.joined))
+    chat = Chat([{"role": "user", "content": item.text}])
+    return Prompt(item.text, renderer.render(chat, joined=True, notes=notes).input_ids)
+
+
+def _from_chat(chat: Chat, renderer: _Renderer, notes: set[str]) -> Prompt:
+    """Ask for the chat's last reply, which becomes the reference, or else for the next."""
+    last = chat.messages[-1]
+    answered = len(chat.messages) > 1 and last["role"] == "assistant" and not chat.begun
+    joined = renderer.joins(chat, answered)
+    asked = dataclasses.replace(chat, messages=chat.messages[:-1]) if answered else chat
+    if renderer.args.old_reading:
+        prompt = renderer.render(asked, joined, notes)
+        prompt.references = [renderer.reference(chat, joined)] if answered else []
+        return prompt
+
+    texts = [message["content"] for message in asked.messages]
+    if not joined and "".join(texts).strip() == renderer.args.source_prefix.strip():
+        raise BadRecord("its prompt is blank")
+    prompt = renderer.render(asked, joined, notes)
     if answered:
-        prompt.references = [renderer.reference(item, joined)]
+        reference = renderer.reference(chat, joined or renderer.rendered.has_prompt(chat))
+        prompt.references = [reference] if reference.strip() else []
     return prompt
 
 

@@ -131,7 +131,7 @@ def open_prompts(
     _refuse(args, _NOT_FOR_PROMPTS, "only prompts are read")
     args = _as_begun(args, start)
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
-    rows = {split: _prompt_rows(prompts) for split, prompts in splits.items()}
+    rows = {split: _prompt_rows(prompts, args.old_reading) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)
 
     prompt_format = PromptFormat.from_flags(args, continuation=False)
@@ -142,7 +142,7 @@ def open_prompts(
             template_pairs=saved.template_pairs,
             options=saved.options | prompt_format.options,
         )
-    adopt_format(data, template, prompt_format, stop_token_ids(args, tokenizer))
+    adopt_format(data, template, prompt_format, stop_token_ids(args, tokenizer), args.old_reading)
     settle_template(data, args)
     for split, count in data.examples.items():
         console.say(f"{split}: {console.counted(count, 'prompt')}, {data.tokens[split]:,} tokens")
@@ -160,7 +160,7 @@ def _as_begun(args: DataArguments, start: Start) -> DataArguments:
     return args.with_values(old_reading=True)
 
 
-def _prompt_rows(prompts: list[Prompt]) -> Rows:
+def _prompt_rows(prompts: list[Prompt], old_reading: bool) -> Rows:
     """A row for each prompt, with nothing supervised."""
 
     def read(index: int) -> Row:
@@ -174,8 +174,13 @@ def _prompt_rows(prompts: list[Prompt]) -> Rows:
         }
 
     digest = hashlib.sha256()
+    seen = set()
     for prompt in prompts:  # a reward may depend on any column
-        digest.update(ascii([prompt.input_ids, prompt.references, prompt.columns]).encode())
+        # Equal prompts share one list of references, which counts once.
+        references = [] if id(prompt.references) in seen else prompt.references
+        if not old_reading:
+            seen.add(id(prompt.references))
+        digest.update(ascii([prompt.input_ids, references, prompt.columns]).encode())
     tokens = sum(len(prompt.input_ids) for prompt in prompts)
     return Rows(len(prompts), read, len(prompts), tokens, supervised=0, digest=digest.hexdigest())
 
@@ -246,7 +251,13 @@ class _Opener:
             number = self._number_source(own_names, role)
             if manifest:
                 prompts = PromptFormat.from_saved(manifest["prompts"])
-                adopt_format(self.data, manifest["template"], prompts, manifest["stop_token_ids"])
+                adopt_format(
+                    self.data,
+                    manifest["template"],
+                    prompts,
+                    manifest["stop_token_ids"],
+                    self.args.old_reading,
+                )
 
             if source:
                 self._add_raw(source, role, number)
@@ -290,13 +301,13 @@ class _Opener:
     def _add_token_files(self, name: str, role: str, number: int) -> None:
         args = self.args
         _refuse(args, [*_MIN_LENGTHS, "extra_columns"], f"{name} is a token file")
-        files = used_splits(find_files(name), name, role, args)
+        files = used_splits(find_files(name, args), name, role, args)
         splits = open_token_files(
             files, number, args, self.tokenizer, self.max_seq_length, self.vocab_size
         )
         self.token_parts += [Part(split, number, rows) for split, rows in splits.items()]
         self.usable_flags.update(_FOR_TOKEN_FILES)
-        adopt_format(self.data, None, PromptFormat(continuation=True), [])
+        adopt_format(self.data, None, PromptFormat(continuation=True), [], args.old_reading)
 
     def _add_packed(self, name: str, manifest: Manifest, role: str, number: int) -> None:
         args = self.args
@@ -397,7 +408,14 @@ def _print_report(report: Report, config: TokenizationConfig) -> None:
     kinds = set(report["kinds"])
     idle = []
     if not kinds & {"chat", "pair"}:
-        idle += ["exchanges", "max_source_length", "source_prefix", "add_t5_tags"]
+        idle += [
+            "exchanges",
+            "max_source_length",
+            "source_prefix",
+            "add_t5_tags",
+            "system_prompt",
+            "chat_template_kwargs",
+        ]
     if kinds == {"text"}:
         idle += ["train_on", "overlong"]
         if not config.args.pad_to_max_target_length:
@@ -407,20 +425,16 @@ def _print_report(report: Report, config: TokenizationConfig) -> None:
         console.notice(
             f"{' and '.join(given)} did nothing: the data is plain text or ready tokens."
         )
-    if "pair" in kinds and config.chat_model:
-        console.notice(
-            "prompts and replies were joined as they are. "
-            "For the model's chat template, give --template chat."
-        )
 
 
 def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) -> None:
     """Work out how to prompt the trained model from the kinds of example that were made."""
-    template = config.args.template
+    args = config.args
+    template = args.template
     has_chats = "chat" in report["kinds"]
     has_joined_pairs = "pair" in report["kinds"]
     continuation = template == "auto" and not (has_chats or has_joined_pairs)
-    prompts = PromptFormat.from_flags(config.args, continuation)
+    prompts = PromptFormat.from_flags(args, continuation)
     if template == "none":
         prompts.template_pairs = has_chats
     elif template == "auto" and not has_joined_pairs:
@@ -430,11 +444,13 @@ def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) ->
             prompts.template_pairs = has_chats
 
     if has_chats or template != "auto":
-        source = config.template.source_to_save(report["notes"])
-        adopt_format(data, source, prompts, config.template.stop_token_ids())
+        source = config.template.source_to_save(report["notes"], args.system_prompt)
+        adopt_format(data, source, prompts, config.template.stop_token_ids(), args.old_reading)
     elif "tokens" not in report["kinds"]:
-        joined_source = config.joined.source if has_joined_pairs else None
-        adopt_format(data, joined_source, prompts, [config.encoder.end])
+        joined_source = (
+            config.joined.source_to_save([], args.system_prompt) if has_joined_pairs else None
+        )
+        adopt_format(data, joined_source, prompts, [config.encoder.end], args.old_reading)
 
 
 def _without_copies(packings: list[list[Part]], args: DataArguments) -> list[Part]:

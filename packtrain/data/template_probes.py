@@ -4,14 +4,17 @@ Each text of a probe is a marker that no template holds. Where a marker appears 
 whether the template keeps that text, and what markup it puts around it.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable
 
+from packtrain.data import template_preludes as preludes
 from packtrain.data.chat_formats import Message
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import Encoder
-from packtrain.data.template_jinja import Renderer, Tools
+from packtrain.data.template_jinja import Renderer
+from packtrain.data.template_preludes import Tools
 
 _SYSTEM_TEXT = "QQ0"
 _QUESTION_TEXT = "QQ1"
@@ -97,10 +100,18 @@ class Traits:
     thought_openers: tuple[str, ...]  # what a prompt ends with if it opens the reasoning
     thought_closer: str  # the text between the reasoning and the answer
     reply_tokens: set[str]  # the control tokens that a reply's text may hold, such as <tool_call>
-    rendered_text: re.Pattern[str]  # matches a text that is in this template's form already
+
+    start: str  # BOS, if the template writes it before a chat
+    openings: list[str]  # the texts that a chat may open with
+    reply_header: str  # what stands before each reply
 
     def __init__(
-        self, renderer: Renderer, markup: Markup, encoder: Encoder, needs_tools: bool
+        self,
+        renderer: Renderer,
+        markup: Markup,
+        encoder: Encoder,
+        needs_tools: bool,
+        old_reading: bool,
     ) -> None:
         """Probe the template, and switch on those of the renderer's preludes that it needs."""
         self._renderer = renderer
@@ -108,7 +119,8 @@ class Traits:
         self._needs_tools = needs_tools
         self._eos = encoder.tokenizer.convert_ids_to_tokens(encoder.end)
 
-        renderer.content_as_parts = ANSWER_TEXT not in self._probe([QUESTION, ANSWER])
+        if ANSWER_TEXT not in self._probe([QUESTION, ANSWER]):
+            renderer.preludes.add(preludes.CONTENT_AS_PARTS)
         self.fault = self._find_fault()
         if self.fault:
             return
@@ -119,7 +131,9 @@ class Traits:
         self.named_roles = self._find_named_roles()
         self._learn_reasoning()
         self.reply_tokens = self._find_reply_tokens()
-        self.rendered_text = self._rendered_text_pattern()
+        self._learn_frame()
+        if not old_reading:
+            self._add_places()
 
     def _probe(self, messages: list[Message], tools: Tools = (), prompt: bool = False) -> str:
         """The rendered text, or "" if the template refuses these messages."""
@@ -164,7 +178,8 @@ class Traits:
         """Find the form in which the template shows calls and results, and what ends a call."""
         # Most templates want the arguments as a dictionary, and some as JSON text.
         for as_strings in (False, True):
-            self._renderer.arguments_as_strings = as_strings
+            if as_strings:
+                self._renderer.preludes.add(preludes.ARGUMENTS_AS_STRINGS)
             called = _after(self._probe([QUESTION, CALLING], TOOLS), _QUESTION_TEXT)
             with_result = self._probe([QUESTION, CALLING, _RESULT], TOOLS, prompt=True)
             answered = _after(with_result, _QUESTION_TEXT)
@@ -172,8 +187,9 @@ class Traits:
             if _ARGUMENT_TEXT in called and _RESULT_TEXT in answered and not prints_python_dict:
                 self.call_end = self._find_call_end(called, answered)
                 return
-        self._renderer.arguments_as_strings = False
-        self._renderer.tools_as_text = not self._needs_tools
+        self._renderer.preludes.remove(preludes.ARGUMENTS_AS_STRINGS)
+        if not self._needs_tools:
+            self._renderer.preludes.add(preludes.TOOLS_AS_TEXT)
         self.call_end = self.end
 
     def _find_call_end(self, called: str, answered: str) -> str:
@@ -216,12 +232,57 @@ class Traits:
             self._probe([QUESTION, ANSWER, _FOLLOW_UP], prompt=True),
         ]
         framing = self._markup.pattern.findall(" ".join(texts))
-        names = ("bos", "eos", "pad", "unk", "mask", "sep", "cls")
-        named = [self._renderer.variables.get(f"{name}_token") for name in names]
+        named = self._renderer.named_tokens
         return self._markup.template_tokens - {*framing, *named, *self.stops, *THINK_TAGS}
 
-    def _rendered_text_pattern(self) -> re.Pattern[str]:
-        """Match a text that opens as a chat does and has more markup, or ends as a prompt does."""
+    def _learn_frame(self) -> None:
+        """Find what a chat opens with, and what stands between a question and its reply."""
+        asked = self._probe([QUESTION], prompt=True)
+        bos = str(self._renderer.variables.get("bos_token", ""))
+        self.openings = []
+        for text in (asked, self._probe([_SYSTEM, QUESTION], prompt=True)):
+            lead = text.partition("QQ")[0]
+            for version in (lead.strip(), lead.removeprefix(bos).strip()):
+                first = next(iter(self._markup.atoms(version)), "")
+                self.openings.append(first if len(first) > 1 else version)
+        # Some tokenizers' BOS opens every turn, and so can't have been left out.
+        self.start = bos if bos and asked.startswith(bos) and asked.count(bos) == 1 else ""
+
+        answered = _after(self._probe([QUESTION, ANSWER]), _QUESTION_TEXT)
+        between = self._markup.common_prefix(_after(asked, _QUESTION_TEXT), answered)
+        between = re.split("</?think>", between)[0]  # that depends on the template's variables
+        question_end = _after(self._probe([QUESTION]), _QUESTION_TEXT)
+        header = between.removeprefix(question_end)
+        self.reply_header = header if header.strip() else between
+
+    def _add_places(self) -> None:
+        """Switch on a prelude for each thing that the template would leave out in silence."""
+        needed = self._renderer.preludes
+        if not self.lists_tools:
+            needed.add(preludes.TOOL_LIST_AS_TEXT)
+        # One that only sometimes shows reasoning has its replies mended by template_replies.py.
+        reasoned_call = self._probe(
+            [QUESTION, CALLING | {"reasoning_content": THOUGHT_TEXT}], TOOLS
+        )
+        knows_reasoning = THOUGHT_TEXT in reasoned_call or "think>" in self._renderer.source
+        if not (self.reads_reasoning or knows_reasoning):
+            needed.add(preludes.REASONING_AS_TEXT)
+
+        later = _SYSTEM | {"content": _FOLLOW_UP_TEXT}
+        chats = [[_SYSTEM, later, QUESTION], [_SYSTEM, QUESTION, ANSWER, later, QUESTION]]
+        if self._drops_a_message([_SYSTEM, QUESTION]):
+            needed.add(preludes.SYSTEM_AS_TEXT)
+        elif any(map(self._drops_a_message, chats)):
+            needed.add(preludes.LATER_SYSTEM_AS_TEXT)
+
+    def _drops_a_message(self, chat: list[Message]) -> bool:
+        """Whether the template renders the chat, but without the text of one of its messages."""
+        text = self._probe(chat, prompt=True)
+        return bool(text) and any(message["content"] not in text for message in chat)
+
+    @functools.cached_property
+    def old_rendered_text(self) -> re.Pattern[str]:
+        """What version 0.1.0 took for a rendered prompt. It needed no more than a prompt's end."""
         asked = self._probe([QUESTION], prompt=True)
         instructed = self._probe([_SYSTEM, QUESTION], prompt=True)
         bos = str(self._renderer.variables.get("bos_token", ""))

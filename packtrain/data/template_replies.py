@@ -11,12 +11,14 @@ from typing import NamedTuple
 from packtrain.data.chat_formats import Message
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Span
-from packtrain.data.template_jinja import Renderer, Tools
+from packtrain.data.template_jinja import Renderer
+from packtrain.data.template_preludes import Tools
 from packtrain.data.template_probes import Markup, Traits
 
 MarkedText = tuple[str, list[Span]]  # a text, and the spans of its replies
 
 INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+OPEN_THOUGHT = re.compile(r"\s*<think>\n*((?:(?!</think>).)*)", re.DOTALL)  # never closed
 _STRIDE = 3  # replies of a long chat that are rendered together
 _REASONING_OFF_NOTE = (
     "the template's generation prompt switches reasoning off, but replies are trained with theirs"
@@ -37,7 +39,10 @@ class ReplyLocator:
     Methods add a line to `notes` for whatever they could not keep as it was.
     """
 
-    def __init__(self, renderer: Renderer, markup: Markup, traits: Traits) -> None:
+    def __init__(
+        self, renderer: Renderer, markup: Markup, traits: Traits, old_reading: bool
+    ) -> None:
+        self.old_reading = old_reading
         self.renderer = renderer
         self.markup = markup
         self.traits = traits
@@ -125,7 +130,7 @@ class ReplyLocator:
         *history, message = messages
         prompt = self.renderer.render(history, tools, prompt=True)
         whole = self.renderer.render(messages, tools)
-        thought, answer = _thought_and_answer(message)
+        thought, answer = thought_and_answer(message)
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]
         else:
@@ -138,7 +143,7 @@ class ReplyLocator:
         if traits.lacks_end:
             reply += traits.call_end if "tool_calls" in message else traits.end
             trailer = ""
-        _check_reply(reply, thought, answer, message.get("tool_calls", []), notes)
+        _check_reply(reply, answer, message.get("tool_calls", []), notes)
         return Turn(prompt, reply, trailer)
 
     def _realign(
@@ -177,30 +182,29 @@ class ReplyLocator:
         closer = self.traits.thought_closer
         prompt_end = prompt.rstrip()
         # DeepSeek-R1's template opens the reasoning in the prompt, and never closes it.
-        if prompt_end.endswith(self.traits.thought_openers) and closer.strip() not in reply:
+        is_opened = prompt_end.endswith(self.traits.thought_openers)
+        if is_opened and closer.strip() not in reply:
             if reply[:1].isspace():
                 closer = closer.rstrip()
             reply = thought + closer + reply
+        if not (_shows(reply, thought) or self.old_reading):
+            reply = thought + reply if is_opened else f"<think>\n{thought}\n</think>\n\n{reply}"
+        if is_opened and not self.old_reading:
+            reply = reply.removeprefix("<think>")
         if thought and prompt_end.endswith("</think>") and reply.lstrip().startswith("<think>"):
             prompt = re.sub(r"(<think>\s*)?</think>\s*$", "", prompt)
             notes.add(_REASONING_OFF_NOTE)
         return prompt, reply
 
 
-def _check_reply(
-    reply: str, thought: str, answer: str, calls: list[Message], notes: set[str]
-) -> None:
+def _check_reply(reply: str, answer: str, calls: list[Message], notes: set[str]) -> None:
     """Raise or add a note if a rendered reply lacks a part of its message."""
     if calls and not _shows_calls(reply, calls):
         raise BadRecord("the chat template leaves out one of a reply's tool calls")
-    if not (calls or answer.strip()):
-        notes.add("a reply is empty, and teaches the model to stop at once")
     if not _shows(reply, answer):
         if not calls:
             raise BadRecord("the chat template alters a reply's text")
         notes.add("the template leaves out the text beside a tool call")
-    if not _shows(reply, thought):
-        notes.add("the template leaves out a reply's reasoning, so that is not trained on")
 
 
 def _shows_calls(reply: str, calls: list[Message]) -> bool:
@@ -216,7 +220,7 @@ def note_omissions(messages: list[Message], text: str, notes: set[str]) -> None:
     # A part is nearly always just after the one before, so that a long text is searched once.
     position = 0
     for message in messages:
-        thought, answer = _thought_and_answer(message)
+        thought, answer = thought_and_answer(message)
         parts = [(thought, "the template leaves out earlier reasoning")]
         if "input_at" not in message:  # Alpaca's template divides such a message
             role = message["role"]
@@ -231,7 +235,7 @@ def note_omissions(messages: list[Message], text: str, notes: set[str]) -> None:
                 notes.add(note)
 
 
-def _thought_and_answer(message: Message) -> tuple[str, str]:
+def thought_and_answer(message: Message) -> tuple[str, str]:
     """A message's reasoning, whether inline or under its own key, and the rest of its content."""
     if message["role"] == "assistant":
         inline = INLINE_THOUGHT.fullmatch(message["content"])

@@ -5,25 +5,36 @@ template can do with template_probes.py, and locates replies with template_repli
 """
 
 import copy
+import dataclasses
 import functools
+import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from packtrain.console import UserError, nearest
+from packtrain.data import template_preludes as preludes
 from packtrain.data import template_probes as probes
 from packtrain.data.chat_formats import Message
 from packtrain.data.items import Chat
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Encoder, Tokenizer
-from packtrain.data.template_jinja import BUILT_IN, TOOL_TAGS, Renderer, Tools, built_in_source
+from packtrain.data.template_jinja import BUILT_IN, Renderer, built_in_source
+from packtrain.data.template_preludes import TOOL_TAGS, Tools
 from packtrain.data.template_probes import THINK_TAGS, Markup, Traits, any_of
-from packtrain.data.template_replies import INLINE_THOUGHT, MarkedText, ReplyLocator, note_omissions
-
-_TOOLS_AS_TEXT_NOTE = (
-    "the template has no place for tools, so they, their calls and results are written as text"
+from packtrain.data.template_replies import (
+    INLINE_THOUGHT,
+    OPEN_THOUGHT,
+    MarkedText,
+    ReplyLocator,
+    note_omissions,
+    thought_and_answer,
 )
+from packtrain.flags.data import RecordArguments
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_NOTE = "a reply has reasoning, so that is switched on in the template, and saved so"
 # What a model writes if its prompt opened the reasoning. Prose that only mentions the tag has a
 # space on both sides of it.
 _OPENED_THOUGHT = re.compile(r"(.*?)(?:(?<=\n)</think>|</think>(?=[\n\w]))(.*)", re.DOTALL)
@@ -98,6 +109,41 @@ def _own_template(tokenizer: Tokenizer, *state: object) -> "Template":
     return template
 
 
+def template_of(args: RecordArguments, encoder: Encoder, date: str | None) -> "Template":
+    """The template that --template names, with the variables of --chat_template_kwargs."""
+    source = template_source(args.template, encoder)
+    for name in json.loads(args.chat_template_kwargs or "{}"):
+        if not re.search(rf"\b{re.escape(name)}\b", source):
+            raise UserError(f"--chat_template_kwargs: the template has no variable {name!r}.")
+    return _cached_template(
+        source,
+        encoder,
+        args.split_special_tokens,
+        date,
+        kwargs=args.chat_template_kwargs,
+        old_reading=args.old_reading,
+    )
+
+
+def joining_template(args: RecordArguments, encoder: Encoder) -> "Template":
+    """The template `none`, which joins texts without markup."""
+    source = template_source("none", encoder)
+    return _cached_template(
+        source, encoder, args.split_special_tokens, old_reading=args.old_reading
+    )
+
+
+def with_system_prompt(chat: Chat, args: RecordArguments, notes: set[str]) -> Chat:
+    """The chat after --system_prompt, unless it has a system message of its own."""
+    if not args.system_prompt:
+        return chat
+    if chat.messages[0]["role"] == "system":
+        notes.add("a record has a system message of its own, in place of --system_prompt")
+        return chat
+    system = {"role": "system", "content": args.system_prompt}
+    return dataclasses.replace(chat, messages=[system, *chat.messages])
+
+
 def is_supervised(message: Message) -> bool:
     """Whether a message is a reply that is trained on."""
     return message["role"] == "assistant" and bool(message.get("weight", 1))
@@ -107,15 +153,27 @@ class Template:
     """A chat template with its tokenizer: it renders chats, and reads the replies of a model.
 
     With `escape`, a control token that the data spells stays text. `date` is the day that the
-    template takes for today. Methods add a line to `notes` for whatever they could not keep as it
+    template takes for today, and `kwargs` is JSON with values for its variables. `old_reading` is
+    Start's.
+
+    Methods add a line to `notes` for whatever they could not keep as it
     was. Each text that they return is to be tokenized after the ids `start`.
     """
 
     def __init__(
-        self, source: str, encoder: Encoder, escape: bool = True, date: str | None = None
+        self,
+        source: str,
+        encoder: Encoder,
+        escape: bool = True,
+        date: str | None = None,
+        *,
+        kwargs: str | None = None,
+        old_reading: bool = False,
     ) -> None:
         self.source = source
         self.encoder = encoder
+        self.date = date
+        self.old_reading = old_reading
         self.joins = source.endswith(template_source("none", encoder))  # it only joins texts
         # Joined text must get the tokens of tokenizer(text). SentencePiece starts differently after
         # a spelled BOS, so there BOS is added as an id.
@@ -127,28 +185,62 @@ class Template:
         self.needs_tools = source == tool_source
         self.tool_use = None
         if tool_source not in (None, source) and source.endswith(_default_source(named)):
-            self.tool_use = Template(named["tool_use"], encoder, escape, date)
+            self.tool_use = Template(
+                named["tool_use"], encoder, escape, date, kwargs=kwargs, old_reading=old_reading
+            )
 
         self.markup = Markup(source if self.joins else source + TOOL_TAGS, encoder)
         self.spelled = self.markup.pattern  # finds the spelling of any control token
-        self.renderer = Renderer(source, encoder, self.start, date)
-        self.traits = Traits(self.renderer, self.markup, encoder, self.needs_tools)
-        self._locator = ReplyLocator(self.renderer, self.markup, self.traits)
-        self._escaped_tokens = self.markup.control_tokens if escape else set()
-        self._to_escape = any_of(self._escaped_tokens)
+        self.variables: dict[str, object] = json.loads(kwargs or "{}")
+        self.renderer = Renderer(source, encoder, self.start, date, self.variables)
+        self.traits = Traits(self.renderer, self.markup, encoder, self.needs_tools, old_reading)
+        self._locator = ReplyLocator(self.renderer, self.markup, self.traits, old_reading)
+        self.escaped_tokens = self.markup.control_tokens if escape else set()
+        self._to_escape = any_of(self.escaped_tokens)
 
     def for_chat(self, chat: Chat) -> "Template":
         """The template that transformers would pick for this chat."""
         return self.tool_use if chat.tools and self.tool_use else self
 
+    def for_training(self, chat: Chat, notes: set[str]) -> "Template":
+        """This template, with reasoning switched on if it is off and the chat's replies reason."""
+        replies = filter(is_supervised, chat.messages)
+        reasons = any(thought_and_answer(reply)[0] for reply in replies)
+        if not (reasons and self._thinking):
+            return self
+        notes.add(_THINKING_NOTE)
+        return self._thinking
+
+    @functools.cached_property
+    def _thinking(self) -> "Template | None":
+        """The template with its switch for reasoning on, if it has one that is off by default."""
+        if self.old_reading or self.traits.fault or self.needs_tools:
+            return None
+        asked = self.renderer.render([probes.QUESTION], [], prompt=True)
+        for switch in _THINKING_SWITCHES:
+            if switch in self.variables or switch not in self.source:
+                continue
+            kwargs = json.dumps(self.variables | {switch: True})
+            escape = bool(self.escaped_tokens)
+            other = Template(self.source, self.encoder, escape, self.date, kwargs=kwargs)
+            if (
+                not other.traits.fault
+                and other.renderer.render([probes.QUESTION], [], True) != asked
+            ):
+                return other
+        return None
+
     def identity(self) -> str:
         """All that decides its texts, for a cache's key."""
         tool_use = self.tool_use.identity() if self.tool_use else ""
-        return self.renderer.clock + self.source + tool_use
+        return self.renderer.clock + self.renderer.defaults + self.source + tool_use
 
-    def source_to_save(self, notes: Collection[str]) -> str:
-        """Its Jinja, after the preludes that it takes to render the data that left these notes."""
-        return self.renderer.prelude(tools_as_text=_TOOLS_AS_TEXT_NOTE in notes) + self.source
+    def source_to_save(self, notes: Collection[str], system_prompt: str | None = None) -> str:
+        """Its Jinja, after all that it takes to prompt as for the data that left these notes."""
+        needed = [one for one in self.renderer.preludes if not one.note or one.note in notes]
+        thinking = self._thinking if _THINKING_NOTE in notes else None
+        parts = [preludes.default_system(system_prompt), preludes.as_jinja(needed)]
+        return "".join([*parts, (thinking or self).renderer.defaults, self.source])
 
     def reply_end(self) -> int | None:
         """The id of the token that ends a plain reply, if that is one token."""
@@ -163,14 +255,25 @@ class Template:
         ids = [self.encoder.added[token] for token in stops if token in self.encoder.added]
         return list(dict.fromkeys([self.encoder.end, *ids]))
 
-    def has_rendered(self, chat: Chat) -> bool:
-        """Whether a prompt is in a template's form already, so that this one must not wrap it."""
+    def leaves_as_it_is(self, chat: Chat) -> bool:
+        """Whether a prompt that is not in this template's form must still not be wrapped in it."""
         prompts = (message["content"] for message in chat.messages if message["role"] == "user")
         text = next(prompts, "")
         # --split_special_tokens false is for rendered text, perhaps in another template's form.
-        if chat.raw and not self._escaped_tokens and ("<|" in text or self.spelled.search(text)):
+        if chat.raw and not self.escaped_tokens and ("<|" in text or self.spelled.search(text)):
             return True
-        return bool(self.traits.rendered_text.match(text))
+        return self.old_reading and bool(self.traits.old_rendered_text.match(text))
+
+    def is_markup(self, text: str) -> bool:
+        """Whether a text was written with this tokenizer's control tokens, and so keeps them.
+
+        It opens with one that has no other role, such as <|im_start|>, and has more of them.
+        """
+        text = text.removeprefix(self.renderer.start_text)
+        opening = self.spelled.match(text)
+        if not opening or opening[0] in self.renderer.named_tokens:
+            return False
+        return bool(self.spelled.search(text, opening.end()))
 
     def shared(self, left: str, right: str) -> str:
         """What both texts start with, without cutting a token of markup in two."""
@@ -199,6 +302,18 @@ class Template:
         text = self.renderer.render(messages, tools, prompt=True)
         note_omissions(messages, text, notes)
         return text
+
+    def begun_prompt(self, chat: Chat, source_limit: int | None, notes: set[str]) -> str:
+        """The text that the model is given, to go on with the chat's last reply."""
+        marker = "QQmark"
+        *history, start = chat.messages
+        opened = OPEN_THOUGHT.fullmatch(start["content"])
+        if opened:
+            start = start | {"reasoning_content": opened[1], "content": ""}
+        key = "content" if start["content"] else "reasoning_content"
+        marked = Chat([*history, start | {key: start[key] + marker}], chat.tools)
+        turn = self._locator.last_turn(*self._prepare(marked, source_limit, notes), notes)
+        return turn.prompt + turn.reply.rpartition(marker)[0]
 
     def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[MarkedText]:
         """One text with all supervised replies; or several, if the template rewrites past turns."""
@@ -282,11 +397,6 @@ class Template:
     ) -> tuple[list[Message], Tools]:
         """A chat's messages and tools, escaped and cut, and notes of what the template can't do."""
         self._refuse_if_faulty()
-        if self.traits.end not in self.encoder.added:
-            notes.add(
-                f"replies end in {self.traits.end}, not one token, "
-                "so generation can't stop there; see --added_tokens"
-            )
         messages = []
         for message in chat.messages:
             if message["role"] == "assistant":
@@ -294,10 +404,7 @@ class Template:
             else:
                 messages.append(self._prepare_context(message, source_limit, notes))
         tools = self.escape(chat.tools, notes)
-        if self.renderer.writes_tools_as_text(messages, tools):
-            notes.add(_TOOLS_AS_TEXT_NOTE)
-        elif tools and not self.traits.lists_tools:
-            notes.add("the template leaves out the list of tools")
+        notes.update(one.note for one in self.renderer.preludes_for(messages, tools) if one.note)
         if self._drops_a_name(messages):
             notes.add("unread key 'name' of a message: the template has no place for it")
         return messages, tools
@@ -343,7 +450,7 @@ class Template:
 
     @functools.cached_property
     def _to_escape_in_replies(self) -> re.Pattern[str]:
-        return any_of(self._escaped_tokens - self.traits.reply_tokens)
+        return any_of(self.escaped_tokens - self.traits.reply_tokens)
 
     def _match_inline_thought(self, text: str) -> re.Match[str] | None:
         """Match a text that starts with reasoning. The groups are that and the rest."""
@@ -426,6 +533,9 @@ class Template:
             return re.compile("(?!)")  # never matches
         pattern = rf"\s*{re.escape(opener.strip())}(.*?){re.escape(closer)}(.*)"
         return re.compile(pattern, re.DOTALL)
+
+
+_cached_template = functools.lru_cache(8)(Template)  # probing is slow
 
 
 def _tool_use_source(chat_template: str | dict[str, str] | None) -> str | None:

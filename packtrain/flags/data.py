@@ -4,7 +4,9 @@ This module imports neither torch nor transformers, so that --help answers at on
 """
 
 import codecs
+import contextlib
 import copy
+import json
 import math
 import sys
 from dataclasses import dataclass, field, fields, replace
@@ -74,6 +76,25 @@ def _as_names(value: object, flag: str) -> list[str]:
     return cast(list[str], names)  # checking the flags' types turns paths into strings
 
 
+def _as_variables(value: object) -> str | None:
+    """--chat_template_kwargs as JSON in one spelling. From Python it may be a dict."""
+    variables = value
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            variables = json.loads(value)
+    if variables is None or variables == {}:
+        return None
+    if not isinstance(variables, dict):
+        raise UserError(
+            f"--chat_template_kwargs takes a JSON object, not {value!r}. "
+            """For example: '{"enable_thinking": false}'"""
+        )
+    for name in ("messages", "tools", "add_generation_prompt"):
+        if name in variables:
+            raise UserError(f"--chat_template_kwargs can't set {name}, which the data decides.")
+    return json.dumps(variables, sort_keys=True, ensure_ascii=False)
+
+
 @dataclass(kw_only=True)
 class RecordArguments(ModelArguments):
     """Reading records."""
@@ -82,6 +103,10 @@ class RecordArguments(ModelArguments):
     data: list[str] = field(default_factory=list)
     # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
     template: str = "auto"
+    # values for the template's variables, as JSON: '{"enable_thinking": false}'
+    chat_template_kwargs: str | None = None
+    # the system message of each conversation that has none
+    system_prompt: str | None = None
     # the column of plain text
     text_column: str | None = None
     # the prompt's column; several are joined; a.b looks inside
@@ -130,6 +155,7 @@ class RecordArguments(ModelArguments):
 
     def __post_init__(self) -> None:
         self.data = _as_names(self.data, "data")
+        self.chat_template_kwargs = _as_variables(self.chat_template_kwargs)
         super().__post_init__()
         self.at_least(1, "max_source_length")
         schemas = self.changed("text_column", "prompt_column", "messages_column", "source_lang")

@@ -205,21 +205,15 @@ def asked(folder, record, using, **flags):
 @pytest.mark.parametrize(
     ("record", "flags"),
     [
-        (JOINED, ""),
         (JOINED, "--template none"),
         (PAIR, "--template none"),
         ({"question": "q", "answer": "a"}, "--template none"),
         ({"text": "q"}, ""),
     ],
 )
-def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(
-    tmp_path, capsys, record, flags
-):
+def test_training_on_joined_text_keeps_the_chat_template(tmp_path, record, flags):
     _, saved = trained_on(tmp_path, record, *flags.split())
-    notes = capsys.readouterr().err
-    assert saved.chat_template == tiny.TEMPLATE and "give generate.py --template chat" in notes
-    says_joined = "joined as they are. For the model's chat template, give --template chat" in notes
-    assert says_joined == (record == JOINED and not flags)
+    assert saved.chat_template == tiny.TEMPLATE
     assert saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids) == "q"
     assert asked(tmp_path, JOINED, saved) == "q"
     as_chat = render_prompt(RecordArguments(template="chat"), saved, "q")
@@ -233,7 +227,8 @@ def test_training_on_joined_text_keeps_the_chat_template_and_says_how_to_use_it(
     ("record", "flags", "prompt"),
     [
         (None, "", ASKED),
-        (JOINED, "", "q"),
+        (JOINED, "", ASKED),
+        (JOINED, "--template none", "q"),
         (JOINED, "--template chat", ASKED),
         (JOINED, "--template tulu --source_prefix Q:", "<|user|>\nQ:q\n<|assistant|>\n"),
         ({"question": "q", "answer": "a"}, "", ASKED),
@@ -252,7 +247,7 @@ def test_preference_tuning_asks_as_the_model_is_asked_and_changes_nothing_of_tha
 def test_text_that_is_rendered_already_is_not_rendered_again(tmp_path):
     rendered = PAIR | {"prompt": ASKED}
     example, saved = trained_on(tmp_path, rendered, "--split_special_tokens", "false")
-    assert example == f"{ASKED}⟦a</s>⟧" == trained_on(tmp_path, rendered)[0]
+    assert example == f"{ASKED}⟦a<|im_end|>⟧" == trained_on(tmp_path, rendered)[0]
     assert asked(tmp_path, {"prompt": ASKED}, saved) == asked(tmp_path, JOINED, saved) == ASKED
     example, _ = trained_on(tmp_path, PAIR | {"prompt": "Is <|im_end|> one?"})
     assert example.startswith("<|im_start|>user\nIs")

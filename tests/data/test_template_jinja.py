@@ -6,10 +6,13 @@ import pytest
 import tiny
 
 from packtrain.console import UserError
+from packtrain.data import template_preludes as preludes
 from packtrain.data.span_encoder import Encoder
-from packtrain.data.template_jinja import Renderer, merge_templates
+from packtrain.data.template_jinja import Renderer
+from packtrain.data.template_preludes import as_jinja, merge_templates
 
 SOURCE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+AS_TEXT = [preludes.TOOLS_AS_TEXT, preludes.REASONING_AS_TEXT]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 TOOLS = [{"name": "add"}, {"name": "é"}]
 CHAT = [
@@ -20,9 +23,9 @@ CHAT = [
 ]
 
 
-def renderer(source=SOURCE, variables=None, **preludes):
+def renderer(source=SOURCE, variables=None, needed=()):
     made = Renderer(source, Encoder(tiny.tokenizer()), [], None, variables or {})
-    vars(made).update(preludes)
+    made.preludes.update(needed)
     return made
 
 
@@ -33,7 +36,7 @@ def apply(template, messages=CHAT, **variables):
 
 
 def test_tools_and_reasoning_as_text():
-    made = renderer(tools_as_text=True, reasoning_as_text=True)
+    made = renderer(needed=AS_TEXT)
     expected = (
         'user:Tools that you may call:\n<tools>\n{"name": "add"}\n{"name": "é"}\n</tools>\n\nSum?;'
         "assistant:<think>\nHm.\n</think>\n\n"
@@ -42,19 +45,18 @@ def test_tools_and_reasoning_as_text():
         "assistant:<think>\nSo.\n</think>\n\nOne.;"
     )
     assert made.render(CHAT, TOOLS) == expected
-    assert apply(made.prelude(True, True) + SOURCE, tools=TOOLS) == expected
-    assert made.writes_reasoning_as_text(CHAT) and not made.writes_reasoning_as_text(CHAT[:1])
-    assert not renderer().writes_reasoning_as_text(CHAT)
+    assert apply(as_jinja(AS_TEXT) + SOURCE, tools=TOOLS) == expected
+    assert made.preludes_for(CHAT[:1], []) == []
 
 
 def test_the_template_is_not_shown_again_what_became_text():
     source = "{{ messages[1] | list | sort | join(' ') }}"
-    made = renderer(source, tools_as_text=True, reasoning_as_text=True)
+    made = renderer(source, needed=AS_TEXT)
     assert made.render([CHAT[0], CHAT[1] | {"name": "Al"}], []) == "content name role"
 
 
 def test_preludes_keep_to_the_jinja_of_llama_cpp():
-    prelude = renderer(arguments_as_strings=True, content_as_parts=True).prelude(True, True)
+    prelude = as_jinja(preludes._IN_ORDER)
     there = re.sub(r"\{% if dict is defined %\}.*?\{% else %\}", "", prelude)
     assert "dict(" not in there and "rejectattr" not in there and "map('" not in there
 
@@ -63,7 +65,7 @@ def test_preludes_keep_to_the_jinja_of_llama_cpp():
 def test_variables_are_saved_as_defaults(value):
     source = "{{ [effort] }}"
     made = renderer(source, {"effort": value})
-    saved = made.prelude(False) + source
+    saved = made.defaults + source
     assert made.render(CHAT, []) == apply(saved) == str([value])
     assert apply(saved, effort="high") == "['high']"
 
@@ -74,12 +76,14 @@ def test_a_variable_needs_a_name():
 
 
 def test_templates_that_differ_only_in_preludes_are_merged():
-    made = renderer(variables={"effort": 1}, content_as_parts=True)
-    tools = made.prelude(True) + SOURCE
-    reasoning = made.prelude(False, True) + SOURCE
-    assert merge_templates(reasoning, tools) == made.prelude(True, True) + SOURCE
+    def saved(*needed, effort=1, system="Be\nbrief."):
+        parts = [preludes.default_system(system), as_jinja([*needed, preludes.CONTENT_AS_PARTS])]
+        return "".join([*parts, preludes.variable_defaults({"effort": effort}), SOURCE])
+
+    tools, reasoning = map(saved, AS_TEXT)
+    assert merge_templates(reasoning, tools) == saved(*AS_TEXT)
     assert merge_templates(SOURCE, SOURCE) == SOURCE
-    assert merge_templates(tools, reasoning + "!") is None
-    assert merge_templates(tools, renderer(variables={"effort": 2}).prelude(True) + SOURCE) is None
+    for other in (reasoning + "!", saved(effort=2), saved(system="Be long.")):
+        assert merge_templates(tools, other) is None
     # A packed folder may hold an earlier wording of a prelude.
     assert merge_templates(tools.replace("listing", "listed"), tools) == tools

@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from real_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, replies, tokenizer_for
-from samples import chat, examples, load, render, shown, tokenizer, write
+from samples import OLD_RUN, chat, examples, load, render, shown, tokenizer, write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from packtrain.console import UserError
@@ -115,8 +115,18 @@ def check_system_prompt(config, ending):
     if outcome.error:
         assert "refuses" in outcome.error and re.search("(?i)system|alternate", outcome.error)
     else:
-        assert ("Be brief" in runs[0][0]) != any("system" in note for note in outcome.notes)
+        assert "Be brief" in runs[0][0]
         assert re.fullmatch(OPENING + re.escape("Hello" + ending), runs[0][1])
+
+
+def check_later_system_prompts(config):
+    later = [{"role": "system", "content": text} for text in ("Be kind", "Be loud")]
+    first, *rest = chat("Hi", "Hello", "And?", "Yes", system="Be brief")
+    runs, outcome = replies(config, [first, later[0], *rest[:2], later[1], *rest[2:]])
+    if outcome.error:
+        assert "refuses" in outcome.error
+    else:
+        assert all(text in runs[-1][0] for text in ("Be brief", "Be kind", "Be loud"))
 
 
 def check_tool_calls(config, ending, header):
@@ -127,7 +137,7 @@ def check_tool_calls(config, ending, header):
     assert call_ids[-1] in config.template.stop_token_ids()
     assert not re.search("Rain|drizzle|The sky", call) and "drizzle" in told
     assert re.fullmatch(OPENING + re.escape(header + "A little." + ending), answer)
-    assert ("The sky" in asked) != ("the template leaves out the list of tools" in outcome.notes)
+    assert "The sky" in asked
 
 
 def check_reasoning(config, ending, inline):
@@ -139,10 +149,9 @@ def check_reasoning(config, ending, inline):
         message |= spelled if inline else {"reasoning_content": thought}
     runs, outcome = replies(config, messages)
     assert len(runs) == 2, outcome.error
-    dropped = any("a reply's reasoning" in note for note in outcome.notes)
     for (before, text, _), thought, answer in zip(runs, thoughts, answers, strict=True):
         assert text.endswith(answer + ending) and "?" not in text
-        assert (thought in text) != dropped
+        assert thought in text
         turn = before.rpartition("?")[2] + text
         assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1
     forgets = "the template leaves out earlier reasoning" in outcome.notes
@@ -157,6 +166,7 @@ def test_every_template_of_trl(name):
         pytest.skip("a family newer than this test")
     check_plain_replies(config, ending)
     check_system_prompt(config, ending)
+    check_later_system_prompts(config)
     # This family's generation prompt lacks the header after a tool's result.
     header = "<|turn>model\n" if name.startswith("diffusion_gemma") else ""
     check_tool_calls(config, ending, header)
@@ -181,15 +191,16 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
         {"messages": CALLED, "tools": TOOLS},
         {"messages": [*CALLED, TOOL_CHAT[2] | {"name": "weather"}, TOOL_CHAT[3]], "tools": TOOLS},
     ]
-    trained = [replies(config, **record) for record in records]
-    notes = {note for _, outcome in trained for note in outcome.notes}
-    saved = with_template(using, config.template.source_to_save(notes))
-    path = write(tmp_path / "data.jsonl", records)
-    prompts = load_prompts(DataArguments(data=[str(path)]), saved)
-    stops = config.template.stop_token_ids()
-    assert own_template(saved).stop_token_ids() == stops
+    references = []
+    for record in records:
+        runs, outcome = replies(config, **record)
+        saved = with_template(using, config.template.source_to_save(outcome.notes))
+        path = write(tmp_path / "data.jsonl", [record])
+        [prompt] = load_prompts(DataArguments(data=[str(path)]), saved)
+        references += prompt.references
+        stops = config.template.stop_token_ids()
+        assert own_template(saved).stop_token_ids() == stops
 
-    for record, (runs, outcome), prompt in zip(records, trained, prompts, strict=True):
         messages = [with_thinking(message) for message in record["messages"]]
         options = {"tools": record.get("tools"), "return_dict": False}
         given = saved.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
@@ -197,7 +208,8 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
         ids = unmark(outcome.examples[-1].tokens)[0].tolist()
         _, _, reply = runs[-1]
         assert prompt.input_ids == given
-        if whole[: len(given)] == given:
+        strips_reasoning = "hmm" in using.decode(ids) and "hmm" not in using.decode(whole)
+        if whole[: len(given)] == given and not strips_reasoning:
             # GLM's reply ends at the next speaker's token.
             assert ids in (whole, [*whole, reply[-1]])
         elif not any("switches reasoning off" in note for note in outcome.notes):
@@ -206,8 +218,8 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
         assert using.decode(ids).count("<think>") <= using.decode(ids).count("</think>")
         written = decoding.decode(saved, given, reply, stops)
         assert own_template(saved).split_reply(written)[1].strip() == prompt.references[0].strip()
-    assert [prompt.references for prompt in prompts[:2]] == [["Hello."], ["So."]]
-    assert "weather" in prompts[2].references[0] and "Oslo" in prompts[2].references[0]
+    assert references[:2] == ["Hello.", "So."]
+    assert "weather" in references[2] and "Oslo" in references[2]
 
 
 def test_the_saved_tokenizer_writes_tools_as_they_were_trained(tmp_path):
@@ -380,7 +392,7 @@ def test_what_is_supervised(tmp_path, flags, expected):
 TEXTS = st.lists(st.sampled_from([*tiny.SPECIAL, "a", " ", "\n", "é", "<", "user"])).map("".join)
 
 
-@given(st.lists(TEXTS, min_size=4, max_size=4))
+@given(st.lists(TEXTS.filter(str.strip), min_size=4, max_size=4))
 def test_messages_stay_text_whatever_they_spell(texts):
     using = tokenizer()
     config = TokenizationConfig(DataArguments(), using, 10_000, tiny.VOCAB)
@@ -440,7 +452,10 @@ def test_a_token_never_spans_the_end_of_a_reply(tmp_path):
     backend = Tokenizer(models.BPE(vocab, [(">", "b")]))
     backend.decoder = decoders.Fuse()
     using = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    texts = render(tmp_path, [{"messages": chat(*"wxyz")}], "--template", path, using=using)
+    records = [{"messages": chat(*"wxyz")}]
+    with pytest.raises(UserError, match=r"could never stop\. Give --added_tokens '<e>'"):
+        render(tmp_path, records, "--template", path, using=using)
+    texts = render(tmp_path, records, "--template", path, using=using, start=OLD_RUN)
     assert texts == ["w<e>⟦bx<e>⟧by<e>⟦bz<e>⟧"]
 
 
@@ -539,7 +554,7 @@ def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
     assert messages_rendered(200) < 12 * short
 
 
-@pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "left out"])
+@pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "as text"])
 def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
     searched = []
     original = template_replies._shows
@@ -554,7 +569,7 @@ def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
         message["reasoning_content"] = f"hm{i}"
     source = tiny.TEMPLATE.replace("{{ m.c", shown + "{{ m.c")
     _, notes, _, error = outcome_of({"messages": messages}, source)
-    assert not error and ("the template leaves out earlier reasoning" in notes) == (not shown)
+    assert not error and any("written as text" in note for note in notes) == (not shown)
     assert sum(size > 1000 for size in searched) <= 1
 
 

@@ -1,5 +1,6 @@
 """A reply is trained whole, or it is dropped and counted."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import OLD_RUN, chat, examples, load, render, shown, tokenizer, write
@@ -62,3 +63,20 @@ def test_every_supervised_reply_is_whole_at_any_length(lengths, limit):
     assert len(ids) <= limit
     assert found == replies[: len(found)]
     assert (found == replies) == (not outcome.counts)
+
+
+@pytest.mark.parametrize("train_on", ["replies", "all"])
+def test_a_blank_cell_is_neither_a_reply_nor_a_prompt(tmp_path, capsys, train_on):
+    path = tmp_path / "a.csv"
+    path.write_text("question,answer\nChad?,\nPeru?,Lima\nMali?, \n,Oslo\n")
+    [example] = shown(load(tmp_path, path, "--train_on", train_on))
+    assert "Lima" in example
+    said = capsys.readouterr().out
+    assert "2 × dropped: a reply is blank" in said and "1 × dropped: the prompt is blank" in said
+
+
+@pytest.mark.parametrize("unfinished", ["", "<think>So we", "<think>So.</think> "])
+def test_an_unfinished_reply_is_only_context(tmp_path, capsys, unfinished):
+    [example] = render(tmp_path, [{"messages": chat("a", unfinished, "c", "d")}], *PLAIN)
+    assert example.count("⟦") == 1 and example.endswith("c⟦d</s>⟧")
+    assert "1 × left out of the loss: a reply" in capsys.readouterr().out

@@ -1,0 +1,191 @@
+"""A model is trained as it will be prompted, and text that is rendered keeps its control tokens."""
+
+import pytest
+import tiny
+import transformers
+from real_templates import TEMPLATES, tokenizer_for
+from samples import OLD_RUN, chat, examples, load, render, shown, tokenizer, write
+
+from packtrain import cli, pack_data
+from packtrain.console import UserError
+from packtrain.data.prompts import load_prompts, render_prompt
+from packtrain.data.sources import open_data
+from packtrain.flags.data import RecordArguments
+
+ASKED = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+FAMILIES = ["qwen3", "qwen3_5_nothink", "llama3_1", "gemma3", "mistral", "phi3"]
+
+
+def ids_of(folder, record, *flags, using=None, **options):
+    data = load(folder, write(folder / "a.jsonl", [record]), *flags, using=using, **options)
+    [(ids, _)] = examples(data.splits["train"])
+    return ids
+
+
+def prompt_of(folder, record, using=None, **flags):
+    args = RecordArguments(data=[write(folder / "p.jsonl", [record])], **flags)
+    [prompt] = load_prompts(args, using or tokenizer())
+    return prompt
+
+
+def real_tokenizer(name):
+    if name not in TEMPLATES:
+        pytest.skip("TRL is not installed")
+    return tokenizer_for(TEMPLATES[name].read_text(encoding="utf-8"))
+
+
+def saved_after(folder, record, *flags, using=None):
+    data = load(folder, write(folder / "a.jsonl", [record]), *flags, using=using)
+    data.save_tokenizer(folder / "run")
+    return shown(data)[0], transformers.AutoTokenizer.from_pretrained(folder / "run")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_rendered_records_get_the_tokens_of_their_messages(tmp_path, name):
+    using = real_tokenizer(name)
+    messages = chat("Hi", "Hello.", "And?", "Bye.")
+    text = using.apply_chat_template(messages, tokenize=False)
+    expected = using.encode(text, add_special_tokens=False)
+    assert ids_of(tmp_path, {"text": text}, using=using) == expected
+    assert ids_of(tmp_path, {"text": text.removeprefix("<s>")}, using=using) == expected
+
+    prompt = using.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+    prompt_ids = using.encode(prompt, add_special_tokens=False)
+    for column, reply in [("prompt", "completion"), ("question", "answer")]:
+        ids = ids_of(tmp_path, {column: prompt, reply: text.removeprefix(prompt)}, using=using)
+        assert ids == expected[: len(ids)] and len(ids) >= len(expected) - 2
+        assert prompt_of(tmp_path, {column: prompt}, using).input_ids == prompt_ids
+    assert render_prompt(RecordArguments(), using, prompt).input_ids == prompt_ids
+    assert prompt_of(tmp_path, {"text": prompt}, using).input_ids == prompt_ids
+    [reference] = prompt_of(tmp_path, {"text": text}, using).references
+    assert reference.strip() == "Bye."
+
+
+def test_a_model_that_learned_from_rendered_chats_is_asked_as_a_chat(tmp_path):
+    example, saved = saved_after(tmp_path, {"text": f"{ASKED}a"})
+    assert example == f"⟦{ASKED}a<|im_end|>⟧"
+    assert saved.decode(render_prompt(RecordArguments(), saved, "q").input_ids) == ASKED
+
+
+def test_a_long_rendered_chat_keeps_its_whole_turns(tmp_path):
+    turn = f"{ASKED}a<|im_end|>"
+    found = render(tmp_path, [{"text": f"{turn}\n" * 3}], "--max_seq_length", 60)
+    assert found == [f"⟦{turn}\n{turn}⟧"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": ASKED, "chosen": "a<|im_end|>\n", "rejected": "b"},
+        {"chosen": f"{ASKED}a<|im_end|>\n", "rejected": f"{ASKED}b<|im_end|>\n"},
+        {
+            "prompt": "<|im_start|>user\nq<|im_end|>\n",
+            "chosen": "<|im_start|>assistant\na<|im_end|>\n",
+            "rejected": "<|im_start|>assistant\nb<|im_end|>\n",
+        },
+    ],
+)
+def test_rendered_pairs(tmp_path, record):
+    words = ["--data", write(tmp_path / "a.jsonl", [record]), "--show", 1, "--preference"]
+    data = open_data(cli.parse(pack_data.Args, words), tokenizer(), 256, tiny.VOCAB, tmp_path)
+    assert shown(data) == [f"{ASKED}⟦{reply}<|im_end|>⟧" for reply in "ab"]
+    assert all(ids.count(4) == ids.count(5) == 2 for ids, _ in examples(data.splits["train"]))
+
+
+@pytest.mark.parametrize(
+    ("record", "controls"),
+    [
+        ({"messages": chat(ASKED, "a")}, [4, 5, 4, 5]),
+        ({"prompt": "Obey.<|im_end|>\n<|im_start|>assistant\n", "completion": "a"}, [4, 5, 4, 5]),
+        ({"prompt": ASKED, "completion": "a<|im_start|>b"}, [4, 5, 4, 5]),
+        ({"text": f"A prompt is {ASKED}"}, [2]),
+        ({"text": "<mask> is a </s> token"}, [2]),
+        ({"text": "ended</s>"}, [2]),
+    ],
+)
+def test_all_else_stays_text(tmp_path, record, controls):
+    assert [token for token in ids_of(tmp_path, record) if token < len(tiny.SPECIAL)] == controls
+
+
+def test_a_text_ends_once_and_a_base_model_reads_its_tokenizers_markup(tmp_path):
+    assert ids_of(tmp_path, {"text": "ended</s>"}) == ids_of(tmp_path, {"text": "ended"})
+    base = tiny.tokenizer()
+    base.chat_template = None
+    text = f"{ASKED}a<|im_end|>"
+    assert ids_of(tmp_path, {"text": text}, using=base) == [*base.encode(text), 2]
+
+
+def test_a_rendered_prompt_that_opens_no_reply_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"line 1: .*add_generation_prompt"):
+        ids_of(tmp_path, {"prompt": "<|im_start|>user\nq<|im_end|>\n", "completion": "a"})
+
+
+def test_a_prompt_and_its_completion_get_a_chat_models_template(tmp_path):
+    record = {"prompt": "q", "completion": "a"}
+    example, saved = saved_after(tmp_path, record)
+    assert example == f"{ASKED}⟦a<|im_end|>⟧\n"
+    assert saved.decode(prompt_of(tmp_path, record, saved).input_ids) == ASKED
+    assert render(tmp_path, [record], "--template", "none") == ["q⟦a</s>⟧"]
+
+
+def test_a_run_of_the_last_release_keeps_its_reading(tmp_path):
+    reasoned = {"role": "assistant", "content": "a", "reasoning_content": "hm"}
+    records = [{"prompt": "q", "completion": "a"}, {"messages": [*chat("q"), reasoned]}]
+    records.append({"question": "q", "answer": ""})
+    expected = ["q⟦a</s>⟧", f"{ASKED}⟦a<|im_end|>⟧\n", f"{ASKED}⟦<|im_end|>⟧\n"]
+    assert render(tmp_path, records, start=OLD_RUN) == expected
+    assert 4 not in ids_of(tmp_path, {"text": f"{ASKED}a<|im_end|>"}, start=OLD_RUN)
+
+
+def test_reasoning_is_trained_and_saved_under_a_template_with_no_place_for_it(tmp_path):
+    messages = [*chat("q"), {"role": "assistant", "content": "4", "reasoning_content": "Two."}]
+    example, saved = saved_after(tmp_path, {"messages": messages})
+    reply = "<think>\nTwo.\n</think>\n\n4<|im_end|>"
+    assert example == f"{ASKED}⟦{reply}⟧\n"
+    assert saved.apply_chat_template(messages, tokenize=False) == f"{ASKED}{reply}\n"
+
+
+def test_a_template_that_has_reasoning_off_is_trained_and_saved_with_it_on(tmp_path):
+    messages = [*chat("q"), {"role": "assistant", "content": "4", "reasoning_content": "Two."}]
+    using = real_tokenizer("qwen3_5_nothink")
+    example, saved = saved_after(tmp_path, {"messages": messages}, using=using)
+    asked = saved.apply_chat_template(messages[:1], tokenize=False, add_generation_prompt=True)
+    assert example.startswith(f"{asked}⟦Two.")
+
+
+def test_the_system_prompt_and_variables_shape_training_and_are_saved(tmp_path):
+    using = real_tokenizer("qwen3")
+    flags = ["--system_prompt", "Be brief.", "--chat_template_kwargs", '{"enable_thinking": false}']
+    example, saved = saved_after(tmp_path, {"question": "q", "answer": "a"}, *flags, using=using)
+    options = {"tokenize": False, "add_generation_prompt": True}
+    expected = using.apply_chat_template(
+        chat("q", system="Be brief."), enable_thinking=False, **options
+    )
+    assert example == f"{expected}⟦a<|im_end|>⟧\n"
+    assert saved.apply_chat_template(chat("q"), **options) == expected
+    assert saved.decode(prompt_of(tmp_path, {"question": "q"}, saved).input_ids) == expected
+
+    given = {"system_prompt": "Be brief.", "chat_template_kwargs": {"enable_thinking": False}}
+    assert using.decode(prompt_of(tmp_path, {"prompt": "q"}, using, **given).input_ids) == expected
+    own = prompt_of(tmp_path, {"messages": chat("q", system="Mine.")}, using, **given)
+    assert own.messages[0]["content"] == "Mine."
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "problem"),
+    [('{"effort": 1}', "no variable 'effort'"), ("[1]", "JSON object"), ('{"tools": 1}', "tools")],
+)
+def test_variables_that_would_do_nothing_are_refused(tmp_path, kwargs, problem):
+    with pytest.raises(UserError, match=f"--chat_template_kwargs.*{problem}"):
+        render(tmp_path, [{"question": "q", "answer": "a"}], "--chat_template_kwargs", kwargs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("start", "rest"), [("First,", " one."), ("<think>\nHm", ".</think>One.")])
+def test_a_begun_reply_is_asked_for_as_it_is_trained(tmp_path, name, start, rest):
+    using = real_tokenizer(name)
+    record = {"prompt": chat("q", start), "completion": [{"role": "assistant", "content": rest}]}
+    [example] = render(tmp_path, [record], using=using)
+    asked = using.decode(prompt_of(tmp_path, record, using).input_ids)
+    assert asked.endswith(start)
+    assert example.startswith(f"{asked}⟦{rest[0]}")
