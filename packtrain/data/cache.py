@@ -29,10 +29,11 @@ from packtrain import disk
 from packtrain.console import UserError
 from packtrain.data import held_out
 from packtrain.data.data_files import Source
-from packtrain.data.examples import Example, Outcome, TokenizationConfig, digest
+from packtrain.data.outcomes import Example, Outcome, digest
 from packtrain.data.records import Located
 from packtrain.data.rows import Row, Rows, plan_rows
 from packtrain.data.span_encoder import unmark
+from packtrain.data.tokenization_config import TokenizationConfig
 from packtrain.data.workers import tokenize_stream
 from packtrain.flags.data import (
     MIN_LENGTH_FLAGS,

@@ -22,8 +22,8 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
-from packtrain.data.examples import prompt_digest, reply_spans
 from packtrain.data.items import Chat, Item, Text, Tokens, unweighted
+from packtrain.data.outcomes import prompt_digest, reply_spans
 from packtrain.data.packed_folder import read_manifest
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.readers import read_file
@@ -96,7 +96,7 @@ class _Renderer:
         self.rendered = RenderedChats(self.template, self.args)
 
     def _template_for(self, chat: Chat, joined: bool) -> Template:
-        return self.joined if joined else self.template.for_chat(chat)
+        return (self.joined if joined else self.template).for_chat(chat)
 
     def joins(self, chat: Chat, answered: bool) -> bool:
         """Whether a record's prompt is text to continue, and not put through the chat template."""
@@ -523,16 +523,11 @@ def _from_item(
 
 def _from_text(item: Text, renderer: _Renderer, notes: set[str]) -> Prompt:
     """Text to continue. Of a rendered conversation, the last reply is the reference."""
-    if renderer.rendered.is_chat(item.text):
-        if renderer.rendered.is_open(item.text):
-            chat = Chat([{"role": "user", "content": item.text}], raw=True)
-            return renderer.render(chat, joined=True, notes=notes)
+    if renderer.rendered.is_chat(item.text) and not renderer.rendered.is_open(item.text):
         text, spans = renderer.rendered.whole(item.text)
         [tokens] = renderer.template.encoder.encode([text], [spans])
         return _from_tokens(tokens, renderer.reply_reader)
-    if renderer.joined.is_markup(item.text) and not renderer.args.old_reading:
-        return Prompt(item.text, renderer.encode(item.text, renderer.joined))
-    chat = Chat([{"role": "user", "content": item.text}])
+    chat = Chat([{"role": "user", "content": item.text}], raw=True)
     return Prompt(item.text, renderer.render(chat, joined=True, notes=notes).input_ids)
 
 

@@ -25,7 +25,6 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
-from packtrain.data.examples import NEW_RUN, TokenizationConfig
 from packtrain.data.opened_data import Data, adopt_format, settle_template
 from packtrain.data.packed_folder import (
     Manifest,
@@ -40,6 +39,7 @@ from packtrain.data.prompts import Prompt, split_prompts, stop_token_ids
 from packtrain.data.rows import Row, Rows, mix
 from packtrain.data.span_encoder import Tokenizer
 from packtrain.data.token_files import is_token_file, open_token_files
+from packtrain.data.tokenization_config import NEW_RUN, TokenizationConfig
 from packtrain.flags.data import (
     DATA_FLAGS,
     MAX_SAMPLES_FLAGS,

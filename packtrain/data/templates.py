@@ -61,7 +61,9 @@ def template_source(name: str, encoder: Encoder) -> str:
         return built_in_source(name, encoder)
     try:
         return Path(name).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    except UnicodeError:
+        raise UserError(f"--template {name} is not UTF-8. Save it as UTF-8.") from None
+    except OSError as error:
         names = ["auto", "chat", *BUILT_IN]
         wanted = f"{', '.join(names)}, a Jinja file or a model"
         raise UserError(f"--template takes {wanted}, not {name}.{nearest(name, names)}") from error
@@ -199,7 +201,13 @@ class Template:
         self._to_escape = any_of(self.escaped_tokens)
 
     def for_chat(self, chat: Chat) -> "Template":
-        """The template that transformers would pick for this chat."""
+        """The template that transformers would pick for this chat.
+
+        Where texts are only joined, a prompt with markup of its own gets one that escapes nothing.
+        """
+        is_text = self.joins and (chat.raw or chat.of_columns) and not self.old_reading
+        if is_text and self.is_markup(chat.messages[0]["content"]):
+            return _cached_template(self.source, self.encoder, False)
         return self.tool_use if chat.tools and self.tool_use else self
 
     def for_training(self, chat: Chat, notes: set[str]) -> "Template":

@@ -11,8 +11,10 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 
 from packtrain.console import UserError
-from packtrain.data.examples import Outcome, TokenizationConfig, tokenize_records
+from packtrain.data.examples import tokenize_records
+from packtrain.data.outcomes import Outcome
 from packtrain.data.records import Located
+from packtrain.data.tokenization_config import TokenizationConfig
 
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 1 << 19

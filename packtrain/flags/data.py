@@ -135,7 +135,7 @@ class RecordArguments(ModelArguments):
     line_by_line: bool = False
     # each paragraph of a text file is a document
     by_paragraph: bool = False
-    # the encoding of text files that are neither UTF-8 nor UTF-16, such as cp1252
+    # the encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252
     encoding: str | None = None
     # a control token spelled in the data stays text; false makes it the token
     split_special_tokens: bool = True
@@ -143,7 +143,7 @@ class RecordArguments(ModelArguments):
     skip_bad_records: bool = False
     # the config of a Hub data set
     dataset_config_name: str | None = None
-    # use only this split of a Hub data set or folder
+    # use only this split of a Hub data set, folder or glob; all takes every file
     dataset_split: str | None = None
     # the branch, tag or commit of a Hub data set
     dataset_revision: str | None = None

@@ -113,6 +113,9 @@ def test_a_text_ends_once_and_a_base_model_reads_its_tokenizers_markup(tmp_path)
     base.chat_template = None
     text = f"{ASKED}a<|im_end|>"
     assert ids_of(tmp_path, {"text": text}, using=base) == [*base.encode(text), 2]
+    pair = {"prompt": ASKED, "completion": "a<|im_end|>"}
+    assert ids_of(tmp_path, pair, using=base) == [*base.encode(text), 2]
+    assert prompt_of(tmp_path, pair, base).input_ids == base.encode(ASKED)
 
 
 def test_a_rendered_prompt_that_opens_no_reply_is_refused(tmp_path):

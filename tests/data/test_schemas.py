@@ -55,7 +55,7 @@ def test_every_spelling_gives_the_same_example(tmp_path, record, flags):
 @pytest.mark.parametrize(
     ("record", "flags", "expected"),
     [
-        ({"prompt": "a", "completion": "b"}, [], ["a⟦b</s>⟧"]),
+        ({"prompt": "a", "completion": "b"}, PLAIN, ["a⟦b</s>⟧"]),
         (
             {"prompt": "a", "completion": "b"},
             ["--template", "tulu"],
