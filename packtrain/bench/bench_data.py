@@ -47,12 +47,13 @@ import numpy as np
 import transformers
 
 from packtrain.bench import harness
-from packtrain.data.examples import TokenizationConfig, tokenize_records
+from packtrain.data.examples import tokenize_records
 from packtrain.data.packed_folder import write_packed
 from packtrain.data.records import Json
 from packtrain.data.rows import plan_rows
 from packtrain.data.sources import open_data
 from packtrain.data.span_encoder import Tokenizer
+from packtrain.data.tokenization_config import TokenizationConfig
 from packtrain.model.tokenization import load_tokenizer
 
 _ROW_LENGTH = 2048

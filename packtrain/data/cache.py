@@ -52,6 +52,7 @@ _NOT_CACHED = (
     "opened_data",
     "packed_folder",
     "prompt_format",
+    "prompt_rendering",
     "prompts",
     "sources",
     "token_files",

@@ -26,6 +26,8 @@ _Rendered = tuple[str, list[Span] | None]
 
 def only_whole_replies(chat: Chat, config: TokenizationConfig, outcome: Outcome) -> Chat:
     """Mask each reply that would teach stopping too soon, and drop a chat that asks nothing."""
+    if chat.dropped or config.args.old_reading:
+        return chat
     first = chat.messages[0]
     asks_nothing = not first["content"].removeprefix(config.args.source_prefix).strip()
     if first["role"] == "user" and asks_nothing and not config.template_for(chat).joins:

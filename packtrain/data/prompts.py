@@ -1,7 +1,6 @@
-"""Prompts for generation, rendered exactly as in training, and the replies to score against."""
+"""Read prompts for generation, by split, each with the replies to score against."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,14 +17,18 @@ from packtrain.data.data_files import (
     all_files,
     choose_split,
     for_role,
-    notice_once,
     open_sources,
     used_splits,
 )
-from packtrain.data.items import Chat, Item, Text, Tokens, unweighted
+from packtrain.data.items import Chat, Tokens
 from packtrain.data.outcomes import prompt_digest, reply_spans
 from packtrain.data.packed_folder import read_manifest
-from packtrain.data.prompt_format import PromptFormat
+from packtrain.data.prompt_rendering import (
+    Prompt,
+    PromptRenderer,
+    prompt_from_item,
+    prompt_from_tokens,
+)
 from packtrain.data.readers import read_file
 from packtrain.data.records import (
     BadRecord,
@@ -37,138 +40,18 @@ from packtrain.data.records import (
     as_record,
     column_key,
 )
-from packtrain.data.rendered import RenderedChats
+from packtrain.data.reply_parser import parser_for
 from packtrain.data.rows import Rows, assign_splits
-from packtrain.data.schemas import parse_messages, parse_record, stated_references
+from packtrain.data.schemas import parse_messages, parse_record
 from packtrain.data.span_encoder import Tokenizer, mark, unmark
 from packtrain.data.templates import (
-    Template,
     Tools,
-    is_chat_model,
-    joining_template,
     own_template,
-    template_of,
     template_source,
-    with_system_prompt,
     with_template,
 )
-from packtrain.data.token_files import check_ids, is_token_file
+from packtrain.data.token_files import is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, RecordArguments
-
-
-@dataclasses.dataclass
-class Prompt:
-    """What a model is asked, with the replies that would be right."""
-
-    text: str  # the user's own words: the last user message, not the rendered template
-    input_ids: list[int]
-    references: list[str] = dataclasses.field(default_factory=list)
-    _: dataclasses.KW_ONLY
-    # The conversation that was rendered. It is empty if the prompt is text to continue.
-    messages: list[Message] = dataclasses.field(default_factory=list, compare=False)
-    tools: Tools = dataclasses.field(default_factory=list, compare=False)
-    # Its whole record, as the file has it.
-    columns: dict[str, Json] = dataclasses.field(default_factory=dict, compare=False)
-    # Which of --data and the held-out files it is from.
-    source: int = dataclasses.field(default=0, compare=False)
-    where: str = dataclasses.field(default="", compare=False)  # its file and line
-
-
-class _Renderer:
-    """Renders prompts in the format that was saved with the model, unless the flags override it."""
-
-    def __init__(
-        self, args: RecordArguments, tokenizer: Tokenizer, date: str | None = None
-    ) -> None:
-        saved = PromptFormat.from_tokenizer(tokenizer)
-        follows_model = args.template == "auto"
-        self.args = args.with_values(**saved.inherited_flags(args))
-        self.continuation = saved.continuation and follows_model
-        self.template_pairs = saved.template_pairs or not follows_model
-        # The model was trained with --template none, which joins prompts from any columns.
-        self.joins_columns = self.continuation and saved.options.get("template") == "none"
-        self.chat_model = follows_model and is_chat_model(tokenizer)
-        self.vocab_size = len(tokenizer)
-        self.notes: set[str] = set()  # of all the records that were read
-        self.reply_reader = own_template(tokenizer)
-        self.template = template_of(self.args, self.reply_reader.encoder, date)
-        self.joined = joining_template(self.args, self.reply_reader.encoder)
-        self.rendered = RenderedChats(self.template, self.args)
-
-    def _template_for(self, chat: Chat, joined: bool) -> Template:
-        return (self.joined if joined else self.template).for_chat(chat)
-
-    def joins(self, chat: Chat, answered: bool) -> bool:
-        """Whether a record's prompt is text to continue, and not put through the chat template."""
-        if chat.of_columns and self.joins_columns:
-            return True
-        if not chat.raw:
-            return False
-        joins_pairs = not self.template_pairs if answered else self.continuation
-        if joins_pairs:
-            return True
-        return self.chat_model and self.template.leaves_as_it_is(chat)
-
-    def encode(self, text: str, template: Template) -> list[int]:
-        """The ids of a text that this template made."""
-        encoder = template.encoder
-        [ids] = encoder.encode([text], [None])
-        start = template.start if encoder.lacks_start(ids) else []
-        # An empty prompt is an end token, after which a new document starts.
-        return [*start, *ids.tolist()] or [encoder.end]
-
-    def render(self, chat: Chat, joined: bool, notes: set[str]) -> Prompt:
-        """The prompt that asks for the chat's next reply, or for the rest of a begun one."""
-        if self.rendered.has_prompt(chat):
-            text = self.rendered.prompt(chat, notes)
-            return Prompt(text, self.encode(text, self.template))
-        template = self._template_for(chat, joined)
-        chat = with_system_prompt(chat, self.args, notes)
-        write = template.begun_prompt if chat.begun else template.prompt
-        input_ids = self.encode(write(chat, self.args.max_source_length, notes), template)
-
-        questions = [message["content"] for message in chat.messages if message["role"] == "user"]
-        question = questions[-1] if questions else ""
-        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids)
-        if template.joins and self.continuation and self.chat_model:
-            notice_once(
-                "this model was last trained on joined or plain text, so a prompt is continued as "
-                "it is. To ask it as a chat, give --template chat."
-            )
-        is_plain_text = joined or (template.joins and len(chat.messages) == 1)
-        if not is_plain_text:
-            prompt.messages = [_as_history(message) for message in chat.messages]
-            prompt.tools = chat.tools
-        return prompt
-
-    def reference(self, chat: Chat, joined: bool) -> str:
-        """The answer in the chat's last reply.
-
-        A reply with markup is rendered and read back, as it would be from a model that wrote it.
-        """
-        template = self._template_for(chat, joined)
-        text = chat.messages[-1]["content"]
-        has_calls = any("tool_calls" in message for message in chat.messages)
-        if not (has_calls or template.spelled.search(text) or "</think>" in text):
-            return text
-        [ids] = template.encoder.encode([template.reply(chat, set())], [None])
-        return _read_answer(self.reply_reader, ids.tolist())
-
-
-def _as_history(message: Message) -> Message:
-    """Mask an earlier reply, so that the prompt and a new reply, as a record, train only that."""
-    message = unweighted(message)
-    if message["role"] == "assistant":
-        message["weight"] = 0
-    return message
-
-
-def _read_answer(template: Template, reply: list[int]) -> str:
-    """A reply's text up to its stop token, without its reasoning."""
-    stop_ids = template.stop_token_ids()
-    text = template.decode(itertools.takewhile(lambda token: token not in stop_ids, reply))
-    _, answer = template.split_reply(text)
-    return answer
 
 
 def prompt_tokenizer(args: RecordArguments, tokenizer: Tokenizer) -> Tokenizer:
@@ -180,7 +63,7 @@ def prompt_tokenizer(args: RecordArguments, tokenizer: Tokenizer) -> Tokenizer:
 
 def stop_token_ids(args: RecordArguments, tokenizer: Tokenizer) -> list[int]:
     """EOS, and the tokens with which the template ends a reply."""
-    return _Renderer(args, tokenizer).template.stop_token_ids()
+    return PromptRenderer(args, tokenizer).template.stop_token_ids()
 
 
 def read_tools(name: str) -> Tools:
@@ -225,7 +108,7 @@ def render_prompt(
     date: str | None = None,
 ) -> Prompt:
     """Render a user's text, or a conversation so far. `date` is the day that a template prints."""
-    renderer = _Renderer(args, tokenizer, date)
+    renderer = PromptRenderer(args, tokenizer, date)
     is_text = isinstance(prompt, str) and not tools
     joined = is_text and renderer.continuation and not args.system_prompt
     if isinstance(prompt, str):
@@ -253,7 +136,7 @@ def load_prompts(
     `tools` are for the conversations that list none of their own. Records with the same prompt
     share one list of all its references.
     """
-    renderer = _Renderer(args, tokenizer, date)
+    renderer = PromptRenderer(args, tokenizer, date)
     prompts = []
     for source in _open(args.data, renderer.args, tokenizer):
         split = args.dataset_split or _default_split(source)
@@ -280,7 +163,7 @@ def split_prompts(
 
     There is no template if no prompt went through one. `date` is the day that a template prints.
     """
-    renderer = _Renderer(args, tokenizer, date)
+    renderer = PromptRenderer(args, tokenizer, date, runs_tools=bool(tools))
     splits, source_names = _read_splits(args, tokenizer, renderer, max_length, tools)
     if args.split:
         _split_off(splits, args)
@@ -301,7 +184,11 @@ def split_prompts(
 
 
 def _read_splits(
-    args: DataArguments, tokenizer: Tokenizer, renderer: _Renderer, max_length: int, tools: Tools
+    args: DataArguments,
+    tokenizer: Tokenizer,
+    renderer: PromptRenderer,
+    max_length: int,
+    tools: Tools,
 ) -> tuple[dict[str, list[Prompt]], list[str]]:
     """The prompts of --data and of the held-out files by split, and the names of the sources."""
     splits: dict[str, list[Prompt]] = {split: [] for split in SPLITS}
@@ -380,21 +267,33 @@ def _first_of_each_source(prompts: list[Prompt], limit: int | None) -> list[Prom
     return kept
 
 
-def prompts_from_rows(rows: Rows, tokenizer: Tokenizer, limit: int) -> list[Prompt]:
+def prompts_from_rows(
+    rows: Rows, tokenizer: Tokenizer, limit: int, before_calls: bool = False
+) -> list[Prompt]:
     """The first `limit` distinct prompts in the order of the data, each with all its replies.
 
-    Plain text has none.
+    Plain text has none. With `before_calls`, an example that calls a tool is asked for that call.
     """
     examples = _prompted_examples(rows)
-    template = own_template(tokenizer)
     by_prompt: dict[bytes, list[Prompt]] = {}
     for tokens in examples:
+        if before_calls:
+            tokens = _through_last_call(tokens, tokenizer)
         reply_start, _ = reply_spans(tokens)[-1]
         ids, _ = unmark(tokens[:reply_start])
         key = ids.tobytes()
         if key and (key in by_prompt or len(by_prompt) < limit):
-            by_prompt.setdefault(key, []).append(_from_tokens(tokens, template))
+            by_prompt.setdefault(key, []).append(prompt_from_tokens(tokens, tokenizer))
     return _merge_equal(list(itertools.chain(*by_prompt.values())))
+
+
+def _through_last_call(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """An example up to the end of its last reply that calls a tool, or all of it."""
+    ids = unmark(tokens)[0].tolist()
+    for start, end in reversed(reply_spans(tokens)):
+        if parser_for(tokenizer).parse_ids(ids[start:end], ids[:start]).calls:
+            return tokens[:end]
+    return tokens
 
 
 def _prompted_examples(rows: Rows) -> list[np.ndarray]:
@@ -425,7 +324,9 @@ def _open(
     return open_sources(names, for_role(args, names, role))
 
 
-def _read_prompts(records: Iterator[Located], renderer: _Renderer, tools: Tools) -> list[Prompt]:
+def _read_prompts(
+    records: Iterator[Located], renderer: PromptRenderer, tools: Tools
+) -> list[Prompt]:
     """The records' prompts. The notes on all of them are printed, each with its count."""
     prompts = []
     counts = collections.Counter[str]()
@@ -460,7 +361,7 @@ def _whole_documents(records: Iterator[Located]) -> Iterator[Located]:
 
 
 def _read_record(
-    record: Json | BadRecord, where: str, renderer: _Renderer, tools: Tools
+    record: Json | BadRecord, where: str, renderer: PromptRenderer, tools: Tools
 ) -> tuple[list[Prompt], list[str]]:
     """One record's prompts, and the notes on it."""
     notes: set[str] = set()
@@ -469,7 +370,7 @@ def _read_record(
             "a text file of many lines is one prompt; --line_by_line or --by_paragraph divides it"
         )
     items, _ = parse_record(record, renderer.args, need_reply=False, notes=notes)
-    prompts = [_from_item(item, where, renderer, tools, notes) for item in items]
+    prompts = [prompt_from_item(item, where, renderer, tools, notes) for item in items]
 
     columns: dict[str, Json] = {}
     if not any(isinstance(item, Tokens) for item in items):  # a packed row is many records
@@ -498,71 +399,6 @@ def _reword_unread(notes: set[str], columns: dict[str, Json]) -> list[str]:
             kept = f"the column {name!r} is kept beside the prompt, not in it"
             rewordings[f"unread key {name!r}"] = kept
     return [rewordings.get(note, note) for note in notes]
-
-
-def _from_item(
-    item: Item, where: str, renderer: _Renderer, tools: Tools, notes: set[str]
-) -> Prompt:
-    """The item's prompt, with the answers that its record states, or else its last reply."""
-    if tools and isinstance(item, Chat) and not item.tools:
-        item = dataclasses.replace(item, tools=list(tools), raw=False, of_columns=False)
-    elif tools and not isinstance(item, Chat):
-        notes.add("plain text and ready tokens have no place for the list of tools")
-
-    if isinstance(item, Tokens):
-        check_ids(item.ids, renderer.vocab_size, where)
-        supervised = True if item.supervised is None else item.supervised
-        return _from_tokens(mark(item.ids, supervised), renderer.reply_reader)
-    if isinstance(item, Text):
-        prompt = _from_text(item, renderer, notes)
-    else:
-        prompt = _from_chat(item, renderer, notes)
-    prompt.references = stated_references(item) or prompt.references
-    return prompt
-
-
-def _from_text(item: Text, renderer: _Renderer, notes: set[str]) -> Prompt:
-    """Text to continue. Of a rendered conversation, the last reply is the reference."""
-    if renderer.rendered.is_chat(item.text) and not renderer.rendered.is_open(item.text):
-        text, spans = renderer.rendered.whole(item.text)
-        [tokens] = renderer.template.encoder.encode([text], [spans])
-        return _from_tokens(tokens, renderer.reply_reader)
-    chat = Chat([{"role": "user", "content": item.text}], raw=True)
-    return Prompt(item.text, renderer.render(chat, joined=True, notes=notes).input_ids)
-
-
-def _from_chat(chat: Chat, renderer: _Renderer, notes: set[str]) -> Prompt:
-    """Ask for the chat's last reply, which becomes the reference, or else for the next."""
-    last = chat.messages[-1]
-    answered = len(chat.messages) > 1 and last["role"] == "assistant" and not chat.begun
-    joined = renderer.joins(chat, answered)
-    asked = dataclasses.replace(chat, messages=chat.messages[:-1]) if answered else chat
-    if renderer.args.old_reading:
-        prompt = renderer.render(asked, joined, notes)
-        prompt.references = [renderer.reference(chat, joined)] if answered else []
-        return prompt
-
-    texts = [message["content"] for message in asked.messages]
-    if not joined and "".join(texts).strip() == renderer.args.source_prefix.strip():
-        raise BadRecord("its prompt is blank")
-    prompt = renderer.render(asked, joined, notes)
-    if answered:
-        reference = renderer.reference(chat, joined or renderer.rendered.has_prompt(chat))
-        prompt.references = [reference] if reference.strip() else []
-    return prompt
-
-
-def _from_tokens(tokens: np.ndarray, template: Template) -> Prompt:
-    """Take all before the last reply as the prompt. If nothing is before it, take everything."""
-    ids = unmark(tokens)[0].tolist()
-    replies = reply_spans(tokens)
-    start, end = replies[-1] if replies else (0, 0)
-    references = []
-    if start:
-        references.append(_read_answer(template, ids[start:end]))
-        ids = ids[:start]
-    text = template.encoder.tokenizer.decode(ids, skip_special_tokens=True)
-    return Prompt(text, ids, references)
 
 
 def _share_references(prompts: list[Prompt]) -> None:

@@ -82,6 +82,8 @@ def with_template(tokenizer: Tokenizer, source: str | None) -> Tokenizer:
     if not source or source == own:
         return tokenizer
     tokenizer = copy.copy(tokenizer)
+    if not (own and source.endswith(_default_source(own))):
+        tokenizer.response_template = None  # it tells how to parse the old template's replies
     if isinstance(own, dict) and source.endswith(_default_source(own)):
         # This is its own default, perhaps after a prelude, so its other named templates stay.
         tokenizer.chat_template = own | {"default": source}

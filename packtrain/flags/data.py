@@ -193,6 +193,11 @@ class RecordArguments(ModelArguments):
         return self.schema != "examples"
 
     @property
+    def scores_calls(self) -> bool:
+        """Whether tool calls are scored, so that a conversation is asked for its call."""
+        return False
+
+    @property
     def given_row_length(self) -> int | None:
         """--max_seq_length, in the scripts that have that flag."""
         return None

@@ -57,6 +57,10 @@ class TrainingArguments(RunArguments, DataArguments):
         self._check_schedule()
         self._check_strategies()
 
+    @property
+    def scores_calls(self) -> bool:
+        return "tool_call" in self.metrics
+
     def _default_learning_rate(self) -> float:
         if self.from_scratch:
             return 6e-4

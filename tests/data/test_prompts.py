@@ -14,6 +14,7 @@ from packtrain.console import UserError
 from packtrain.data.prompts import load_prompts, prompts_from_rows, render_prompt, stop_token_ids
 from packtrain.data.sources import open_data, open_prompts
 from packtrain.flags.data import DataArguments, RecordArguments
+from packtrain.flags.training import TrainingArguments
 
 
 @pytest.mark.parametrize(
@@ -270,9 +271,7 @@ def test_a_model_without_a_template_gets_joined_pairs(tmp_path):
         ({"prompt": "a", "system": "s", "label": 0}, "--template none"),
     ],
 )
-def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
-    tmp_path, capsys, record, flags
-):
+def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(tmp_path, record, flags):
     path = write(tmp_path / "in.jsonl", [record])
     args = cli.parse(RecordArguments, ["--data", path, *flags.split()])
     [prompt] = load_prompts(args, tokenizer())
@@ -280,7 +279,7 @@ def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
         "prompt": prompt.text,
         "completion": "new",
         "prompt_index": 0,
-        "finish_reason": "length",
+        "finish_reason": "stop",
     }
     if prompt.messages:
         line["messages"] = prompt.messages
@@ -289,4 +288,42 @@ def test_a_line_of_generated_output_trains_its_reply_as_it_was_prompted(
     length = len(prompt.input_ids)
     assert (ids[:length], labels[:length]) == (prompt.input_ids, [-100] * length)
     assert tokenizer().decode(labels[length : length + 3]) == "new"
-    assert "1 × a generated reply was cut off" in capsys.readouterr().out
+
+
+CALL = {"function": {"name": "add", "arguments": {"a": 1}}}
+CALLING = [
+    *chat("Sum?"),
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "content": "1"},
+    {"role": "assistant", "content": "One."},
+]
+
+
+def test_a_chat_with_a_call_is_asked_for_the_call_where_that_is_scored_or_run(tmp_path):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+    path = write(tmp_path / "a.jsonl", [{"messages": CALLING, "tools": tools}])
+    flags = ["--model", "m", "--dry_run", "--data", path]
+    args = cli.parse(TrainingArguments, flags)
+    [after] = load_prompts(args, tokenizer())
+    assert (len(after.messages), after.references) == (3, ["One."])
+
+    _, splits = open_prompts(args, tokenizer(), 999, tools)
+    [run] = splits["train"]
+    assert (len(run.messages), run.references) == (1, ["One."])
+
+    scoring = cli.parse(TrainingArguments, [*flags, "--metrics", "tool_call"])
+    [scored] = load_prompts(scoring, tokenizer())
+    assert scored.input_ids == run.input_ids and '"add"' in scored.references[0]
+    data = load(tmp_path, path, "--max_seq_length", 999)
+    [of_rows] = prompts_from_rows(data.splits["train"], data.tokenizer, 9, before_calls=True)
+    assert (of_rows.input_ids, of_rows.references) == (scored.input_ids, scored.references)
+
+
+def test_a_blank_cell_is_no_prompt_and_no_reference(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("question,answer\nq,\n")
+    [prompt] = load_prompts(RecordArguments(data=[path]), tokenizer())
+    assert prompt.references == []
+    path.write_text("question,answer\n,1\n,2\n")
+    with pytest.raises(UserError, match="line 2: its prompt is blank"):
+        load_prompts(RecordArguments(data=[path]), tokenizer())

@@ -15,11 +15,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from packtrain.console import UserError
 from packtrain.data import template_replies
-from packtrain.data.examples import TokenizationConfig, tokenize_records
+from packtrain.data.examples import tokenize_records
 from packtrain.data.prompts import load_prompts
 from packtrain.data.span_encoder import unmark
 from packtrain.data.template_jinja import Renderer
 from packtrain.data.templates import own_template, with_template
+from packtrain.data.tokenization_config import TokenizationConfig
 from packtrain.flags.data import DataArguments
 from packtrain.inference import decoding
 
@@ -580,7 +581,7 @@ def test_windows_too_long_for_a_row_are_counted_as_if_each_had_been_rendered(
 ):
     flags = {"exchanges": exchanges, "overlong": overlong}
     fast = outcome_of(long_chat(14), TOOL_TEMPLATE, 200, **flags)
-    monkeypatch.setattr("packtrain.data.examples._MANY_WINDOWS", 999)
+    monkeypatch.setattr("packtrain.data.chat_windows._MANY_WINDOWS", 999)
     assert fast == outcome_of(long_chat(14), TOOL_TEMPLATE, 200, **flags)
     tokens, _, counts, _ = fast
     dropped = sum(count for note, count in counts.items() if "dropped" in note)

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import OLD_RUN, chat, examples, load, render, shown, tokenizer, write
 
-from packtrain.data.examples import TokenizationConfig, reply_spans, tokenize_records
+from packtrain.data.examples import tokenize_records
+from packtrain.data.outcomes import reply_spans
 from packtrain.data.span_encoder import unmark
+from packtrain.data.tokenization_config import TokenizationConfig
 from packtrain.flags.data import DataArguments
 
 PLAIN = ("--template", "none")

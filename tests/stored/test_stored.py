@@ -88,7 +88,7 @@ def test_a_version_1_run_resumes_from_its_own_flags_and_finds_none_changed(store
 
 def test_version_2_flags_keep_a_generation_length_of_256_and_version_3_is_refused(stored):
     flags = ["--model", "model", "--data", "chats.jsonl", *RUN.split(), "--cache_dir", "cache"]
-    flags += ["--validation_file", "chats.jsonl", "--metrics", "f1", "--generation_max_length", 256]
+    flags += ["--split", "8,2", "--metrics", "f1", "--generation_max_length", 256]
     with jobs.stopping_after(1), pytest.raises(jobs.Stopped):
         jobs.run(*flags, "--output_dir", "today")
     path = stored / "today/args.json"
