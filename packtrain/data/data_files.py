@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from packtrain import console, disk
 from packtrain.console import UserError
-from packtrain.data import split_names
+from packtrain.data import split_column, split_names
 from packtrain.data.glue import Reader, glue_splits
 from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.readers import (
@@ -75,6 +75,10 @@ def open_sources(
         source = _open(name, args, preference)
         if args.split_glue:
             source.splits = glue_splits(source.name, source.splits, args)
+        elif (
+            list(source.splits) == ["train"] and args.dataset_split != _ALL and not args.old_reading
+        ):
+            source.splits = split_column.divide(source.name, source.splits["train"], args.streaming)
         sources.append(source)
     return sources
 

@@ -15,6 +15,7 @@ from typing import IO
 
 from packtrain import console
 from packtrain.console import UserError
+from packtrain.data.chat_formats import is_message
 from packtrain.data.csv_reader import read_csv
 from packtrain.data.file_streams import (
     TextFile,
@@ -31,6 +32,7 @@ from packtrain.data.records import (
     Json,
     Located,
     Record,
+    column_key,
     without_nulls,
 )
 from packtrain.flags.data import RecordArguments
@@ -93,12 +95,14 @@ def read_file(
         with file.open() as text:
             start = text.read(_BLOCK).lstrip()
         looks_like_json = _JSON_START.match(start)
+        if looks_like_json and kind == "text" and _holds_records(file, start, columns, args):
+            kind = "json"
         if kind == "json" or (looks_like_json and kind != "text"):
             yield from read_json(file, start, columns, is_record)
         elif kind == "csv":
             yield from read_csv(file, columns, args.old_reading)
         elif kind == "text" or args.line_by_line or args.by_paragraph:
-            if looks_like_json:
+            if looks_like_json and not (args.line_by_line or args.by_paragraph):
                 console.notice(
                     f"{path} looks like JSON but is read as plain text. "
                     "For its records, name it .jsonl."
@@ -112,6 +116,21 @@ def read_file(
                 f"Can't tell what {path} holds. "
                 "Name it .json, .jsonl, .csv, .tsv, .txt or .parquet."
             )
+
+
+def _holds_records(
+    file: TextFile, start: str, columns: Collection[str], args: RecordArguments
+) -> bool:
+    """Whether a text file is JSON whose first record has a known column, as Notepad saves it."""
+    if args.line_by_line or args.by_paragraph or args.old_reading:
+        return False
+    try:
+        _, first = next(iter(read_json(file, start, columns, lambda value: False)), ("", None))
+    except UserError:
+        return False
+    if isinstance(first, list):
+        return bool(first) and is_message(first[0])
+    return isinstance(first, dict) and any(column_key(name) in columns for name in first)
 
 
 @contextlib.contextmanager

@@ -194,7 +194,7 @@ def _open(path: Path, args: DataArguments, tokenizer: Tokenizer) -> _TokenFile:
     separators = tuple(token for token in eos_and_bos if token is not None)
     magic, version, token_count = _unpack(_LLMC_HEADER, head)
     if magic not in _LLMC_MAGICS:
-        return _open_bare_ids(path, size, head, args.token_dtype, separators[:1])
+        return _open_bare_ids(path, size, head, args, separators[:1])
     if (magic, version) not in _LLMC_DTYPES:
         raise UserError(f"{path} is an llm.c file of version {version}, which is not known.")
     dtype = np.dtype(_LLMC_DTYPES[magic, version])
@@ -203,7 +203,7 @@ def _open(path: Path, args: DataArguments, tokenizer: Tokenizer) -> _TokenFile:
 
 
 def _open_bare_ids(
-    path: Path, size: int, head: bytes, token_dtype: str | None, ends_with: tuple[int, ...]
+    path: Path, size: int, head: bytes, args: DataArguments, ends_with: tuple[int, ...]
 ) -> _TokenFile:
     """Open a file of nothing but ids, as nanoGPT writes it, unless it looks like something else."""
     if path.stem.endswith(("_document", "_sentence")):
@@ -214,23 +214,31 @@ def _open_bare_ids(
         raise UserError(
             f"{path} was written by torch.save or numpy.save. Write bare ids, with array.tofile."
         )
-    dtype = np.dtype("<u4" if token_dtype == "uint32" else "<u2")
+    dtype = np.dtype("<u4" if args.token_dtype == "uint32" else "<u2")
     if size % dtype.itemsize or size < 2 * dtype.itemsize:
         raise UserError(
             f"{path} is cut off or empty: "
             f"{size:,} bytes are not two or more whole {dtype.name} ids."
         )
-    if not token_dtype and size % 4 == 0 and _looks_32_bit(head):
+    if not args.token_dtype and size % 4 == 0 and _looks_32_bit(head):
         raise UserError(
             f"{path} looks like 32-bit ids. Say which with --token_dtype uint32 or uint16."
         )
     if path.with_name("meta.pkl").exists():
-        console.notice(
-            f"{path} has a vocabulary of its own in meta.pkl, which is not read: "
-            "its ids are used as they are."
-        )
+        _check_own_vocabulary(path, args)
         ends_with = ()
     return _TokenFile(path, dtype, size // dtype.itemsize, ends_with=ends_with)
+
+
+def _check_own_vocabulary(path: Path, args: DataArguments) -> None:
+    """Refuse ids of nanoGPT's own vocabulary, unless the model is new or said to share it."""
+    if args.source.from_scratch or args.tokenizer_name or args.vocab_file or args.old_reading:
+        return
+    raise UserError(
+        f"{path} has a vocabulary of its own, in meta.pkl, so its ids mean nothing to this model. "
+        "Give the text itself, or --from_scratch; or if the model has that vocabulary, "
+        "its --tokenizer_name."
+    )
 
 
 def _looks_32_bit(head: bytes) -> bool:

@@ -1,8 +1,10 @@
 """The validation and test files of a folder or a glob are held out."""
 
+import json
+
 import numpy as np
 import pytest
-from samples import load, pairs, write
+from samples import OLD_RUN, load, pairs, shown, write
 
 from packtrain.console import UserError
 from packtrain.data.data_files import find_files, for_role
@@ -85,3 +87,66 @@ def test_an_older_run_is_refused_no_name(tmp_path):
     args = DataArguments().with_values(old_reading=True)
     args = for_role(args, [str(tmp_path)], "validation")
     assert find_files(str(tmp_path), args) == {"train": [tmp_path / "train_test.jsonl"]}
+
+
+def test_a_folder_that_names_both_leaves_the_choice_to_its_files(tmp_path):
+    names = ["train_test_split/train.jsonl", "train_test_split/test.jsonl"]
+    assert splits(tmp_path, names) == ["train", "test"]
+
+
+def test_a_word_in_the_title_of_prose_holds_nothing_out(tmp_path):
+    names = {
+        "train": [
+            "night-train",
+            "the-turing-test",
+            "src/test/x",
+            "src/main/x",
+            "wiki.train",
+            "001",
+        ],
+        "validation": ["wiki.valid", "dev/a", "val_2"],
+        "test": ["wiki.test", "en/test/a", "de/test", "newstest2014"],
+    }
+    names["train"].append("en/train/a")
+    files = [f"{name}.txt" for group in names.values() for name in group]
+    assert splits(tmp_path, files) == [split for split, group in names.items() for _ in group]
+
+
+def test_prose_beside_records_is_skipped_if_it_is_a_project_s_and_else_refused(tmp_path):
+    names = ["a.jsonl", "requirements.txt", "CHANGELOG.md", "test.txt"]
+    assert splits(tmp_path, names) == ["train", None, None, "test"]
+    with pytest.raises(UserError, match=r"also prose: todo\.txt.*--dataset_split all"):
+        splits(tmp_path, ["todo.txt"])
+    assert splits(tmp_path, names, old_reading=True) == ["train"] * 4
+
+
+def stating(*values):
+    return [pair | {"Split": value} for pair, value in zip(pairs(9), values, strict=False)]
+
+
+def test_a_column_called_split_holds_records_out(tmp_path, capsys):
+    path = write(tmp_path / "a.jsonl", stating("test", "train", "Dev", None, "test-driven", "val"))
+    assert load(tmp_path, path).examples == {"train": 3, "validation": 2, "test": 1}
+    assert "holds out a validation and a test split" in capsys.readouterr().err
+    assert load(tmp_path, path, "--dataset_split", "all").examples == {"train": 6}
+    assert load(tmp_path, path, "--dataset_split", "dev").examples == {"train": 2}
+    assert load(tmp_path, path, start=OLD_RUN).examples == {"train": 6}
+    only_tests = write(tmp_path / "b.jsonl", stating("test", "test"))
+    assert load(tmp_path, only_tests).examples == {"train": 2}
+
+
+def test_held_out_records_that_the_scan_misses_are_not_trained_on(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("packtrain.data.split_column._SCANNED", 2)
+    path = write(tmp_path / "a.jsonl", stating("train", "train", "test", "test"))
+    assert load(tmp_path, path).examples == {"train": 2}
+    assert "line 3: the records whose 'split' is test are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_in_a_text_file_are_read_as_records(tmp_path, indent):
+    path = write(tmp_path / "a.jsonl.txt", pairs(2))
+    if indent:
+        path.write_text(json.dumps(pairs(2), indent=indent))
+    assert shown(load(tmp_path, path, "--template", "none")) == ["q0⟦a</s>⟧", "q1⟦aa</s>⟧"]
+    assert '"question"' in shown(load(tmp_path, path, "--by_paragraph"))[0]
+    assert '"question"' in shown(load(tmp_path, path, start=OLD_RUN))[0]

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 import pytest
-from samples import examples, load
+from samples import OLD_RUN, examples, load
 
 from packtrain.console import UserError
 from packtrain.data import token_files
@@ -126,3 +126,14 @@ def test_the_fingerprint_follows_the_content(tmp_path):
     original = fingerprint("a.bin", [7, 8])
     assert original == fingerprint("b.bin", [7, 8])
     assert original != fingerprint("c.bin", [7, 9])
+
+
+def test_ids_of_a_vocabulary_of_their_own_are_refused_unless_the_model_is_said_to_share_it(
+    tmp_path,
+):
+    path = flat(tmp_path / "train.bin", [7, 2, 8])
+    (tmp_path / "meta.pkl").touch()
+    with pytest.raises(UserError, match=r"meta\.pkl.*--from_scratch"):
+        load(tmp_path, path)
+    assert pieces(load(tmp_path, path, "--tokenizer_name", "chars")) == [[7, 2, 8]]
+    assert pieces(load(tmp_path, path, start=OLD_RUN)) == [[7, 2, 8]]
