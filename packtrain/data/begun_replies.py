@@ -7,6 +7,7 @@ from packtrain.data.items import Chat, unweighted
 from packtrain.data.records import BadRecord
 
 _OPEN_THOUGHT = re.compile(r"(?s)\s*<think>\n*((?:(?!</think>).)*)")
+_TAG = re.compile(r"<[\w:-]+>")
 
 
 def is_begun(prompt: list[Message]) -> bool:
@@ -44,6 +45,7 @@ def _without_reasoning(text: str) -> str:
 def _continued(start: Message, rest: Message) -> Message:
     """One reply of both parts, with the first left out of the loss."""
     start, rest = _with_reasoning_apart(unweighted(start), rest)
+    rest = _without_repeated_markup(start, rest)
     if start["content"] and "reasoning_content" in rest:
         raise BadRecord("its prompt has begun the answer, so its completion can't have reasoning")
 
@@ -61,6 +63,20 @@ def _continued(start: Message, rest: Message) -> Message:
     if begun:
         reply["masked_spans"] = [[0, begun], *spans]
     return reply
+
+
+def _without_repeated_markup(start: Message, rest: Message) -> Message:
+    """A generated reply repeats the reasoning, or the tag, that its prompt left open."""
+    if "masked_spans" in rest:
+        return rest
+    if "reasoning_content" in rest:
+        begun_thought = start.get("reasoning_content", "")
+        return rest | {"reasoning_content": rest["reasoning_content"].removeprefix(begun_thought)}
+    tag = _TAG.match(rest["content"])
+    if not (tag and tag[0] in start["content"]):
+        return rest
+    opened = start["content"][start["content"].rindex(tag[0]) :]
+    return rest | {"content": rest["content"].removeprefix(opened)}
 
 
 def _with_reasoning_apart(start: Message, rest: Message) -> tuple[Message, Message]:

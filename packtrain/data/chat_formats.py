@@ -28,7 +28,7 @@ Message = dict[str, Any]
 
 # The spellings of each key. Keys are compared in lower case, so toolUse is tooluse.
 CHATS = ("messages", "conversations", "conversation", "contents")
-SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
+SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction", "system_message")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 FINISH = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
@@ -47,6 +47,11 @@ _QUESTION = ("human", "user", "input", "question", "query", "prompt")
 _ANSWER = ("assistant", "gpt", "bot", "output", "answer", "response")
 # An object with one of these keys is a content part, and not just JSON.
 _PART_KEYS = {"type", "text", "parts", *_FILES, *_CALL, *_RESULT}
+
+# What a part of text may have beside it, other than a mask.
+_TEXT_PART_KEYS = {"text", "thought", "cache_control", "citations", "annotations", "signature"}
+# The types of the parts that are refused, since they hold no text to train on.
+_NO_TEXT_TYPE = re.compile("(?i)image|audio|video|file|document|refusal|tool")
 
 _CALLERS = ("function_call", "tool_call")  # speakers whose content is a tool call
 _SPEAKERS = {
@@ -147,6 +152,22 @@ def read_system(owner: Fields, name: str, value: Json) -> str:
     return _join_text(_read_content(owner, name, value), "a system prompt", separator="\n\n")
 
 
+def system_keys(fields: Fields) -> tuple[str, ...]:
+    """The names that a system prompt may have."""
+    return SYSTEM[:-1] if fields.old_reading else SYSTEM
+
+
+def has_message_form(value: Json) -> bool:
+    """Whether a value is written as a message or a list of them is, whatever the roles."""
+    for item in value if isinstance(value, list) else [value]:
+        keys = set(map(column_key, item)) if isinstance(item, dict) else set()
+        if keys in ({"role", "content"}, {"role", "parts"}, {"from", "value"}):
+            return True
+        if isinstance(value, list) and keys >= {"role", "content"}:
+            return True
+    return False
+
+
 def is_message(value: object) -> bool:
     """Whether a value is an object with a known role."""
     if not isinstance(value, dict):
@@ -190,8 +211,8 @@ def is_masked(fields: Fields, reply: bool = True) -> bool:
 
 def is_cut_off(fields: Fields) -> bool:
     """Whether a key of this record or message says that its reply ran out of room."""
-    for name in FINISH:
-        reason = fields.get(name)
+    reasons = [fields.get(name) for name in FINISH if name in fields.values]
+    for reason in reasons:
         if isinstance(reason, dict):  # SGLang's
             reason = reason.get("type")
         if str(reason).lower() in _OUT_OF_ROOM:
@@ -257,7 +278,7 @@ def _read_turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
 def _read_exchange(fields: Fields) -> list[_Turn]:
     """Read an object that holds both turns of an exchange, as ms-swift and XTuner have them."""
     turns = []
-    if system := fields.text(*SYSTEM):
+    if system := fields.text(*system_keys(fields)):
         turns.append(_Turn("system", [_Piece("text", system)]))
     if fields.first(*_QUESTION):
         turns.append(_Turn("user", [_Piece("text", fields.text(*_QUESTION))]))
@@ -346,7 +367,8 @@ def _read_content(owner: Fields, name: str, value: Json, reply: bool = False) ->
     """Read text, one content part, or a list of parts."""
     if not isinstance(value, list | dict):
         return [_Piece("text", as_text(value, name))]
-    if isinstance(value, dict) and _PART_KEYS.isdisjoint(map(column_key, value)):
+    is_no_part = isinstance(value, dict) and _PART_KEYS.isdisjoint(map(column_key, value))
+    if is_no_part or (reply and not owner.old_reading and _only_resembles_parts(name, value)):
         owner.notes.add("an object was written as JSON text")
         return [_Piece("text", as_json(value, name))]
     pieces = []
@@ -357,6 +379,26 @@ def _read_content(owner: Fields, name: str, value: Json, reply: bool = False) ->
             piece.masked |= masked
             pieces.append(piece)
     return pieces
+
+
+def _only_resembles_parts(name: str, value: Json) -> bool:
+    """Whether a reply is JSON whose own keys happen to include `text` or `type`."""
+    objects = value if isinstance(value, list) else [value]
+    if name == "parts" or not objects:
+        return False
+    for one in objects:
+        if not isinstance(one, dict):
+            return False
+        keys = set(map(column_key, one))
+        if "type" in keys:
+            spelling = column_key(str(Fields(one).values["type"]))
+            is_part = spelling in _KIND_OF or bool(_NO_TEXT_TYPE.search(spelling))
+        else:
+            own_keys = keys - _TEXT_PART_KEYS - _MASKS.keys() - _KIND_OF.keys()
+            is_part = "text" not in keys or not own_keys
+        if is_part or keys & (_PART_KEYS - {"type", "text"}):
+            return False
+    return True
 
 
 def _read_part(part: Fields) -> list[_Piece]:

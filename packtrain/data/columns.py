@@ -4,8 +4,9 @@ import re
 from typing import NamedTuple
 
 from packtrain.data import chat_formats, records
-from packtrain.data.chat_formats import SYSTEM, Message, is_message, read_messages
+from packtrain.data.chat_formats import Message, is_message, read_messages
 from packtrain.data.items import Chat, as_context
+from packtrain.data.prompt_parts import choices_text, context_columns, input_columns
 from packtrain.data.records import BadRecord, Cell, Fields, Json, as_text, is_null
 from packtrain.flags.data import RecordArguments
 
@@ -36,6 +37,8 @@ _PRINTED_MESSAGE = re.compile(
 )
 # The `type` of an item in an API's response.
 _API_ITEM = re.compile(r"message|reasoning|thinking|tool_use|output_text|\w+_call(_output)?")
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
+TRANSCRIPT_NOTE = "a transcript of Human and Assistant was read as messages"
 
 
 class _Exchange(NamedTuple):
@@ -81,28 +84,76 @@ def read_columns(
         context = as_context(read_messages(fields, names[0], prompts[0]))
         return [make_chat(fields, context + read_reply(fields, reply, answers or None), args)]
 
+    is_completion = guessed and names == ["prompt"] and reply in ("completion", None)
+    keeps_text = args.old_reading or args.template == "none" or reply == "completion"
+    if len(names) == 1 and not keeps_text and (turns := _read_open_transcript(prompts[0])):
+        return [_answer_transcript(fields, turns, read_reply(fields, reply, answers), args)]
+
+    reads_parts = guessed and not args.old_reading
+    contexts = context_columns(fields, names) if reads_parts else []
+    all_names = [*contexts, *names]
+    prompts = [column_value(fields, name) for name in contexts] + prompts
+
+    choices = ""
     if guessed and reply == "instances":  # Self-Instruct
         instances = fields.each(reply)
         exchanges = [_Exchange(prompts, one.get("input"), one.need("output")) for one in instances]
     else:
-        is_alpaca = guessed and names == ["instruction"]
-        alpaca_input = fields.get("input", "context") if is_alpaca else None
+        alpaca_input = _read_input(fields, names) if guessed else None
         answers = _list_answers(fields, reply, answers, guessed)
+        if reads_parts:
+            choices = choices_text(fields, names, answers)
         exchanges = _match_answers(names, prompts, alpaca_input, answers)
 
     history = _read_history(fields, lenient=not guessed)
-    is_completion = guessed and names == ["prompt"] and reply in ("completion", None)
     chats = []
     for exchange in exchanges or [_Exchange(prompts, None, None)]:
-        user = _user_message(fields, names, exchange, args)
+        user = _user_message(fields, all_names, exchange, args)
+        if choices:
+            user["content"] += f"\n{choices}"
         replies = read_reply(fields, reply, exchange.answer)
         chat = make_chat(fields, [*history, user, *replies], args)
         chat.of_columns = not (history or chat.tools or is_chat(exchange.answer))
         chat.raw = chat.of_columns and is_completion
-        if user["content"] == args.source_prefix and not chat.raw:
-            fields.notes.add("a prompt is empty")
         chats.append(chat)
     return chats
+
+
+def _read_input(fields: Fields, names: list[str]) -> Json:
+    """What follows the prompt in the columns `names`, as Alpaca's input follows its instruction."""
+    if fields.old_reading:
+        return fields.get("input", "context") if names == ["instruction"] else None
+    values = {name: fields.get(name) for name in input_columns(fields, names)}
+    if len(values) < 2:
+        return next(iter(values.values()), None)
+    texts = [column_text(fields, name, value) for name, value in values.items()]
+    return "\n".join(text for text in texts if text)
+
+
+def read_transcript(value: Json) -> list[Message]:
+    """hh-rlhf's "Human: ... Assistant: ..." as messages. Any other value gives an empty list."""
+    parts = _SPEAKER.split(value) if isinstance(value, str) else []
+    if parts[:2] != ["", "Human"]:
+        return []
+    roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[1::2]]
+    return [{"role": role, "content": text} for role, text in zip(roles, parts[2::2], strict=True)]
+
+
+def _read_open_transcript(value: Json) -> list[Message]:
+    """The messages of a transcript that stops at "Assistant:". Any other value gives none."""
+    turns = read_transcript(value)
+    is_open = turns and turns[-1]["role"] == "assistant" and not turns[-1]["content"].strip()
+    return turns[:-1] if is_open else []
+
+
+def _answer_transcript(
+    fields: Fields, turns: list[Message], replies: list[Message], args: RecordArguments
+) -> Chat:
+    """The conversation of a transcript's turns, which are only context, and their replies."""
+    fields.notes.add(TRANSCRIPT_NOTE)
+    for reply in replies[:1]:
+        reply["content"] = reply["content"].removeprefix(" ")  # the space after "Assistant:"
+    return make_chat(fields, as_context(turns) + replies, args)
 
 
 def _list_answers(fields: Fields, name: str | None, value: Json, guessed: bool) -> list[Json]:
@@ -190,6 +241,7 @@ def column_value(fields: Fields, name: str, lone_message: bool = False) -> Json:
     With `lone_message`, so is a cell that prints one message. Any other string stays text.
     """
     value = fields.need(name)
+    _refuse_unknown_roles(fields, name, value)
     if not isinstance(value, Cell) or not re.search("(?i)role|from", value):
         return value
     try:
@@ -200,7 +252,20 @@ def column_value(fields: Fields, name: str, lone_message: bool = False) -> Json:
         return value
     if is_chat(parsed) and (lone_message or isinstance(parsed, list)):
         return parsed
+    if isinstance(parsed, list):
+        _refuse_unknown_roles(fields, name, parsed)
     return value
+
+
+def _refuse_unknown_roles(fields: Fields, name: str, value: Json) -> None:
+    """Refuse messages whose first has no known role, since they would be taken for plain JSON."""
+    if fields.old_reading or is_chat(value) or not chat_formats.has_message_form(value):
+        return
+    try:
+        read_messages(fields, name, value)
+    except BadRecord as bad:
+        raise BadRecord(f"in {name!r}, {bad}") from None
+    raise BadRecord(f"in {name!r}, message 1 has no role")
 
 
 def column_text(fields: Fields, name: str, value: Json) -> str:
@@ -236,8 +301,9 @@ def make_chat(fields: Fields, messages: list[Message], args: RecordArguments) ->
 
 def with_system(fields: Fields, messages: list[Message], args: RecordArguments) -> list[Message]:
     """The messages, led by the system prompt that the record keeps in a column, if it has one."""
-    owner = fields.holder(*SYSTEM)
-    name = args.system_column or owner.first(*SYSTEM)
+    keys = chat_formats.system_keys(fields)
+    owner = fields.holder(*keys)
+    name = args.system_column or owner.first(*keys)
     if not name:
         return messages
     value = fields.need(name)

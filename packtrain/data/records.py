@@ -201,6 +201,8 @@ class Fields:
         self.carried: set[str] = set()
         self.opened: dict[int, Fields] = {}  # the nested objects that were opened, by their id()
         self.notes: set[str] = outer.notes if outer else set()
+        # The record is read as version 0.1.0 read it, for a run that began then.
+        self.old_reading: bool = outer.old_reading if outer else False
 
     def first(self, *names: str) -> str | None:
         """The first name that has a value, or else an empty value. This does not mark it read."""

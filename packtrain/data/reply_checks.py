@@ -1,4 +1,4 @@
-"""Heed what a record says about its replies: their reasoning, their scores, and how they ended."""
+"""Heed what a record says of its replies: where they are, their reasoning, scores and endings."""
 
 import re
 from collections.abc import Sequence
@@ -13,6 +13,39 @@ CUT_OFF = "the reply was cut off by a limit on its length when it was generated"
 _REASONING_COLUMNS = (*REASONING, "reasoning_trace", "chain_of_thought", "complex_cot", "cot")
 _SETTING = re.compile(r"[A-Za-z_]*|\d+")  # a `reasoning` of "on" or "high" is no reasoning
 _SCORES = re.compile("score|rank|reward|rating|correct|label|prefer|vote")
+# Beside plain text, these hold a reply to it. A `label` is no reply: such data is often a corpus.
+_SUMMARIES = ("summary", "highlights")
+_OTHER_REPLIES = ("completion", "response", "answer", "answers", "output", "target")
+_CLASS = re.compile(r"-?[\d.]+|True|False")
+_END_TOKENS = re.compile(r"\s*(<[^<>\s]+>\s*)*")
+
+
+def reply_to_text(fields: Fields, name: str, need_reply: bool) -> str | None:
+    """The column with the summary of the text in `name`, if there is one.
+
+    Beside any other reply, the text may as well be a prompt as a document, so that is refused.
+    """
+    reply = fields.first(*_SUMMARIES) or fields.first(*_OTHER_REPLIES)
+    if not reply:
+        return None
+    answer = str(fields.values[reply]).strip()
+    if answer and _ends_with(str(fields.values[name]), answer):
+        return None  # the text was formatted from the other columns
+    if reply in _SUMMARIES:
+        return reply
+    is_class = reply == "target" and _CLASS.fullmatch(answer)
+    if not need_reply or is_class or answer in ("", "[]", "{}"):
+        return None
+    raise BadRecord(
+        f"it has {reply!r} beside its {name!r}. Give --prompt_column {name} "
+        f"--response_column {reply} to train the reply, or --text_column {name} for plain text"
+    )
+
+
+def _ends_with(text: str, ending: str) -> bool:
+    """Whether the text has this ending, but for white space and end tokens."""
+    _, found, rest = text.rpartition(ending)
+    return bool(found and _END_TOKENS.fullmatch(rest))
 
 
 def add_reasoning(fields: Fields, items: Sequence[Item]) -> None:

@@ -9,8 +9,8 @@ from typing import cast
 
 import numpy as np
 
-from packtrain.data import chat_formats, records
-from packtrain.data.begun_replies import add_completion, is_begun
+from packtrain.data import records
+from packtrain.data.begun_replies import add_completion
 from packtrain.data.chat_formats import CHATS, MEDIA, Message, is_masked, is_message, read_messages
 from packtrain.data.columns import (
     REPLY_COLUMNS,
@@ -23,6 +23,7 @@ from packtrain.data.columns import (
     read_columns,
     read_reply,
 )
+from packtrain.data.generated_lines import is_generated, read_generated
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.preference_records import (
     CHOSEN,
@@ -46,7 +47,13 @@ from packtrain.data.records import (
     is_null,
 )
 from packtrain.data.references import as_references, read_references, share_a_prompt
-from packtrain.data.reply_checks import add_reasoning, drop_unfinished, refuse_ranked_replies
+from packtrain.data.reply_checks import (
+    add_reasoning,
+    drop_unfinished,
+    refuse_ranked_replies,
+    reply_to_text,
+)
+from packtrain.data.split_names import split_called
 from packtrain.data.token_records import read_tokens
 from packtrain.flags.data import RecordArguments
 
@@ -54,23 +61,8 @@ from packtrain.flags.data import RecordArguments
 _MAX_CHAT_BYTES = 2 << 20
 _MAX_MESSAGES = 4096  # a template that rewrites earlier turns renders it again for each reply
 _TEXT_COLUMNS = ("text", "content")
-# Beside plain text, these hold a reply to it. A `label` is no reply: such data is often a corpus.
-_SUMMARIES = ("summary", "highlights")
-_OTHER_REPLIES = ("completion", "response", "answer", "answers", "output", "target")
-_CLASS = re.compile(r"-?[\d.]+|True|False")
-_END_TOKENS = re.compile(r"\s*(<[^<>\s]+>\s*)*")
 # Columns that list records inside a record. The last two are SQuAD's.
 _NESTED_COLUMNS = (*WRAPPERS, "paragraphs", "qas")
-# The columns that generate.py writes beside a completion.
-_GENERATED_COLUMNS = (
-    "prompt_index",
-    "prompt",
-    "references",
-    "finish_reason",
-    "diffusion_steps",
-    "scores",
-    "reward",
-)
 # How an object or a list of objects starts, as Python prints it or as JSON.
 _OBJECTS = re.compile(r"\[\s*\{|\{'")
 
@@ -102,6 +94,7 @@ def parse_record(
         fields = root.open("", value, "a record")
     else:
         root = fields = Fields(value)
+    root.old_reading = fields.old_reading = args.old_reading
     if numbers:
         numbers |= {name: fields.number(name) for name in numbers}
         fields.carried = {column_key(name) for name in numbers}
@@ -114,6 +107,9 @@ def parse_record(
     if need_reply and not preference and share_a_prompt(items):
         fields.notes.add("it lists several replies to one prompt, and each becomes an example")
 
+    stated_split = fields.values.get("split")
+    if isinstance(stated_split, str) and split_called(stated_split) and not args.old_reading:
+        fields.get("split")  # split_column.py has obeyed it
     unread = list(dict.fromkeys(root.unread()))
     if notes is not None:
         notes |= root.notes | {f"unread key {path[:200]!r}" for path in unread}
@@ -198,8 +194,8 @@ def _read_items(
 ) -> Sequence[Item]:
     """The items of a record, or of the records that are nested in it."""
     named = [fields.steps(path)[0] for path in _named_columns(args, preference)]
-    if _is_generated(fields) and not (named or preference):
-        chats = [_read_generated(fields, args, need_reply)]
+    if is_generated(fields) and not (named or preference):
+        chats = [read_generated(fields, args, need_reply)]
         return _finished(fields, chats, args) if need_reply else chats
     if not named:
         _refuse_media(fields)
@@ -241,15 +237,10 @@ def _read_items(
     )
 
 
-def _is_generated(fields: Fields) -> bool:
-    """Whether the record is a line of generate.py's output."""
-    return "prompt_index" in fields.values and "completion" in fields.values
-
-
 def _finished(fields: Fields, items: Sequence[Item], args: RecordArguments) -> Sequence[Item]:
     """The items, with those that have an unfinished reply marked as dropped."""
     # A generated line's finish_reason is not about the columns that it kept from its input.
-    is_about_another = _is_generated(fields) and "completion" not in fields.read
+    is_about_another = is_generated(fields) and "completion" not in fields.read
     return items if args.old_reading or is_about_another else drop_unfinished(fields, items)
 
 
@@ -276,36 +267,6 @@ def _has_own_columns(fields: Fields, named: list[str]) -> bool:
     if fields.first("translation"):
         return True
     return all(fields.holder(name).first(name) for name in named)
-
-
-def _read_generated(fields: Fields, args: RecordArguments, need_reply: bool) -> Chat:
-    """Read a line of generate.py's output.
-
-    The columns that it kept from its input are about another reply, so none of them is obeyed.
-    """
-    fields.read |= {name: None for name in _GENERATED_COLUMNS if name in fields.values}
-    completion = as_text(fields.need("completion"), "completion")
-    reasoning = fields.text("reasoning")
-    text = f"<think>{reasoning}</think>{completion}" if reasoning else completion
-    reply = {"role": "assistant", "content": text}
-
-    messages = fields.get("messages")
-    if messages:
-        context = as_context(read_messages(fields, "messages", messages))
-        chat = Chat(context, chat_formats.read_tools(fields))
-    else:
-        user = {"role": "user", "content": args.source_prefix + fields.text("prompt")}
-        chat = Chat(make_chat(fields, [user], args).messages, raw=True)
-    if args.old_reading:
-        chat.messages.append(reply)
-        return chat
-
-    if reasoning and is_begun(chat.messages):
-        reply |= {"reasoning_content": reasoning, "content": completion}
-    add_completion(chat, [reply], need_reply)
-    if not need_reply:
-        chat.references = as_references(fields.get("references")) or chat.references
-    return chat
 
 
 def _read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
@@ -354,7 +315,7 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     for name in _TEXT_COLUMNS:
         if name in fields.values:
             _refuse_lone_message(fields, name)
-            summary = None if args.old_reading else _reply_to_text(fields, name, need_reply)
+            summary = None if args.old_reading else reply_to_text(fields, name, need_reply)
             if summary:
                 return read_columns(fields, [name], summary, args, guessed=True)
             return [Text(as_text(fields.need(name), name))]
@@ -397,34 +358,6 @@ def _read_conversation(fields: Fields, name: str, args: RecordArguments, need_re
 def _has_text(fields: Fields, name: str) -> bool:
     value = fields.values.get(name)
     return isinstance(value, str) and bool(value.strip())
-
-
-def _reply_to_text(fields: Fields, name: str, need_reply: bool) -> str | None:
-    """The column with the summary of the text in `name`, if there is one.
-
-    Beside any other reply, the text may as well be a prompt as a document, so that is refused.
-    """
-    reply = fields.first(*_SUMMARIES) or fields.first(*_OTHER_REPLIES)
-    if not reply:
-        return None
-    answer = str(fields.values[reply]).strip()
-    if answer and _ends_with(str(fields.values[name]), answer):
-        return None  # the text was formatted from the other columns
-    if reply in _SUMMARIES:
-        return reply
-    is_class = reply == "target" and _CLASS.fullmatch(answer)
-    if not need_reply or is_class or answer in ("", "[]", "{}"):
-        return None
-    raise BadRecord(
-        f"it has {reply!r} beside its {name!r}. Give --prompt_column {name} "
-        f"--response_column {reply} to train the reply, or --text_column {name} for plain text"
-    )
-
-
-def _ends_with(text: str, ending: str) -> bool:
-    """Whether the text has this ending, but for white space and end tokens."""
-    _, found, rest = text.rpartition(ending)
-    return bool(found and _END_TOKENS.fullmatch(rest))
 
 
 def _refuse_lone_message(fields: Fields, name: str) -> None:

@@ -404,3 +404,25 @@ def test_empty_spellings_and_lookalike_columns_change_nothing(record, clean):
     outcomes = tokenize_records([("", record), ("", clean)], config)
     got, expected = (tokens_of(outcome)[0] for outcome in outcomes)
     assert got == expected and max(got) > 0
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"text": "pear", "label": "fruit"},
+        {"type": "fruit", "name": "pear"},
+        [{"text": "pear", "start": 2}, {"text": "fig", "start": 9}],
+        [{"type": "PER", "text": "Ann"}],
+    ],
+    ids=str,
+)
+def test_a_reply_that_is_json_keeps_all_its_keys(content):
+    item, _ = parsed(chat("q", content))
+    assert item.messages[1]["content"] == json.dumps(content)
+
+
+def test_a_part_with_only_a_part_s_keys_is_text_as_is_any_in_an_old_run():
+    item, _ = parsed(chat("q", {"text": "pear", "cache_control": {}, "weight": 1}))
+    old = RecordArguments().with_values(old_reading=True)
+    [before], _ = parse_record(chat("q", {"text": "pear", "label": "fruit"}), old)
+    assert item.messages == before.messages == chat("q", "pear")

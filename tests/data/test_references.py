@@ -101,8 +101,13 @@ def test_what_follows_a_begun_reply_keeps_its_masks_and_speakers(tmp_path):
         {"prompt": chat("a", "b"), "completion": chat("", parts)[1:]},
         {"prompt": chat("a", "b"), "completion": chat("c", "d")},
         {"prompt": chat("a", "b"), "completion": " "},
+        {"prompt": chat("a", "b<i>c"), "completion": "<i>cd</i>"},
     ]
-    assert render(tmp_path, records, *PLAIN) == ["abc⟦d</s>⟧", "ab</s>c⟦d</s>⟧"]
+    assert render(tmp_path, records, *PLAIN) == [
+        "abc⟦d</s>⟧",
+        "ab</s>c⟦d</s>⟧",
+        "ab<i>c⟦d</i></s>⟧",
+    ]
     with pytest.raises(UserError, match="has begun the answer"):
         render(tmp_path, [GENERATED | {"reasoning": "Hm."}])
 
@@ -122,6 +127,7 @@ def test_exactly_the_begun_part_is_masked(start, rest):
     [
         {"completion": " halve it.\n</think>\n\n4"},
         {"prompt_index": 0, "reasoning": " halve it.", "completion": "4"},
+        {"prompt_index": 0, "reasoning": "Well, halve it.", "completion": "4"},
     ],
 )
 def test_reasoning_that_the_prompt_began_is_continued(ending):

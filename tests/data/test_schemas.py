@@ -283,7 +283,7 @@ def test_a_record_that_means_something_else_is_refused_with_flags_that_work(tmp_
 def test_each_unread_key_is_counted_over_all_records_and_schemas(tmp_path, capsys):
     alpaca = {"instruction": "a", "input": "", "output": "b"}
     records = [
-        alpaca | {"input": "i", "context": "c", "ID": 1},
+        alpaca | {"input": "i", "topic": "c", "ID": 1},
         alpaca,
         {"text": "a", "ID": 2},
         {"question": "a", "answer": "b"},
@@ -293,8 +293,8 @@ def test_each_unread_key_is_counted_over_all_records_and_schemas(tmp_path, capsy
     render(tmp_path, records)
     said = capsys.readouterr().out
     counts = re.findall(r"(\d) × unread key '(.*?)' \[first: .*line (\d)", said)
-    assert counts == [("3", "ID", "1"), ("1", "context", "1"), ("1", "messages.score", "6")]
-    assert "; text; question, answer; messages\n" in said and "1 × a prompt is empty" in said
+    assert counts == [("3", "ID", "1"), ("1", "topic", "1"), ("1", "messages.score", "6")]
+    assert "; text; question, answer; messages\n" in said
 
 
 @pytest.mark.parametrize(
