@@ -156,24 +156,6 @@ def stated_references(item: Item) -> list[str]:
     return [] if isinstance(item, Tokens) else item.references
 
 
-def ground_truth(columns: dict[str, Json], notes: set[str]) -> list[str]:
-    """The right answers that verl's and TRL's records keep for a reward function.
-
-    The columns that hold them are no longer noted as unread.
-    """
-    fields = Fields(columns)
-    is_verl = isinstance(fields.values.get("reward_model"), dict)
-    owner = fields.inside("reward_model") if is_verl else fields
-    value = owner.get("ground_truth", "solution", "answer")
-    answers = []
-    for answer in value if isinstance(value, list) else [value]:
-        if isinstance(answer, str | int | float) and not is_null(answer):
-            answers.append(str(answer))
-    if answers:
-        notes -= {f"unread key {name!r}" for name in fields.read}
-    return answers
-
-
 def _forget_cuts(messages: list[Message]) -> None:
     """Take off the mark of a reply that was cut off, which no template is to see."""
     for message in messages:
