@@ -11,7 +11,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -44,13 +44,29 @@ def load(file: str) -> Mapping[str, object]:
         content = Path(file).read_bytes()
         if file.endswith(".json"):
             settings = json.loads(content, parse_int=str, parse_float=str)
+            _type_template_variables(settings, lambda: json.loads(content))
         else:
             settings = yaml.load(content, Loader=_TextLoader)
+            _type_template_variables(settings, lambda: yaml.safe_load(content))
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"--config {file} can't be read: {_one_line(str(error))}") from error
     if not isinstance(settings, Mapping):
         raise UserError(f"--config {file} must map the names of flags to values.")
     return settings
+
+
+def _type_template_variables(settings: object, read_typed: Callable[[], Mapping]) -> None:
+    """Give a template's variables their types in the file, since no flag declares any.
+
+    As text, `enable_thinking: false` would be true. Axolotl may have them under `trl`.
+    """
+    if not isinstance(settings, dict):
+        return
+    for key, value in settings.items():
+        if key == "trl":
+            _type_template_variables(value, lambda: read_typed()["trl"])
+        elif str(key).replace("-", "_") == "chat_template_kwargs" and isinstance(value, dict):
+            settings[key] = read_typed()[key]
 
 
 class ConfigReader(Generic[_Args]):

@@ -85,6 +85,8 @@ def our_spelling(name: str, value: object) -> object:
     """Our spelling of a value that other trainers give the flag `name`, or else the value."""
     if name == "split" and isinstance(value, list | tuple):
         return ",".join(map(str, value))
+    if name == "chat_template_kwargs" and isinstance(value, dict):
+        return json.dumps(value, default=str, ensure_ascii=False)  # YAML has dates
     if name == "lr_scheduler_kwargs" and isinstance(value, dict):
         quoted_number = r'"(-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)"'  # a file's numbers are still text
         return re.sub(quoted_number, lambda found: str(float(found[1])), json.dumps(value))

@@ -777,6 +777,36 @@ def test_our_name_of_a_reward_and_a_dotted_one_stay_as_they_are(tmp_path):
     has(parse(tmp_path, AS_TRL, "--reward_funcs", "accuracy", cls=train_grpo.Args), **accuracy)
 
 
+def test_a_templates_variables_keep_their_types_from_any_config(tmp_path):
+    variables = {"enable_thinking": False, "budget": 64, "mode": "false", "of": {"année": [0.5]}}
+    nested = {"rl": "grpo", "trl": {"reward_funcs": ["f1"], "chat_template_kwargs": variables}}
+    config = AS_TRL | {"chat_template_kwargs": variables}
+    Path("c.json").write_text(json.dumps(config))
+    converted(tmp_path, config | {"ddp_timeout": 9})
+    for args in (
+        parse(tmp_path, config),
+        parse(tmp_path, AS_AXOLOTL | nested, cls=train_grpo.Args),
+        parse(
+            tmp_path,
+            {"model": "m", "data": "d", "chat_template_kwargs": variables},
+            cls=generate.Args,
+        ),
+        train.Args.from_config("c.json"),
+        train.Args.from_config("packtrain.yaml"),
+        train.Args(**BASE, chat_template_kwargs=variables),
+    ):
+        assert json.loads(args.chat_template_kwargs) == variables
+
+
+def test_their_system_prompts_and_switch_for_reasoning_reach_our_flags(tmp_path):
+    args = parse(tmp_path, AS_FACTORY | {"default_system": "No.", "enable_thinking": False})
+    assert json.loads(args.chat_template_kwargs) == {"enable_thinking": False}
+    has(args, system_prompt="No.")
+    has(parse(tmp_path, AS_AXOLOTL | {"default_system_message": "a\nb"}), system_prompt="a\nb")
+    converted(tmp_path, AS_TRL | {"system_prompt": "a\n\nb: c", "ddp_timeout": 9})
+    has(train.Args.from_config("packtrain.yaml"), system_prompt="a\n\nb: c")
+
+
 TAUGHT = AS_TRL | {"teacher_model_name_or_path": "t"}
 
 
