@@ -44,8 +44,6 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
     metrics: list[str] = field(default_factory=list)
     # one prompt, in place of --data; with neither, a chat
     prompt: str | None = None
-    # the system message for --prompt or the chat
-    system_prompt: str | None = None
     # JSON lines to write; with no --data or --prompt, the file to score again
     output_file: str | None = None
     # replace it if it exists
@@ -160,8 +158,6 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
             raise UserError("Give --model: a Hub name or a folder.")
         if self.data and self.prompt is not None:
             raise UserError("Give either --prompt or --data.")
-        if self.data and self.system_prompt is not None:
-            raise UserError("--data has its own system messages; see --system_column.")
         if self.is_chat and (self.output_file or self.metrics):
             raise UserError("--output_file and --metrics need --data or --prompt.")
         if self.is_chat and self.reward_funcs:
@@ -199,7 +195,8 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
 # Any of these asks for sampling, and not for greedy decoding.
 _SAMPLING_FLAGS = ("top_p", "top_k", "num_return_sequences")
 # These say how a prompt is rendered, and so need no --data.
-_RENDERING_FLAGS = ("template", "source_prefix", "max_source_length", "split_special_tokens")
+_RENDERING_FLAGS = ["template", "chat_template_kwargs", "system_prompt", "source_prefix"]
+_RENDERING_FLAGS += ["max_source_length", "split_special_tokens"]
 
 
 def _own_flags(cls: type) -> list[str]:
@@ -372,10 +369,6 @@ class Generator:
 
     def render(self, prompt: str | list[Message]) -> Prompt:
         """Tokenize a text or a conversation, with the system message and the tools."""
-        # Without a system message a text stays a string, which a model of plain text continues.
-        if self.args.system_prompt is not None:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = [{"role": "system", "content": self.args.system_prompt}, *messages]
         return render_prompt(self.args, self.tokenizer, prompt, self.tools)
 
     def write(

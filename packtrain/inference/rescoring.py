@@ -71,7 +71,7 @@ def _as_written(line: Record, knows_markup: bool) -> str:
     answer = line["completion"]
     raw = line.get("raw_completion")
     is_unedited = raw and reasoning in raw and answer in raw
-    if raw and is_unedited and (knows_markup or "</think>" in raw):
+    if raw and is_unedited and (knows_markup or "think>" in raw):
         return raw
     return f"<think>{reasoning}</think>{answer}" if reasoning else answer
 

@@ -150,6 +150,16 @@ def test_a_streamed_answer_has_more_room_than_one_in_a_file(tmp_path, data, monk
     assert limits == [256, 2048, 1000 - len(tiny.tokenizer()("Why?")["input_ids"])]
 
 
+def test_the_system_prompt_and_the_templates_variables_reach_any_prompt(tmp_path, data, sampled):
+    folder = tiny.save(tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ mood }}" + tiny.TEMPLATE)
+    flags = ["--system_prompt", "Be brief.", "--chat_template_kwargs", '{"mood": "Calm."}']
+    for asked in (["--prompt", "Why?"], ["--data", data]):
+        run("--model", folder, *asked, *flags, "--max_new_tokens", 1)
+        prompt = tiny.tokenizer().decode(sampled[-1].prompts[0])
+        assert prompt.count("Be brief.") == prompt.count("Calm.") == 1
+
+
 def test_a_reply_is_printed_as_it_comes(capsys):
     def write(show):
         for text, printed in (("A", "A"), ("A", ""), ("A b", " b")):
@@ -729,7 +739,6 @@ def test_flags_for_the_other_kind_of_model_are_refused(model_dir, diffusion_dir)
         ("--model m --prompt x --num_beams 2 --temperature 1", "either --num_beams"),
         ("--model m --prompt x --batch_size 2", "--batch_size needs --data"),
         ("--model m --prompt x --text_column t", "--text_column needs --data"),
-        ("--model m --data d --system_prompt x", "--system_column"),
         ("--model m --prompt x --num_return_sequences 2 --temperature 0", "greedy"),
         ("--model m --data d --min_reward 1", "needs --reward_funcs"),
         ("--model m --data d --call_timeout 1", "needs --reward_funcs"),
