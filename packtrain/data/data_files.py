@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from packtrain import console, disk
 from packtrain.console import UserError
-from packtrain.data import split_column, split_names
+from packtrain.data import scored_lines, split_column, split_names
 from packtrain.data.glue import Reader, glue_splits
-from packtrain.data.preference_records import PreferenceRules
+from packtrain.data.preference_records import PreferenceRules, pairs_by_reward, states_preference
 from packtrain.data.readers import (
     file_kind,
     name_without_compression,
@@ -37,6 +37,7 @@ _Args = TypeVar("_Args", bound=RecordArguments)
 _ALL = "all"  # as --dataset_split, and as in the datasets library: every split together
 _NOT_DATA = re.compile(
     r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json"
+    r"|.*\.metrics\.json"  # generate.py's scores
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HASHED_WHOLE = 1 << 28  # bytes; of a larger file only the start is hashed
@@ -80,7 +81,19 @@ def open_sources(
         ):
             source.splits = split_column.divide(source.name, source.splits["train"], args.streaming)
         sources.append(source)
+    if preference and pairs_by_reward(args, preference):
+        _pair_scored_lines(sources)
     return sources
+
+
+def _pair_scored_lines(sources: list[Source]) -> None:
+    """Have each split give generate.py's scored lines as pairs, made across all the sources."""
+    for split in {split for source in sources for split in source.splits}:
+        holders = [source for source in sources if split in source.splits]
+        readers = [source.splits[split] for source in holders]
+        paired = scored_lines.paired(readers, states_preference)
+        for source, reader in zip(holders, paired, strict=True):
+            source.splits[split] = reader
 
 
 def _is_text_file(path: Path) -> bool:
