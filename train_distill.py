@@ -290,7 +290,7 @@ def main(args: Args) -> dict[str, float]:
         }
         if args.on_policy:
             setup.load_prompts(args.max_completion_length)
-            lines["a step"] = f"a reply to each of up to {args.global_batch_size} prompts"
+            lines["a step"] = f"a reply to each of up to {setup.args.batch_size} prompts"
         else:
             setup.load_data()
         # The student learns to write the teacher's end tokens, so they must end its replies too.

@@ -39,8 +39,8 @@ class Args(TrainingArguments):
     reward_funcs: list[str | Callable] = field(default_factory=list)
     # one for each of them (default: 1)
     reward_weights: list[float] = field(default_factory=list)
-    # prompts per step, over all processes
-    global_batch_size: int = 8
+    # prompts per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    global_batch_size: int | None = None
     # completions of each prompt
     num_generations: int = 8
     # the same, of each held-out prompt (default: --num_generations)
@@ -126,7 +126,11 @@ class Args(TrainingArguments):
     @property
     def rows_per_step(self) -> int:
         """For the memory plan: a step trains on all its completions, each up to a row long."""
-        return self.global_batch_size * self.num_generations
+        return self.batch_size * self.num_generations
+
+    @property
+    def scores_calls(self) -> bool:
+        return super().scores_calls or "tool_call" in self.reward_funcs
 
 
 def _name_of(function: str | Callable) -> str:
@@ -375,7 +379,7 @@ def main(args: Args) -> dict[str, float]:
             return task.score(run, split, args.num_generations_eval or args.num_generations)
 
         reference = f"beta {args.beta:g}" if args.beta else "with no reference"
-        groups = f"{args.num_generations} completions of each of up to {args.global_batch_size}"
+        groups = f"{args.num_generations} completions of each of up to {setup.args.batch_size}"
         lines = {
             "loss": f"{args.loss_type}, {reference}",
             "rewards": ", ".join(task.rewards.funcs),

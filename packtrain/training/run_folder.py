@@ -205,7 +205,7 @@ def _start_of(path: Path) -> Start:
     token_rows = None
     adapter_config = path / "adapter_config.json"
     if adapter_config.exists() and not record["args"]["freeze_embedding"]:
-        token_rows = json.loads(adapter_config.read_text())["trainable_token_indices"] or []
+        token_rows = json.loads(adapter_config.read_bytes())["trainable_token_indices"] or []
         if isinstance(token_rows, dict):  # peft lists the same rows for each module
             token_rows = next(iter(token_rows.values()))
     written = datetime.date.fromtimestamp(path.stat().st_mtime)
@@ -215,6 +215,8 @@ def _start_of(path: Path) -> Start:
         joins_pairs=record.get("joins_pairs", True),
         legacy=record.get("legacy", True),
         old_reading=record.get("old_reading", True),
+        global_batch_size=record["identity"]["--global_batch_size"],
+        row_tokens=record["identity"].get("--row_tokens"),
     )
 
 
