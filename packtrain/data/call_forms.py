@@ -235,10 +235,12 @@ class CallForm:
         return [*around, text[end:]], calls
 
     def skip(self, text: str, start: int, limit: int) -> int:
-        """The end of the calls that begin between `start` and `limit`; with none, `start`."""
-        with contextlib.suppress(ValueError):
-            while start < limit and (head := self._head.search(text, start, limit)):
-                _, start = self._read_calls(text, head.end())
+        """The end of the calls that begin between `start` and `limit`; with none, `start`.
+
+        Raises ValueError if one is malformed.
+        """
+        while start < limit and (head := self._head.search(text, start, limit)):
+            _, start = self._read_calls(text, head.end())
         return start
 
     def _read_calls(self, text: str, start: int) -> tuple[list[ToolCall], int]:

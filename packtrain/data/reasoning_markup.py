@@ -56,6 +56,12 @@ class ReasoningMarkup:
 
     def split(self, text: str, calls: CallForm | None) -> tuple[str, str]:
         """A reply's reasoning, and all the rest. Markup inside a call's arguments is text."""
+        try:
+            return self._split(text, calls)
+        except ValueError:  # a call is malformed, so the reply has none
+            return self._split(text, None)
+
+    def _split(self, text: str, calls: CallForm | None) -> tuple[str, str]:
         thoughts = []
         rest = []
         done = 0  # all before this is in one of the lists

@@ -92,7 +92,7 @@ def complete(
     replies = sampling.sample(model, prompts, max_new_tokens, seeds, options)
 
     cut_short = sum(reply.finish_reason == "length" for reply in replies)
-    if cut_short and not on_text:
+    if cut_short and not (on_text or on_reply):
         console.notice(
             f"{cut_short} of {len(prompts)} completions were cut short "
             f"at {max_new_tokens} new tokens."

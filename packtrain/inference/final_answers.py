@@ -111,6 +111,7 @@ def final_number(text: str) -> Decimal | None:
     return _value(number)
 
 
+@functools.lru_cache(1 << 16)
 def reference_number(text: str) -> Decimal | None:
     """The number that a reference is, or that its working ends in; None if it is anything else."""
     text = _plain(text)
@@ -120,12 +121,22 @@ def reference_number(text: str) -> Decimal | None:
         return None
     number = numbers[-1]
     if _WORD.search(answer):
-        is_whole = _stands_alone_in_sentence(*_around(number))
+        is_whole = _stands_alone_in_sentence(*_around(number)) and _concludes(number)
     else:
         before, after = answer[: number.start()], answer[number.end() :]
         is_whole = bool(_ALONE_BEFORE.fullmatch(before) and _ALONE_AFTER.fullmatch(after))
     # A completion that repeats the reference must be right.
     return _value(number) if is_whole and final_number(text) == _value(number) else None
+
+
+def _concludes(number: re.Match[str]) -> bool:
+    """Whether a working's last number is its result, unlike the 2 of "5 hours for 2 people"."""
+    before = number.string[: number.start()]
+    if re.search(r"(?:=|>>|:|\b(?:is|are|be))[\s$€£¥*(\\]*$", before[-_CONTEXT:]):
+        return True
+    sentence = re.split(r"\n|[.!?]\s", before)[-1]
+    is_answered = re.search(r"answer(?: is|:)", before, re.IGNORECASE)
+    return not (re.search(r"\d|\\[a-z]", sentence) or is_answered)
 
 
 def _stands_alone_in_sentence(before: str, after: str) -> bool:
@@ -137,6 +148,7 @@ def _stands_alone_in_sentence(before: str, after: str) -> bool:
 # ---------------------------------------------------------------- formulas
 
 _DELIMITED = re.compile(r"(?<!\\)\$\$?[^$]+\$|\\\(|\\\[")
+_FORMULA = re.compile(r"[\w \\^{}()\[\]+*/=,.<>|&%!$-]+")
 
 
 def _for_math_verify(text: str) -> str:
@@ -144,15 +156,15 @@ def _for_math_verify(text: str) -> str:
 
     math-verify reads LaTeX only inside those, and takes 5 from a bare 5\\sqrt{2}.
     """
-    if stated := _stated(text):
-        is_marked = _MARKED.search(text)
-        return _for_math_verify(stated) if is_marked else text
-    if _DELIMITED.search(text):
+    if marked := _MARKED.search(text):
+        text = marked[1].rstrip("!")  # which would be a factorial
+    if _last_box(text) or _DELIMITED.search(text):
         return text
     without_commands = re.sub(r"\\[a-z]+\{[a-zA-Z ]*\}", lambda found: "#" * len(found[0]), text)
     words = [word for word in _WORD.finditer(without_commands) if _is_prose(word)]
-    formula = text[words[-1].end() if words else 0 :].lstrip(":, \n").rstrip(". \n")
-    is_formula = not words or re.search(r"[\\^]|\d\s*,\s", formula)
+    rest = text[words[-1].end() if words else 0 :].strip()
+    formula = rest.lstrip(":,* \n").rstrip(".* \n")
+    is_formula = not words or (_FORMULA.fullmatch(formula) and re.search(r"[a-z\\^,]", formula))
     return rf"\boxed{{{formula}}}" if formula and is_formula else text
 
 
@@ -177,7 +189,9 @@ def _reference_formula(reference: str) -> list[object]:
     if number is not None:
         return library.parse(text)
     parsed = library.parse(text, [library.LatexExtractionConfig()], extraction_mode="first_match")
-    return parsed if any(not isinstance(reading, str) for reading in parsed) else []
+    # What it can't parse it compares as text, which will do only for a box's contents.
+    is_parsed = any(not isinstance(reading, str) for reading in parsed)
+    return parsed if is_parsed or _BOX.search(text) else []
 
 
 def _has_formula(reference: str) -> bool:

@@ -12,7 +12,7 @@ from transformers import TrainerState
 from packtrain import console
 from packtrain.data.chat_formats import Message, is_message
 from packtrain.data.prompts import Prompt
-from packtrain.inference import tool_parsing
+from packtrain.data.reply_parser import ParsedReply
 
 Row = dict[str, object]
 
@@ -22,9 +22,9 @@ class Completion:
     """What is rewarded."""
 
     prompt: Prompt
-    text: str
+    reply: ParsedReply
     ids: list[int]
-    earlier: list[Message]  # the tool calls and results between the prompt and the text
+    earlier: list[Message]  # the tool calls and results between the prompt and the reply
 
 
 @dataclass
@@ -59,7 +59,7 @@ def verl_keywords(completion: Completion) -> dict[str, object]:
         ground_truth = next(iter(completion.prompt.references), None)
     return {
         "data_source": columns.get("data_source"),
-        "solution_str": completion.text,
+        "solution_str": completion.reply.text,
         "ground_truth": ground_truth,
         "extra_info": columns.get("extra_info") or {},
     }
@@ -135,10 +135,10 @@ def _trl_row(completion: Completion) -> Row:
     own_prompt = row.pop("prompt", None)
     row.pop("completion", None)
     if not any(map(_is_conversation, prompt.columns.values())):
-        return row | {"prompts": prompt.text, "completions": completion.text}
+        return row | {"prompts": prompt.text, "completions": completion.reply.text}
 
-    reply: dict[str, object] = {"role": "assistant", "content": completion.text}
-    calls = tool_parsing.tool_calls(completion.text)
+    reply: dict[str, object] = {"role": "assistant", "content": completion.reply.text}
+    calls = completion.reply.calls
     if calls:
         reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     messages = own_prompt if isinstance(own_prompt, list) else prompt.messages

@@ -13,9 +13,9 @@ from typing import NoReturn
 from transformers import PreTrainedTokenizerBase
 
 from packtrain import console
-from packtrain.data import templates
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import Prompt
+from packtrain.data.reply_parser import parser_for
 from packtrain.inference import metrics, reward_conventions, user_code, user_modules
 from packtrain.inference.reward_conventions import Completion, Verdict
 from packtrain.inference.tool_running import Tools
@@ -25,7 +25,10 @@ from packtrain.inference.user_modules import import_file
 __all__ = ["Rewarded", "Rewards", "Tools", "import_file"]
 
 # The metrics that have a value for each completion, and so can be rewards.
-_METRICS = ("exact_match", "f1", "final_number", "tool_call", "accuracy", "rouge", "repetition")
+_METRICS = (
+    "exact_match", "f1", "final_number", "math_verify", "tool_call", "accuracy", "rouge",
+    "repetition",
+)  # fmt: skip
 
 
 @dataclass
@@ -81,10 +84,9 @@ class Rewards:
             self.funcs[name] = func if callable(func) or func in _METRICS else _load_reward(func)
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse, before any time is spent, a metric that these prompts have no references for."""
+        """Refuse, before any time is spent, a metric that can't score one of these prompts."""
         names = [func for func in self.funcs.values() if isinstance(func, str)]
-        has_references = all(prompt.references for prompt in prompts)
-        metrics.check_metrics(names, has_references, flag="--reward_funcs")
+        metrics.check_references(names, prompts, self.tokenizer, flag="--reward_funcs")
 
     def __call__(
         self,
@@ -97,11 +99,11 @@ class Rewards:
     ) -> Rewarded:
         """Reward completions. The lists have an entry for each, and a prompt's are side by side.
 
-        `texts` include any reasoning. Where tools were run, a text is the last turn, and `earlier`
-        has the calls and results before it. Training is at `step` of `steps`.
+        `texts` include any reasoning. Where tools were run, a text is the whole last turn, and
+        `earlier` has the calls and results before it. Training is at `step` of `steps`.
         """
         rows = zip(prompts, texts, ids, earlier or [[]] * len(texts), strict=True)
-        completions = [Completion(*row) for row in rows]
+        completions = [self._parse(*row) for row in rows]
         result = Rewarded()
         if not completions:
             return result
@@ -117,17 +119,31 @@ class Rewards:
             result.total.append(self._weighted_sum(values))
         return result
 
+    def _parse(
+        self, prompt: Prompt, text: str, ids: list[int], earlier: list[Message]
+    ) -> Completion:
+        context = [] if earlier else prompt.input_ids  # only the first turn follows the prompt
+        reply = parser_for(self.tokenizer).parse(text, context, prompt.tools)
+        return Completion(prompt, reply, ids, earlier)
+
     def _weighted_sum(self, values: Sequence[float | None]) -> float | None:
         pairs = zip(self.weights, values, strict=True)
         terms = [weight * value for weight, value in pairs if value is not None]
         return sum(terms) if terms else None
 
     def _apply_metric(self, name: str, completions: list[Completion]) -> list[float | None]:
-        template = templates.own_template(self.tokenizer)
-        texts = [completion.text for completion in completions]
-        answers = [template.split_reply(text)[1] for text in texts]  # without the reasoning
-        references = [completion.prompt.references for completion in completions]
-        scores = metrics.score([name], texts, answers, references, self.tokenizer)
+        prompts = [completion.prompt for completion in completions]
+        replies = [completion.reply for completion in completions]
+        # A loop in reasoning that never ends is a loop too.
+        texts = [reply.text if name == "repetition" else reply.body for reply in replies]
+        scores = metrics.score(
+            [name],
+            [prompt.text for prompt in prompts],
+            texts,
+            [prompt.references for prompt in prompts],
+            self.tokenizer,
+            tools=[prompt.tools for prompt in prompts],
+        )
         values = scores["rougeL" if name == "rouge" else name].each
         return [None if math.isnan(value) else value for value in values]
 

@@ -1,7 +1,6 @@
 """The tools of --tool_funcs: their schemas, and what a call of one gives."""
 
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
@@ -39,12 +38,7 @@ class Tools:
         func = self.funcs.get(name)
         if not func:
             return f"There is no tool called {name}."
-        # A template that gives each argument a tag writes the text "12" and the number 12 alike.
-        keywords = dict(arguments)
-        for key, value in arguments.items():
-            if func.__annotations__.get(key) in (str, "str") and not isinstance(value, str):
-                keywords[key] = json.dumps(value)
-        text = str(user_code.call(func, keywords, str, self.timeout))
+        text = str(user_code.call(func, arguments, str, self.timeout))
         return text.encode(errors="backslashreplace").decode()  # tokenizers refuse surrogates
 
 

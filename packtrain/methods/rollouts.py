@@ -12,11 +12,13 @@ from torch import Tensor
 
 from packtrain import console, disk, distributed, patches, stopping
 from packtrain.data import templates
+from packtrain.data.call_forms import ToolCall
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import notice_once
 from packtrain.data.prompts import Prompt
 from packtrain.data.records import BadRecord
-from packtrain.inference import decoding, rewarding, sampling, tool_parsing, tool_running
+from packtrain.data.reply_parser import parser_for
+from packtrain.inference import decoding, rewarding, sampling, tool_running
 from packtrain.training import evaluation, step_log
 from packtrain.training.runs import Run
 
@@ -45,7 +47,8 @@ class Completion:
     budget: int  # the most tokens that it may have
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # the sampler's; NaN in a tool's result
-    text: str = ""  # of the last turn
+    text: str = ""  # of the last turn, from any markup that its prompt opened
+    calls: list[ToolCall] = field(default_factory=list)  # those in that text
     earlier: list[Message] = field(default_factory=list)  # the calls and results before that
     cut_short: bool = False
     # The total, each function's reward, and whatever those functions logged.
@@ -104,6 +107,11 @@ class Task:
         if not self.rewards.funcs:
             raise console.UserError("There is no reward function to learn from.")
         self.rewards.check([prompt for split in self.prompts.values() for prompt in split])
+        if self.tools.funcs and not parser_for(self.rewards.tokenizer).reads_calls:
+            raise console.UserError(
+                "--tool_funcs: the chat template writes calls in a form that can't be read back. "
+                "Give the tokenizer a response_template, or give another --template."
+            )
 
     # ------------------------------------------------------------ sampling
 
@@ -140,20 +148,20 @@ class Task:
         seeds = [(run.args.seed, step, index, turn) for index in active]
         options = sampling.Options(temperature=self.temperature)
         replies = sample_replies(run, contexts, budgets, seeds, options)
+        parser = parser_for(run.data.tokenizer)
         for completion, context, reply in zip(completions, contexts, replies, strict=True):
-            completion.text = decoding.decode(run.data.tokenizer, context, reply.ids, _eos_ids(run))
+            text = decoding.decode(run.data.tokenizer, context, reply.ids, _eos_ids(run))
+            parsed = parser.parse(text, context, [*completion.prompt.tools, *self.tools.schemas])
+            completion.text = parsed.text
+            completion.calls = parsed.calls
             completion.ids += reply.ids
             completion.log_probs += reply.log_probs
             completion.cut_short = reply.finish_reason == "length"
 
     def _answer_calls(self, run: Run, completion: Completion) -> bool:
         """Run the tools that the last turn calls, and add their results. True if it goes on."""
-        if completion.cut_short:
-            return False
-        template = templates.own_template(run.data.tokenizer)
-        _, answer = template.split_reply(completion.text)
-        functions = tool_parsing.tool_calls(answer)
-        if not functions:
+        functions = completion.calls
+        if completion.cut_short or not functions:
             return False
 
         outputs = run.call_users_code(lambda: [self.tools(**function) for function in functions])
@@ -171,6 +179,7 @@ class Task:
             results.append(
                 {"role": "tool", "tool_call_id": call_id, "name": name, "content": output}
             )
+        template = templates.own_template(run.data.tokenizer)
         try:
             result_ids = template.after_calls(calls, results, completion.prompt.tools)
         except BadRecord as error:

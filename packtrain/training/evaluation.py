@@ -18,7 +18,9 @@ from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.prompts import Prompt
 from packtrain.data.reply_parser import parser_for
 from packtrain.data.rows import Row, Rows
+from packtrain.data.sources import Data
 from packtrain.distributed import World
+from packtrain.flags.training import TrainingArguments
 from packtrain.inference import decoding, metrics
 from packtrain.model.nets import Net
 from packtrain.parallel import pipelining
@@ -137,6 +139,21 @@ def as_eval_scores(scores: dict[str, float]) -> dict[str, float]:
     return {f"eval_{name}": value for name, value in scores.items()}
 
 
+def _prompts_to_score(args: TrainingArguments, data: Data, split: str) -> list[Prompt]:
+    rows, limit = data.splits[split], args.max_eval_generations
+    return prompts.prompts_from_rows(rows, data.tokenizer, limit, "tool_call" in args.metrics)
+
+
+def check_references(args: TrainingArguments, data: Data) -> None:
+    """Refuse, before the first step, --metrics that can't score the held-out prompts."""
+    held_out = [split for split in data.splits if split != "train"] if args.metrics else []
+    for split in held_out:
+        asked = _prompts_to_score(args, data, split)
+        for prompt in asked:  # a packed row does not know its file
+            prompt.where = f"The {split} split's prompt that ends in {prompt.text.strip()[-60:]!r}"
+        metrics.check_references(args.metrics, asked, data.tokenizer)
+
+
 def generation_scores(
     run: Run, split: str, complete: Callable[[list[Prompt], list[int]], list[str]]
 ) -> dict[str, float]:
@@ -145,7 +162,7 @@ def generation_scores(
     complete(prompts, their places in the split) is given this rank's share, and writes the replies.
     """
     args, world, tokenizer = run.args, run.world, run.data.tokenizer
-    asked = prompts.prompts_from_rows(run.data.splits[split], tokenizer, args.max_eval_generations)
+    asked = _prompts_to_score(args, run.data, split)
     places = np.array_split(np.arange(len(asked)), world.size)[world.rank].tolist()
     own_replies = complete([asked[place] for place in places], places)
     replies = [reply for share in world.gather(own_replies) for reply in share]

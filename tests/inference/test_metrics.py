@@ -112,6 +112,7 @@ NOT_NUMBERS = [
     r"\frac{3}{2}", r"5\sqrt{2}", "x^2", "3/2", "(1, 2)", "1, 2", r"2\pi", "3 + 2i", "2x", "1:02",
     "x + y = 2", "x > 2", r"\sin 2", "2!", "1 or 2", "2 million", "more than 2", "#### 3/2", "odd",
     r"So it is $\frac{3}{2}$.", r"It takes 2 steps to get $\boxed{\pi}$", r"\boxed{1, 2}", "10_2",
+    "It takes 5 hours for 2 people.", "The answer is 5. See page 2.",
 ]  # fmt: skip
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import time
 
 import numpy as np
@@ -59,6 +60,24 @@ def test_the_turns_before_the_last_are_in_a_chats_completion():
     rewards = Rewards([lambda completions: seen.extend(completions) or [0]], [], tiny.tokenizer())
     rewards([CHAT], ["6"], [[1]], earlier=[earlier])
     assert seen == [[*earlier, {"role": "assistant", "content": "6"}]]
+
+
+def test_a_reply_is_read_inside_the_reasoning_that_its_prompt_opened():
+    tokenizer = tiny.tokenizer()
+    prompt = dataclasses.replace(CHAT, input_ids=tokenizer.encode("3 + 3? <think>"))
+    call = '<tool_call>{"name": "add", "arguments": {"a": 6}}</tool_call>'
+    texts = ["Maybe 6, or 6, or 6, or 6", f"Or {call}</think>7", f"No.</think>{call}"]
+    seen = []
+
+    def watch(completions):
+        seen.extend(turns[-1] for turns in completions)
+        return [0] * len(completions)
+
+    rewards = Rewards(["final_number", "repetition", watch], [], tokenizer)
+    found = rewards([prompt] * 3, texts, [[1]] * 3).by_function
+    assert found["final_number"][:2] == [0, 0] and found["repetition"] == [1, 0, 0]
+    assert [turn["content"] for turn in seen] == [f"<think>{text}" for text in texts]
+    assert ["tool_calls" in turn for turn in seen] == [False, False, True]
 
 
 def test_one_of_trls_own_functions_runs_unchanged():
@@ -125,6 +144,9 @@ def test_a_bad_function_is_named(func, message):
 def test_what_is_lacking_is_refused_at_the_start():
     with pytest.raises(console.UserError, match="--reward_weights"):
         reward("f1", weights=[1, 2])
+    odd = Prompt("Is 7 odd?", [9], ["yes"], where="a.jsonl, line 3")
+    with pytest.raises(console.UserError, match="line 3: --reward_funcs final_number needs a num"):
+        Rewards(["final_number"], [], tiny.tokenizer()).check([SUM, odd])
     with pytest.raises(console.UserError, match="--reward_funcs f1 needs a reference"):
         Rewards(["f1"], [], tiny.tokenizer()).check([SUM, Prompt("?", [7])])
 
