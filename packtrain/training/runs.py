@@ -93,7 +93,7 @@ class Run(Generic[_Args, _Net]):
     optimizer: torch.optim.Optimizer = field(init=False)  # given to resume()
     _resumed_at: int = 0
     _validated_at: int = 0
-    _owes_validation: bool = False  # one of the last step has begun, and has not ended
+    _owes_validation: bool = False  # the last step is due for one, which has not ended
 
     def __post_init__(self) -> None:
         args = self.args
@@ -293,6 +293,7 @@ class Run(Generic[_Args, _Net]):
                 torch.accelerator.synchronize()
             self.seconds = time.perf_counter() - started
         self.step = step_number
+        self._owes_validation = self._is_validation_due
 
     def retry_on_out_of_memory(
         self,
@@ -370,6 +371,10 @@ class Run(Generic[_Args, _Net]):
         return self.is_due(self.intervals.logging)
 
     @property
+    def _is_validation_due(self) -> bool:
+        return "validation" in self.data.splits and self.is_due(self.intervals.validation)
+
+    @property
     def stops_early(self) -> bool:
         patience = self.args.early_stopping_patience
         return patience is not None and self.checkpoints.stale >= patience
@@ -406,13 +411,12 @@ class Run(Generic[_Args, _Net]):
 
     def validate_and_save(self) -> None:
         """Validate, and then write a checkpoint, each if the last step is due for it."""
-        if "validation" in self.data.splits and self.is_due(self.intervals.validation):
+        if self._is_validation_due:
             self.validate()
         self.save_if_due()
 
     def validate(self) -> None:
         """Score the validation split, log that, and note whether it is the best so far."""
-        self._owes_validation = True
         scores = self.scorer(self, self.batcher, "validation")
         self.log.write_evaluation(self.step, "validation", scores)
         self._note_validation(scores)
