@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self, TypeVar
 
-from packtrain import __version__, config_reader, flag_parser, flag_types, other_trainers
+from packtrain import __version__, config_reader, flag_parser, flag_types, leftovers, other_trainers
 from packtrain.console import UserError, notice
 
 FLAGS_VERSION = 2  # the format of a run's args.json
@@ -97,7 +97,7 @@ def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
             stream.reconfigure(errors="backslashreplace")
-    with _exit_on_mistake():
+    with leftovers.exiting_without_them(), _exit_on_mistake():
         args = parse(cls)
         _show_notes(args)
         main(args)
