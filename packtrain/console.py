@@ -1,6 +1,7 @@
 """What the user reads: messages, notices, and the error for a mistake that they can mend."""
 
 import contextlib
+import contextvars
 import difflib
 import importlib
 import os
@@ -9,11 +10,14 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
+from typing import TextIO
 
 from tqdm import tqdm
 
 # Control codes but for tab and newline, and the surrogates that stand for bytes that are not UTF-8.
 _UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Inside quiet(), the lines that are held back, each with its stream.
+_held: contextvars.ContextVar[list[tuple[str, TextIO]]] = contextvars.ContextVar("held")
 
 
 class UserError(Exception):
@@ -34,15 +38,35 @@ def _is_rank_zero() -> bool:
 
 def say(message: str) -> None:
     """Print on rank 0 only, above any progress bar."""
-    if _is_rank_zero():
-        tqdm.write(harmless(str(message)))
-        sys.stdout.flush()
+    _write(str(message), sys.stdout)
 
 
 def notice(message: str) -> None:
     """Like say(), on stderr: for a fallback, or anything else that the user did not ask for."""
-    if _is_rank_zero():
-        tqdm.write(harmless(f"note: {message}"), file=sys.stderr)
+    _write(f"note: {message}", sys.stderr)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    held = _held.get(None)
+    if held is not None:
+        held.append((line, stream))
+    elif _is_rank_zero():
+        tqdm.write(harmless(line), file=stream)
+        stream.flush()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Show the block's messages and notices only if it fails. Progress bars show as usual."""
+    held: list[tuple[str, TextIO]] = []
+    token = _held.set(held)
+    try:
+        yield
+        held.clear()
+    finally:
+        _held.reset(token)
+        for line, stream in held:
+            _write(line, stream)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,8 @@ hold every reply whole and be no longer than that, so by default it comes from t
 """
 
 import contextlib
-import io
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -78,7 +77,8 @@ def load_filled_data(
     # A model that has learned to write longer replies than these stays able to.
     is_from_text = trained == usual and PromptFormat.from_tokenizer(setup.tokenizer).continuation
     at_least = trained if trained and not is_from_text else 0
-    lengths = measure(_unreported(lambda: load(None)).splits.values())
+    with console.quiet():  # the second reading reports
+        lengths = measure(load(None).splits.values())
     if not len(lengths.replies):
         return load(None), trained or usual  # the same rows again, from the cache
     length = choose_length(lengths._replace(replies=lengths.replies + spare), limit, at_least)
@@ -109,17 +109,6 @@ def _resumed_length(args: TrainingArguments) -> int | None:
         with contextlib.suppress(OSError, ValueError, KeyError):  # resuming reports a damaged one
             return checkpoint.read_record(path)["args"]["max_target_length"]
     return None
-
-
-def _unreported(load: Callable[[], Data]) -> Data:
-    """Load data that is only measured. What was read and dropped is shown only if that fails."""
-    report = io.StringIO()
-    try:
-        with contextlib.redirect_stdout(report):
-            return load()
-    except console.UserError:
-        print(report.getvalue(), end="")
-        raise
 
 
 def measure(splits: Iterable[Rows]) -> Lengths:

@@ -131,9 +131,28 @@ def test_plain_text_is_tokenized_once_and_binds_no_later_replies(run, tmp_path):
     assert length_in(run("train_masked", "--model run --data a.jsonl --dry_run")) == 6
 
 
+def test_measuring_repeats_no_message_and_hides_none_that_explains_a_failure(
+    model, tmp_path, capsys
+):
+    (tmp_path / "a.csv").write_text("prompt,completion\nPeru,Lima\nChile,Santiago\n")
+    flags = ["--model", model, "--data", tmp_path / "a.csv", "--cache_dir", tmp_path, "--dry_run"]
+    jobs.run(*flags, script="train_masked")
+    assert "".join(capsys.readouterr()).count("a.csv: read prompt, completion") == 1
+    with pytest.raises(console.UserError, match="weights for"):
+        jobs.run(*flags, "--data_weights", 1, 2, script="train_masked")
+    assert "a.csv: read prompt, completion" in capsys.readouterr().out
+
+
 def test_truncation_takes_only_the_fill(run):
     write_replies("a.jsonl", [6])
     assert length_in(run("train_diffusion", "--data a.jsonl --truncation_length 3 --dry_run")) == 9
+
+
+def test_quiet_holds_back_notices_too(capsys):
+    with console.quiet():
+        console.notice("first")
+    console.notice("second")
+    assert capsys.readouterr().err == "note: second\n"
 
 
 def test_data_in_which_no_reply_fits_is_refused_with_the_reason(run):
