@@ -21,8 +21,9 @@ from packtrain.data.columns import (
     read_reply,
     with_system,
 )
+from packtrain.data.generated_lines import read_generated
 from packtrain.data.items import Chat, as_context, unweighted
-from packtrain.data.records import BadRecord, Fields, Json, as_list, brief
+from packtrain.data.records import BadRecord, Fields, Json, brief
 from packtrain.data.scored_lines import ScoredLine
 from packtrain.flags.data import DataArguments, RecordArguments
 from packtrain.flags.run import Start
@@ -41,11 +42,6 @@ _YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
 # The columns that may hold a pair's prompt. Beside a pair, `source` is not one.
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
-# The keys of a scored line that say what was asked and answered, and how well.
-_SCORED_KEYS = (
-    *("prompt_index", "prompt", "messages", "tools", "references", "diffusion_steps"),
-    *("completion", "reasoning", "raw_completion", "finish_reason", "reward", "scores"),
-)
 
 _Side = list[Message]
 
@@ -71,7 +67,7 @@ class PreferenceRules:
 def read_preferences(fields: Fields, args: RecordArguments, rules: PreferenceRules) -> list[Chat]:
     """A chosen and a rejected conversation, or a lone one that a label says is either."""
     if isinstance(fields.raw, ScoredLine):
-        return _read_scored(fields, fields.raw, args, rules)
+        return _read_scored(fields, fields.raw, args)
     chosen_column = args.response_column or fields.first(*CHOSEN)
     if not chosen_column:  # ms-swift adds a rejected reply to an ordinary record
         _, chosen_column = guess_columns(fields)
@@ -110,35 +106,19 @@ def states_preference(fields: Fields) -> bool:
     return bool(fields.first(*REJECTED, *_LABELS))
 
 
-def _read_scored(
-    fields: Fields, line: ScoredLine, args: RecordArguments, rules: PreferenceRules
-) -> list[Chat]:
+def _read_scored(fields: Fields, line: ScoredLine, args: RecordArguments) -> list[Chat]:
     """The pair of a prompt's best line. Any other line gives nothing."""
-    fields.read |= {name: None for name in _SCORED_KEYS if name in fields.values}
+    chosen = read_generated(fields, args, need_reply=True)
     # The columns that it kept from generate.py's input are about another reply.
     fields.carried.update(fields.values)
     if line.note:
         fields.notes.add(line.note)
     if line.worst is None:
         return []
-
-    messages = fields.get("messages")
-    pair: dict[str, Json] = {
-        "prompt": as_list(messages, "'messages'") if messages else fields.text("prompt"),
-        "chosen": _generated_reply(fields, as_messages=bool(messages)),
-        "rejected": _generated_reply(Fields(dict(line.worst)), as_messages=bool(messages)),
-        "tools": fields.get("tools"),
-    }
-    pair_fields = Fields(pair)
-    pair_fields.notes = fields.notes
-    return read_preferences(pair_fields, args.with_values(system_column=None), rules)
-
-
-def _generated_reply(line: Fields, as_messages: bool) -> Json:
-    reasoning = line.text("reasoning")
-    thought = f"<think>{reasoning}</think>" if reasoning else ""
-    text = thought + line.text("completion")
-    return [{"role": "assistant", "content": text}] if as_messages else text
+    rejected = read_generated(Fields(dict(line.worst)), args, need_reply=True)
+    chosen.chosen = True
+    rejected.chosen = False
+    return [chosen, rejected]
 
 
 def _is_good(label: Json) -> bool | None:
