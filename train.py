@@ -151,6 +151,7 @@ def main(args: Args) -> dict[str, float]:
     )
     with planning.open_run(args, dims) as setup:
         setup.identity["--block_diag_attn"] = args.block_diag_attn  # a resume can't change it
+        setup.require_causal()
         setup.load_data()
         model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)

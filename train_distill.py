@@ -292,6 +292,7 @@ def main(args: Args) -> dict[str, float]:
             setup.load_prompts(args.max_completion_length)
             lines["a step"] = f"a reply to each of up to {setup.args.batch_size} prompts"
         else:
+            setup.require_causal()
             setup.load_data()
         # The student learns to write the teacher's end tokens, so they must end its replies too.
         setup.data.stop_token_ids += [end for end in teacher_ends if end < teacher.shared_tokens]

@@ -266,6 +266,7 @@ def main(args: Args) -> dict[str, float]:
     log_files = [reference_cache.FILE] if args.has_reference else []
     with planning.open_run(args, dims, log_files=log_files) as setup:
         kto = args.loss_type == "kto"
+        setup.require_causal()
         data = setup.load_data()
         if kto:
             preference.add_mismatched_examples(data)

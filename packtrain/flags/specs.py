@@ -49,11 +49,17 @@ class ModelSource:
     checked: bool = False
     # The run began before experts took 4 bits, and before --use_lora false merged an adapter.
     legacy: bool = False
+    # Version 0.1.0 began the run. It took any kind of model.
+    old_reading: bool = False
 
     def another(self, name: str, load_in_4bit: bool | None = None) -> "ModelSource":
         """The source of a second model in the same run, such as a teacher."""
         return ModelSource(
-            name=name, access=self.access, load_in_4bit=load_in_4bit, legacy=self.legacy
+            name=name,
+            access=self.access,
+            load_in_4bit=load_in_4bit,
+            legacy=self.legacy,
+            old_reading=self.old_reading,
         )
 
 

@@ -76,7 +76,7 @@ def check_causal(source: ModelSource, config: PreTrainedConfig) -> None:
     if kind != "causal":
         script = "train_masked.py" if kind == "masked" else "train_diffusion.py"
         raise console.UserError(
-            f"{name} is a {kind} diffusion model, not a causal one. Train it with {script}."
+            f"{name} is a {kind} diffusion model, not a causal one. Train it further with {script}."
         )
     if _sees_ahead(source, config):
         what = "is an encoder" if families.is_masked_lm(config) else "attends both ways"
@@ -103,7 +103,8 @@ def _tiny_copy_sees_ahead(source: ModelSource, config: PreTrainedConfig) -> bool
         with tiny_copy.quietly():
             model = skeleton.build(families.auto_class(config), copy.deepcopy(config), source)
             with tiny_copy.without_gpu_kernels(model):
-                return _last_token_reaches_earlier_logits(tiny_copy.make_tiny_copy(model))
+                tiny = tiny_copy.make_tiny_copy(model, short_lengths=False)
+                return _last_token_reaches_earlier_logits(tiny)
     except Exception:  # an unknown model can fail in any way, and most encoders have no such class
         return families.is_masked_lm(config)
 

@@ -132,7 +132,7 @@ def check_kind(
 
     It needs no weights, so it can come before the data is read.
     """
-    if source.checked:  # the run's own checkpoint
+    if source.checked or source.old_reading:  # a run that has begun must be able to finish
         return
     kinds.check_no_head(source, config)
     if families.kind(config) == "causal" and not options.auto_class:
@@ -210,7 +210,7 @@ def _open(
         if name.startswith("vocab_size"):
             setattr(config.get_text_config(), name, size)
     base = _open_base(source, weights_name, config, stored, options, with_weights)
-    if not base_name:
+    if not (base_name or source.old_reading):
         kinds.check_no_head_among(base.unread, source)
 
     model = base.model

@@ -68,17 +68,19 @@ def without_gpu_kernels(model: PreTrainedModel) -> Iterator[None]:
 # ---------------------------------------------------------------- building the copy
 
 
-def make_tiny_copy(model: PreTrainedModel) -> PreTrainedModel:
+def make_tiny_copy(model: PreTrainedModel, short_lengths: bool = True) -> PreTrainedModel:
     """A narrow copy in float32 on the CPU, with random weights, that runs one layer of each kind.
 
-    Raises ValueError if no small copy would be a fair test of the model.
+    Raises ValueError if no small copy would be a fair test of the model. Without `short_lengths`,
+    one that keeps a window or a chunk of its real length is fair too.
     """
     config = copy.deepcopy(model.config)
     text_config = config.get_text_config()
     all_classes = {type(module) for module in families.text_modules(model)}
     classes = {cls for cls in all_classes if cls.__module__.startswith("transformers.models")}
     sources = {sys.modules[cls.__module__] for cls in (*classes, type(text_config))}
-    _shrink_config(text_config, source_code="".join(map(inspect.getsource, sources)))
+    source_code = "".join(map(inspect.getsource, sources)) if short_lengths else ""
+    _shrink_config(text_config, source_code)
 
     with torch.device("meta"):
         tiny = type(model)._from_config(config, attn_implementation="eager", dtype=torch.float32)

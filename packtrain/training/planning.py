@@ -29,8 +29,8 @@ from packtrain.distributed import World
 from packtrain.flags.run import Start
 from packtrain.flags.specs import ParallelDims
 from packtrain.flags.training import TrainingArguments
-from packtrain.inference import decoding, metrics, sampling
-from packtrain.model import configs, loading, positions, products, tokenization
+from packtrain.inference import metrics, sampling
+from packtrain.model import configs, kinds, loading, positions, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import Net
@@ -142,7 +142,9 @@ class Setup(Generic[_Args]):
         self.args = args
         self.world = world
         self.start = start
-        self.source = dataclasses.replace(args.source, legacy=start.legacy)
+        self.source = dataclasses.replace(
+            args.source, legacy=start.legacy, old_reading=start.old_reading
+        )
         self.tuning = dataclasses.replace(args.tuning, token_rows=start.token_rows)
         self.config = configs.load_config(self.source)
         self.tokenizer = tokenization.load_tokenizer(self.source)
@@ -154,6 +156,11 @@ class Setup(Generic[_Args]):
         self._frozen: list[Frozen] = []
         self._frozen_bytes = 0.0
         self._checked_frozen_bytes = 0.0  # as they were when the memory was last checked
+
+    def require_causal(self) -> None:
+        """Refuse an encoder or a diffusion model now, and not after the data is tokenized."""
+        if not self.start.old_reading:
+            kinds.check_causal(self.source, self.config)
 
     # ------------------------------------------------------------ the data
 
@@ -173,6 +180,7 @@ class Setup(Generic[_Args]):
         """
         self.args = args = args or self.args
         self._load_options = options or LoadOptions()
+        loading.check_kind(self.source, self.config, self._load_options)
         if not args.dry_run:
             self._refuse_what_cannot_fit(row_length=0)
         self.data = sources.open_data(
@@ -196,7 +204,8 @@ class Setup(Generic[_Args]):
         In self.data each prompt is a row, and max_seq_length has room for the longest with a reply.
         """
         args, config = self.args, self.config
-        decoding.check_causal(config, f"--model {args.model}")
+        self.require_causal()
+        loading.check_kind(self.source, config)
         limit = configs.sequence_limit(
             config, args.max_seq_length or sampling.context_length(config)
         )

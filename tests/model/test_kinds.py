@@ -43,6 +43,7 @@ def save(model, folder):
         ("bert", None),
         ("modernbert", None),  # it has no causal class
         ("bert-generation", None),  # it has no masked class
+        ("xlnet", None),
         ("gemma3_text", "use_bidirectional_attention=true"),
     ],
 )
@@ -79,6 +80,7 @@ def test_a_model_with_a_head_is_refused_unless_only_its_config_is_used(tmp_path,
     with pytest.raises(UserError, match=f"{HEAD}.*LlamaFor{task}"):
         opened(tmp_path)
     opened(tmp_path, from_scratch=True)
+    opened(tmp_path, old_reading=True)
 
 
 def test_a_value_head_is_found_among_the_weights(tmp_path):
@@ -115,6 +117,16 @@ def test_scripts_refuse_a_classifier_in_a_dry_run(tmp_path, script):
     data.write_text(json.dumps(pair if script == "train_dpo" else {"text": "abc"}))
     with pytest.raises(UserError, match=f"classifier {HEAD}"):
         jobs.run(*flags, "--data", data, "--cache_dir", tmp_path, "--dry_run", script=script)
+
+
+@pytest.mark.parametrize("script", ["train", "train_dpo", "train_grpo"])
+def test_an_encoder_is_refused_before_the_data_is_read(tmp_path, script):
+    (tmp_path / "data.jsonl").write_text("{not JSON")
+    flags = ["--model", tiny.save(tmp_path / "model", "roberta"), "--data", tmp_path / "data.jsonl"]
+    if script == "train_grpo":
+        flags += ["--reward_funcs", "exact_match"]
+    with pytest.raises(UserError, match=r"is an encoder .*train_masked.py"):
+        jobs.run(*flags, "--dry_run", script=script)
 
 
 def test_the_head_alone_shows_whether_an_end_of_turn_is_learned(tmp_path):
