@@ -116,6 +116,10 @@ class Args(RecordArguments, MetricArguments, SamplerArguments, UnmaskingArgument
         return not (self.has_input or self.rescores)
 
     @property
+    def scores_calls(self) -> bool:
+        return "tool_call" in [*self.metrics, *self.reward_funcs]
+
+    @property
     def names_tokenizer(self) -> bool:
         return bool(self.model or self.tokenizer_name or self.vocab_file)
 

@@ -93,7 +93,7 @@ import numpy as np
 from packtrain import sources
 from packtrain.data import packed_folder
 from packtrain.data.rows import Row
-from packtrain.model import configs, positions, tokenization
+from packtrain.model import configs, tokenization
 
 ROWS_SEARCHED = 20_000  # for --show, so that it need not read a huge corpus
 
@@ -137,7 +137,7 @@ def main(args: Args) -> None:
     if args.model:
         config = configs.load_config(args.source)
         row_length = configs.sequence_limit(config, args.max_seq_length)
-        longest_example = positions.longest_example(config)
+        longest_example = configs.longest_example(config)
         vocab_size = max(vocab_size, config.get_text_config().vocab_size)
 
     # The tokens are cached in a temporary folder, so that only the packed folder is left behind.

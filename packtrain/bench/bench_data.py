@@ -158,7 +158,7 @@ def _speed(args: Args, tokenizer: Tokenizer, folder: Path) -> None:
     """Time each contestant on one file of chats."""
     path = folder / "chats.jsonl"
     _write_chats(path, args.chats, tokenizer, args.seed)
-    chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
+    chats = [json.loads(line)["messages"] for line in path.read_bytes().splitlines()]
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
     assert console.require("trl", "bench").SFTTrainer  # imported before the clock starts
     contestants = {

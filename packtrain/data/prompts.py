@@ -133,8 +133,7 @@ def load_prompts(
 ) -> list[Prompt]:
     """A prompt for each record of --data, in order.
 
-    `tools` are for the conversations that list none of their own. Records with the same prompt
-    share one list of all its references.
+    `tools` are for the conversations that list none of their own.
     """
     renderer = PromptRenderer(args, tokenizer, date)
     prompts = []
@@ -144,7 +143,6 @@ def load_prompts(
         prompts += _read_prompts(read(), renderer, tools)
     if not prompts:
         raise UserError(f"{', '.join(args.data)} holds no prompts.")
-    _share_references(prompts)
     return prompts
 
 

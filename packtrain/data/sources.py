@@ -272,14 +272,10 @@ class _Opener:
         args = for_role(self.args, names, role)
         if names and args.source_lang:  # two files may be one source
             return [(source.name, source) for source in open_sources(names, args, self.preference)]
-        found: list[tuple[str, Source | None]] = []
-        for name in names:
-            if _is_ready(name, args, self.tokenizer):
-                found.append((name, None))
-            else:
-                [source] = open_sources([name], args, self.preference)
-                found.append((name, source))
-        return found
+        # They are opened together, since a prompt's scored lines may be in several of them.
+        raw = [name for name in names if not _is_ready(name, args, self.tokenizer)]
+        opened = iter(open_sources(raw, args, self.preference) if raw else [])
+        return [(name, next(opened) if name in raw else None) for name in names]
 
     def _number_source(self, names: list[str], role: str) -> int:
         """Register an entry's sources, and return the number of the first."""

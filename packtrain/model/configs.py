@@ -13,6 +13,8 @@ from packtrain.model import families, model_files
 
 _Json = dict[str, Any]  # a config, or a part of one
 _DEFAULT_ROW_LENGTH = 2048
+# For a model without a limit, such as Mamba. No conversation that the readers accept is longer.
+_UNLIMITED = 1 << 22
 _PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -45,7 +47,7 @@ def _as_adapted(source: ModelSource, base_config: PreTrainedConfig) -> PreTraine
     text_config = base_config.get_text_config()
     recorded = model_files.find_file(source, source.name, model_files.BASE_CONFIG)
     if recorded:
-        is_text_only = json.loads(recorded.read_text()).get("model_type") == text_config.model_type
+        is_text_only = json.loads(recorded.read_bytes()).get("model_type") == text_config.model_type
         return type(text_config if is_text_only else base_config).from_json_file(recorded)
     if text_config is base_config:
         return base_config
@@ -155,16 +157,27 @@ def _with_scaling(rope: _Json, scaling: _Json) -> _Json:
 # ---------------------------------------------------------------- the length of a row
 
 
-def sequence_limit(config: PreTrainedConfig, asked: int | None) -> int:
-    """--max_seq_length, checked against the model. By default 2,048, or its limit if lower."""
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes in one sequence, if its config says."""
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if limit and "roberta" in config.model_type:
         limit -= config.pad_token_id + 1  # its positions start there
+    return limit
+
+
+def longest_example(config: PreTrainedConfig) -> int:
+    """The most tokens that an example may have when no --max_seq_length is given."""
+    return position_limit(config) or _UNLIMITED
+
+
+def sequence_limit(config: PreTrainedConfig, asked: int | None) -> int:
+    """--max_seq_length, checked against the model. By default 2,048, or its limit if lower."""
+    limit = position_limit(config)
     if not asked:
         return min(_DEFAULT_ROW_LENGTH, limit or _DEFAULT_ROW_LENGTH)
     if limit and asked > limit:
-        _check_past_limit(config, asked, limit)
+        _check_past_limit(config.get_text_config(), asked, limit)
     return asked
 
 

@@ -30,7 +30,7 @@ from packtrain.flags.run import Start
 from packtrain.flags.specs import ParallelDims
 from packtrain.flags.training import TrainingArguments
 from packtrain.inference import metrics, sampling
-from packtrain.model import configs, kinds, loading, positions, products, tokenization
+from packtrain.model import configs, kinds, loading, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import Net
@@ -189,7 +189,7 @@ class Setup(Generic[_Args]):
             row_length or configs.sequence_limit(self.config, args.max_seq_length),
             loading.vocabulary_size(self.source, self.config, self.tokenizer),
             check_length=functools.partial(configs.sequence_limit, self.config),
-            longest_example=None if row_length else positions.longest_example(self.config),
+            longest_example=None if row_length else configs.longest_example(self.config),
             start=self.start,
         )
         args.check_splits(self.data.splits)

@@ -9,8 +9,6 @@ from samples import chat, shown, tokenizer, write
 from packtrain import cli, pack_data
 from packtrain.console import UserError
 from packtrain.data import scored_lines
-from packtrain.data.data_files import open_sources
-from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.sources import open_data
 from packtrain.flags.run import Start
 
@@ -61,10 +59,7 @@ def test_a_prompts_best_and_worst_are_paired_and_the_rest_is_counted(tmp_path, c
 def test_the_sources_of_one_flag_are_paired_together(tmp_path):
     good = write(tmp_path / "teacher.jsonl", [line("a", "good", 1)])
     bad = write(tmp_path / "student.jsonl", [line("a", "bad", 0)])
-    args = flags(good, bad)
-    teacher, _ = open_sources(args.data, args, PreferenceRules.of(args, Start()))
-    [(_, best)] = teacher.splits["train"]()
-    assert best.worst["completion"] == "bad"
+    assert read(tmp_path, good, bad) == [side("a", "good"), side("a", "bad")]
 
 
 def test_reasoning_plain_text_and_a_begun_reply_are_paired_as_they_were_written(tmp_path):
