@@ -13,16 +13,19 @@ from collections.abc import Sequence
 from packtrain.data.begun_replies import add_completion, is_begun
 from packtrain.data.chat_formats import CHATS, Message, read_messages, truth
 from packtrain.data.columns import (
+    TRANSCRIPT_NOTE,
     column_value,
     guess_columns,
     is_chat,
     make_chat,
     read_columns,
     read_reply,
+    read_transcript,
     with_system,
 )
 from packtrain.data.generated_lines import read_generated
 from packtrain.data.items import Chat, as_context, unweighted
+from packtrain.data.prompt_parts import context_columns, input_columns
 from packtrain.data.records import BadRecord, Fields, Json, brief
 from packtrain.data.scored_lines import ScoredLine
 from packtrain.flags.data import DataArguments, RecordArguments
@@ -41,7 +44,6 @@ _LABELS = ("label", "kto_tag")
 _YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
 # The columns that may hold a pair's prompt. Beside a pair, `source` is not one.
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in hh-rlhf's transcripts
 
 _Side = list[Message]
 
@@ -142,16 +144,21 @@ def _read_sides(
     names = list(columns.values())
     values = [column_value(fields, name, lone_message=True) if name else None for name in names]
     sides = [read_reply(fields, name, value) for name, value in zip(names, values, strict=True)]
-    transcripts = [_read_transcript(value) for value in values]
+    transcripts = [read_transcript(value) for value in values]
     if all(transcripts):
-        fields.notes.add("a transcript of Human and Assistant was read as messages")
+        fields.notes.add(TRANSCRIPT_NOTE)
         sides = transcripts
 
     prompt: Chat | None
     if names[0] and any(map(_has_prompt, sides)):
         prompt = make_chat(fields, [], args)  # only for its tools
+        if not args.old_reading:
+            sides = _with_opening(fields, sides, args)
     else:
         prompt = _read_prompt(fields, args, rules)
+        if TRANSCRIPT_NOTE in fields.notes and not all(transcripts):
+            for side in filter(None, sides):  # the space after the prompt's "Assistant:"
+                side[0]["content"] = side[0]["content"].removeprefix(" ")
 
     if prompt and prompt.messages and prompt.messages[-1]["role"] == "assistant":
         if names[0] and _begins_reply(prompt.messages, sides, fields, args):
@@ -177,7 +184,7 @@ def _read_sides(
 
     sides = [with_system(fields, side, args) for side in _with_prompts(sides, prompt.messages)]
     prompt.raw = prompt.raw and are_texts
-    prompt.one_text = prompt.raw and bool(_read_transcript(prompt.messages[-1]["content"]))
+    prompt.one_text = prompt.raw and bool(read_transcript(prompt.messages[-1]["content"]))
     return [dataclasses.replace(prompt, messages=side) for side in _mask_shared(sides, fields)]
 
 
@@ -199,6 +206,33 @@ def _read_prompt(fields: Fields, args: RecordArguments, rules: PreferenceRules) 
     if is_empty and rules.follows_model:
         raise BadRecord(f"its prompt, {names[0]!r}, is empty")
     return chat
+
+
+def _with_opening(fields: Fields, sides: list[_Side], args: RecordArguments) -> list[_Side]:
+    """Give sides that have their own question what only a prompt of messages has before it.
+
+    That is its system messages, and any whole exchanges.
+    """
+    names = args.prompt_column or ["prompt"]
+    if len(names) > 1 or not fields.first(*fields.steps(names[0])[:1]):
+        return sides
+    unmarked = Fields(fields.raw)  # a prompt that adds nothing stays unread
+    value = column_value(unmarked, names[0])
+    if not is_chat(value):
+        return sides
+    prompt = as_context(read_messages(unmarked, names[0], value))
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", prompt))
+    history = prompt[len(system) :] if prompt[-1]["role"] == "assistant" else []
+
+    opened = []
+    for side in sides:
+        if side and side[0]["role"] == "user":
+            has_history = _unweighted(side[:1]) == _unweighted(history[:1])
+            side = system + ([] if has_history else history) + side
+        opened.append(side)
+    if opened != sides:
+        fields.need(names[0])
+    return opened
 
 
 def _has_openai_input(fields: Fields) -> bool:
@@ -290,7 +324,15 @@ def _mask_shared(sides: list[_Side], fields: Fields) -> list[_Side]:
         return sides
     chosen, rejected = sides
     shared = _common_length(_unweighted(chosen[:-1]), _unweighted(rejected[:-1]))
-    if any(side[shared]["role"] != "assistant" for side in sides):
+    roles = {side[shared]["role"] for side in sides}
+    if roles != {"assistant"}:
+        has_replied = any(message["role"] == "assistant" for message in chosen[:shared])
+        asks_differently = not has_replied or roles <= {"system", "user"}
+        if asks_differently and not fields.old_reading:
+            raise BadRecord(
+                f"its two sides differ at message {shared + 1}, before their replies, "
+                "so they answer different prompts. Give both the same prompt"
+            )
         fields.notes.add("the two sides of a pair differ before their replies")
     return [as_context(side[:shared]) + side[shared:] for side in sides]
 
@@ -299,15 +341,6 @@ def _common_length(left: Sequence[object], right: Sequence[object]) -> int:
     """How many items both sequences start with."""
     matches = map(operator.eq, left, right)
     return sum(itertools.takewhile(bool, matches))
-
-
-def _read_transcript(value: Json) -> list[Message]:
-    """hh-rlhf's "Human: ... Assistant: ..." as messages. Any other value gives an empty list."""
-    parts = _SPEAKER.split(value) if isinstance(value, str) else []
-    if parts[:2] != ["", "Human"]:
-        return []
-    roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[1::2]]
-    return [{"role": role, "content": text} for role, text in zip(roles, parts[2::2], strict=True)]
 
 
 def _split_texts(chosen: str, rejected: str) -> list[Chat]:
@@ -351,10 +384,13 @@ def _flags_for_chosen(fields: Fields, column: str) -> str:
     """The flags that read the chosen reply and its prompt. `column` holds one side of the pair."""
     chat_column = fields.first(*CHATS)
     prompt_columns, reply_column = guess_columns(fields)
-    if prompt_columns == ["instruction"] and "input" in fields.values:
-        prompt_columns = ["instruction", "input"]
-    elif prompt_columns == ["input"] and _has_openai_input(fields):
+    if prompt_columns == ["input"] and _has_openai_input(fields):
         prompt_columns = ["input.messages"]
+    elif prompt_columns == ["instruction"] and "input" in fields.values:
+        prompt_columns = [*context_columns(fields, prompt_columns), "instruction", "input"]
+    elif prompt_columns and not is_chat(fields.values.get(prompt_columns[-1])):
+        before = context_columns(fields, prompt_columns)
+        prompt_columns = [*before, *prompt_columns, *input_columns(fields, prompt_columns)]
 
     if column in CHOSEN:
         reply_column = column

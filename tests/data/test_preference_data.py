@@ -19,8 +19,11 @@ from packtrain import cli, distributed, pack_data, patches
 from packtrain.console import UserError
 from packtrain.data import batches
 from packtrain.data.packed_folder import write_packed
-from packtrain.data.records import parse_cell
+from packtrain.data.preference_records import PreferenceRules
+from packtrain.data.records import BadRecord, parse_cell
+from packtrain.data.schemas import parse_record
 from packtrain.data.sources import open_data
+from packtrain.flags.data import DataArguments
 from packtrain.methods import preference
 
 GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
@@ -359,3 +362,52 @@ def test_rows_ranks_and_micro_batches_keep_each_pair_whole_and_once(triples, ran
     assert sorted(seen) == sorted(expected)
     assert step.terms == len(expected)
     assert len(counts) == 1
+
+
+def sides_of(record, old_reading=False):
+    args = DataArguments().with_values(old_reading=old_reading)
+    chats, _ = parse_record(record, args, preference=PreferenceRules(True, None, True))
+    return [[message["content"] for message in one.messages] for one in chats]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        (chat(system="s"), "sq"),
+        (chat("q", system="s"), "sq"),
+        (chat("a", "b", system="s"), "sabq"),
+        (chat("q", "good"), "q"),
+        ("q", "q"),
+    ],
+)
+def test_sides_with_their_own_question_keep_what_the_prompt_has_before_it(prompt, expected):
+    record = {"prompt": prompt, "chosen": chat("q", "good"), "rejected": chat("q", "bad")}
+    assert sides_of(record) == [[*expected, "good"], [*expected, "bad"]]
+    assert sides_of(record, old_reading=True) == [["q", "good"], ["q", "bad"]]
+
+
+@pytest.mark.parametrize("earlier", ["", "ab"])
+def test_replies_to_different_questions_are_no_pair(earlier):
+    record = {"chosen": chat(*earlier, "q", "good"), "rejected": chat(*earlier, "r", "bad")}
+    with pytest.raises(BadRecord, match=f"differ at message {len(earlier) + 1}"):
+        sides_of(record)
+    assert sides_of(record, old_reading=True)
+
+
+def test_a_transcript_as_the_prompt_is_read_as_messages(tmp_path):
+    record = {"prompt": transcript("").rstrip(), "chosen": " good", "rejected": " bad"}
+    assert shown(read(tmp_path, [record])) == [EARLIER + side for side in BOTH]
+    assert sides_of(record, old_reading=True)[0] == [record["prompt"], " good"]
+
+
+def test_a_pair_keeps_its_context_and_goes_if_a_side_was_cut_off(tmp_path, capsys):
+    cut = [BAD | {"finish_reason": "length"}]
+    records = [
+        PAIR | {"rejected": cut},
+        PAIR | {"finish_reason": "length"},
+        PAIR | {"context": "c"},
+    ]
+    assert shown(read(tmp_path, records, *JOINED)) == ["c\nq⟦good</s>⟧", "c\nq⟦bad</s>⟧"]
+    assert "2 × dropped: the reply was cut off" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--prompt_column context prompt --response_column chosen"):
+        load(tmp_path, write(tmp_path / "b.jsonl", records[2:]))
