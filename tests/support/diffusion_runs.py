@@ -48,7 +48,7 @@ def words(home, output, flags, model="roberta", data="few"):
     """The command line of a run of three steps."""
     paths = f"--model {home / model} --data {home / data}.jsonl --cache_dir {home / 'cache'}"
     sizes = "--max_seq_length 48 --max_steps 3 --global_batch_size 3 --learning_rate 1e-3"
-    return f"{paths} --output_dir {output} {sizes} {flags}".split()
+    return f"{paths} --output_dir {output} --template none {sizes} {flags}".split()
 
 
 def reversing(family):
