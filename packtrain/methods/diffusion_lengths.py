@@ -23,7 +23,7 @@ from packtrain.data.span_encoder import mark
 from packtrain.flags.data import SPLITS
 from packtrain.flags.diffusion import MaskedSettings, read_settings
 from packtrain.flags.training import TrainingArguments
-from packtrain.model import checkpoint, positions
+from packtrain.model import checkpoint, configs
 from packtrain.model.loading import LoadOptions
 from packtrain.training.planning import Setup
 
@@ -61,7 +61,7 @@ def load_filled_data(
     tokens after the longest reply. `row_length` and `options` are as for setup.load_data().
     """
     args = setup.args
-    limit = row_length or args.max_seq_length or positions.longest_example(setup.config)
+    limit = row_length or args.max_seq_length or configs.longest_example(setup.config)
     usual = min(_USUAL_LENGTH, limit // 2)
     if args.train_on == "all":  # there are no replies
         return setup.load_data(args, row_length, options), args.max_target_length or usual
