@@ -138,7 +138,7 @@ def test_any_saved_data_set_of_ids(tmp_path):
     data = load(tmp_path, tmp_path / "rows")
     # As they were packed.
     assert [row["seq_lengths"].tolist() for row in data.splits["validation"]] == [[2, 2], [2]]
-    limited = load(tmp_path, tmp_path / "rows", "--max_train_samples", 1)
+    limited = load(tmp_path, tmp_path / "rows/train", "--max_train_samples", 1)
     assert examples(limited.splits["train"]) == [([6, 7], [-100, 7])]
 
 
