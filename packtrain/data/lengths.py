@@ -97,13 +97,27 @@ def _fit_replies(
         tokens = np.delete(tokens, np.concatenate(excess))
         outcome.count("a reply was cut to --max_target_length")
     if args.pad_to_max_target_length:
-        start, end = reply_spans(tokens)[-1]
-        pad_id = config.encoder.tokenizer.pad_token_id
-        if pad_id is None:
-            pad_id = config.encoder.end
-        padding = np.full(start + length - end, pad_id, dtype=np.int32)
-        tokens = np.concatenate([tokens[:end], padding])
+        return _fill_last_reply(tokens, length, config, outcome)
     return tokens
+
+
+def _fill_last_reply(
+    tokens: np.ndarray, length: int, config: TokenizationConfig, outcome: Outcome
+) -> np.ndarray:
+    """Pad the last reply to `length`, or as in sampling, to the room that its prompt leaves."""
+    start, end = reply_spans(tokens)[-1]
+    if not config.args.old_reading:
+        has_ended = np.isin(tokens[start:end], config.stop_ids).any()
+        goes_on = end < len(tokens) and ~tokens[end] not in config.stop_ids
+        if goes_on and not has_ended:  # padding would teach it to end here
+            outcome.count("dropped: the end of a reply is masked, so it can't be filled")
+            return tokens[:0]
+        length = min(length, config.max_seq_length - start)
+    pad_id = config.encoder.tokenizer.pad_token_id
+    if pad_id is None:
+        pad_id = config.encoder.end
+    padding = np.full(max(start + length - end, 0), pad_id, dtype=np.int32)
+    return np.concatenate([tokens[:end], padding])
 
 
 def _refuse_if_asked(length: int, config: TokenizationConfig, outcome: Outcome) -> None:

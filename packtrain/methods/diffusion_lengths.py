@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from transformers import PreTrainedConfig
@@ -33,13 +33,6 @@ _USUAL_LENGTH = 128  # for data without replies. A reply no longer than this is 
 _OUTLIER_SHARE = 0.02  # of the replies, at most
 _FEW_REPLIES = 10  # among fewer than this, none is an outlier
 _MAX_ROWS_MEASURED = 100_000  # of a split; a larger one is sampled evenly
-
-
-class Lengths(NamedTuple):
-    """The tokens in each example that has a prompt. Both arrays are (examples,)."""
-
-    prompts: np.ndarray  # all before its last reply
-    replies: np.ndarray  # its longest reply, with the end token
 
 
 def trained_length(config: PreTrainedConfig) -> int | None:
@@ -78,10 +71,10 @@ def load_filled_data(
     is_from_text = trained == usual and PromptFormat.from_tokenizer(setup.tokenizer).continuation
     at_least = trained if trained and not is_from_text else 0
     with console.quiet():  # the second reading reports
-        lengths = measure(load(None).splits.values())
-    if not len(lengths.replies):
+        replies = measure(load(None).splits.values())
+    if not len(replies):
         return load(None), trained or usual  # the same rows again, from the cache
-    length = choose_length(lengths._replace(replies=lengths.replies + spare), limit, at_least)
+    length = max(choose_length(replies) + spare, at_least)
     return load(length), length
 
 
@@ -111,9 +104,8 @@ def _resumed_length(args: TrainingArguments) -> int | None:
     return None
 
 
-def measure(splits: Iterable[Rows]) -> Lengths:
-    """The lengths of the prompts and replies in rows that are not filled."""
-    prompts = []
+def measure(splits: Iterable[Rows]) -> np.ndarray:
+    """The length of each example's longest reply, in rows that are not filled."""
     replies = []
     for rows in splits:
         if rows.supervised >= rows.tokens:  # plain text
@@ -123,32 +115,13 @@ def measure(splits: Iterable[Rows]) -> Lengths:
             marked = mark(row["input_ids"], row["labels"] != -100)
             for tokens in np.split(marked, np.cumsum(row["seq_lengths"])[:-1]):
                 if tokens.min() < 0 <= tokens.max():
-                    spans = reply_spans(tokens)
-                    prompts.append(spans[-1][0])
-                    replies.append(max(end - start for start, end in spans))
-    return Lengths(np.array(prompts), np.array(replies))
+                    replies.append(max(end - start for start, end in reply_spans(tokens)))
+    return np.array(replies)
 
 
-def choose_length(lengths: Lengths, limit: int, at_least: int = 0) -> int:
-    """The shortest length that keeps the most examples within `limit` tokens, outliers aside.
-
-    An example is kept if the length holds its reply, and fits after its prompt. The length is then
-    raised towards `at_least`, as far as that loses no example.
-    """
-    replies = lengths.replies
-    rooms = np.maximum(limit - lengths.prompts, 1)
-    is_usable = (replies <= rooms) & (replies <= _outlier_threshold(replies))
-    if not is_usable.any():  # loading the data will say why none is left
-        return int(replies.min())
-    replies = replies[is_usable]
-    rooms = rooms[is_usable]
-
-    candidates = np.unique(replies)
-    held = np.searchsorted(np.sort(replies), candidates, side="right")
-    crowded_out = np.searchsorted(np.sort(rooms), candidates, side="left")
-    length = candidates[np.argmax(held - crowded_out)]
-    least_room = rooms[rooms >= length].min()
-    return int(max(length, min(at_least, least_room)))
+def choose_length(replies: np.ndarray) -> int:
+    """The length of the longest reply that is no outlier."""
+    return int(replies[replies <= _outlier_threshold(replies)].max())
 
 
 def _outlier_threshold(replies: np.ndarray) -> float:

@@ -7,19 +7,12 @@ import jobs
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
 
 from packtrain import console
 from packtrain.methods import diffusion_lengths
-from packtrain.methods.diffusion_lengths import Lengths, choose_length
+from packtrain.methods.diffusion_lengths import choose_length
 
 SCRIPTS = ["train_masked", "train_diffusion"]
-
-
-def chosen(replies, prompts=None, limit=8192, at_least=0):
-    prompts = prompts or [10] * len(replies)
-    return choose_length(Lengths(np.array(prompts), np.array(replies)), limit, at_least)
 
 
 @pytest.mark.parametrize(
@@ -32,29 +25,10 @@ def chosen(replies, prompts=None, limit=8192, at_least=0):
         ([200] * 20 + [400, 5000], 400),
         ([5] * 980 + [900] * 20, 5),
         ([5] * 950 + [900] * 50, 900),  # these are a kind of reply
-        ([5, 9000], 5),
     ],
 )
 def test_the_length_holds_the_longest_reply_that_is_no_outlier(replies, length):
-    assert chosen(replies) == length
-
-
-def test_one_long_reply_does_not_crowd_out_many_long_prompts():
-    assert chosen([20, 30, 30, 100], prompts=[450, 450, 450, 10], limit=512) == 30
-
-
-def test_a_trained_length_is_kept_as_far_as_the_prompts_leave_room():
-    assert chosen([5, 9], at_least=64) == 64
-    assert chosen([5, 90], at_least=64) == 90
-    assert chosen([5, 9], prompts=[10, 80], limit=100, at_least=64) == 20
-
-
-@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 70)), min_size=1, max_size=30))
-def test_no_length_keeps_more_examples_and_no_shorter_one_as_many(examples):
-    prompts, replies = map(list, zip(*examples, strict=True))
-    kept = [sum(reply <= n <= 64 - prompt for prompt, reply in examples) for n in range(65)]
-    if any(kept):
-        assert chosen(replies, prompts, limit=64) == kept.index(max(kept))
+    assert choose_length(np.array(replies)) == length
 
 
 # ---------------------------------------------------------------- whole runs
@@ -143,6 +117,16 @@ def test_measuring_repeats_no_message_and_hides_none_that_explains_a_failure(
     assert "a.csv: read prompt, completion" in capsys.readouterr().out
 
 
+def test_a_long_prompt_gets_the_fill_that_fits_and_a_masked_end_gets_none(run, tmp_path):
+    labels = [[-100] * 2 + [9] * 29 + [2], [-100] * 30 + [9, 2], [-100, 9, 9, -100, -100]]
+    with (tmp_path / "ids.jsonl").open("w") as file:
+        for own in labels:
+            print(json.dumps({"input_ids": np.abs(own).tolist(), "labels": own}), file=file)
+    said = run("train_masked", "--data ids.jsonl --max_seq_length 40 --dry_run")
+    assert "train: 2 examples, 72 tokens (40 supervised)" in said
+    assert "1 × dropped: the end of a reply is masked" in said
+
+
 def test_truncation_takes_only_the_fill(run):
     write_replies("a.jsonl", [6])
     assert length_in(run("train_diffusion", "--data a.jsonl --truncation_length 3 --dry_run")) == 9
@@ -184,7 +168,7 @@ def test_a_large_split_is_sampled(run, monkeypatch):
     monkeypatch.setattr(diffusion_lengths, "_MAX_ROWS_MEASURED", 4)
     measured = []
     monkeypatch.setattr(
-        diffusion_lengths, "choose_length", lambda lengths, *_: measured.append(lengths) or 20
+        diffusion_lengths, "choose_length", lambda replies: measured.append(replies) or 20
     )
     run("train_masked", "--data a.jsonl --max_seq_length 40 --dry_run")
-    assert measured[0].replies.tolist() == [20] * 4
+    assert measured[0].tolist() == [20] * 4
