@@ -240,7 +240,8 @@ from packtrain.data.prompts import (
     render_prompt,
     stop_token_ids,
 )
-from packtrain.inference import chat, metrics, rescoring, scoring, terminal
+from packtrain.data.reply_parser import ParsedReply, parser_for
+from packtrain.inference import chat, completions_file, metrics, rescoring, scoring, terminal
 from packtrain.inference.completions_file import Record
 from packtrain.inference.output_file import OutputFile
 from packtrain.inference.progress_file import ProgressFile
@@ -341,6 +342,8 @@ class Generator:
         self.config = configs.load_config(args.source)
         self.kind = families.kind(self.config)
         _check_flags_suit(self.kind, args)
+        if self.kind != "causal":
+            decoding.check_stop_strings(self.tokenizer, args.stop_strings)
         # The numbers of diffusion steps to write each completion with; None where there is none.
         self.step_counts: list[int | None] = [None]
         if self.kind != "causal" and args.confidence_threshold is None:
@@ -485,7 +488,7 @@ def _generate(args: Args, world: distributed.World, output: OutputFile | None) -
         prompts, progress = _take_up_job(generator, world, output)
     else:
         prompts = _read_prompts(generator, Start())
-    metrics.check_metrics(args.metrics, all(prompt.references for prompt in prompts))
+    metrics.check_references(args.metrics, prompts, tokenizer)
     rewards = rewarding.Rewards(
         args.reward_funcs, args.reward_weights, tokenizer, timeout=args.call_timeout
     )
@@ -604,8 +607,9 @@ def _rescore(args: Args) -> Scores:
             output.check(args, args.overwrite_output_file)
         by_place = rescoring.read_completions(args.data, args.output_file)
         records = list(by_place.values())
-        metrics.check_metrics(args.metrics, all(record["references"] for record in records))
         tokenizer = tokenization.load_tokenizer(args.source) if args.names_tokenizer else None
+        prompts = [completions_file.prompt_of(line, place) for place, line in by_place.items()]
+        metrics.check_references(args.metrics, prompts, tokenizer)
         if args.reward_funcs:
             rescoring.add_rewards(
                 by_place, args.reward_funcs, args.reward_weights, tokenizer, args.call_timeout
@@ -636,12 +640,13 @@ def _chat(args: Args) -> None:
     if not remembers:
         console.notice("This model continues plain text, so each line stands alone.")
 
-    def respond(prompt: str | list[Message], turn: int) -> str:
+    def respond(prompt: str | list[Message], turn: int) -> ParsedReply:
         task = Task(generator.render(prompt), prompt_index=turn)
-        return generator.stream([task], generator.step_counts[0])[0]
+        [text] = generator.stream([task], generator.step_counts[0])
+        return parser_for(generator.tokenizer).parse(text, task.prompt.input_ids)
 
     generator.load()  # before the user is asked to type
-    chat.converse(respond, generator.tokenizer, remembers)
+    chat.converse(respond, remembers)
 
 
 def main(args: Args) -> dict[str, float]:

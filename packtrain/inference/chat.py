@@ -4,17 +4,15 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from transformers import PreTrainedTokenizerBase
-
 from packtrain import console
-from packtrain.data import templates
 from packtrain.data.chat_formats import Message
+from packtrain.data.reply_parser import ParsedReply
 
 # Takes a first line or a whole conversation, and the line's number. Prints and returns the reply.
-Respond = Callable[[str | list[Message], int], str]
+Respond = Callable[[str | list[Message], int], ParsedReply]
 
 
-def converse(respond: Respond, tokenizer: PreTrainedTokenizerBase, remembers: bool) -> None:
+def converse(respond: Respond, remembers: bool) -> None:
     """Answer each line of the input. Unless the chat `remembers`, each line stands alone."""
     history: list[Message] = []
     for turn, text in enumerate(_lines()):
@@ -27,7 +25,7 @@ def converse(respond: Respond, tokenizer: PreTrainedTokenizerBase, remembers: bo
         try:
             reply = respond(messages if history else text, turn)
             if remembers:
-                history = [*messages, _as_message(reply, tokenizer)]
+                history = [*messages, _as_message(reply)]
         except KeyboardInterrupt:
             print("\n[stopped, and left out of the conversation]")
         except console.UserError as error:
@@ -37,9 +35,12 @@ def converse(respond: Respond, tokenizer: PreTrainedTokenizerBase, remembers: bo
             console.notice(f"{error} /new starts a new conversation.")
 
 
-def _as_message(reply: str, tokenizer: PreTrainedTokenizerBase) -> Message:
-    reasoning, answer = templates.own_template(tokenizer).split_reply(reply)
-    return {"role": "assistant", "content": answer.strip(), "reasoning_content": reasoning}
+def _as_message(reply: ParsedReply) -> Message:
+    return {
+        "role": "assistant",
+        "content": reply.body.strip(),
+        "reasoning_content": reply.reasoning,
+    }
 
 
 def _lines() -> Iterator[str]:

@@ -121,9 +121,12 @@ def _apply_metrics(
     prompts = [record["prompt"] for record in records]
     texts = [record["completion"] for record in records]
     references = _pooled_references(records)
+    tools = [record.get("tools") or [] for record in records]
     device = distributed.pick_device()
     with products.at_full_rate(device):  # for a judge
-        scores = metrics.score(args.metrics, prompts, texts, references, tokenizer, args, device)
+        scores = metrics.score(
+            args.metrics, prompts, texts, references, tokenizer, args, device, tools
+        )
     for key, score in scores.items():
         for record, value in zip(records, score.each, strict=False):
             record["scores"] = (record.get("scores") or {}) | {key: value}

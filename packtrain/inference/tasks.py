@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from packtrain import console, distributed, stopping
-from packtrain.data import templates
 from packtrain.data.prompts import Prompt
+from packtrain.data.reply_parser import parser_for
 from packtrain.inference import completions_file, terminal
 from packtrain.inference.completions_file import Record
 from packtrain.inference.progress_file import ProgressFile
@@ -68,16 +68,16 @@ class Completion:
     def as_record(self, tokenizer: PreTrainedTokenizerBase) -> Record:
         """Its line of the output, which train.py reads as a chat that ends in the completion."""
         prompt = self.task.prompt
-        reasoning, answer = templates.own_template(tokenizer).split_reply(self.text)
+        reply = parser_for(tokenizer).parse(self.text, prompt.input_ids, prompt.tools)
         record = {
             "prompt_index": self.task.prompt_index,
             "prompt": prompt.text,
-            "completion": answer,
+            "completion": reply.body,
             "references": prompt.references,
         }
         optional = {
-            "reasoning": reasoning,
-            "raw_completion": self.text if self.text != answer else None,
+            "reasoning": reply.reasoning,
+            "raw_completion": reply.text if reply.text != reply.body else None,
             "finish_reason": self.finish_reason,
             "diffusion_steps": self.steps,
             "messages": prompt.messages,

@@ -1,7 +1,7 @@
 """The tools of --tool_funcs: their schemas, and what a call of one gives."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 from transformers import PreTrainedTokenizerBase
@@ -30,7 +30,7 @@ class Tools:
                 f"--tool_funcs: {error}. A tool needs type hints and a docstring."
             ) from error
 
-    def __call__(self, name: str, arguments: dict[str, object]) -> str:
+    def __call__(self, name: str, arguments: Mapping[str, object]) -> str:
         """Run a tool, and return its result as text.
 
         A failure is a result too, which the model may learn from.
@@ -38,7 +38,7 @@ class Tools:
         func = self.funcs.get(name)
         if not func:
             return f"There is no tool called {name}."
-        text = str(user_code.call(func, arguments, str, self.timeout))
+        text = str(user_code.call(func, dict(arguments), str, self.timeout))
         return text.encode(errors="backslashreplace").decode()  # tokenizers refuse surrogates
 
 

@@ -117,7 +117,7 @@ def cross_entropy_scores(
             totals.index_add_(1, sources.cpu(), parts.cpu().double())
 
     net.predictions = None
-    evaluate(net, run.data.splits[split], run.args.global_batch_size, add)
+    evaluate(net, run.data.splits[split], run.args.batch_size, add)
     scores = loss_scores(world.sum(totals), source_names)
     # Unlike math.exp, torch's gives infinity for a loss that has diverged.
     scores["eval_perplexity"] = float(torch.tensor(scores["eval_loss"], dtype=torch.float64).exp())

@@ -17,6 +17,7 @@ from packtrain.console import UserError
 from packtrain.data import template_replies
 from packtrain.data.examples import tokenize_records
 from packtrain.data.prompts import load_prompts
+from packtrain.data.reply_parser import parser_for
 from packtrain.data.span_encoder import unmark
 from packtrain.data.template_jinja import Renderer
 from packtrain.data.templates import own_template, with_template
@@ -218,7 +219,7 @@ def test_what_is_trained_is_what_the_model_meets(name, tmp_path):
             assert ids[: len(given) + len(reply)] == given + reply
         assert using.decode(ids).count("<think>") <= using.decode(ids).count("</think>")
         written = decoding.decode(saved, given, reply, stops)
-        assert own_template(saved).split_reply(written)[1].strip() == prompt.references[0].strip()
+        assert parser_for(saved).parse(written, given).body.strip() == prompt.references[0].strip()
     assert references[:2] == ["Hello.", "So."]
     assert "weather" in references[2] and "Oslo" in references[2]
 

@@ -21,10 +21,11 @@ from real_templates import TEMPLATES, TOOL_TEMPLATE, TOOLS, tokenizer_for
 from samples import chat
 
 from packtrain import cli, console, generate
+from packtrain.data.prompts import Prompt
 from packtrain.inference import metrics, progress_file, sampling, terminal
 from packtrain.inference.output_file import OutputFile
 from packtrain.inference.progress_file import ProgressFile
-from packtrain.inference.tasks import Job
+from packtrain.inference.tasks import Completion, Job, Task
 
 QUESTIONS = ["Why?", "Name a long river in Africa, é?", "2 + 2", "Who\u2028goes there?", "Hi"]
 # Else a random model repeats one token.
@@ -237,11 +238,28 @@ def test_an_output_file_is_replaced_only_on_request(inputs, data, out):
     assert list(out.parent.glob("out*")) == [out]  # the old scores are gone
 
 
-def test_completions_outlive_a_failure_in_scoring(inputs, data, out):
-    jsonl(data, [{"question": "Why?", "answer": "no number"}])
-    with pytest.raises(console.UserError, match="needs a number"):
+def test_references_are_checked_before_anything_is_generated(inputs, data, out):
+    jsonl(data, [{"question": "2 + 2", "answer": "4"}, {"question": "Why?", "answer": "no number"}])
+    with pytest.raises(console.UserError, match="line 2: --metrics final_number needs a number"):
         run(*inputs, "--output_file", out, "--metrics", "final_number", *SHORT)
+    assert not out.exists()
+
+
+def test_completions_outlive_a_failure_in_scoring(inputs, data, out, tmp_path):
+    jsonl(data, [{"question": "Why?", "answer": "So."}])
+    scoring = ["--metrics", "perplexity", "--autoregressive_eval_model", tmp_path / "missing"]
+    with pytest.raises(console.UserError, match="--autoregressive_eval_model can't be used"):
+        run(*inputs, "--output_file", out, *scoring, *SHORT)
     assert len(lines(out)) == 1
+
+
+def test_reasoning_that_the_prompt_opened_and_nothing_closed_is_no_answer():
+    tokenizer = tokenizer_for(TEMPLATES["qwen3_5_think"].read_text())
+    asked = tokenizer.apply_chat_template(chat("2 + 2"), add_generation_prompt=True)["input_ids"]
+    completion = Completion(Task(Prompt("2 + 2", asked), 0), None, "Perhaps 4", [], "stop")
+    record = completion.as_record(tokenizer)
+    assert (record["reasoning"], record["completion"]) == ("Perhaps 4", "")
+    assert record["raw_completion"] == "<think>\nPerhaps 4"
 
 
 def test_scoring_again_needs_no_model_and_adds_to_the_scores(tmp_path, model_dir):

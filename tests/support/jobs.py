@@ -189,11 +189,11 @@ def keeping_texts():
 
     score = metrics.score
 
-    def keep_and_score(names, prompts, completions, references, tokenizer, args, device):
+    def keep_and_score(names, prompts, completions, references, tokenizer, args, *more):
         if vars(args).get("output_dir"):  # generate.py and --eval_only may have none
             with open(f"{args.output_dir}.texts", "a") as file:
                 print(json.dumps(completions), file=file)
-        return score(names, prompts, completions, references, tokenizer, args, device)
+        return score(names, prompts, completions, references, tokenizer, args, *more)
 
     return mock.patch.object(metrics, "score", keep_and_score)
 
