@@ -406,11 +406,12 @@ def test_a_model_that_reproduces_its_targets_scores_1_in_both_scripts(tmp_path, 
         [*chat("tide now"), call],
     ]
     data = jsonl(tmp_path / "data.jsonl", [{"messages": messages} for messages in conversations])
-    flags = ["--data", data, "--metrics", "accuracy", "--cache_dir", tmp_path]
-    training = ["--validation_file", data, "--max_steps", 120, "--learning_rate", 1e-2]
-    training += ["--logging_steps", 120, "--output_dir", tmp_path / "run"]
-    jobs.run("--model", tmp_path / "base", *flags, *training)
-    logged = jobs.records(tmp_path / "run", "validation")[-1]
+    training = ["--data", data, "--cache_dir", tmp_path, "--max_steps", 120]
+    training += ["--learning_rate", 1e-2, "--logging_steps", 120, "--output_dir", tmp_path / "run"]
+    jobs.run("--model", tmp_path / "base", *training)
+    flags = ["--metrics", "accuracy", "--cache_dir", tmp_path]
+    logged = jobs.run("--model", tmp_path / "run", *flags, "--validation_file", data, "--eval_only")
+    flags += ["--data", data]
     assert (logged["eval_accuracy"], logged["eval_generations"]) == (1, 3)
     assert run("--model", tmp_path / "run", *flags, "--output_file", out)["accuracy"] == 1
     called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
