@@ -145,6 +145,9 @@ def _cast(value: Json, types: set[str]) -> Json:
     if not isinstance(value, Untyped) and (not types or "string" in types):
         return value
     spelled = spelled_value(value)
+    # With no schema to say so, 3.10 is not taken for a number, which would lose its last digit.
+    if not types and isinstance(spelled, float) and json.dumps(spelled) != value.strip():
+        return str(value)
     if not types or types.intersection(_SCHEMA_TYPES.get(type(spelled), ())):
         return spelled
     if "integer" in types and isinstance(spelled, float) and spelled.is_integer():

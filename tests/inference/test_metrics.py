@@ -94,9 +94,9 @@ def test_tagged_arguments_are_compared_with_the_types_of_their_schema():
     def version(text):
         return f"<function=f><parameter=v>{text}</parameter></function>"
 
-    tools = [{"function": {"name": "f", "parameters": {"properties": {"v": {"type": "string"}}}}}]
-    assert one("tool_call", [version("3.1")], [version("3.10")]) == 1
-    assert one("tool_call", [version("3.1")], [version("3.10")], tools=[tools]) == 0
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"v": {"type": "number"}}}}}]
+    assert one("tool_call", [version("3.1")], [version("3.10")]) == 0
+    assert one("tool_call", [version("3.1")], [version("3.10")], tools=[tools]) == 1
 
 
 PIECES = ['{"', '"name"', ":", "}", "<tool_call>", "f", "(", ")", "<function_calls>", "=", "1e999"]
