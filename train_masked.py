@@ -85,7 +85,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import batches, evaluation, optimization, planning, sampling
+from packtrain import batches, evaluation, optimization, planning, sampling, stopping
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row
 from packtrain.flags.diffusion import MaskedSettings
@@ -153,7 +153,7 @@ def score(
 
     def complete(prompts: list[Prompt], places: list[int]) -> list[str]:
         sampler = masked_sampler.MaskedSampler(run.net.model, data.tokenizer, data.stop_token_ids)
-        with run.world.autocast(), sampling.whole_weights(run.net.model):
+        with run.world.autocast(), sampling.whole_weights(run.net.model), stopping.working_alone():
             return sampler.complete(
                 prompts,
                 args.num_inference_diffusion_steps,

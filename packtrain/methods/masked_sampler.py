@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from packtrain import stopping
 from packtrain.data.prompts import Prompt
 from packtrain.flags.diffusion import MaskedSettings, UnmaskingArguments
 from packtrain.inference import sampling
@@ -117,6 +118,7 @@ class MaskedSampler:
 
         active = drafts
         for step in range(max_steps):
+            stopping.check()
             active = [draft for draft in active if self._is_masked(draft).any()]
             if not active:
                 break

@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from packtrain import console, patches
+from packtrain import console, patches, stopping
 from packtrain.data.prompts import Prompt, stop_token_ids
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.diffusion import SamplerArguments, read_settings
@@ -135,6 +135,7 @@ def denoise(
     process = _ReverseProcess(sampler, examples, steps)
     best = torch.empty_like(process.truth)
     for step in range(1, steps + 1):
+        stopping.check_together()  # in a run, all ranks take these steps
         is_last = step == steps
         hidden = process.predict()
         if not is_last:
