@@ -228,6 +228,7 @@ def score(run: Run, batcher: batches.Batcher, split: str) -> dict[str, float]:
         step.means = means
         kl = preference.estimate_kl(run.net, run.world, step)
         for batch in step.batches:
+            run.stop_if_asked()
             micro_batch_loss(run, batch, step, kl)
 
     evaluation.evaluate(run.net, run.data.splits[split], run.batch_size, add)

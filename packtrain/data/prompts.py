@@ -170,6 +170,8 @@ def split_prompts(
             raise UserError(f"The {split} split has no prompts.")
         _share_references(splits[split])
         splits[split] = _first_of_each_source(splits[split], args.max_samples(split))
+    if not any(splits.values()):
+        raise UserError(f"{', '.join(source_names)} holds no prompts.")
     if not args.old_reading:
         _drop_copies(splits)
 

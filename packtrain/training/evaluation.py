@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import distributed
+from packtrain import distributed, stopping
 from packtrain.data import prompts
 from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.prompts import Prompt
@@ -68,6 +68,7 @@ def evaluate(net: Net, rows: Rows, batch_size: int, measure: Callable[[list[Row]
     results = []
     with evaluating(net):
         for start in range(0, len(rows), batch_size):
+            stopping.check_together()
             end = min(start + batch_size, len(rows))
             results.append(measure([rows[index] for index in range(start, end)]))
     return results
@@ -81,7 +82,7 @@ def causal_scores(run: Run, batcher: Batcher, split: str) -> dict[str, float]:
         model = run.net.model
         if run.world.pipeline > 1:  # a stage has only some layers
             model = pipelining.all_stages(run.net, run.world)
-        with run.world.autocast():
+        with stopping.working_alone(), run.world.autocast():
             return decoding.complete(
                 model,
                 data.tokenizer,
@@ -107,7 +108,11 @@ def cross_entropy_scores(
 
     def add(rows: list[Row]) -> None:
         micro_batches = make_step(rows).batches
-        results = [pipelining.eval_losses(net, batch, world) for batch in micro_batches]
+        results = []
+        for batch in micro_batches:
+            if world.pipeline == 1:  # stages would have to wait for each other
+                stopping.check_together()
+            results.append(pipelining.eval_losses(net, batch, world))
         # Only now does the host wait for the device.
         for batch, losses in zip(micro_batches, results, strict=True):
             if losses is None:  # this is an earlier stage of a pipeline

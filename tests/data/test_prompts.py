@@ -319,6 +319,12 @@ def test_a_chat_with_a_call_is_asked_for_the_call_where_that_is_scored_or_run(tm
     assert (of_rows.input_ids, of_rows.references) == (scored.input_ids, scored.references)
 
 
+def test_scoring_a_file_without_prompts_is_refused(tmp_path):
+    flags = ["--model", "m", "--eval_only", "--data", write(tmp_path / "a.jsonl", [])]
+    with pytest.raises(UserError, match=r"a\.jsonl holds no prompts"):
+        open_prompts(cli.parse(TrainingArguments, flags), tokenizer(), 99)
+
+
 def test_a_blank_cell_is_no_prompt_and_no_reference(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("question,answer\nq,\n")
