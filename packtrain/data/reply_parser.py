@@ -165,14 +165,18 @@ class ReplyParser:
     ) -> ParsedReply:
         """Read the parts that the response template defines. The others stay as in `learned`."""
         knows_reasoning = any(key in self._stock_fields for key in _REASONING_KEYS)
-        if learned.reasoning and not knows_reasoning:
+        # <think> holds reasoning under any template, also one that has other markup for it.
+        starts_thinking = learned.text.lstrip().startswith(probes.THINK_TAGS[0])
+        thoughts = []
+        if starts_thinking or (learned.reasoning and not knows_reasoning):
+            thoughts.append(learned.reasoning)
             prompt, text = "", learned.body
         message = self._stock_message(prompt, text, tools)
         if message is None:  # a call is malformed
             return replace(learned, answer=learned.body, calls=[])
 
-        thoughts = [str(message[key]) for key in _REASONING_KEYS if key in message]
-        reasoning = "\n".join(thoughts).strip() if knows_reasoning else learned.reasoning
+        thoughts += [str(message[key]) for key in _REASONING_KEYS if key in message]
+        reasoning = "\n".join(thoughts).strip()
         answer = str(message.get("content") or "")
         if "tool_calls" not in self._stock_fields and learned.calls:
             return replace(learned, reasoning=reasoning)

@@ -157,6 +157,7 @@ def test_reasoning_holds_no_answer_and_no_call(stock):
     assert (reply.reasoning, reply.answer, reply.calls) == (f"Not {HERMES}", "At 12", [])
     reply = parse("qwen3_5_think", "Perhaps 12", stock=stock)
     assert (reply.text, reply.reasoning, reply.body) == ("<think>\nPerhaps 12", "Perhaps 12", "")
+    assert parse("gemma4", "<think>Or 11</think>At 12", stock=stock).body == "At 12"
     assert parse("nemotron_3_nano", "Perhaps 12", stock=stock).body == ""
     assert parse("qwen3_5_nothink", "At 12", stock=stock).text == "At 12"
 
