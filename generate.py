@@ -248,7 +248,7 @@ from packtrain.inference.progress_file import ProgressFile
 from packtrain.inference.scores_file import Scores
 from packtrain.inference.tasks import Completion, Job, OnDone, Task, note_cut_short, tasks_for
 from packtrain.methods import masked_sampler, simplex_sampler
-from packtrain.model import configs, families, loading, model_files, products, tokenization
+from packtrain.model import configs, families, kinds, loading, model_files, products, tokenization
 
 # A causal model's --max_new_tokens: for a file, and for an answer that someone is watching.
 _MAX_NEW_TOKENS = 256
@@ -280,7 +280,7 @@ def _load(args: Args, kind: str, tokenizer: PreTrainedTokenizerBase) -> Callable
         )
 
     if kind == "causal":
-        decoding.check_causal(configs.load_config(args.source), f"--model {args.model}")
+        kinds.check_causal(args.source, configs.load_config(args.source))
     model = loading.load_for_inference(args.source, device, dtype)
     eos_ids = stop_token_ids(args, tokenizer)
     probabilities = None  # greedy
@@ -412,7 +412,7 @@ class Generator:
     def _default_length(self, tasks: list[Task], is_streamed: bool) -> int:
         if not is_streamed:
             return _MAX_NEW_TOKENS
-        context = sampling.context_length(self.config)
+        context = configs.position_limit(self.config)
         if not context:
             return _MAX_STREAMED_TOKENS
         room = context - len(tasks[0].prompt.input_ids)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Encoder, Tokenizer
 from packtrain.data.template_jinja import BUILT_IN, Renderer, built_in_source
 from packtrain.data.template_preludes import TOOL_TAGS, Tools
-from packtrain.data.template_probes import THINK_TAGS, Markup, Traits, any_of
+from packtrain.data.template_probes import Markup, Traits, any_of
 from packtrain.data.template_replies import (
     INLINE_THOUGHT,
     OPEN_THOUGHT,
@@ -154,7 +154,7 @@ def is_supervised(message: Message) -> bool:
 
 
 class Template:
-    """A chat template with its tokenizer: it renders chats, and reads the replies of a model.
+    """A chat template with its tokenizer, to render chats with.
 
     With `escape`, a control token that the data spells stays text. `date` is the day that the
     template takes for today, and `kwargs` is JSON with values for its variables. `old_reading` is
@@ -482,67 +482,6 @@ class Template:
         calls = [call for message in messages for call in message.get("tool_calls", [])]
         called = {call["function"]["name"] for call in calls}
         return not called.issuperset(dropped)
-
-    # Reading what a model wrote.
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """Decode a reply. Of special tokens, only those that mark reasoning and calls are kept."""
-        shown = [token for token in ids if token not in self._hidden_ids]
-        return self.encoder.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
-
-    def split_reply(self, text: str) -> tuple[str, str]:
-        """A decoded reply's reasoning, and its answer or tool calls."""
-        thought = ""
-        match = self._reasoning_pattern.fullmatch(text) or self._match_inline_thought(text)
-        if match:
-            thought = match[1].strip()
-            text = match[2].lstrip()
-        prefix, suffix = self._answer_markup
-        prefix = prefix.strip()
-        if prefix and text.lstrip().startswith(prefix):
-            text = text.lstrip().removeprefix(prefix).lstrip()
-        return thought, text.removesuffix(suffix)
-
-    def _probe_reply(self, message: Message) -> str:
-        """A probe's reply as a model would write it, or "" if the template refuses it."""
-        tools = probes.TOOLS if self.needs_tools or "tool_calls" in message else []
-        try:
-            return self.reply(Chat([probes.QUESTION, message], tools), set())
-        except BadRecord:
-            return ""
-
-    @functools.cached_property
-    def _hidden_ids(self) -> set[int]:
-        """The special tokens that are no part of a reply's markup."""
-        messages = [probes.ANSWER, probes.REASONED_ANSWER, probes.CALLING]
-        replies = " ".join(map(self._probe_reply, messages))
-        shown = set()
-        if self.encoder.tokenizer.chat_template:  # or else all are hidden, as in decoding.decode
-            shown = {*self.spelled.findall(replies), *self.traits.reply_tokens, *THINK_TAGS}
-        hidden = {self.encoder.added[token] for token in self.encoder.special - shown}
-        if tool_use := self._working_tool_use():
-            hidden &= tool_use._hidden_ids
-        return hidden
-
-    @functools.cached_property
-    def _answer_markup(self) -> tuple[str, str]:
-        """What a model writes before and after a plain answer."""
-        prefix, _, suffix = self._probe_reply(probes.ANSWER).partition(probes.ANSWER_TEXT)
-        return prefix, suffix
-
-    @functools.cached_property
-    def _reasoning_pattern(self) -> re.Pattern[str]:
-        """Matches a reply with reasoning in the template's markup. The groups: that, the rest."""
-        reasoned = self._probe_reply(probes.REASONED_ANSWER)
-        opener, shows_thought, rest = reasoned.partition(probes.THOUGHT_TEXT)
-        between, _, _ = rest.partition(probes.ANSWER_TEXT)
-        # The answer's prefix is no part of the closer, since a tool call has another.
-        answer_prefix, _ = self._answer_markup
-        closer = between.removesuffix(answer_prefix).strip() or between.strip()
-        if not (shows_thought and self.spelled.search(closer)):
-            return re.compile("(?!)")  # never matches
-        pattern = rf"\s*{re.escape(opener.strip())}(.*?){re.escape(closer)}(.*)"
-        return re.compile(pattern, re.DOTALL)
 
 
 _cached_template = functools.lru_cache(8)(Template)  # probing is slow

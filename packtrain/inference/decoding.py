@@ -7,14 +7,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from packtrain import console
 from packtrain.data.reply_parser import parser_for
 from packtrain.inference import sampling
 from packtrain.inference.sampling import Reply
-from packtrain.model import families
+from packtrain.model import configs
 
 _LEAD = 4  # tokens before a text that are decoded with it
 _NO_CHARACTER = "\ufffd"  # what the bytes of half a character decode to
@@ -115,26 +114,12 @@ def _eos_ids(
     return sorted({*configured, tokenizer.eos_token_id, *stop_token_ids} - {None})
 
 
-def check_causal(config: PreTrainedConfig, what: str) -> None:
-    """Refuse a model that is not causal. `what` names it in the message.
-
-    transformers would run an encoder left to right too, with only a warning, and give nonsense.
-    """
-    if families.kind(config) != "causal":
-        raise console.UserError(f"{what} is a diffusion model, not a causal one. Name another.")
-    has_masked_lm_head = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if has_masked_lm_head and not getattr(config, "is_decoder", False):
-        raise console.UserError(
-            f"{what} is an encoder ({config.model_type}), not a causal model. Name another."
-        )
-
-
 def _check_context(config: PreTrainedConfig, lengths: dict[int, int], max_new_tokens: int) -> None:
     """Refuse a prompt that fills the model's context, and note those that leave it tight.
 
     `lengths` has each prompt's length by its index.
     """
-    limit = sampling.context_length(config)
+    limit = configs.position_limit(config)
     if not limit:
         return
     for index, length in lengths.items():

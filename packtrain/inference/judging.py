@@ -10,8 +10,8 @@ from torch import Tensor
 from packtrain import console
 from packtrain.flags.run import MetricArguments, ModelArguments
 from packtrain.flags.specs import Access, ModelSource
-from packtrain.inference import decoding, sampling
-from packtrain.model import configs, loading, tokenization
+from packtrain.inference import decoding
+from packtrain.model import configs, kinds, loading, tokenization
 
 
 class Judge:
@@ -22,12 +22,12 @@ class Judge:
     ) -> None:
         source = ModelSource(name=name, access=_access(args))
         try:
-            decoding.check_causal(configs.load_config(source), name)
+            kinds.check_causal(source, configs.load_config(source), "the model")
             self.model = loading.load_for_inference(source, device, torch.float32)
             self.tokenizer = tokenization.load_tokenizer(source)
         except console.UserError as error:
             raise console.UserError(f"{flag} can't be used: {error}") from error
-        self.context_length = sampling.context_length(self.model.config) or 2048
+        self.context_length = configs.position_limit(self.model.config) or 2048
 
     def added_losses(self, prompts: list[str], completions: list[str]) -> tuple[Tensor, Tensor]:
         """How much each completion adds to its prompt's loss, and how many tokens it adds."""

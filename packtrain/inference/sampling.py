@@ -26,7 +26,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from packtrain import console, patches, stopping
 from packtrain.inference import draws, engine
@@ -46,14 +46,13 @@ from packtrain.inference.sampled_model import (
     on_stock_attention,
     whole_weights,
 )
-from packtrain.model import families, products, tiny_copy
+from packtrain.model import configs, families, products, tiny_copy
 from packtrain.model.compiling import is_out_of_memory
 
 __all__ = [
     "Options",
     "Reply",
     "check_finite",
-    "context_length",
     "keep_top_k",
     "keep_top_p",
     "on_stock_attention",
@@ -81,7 +80,7 @@ def sample(
     """
     if hasattr(model, "get_base_model"):  # peft's wrapper; LoRA's layers are inside the base model
         model = model.get_base_model()
-    requests = _requests(prompts, max_new_tokens, seeds, context_length(model.config))
+    requests = _requests(prompts, max_new_tokens, seeds, configs.position_limit(model.config))
     # A prompt that fills the context keeps this empty reply.
     replies = [Reply([], [], "length") for _ in requests]
     with_room = [request for request in requests if request.budget > 0]
@@ -96,12 +95,6 @@ def sample(
             if options.on_reply:
                 options.on_reply(index, reply)
     return replies
-
-
-def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model takes in one sequence, if its config says."""
-    config = config.get_text_config()
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
 def _requests(

@@ -69,9 +69,9 @@ def _head_error(model_name: str, evidence: str) -> console.UserError:
 # ---------------------------------------------------------------- attention
 
 
-def check_causal(source: ModelSource, config: PreTrainedConfig) -> None:
-    """Refuse any model but one that predicts each token from those before it."""
-    name = f"--model {source.name}" if source.name else f"--model_type {source.model_type}"
+def check_causal(source: ModelSource, config: PreTrainedConfig, flag: str = "--model") -> None:
+    """Refuse any model but one that predicts each token from those before it. `flag` named it."""
+    name = f"{flag} {source.name}" if source.name else f"--model_type {source.model_type}"
     kind = families.kind(config)
     if kind != "causal":
         script = "train_masked.py" if kind == "masked" else "train_diffusion.py"

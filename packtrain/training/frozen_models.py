@@ -5,8 +5,7 @@ from transformers import PreTrainedTokenizerBase
 from packtrain import console
 from packtrain.data.sources import Data
 from packtrain.flags.specs import ModelSource, TuningSpec
-from packtrain.inference import decoding, sampling
-from packtrain.model import configs, loading, losses, tokenization
+from packtrain.model import configs, kinds, loading, losses, tokenization
 
 
 class Frozen(losses.WithoutDropout):
@@ -30,7 +29,7 @@ class Frozen(losses.WithoutDropout):
             raise console.UserError(str(error).replace("--model ", f"--{flag} ")) from error
         self.name = f"--{flag} {source.name}"
         self.remedy = remedy or "Use one with the same."
-        decoding.check_causal(config, self.name)
+        kinds.check_causal(source, config, f"--{flag}")
 
         # Only tokens that were added to --model's tokenizer may differ.
         lacking = run_tokenizer.get_vocab().items() - self.tokenizer.get_vocab().items()
@@ -61,7 +60,7 @@ class Frozen(losses.WithoutDropout):
 
     def check(self, data: Data) -> None:
         """Refuse rows that are too long for this model, or that hold a token which it lacks."""
-        limit = sampling.context_length(self.bare.config)
+        limit = configs.position_limit(self.bare.config)
         if limit and limit < data.max_seq_length:
             raise console.UserError(
                 f"{self.name} has only {limit} positions. Lower --max_seq_length to that."

@@ -29,7 +29,7 @@ from packtrain.distributed import World
 from packtrain.flags.run import Start
 from packtrain.flags.specs import ParallelDims
 from packtrain.flags.training import TrainingArguments
-from packtrain.inference import metrics, sampling
+from packtrain.inference import metrics
 from packtrain.model import configs, kinds, loading, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.loading import LoadOptions
@@ -193,6 +193,7 @@ class Setup(Generic[_Args]):
             start=self.start,
         )
         args.check_splits(self.data.splits)
+        evaluation.check_references(args, self.data)
         self._size_steps()
         return self.data
 
@@ -207,7 +208,7 @@ class Setup(Generic[_Args]):
         self.require_causal()
         loading.check_kind(self.source, config)
         limit = configs.sequence_limit(
-            config, args.max_seq_length or sampling.context_length(config)
+            config, args.max_seq_length or configs.position_limit(config)
         )
         self.data, prompts = sources.open_prompts(
             args, self.tokenizer, limit - 1, tools, start=self.start

@@ -177,6 +177,8 @@ class Run(Generic[_Args, _Net]):
         changed = []
         for name, now in self.result_files.flags.items():
             then = stored.get(name, now)
+            if self.start.old_reading and (name, then, now) == ("overlong", "truncate", "turns"):
+                continue  # the default has changed, but not for this run
             if (then or None) != (now or None):  # None and False both leave a flag off
                 changed.append(f"--{name}")
         return changed

@@ -214,3 +214,23 @@ def test_a_run_of_distillation_resumes(stored, name, capsys):
     jobs.run(*flags.split(), "--output_dir", f"distill/{name}", script="train_distill")
     assert "Resuming from distill" in capsys.readouterr().out
     assert losses(f"distill/{name}") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("from_config", [False, True])
+def test_a_run_keeps_the_reading_and_the_defaults_that_it_began_with(stored, capsys, from_config):
+    """Commit 6f824cb began it. Today each of its first records, and each split, would differ."""
+    shutil.copytree(jobs.ROOT / "tests/stored/v1-reading", "reading")
+    flags = (
+        "--model model --data reading/data --split 8,2 --test_file reading/copies.jsonl "
+        "--max_seq_length 128 --num_train_epochs 2 --save_steps 1 --learning_rate 1e-1 "
+        "--optim sgd --precision fp32 --cache_dir cache --output_dir reading/run"
+    )
+    if from_config:
+        flags = "--config reading/run/args.json"
+    # The checkpoint that today's code writes on the way must keep that reading too.
+    with jobs.stopping_after(2), pytest.raises(jobs.Stopped):
+        jobs.run(*flags.split())
+    assert "Resuming from reading/run/checkpoint-1.\n" in capsys.readouterr().out
+    jobs.run(*flags.split())
+    expected = json.loads((stored / "reading/losses.json").read_text())
+    assert losses("reading/run") == pytest.approx(expected, rel=1e-4)

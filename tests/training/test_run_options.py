@@ -216,3 +216,8 @@ def test_a_script_says_which_way_its_own_score_is_better(model_dir, chats, tmp_p
 def test_a_score_that_validation_does_not_give_is_named(model_dir, chats, tmp_path, monkeypatch):
     with pytest.raises(cli.UserError, match="no eval_brier, but only eval_other"):
         run_with_scores(model_dir, chats, tmp_path, monkeypatch, {1: {"eval_other": 0.1}})
+
+
+def test_a_metric_that_can_score_nothing_is_refused_in_a_dry_run(train):
+    with pytest.raises(console.UserError, match="tool_call"):
+        train("run", "--split", "8,2", "--metrics", "tool_call", "--dry_run")
