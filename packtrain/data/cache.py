@@ -199,6 +199,7 @@ def _key(sources: NumberedSources, config: TokenizationConfig) -> str:
     options = {name: getattr(args, name) for name in _keyed_flags(args)}
     options["data_weights"] = bool(args.data_weights)  # they only keep the sources' rows apart
     options["old_reading"] = args.old_reading
+    options["only_evaluates"] = args.only_evaluates  # then copies may stay
     options["max_seq_length"] = None  # the config has the lengths that are used
     options["split_seed"] = args.seed_of_split if args.split else None
 
@@ -272,7 +273,7 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
     if args.split:
         held_out.split_off(table, args.shares(), args.seed_of_split)
     table = _apply_limits(table, args, writer.notes)
-    if not args.old_reading:
+    if not (args.old_reading or args.only_evaluates):
         table = _drop_copies(table, writer.notes)
     _check_supervised(table, sources, args, writer.notes)
     parts = _write_rows(table, config, folder)

@@ -25,17 +25,18 @@ _Rendered = tuple[str, list[Span] | None]
 
 
 def only_whole_replies(chat: Chat, config: TokenizationConfig, outcome: Outcome) -> Chat:
-    """Mask each reply that would teach stopping too soon, and drop a chat that asks nothing."""
+    """Mask each reply that is unfinished or answers nothing. A chat with no other is dropped."""
     if chat.dropped or config.args.old_reading:
         return chat
     first = chat.messages[0]
     asks_nothing = not first["content"].removeprefix(config.args.source_prefix).strip()
-    if first["role"] == "user" and asks_nothing and not config.template_for(chat).joins:
-        return dataclasses.replace(chat, dropped="the prompt is blank")
+    is_blank = first["role"] == "user" and asks_nothing and not config.template_for(chat).joins
 
     messages = []
-    for message in chat.messages:
-        fault = _why_not_whole(message) if is_supervised(message) else ""
+    for index, message in enumerate(chat.messages):
+        fault = why_not_whole(message) if is_supervised(message) else ""
+        if is_blank and index == 1 and is_supervised(message):
+            fault = "the prompt is blank"
         if fault and (config.args.train_on == "all" or len(_reply_indices(chat)) == 1):
             return dataclasses.replace(chat, dropped=fault)
         if fault:
@@ -45,7 +46,7 @@ def only_whole_replies(chat: Chat, config: TokenizationConfig, outcome: Outcome)
     return dataclasses.replace(chat, messages=messages)
 
 
-def _why_not_whole(reply: Message) -> str:
+def why_not_whole(reply: Message) -> str:
     """What a reply lacks, if it has neither an answer nor a call."""
     if "tool_calls" in reply:
         return ""

@@ -115,6 +115,8 @@ def read_columns(
         chat = make_chat(fields, [*history, user, *replies], args)
         chat.of_columns = not (history or chat.tools or is_chat(exchange.answer))
         chat.raw = chat.of_columns and is_completion
+        if isinstance(exchange.prompt_parts[-1], str) and (guessed or len(names) == 1):
+            chat.own_prompt = exchange.prompt_parts[-1]
         chats.append(chat)
     return chats
 

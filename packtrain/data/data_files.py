@@ -137,6 +137,14 @@ def choose_split(splits: dict[str, _Split], name: str, wanted: str) -> _Split:
     raise _no_such_split(splits, name, wanted)
 
 
+def check_listed_files(args: DataArguments) -> None:
+    """Refuse a --data that lists held-out files among others, unless the flags say to use all."""
+    if args.dataset_split or args.old_reading or args.only_evaluates:
+        return
+    paths = [Path(name) for name in args.data if not isinstance(name, DatasetName)]
+    split_names.refuse_held_out_among([path for path in paths if path.is_file()])
+
+
 def used_splits(
     splits: dict[str, _Split], name: str, role: str, args: DataArguments
 ) -> dict[str, _Split]:

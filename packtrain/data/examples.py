@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packtrain.console import UserError
-from packtrain.data.chat_windows import only_whole_replies, render_chat
+from packtrain.data.chat_windows import only_whole_replies, render_chat, why_not_whole
 from packtrain.data.items import Chat, Item, Text, Tokens
 from packtrain.data.lengths import fit, join_sides, splits_tokens
 from packtrain.data.outcomes import Example, Outcome, digest, prompt_digest, reply_spans
@@ -62,6 +62,9 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
     for (outcome, item, text, spans), tokens in _encode(pending, config.encoder):
         if isinstance(item, Tokens):
             example = _token_example(item, config, outcome)
+        elif isinstance(item, Text) and spans is not None and item.is_file:
+            outcome.examples += _rendered_file_examples(tokens, config, outcome)
+            continue
         elif isinstance(item, Text) and spans is not None:
             example = _rendered_example(tokens, config, outcome)
         elif isinstance(item, Text):
@@ -120,12 +123,16 @@ def _render_document(
     """Plain text in parts; or a conversation that is rendered already, with its replies' spans."""
     parts = _split_document(document)
     if document.first and config.rendered.is_chat(document.text):
-        if len(parts) > 1 or not document.last:
-            raise BadRecord(
-                "it holds conversations that are rendered already, and is too long to be one. "
-                "Give a record for each, or read it as plain text with --template none"
+        if len(parts) == 1 and document.last:
+            text, spans = config.rendered.whole(document.text)
+            faults = filter(None, map(why_not_whole, config.rendered.replies(text, spans)))
+            fault = "" if document.is_file else next(faults, "")
+            return [_Pending(outcome, Chat([], dropped=fault) if fault else document, text, spans)]
+        if config.args.split_special_tokens:  # skipping it as bad would still read the other parts
+            raise UserError(
+                f"{outcome.where}: it holds rendered conversations, and is too long to read as "
+                "such. Give a record for each; or --split_special_tokens false, for plain text."
             )
-        return [_Pending(outcome, document, *config.rendered.whole(document.text))]
 
     pending = []
     for part in parts:
@@ -186,6 +193,19 @@ def _text_example(
     end = [encoder.end] if item.last and not has_end else []
     tokens = np.concatenate([start, tokens, end], dtype=np.int32, casting="unsafe")
     return Example(tokens, "text", continues=not item.last)
+
+
+def _rendered_file_examples(
+    tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome
+) -> list[Example]:
+    """A file may hold many rendered conversations, so it is divided between turns to fit rows."""
+    cuts = [0]
+    previous_end = 0
+    for _, end in reply_spans(tokens):
+        if end - cuts[-1] > config.row_length and previous_end > cuts[-1]:
+            cuts.append(previous_end)
+        previous_end = end
+    return [_rendered_example(part, config, outcome) for part in np.split(tokens, cuts[1:])]
 
 
 def _rendered_example(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> Example:

@@ -1,7 +1,7 @@
 """Keep held-out examples out of training: by whole documents, and without copies on both sides.
 
-The first two functions work on the cache's table of examples. The last is for rows that were packed
-apart from each other.
+split_off() and find_copies() work on the cache's table of examples. without_copies() is for rows
+that were packed apart from each other.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from packtrain.data.rows import Row, Rows, assign_splits, regroup, split_groups
 from packtrain.flags.data import SPLITS
 
 _TRAIN = SPLITS.index("train")
+_LEAST_OF_A_SHARE = np.array([2 / 3, 1 / 4, 1 / 4])
 # Ready rows are searched at every start, so their number is bounded. This takes some seconds.
 _MOST_TOKENS_SEARCHED = 1 << 27
 
@@ -25,21 +26,32 @@ def split_off(table: np.ndarray, shares: list[float], seed: int) -> None:
     sources = table["source"][pool]
     for source in np.unique(sources):
         own = pool[sources == source]
-        groups = table["group"][own]
-        has_too_few = len(np.unique(groups)) < np.count_nonzero(shares)
-        if has_too_few and table["is_text"][own].all():
-            table["split"][own] = _contiguous_splits(len(own), shares)
-            table["group"][own] = groups + table["split"][own]  # each range is a group now
-        else:
-            table["split"][own] = assign_splits(groups, shares, seed)
+        table["split"][own] = assign_splits(table["group"][own], shares, seed)
+        if not _is_near(table[own], shares):
+            _cut_books(table, own, shares)
     # A prompt or document that is in several sources goes where the first one put it.
     _, first, group = np.unique(table["group"][pool], return_index=True, return_inverse=True)
     table["split"][pool] = table["split"][pool[first[group]]]
 
 
-def _contiguous_splits(count: int, shares: list[float]) -> np.ndarray:
-    """The splits of a lone book's pieces: as many to each as usual, but in the book's order."""
-    return np.sort(assign_splits(np.arange(count), shares, seed=0))
+def _is_near(entries: np.ndarray, shares: list[float]) -> bool:
+    """Whether training has two thirds of the tokens asked for, and each other split a quarter."""
+    tokens = np.bincount(entries["split"], entries["length"], minlength=len(SPLITS))
+    return bool((tokens / tokens.sum() >= np.array(shares) * _LEAST_OF_A_SHARE).all())
+
+
+def _cut_books(table: np.ndarray, own: np.ndarray, shares: list[float]) -> None:
+    """Cut each document of a source that is larger than a whole split into contiguous ranges."""
+    pieces = own[table["is_text"][own]]
+    documents, counts = np.unique(table["group"][pieces], return_counts=True)
+    smallest_split = len(own) * min(share for share in shares if share)
+    is_book = (counts > smallest_split) & (counts >= np.count_nonzero(shares))
+    for document in documents[is_book]:
+        book = pieces[table["group"][pieces] == document]
+        # As many pieces go to each split as usual, but in the book's order.
+        splits = np.sort(assign_splits(np.arange(len(book)), shares, seed=0))
+        table["split"][book] = splits
+        table["group"][book] += splits  # each range is a group now
 
 
 def find_copies(table: np.ndarray) -> np.ndarray:

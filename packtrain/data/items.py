@@ -15,6 +15,7 @@ class Text:
     text: str
     first: bool = True  # this part starts the document
     last: bool = True  # this part ends it
+    is_file: bool = dataclasses.field(default=False, compare=False)  # and not a record's column
     references: list[str] = dataclasses.field(default_factory=list, kw_only=True)  # as in Chat
 
 
@@ -31,6 +32,8 @@ class Chat:
     of_columns: bool = dataclasses.field(default=False, compare=False)
     # It is raw, and its prompt is the start of a text rather than a user's message.
     one_text: bool = False
+    # The text of the prompt's own column, before any other column or a prefix was joined to it.
+    own_prompt: str = dataclasses.field(default="", compare=False)
     # Why it must not be trained on, if so. It is then counted under these words.
     dropped: str = ""
     # Its last message is only the start of a reply, which a prompt asks the model to go on with.

@@ -3,6 +3,7 @@
 A reply that was trained without them would teach the model to make things up.
 """
 
+import re
 import string
 
 from packtrain.data.records import BadRecord, Cell, Fields, Json, as_text, is_null, parse_cell
@@ -20,6 +21,8 @@ def context_columns(fields: Fields, names: list[str]) -> list[str]:
     # Alpaca's context stands for its input, if it has none.
     taken = [*names, *input_columns(fields, names)]
     candidates = [*_CONTEXTS, *_QUESTIONS] if names == ["input"] else list(_CONTEXTS)
+    if names[-1] not in _QUESTIONS:  # beside a prompt, a story is what was asked for
+        candidates.remove("story")
     if not fields.outer:  # this spares most records the search
         candidates = [name for name in candidates if name in fields.values]
     return [name for name in candidates if name not in taken and _adds_to(fields, names, name)]
@@ -60,8 +63,8 @@ def _has_already(fields: Fields, names: list[str], texts: list[str]) -> bool:
 def choices_text(fields: Fields, names: list[str], answers: list[Json]) -> str:
     """A multiple-choice question's choices, a line each after its letter. Others have none."""
     name = fields.first(*_CHOICES)
-    value = _parsed(fields.values[name]) if name else _lettered_columns(fields)
-    if value in ("", [], {}):
+    value = _parsed(fields.values[name]) if name else _lettered_columns(fields, answers)
+    if value in ("", [], {}) or _is_api_response(value):
         return ""
     if isinstance(value, str):
         fields.get(*_CHOICES)
@@ -80,7 +83,8 @@ def choices_text(fields: Fields, names: list[str], answers: list[Json]) -> str:
 
     places = {str(place) for place in range(len(choices) + 1)} - choices.keys()
     for answer in answers:
-        if str(answer) in places:
+        is_a_choice = type(answer) is str and answer in choices.values()  # a table's cell is no str
+        if str(answer) in places and not is_a_choice:
             raise BadRecord(
                 f"its answer, {answer}, may count its choices from 0 or from 1. Save the answer "
                 "as a letter, or name the columns to read with --prompt_column"
@@ -88,6 +92,11 @@ def choices_text(fields: Fields, names: list[str], answers: list[Json]) -> str:
     if all(text.lstrip("(")[:2] in (f"{label}.", f"{label})") for label, text in choices.items()):
         return "\n".join(choices.values())
     return "\n".join(f"{label}. {text}" for label, text in choices.items())
+
+
+def _is_api_response(choices: Json) -> bool:
+    first = choices[0] if isinstance(choices, list) else None
+    return isinstance(first, dict) and "index" in first
 
 
 def _parsed(value: Json) -> Json:
@@ -100,10 +109,13 @@ def _parsed(value: Json) -> Json:
         return value
 
 
-def _lettered_columns(fields: Fields) -> dict[str, Json]:
+def _lettered_columns(fields: Fields, answers: list[Json]) -> dict[str, Json]:
     """The choices of a table that has a column for each: A, B, C and perhaps more."""
     if not fields.values.keys() >= {"a", "b", "c"}:
         return {}
+    are_numbers = all(re.fullmatch(r"-?[\d.]+", str(fields.values[name])) for name in "abc")
+    if are_numbers and not any(str(answer).isalpha() for answer in answers):
+        return {}  # a formula's variables
     choices = {}
     for letter in _LETTERS:
         if letter.lower() not in fields.values:

@@ -172,7 +172,7 @@ def split_prompts(
         splits[split] = _first_of_each_source(splits[split], args.max_samples(split))
     if not any(splits.values()):
         raise UserError(f"{', '.join(source_names)} holds no prompts.")
-    if not args.old_reading:
+    if not (args.old_reading or args.only_evaluates):
         _drop_copies(splits)
 
     has_chats = any(prompt.messages for prompt in itertools.chain(*splits.values()))

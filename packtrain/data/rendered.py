@@ -7,6 +7,7 @@ have the header of a reply. Text that merely holds a control token stays text.
 import re
 
 from packtrain.data import template_probes as probes
+from packtrain.data.chat_formats import Message
 from packtrain.data.items import Chat, Text
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import Span
@@ -32,7 +33,9 @@ class RenderedChats:
         header = traits.reply_header.lstrip()
         trailing_space = header.removeprefix(header.rstrip())
         self._header = re.compile(f"{re.escape(header.rstrip())}(?:{re.escape(trailing_space)})?")
-        self._opening = re.compile(rf"\s*(?:{any_of(traits.openings).pattern})")
+        # A recipe may put BOS or the like before a template that writes none.
+        lead = any_of(map(str, template.renderer.named_tokens - {None})).pattern
+        self._opening = re.compile(rf"\s*(?:{lead})?\s*(?:{any_of(traits.openings).pattern})")
         self._stop = any_of(traits.stops)
         self._escaped_in_replies = any_of(
             template.escaped_tokens - traits.reply_tokens - set(THINK_TAGS)
@@ -53,12 +56,12 @@ class RenderedChats:
         """Whether the chat was made from a column of text that holds a rendered prompt."""
         if not (self.is_usable and (chat.raw or chat.of_columns)):
             return False
-        text = "".join(one["content"] for one in chat.messages if one["role"] != "system")
-        if not self._opening.match(text):
-            return False
         prompt = _prompt_of(chat)
+        if not self._opening.match(prompt):
+            return False
+        text = prompt + chat.messages[-1]["content"] if chat.one_text else prompt
         lacks_header = prompt.rstrip().endswith(self.template.traits.end)
-        return lacks_header or bool(self._header.search(text if chat.one_text else prompt))
+        return lacks_header or bool(self._header.search(text))
 
     def whole(self, text: str) -> MarkedText:
         """A rendered conversation with its replies' spans. A last reply with no end gets one."""
@@ -76,6 +79,11 @@ class RenderedChats:
             if stop and self.template.traits.lacks_end:  # that token opens the next turn
                 position = stop.start()
         return text, spans
+
+    def replies(self, text: str, spans: list[Span]) -> list[Message]:
+        """The replies of what whole() returned, without their end tokens."""
+        contents = [self._without_end(text[start:end]) for start, end in spans]
+        return [{"role": "assistant", "content": content} for content in contents]
 
     def prompt(self, chat: Chat, notes: set[str]) -> str:
         """The rendered prompt of a chat for which has_prompt() holds."""
@@ -122,6 +130,8 @@ class RenderedChats:
     def _check_prompt(self, chat: Chat, prompt: str, notes: set[str]) -> None:
         flags = self.args.changed("system_prompt", "chat_template_kwargs", "max_source_length")
         notes.update(f"a prompt is rendered already, so {flag} leaves it alone" for flag in flags)
+        if _prompt_of(chat) != _question_of(chat):
+            notes.add("a prompt is rendered already, so no other column or prefix is joined to it")
         if not self.is_open(prompt):
             raise BadRecord(
                 "its prompt is rendered already, but opens no reply. "
@@ -141,6 +151,10 @@ class RenderedChats:
 
 
 def _prompt_of(chat: Chat) -> str:
+    return chat.own_prompt or _question_of(chat)
+
+
+def _question_of(chat: Chat) -> str:
     return next((one["content"] for one in chat.messages if one["role"] == "user"), "")
 
 

@@ -12,6 +12,7 @@ from packtrain.data.records import BadRecord, Fields, Json
 CUT_OFF = "the reply was cut off by a limit on its length when it was generated"
 _REASONING_COLUMNS = (*REASONING, "reasoning_trace", "chain_of_thought", "complex_cot", "cot")
 _SETTING = re.compile(r"[A-Za-z_]*|\d+")  # a `reasoning` of "on" or "high" is no reasoning
+_RATINGS = re.compile("score|rating|grade|verdict|judg")
 _SCORES = re.compile("score|rank|reward|rating|correct|label|prefer|vote")
 # Beside plain text, these hold a reply to it. A `label` is no reply: such data is often a corpus.
 _SUMMARIES = ("summary", "highlights")
@@ -52,6 +53,9 @@ def add_reasoning(fields: Fields, items: Sequence[Item]) -> None:
     """Give a record's one reply the reasoning that has a column of its own."""
     name = fields.first(*_REASONING_COLUMNS)
     if not name or len(items) > 1 or not isinstance(items[0], Chat):
+        return
+    is_rated = any(_RATINGS.search(column) for column in fields.values)
+    if name == "reasoning" and is_rated:  # then it is the judge's
         return
     value = fields.values[name]
     steps = value if isinstance(value, list) else [value]

@@ -16,6 +16,9 @@ from packtrain.console import UserError
 # Any other key is one of --extra_columns, with a float for each example.
 Row = dict[str, np.ndarray]
 
+_Split = Callable[[Row], list[Row]]
+
+_SHORTEST_TEXT = 128  # tokens, below which dividing rows cuts no text, to leave it some context
 _PAIR_CANDIDATES = 64  # lengths that are tried when looking for two examples that fill a row
 
 
@@ -76,12 +79,23 @@ def split_groups(row: Row) -> list[Row]:
     return [join(list(examples)) for _, examples in groups]
 
 
-def regroup(rows: Rows, plan: list[list[tuple[int, int]]]) -> Rows:
+def split_text(row: Row, length: int) -> list[Row]:
+    """Make a row of each piece of plain text, with those over `length` tokens cut evenly."""
+    pieces = []
+    for example in split_row(row):
+        places = np.arange(len(example["input_ids"]))
+        for part in np.array_split(places, math.ceil(len(places) / length)):
+            tokens = {name: example[name][part] for name in ("input_ids", "labels")}
+            pieces.append(example | tokens | {"seq_lengths": np.array([len(part)])})
+    return pieces
+
+
+def regroup(rows: Rows, plan: list[list[tuple[int, int]]], split: _Split = split_groups) -> Rows:
     """Make other rows of the same groups. `plan` lists a new row's as (old row, place in it)."""
 
     @functools.lru_cache(maxsize=64)
     def groups_of(index: int) -> list[Row]:
-        return split_groups(rows[index])
+        return split(rows[index])
 
     def read(index: int) -> Row:
         return join([groups_of(old)[place] for old, place in plan[index]])
@@ -95,18 +109,21 @@ def regroup(rows: Rows, plan: list[list[tuple[int, int]]]) -> Rows:
     return regrouped
 
 
-def divide(rows: Rows, capacity: int) -> Rows:
-    """Divide each row, between its groups, into rows of about `capacity` tokens."""
+def divide(rows: Rows, capacity: int, cuts_text: bool = False) -> Rows:
+    """Divide each row into rows of about `capacity` tokens: between its groups, or in its text."""
+    split: _Split = split_groups
+    if cuts_text:
+        split = functools.partial(split_text, length=max(capacity, _SHORTEST_TEXT))
     plan = []
     for index, row in enumerate(rows):
-        lengths = np.array([len(group["input_ids"]) for group in split_groups(row)])
+        lengths = np.array([len(group["input_ids"]) for group in split(row)])
         count = math.ceil(lengths.sum() / capacity)
         # With the groups laid end to end, each goes to the part that holds its middle.
         middles = np.cumsum(lengths) - lengths / 2
         parts = (middles / lengths.sum() * count).astype(int)
         for part in np.unique(parts):
             plan.append([(index, place) for place in np.flatnonzero(parts == part).tolist()])
-    return regroup(rows, plan)
+    return regroup(rows, plan, split)
 
 
 def plan_rows(lengths: np.ndarray, capacity: int) -> np.ndarray:

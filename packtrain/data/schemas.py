@@ -86,7 +86,7 @@ def parse_record(
         raise record
     needs_columns = args.prompt_column or args.messages_column or args.source_lang or numbers
     if isinstance(record, Block) and not needs_columns:
-        return [Text(record["text"], record.first, record.last)], "plain text"
+        return [Text(record["text"], record.first, record.last, is_file=True)], "plain text"
 
     value = records.as_object(cast(Json, records.as_record(record)), "a record")
     if isinstance(record, Record) and record.wrapper:

@@ -20,6 +20,7 @@ from packtrain.data.cache import NumberedSources, Part, Report, open_cached
 from packtrain.data.data_files import (
     Source,
     all_files,
+    check_listed_files,
     find_files,
     for_role,
     open_sources,
@@ -95,6 +96,7 @@ def open_data(
     `start` is what the run fixed when it first started.
     """
     args = _as_begun(_read_megatron_weights(args), start)
+    check_listed_files(args)
     opener = _Opener(args, tokenizer, max_seq_length, vocab_size, check_length, start)
     for role in SPLITS:
         opener.add_sources(role)
@@ -130,6 +132,7 @@ def open_prompts(
     """
     _refuse(args, _NOT_FOR_PROMPTS, "only prompts are read")
     args = _as_begun(args, start)
+    check_listed_files(args)
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
     rows = {split: _prompt_rows(prompts, args.old_reading) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)
@@ -451,12 +454,13 @@ def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) ->
 
 def _without_copies(packings: list[list[Part]], args: DataArguments) -> list[Part]:
     """All parts, the held-out ones without what any other packing has for training."""
+    may_stay = args.old_reading or args.only_evaluates
     parts = []
     for own in packings:
         others = [part for packing in packings if packing is not own for part in packing]
         training = [part.rows for part in others if part.split == "train"]
         for part in own:
-            if training and part.split != "train" and not args.old_reading:
+            if training and part.split != "train" and not may_stay:
                 all_training, _ = mix(training)
                 part = part._replace(
                     rows=held_out.without_copies(part.rows, all_training, part.split)

@@ -95,6 +95,23 @@ def divide(folder: Path, files: list[Path], pattern: str) -> dict[str, list[Path
     return splits
 
 
+def refuse_held_out_among(files: list[Path]) -> None:
+    """Refuse a list of files to train on, such as a shell makes of a glob, that mixes splits."""
+    names = [Path(file.name) for file in files]
+    families = _families(names)
+    held_out = [
+        file
+        for file, name in zip(files, names, strict=True)
+        if set(_splits_of(name, families)) - {"train"}
+    ]
+    if held_out and len(held_out) < len(files):
+        raise UserError(
+            f"--data lists files that are named for validation or testing: {first_few(held_out)}. "
+            "Give them as --validation_file or --test_file, or put a glob in quotes. To train on "
+            "them too, give --dataset_split all."
+        )
+
+
 def _without_loose_prose(folder: Path, files: list[Path]) -> list[Path]:
     """A folder's files without a project's own prose, if the data is records.
 
@@ -110,7 +127,7 @@ def _without_loose_prose(folder: Path, files: list[Path]) -> list[Path]:
         pattern = folder / "*.jsonl"
         raise UserError(
             f"{folder} holds files of records, and also prose: {first_few(loose)}. Name the data "
-            f'with a glob, such as "{pattern}", or give --dataset_split all for every file.'
+            f'with a glob, such as "{pattern}", and any prose beside that.'
         )
     if skipped:
         names = first_few(sorted(file.relative_to(folder) for file in skipped))

@@ -191,7 +191,7 @@ class RunArguments(MetricArguments, ModelArguments):
     num_train_epochs: float | None = None
     # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
-    # divide training rows, between examples, to about this size (default: if still under 40)
+    # divide the training rows to about this size (default: if there are still under 40 steps)
     row_tokens: int | None = None
     # rows per micro-batch (default: chosen for speed, within the memory)
     micro_batch_size: int | None = None

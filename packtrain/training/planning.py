@@ -235,7 +235,9 @@ class Setup(Generic[_Args]):
         size = step_size.choose(self.args, self.start, splits.get("train"))
         self.args = self.args.with_values(**size._asdict())
         if size.row_tokens and "train" in splits:
-            splits["train"] = divide(splits["train"], size.row_tokens)
+            is_plain_text = self.data.prompts and self.data.prompts.continuation
+            cuts_text = is_plain_text and not (self.data.has_prompts or self.args.max_seq_length)
+            splits["train"] = divide(splits["train"], size.row_tokens, bool(cuts_text))
 
     # ------------------------------------------------------------ the models
 

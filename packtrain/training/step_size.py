@@ -30,6 +30,6 @@ def choose(args: TrainingArguments, start: Start, rows: Rows | None) -> StepSize
     steps_per_epoch = math.ceil(_ENOUGH_STEPS / (args.num_train_epochs or 1))
     if len(rows) >= steps_per_epoch:
         return StepSize(min(USUAL_BATCH_SIZE, len(rows) // steps_per_epoch))
-    if rows.examples == len(rows):  # there is nothing to divide
+    if not rows.supervised:  # each is one prompt
         return StepSize(1)
     return StepSize(1, max(1, rows.tokens // steps_per_epoch))

@@ -12,6 +12,7 @@ from packtrain.model import products
 from packtrain.training import costs, speedups
 from packtrain.training.runs import Run
 
+_FEW_STEPS = 20
 _OPTIMIZATION_WORDS = {
     "gradient_checkpointing": "checkpointed",
     "tiled_mlp": "MLPs tiled",
@@ -43,6 +44,12 @@ def print_plan(
     if args.dry_run:
         lines["example"] = _describe_example(run)
     console.say("\n".join(f"{name:<11}{line}" for name, line in lines.items() if line))
+
+    if run.steps < _FEW_STEPS and not (args.eval_only or args.max_steps):
+        console.notice(
+            f"the data makes only {console.counted(run.steps, 'step')}, which may be too few to "
+            "learn from. Raise --num_train_epochs."
+        )
 
 
 def _describe_device(world: World) -> str:

@@ -78,3 +78,20 @@ def test_a_lone_book_is_cut_into_contiguous_ranges(tmp_path, monkeypatch):
     assert data.examples == {"train": 16, "validation": 2, "test": 2}
     in_order = [ids for rows in data.splits.values() for ids, _ in examples(rows)]
     assert tokenizer().decode([*itertools.chain(*in_order)]) == f"{text}</s>"
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("sizes", [(4000, 4000), (8000, 80, 80), (8000, *[40] * 9)])
+def test_books_are_cut_where_whole_ones_would_upset_the_shares(tmp_path, sizes, seed):
+    texts = [" ".join(f"{book}{i:06}" for i in range(size // 8)) for book, size in enumerate(sizes)]
+    path = write(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    tokens = load(tmp_path, path, "--split", "9,1", "--seed", seed, "--max_seq_length", 64).tokens
+    assert 0.025 <= tokens["validation"] / sum(tokens.values()) <= 0.2
+
+
+def test_a_list_of_files_that_mixes_splits_is_refused(tmp_path):
+    paths = [write(tmp_path / f"{name}.jsonl", pairs(2, name)) for name in ("data", "test", "dev")]
+    with pytest.raises(UserError, match=r"named for validation or testing: .*test\.jsonl"):
+        load(tmp_path, *paths)
+    assert load(tmp_path, *paths, "--dataset_split", "all").examples == {"train": 6}
+    assert load(tmp_path, *paths, start=OLD_RUN).examples == {"train": 6}

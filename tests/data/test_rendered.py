@@ -8,6 +8,7 @@ from samples import OLD_RUN, chat, examples, load, render, shown, tokenizer, wri
 
 from packtrain import cli, pack_data
 from packtrain.console import UserError
+from packtrain.data import readers
 from packtrain.data.prompts import load_prompts, render_prompt
 from packtrain.data.sources import open_data
 from packtrain.flags.data import RecordArguments
@@ -192,3 +193,31 @@ def test_a_begun_reply_is_asked_for_as_it_is_trained(tmp_path, name, start, rest
     asked = using.decode(prompt_of(tmp_path, record, using).input_ids)
     assert asked.endswith(start)
     assert example.startswith(f"{asked}⟦{rest[0]}")
+
+
+def test_a_file_of_rendered_chats_is_divided_between_turns(tmp_path, monkeypatch):
+    text = "".join(f"{ASKED}{i}<|im_end|>\n" for i in range(10))
+    (tmp_path / "a.txt").write_text(text)
+    found = shown(load(tmp_path, tmp_path / "a.txt", "--max_seq_length", 60))
+    assert "".join(part.strip("⟦⟧") for part in found) == text
+    assert len(found) == 5 and all(part.rstrip("\n⟧").endswith("<|im_end|>") for part in found)
+
+    monkeypatch.setattr(readers, "_BLOCK", 100)
+    with pytest.raises(UserError, match="--split_special_tokens false"):
+        load(tmp_path, tmp_path / "a.txt", "--skip_bad_records")
+    data = load(tmp_path, tmp_path / "a.txt", "--split_special_tokens", "false")
+    assert examples(data.splits["train"])[0][0].count(4) == 20
+
+
+@pytest.mark.parametrize("more", [{"context": "c"}, {"input": "i"}, {"choices": ["x", "y"]}])
+def test_no_column_is_joined_to_a_rendered_prompt(tmp_path, more):
+    record = {"prompt": ASKED, "response": "A", **more}
+    assert ids_of(tmp_path, record) == tokenizer().encode(f"{ASKED}A<|im_end|>")
+    assert prompt_of(tmp_path, record).input_ids == tokenizer().encode(ASKED)
+
+
+def test_a_rendered_chat_may_follow_bos_and_needs_whole_replies(tmp_path, capsys):
+    texts = [f"<s>{ASKED}{reply}<|im_end|>" for reply in ("a", "", "<think>so")]
+    data = load(tmp_path, write(tmp_path / "a.jsonl", [{"text": text} for text in texts]))
+    assert [ids for ids, _ in examples(data.splits["train"])] == [tokenizer().encode(texts[0])]
+    assert "1 × dropped: a reply is blank" in capsys.readouterr().out

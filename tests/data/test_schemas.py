@@ -468,3 +468,17 @@ def test_a_column_of_reasoning_goes_with_the_reply(record, reasoning):
     assert item.messages[-1].get("reasoning_content") == reasoning
     [item], _ = parse_record(record, RecordArguments().with_values(old_reading=True))
     assert "reasoning_content" not in item.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"score": 5, "reasoning": "It is polite, so 5."}, "q⟦3</s>⟧"),
+        ({"story": "Once."}, "q⟦3</s>⟧"),
+        ({"choices": [{"index": 0, "text": "3"}]}, "q⟦3</s>⟧"),
+        ({"a": 1, "b": 2, "c": 3}, "q⟦3</s>⟧"),
+        ({"choices": ["2", "3", "4"]}, "q\nA. 2\nB. 3\nC. 4⟦3</s>⟧"),
+    ],
+)
+def test_columns_that_only_look_like_parts_of_an_exchange(tmp_path, more, expected):
+    assert render(tmp_path, [{"prompt": "q", "response": "3", **more}], *PLAIN) == [expected]

@@ -228,7 +228,7 @@ def test_a_new_method_with_a_score_of_its_own(model_dir, chats, packed, tmp_path
     expected = plain_loop(pairs_of(packed), weighted_by_probability)
     assert trained(name, flags, tmp_path) == pytest.approx(expected, rel=1e-5)
 
-    flags += ["--validation_file", chats[1], "--max_steps", 3, "--eval_steps", 1]
+    flags += ["--split", "8,2", "--max_steps", 3, "--eval_steps", 1]
     flags += ["--learning_rate", 1, "--metric_for_best_model", "probability"]
     result = jobs.run(*flags, "--output_dir", tmp_path / "best", script=name)
     scores = [line["eval_probability"] for line in jobs.records(tmp_path / "best", "validation")]

@@ -170,6 +170,7 @@ def test_an_end_token_that_the_base_never_learned_is_learned(tmp_path):
     model.save_pretrained(tiny.save(tmp_path / "base", "mistral"))
     (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "ping", "completion": "pong"}))
     flags = ["--model", tmp_path / "base", "--data", tmp_path / "data.jsonl", "--use_lora"]
+    flags += ["--template", "none"]
     flags += ["--cache_dir", tmp_path, "--max_steps", 60, "--learning_rate", 1e-2]
     jobs.run(*flags, "--output_dir", tmp_path / "run")
     tokenizer = tiny.tokenizer()

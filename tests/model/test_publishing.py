@@ -182,7 +182,7 @@ def test_the_card_has_the_flags_and_metrics_and_replaces_no_file_of_the_users(
 def test_odd_names_and_values_train(model_dir, chats, tmp_path):
     pytest.importorskip("tensorboard")
     data = shutil.copy(chats[1], tmp_path / os.fsdecode(b"caf\xe9 '1'.jsonl"))
-    flags = ["--data", data, chats[1], *chats[2:], "--validation_file", data]
+    flags = ["--data", data, chats[1], *chats[2:], "--split", "8,2"]
     flags += ["--report_to", "tensorboard"]
     train(model_dir, flags, tmp_path / "run", "--added_tokens=-x", "--added_tokens", "a\n```\\é")
     assert (tmp_path / "run/README.md").read_text().count("```") == 2

@@ -262,8 +262,9 @@ def test_an_adapter_goes_on_from_fine_tuning_without_dropout_and_is_its_own_refe
     tuning += ["--prompt_column", "prompt", "--response_column", "rejected", "--template", "none"]
     jobs.run(*flags, "--model", base, *tuning, "--output_dir", tmp_path / "sft")
     more = ["--model", tmp_path / "sft", "--max_steps", 8, "--learning_rate", 3e-3]
-    more += ["--validation_file", flags[-1]]
-    final = dpo(*flags, *more, "--output_dir", tmp_path / "dpo")
+    dpo(*flags, *more, "--output_dir", tmp_path / "dpo")
+    scoring = ["--model", tmp_path / "dpo", "--ref_model", tmp_path / "sft", "--eval_only"]
+    final = dpo(*flags, *scoring)
     first = jobs.records(tmp_path / "dpo")[0]
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert first["shared_tokens"]

@@ -65,3 +65,13 @@ def test_a_run_that_is_made_longer_keeps_its_steps(model_dir, tmp_path, capsys):
     jobs.run(*flags, "--max_steps", 14)
     assert "Resuming from" in capsys.readouterr().out
     assert [line["epoch"] for line in jobs.records(run)[11:]] == [1, 13 / 12, 14 / 12]
+
+
+@pytest.mark.parametrize(("flags", "steps"), [([], 40), (["--max_seq_length", 256], 20)])
+def test_short_plain_text_is_cut_shorter_unless_its_length_is_given(
+    model_dir, tmp_path, capsys, flags, steps
+):
+    (tmp_path / "a.txt").write_text("1234567 " * 639 + "1234567")
+    data = ["--data", tmp_path / "a.txt", "--cache_dir", tmp_path]
+    jobs.run("--model", model_dir, *data, *flags, "--dry_run")
+    assert f"steps      {steps} " in capsys.readouterr().out
