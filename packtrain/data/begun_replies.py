@@ -5,9 +5,9 @@ import re
 from packtrain.data.chat_formats import Message
 from packtrain.data.items import Chat, unweighted
 from packtrain.data.records import BadRecord
+from packtrain.data.template_replies import OPEN_THOUGHT
 
-_OPEN_THOUGHT = re.compile(r"(?s)\s*<think>\n*((?:(?!</think>).)*)")
-_TAG = re.compile(r"<[\w:-]+>")
+_OPENER = re.compile(r"<[\w:-]+>|\\boxed\{")
 
 
 def is_begun(prompt: list[Message]) -> bool:
@@ -72,11 +72,15 @@ def _without_repeated_markup(start: Message, rest: Message) -> Message:
     if "reasoning_content" in rest:
         begun_thought = start.get("reasoning_content", "")
         return rest | {"reasoning_content": rest["reasoning_content"].removeprefix(begun_thought)}
-    tag = _TAG.match(rest["content"])
-    if not (tag and tag[0] in start["content"]):
-        return rest
-    opened = start["content"][start["content"].rindex(tag[0]) :]
-    return rest | {"content": rest["content"].removeprefix(opened)}
+    return rest | {"content": without_opened_markup(start["content"], rest["content"])}
+
+
+def without_opened_markup(prompt: str, reply: str) -> str:
+    """A parsed reply starts at any markup that its prompt left open. This takes that off again."""
+    opener = _OPENER.match(reply)
+    if not (opener and opener[0] in prompt):
+        return reply
+    return reply.removeprefix(prompt[prompt.rindex(opener[0]) :])
 
 
 def _with_reasoning_apart(start: Message, rest: Message) -> tuple[Message, Message]:
@@ -84,7 +88,7 @@ def _with_reasoning_apart(start: Message, rest: Message) -> tuple[Message, Messa
 
     A template can't render the first part alone while its <think> is open.
     """
-    opened = _OPEN_THOUGHT.fullmatch(start["content"])
+    opened = OPEN_THOUGHT.fullmatch(start["content"])
     is_thinking = opened or not start["content"]
     if not is_thinking:
         return start, rest

@@ -73,6 +73,7 @@ _ENTRY_FIELDS = [
 _TRAIN = SPLITS.index("train")
 
 NumberedSources = list[tuple[int, Source]]
+StoredAnswers = tuple[int, int, list[str]]  # a source, an example's id, and its ground truth
 _Notes = dict[str, tuple[int, str]]  # for each note, how often it was made and where first
 # A split, a source, its first row, its numbers of rows, examples, tokens and supervised tokens, and
 # a digest of them.
@@ -93,6 +94,7 @@ class Report(TypedDict):
     notes: _Notes
     columns: dict[str, list[str]]  # for each source, the sets of columns that were read
     kinds: list[str]  # of the examples
+    answers: list[StoredAnswers]  # of the examples that may be scored
     longest: int  # the tokens of the longest example
     parts: list[_StoredPart]
 
@@ -281,10 +283,25 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
     columns = {name: list(found) for name, found in writer.columns.items()}
     longest = int(table["length"].max())
     report = Report(
-        notes=writer.notes, columns=columns, kinds=list(writer.kinds), longest=longest, parts=parts
+        notes=writer.notes,
+        columns=columns,
+        kinds=list(writer.kinds),
+        answers=_scored_answers(table, writer.answers, args),
+        longest=longest,
+        parts=parts,
     )
     stored = {**report, "format_version": _VERSION, "checks": _fingerprints(folder)}
     (folder / "report.json").write_text(json.dumps(stored))
+
+
+def _scored_answers(
+    table: np.ndarray, answers: dict[int, list[str]], args: DataArguments
+) -> list[StoredAnswers]:
+    """The ground truths of the held-out examples, or of all if the data is only scored."""
+    scored = table if args.only_evaluates else table[table["split"] != _TRAIN]
+    stated = scored[np.isin(scored["id"], list(answers))]
+    keys = zip(stated["source"].tolist(), stated["id"].tolist(), strict=True)
+    return [(source, example_id, answers[example_id]) for source, example_id in keys]
 
 
 def _add_note(notes: _Notes, note: str, where: str, count: int = 1) -> None:
@@ -307,6 +324,7 @@ class _ExampleWriter:
         self.notes: _Notes = {}
         self.columns: dict[str, dict[str, None]] = {}  # by source, as sets that keep their order
         self.kinds: set[str] = set()
+        self.answers: dict[int, list[str]] = {}  # by example id
 
     def add_source(self, number: int, source: Source) -> None:
         self.columns.setdefault(source.name, {})
@@ -376,6 +394,8 @@ class _ExampleWriter:
         self.tokens.write(content + np.array(example.members, np.int32).tobytes())
         self.written += len(example.tokens) + len(example.members)
         self.kinds.add(example.kind)
+        if outcome.answers and example is outcome.examples[-1]:
+            self.answers[example_id] = outcome.answers
 
 
 def _examples_needed(args: DataArguments, split: str) -> float:

@@ -109,6 +109,7 @@ def _render_items(
         elif isinstance(item, Text):
             pending += _render_document(item, config, outcome)
         else:
+            outcome.answers = item.references
             chat = only_whole_replies(item, config, outcome)
             texts = [] if chat.dropped else render_chat(chat, config, outcome.notes)
             # A chat without a reply still gives an example, to be counted as dropped.

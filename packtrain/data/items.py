@@ -38,7 +38,7 @@ class Chat:
     dropped: str = ""
     # Its last message is only the start of a reply, which a prompt asks the model to go on with.
     begun: bool = False
-    # Of a prompt: the right answers that its record states. They come before any reply.
+    # The right answers that its record states. For scoring, they come before any reply.
     references: list[str] = dataclasses.field(default_factory=list)
 
 

@@ -39,6 +39,10 @@ class Data:
     # None for ready tokens, which say nothing of how they were rendered.
     prompts: PromptFormat | None = None
     template_name: str = dataclasses.field(default="", kw_only=True)  # for the plan
+    # Ground truths that differ from the trained reply, by source and example id, for --metrics.
+    answers: dict[tuple[int, int], list[str]] = dataclasses.field(
+        default_factory=dict, kw_only=True
+    )
 
     @property
     def examples(self) -> dict[str, int]:
@@ -112,6 +116,8 @@ class Data:
             "max_seq_length": self.max_seq_length,
             "options": options,
         }
+        if self.answers:
+            about["answers"] = [[*key, answers] for key, answers in self.answers.items()]
         if args.reads_preferences:
             about[PREFERENCE] = True
         return about

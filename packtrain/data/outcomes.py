@@ -41,6 +41,8 @@ class Outcome:
     error: str = ""
     _: dataclasses.KW_ONLY
     numbers: dict[str, float] = dataclasses.field(default_factory=dict)  # its --extra_columns
+    # Its ground truth, where that is not the reply that is trained on.
+    answers: list[str] = dataclasses.field(default_factory=list)
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def count(self, note: str) -> None:

@@ -43,6 +43,7 @@ class Prompt:
     # The conversation that was rendered. It is empty if the prompt is text to continue.
     messages: list[Message] = dataclasses.field(default_factory=list, compare=False)
     tools: Tools = dataclasses.field(default_factory=list, compare=False)
+    template_kwargs: str | None = dataclasses.field(default=None, compare=False)  # as JSON
     # Its whole record, as the file has it.
     columns: dict[str, Json] = dataclasses.field(default_factory=dict, compare=False)
     # Which of --data and the held-out files it is from.
@@ -122,6 +123,7 @@ class PromptRenderer:
         if not is_plain_text:
             prompt.messages = [_as_history(message) for message in chat.messages]
             prompt.tools = chat.tools
+            prompt.template_kwargs = self.args.chat_template_kwargs
         return prompt
 
     def reference(self, chat: Chat, joined: bool) -> str:

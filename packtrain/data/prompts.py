@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -168,7 +168,8 @@ def split_prompts(
     for split in SPLITS:
         if not splits[split] and _is_asked_for(split, args):
             raise UserError(f"The {split} split has no prompts.")
-        _share_references(splits[split])
+        if args.old_reading:  # a reward then got the answers of all records with that prompt
+            _share_references(splits[split])
         splits[split] = _first_of_each_source(splits[split], args.max_samples(split))
     if not any(splits.values()):
         raise UserError(f"{', '.join(source_names)} holds no prompts.")
@@ -268,22 +269,30 @@ def _first_of_each_source(prompts: list[Prompt], limit: int | None) -> list[Prom
 
 
 def prompts_from_rows(
-    rows: Rows, tokenizer: Tokenizer, limit: int, before_calls: bool = False
+    rows: Rows,
+    tokenizer: Tokenizer,
+    limit: int,
+    before_calls: bool = False,
+    answers: Mapping[tuple[int, int], list[str]] = {},
 ) -> list[Prompt]:
     """The first `limit` distinct prompts in the order of the data, each with all its replies.
 
     Plain text has none. With `before_calls`, an example that calls a tool is asked for that call.
+    Otherwise any `answers`, by source and example id, stand in for the replies.
     """
     examples = _prompted_examples(rows)
     by_prompt: dict[bytes, list[Prompt]] = {}
-    for tokens in examples:
+    for origin, tokens in examples:
         if before_calls:
             tokens = _through_last_call(tokens, tokenizer)
         reply_start, _ = reply_spans(tokens)[-1]
         ids, _ = unmark(tokens[:reply_start])
         key = ids.tobytes()
         if key and (key in by_prompt or len(by_prompt) < limit):
-            by_prompt.setdefault(key, []).append(prompt_from_tokens(tokens, tokenizer))
+            prompt = prompt_from_tokens(tokens, tokenizer)
+            if origin in answers and not before_calls:
+                prompt.references = answers[origin]
+            by_prompt.setdefault(key, []).append(prompt)
     return _merge_equal(list(itertools.chain(*by_prompt.values())))
 
 
@@ -296,19 +305,19 @@ def _through_last_call(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     return tokens
 
 
-def _prompted_examples(rows: Rows) -> list[np.ndarray]:
-    """The marked tokens of the examples that are only partly supervised, in order of their ids."""
+def _prompted_examples(rows: Rows) -> list[tuple[tuple[int, int], np.ndarray]]:
+    """The source, id and marked tokens of each partly supervised example, in order of the ids."""
     if rows.supervised >= rows.tokens:
         return []
     found = []
     for row in rows:
         marked = mark(row["input_ids"], row["labels"] != -100)
         examples = np.split(marked, np.cumsum(row["seq_lengths"])[:-1])
-        for example_id, tokens in zip(row["example_ids"], examples, strict=True):
+        origins = zip(row["source_ids"].tolist(), row["example_ids"].tolist(), strict=True)
+        for origin, tokens in zip(origins, examples, strict=True):
             if tokens.min() < 0 <= tokens.max():
-                found.append((example_id, tokens))
-    found.sort(key=lambda pair: pair[0])
-    return [tokens for _, tokens in found]
+                found.append((origin, tokens))
+    return sorted(found, key=lambda example: example[0][1])
 
 
 # From records to prompts.

@@ -29,7 +29,7 @@ def read_references(fields: Fields, items: Sequence[Item], args: RecordArguments
             prompt.references = _old_references(fields, prompt)
         return
 
-    name = next((name for name in _GROUND_TRUTHS if as_references(_stated(fields, name))), None)
+    name = _ground_truth_column(fields)
     if not name or not prompts:
         return
     value = _stated(fields, name)
@@ -44,6 +44,19 @@ def read_references(fields: Fields, items: Sequence[Item], args: RecordArguments
             prompt.references = [references[index]]
         elif len(prompts) == 1 or share_a_prompt(items):
             prompt.references = references
+
+
+def answers_beside_reply(fields: Fields, args: RecordArguments) -> list[str]:
+    """The ground truth of a record that was read for training, if that is not its reply."""
+    name = _ground_truth_column(fields)
+    if not name or name in fields.read or args.response_column or args.old_reading:
+        return []
+    return [] if name == "solution" else as_references(_stated(fields, name))
+
+
+def _ground_truth_column(fields: Fields) -> str | None:
+    present = (name for name in _GROUND_TRUTHS if name in fields.values)
+    return next((name for name in present if as_references(_stated(fields, name))), None)
 
 
 def as_references(value: Json) -> list[str]:

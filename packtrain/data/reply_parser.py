@@ -128,6 +128,9 @@ class ReplyParser:
                 starts.pop(name, None)
             else:
                 starts.setdefault(name, tag.start())
+        box, found, inside = rest.rpartition("\\boxed{")
+        if found and inside.count("}") <= inside.count("{"):
+            starts["boxed"] = len(box)
         return rest[min(starts.values(), default=len(rest)) :]
 
     # ------------------------------------------------------------ in the chat template's markup

@@ -46,7 +46,12 @@ from packtrain.data.records import (
     column_key,
     is_null,
 )
-from packtrain.data.references import as_references, read_references, share_a_prompt
+from packtrain.data.references import (
+    answers_beside_reply,
+    as_references,
+    read_references,
+    share_a_prompt,
+)
 from packtrain.data.reply_checks import (
     add_reasoning,
     drop_unfinished,
@@ -103,6 +108,8 @@ def parse_record(
     for item in items:
         if isinstance(item, Chat):
             _forget_cuts(item.messages)
+    if need_reply and not preference and len(items) == 1 and isinstance(items[0], Chat):
+        items[0].references = answers_beside_reply(fields, args)
     _check_sizes(items, need_reply, args.given_row_length or 0)
     if need_reply and not preference and share_a_prompt(items):
         fields.notes.add("it lists several replies to one prompt, and each becomes an example")

@@ -134,7 +134,7 @@ def open_prompts(
     args = _as_begun(args, start)
     check_listed_files(args)
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
-    rows = {split: _prompt_rows(prompts, args.old_reading) for split, prompts in splits.items()}
+    rows = {split: _prompt_rows(prompts) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)
 
     prompt_format = PromptFormat.from_flags(args, continuation=False)
@@ -163,7 +163,7 @@ def _as_begun(args: DataArguments, start: Start) -> DataArguments:
     return args.with_values(old_reading=True)
 
 
-def _prompt_rows(prompts: list[Prompt], old_reading: bool) -> Rows:
+def _prompt_rows(prompts: list[Prompt]) -> Rows:
     """A row for each prompt, with nothing supervised."""
 
     def read(index: int) -> Row:
@@ -177,13 +177,8 @@ def _prompt_rows(prompts: list[Prompt], old_reading: bool) -> Rows:
         }
 
     digest = hashlib.sha256()
-    seen = set()
     for prompt in prompts:  # a reward may depend on any column
-        # Equal prompts share one list of references, which counts once.
-        references = [] if id(prompt.references) in seen else prompt.references
-        if not old_reading:
-            seen.add(id(prompt.references))
-        digest.update(ascii([prompt.input_ids, references, prompt.columns]).encode())
+        digest.update(ascii([prompt.input_ids, prompt.references, prompt.columns]).encode())
     tokens = sum(len(prompt.input_ids) for prompt in prompts)
     return Rows(len(prompts), read, len(prompts), tokens, supervised=0, digest=digest.hexdigest())
 
@@ -312,6 +307,8 @@ class _Opener:
         args = self.args
         splits, longest = open_packed(name, manifest, number, self.vocab_size, args.extra_columns)
         self.usable_flags |= _check_packed(splits, manifest.get("options", {}), name, role, args)
+        for source, example_id, answers in manifest.get("answers", []):
+            self.data.answers[number + source, example_id] = answers
         if longest > self.data.max_seq_length:
             self._lengthen_rows(name, longest)
         # The folder's own splits are the ones that --split made.
@@ -343,6 +340,8 @@ class _Opener:
         parts, report = open_cached(self.raw, config, cache)
         self.data.max_seq_length = max(self.data.max_seq_length, report["longest"])
         self.packings.append(parts)
+        for source, example_id, answers in report["answers"]:
+            self.data.answers[source, example_id] = answers
         _print_report(report, config)
         _adopt_raw_format(self.data, report, config)
 

@@ -250,6 +250,13 @@ def default_system(text: str | None) -> str:
     return f"{_NO_SYSTEM}{{% set messages = [{message}] + messages %}}{{% endif %}}\n"
 
 
+def without_default_system(template: str) -> str:
+    """A template without the lines that default_system() put before it."""
+    while template.startswith(_NO_SYSTEM):
+        template = template.partition("\n")[2]
+    return template
+
+
 def merge_templates(first: str, second: str) -> str | None:
     """One template with the preludes of both, or None if they differ in more than those."""
     system, first_preludes, source = _split_preludes(first)
@@ -261,10 +268,9 @@ def merge_templates(first: str, second: str) -> str | None:
 
 def _split_preludes(template: str) -> tuple[str, list[Prelude], str]:
     """A template's line for a default system message, its preludes, and the rest of it."""
-    system = ""
-    if template.startswith(_NO_SYSTEM):
-        system = template[: template.index("\n") + 1]
-        template = template.removeprefix(system)
+    whole = template
+    template = without_default_system(whole)
+    system = whole.removesuffix(template)
     preludes = []
     while match := _SAVED_PRELUDE.match(template):
         named = [prelude for prelude in _IN_ORDER if prelude.jinja.startswith(match[1])]

@@ -116,6 +116,8 @@ def _own_template(tokenizer: Tokenizer, *state: object) -> "Template":
 def template_of(args: RecordArguments, encoder: Encoder, date: str | None) -> "Template":
     """The template that --template names, with the variables of --chat_template_kwargs."""
     source = template_source(args.template, encoder)
+    if args.system_prompt == "":
+        source = preludes.without_default_system(source)
     for name in json.loads(args.chat_template_kwargs or "{}"):
         if not re.search(rf"\b{re.escape(name)}\b", source):
             raise UserError(f"--chat_template_kwargs: the template has no variable {name!r}.")

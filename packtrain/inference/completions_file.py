@@ -17,7 +17,7 @@ Record = dict[str, Any]  # a line of the output file, or of the progress file
 # The keys of a line in older files, which kept none of the data's columns.
 _OLD_KEYS = {"prompt", "completion", "references", "diffusion_steps", "reasoning"}
 _KEYS = _OLD_KEYS | {"prompt_index", "messages", "tools", "raw_completion", "finish_reason"}
-_KEYS |= {"scores", "reward"}
+_KEYS |= {"prompted_with", "scores", "reward"}
 # What a line that is to be scored may hold under the keys that are read.
 _TYPES: dict[str, type | UnionType] = {
     "prompt": str,

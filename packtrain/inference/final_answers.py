@@ -22,21 +22,22 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)}])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE][-+]?\d{1,3}(?!\d))?"
 )
-# GSM8K's mark, to the end of its line. Before a word it is one of Markdown's headings.
-_MARKED = re.compile(r"####\s*((?:[-$.\d(\[]|\\).*)")
+# GSM8K's mark, to the end of its line. Before a word, or "1. Add", it is Markdown's heading.
+_MARKED = re.compile(r"####\s*+(?!\d+[.)] +\S)((?:[-$.\d(\[]|\\).*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _FONT = re.compile(r"\\(?:textbf|mathbf|text|mathrm)\s*\{([^{}]*)\}")
 # The typographic minus, and how LaTeX writes the signs in a number.
-_SPELLINGS = {"\u2212": "-", "{,}": ",", "\\!": "", "\\$": "$", "\\%": "%"}
+_SPELLINGS = {"\u2212": "-", "{,}": ",", "\\!": "", "\\,": "", "\\$": "$", "\\%": "%"}
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}|[\u3040-\u9fff]")
 _CONTEXT = 40  # characters on each side of a number that can make it part of something larger
 
 # What makes a number one part of a fraction, a power or a root.
-_PART_BEFORE = re.compile(r"(?:[\w)}]\s*/|\^|√|\\sqrt|\\[dt]?frac|\}\{)[\s{(]*$")
+_PART_BEFORE = re.compile(r"(?:[\w)}]\s*/|\^|√|sqrt|\\[dt]?frac|\}\{)[\s{(]*$")
 _PART_AFTER = re.compile(r"[\s})]*(?:\^(?!\{?\\circ)|\\sqrt|\\pi\b|[√π²³])")
 # A reference's number may have signs of currency, emphasis and brackets, and be what x equals.
 _ALONE_BEFORE = re.compile(r"(?:[^\W\d]\s*=|[^a-zA-Z]*=)?[\s$€£¥*(\\]*")
 _ALONE_AFTER = re.compile(r"[\s$%°*)\\]*(?:\.|!{2,})?\s*")
+_UNIT_AFTER = re.compile(r"(?:\s|\\[ ;])+[^\W\d_]|/?[^\W\d_]{2}|[\u3040-\u9fff]|\^\{?\\circ|°")
 # In a sentence, words or punctuation must stand between it and anything else.
 _SENTENCE_BEFORE = re.compile(
     r"(?:^|\n|(?<![\\\w])[^\W\d_]{2,}(?:[,:]?\s|[:>])|[\u3040-\u9fff：]|[.:!?]\s|=|>>)[\s$€£¥*(\\]*$"
@@ -51,11 +52,17 @@ _QUALIFIED_AFTER = re.compile(
 )
 
 
+def _marked(text: str) -> str | None:
+    """The rest of the line after GSM8K's ####. A later box shows that it was a heading."""
+    marked = _MARKED.search(text)
+    return marked[1] if marked and not _BOX.search(text, marked.end()) else None
+
+
 def _stated(text: str) -> str | None:
     """The answer that a text sets apart: after ####, or else in its last \\boxed{}."""
-    if marked := _MARKED.search(text):
-        return _last_box(marked[1]) or marked[1]
-    return _last_box(text)
+    marked = _marked(text)
+    stated = _last_box(marked or text) or marked
+    return stated and re.sub(r"^\s*-\s+", "-", stated)
 
 
 def _last_box(text: str) -> str | None:
@@ -108,7 +115,18 @@ def final_number(text: str) -> Decimal | None:
             return None
     if _PART_BEFORE.search(before) or _PART_AFTER.match(after):
         return None
+    is_boxed = stated is not None and _BOX.search(text)
+    if is_boxed and not _fills_box(before, after):
+        return None
     return _value(number)
+
+
+def _fills_box(before: str, after: str) -> bool:
+    """Whether a box holds only this number, perhaps with words or a unit, unlike x+2 or 2i."""
+    is_result = re.search(r"(?:=|\\approx|\([A-E]\))[\s$\\]*$", before)  # or a lettered choice
+    opens = is_result or _ALONE_BEFORE.fullmatch(before) or _SENTENCE_BEFORE.search(before)
+    closes = _ALONE_AFTER.fullmatch(after) or _UNIT_AFTER.match(after)
+    return bool(opens and closes)
 
 
 @functools.lru_cache(1 << 16)
@@ -156,15 +174,22 @@ def _for_math_verify(text: str) -> str:
 
     math-verify reads LaTeX only inside those, and takes 5 from a bare 5\\sqrt{2}.
     """
-    if marked := _MARKED.search(text):
-        text = marked[1].rstrip("!")  # which would be a factorial
+    text = re.sub(r"(?<=\d)\\,(?=\d{3})", "", text)  # it would read 1\,000 as a product
+    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
+    if marked := _marked(text):
+        text = marked.rstrip("!")  # which would be a factorial
     if _last_box(text) or _DELIMITED.search(text):
         return text
     without_commands = re.sub(r"\\[a-z]+\{[a-zA-Z ]*\}", lambda found: "#" * len(found[0]), text)
     words = [word for word in _WORD.finditer(without_commands) if _is_prose(word)]
     rest = text[words[-1].end() if words else 0 :].strip()
-    formula = rest.lstrip(":,* \n").rstrip(".* \n")
-    is_formula = not words or (_FORMULA.fullmatch(formula) and re.search(r"[a-z\\^,]", formula))
+    formula = rest.lstrip(":,* \n").rstrip(".。* \n")
+    is_spaceless = bool(words) and "\u3040" <= words[-1][0][-1] <= "\u9fff"  # Chinese or Japanese
+    is_formula = (
+        not words
+        or is_spaceless
+        or (_FORMULA.fullmatch(formula) and re.search(r"[a-z\\^,]", formula))
+    )
     return rf"\boxed{{{formula}}}" if formula and is_formula else text
 
 

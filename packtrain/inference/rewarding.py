@@ -198,13 +198,20 @@ def _prompt_to_blame(
     attempt: Callable[[Iterable[int]], Verdict | Failure],
     prompts: list[Prompt],
 ) -> Prompt | None:
-    """The first prompt on which alone a function fails in the same way, if there is one."""
+    """The first prompt on which alone a function fails in the same way, if it passes on another."""
     if isinstance(failure.error, TimeoutError | ConnectionError):  # a search would only wait again
         return None
-    for prompt, indices in itertools.groupby(range(len(prompts)), prompts.__getitem__):
+    groups = itertools.groupby(range(len(prompts)), prompts.__getitem__)
+    culprit = None
+    has_passed = prompts[0] == prompts[-1]  # with one prompt, there is no other to try
+    for prompt, indices in groups:
         outcome = attempt(indices)
-        if isinstance(outcome, Failure) and type(outcome.error) is type(failure.error):
-            return prompt
+        if not isinstance(outcome, Failure):
+            has_passed = True
+        elif not culprit and type(outcome.error) is type(failure.error):
+            culprit = prompt
+        if culprit and has_passed:
+            return culprit
     return None
 
 

@@ -82,6 +82,7 @@ class Completion:
             "diffusion_steps": self.steps,
             "messages": prompt.messages,
             "tools": prompt.tools,
+            "prompted_with": prompt.template_kwargs,
         }
         record |= {key: value for key, value in optional.items() if value}
         return completions_file.with_columns(record, prompt.columns)

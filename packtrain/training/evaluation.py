@@ -146,7 +146,7 @@ def as_eval_scores(scores: dict[str, float]) -> dict[str, float]:
 
 def _prompts_to_score(args: TrainingArguments, data: Data, split: str) -> list[Prompt]:
     rows, limit = data.splits[split], args.max_eval_generations
-    return prompts.prompts_from_rows(rows, data.tokenizer, limit, "tool_call" in args.metrics)
+    return prompts.prompts_from_rows(rows, data.tokenizer, limit, args.scores_calls, data.answers)
 
 
 def check_references(args: TrainingArguments, data: Data) -> None:

@@ -11,6 +11,7 @@ from samples import chat, examples, load, pairs, shown, tokenizer, write
 
 from packtrain import cli, pack_data
 from packtrain.console import UserError
+from packtrain.data.packed_folder import write_packed
 from packtrain.data.prompts import load_prompts, prompts_from_rows, render_prompt, stop_token_ids
 from packtrain.data.sources import open_data, open_prompts
 from packtrain.flags.data import DataArguments, RecordArguments
@@ -333,3 +334,20 @@ def test_a_blank_cell_is_no_prompt_and_no_reference(tmp_path):
     path.write_text("question,answer\n,1\n,2\n")
     with pytest.raises(UserError, match="line 2: its prompt is blank"):
         load_prompts(RecordArguments(data=[path]), tokenizer())
+
+
+def test_a_record_is_rewarded_by_its_own_answer(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"prompt": "Guess.", "answer": n} for n in "72"])
+    _, splits = open_prompts(DataArguments(data=[path]), tokenizer(), 99)
+    assert [prompt.references for prompt in splits["train"]] == [["7"], ["2"]]
+
+
+def test_packed_rows_are_scored_against_the_answer_and_not_the_working(tmp_path):
+    records = [{"problem": f"{i}?", "solution": "See page 5.", "answer": i} for i in range(4)]
+    raw = load(tmp_path, write(tmp_path / "a.jsonl", records), "--split", "1,1")
+    write_packed(tmp_path / "packed", raw.splits, tokenizer(), raw.about(DataArguments()))
+    other = write(tmp_path / "b.jsonl", pairs(2))
+    for data in (raw, load(tmp_path, other, tmp_path / "packed")):
+        asked = prompts_from_rows(data.splits["validation"], tokenizer(), 9, answers=data.answers)
+        assert len(asked) == 2
+        assert all(f"\n{prompt.references[0]}?" in prompt.text for prompt in asked)

@@ -12,6 +12,7 @@ from packtrain.data import readers
 from packtrain.data.prompts import load_prompts, render_prompt
 from packtrain.data.sources import open_data
 from packtrain.flags.data import RecordArguments
+from packtrain.inference.tasks import Completion, Task
 
 ASKED = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
 FAMILIES = ["qwen3", "qwen3_5_nothink", "llama3_1", "gemma3", "mistral", "phi3"]
@@ -221,3 +222,41 @@ def test_a_rendered_chat_may_follow_bos_and_needs_whole_replies(tmp_path, capsys
     data = load(tmp_path, write(tmp_path / "a.jsonl", [{"text": text} for text in texts]))
     assert [ids for ids, _ in examples(data.splits["train"])] == [tokenizer().encode(texts[0])]
     assert "1 × dropped: a reply is blank" in capsys.readouterr().out
+
+
+def sampled_line(folder, record, text, using, **flags):
+    """The line that generate.py writes if the model answers the record with this text."""
+    task = Task(prompt_of(folder, record, using, **flags), prompt_index=0)
+    return Completion(task, None, text, [], "stop").as_record(using)
+
+
+@pytest.mark.parametrize(
+    ("record", "begun", "written"),
+    [
+        ({"prompt": f"{ASKED}<think>\n"}, "<think>\n", "Hm\n</think>\n\nIt is 3"),
+        ({"prompt": f"{ASKED}So <answer>"}, "So <answer>", "2</answer>"),
+        ({"prompt": ASKED}, "", "<think>\nHm\n</think>\n\nIt is 3"),
+        ({"prompt": chat("q", "It is \\boxed{")}, "It is \\boxed{", "2}. In 3 ways."),
+    ],
+)
+def test_a_sample_is_trained_as_the_model_wrote_it(tmp_path, record, begun, written):
+    line = sampled_line(tmp_path, record, written, tokenizer())
+    assert render(tmp_path, [line])[0].rstrip() == f"{ASKED}{begun}⟦{written}<|im_end|>⟧"
+    if "boxed" in begun:
+        assert line["completion"] == f"\\boxed{{{written}"
+
+
+def test_a_sample_is_trained_only_with_the_variables_of_its_prompt(tmp_path):
+    using = real_tokenizer("qwen3")
+    off = '{"enable_thinking": false}'
+    line = sampled_line(tmp_path, {"prompt": "q"}, "a", using, chat_template_kwargs=off)
+    with pytest.raises(UserError, match=f"Give --chat_template_kwargs '{off}'"):
+        render(tmp_path, [line], using=using)
+    [example] = render(tmp_path, [line], "--chat_template_kwargs", off, using=using)
+    assert example.endswith("</think>\n\n⟦a<|im_end|>⟧\n")
+
+
+def test_an_empty_system_prompt_switches_off_a_saved_one(tmp_path):
+    _, saved = saved_after(tmp_path, {"question": "q", "answer": "a"}, "--system_prompt", "Hush.")
+    prompt = prompt_of(tmp_path, {"question": "q"}, saved, system_prompt="")
+    assert saved.decode(prompt.input_ids) == ASKED

@@ -115,7 +115,7 @@ def test_a_word_in_the_title_of_prose_holds_nothing_out(tmp_path):
 def test_prose_beside_records_is_skipped_if_it_is_a_project_s_and_else_refused(tmp_path):
     names = ["a.jsonl", "requirements.txt", "CHANGELOG.md", "test.txt"]
     assert splits(tmp_path, names) == ["train", None, None, "test"]
-    with pytest.raises(UserError, match=r"also prose: todo\.txt.*--dataset_split all"):
+    with pytest.raises(UserError, match=r"also prose: todo\.txt.*with a glob"):
         splits(tmp_path, ["todo.txt"])
     assert splits(tmp_path, names, old_reading=True) == ["train"] * 4
 

@@ -338,3 +338,25 @@ def test_directions():
     assert not any(
         map(greater_is_better, ["loss", "eval_loss/web", "judge_perplexity", "repetition"])
     )
+
+
+@pytest.mark.parametrize("metric", ["final_number", "math_verify"])
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("#### 1. Add\n1 + 1 = 2\n\nSo \\boxed{2}.", "2", "1"),
+        ("#### 3 steps\nSo \\boxed{2}.", "2", "3"),
+        ("\\boxed{1\\,000}", "1000", "0"),
+        ("\\boxed{- 2}", "-2", "2"),
+        ("\\boxed{x = 5\\,\\text{m}}", "5", "6"),
+        ("答案是12。", "12", "2"),
+        *[(f"\\boxed{{{box}}}", None, "2") for box in ("x+2", "2k", "\\log 2", "x \\le 2")],
+        ("\\boxed{5!}", None, "5"),
+        ("It is 5√2", None, "5"),
+    ],
+)
+def test_the_whole_stated_answer_is_scored(metric, text, right, wrong):
+    pytest.importorskip("math_verify")
+    references = [[wrong], [right]] if right else [[wrong]]
+    count = len(references)
+    assert list(one(metric, [text] * count, references).each) == [0, 1][:count]

@@ -128,7 +128,7 @@ def test_metrics_files_and_async_functions_add_up_by_their_weights(tmp_path):
         (lambda log_extra: log_extra("why", ["a"]) or [1] * 3, r"log_extra\('why'\).*3.*got 1"),
         (lambda log_metric: log_metric("judge", "ok"), r"log_metric\('judge'\) takes a number"),
         (lambda solution_str: {"acc": 1}, 'line 1.*must have a "score"'),
-        (lambda: exit(), "line 1.*SystemExit"),
+        (lambda: exit(), "failed twice: SystemExit"),
         ("no_such_module.f", "no_such_module can't be imported"),
         ("final_numbers", "Did you mean final_number"),
         ("bleu", "takes FILE.py:FUNCTION"),

@@ -321,7 +321,7 @@ def test_a_failing_reward_leaves_a_checkpoint_from_which_the_run_resumes_to_the_
         )
         return train_grpo.main(args)
 
-    message = r"The reward score failed on \S*prompts.jsonl.*finite"
+    message = r"The reward score failed twice: .*finite"
     with pytest.raises(console.UserError, match=message):
         run("broken", fails_at=2)
     assert [path.name for path in tmp_path.glob("broken/checkpoint-*")] == ["checkpoint-2"]
