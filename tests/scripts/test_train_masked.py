@@ -432,7 +432,7 @@ def test_what_does_not_fit_is_refused_by_name(home, tmp_path):
     ]:
         with pytest.raises(console.UserError, match=f"{flag} is"):
             write(tmp_path / model, "--prompt", "a", flag, 2)
-    with pytest.raises(console.UserError, match="is a diffusion model"):
+    with pytest.raises(console.UserError, match="is a masked diffusion model"):
         judge = ["--metrics", "perplexity", "--autoregressive_eval_model", tmp_path / "masked"]
         write(tmp_path / "adapter", "--prompt", "a", "--max_new_tokens", 2, *judge)
     with pytest.raises(console.UserError, match="tied to"):
