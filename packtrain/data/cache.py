@@ -49,6 +49,7 @@ _ARRAYS = ("tokens", "examples", "rows")
 _NOT_CACHED = (
     "__init__",
     "batches",
+    "mixing",
     "opened_data",
     "packed_folder",
     "prompt_format",

@@ -14,7 +14,7 @@ import numpy as np
 from packtrain.console import UserError
 from packtrain.data.chat_windows import only_whole_replies, render_chat, why_not_whole
 from packtrain.data.items import Chat, Item, Text, Tokens
-from packtrain.data.lengths import fit, join_sides, splits_tokens
+from packtrain.data.lengths import fit, is_split_like_text, join_sides
 from packtrain.data.outcomes import Example, Outcome, digest, prompt_digest, reply_spans
 from packtrain.data.readers import text_blocks
 from packtrain.data.records import BadRecord, Located
@@ -125,10 +125,7 @@ def _render_document(
     parts = _split_document(document)
     if document.first and config.rendered.is_chat(document.text):
         if len(parts) == 1 and document.last:
-            text, spans = config.rendered.whole(document.text)
-            faults = filter(None, map(why_not_whole, config.rendered.replies(text, spans)))
-            fault = "" if document.is_file else next(faults, "")
-            return [_Pending(outcome, Chat([], dropped=fault) if fault else document, text, spans)]
+            return [_rendered_chat(document, config, outcome)]
         if config.args.split_special_tokens:  # skipping it as bad would still read the other parts
             raise UserError(
                 f"{outcome.where}: it holds rendered conversations, and is too long to read as "
@@ -143,6 +140,17 @@ def _render_document(
             text = escape_document(part, config.joined, outcome.notes)
         pending.append(_Pending(outcome, part, text, None))
     return pending
+
+
+def _rendered_chat(document: Text, config: TokenizationConfig, outcome: Outcome) -> _Pending:
+    """A record with an unfinished reply is dropped. A file may hold many chats, so it stays."""
+    text, spans = config.rendered.whole(document.text)
+    if not document.is_file:
+        for reply in config.rendered.replies(text, spans):
+            fault = why_not_whole(reply)
+            if fault:
+                return _Pending(outcome, Chat([], dropped=fault), "", [])
+    return _Pending(outcome, document, text, spans)
 
 
 def _split_document(document: Text) -> list[Text]:
@@ -167,11 +175,7 @@ def _token_example(item: Tokens, config: TokenizationConfig, outcome: Outcome) -
         return Example(item.ids.astype(np.int32), "text")
     train_on = config.args.train_on
     tokens = mark(item.ids, item.supervised | (train_on == "all"))
-    if (
-        tokens.min(initial=0) >= 0
-        and len(tokens) > config.max_seq_length
-        and splits_tokens(config.args)
-    ):
+    if is_split_like_text(tokens, config):
         return Example(tokens, "text")
     if train_on == "last" and item.supervised.any():
         last_start, _ = reply_spans(tokens)[-1]
@@ -219,7 +223,8 @@ def _rendered_example(tokens: np.ndarray, config: TokenizationConfig, outcome: O
         tokens = mark(ids, True)
     elif len(tokens):
         last_start, _ = reply_spans(tokens)[-1]
-        tokens[:last_start] = mark(unmark(tokens[:last_start])[0], False)
+        history, _ = unmark(tokens[:last_start])
+        tokens[:last_start] = mark(history, False)
     return Example(tokens, "chat", digest(prompt.tobytes()))
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from packtrain.console import UserError
 from packtrain.data.outcomes import Example, Outcome, reply_spans
 from packtrain.data.tokenization_config import TokenizationConfig
-from packtrain.flags.data import DataArguments
 
 
 def _has_target(tokens: np.ndarray) -> bool:
@@ -16,9 +15,11 @@ def _has_target(tokens: np.ndarray) -> bool:
     return bool((tokens[1:] >= 0).any())
 
 
-def splits_tokens(args: DataArguments) -> bool:
-    """Whether ready tokens that are all supervised, and too long, are split as plain text is."""
-    return args.overlong == "turns" and not args.old_reading
+def is_split_like_text(tokens: np.ndarray, config: TokenizationConfig) -> bool:
+    """Whether ready tokens are too long and all supervised, and so are split across rows."""
+    if config.args.overlong != "turns" or config.args.old_reading:
+        return False
+    return len(tokens) > config.max_seq_length and bool(tokens.min() >= 0)
 
 
 def fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np.ndarray:

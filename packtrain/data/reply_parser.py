@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from packtrain.data import call_forms
 from packtrain.data import template_probes as probes
 from packtrain.data.call_forms import CallForm, ToolCall
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import REASONING, Message
 from packtrain.data.items import Chat
 from packtrain.data.reasoning_markup import ReasoningMarkup
 from packtrain.data.records import BadRecord
@@ -22,7 +22,6 @@ from packtrain.data.span_encoder import Tokenizer
 from packtrain.data.template_jinja import Tools
 from packtrain.data.templates import Template, own_template
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THOUGHT = {"reasoning_content": probes.THOUGHT_TEXT}
 _TAG = re.compile(r"<(/?)([\w:-]+)>")
 
@@ -167,7 +166,7 @@ class ReplyParser:
         self, learned: ParsedReply, prompt: str, text: str, tools: Tools
     ) -> ParsedReply:
         """Read the parts that the response template defines. The others stay as in `learned`."""
-        knows_reasoning = any(key in self._stock_fields for key in _REASONING_KEYS)
+        knows_reasoning = any(key in self._stock_fields for key in REASONING)
         # <think> holds reasoning under any template, also one that has other markup for it.
         starts_thinking = learned.text.lstrip().startswith(probes.THINK_TAGS[0])
         thoughts = []
@@ -178,7 +177,7 @@ class ReplyParser:
         if message is None:  # a call is malformed
             return replace(learned, answer=learned.body, calls=[])
 
-        thoughts += [str(message[key]) for key in _REASONING_KEYS if key in message]
+        thoughts += [str(message[key]) for key in REASONING if key in message]
         reasoning = "\n".join(thoughts).strip()
         answer = str(message.get("content") or "")
         if "tool_calls" not in self._stock_fields and learned.calls:

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 
 from packtrain.data import template_preludes as preludes
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import REASONING, Message
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Encoder
-from packtrain.data.template_preludes import REASONING_KEYS, Prelude, Tools
+from packtrain.data.template_preludes import Prelude, Tools
 
 # START and END become the tokens that the tokenizer puts around a text.
 BUILT_IN = {
@@ -104,7 +104,7 @@ class Renderer:
 def _with_all_reasoning_keys(message: Message) -> Message:
     if "reasoning_content" not in message:
         return message
-    return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+    return message | dict.fromkeys(REASONING, message["reasoning_content"])
 
 
 def _stopped_clock(date: str | None) -> str:

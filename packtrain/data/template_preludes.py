@@ -12,12 +12,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packtrain.console import UserError
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import REASONING, Message
 
 Tools = Sequence[dict[str, Any]]
 
-# Our key for a reply's reasoning, and what other templates call it.
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The keys that llama.cpp gives a message, a tool call and its function, by the preludes' names.
 _KEYS_IN_LLAMA_CPP = {
     "m": ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id"),
@@ -125,7 +123,7 @@ _REASONING_AS_TEXT = r"""{% set adapted = namespace(messages=[], text='') %}
   {% set adapted.messages = adapted.messages + [m] %}
 {% endfor %}
 {% set messages = adapted.messages %}
-""".replace("MESSAGE", _replace("m", "content", "adapted.text", REASONING_KEYS))
+""".replace("MESSAGE", _replace("m", "content", "adapted.text", REASONING))
 
 # The list of tools as text, for a template that has a form only for their calls and results.
 _TOOL_LIST_AS_TEXT = r"""{% set adapted = namespace(messages=[], unlisted=tools, text='') %}

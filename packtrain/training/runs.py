@@ -109,9 +109,7 @@ class Run(Generic[_Args, _Net]):
     @property
     def batch_size(self) -> int:
         """The rows, or the prompts, in a step, over all processes."""
-        size = self.args.global_batch_size
-        assert size is not None
-        return size
+        return self.args.batch_size
 
     @property
     def trains(self) -> bool:
