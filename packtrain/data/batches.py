@@ -232,12 +232,12 @@ def default_tokens(world: World) -> int:
 def split_across_ranks(rows: list[Row], ranks: int, size: int) -> list[list[list[Row]]]:
     """Give each rank equally many micro-batches of up to `size` rows, with about equal tokens."""
     by_rank = []
-    for share in _rank_shares(rows, ranks):
+    for share in rank_shares(rows, ranks):
         by_rank.append([share[start : start + size] for start in range(0, len(share), size)])
     return _with_dummy_batches(by_rank, rows)
 
 
-def _rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
+def rank_shares(rows: list[Row], ranks: int) -> list[list[Row]]:
     """Hand out the rows, longest first, there and back, so that no rank always leads."""
     shares: list[list[Row]] = [[] for _ in range(ranks)]
     longest_first = sorted(rows, key=lambda row: -len(row["input_ids"]))
@@ -316,7 +316,7 @@ class Batcher:
             return by_rows
 
         budget = size * self.row_length if self.row_length else default_tokens(self.world)
-        shares = _rank_shares(rows, ranks)
+        shares = rank_shares(rows, ranks)
         grouped = [self._group_by_prefix(units(share), budget) for share in shares]
         by_prefix = _with_dummy_batches(grouped, rows)
         if must_cut_rows or len(by_prefix[0]) <= len(by_rows[0]):

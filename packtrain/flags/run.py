@@ -19,8 +19,6 @@ from packtrain.flags.specs import (
     TuningSpec,
 )
 
-USUAL_BATCH_SIZE = 8  # the rows in a step, unless the data is small
-
 _LORA_FLAGS = (
     "lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "lora_target_modules",
     "lora_target_parameters", "merge_lora",
@@ -277,6 +275,8 @@ class RunArguments(MetricArguments, ModelArguments):
     # which way is better. --metric_for_best_model may name them. Early stopping takes the first.
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     higher_is_better: ClassVar[tuple[str, ...]] = ()
+    # Nor this: the rows in a step, unless the data is small.
+    usual_batch_size: ClassVar[int] = 8
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -431,7 +431,7 @@ class RunArguments(MetricArguments, ModelArguments):
     @property
     def batch_size(self) -> int:
         """--global_batch_size, which a run's own copy of the flags always has."""
-        return self.global_batch_size or USUAL_BATCH_SIZE
+        return self.global_batch_size or self.usual_batch_size
 
     @property
     def rows_per_step(self) -> int:

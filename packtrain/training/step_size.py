@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from packtrain.data.rows import Rows
-from packtrain.flags.run import USUAL_BATCH_SIZE, Start
+from packtrain.flags.run import Start
 from packtrain.flags.training import TrainingArguments
 
 _ENOUGH_STEPS = 40
@@ -25,11 +25,11 @@ def choose(args: TrainingArguments, start: Start, rows: Rows | None) -> StepSize
         )
     is_decided = args.global_batch_size or args.row_tokens or args.max_steps
     if is_decided or args.eval_only or rows is None:
-        return StepSize(args.global_batch_size or USUAL_BATCH_SIZE, args.row_tokens)
+        return StepSize(args.batch_size, args.row_tokens)
 
     steps_per_epoch = math.ceil(_ENOUGH_STEPS / (args.num_train_epochs or 1))
     if len(rows) >= steps_per_epoch:
-        return StepSize(min(USUAL_BATCH_SIZE, len(rows) // steps_per_epoch))
+        return StepSize(min(args.usual_batch_size, len(rows) // steps_per_epoch))
     if not rows.supervised:  # each is one prompt
         return StepSize(1)
     return StepSize(1, max(1, rows.tokens // steps_per_epoch))
