@@ -143,7 +143,7 @@ class ConfigReader(Generic[_Args]):
 
     def _redirect(self, method: str, overrides: Settings, is_redirected: bool) -> _Args:
         """Have the script that trains `method` read the config, and so write the report."""
-        script = "train" if method == "sft" else f"train_{method}"
+        script = other_trainers.script_for(method)
         # For a name with a dot in it, find_spec would raise.
         exists = script.isidentifier() and importlib.util.find_spec(f"packtrain.{script}")
         if is_redirected or not exists:

@@ -261,6 +261,8 @@ def _possible_inputs(flags: Mapping[str, object]) -> Iterator[tuple[str, str]]:
         for item in items:
             if isinstance(item, str | Path) and item:
                 yield flag, str(item)
+            if isinstance(item, str) and item.find(":") > 0:
+                yield flag, item.partition(":")[0]  # of FOLDER:LABEL or FILE.py:FUNCTION
 
 
 def _files_read(flag: str, name: str) -> Iterator[Path]:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from packtrain import other_trainers_data, other_trainers_methods
+from packtrain.console import listed
 from packtrain.other_trainers_data import as_list
-from packtrain.other_trainers_methods import GKD_KEYS, TEACHER_KEY
+from packtrain.other_trainers_methods import GKD_KEYS, REWARD_MODEL_KEYS, TEACHER_KEY
 from packtrain.other_trainers_names import (
     ADAPTER_KEYS,
     ALIASES,
@@ -34,7 +35,13 @@ _Entry = TypeVar("_Entry")
 TEMPLATES = ("auto", "alpaca", "chatml", "tulu", "none")  # the values of --template that are names
 _PREFERENCE_LOSSES = ("sigmoid", "ipo", "simpo", "orpo", "kto")
 # What a script trains shows in its flags, so a copy of it converts alike. The first match counts.
-_METHOD_BY_FLAG = {"num_generations": "grpo", "simpo_gamma": "dpo", "eval_strategy": "sft"}
+_METHOD_BY_FLAG = {
+    "num_generations": "grpo",
+    "simpo_gamma": "dpo",
+    "problem_type": "rm",  # their name for training a reward model
+    "eval_strategy": "sft",
+}
+_SCRIPTS = {"sft": "train", "rm": "train_classifier"}  # any other is named for its method
 # TRL and LLaMA-Factory both build on transformers' Trainer.
 _TRAINER_DEFAULTS = {"num_train_epochs": 3, "lr_scheduler_type": "linear", "warmup_steps": 0}
 
@@ -52,7 +59,7 @@ def detect(keys: Collection[str]) -> str | None:
     # The two below both have this key. On its own it says nothing, since it is also our spelling.
     if not has("model_name_or_path"):
         return None
-    if has(TEACHER_KEY):
+    if has(f"{TEACHER_KEY}|reward_model_name_or_path"):
         return "TRL"
     if has("dataset|cutoff_len|lora_target|pref_.*|adapter_name_or_path|val_size"):
         return "LLaMA-Factory"
@@ -61,6 +68,11 @@ def detect(keys: Collection[str]) -> str | None:
     ):
         return "TRL"
     return None
+
+
+def script_for(method: str) -> str:
+    """The name that the script has, or would have, which trains this method."""
+    return _SCRIPTS.get(method, f"train_{method}")
 
 
 def is_theirs(settings: Settings, flags: Collection[str]) -> bool:
@@ -167,12 +179,24 @@ class Translator:
             return self._text("rl")
         if "stage" in foreign:
             return self._text("stage")
+        trains_head = (
+            self._text("lora_task_type") == "seq_cls" or self._text("reward_model") == "true"
+        )
+        if trains_head or "center_rewards_coefficient" in foreign:
+            return "rm"
         if foreign & {"num_generations", "reward_funcs", "environment_factory"}:
+            return "grpo"
+        if self._reward_models():
             return "grpo"
         if self.method == "sft" and foreign & {"beta", "desirable_weight", "loss_type"}:
             is_sft_loss = self.loss.endswith(("nll", "dft"))  # TRL's SFT has a `loss_type` too
             return "sft" if is_sft_loss else "dpo"
         return self.method
+
+    def _reward_models(self) -> list[object]:
+        """The models that are named as rewards. Axolotl's `reward_model` is a switch instead."""
+        keys = [key for key in REWARD_MODEL_KEYS if key not in self.flags]
+        return [self.given[key] for key in keys if self._text(key) not in ("", "true", "false")]
 
     # ------------------------------------------------------------ what a config leaves out
 
@@ -213,6 +237,8 @@ class Translator:
         if self.method == "sft":
             defaults["learning_rate"] = 2e-5
             defaults["lora_dropout"] = 0.05
+        elif self.method == "rm":
+            defaults["learning_rate"] = 1e-4
         defaults["lora_target_modules"] = ["q_proj", "v_proj"]  # peft's, for Llama and its kin
         if self.method != "grpo" and "max_length" not in self.keys:
             defaults["max_seq_length"] = self._row_length(1024)
@@ -235,6 +261,8 @@ class Translator:
         if name in ("max_new_tokens", "temperature") and self._number("lmbda", 1) == 0:
             return True  # GKD then samples nothing
         if name == "lora_dropout" and self.method == "dpo":
+            return True
+        if name == "lora_dropout" and (self.trainer, self.method) == ("TRL", "rm"):
             return True
         if re.fullmatch("lora_(rank|alpha|dropout|target_.*)|use_dora|use_rslora", name):
             return not self.lora or bool(self.adapter)
@@ -309,8 +337,18 @@ class Translator:
                 return self._weighted_losses(value)
             case "loss_weights" if isinstance(value, list):
                 return self._weighted_losses(as_list(self.given.get("loss_type", "sigmoid")))
-            case "reward_funcs" if self.trainer or self._is_for_trl_or_its_kin():
-                return other_trainers_methods.reward_funcs(value)
+            case "reward_funcs" if self._names_their_rewards() or self._reward_models():
+                return self._rewards(value)
+            case "reward_model" if text in ("true", "false") and self.method:
+                return {}
+            case _ if name in REWARD_MODEL_KEYS:
+                rewards = self._rewards(self.given.get("reward_funcs"))
+                return {"reward_funcs": rewards["reward_funcs"]}
+            case "lora_task_type" | "num_labels" if self.method == "rm" and text in (
+                "seq_cls",
+                "1",
+            ):
+                return {}
             case "num_iterations" if self.trainer and number > 1:
                 why = "a step is all these updates, so divide --max_steps and the like by them."
                 return {name: value, WHY: why}
@@ -394,8 +432,16 @@ class Translator:
                 return self._load_best_model(text == "true")
         return None
 
-    def _is_for_trl_or_its_kin(self) -> bool:
-        return self.is_theirs and "model_name_or_path" in self.keys
+    def _names_their_rewards(self) -> bool:
+        is_for_trl_or_its_kin = self.is_theirs and "model_name_or_path" in self.keys
+        return bool(self.trainer) or is_for_trl_or_its_kin
+
+    def _rewards(self, functions: object) -> Settings:
+        """Our --reward_funcs. As in TRL, a model comes first, and so takes the first weight."""
+        rewards = [*self._reward_models(), *listed(functions)]
+        if self._names_their_rewards():
+            return other_trainers_methods.reward_funcs(rewards)
+        return {"reward_funcs": rewards}
 
     def _weighted_losses(self, losses: list[object]) -> Settings:
         """TRL sums a list of losses. We have one loss at weight 1, and a weight for the NLL."""
@@ -461,6 +507,8 @@ class Translator:
     def _what_a_batch_counts(self) -> str:
         if self.method == "grpo":
             return "It counts prompts, not completions."
+        if self.method == "rm":
+            return "It counts pairs, as there."
         if self._has_any(TEACHER_KEY) and self._number("lmbda", 1) > 0:
             return "It counts prompts, as there."
         packing_keys = ("packing", "sample_packing", "neat_packing")

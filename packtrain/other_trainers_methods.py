@@ -4,6 +4,7 @@ from packtrain.console import listed
 from packtrain.other_trainers_names import WHY, Settings
 
 TEACHER_KEY = "teacher_model_name_or_path"
+REWARD_MODEL_KEYS = ("reward_model_name_or_path", "reward_model")  # TRL's, and LLaMA-Factory's
 GKD_KEYS = ("lmbda", "seq_kd", "max_new_tokens")  # TRL's GKDTrainer has them, unlike its successor
 
 _CHECKS_MATHEMATICS = "checks mathematics, which here is math_verify"

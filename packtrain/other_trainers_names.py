@@ -162,7 +162,7 @@ REASONS = {
     "log_(completions.*|unique_prompts)|num_completions_to_print": (
         "Some are always written to completions.jsonl."
     ),
-    "reward_model.*": "Call it in a function, and give that as --reward_funcs FILE.py:FUNCTION.",
+    "reward_model.*": "Give --reward_funcs a model or an adapter that has its trained head.",
     "rollout_func": "Write the loop on an OpenAI client, and give it as --agent FILE.py:FUNCTION.",
     "max_concurrent_rollouts": "--max_concurrent_episodes limits the episodes in each process.",
     "max_staleness|weight_sync_steps|rollout_worker_timeout": (

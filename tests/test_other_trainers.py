@@ -902,3 +902,15 @@ def test_a_cosine_with_a_floor(tmp_path):
     schedule = optimization.schedule(args, 10)
     assert [schedule(step) for step in (1, 6, 11)] == pytest.approx([1, 0.625, 0.25])
     assert "needs its floor" in problems(tmp_path, BASE | floor)
+
+
+@pytest.mark.parametrize("key", other_trainers_methods.REWARD_MODEL_KEYS)
+def test_a_reward_model_comes_before_the_functions(tmp_path, key):
+    config = AS_TRL | {key: "org/judge"}
+    has(parse(tmp_path, config, cls=train_grpo.Args), reward_funcs=["org/judge"])
+    assert converted(tmp_path, config)[0] == "train_grpo"
+    both = config | {"reward_funcs": ["accuracy_reward"], "reward_weights": [2.0, 1.0]}
+    ours = converted(tmp_path, both, train_grpo.Args)[1]
+    assert ours["reward_funcs"] == ["org/judge", "math_verify"]
+    flags = [f"--{key}", "org/judge", "--reward_funcs", "accuracy"]
+    has(parse(tmp_path, BASE, *flags, cls=train_grpo.Args), reward_funcs=["org/judge", "accuracy"])

@@ -178,10 +178,22 @@ class Contest:
         """
         module_name, _, prefix = method.rpartition(".")
         module = console.require(module_name, "bench")
+        classes = getattr(module, f"{prefix}Trainer"), getattr(module, f"{prefix}Config")
+        return self.trainer(*classes, trainer_options, config_options, **overrides)
+
+    def trainer(
+        self,
+        trainer_class: "type[transformers.Trainer]",
+        config_class: "type[transformers.TrainingArguments]",
+        trainer_options: Mapping[str, object],
+        config_options: Mapping[str, object],
+        **overrides: object,
+    ) -> Steps:
+        """Time transformers' Trainer, or a subclass of it."""
         dataset = console.require("datasets", "bench").Dataset.from_list(self.examples)
         torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which pick_device() changes
 
-        config = getattr(module, f"{prefix}Config")(
+        config = config_class(
             str(self.folder / "trl"),
             max_steps=self.steps + 1,
             learning_rate=self.learning_rate,
@@ -197,7 +209,7 @@ class Contest:
         begins: list[float] = []
         ends: list[float] = []
         timer = _step_timer(begins, ends)
-        trainer = getattr(module, f"{prefix}Trainer")(
+        trainer = trainer_class(
             args=config, train_dataset=dataset, callbacks=[timer], **trainer_options
         )
         for name, override in overrides.items():

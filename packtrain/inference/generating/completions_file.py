@@ -124,6 +124,8 @@ def holds_completions(path: Path) -> bool:
     except (OSError, ValueError, AttributeError):
         return False
     for keys in keys_by_line:
+        if keys & {"predicted_score", "predicted_scores"}:  # a classifier labelled it
+            continue
         if not keys & {"references", "diffusion_steps"}:
             return False
         if "prompt_index" not in keys and not keys <= _OLD_KEYS:

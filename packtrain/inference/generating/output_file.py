@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -25,10 +25,12 @@ _VERSION = 1  # of the record of what was written
 class OutputFile:
     """A file of completions, with its scores. All else that it does happens inside `claim`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, noun: str = "completion") -> None:
+        """`noun` is what messages call a line."""
         if not path.name:
             raise UserError(f"--output_file {path} is a folder. Name a file.")
         self.path = path
+        self.noun = noun
         self.scores = ScoresFile(path)
         self._record_path = path.with_name(f".{path.name}.written")
         self._found: str | None = None  # the hash of what was there when the job began
@@ -82,10 +84,13 @@ class OutputFile:
                 f"{self.path} exists. Pass --overwrite_output_file, or choose another name."
             )
 
-    def write(self, records: list[Record]) -> None:
-        """Write the file whole or not at all, and delete the scores of the one that it replaces."""
+    def write(self, records: Iterable[Record]) -> None:
+        """Write the file whole or not at all, and delete the scores of the one that it replaces.
+
+        The records may be made as they are written, so that few are in memory at a time.
+        """
         replaced = []
-        with self._draft(records) as draft:
+        with self._draft(records) as (draft, count):
             if self._found in self._recorded_hashes():
                 replaced.append(self.path.name)
             elif self.path.exists():
@@ -96,7 +101,7 @@ class OutputFile:
             self._record(draft)
             disk.publish(draft, self.path)
         note = f", in place of the old {' and '.join(replaced)}" if replaced else ""
-        console.say(f"Wrote {console.counted(len(records), 'completion')} to {self.path}{note}")
+        console.say(f"Wrote {console.counted(count, self.noun)} to {self.path}{note}")
 
     def add_scores(
         self, records: list[Record], scores: Scores, metadata: Mapping[str, object]
@@ -105,23 +110,30 @@ class OutputFile:
         earlier = self.scores.still_true()
         # A file without this key is someone else's, and stays as it is.
         if all("prompt_index" in record for record in records):
-            with self._draft(records) as draft:
+            with self._draft(records) as (draft, _):
                 if self._found in self._recorded_hashes():  # an edited file stays the user's
                     self._record(draft)
                 disk.publish(draft, self.path)
         self.scores.write(scores, {**earlier, **metadata})
 
     @contextlib.contextmanager
-    def _draft(self, records: list[Record]) -> Iterator[Path]:
-        """Write the lines under a temporary name, and check that the file is as it was found."""
+    def _draft(self, records: Iterable[Record]) -> Iterator[tuple[Path, int]]:
+        """Write the lines under a temporary name, and check that the file is as it was found.
+
+        Yields that name, and how many lines there are.
+        """
         with disk.temporary_path(self.path) as draft:
-            draft.write_bytes(completions_file.json_lines(records))
+            count = 0
+            with draft.open("wb") as file:
+                for record in records:
+                    file.write(completions_file.json_lines([record]))
+                    count += 1
             if _hash_of(self.path) not in (self._found, None):
                 raise UserError(
                     f"{self.path} was written by something else while this job ran, and is left as "
                     "it is. Move it, and run the same command again."
                 )
-            yield draft
+            yield draft, count
 
     def _record(self, draft: Path) -> None:
         """Record a draft as ours. So is what it replaces, in case the job is killed in between."""

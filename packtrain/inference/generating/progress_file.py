@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from packtrain import disk, distributed
@@ -35,7 +35,7 @@ class ProgressFile:
         """Delete another job's completions if `overwrite`, and otherwise refuse to."""
         if not overwrite:
             raise UserError(
-                f"{self.path} holds {len(self.entries):,} completions of a stopped job with "
+                f"{self.path} holds {self._contents()} of a stopped job with "
                 "another model, other prompts or other flags. Repeat that command to finish it, "
                 "or pass --overwrite_output_file to start anew."
             )
@@ -51,19 +51,30 @@ class ProgressFile:
     def delete(self) -> None:
         self.path.unlink(missing_ok=True)
 
+    def _contents(self) -> str:
+        return f"{len(self.entries):,} completions"
+
     def _read(self) -> list[Record]:
-        """The file's whole lines."""
-        saved = self.path.read_bytes().strip() if self.path.is_file() else None
+        return [entry for _, entry in self._whole_lines()]
+
+    def _whole_lines(self) -> Iterator[tuple[int, Record]]:
+        """The lines that were not cut short, each after its offset in the file."""
+        if not (self.path.is_file() and self._begins_as_ours()):
+            disk.check_free(self.path.parent, [self.path.name], [])
+            return
+        offset = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    yield offset, json.loads(line)
+                offset += len(line)
+
+    def _begins_as_ours(self) -> bool:
+        with self.path.open("rb") as file:
+            first_line = next(filter(None, map(bytes.strip, file)), b"")
         # A kill may have cut any line short, even the first.
         line_start = b'{"job": "'
-        if saved is None or not line_start.startswith(saved[: len(line_start)]):
-            disk.check_free(self.path.parent, [self.path.name], [])
-            return []
-        entries = []
-        for line in saved.splitlines():
-            with contextlib.suppress(ValueError):
-                entries.append(json.loads(line))
-        return entries
+        return line_start.startswith(first_line[: len(line_start)])
 
     def _start(self) -> Start:
         """What the job fixed when it began. With no job to go on with, that is today."""

@@ -32,22 +32,26 @@ _WRAP_ON = "\033[?7h"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
-def progress_bar(total: int) -> tqdm:
-    """On a terminal, a bar. In a log, a line at the start, every 20 seconds, and at the end."""
-    wanted = total > 1 and os.environ.get("RANK", "0") == "0"
+def progress_bar(total: int | None, plural: str = "completions") -> tqdm:
+    """On a terminal, a bar. In a log, a line at the start, every 20 seconds, and at the end.
+
+    Without a `total`, it only counts.
+    """
+    wanted = (total is None or total > 1) and os.environ.get("RANK", "0") == "0"
     if wanted and not sys.stderr.isatty():
-        return _LoggedProgress(total)
+        return _LoggedProgress(total, plural)
     return tqdm(total=total, leave=False, disable=not wanted)
 
 
 class _LoggedProgress(tqdm):
     """A progress bar that prints whole lines, and never redraws one."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int | None, plural: str) -> None:
+        count = "{n:,} of {total:,}" if total else "{n:,}"
         super().__init__(
             total=total,
             file=io.StringIO(),  # on stderr, tqdm would erase and redraw it around every note
-            bar_format="{n:,} of {total:,} completions after {elapsed}",
+            bar_format=f"{count} {plural} after {{elapsed}}",
             mininterval=math.inf,
             leave=False,
             disable=False,
