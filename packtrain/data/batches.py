@@ -71,6 +71,9 @@ class Batch:
     # Numbers that a script gave each token, (N,).
     per_target: dict[str, Tensor] = field(default_factory=dict)
 
+    # Which text of a pair each token is from, (1, T), if the rows say so as BERT's do.
+    token_types: Tensor | None = None
+
     def sum_by_example(self, values: Tensor) -> Tensor:
         """Add up one value for each target (N,) to one sum for each example (E,)."""
         return values.new_zeros(len(self.example_ids)).index_add(0, self.examples, values)
@@ -362,6 +365,12 @@ class Batcher:
         inputs = self.collator(sequences)
         per_example = _joined_numbers(sequences, like="seq_lengths")
         per_token = _joined_numbers(sequences, like="input_ids")
+        token_types = per_token.get("token_type_ids")
+        if token_types is not None and "key_index" in inputs:
+            token_types = _of_computed_tokens(token_types, inputs["key_index"].numpy())
+            if token_types is None:
+                unshared = dataclasses.replace(self.collator, share_prefixes=False)
+                return dataclasses.replace(self, collator=unshared).collate(rows)
         per_token = {name: values for name, values in per_token.items() if name not in per_example}
 
         # Places are counted over the examples' tokens, with any shared prefix written out.
@@ -380,6 +389,8 @@ class Batcher:
             "example_ids": per_example.pop("example_ids"),
             "source_ids": per_example.pop("source_ids"),
         }
+        if token_types is not None:
+            arrays["token_types"] = token_types.astype(np.int64)[None]
         if "key_index" in inputs:  # some prefix is shared
             arrays["at"] = inputs["key_index"].numpy()[arrays["at"]]
             state_and_target = arrays["at"] * 2**32 + arrays["targets"]
@@ -394,6 +405,13 @@ class Batcher:
             per_target={name: _as_floats(values[places]) for name, values in per_token.items()},
             **{name: torch.tensor(values) for name, values in arrays.items()},
         )
+
+
+def _of_computed_tokens(values: np.ndarray, key_index: np.ndarray) -> np.ndarray | None:
+    """From a value for each of K tokens to one for each of T. None if a shared token's differ."""
+    computed = np.empty(key_index.max() + 1, values.dtype)
+    computed[key_index] = values
+    return computed if np.array_equal(computed[key_index], values) else None
 
 
 def _as_floats(values: np.ndarray) -> Tensor:

@@ -49,12 +49,25 @@ def _as_adapted(source: ModelSource, base_config: PreTrainedConfig) -> PreTraine
     if recorded:
         is_text_only = json.loads(recorded.read_bytes()).get("model_type") == text_config.model_type
         return type(text_config if is_text_only else base_config).from_json_file(recorded)
+    _take_head_of_adapter(source, base_config)
     if text_config is base_config:
         return base_config
     # Another trainer's adapter shows it only in the names of its weights.
     keys = model_files.read_tensors(source, source.name, model_files.ADAPTER_WEIGHTS)
     is_text_only = any(key.startswith("base_model.model.model.layers.") for key in keys)
     return text_config if is_text_only else base_config
+
+
+def _take_head_of_adapter(source: ModelSource, config: PreTrainedConfig) -> None:
+    """Another trainer's adapter shows a classifier's outputs only in the shape of its weights."""
+    adapter = model_files.read_json(source, source.name, model_files.ADAPTER_CONFIG)
+    if adapter.get("task_type") != "SEQ_CLS":
+        return
+    tensors = model_files.read_tensors(source, source.name, model_files.ADAPTER_WEIGHTS)
+    for key, tensor in tensors.items():
+        if re.search(r"\.(score|classifier|(classifier|_head)\.out_proj)\.weight$", key):
+            config.num_labels = len(tensor)
+            families.name_classifier(config)
 
 
 def fit_to_tokenizer(

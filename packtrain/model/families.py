@@ -19,6 +19,8 @@ from packtrain.model.nets import Net
 
 # ---------------------------------------------------------------- kinds of model
 
+CLASSIFIER = "SequenceClassification"  # in the name of each of transformers' classes for that
+
 
 def kind(config: PreTrainedConfig) -> Literal["causal", "masked", "simplex"]:
     """How a model generates: token by token, by masked diffusion or by simplex diffusion."""
@@ -38,6 +40,27 @@ def is_masked_lm(config: PreTrainedConfig) -> bool:
     """Whether the model is an encoder of any family, whose output i predicts token i."""
     one_way = getattr(config, "is_decoder", False) or config.is_encoder_decoder
     return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not one_way
+
+
+def is_classifier(model: nn.Module) -> bool:
+    """Whether the model's head scores whole texts, as a reward model's does too."""
+    return CLASSIFIER in type(_without_adapter(model)).__name__
+
+
+def names_classifier(config: PreTrainedConfig) -> bool:
+    """Whether the config is that of such a model."""
+    return any(CLASSIFIER in name for name in config.architectures or [])
+
+
+def name_classifier(config: PreTrainedConfig) -> None:
+    """Make the config that of such a model."""
+    stock_class = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    config.architectures = [stock_class.__name__ if stock_class else f"AutoModelFor{CLASSIFIER}"]
+
+
+def _without_adapter(model: nn.Module) -> Any:
+    get_base_model = getattr(model, "get_base_model", None)
+    return get_base_model() if get_base_model else model
 
 
 def auto_class(config: PreTrainedConfig) -> type:
@@ -82,12 +105,27 @@ def text_modules(model: PreTrainedModel) -> list[Any]:
     return [module for module in model.modules() if module not in in_towers]
 
 
+def classifier_head(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that run on a classifier's pooled state, by name. Other models have none."""
+    if not is_classifier(model):
+        return {}
+    stock = _without_adapter(model)
+    body = stock.base_model
+    parts = {name: child for name, child in stock.named_children() if child is not body}
+    if getattr(body, "pooler", None) is not None:
+        parts[f"{stock.base_model_prefix}.pooler"] = body.pooler
+    return {name: part for name, part in parts.items() if count_weights(part)}
+
+
+def head_weights(model: PreTrainedModel) -> set[nn.Parameter]:
+    """The weights of a classifier's head, or of a language model's, if it has one."""
+    parts = [*classifier_head(model).values(), model.get_output_embeddings()]
+    return {weight for part in parts if part is not None for weight in part.parameters()}
+
+
 def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The outermost parts of a multimodal wrapper whose weights text never reaches, by name."""
-    text_weights = set(text_model(model).parameters())
-    head = model.get_output_embeddings()
-    if head is not None:  # some wrappers leave it to their text model
-        text_weights.update(head.parameters())
+    text_weights = set(text_model(model).parameters()) | head_weights(model)
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         if any(name.startswith(f"{tower}.") for tower in found):
@@ -176,6 +214,16 @@ def has_dropout(model: PreTrainedModel) -> bool:
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
             return True
     return False
+
+
+def zero_dropout(model: nn.Module) -> None:
+    """Zero the rates of dropout, so that has_dropout() lets a prefix be shared."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and _DROPOUT_NAME.search(name):
+                setattr(module, name, 0.0)
 
 
 def has_llama_forward(module: nn.Module, part: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -19,10 +20,45 @@ _CLASS_WITH_HEAD = re.compile(
 )
 _TASKS_WITH_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HEAD = re.compile(r"score|classifi|qa_outputs|multiple_choice|regression|reward|v(alue)?_head")
+TASK = "packtrain_task"  # in the config of a classifier that was trained here: its problem type
 _TRIED: dict[str, bool] = {}  # by config, since a run opens its model several times
 
 
 # ---------------------------------------------------------------- heads
+
+
+def has_trained_head(source: ModelSource, config: PreTrainedConfig) -> bool:
+    """Whether the source says that it is a classifier. Loading checks that it has the weights."""
+    if source.from_scratch or not families.names_classifier(config):
+        return False
+    if checkpoint.is_checkpoint(source.name):  # a language model's may name its base's class
+        return hasattr(config, TASK)
+    adapter = model_files.read_json(source, source.name, model_files.ADAPTER_CONFIG)
+    return not adapter or adapter.get("task_type") == "SEQ_CLS"
+
+
+def check_classifies(source: ModelSource, config: PreTrainedConfig) -> None:
+    """Refuse a model that can't have a classifier's head, or that would lose another for it."""
+    has_stock_class = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    has_own_class = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if not (has_stock_class or has_own_class):
+        raise console.UserError(
+            f"transformers has no classifier of the type {config.model_type}, so nothing could "
+            "open the result. Name a model of another type, such as llama, qwen3 or roberta."
+        )
+    if families.kind(config) != "causal":
+        raise console.UserError(
+            f"{source.name} is a diffusion model, which takes no head. Name the model that it was "
+            "made from."
+        )
+    if source.from_scratch or has_trained_head(source, config):
+        return
+    if model_files.adapter_base(source):
+        raise console.UserError(
+            f"{source.name} is an adapter whose task_type is not SEQ_CLS, so it keeps no "
+            "head. If it is a language model's, merge it first: export.py --merge_lora"
+        )
+    check_no_head(source, config)
 
 
 def check_no_head(source: ModelSource, config: PreTrainedConfig) -> None:
@@ -30,6 +66,9 @@ def check_no_head(source: ModelSource, config: PreTrainedConfig) -> None:
 
     This downloads no weights, so a Hub model's are checked when they are read.
     """
+    if has_trained_head(source, config):
+        remedy = "Train it further with train_classifier.py, or name a language model."
+        raise _head_error(source.name, f"it is a {config.architectures[0]}", remedy)
     if source.from_scratch or checkpoint.is_checkpoint(source.name):
         return
     adapter = model_files.read_json(source, source.name, model_files.ADAPTER_CONFIG)
@@ -59,10 +98,11 @@ def check_no_head_among(names: Iterable[str], source: ModelSource) -> None:
         raise _head_error(source.name, f"it has {heads[0]}")
 
 
-def _head_error(model_name: str, evidence: str) -> console.UserError:
+def _head_error(model_name: str, evidence: str, remedy: str = "") -> console.UserError:
+    remedy = remedy or "Name a language model, such as the one that it was made from."
     return console.UserError(
         f"{model_name} has a head for another task than writing text ({evidence}), which would be "
-        "dropped. Name a language model, such as the one that it was made from."
+        f"dropped. {remedy}"
     )
 
 
@@ -78,11 +118,14 @@ def check_causal(source: ModelSource, config: PreTrainedConfig, flag: str = "--m
         raise console.UserError(
             f"{name} is a {kind} diffusion model, not a causal one. Train it further with {script}."
         )
+    if has_trained_head(source, config):
+        check_no_head(source, config)
     if _sees_ahead(source, config):
         what = "is an encoder" if families.is_masked_lm(config) else "attends both ways"
         raise console.UserError(
             f"{name} {what} ({config.model_type}), so it would see the tokens that it is to "
-            "predict. Name a causal model, or train this one with train_masked.py."
+            "predict. Name a causal model, or train this one with train_masked.py or "
+            "train_classifier.py."
         )
 
 

@@ -9,9 +9,10 @@ import copy
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -33,7 +34,7 @@ from packtrain.model import (
     weights,
 )
 from packtrain.model.lora import Model
-from packtrain.model.origin import CARRIED, FLOAT32, UNREAD, ModelOrigin, origin_of, set_origin
+from packtrain.model.origin import CARRIED, FLOAT32, ModelOrigin, origin_of, set_origin
 from packtrain.model.tuning import choose_trained_weights
 
 
@@ -43,6 +44,12 @@ class LoadOptions:
 
     auto_class: "skeleton.AutoClass | None" = None  # by default, the one that suits its config
     extend: weights.Extend | None = None
+    configure: Callable[[PreTrainedConfig], None] | None = None  # changes a copy of its config
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the model is opened with a classifier's head, in place of a language model's."""
+        return self.auto_class is transformers.AutoModelForSequenceClassification
 
 
 def load_model(
@@ -99,7 +106,7 @@ def load_for_inference(
             model = model.get_base_model()
     elif lora.is_adapter(model):
         model = lora.merge(model, lambda layer, _: rounding.cast_merged_layer(layer, dtype))
-    _cast_parameters(model, dtype)
+    _cast_for_inference(model, dtype)
     return model.to(device).requires_grad_(False).eval()
 
 
@@ -134,6 +141,9 @@ def check_kind(
     It needs no weights, so it can come before the data is read.
     """
     if source.checked or source.old_reading:  # a run that has begun must be able to finish
+        return
+    if options.classifies:
+        kinds.check_classifies(source, config)
         return
     kinds.check_no_head(source, config)
     if families.kind(config) == "causal" and not options.auto_class:
@@ -178,9 +188,19 @@ def _add_stop_tokens(model: Model, stop_token_ids: Sequence[int]) -> None:
         generation.eos_token_id = list(dict.fromkeys(eos_ids)) or None
 
 
-def _cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
+def _cast_for_inference(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """A classifier's head stays in float32, since close scores would round to the same."""
+    head = nn.ModuleList(families.classifier_head(model).values())
+    in_head = set(head.parameters())
+    _cast_parameters(in_head, torch.float32)
+    _cast_parameters(set(model.parameters()) - in_head, dtype)
+    for part in head:
+        part.register_forward_pre_hook(lambda _, args: tuple(states.float() for states in args))
+
+
+def _cast_parameters(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
     """Unlike module.to(dtype), this leaves buffers such as the rotary frequencies unrounded."""
-    for parameter in module.parameters():
+    for parameter in parameters:
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
 
@@ -200,6 +220,7 @@ def _open(
     base_name = None if source.from_scratch else model_files.adapter_base(source)
     weights_name = base_name or source.name
     config = copy.deepcopy(config)
+    has_trained_head = kinds.has_trained_head(source, config)
     dtype_as_stored = config.dtype
     if base_name and with_weights:
         _check_base(source, base_name, config)
@@ -210,7 +231,11 @@ def _open(
     for name, size in vars(stored.get_text_config()).items():
         if name.startswith("vocab_size"):
             setattr(config.get_text_config(), name, size)
+    if options.configure:
+        options.configure(config)
     base = _open_base(source, weights_name, config, stored, options, with_weights)
+    if options.classifies:
+        _fit_to_head(base, source, stored, has_trained_head)
     if not (base_name or source.old_reading):
         kinds.check_no_head_among(base.unread, source)
 
@@ -236,6 +261,21 @@ def _open(
     )
     set_origin(model, origin)
     return model, list(base.added.values())
+
+
+def _fit_to_head(
+    base: weights.Base, source: ModelSource, stored: PreTrainedConfig, is_trained: bool
+) -> None:
+    """Excuse the files for lacking those parts of a classifier's head that come from elsewhere."""
+    _cast_parameters(families.head_weights(base.model), torch.float32)
+    from_elsewhere = list(families.classifier_head(base.model))
+    if is_trained:
+        in_adapter = lora_files.saved_with_classifier(source)
+        from_elsewhere = [name for name in from_elsewhere if name.endswith(in_adapter)]
+    prefixes = tuple(f"{name}." for name in from_elsewhere)
+    base.misfits = {name for name in base.misfits if not name.startswith(prefixes)}
+    if not families.names_classifier(stored):  # the language model's head is left behind
+        base.drop_unread()
 
 
 def _check_base(source: ModelSource, base_name: str, config: PreTrainedConfig) -> None:
@@ -271,8 +311,7 @@ def _open_base(
 
     # A model that was cut down on purpose does not carry the weights that it lost.
     if base.carried and _outline(config) != _outline(model_files.stored_config(source, name)):
-        carried = base.carried.items()
-        base.carried = {key: tensor for key, tensor in carried if not key.startswith(UNREAD)}
+        base.drop_unread()
 
     if in_memory:
         _mark_for_4_bits(base, in_memory, with_weights)
@@ -359,8 +398,8 @@ def _embedding_rows(
 
 def _resize_embeddings(model: PreTrainedModel, rows: int, with_weights: bool) -> None:
     with model_files.silenced():
-        _cast_parameters(model.get_input_embeddings(), torch.float32)
-        _cast_parameters(model.get_output_embeddings(), torch.float32)
+        _cast_parameters(model.get_input_embeddings().parameters(), torch.float32)
+        _cast_parameters(families.head_weights(model), torch.float32)
         model.resize_token_embeddings(rows, mean_resizing=with_weights)
 
 

@@ -116,13 +116,16 @@ def add(
     trained_rows = {names[table]: tokens for table in tables} if tokens else {}
     _check_tables_are_no_targets(model, names, target_modules, trains_rows=bool(trained_rows))
 
+    # Without a task, peft opens the class that auto_mapping names: the multimodal wrapper, and not
+    # its text model.
+    task_type = "CAUSAL_LM" if model.can_generate() and not towers else None
+    if families.is_classifier(model):
+        task_type = "SEQ_CLS"
     own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     inside_towers = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
     linear_layers = families.linear_layers(model)
     config = peft.LoraConfig(
-        # Without a task, peft opens the class that auto_mapping names: the multimodal wrapper, and
-        # not its text model.
-        task_type="CAUSAL_LM" if model.can_generate() and not towers else None,
+        task_type=task_type,
         auto_mapping=own_class if towers else None,
         r=spec.rank,
         lora_alpha=int(spec.alpha) if spec.alpha % 1 == 0 else spec.alpha,
@@ -200,6 +203,7 @@ def _trained_whole(
 ) -> set[nn.Module]:
     """The modules of which peft trains a copy, beside the adapter."""
     modules = names.keys() & trainable_modules(model, tuning.trainable_modules)
+    modules.update(families.classifier_head(model).values())
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
     if modules & tables and _ties_head(model):
         modules |= tables
@@ -224,15 +228,21 @@ def _trained_whole(
 
 
 def _ties_head(model: PreTrainedModel) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
+
+
+def _embeddings_and_head(model: PreTrainedModel) -> list[nn.Module]:
+    """A classifier has only the first."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [table for table in tables if table is not None]
 
 
 def _token_tables(model: PreTrainedModel) -> list[nn.Module]:
     """The modules with a row for each token, of which an adapter may train some rows."""
     embeddings = model.get_input_embeddings()
-    tables = [embeddings]
-    if not _ties_head(model):  # peft trains a tied head through the embeddings' rows
-        tables.append(model.get_output_embeddings())
+    # peft trains a tied head through the embeddings' rows.
+    tables = [embeddings] if _ties_head(model) else _embeddings_and_head(model)
     if embeddings.num_embeddings > origin_of(model).rows_as_stored:
         tables += families.other_token_tables(model)
     return tables
@@ -248,7 +258,7 @@ def _check_tables_are_no_targets(
         reason = "some of its rows are trained whole"
     else:
         return
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for table in _embeddings_and_head(model):
         if _matches([names[table]], *targets):
             raise console.UserError(
                 f"--lora_target_modules can't have {names[table]} here: {reason}."
@@ -409,7 +419,7 @@ def merge(model: "PeftModel", cast: Callable[[nn.Module, str], object]) -> PreTr
         vars(config).pop(key, None)
     embeddings = merged.get_input_embeddings()
     head = merged.get_output_embeddings()
-    was_tied = getattr(config, "tie_word_embeddings", False)
+    was_tied = head is not None and getattr(config, "tie_word_embeddings", False)
     if was_tied and not torch.equal(embeddings.weight, head.weight):
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False

@@ -34,7 +34,7 @@ _SUPPORTED_FIELDS = {
 _SUPPORTED_VALUES = {
     # peft's other initializations change the base in ways that the adapter alone can't repeat.
     "init_lora_weights": (False, "gaussian", "orthogonal", "eva", "olora", "pissa"),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
 }
 
 
@@ -106,6 +106,14 @@ def _read_weights(model: "PeftModel", source: ModelSource) -> dict[str, Tensor]:
     # peft also stores frozen embeddings, if they were resized or have an adapter.
     frozen = model.state_dict().keys() - _adapter_state(model).keys()
     return {key: stored[key] for key in stored.keys() & frozen}
+
+
+def saved_with_classifier(source: ModelSource) -> tuple[str, ...]:
+    """How the names end of the modules that a classifier's adapter holds whole, if it is one."""
+    settings = model_files.read_json(source, source.name, ADAPTER_CONFIG)
+    if not settings:
+        return ()
+    return ("classifier", "score", *(settings.get("modules_to_save") or ()))  # peft adds those two
 
 
 def stored_rows(base: PreTrainedModel, source: ModelSource) -> int | None:

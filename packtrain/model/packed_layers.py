@@ -79,7 +79,9 @@ def pack(
 
     if first_time:
         # A simplex model brings its own positions.
-        counts_positions = is_masked_diffusion or model.can_generate()
+        counts_positions = (
+            is_masked_diffusion or model.can_generate() or families.is_classifier(model)
+        )
         pad_id = _uncounted_token(modules) if counts_positions else None
         hook = functools.partial(_start_micro_batch, pad_id)
         model.register_forward_pre_hook(hook, with_kwargs=True)

@@ -15,8 +15,9 @@ from transformers import PreTrainedModel
 
 from packtrain import patches
 from packtrain.data.batches import Batcher
+from packtrain.data.rows import Row
 from packtrain.distributed import World
-from packtrain.model import families, lm_head, losses, packed_layers, tiny_copy
+from packtrain.model import families, lm_head, losses, packed_layers, pooling, tiny_copy
 from packtrain.model.packed_layers import Packing
 
 _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-1
@@ -32,7 +33,8 @@ def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
     # The list in patches.py vouches for a family only in its usual role.
     is_masked_diffusion = families.kind(config) == "masked"
     is_encoder_as_decoder = families.is_roberta(config) and model.can_generate()
-    if is_masked_diffusion or is_encoder_as_decoder or patches.why_not_packable(config, max_length):
+    has_other_role = is_masked_diffusion or is_encoder_as_decoder or families.is_classifier(model)
+    if has_other_role or patches.why_not_packable(config, max_length):
         return try_tiny_copy(model)
     return Packing()
 
@@ -48,7 +50,8 @@ def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
     if can_replace and not can_replace():
         return f"transformers has no way to replace the attention of {family}"
     try:
-        lm_head.after_head(model)
+        if not families.is_classifier(model):
+            lm_head.after_head(model)
     except ValueError as error:
         return f"the head of {family} can't be run apart: {error}"
 
@@ -118,6 +121,9 @@ def _loss_and_gradients(tiny: PreTrainedModel, loss: Tensor) -> dict[str, Tensor
 
 def _stock_results(stock: PreTrainedModel) -> dict[str, Tensor]:
     """The summed loss and its gradients, by the stock code on one example at a time."""
+    if families.is_classifier(stock):
+        logits = [stock(input_ids=torch.tensor(ids)[None]).logits for ids in _examples(stock)]
+        return _loss_and_gradients(stock, _loss_of_logits(torch.cat(logits)))
     total = torch.zeros(())
     for example in _examples(stock):
         ids = torch.tensor(example)[None]
@@ -129,6 +135,11 @@ def _stock_results(stock: PreTrainedModel) -> dict[str, Tensor]:
             mean_loss = output.loss  # with the router loss
         total = total + mean_loss * (len(example) - 1)
     return _loss_and_gradients(stock, total)
+
+
+def _loss_of_logits(logits: Tensor) -> Tensor:
+    """A loss for any classifier, in which no two logits' gradients are alike."""
+    return (logits + 1).square().sum()
 
 
 class _AnyLoss(losses.CausalLoss):
@@ -145,7 +156,10 @@ def _compare(packed: PreTrainedModel, expected: dict[str, Tensor], share_prefixe
     ]
     collator = patches.PackingCollator(share_prefixes=share_prefixes)
     batch = Batcher(World(), collator, len(rows)).collate(rows)
-    loss = _AnyLoss(packed, lm_head.cross_entropy).summed_loss(batch)
+    if families.is_classifier(packed):
+        loss = _loss_of_logits(pooling.packed(packed, batch).logits)
+    else:
+        loss = _AnyLoss(packed, lm_head.cross_entropy).summed_loss(batch)
     results = _loss_and_gradients(packed, loss)
 
     # Some gradients are zero but for rounding, so the tolerance has a floor.
@@ -155,3 +169,28 @@ def _compare(packed: PreTrainedModel, expected: dict[str, Tensor], share_prefixe
         is_close = (results[name] - wanted).norm() <= _TOLERANCE * (wanted.norm() + floor)
         if not is_close:  # which it never is with a NaN
             raise ValueError(f"{name} differed")
+
+
+# ---------------------------------------------------------------- probing the real model
+
+
+def probe_rows(vocab_size: int) -> list[Row]:
+    """Three short examples of random tokens, which have a prefix to share."""
+    length = 12
+    tokens = np.random.RandomState(0).randint(vocab_size, size=(3, length))
+    tokens[:, :4] = tokens[0, :4]
+    rows = []
+    for input_ids in np.array(sorted(tokens.tolist())):  # the order in which the collator lays them
+        labels = input_ids.copy()
+        labels[:5] = -100
+        rows.append({"input_ids": input_ids, "labels": labels, "seq_lengths": np.array([length])})
+    return rows
+
+
+def results_differ(packed: Tensor, stock: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the losses, or the pooled states, of those rows differ by more than rounding."""
+    # Attention that leaks between examples moves the losses by about their whole spread.
+    spread = (stock - stock.mean()).norm()
+    tolerance = 1e-3 if dtype == torch.float32 else 0.25
+    distance = (packed - stock).norm()
+    return bool(distance > tolerance * spread + 1e-5 * stock.norm())

@@ -72,6 +72,12 @@ def prefers_onednn() -> bool:
     return True
 
 
+def best_attention(device: torch.device) -> str:
+    """The kernel to ask patches.py for, if the user has named none."""
+    # The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention made of them.
+    return "blocks" if device.type == "cpu" and prefers_onednn() else "auto"
+
+
 def _check_float32_is_exact() -> None:
     """Raise if the library rounds factors, which shows in a product with the identity matrix."""
     with torch.autocast("cpu", enabled=False):

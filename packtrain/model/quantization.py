@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from packtrain import console
+from packtrain.model import families
 from packtrain.model.compiling import is_out_of_memory, mix_in
 
 if TYPE_CHECKING:
@@ -168,7 +169,7 @@ def mark(model: PreTrainedModel, settings: Settings, spared: Collection[nn.Param
     skipped += getattr(model, "_keep_in_fp32_modules", None) or []
     quant_type = settings.get("bnb_4bit_quant_type", "fp4")
     double_quant = settings.get("bnb_4bit_use_double_quant", False)
-    spared = {*spared, *model.get_output_embeddings().parameters()}
+    spared = {*spared, *families.head_weights(model)}
     for name, module in model.named_modules():
         if any(re.match(pattern, name) or name.endswith(pattern) for pattern in skipped):
             continue
@@ -207,7 +208,8 @@ def adopt(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
         model.set_submodule(name, plain)
 
     # The loss reads the head's weight directly.
-    dequantize(model.get_output_embeddings(), model.get_input_embeddings().weight.dtype)
+    head = nn.ParameterList(families.head_weights(model))
+    dequantize(head, model.get_input_embeddings().weight.dtype)
     _forget_quantizer(model)
 
 

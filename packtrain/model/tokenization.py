@@ -12,9 +12,8 @@ from transformers import AddedToken, PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import console, other_trainers
 from packtrain.data import templates
-from packtrain.flags.diffusion import MaskedSettings, read_settings
 from packtrain.flags.specs import Access, ModelSource, TokenizerSpec
-from packtrain.model import model_files
+from packtrain.model import families, model_files
 
 _Json = dict[str, Any]
 
@@ -117,7 +116,8 @@ def _take_template(
     if "bos_token" in text and lender.bos_token and not tokenizer.bos_token:
         tokenizer.bos_token = lender.bos_token
         text += lender.bos_token
-    text += _sample_chats(lender)  # a template may build its tokens from pieces
+    # A template may build its tokens from pieces.
+    text += "".join(sample_chats(lender, bos_token="", eos_token=""))
     tokens = lender.added_tokens_decoder.values()
     return [token for token in tokens if len(token.content.strip()) > 1 and token.content in text]
 
@@ -130,14 +130,14 @@ def _names_a_model(template: str) -> bool:
     return is_hub_name or Path(template).is_dir()
 
 
-def _sample_chats(tokenizer: PreTrainedTokenizerBase) -> str:
+def sample_chats(tokenizer: PreTrainedTokenizerBase, **variables: str) -> list[str]:
     """What the tokenizer's template writes for each role that it accepts."""
-    text = ""
+    texts = []
     for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):
         chat = [{"role": role, "content": "a"} for role in roles]
         with contextlib.suppress(Exception):  # a template is a program, and may raise anything
-            text += tokenizer.apply_chat_template(chat, tokenize=False, bos_token="", eos_token="")
-    return text
+            texts.append(tokenizer.apply_chat_template(chat, tokenize=False, **variables))
+    return texts
 
 
 # ---------------------------------------------------------------- finishing a saved tokenizer
@@ -151,7 +151,7 @@ def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     files = {path.name: json.loads(path.read_bytes()) for path in folder.glob("*config.json")}
     tokenizer_config = files["tokenizer_config.json"]
     model_config = files.get("config.json", {})  # an adapter has none
-    is_causal = not _is_diffusion(model_config or files[model_files.BASE_CONFIG])
+    is_causal = _is_causal(model_config or files[model_files.BASE_CONFIG])
     continues_text = tokenizer_config.get("packtrain", {}).get("continuation", True)
     if is_causal and not continues_text:
         _end_at_reply_end(tokenizer, tokenizer_config, model_config)
@@ -171,11 +171,11 @@ def set_end_token(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
             (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
-def _is_diffusion(values: _Json) -> bool:
+def _is_causal(values: _Json) -> bool:
     # Its own class may be remote code, and a constructor would check keys that don't matter here.
     config = PreTrainedConfig()
     vars(config).update(values)
-    return bool(MaskedSettings.read(config) or read_settings(config))
+    return families.kind(config) == "causal" and not families.names_classifier(config)
 
 
 def _end_at_reply_end(

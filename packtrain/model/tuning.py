@@ -74,6 +74,8 @@ def _freeze(model: PreTrainedModel, tuning: TuningSpec) -> None:
         model.requires_grad_(False)
     for module in lora.trainable_modules(model, tuning.trainable_modules):
         module.requires_grad_(True)
+    for part in families.classifier_head(model).values():
+        part.requires_grad_(True)
     if tuning.freeze_embedding:
         model.get_input_embeddings().requires_grad_(False)
 

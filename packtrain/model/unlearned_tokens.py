@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from packtrain import console
 from packtrain.data.rows import Rows
 from packtrain.flags.specs import ModelSource
-from packtrain.model import tokenization
+from packtrain.model import families, tokenization
 from packtrain.model.origin import origin_of
 
 _ROWS_TO_SCAN = 100_000  # for supervised tokens; a larger corpus is sampled evenly
@@ -29,6 +29,8 @@ def find(
     added = [*source.tokenizer.added_tokens, *tokenization.control_tokens(tokenizer)]
     ids = set(tokenizer.convert_tokens_to_ids(added))
     ids.update(range(origin_of(model).rows_as_stored, len(tokenizer)))
+    if families.is_classifier(model):  # it writes no tokens
+        return sorted(ids)
     generation = getattr(model, "generation_config", None) or model.config
     eos_ids = console.listed(getattr(generation, "eos_token_id", None))
     ids |= set(stop_token_ids) - set(eos_ids)

@@ -33,6 +33,11 @@ class Base:
     misfits: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)  # the weights in its files that it has no use for
 
+    def drop_unread(self) -> None:
+        """Leave the weights that it has no use for out of the result."""
+        carried = self.carried.items()
+        self.carried = {key: tensor for key, tensor in carried if not key.startswith(UNREAD)}
+
 
 def extend_model(model: PreTrainedModel, extend: Extend | None) -> dict[str, nn.Parameter]:
     """Call extend(model), and return the parameters that are new."""
@@ -95,16 +100,30 @@ def _from_checkpoint(
     for parameter in list(model.parameters()):
         blank = nn.Parameter(torch.empty_like(parameter, device="cpu"))
         torch.utils.swap_tensors(parameter, blank)
-    with contextlib.suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if not families.is_classifier(model):
+        with contextlib.suppress(OSError):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     added = extend_model(model, extend)
 
     stored = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    read_checkpoint(source, folder, dict(model.named_parameters()) | buffers)
+    new = _initialize_new_head(model, source, folder)
+    parameters = {name: weight for name, weight in model.named_parameters() if weight not in new}
+    read_checkpoint(source, folder, parameters | buffers)
     carried = model_files.read_tensors(source, folder, CARRIED)
     fill({FLOAT32 + name: weight for name, weight in model.named_parameters()}, carried)
     return Base(model, added, carried)
+
+
+def _initialize_new_head(
+    model: PreTrainedModel, source: ModelSource, folder: str
+) -> set[nn.Parameter]:
+    """Start a classifier's head on a language model's checkpoint. Returns its weights."""
+    head = nn.ModuleList(families.classifier_head(model).values())
+    if not head or families.names_classifier(model_files.stored_config(source, folder)):
+        return set()
+    head.apply(model._init_weights)
+    return set(head.parameters())
 
 
 # ---------------------------------------------------------------- transformers' files

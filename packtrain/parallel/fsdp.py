@@ -55,8 +55,12 @@ def shard(
             _check_own_weight(name, original, world)
     first_names = _first_names(net)
 
+    head = nn.ModuleList(families.classifier_head(net.model).values())
+    kept_as_they_are = {*quantized, *head.parameters()}  # even a frozen head stays in float32
+
     def on_meta(parameter: Tensor) -> Tensor:
-        dtype = parameter.dtype if parameter in quantized else _stored_dtype(parameter, world)
+        is_kept = parameter in kept_as_they_are
+        dtype = parameter.dtype if is_kept else _stored_dtype(parameter, world)
         return torch.empty_like(parameter, device="meta", dtype=dtype)
 
     def whole_value(name: str) -> Tensor:

@@ -49,6 +49,7 @@ class Flops:
     per_target: int  # in the head
     # For each layer that attends: the FLOPs for a query-key pair, and any sliding window.
     attention: list[tuple[int, int | None]]
+    two_way: bool = False  # whether a token also attends to those after it
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -62,6 +63,7 @@ class Flops:
             per_token=sum(_weight_flops(weight, shape) for weight in matrices),
             per_target=sum(_weight_flops(weight, shape) for weight in head_weights),
             attention=_attention_flops(model, shape),
+            two_way=families.is_classifier(model) and families.is_masked_lm(model.config),
         )
 
     def __call__(self, batch: Batch) -> int:
@@ -73,6 +75,8 @@ class Flops:
             for queries, keys in zip(lengths.queries, lengths.keys, strict=True):
                 shared = keys - queries  # a prefix that another example computes
                 pairs = _causal_pairs(keys, window) - _causal_pairs(shared, window)
+                if self.two_way:
+                    pairs = 2 * pairs - keys
                 total += layer_count * per_pair * pairs
         return total
 
@@ -141,6 +145,8 @@ class Size:
         in_layers = sum(weight.numel() for weight in families.layers(model).parameters())
         head = model.get_output_embeddings()
         head_weights = [] if head is None else list(head.parameters())
+        if families.is_classifier(model):  # what depends on that is then up to the embeddings
+            head_weights = list(model.get_input_embeddings().parameters())
         quantized = [weight for weight in net.parameters() if quantization.is_marked(weight)]
         embeddings = {module.weight for module in net.modules() if isinstance(module, nn.Embedding)}
         return cls(
@@ -252,6 +258,8 @@ class _MemoryParts:
         self.shape = families.LayerSizes.of(config)
         self.depth = max(1, len(families.layers(net.model)))
         self.vocab_size = families.setting(config.get_text_config(), "vocab_size", default=1)
+        if families.is_classifier(net.model):  # it has no logits over the vocabulary
+            self.vocab_size = 0
         self.frozen_count = size.weights - size.trained - size.in_4_bits
 
         # Bytes for one number. Trained weights are always float32.
@@ -317,6 +325,8 @@ class _MemoryParts:
         return self.compute_bytes * count / self.depth
 
     def chunk_of_logits(self) -> float:
+        if not self.vocab_size:
+            return 0
         device = self.world.device
         is_compiled = self.net.compiler.enabled
         if is_compiled:

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
@@ -76,9 +75,8 @@ def _install_kernel(
 ) -> str | None:
     """Install packed attention. Returns its kernel's name, or None if no module attends."""
     wanted: str = execution.attention
-    # The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention made of them.
-    if wanted == "auto" and world.device.type == "cpu" and products.prefers_onednn():
-        wanted = "blocks"
+    if wanted == "auto":
+        wanted = products.best_attention(world.device)
     try:
         kernel = packed_layers.pack(net.bare, packing, wanted, world.device, world.dtype)
     except ValueError as error:
@@ -114,7 +112,9 @@ def _use_stock_code(net: Net, execution: ExecutionSpec, reason: str) -> None:
 
 def why_not_shared(net: Net) -> str | None:
     """Say why a prefix can't be computed once for several examples. None if it can."""
-    if families.kind(net.model.config) == "masked":
+    config = net.model.config
+    is_encoder = families.is_classifier(net.model) and families.is_masked_lm(config)
+    if is_encoder or families.kind(config) == "masked":
         return "with two-way attention, a prefix depends on what follows"
     if net.why_not_packed:
         return "this model's attention can't be told of them"
@@ -162,7 +162,7 @@ def check_packing(
     """
     if net.why_not_packed:
         return
-    rows = _probe_rows(net.model.config.get_text_config().vocab_size)
+    rows = packing_check.probe_rows(net.model.config.get_text_config().vocab_size)
     collator = patches.PackingCollator(share_prefixes=not why_not_shared(net))
     make_batch = collate or Batcher(world, collator, size=len(rows)).collate
 
@@ -180,7 +180,8 @@ def check_packing(
     net.train()
     distributed.reshard(net)
 
-    if not any(world.gather(_losses_differ(packed_losses, stock_losses, world.dtype))):
+    differs = packing_check.results_differ(packed_losses, stock_losses, world.dtype)
+    if not any(world.gather(differs)):
         net.attention = packed_mode
         patches.use_attention(net.bare, "packed")
         return
@@ -194,27 +195,6 @@ def check_packing(
             f"On this model, {_LOSSES_DIFFER}. Use --attention stock, with sharding alone."
         )
     _use_stock_code(net, execution, _LOSSES_DIFFER)
-
-
-def _probe_rows(vocab_size: int) -> list[Row]:
-    """Three short examples of random tokens, which have a prefix to share."""
-    length = 12
-    tokens = np.random.RandomState(0).randint(vocab_size, size=(3, length))
-    tokens[:, :4] = tokens[0, :4]
-    rows = []
-    for input_ids in np.array(sorted(tokens.tolist())):  # the order in which the collator lays them
-        labels = input_ids.copy()
-        labels[:5] = -100
-        rows.append({"input_ids": input_ids, "labels": labels, "seq_lengths": np.array([length])})
-    return rows
-
-
-def _losses_differ(packed: Tensor, stock: Tensor, dtype: torch.dtype) -> bool:
-    # Attention that leaks between examples moves the losses by about their whole spread.
-    spread = (stock - stock.mean()).norm()
-    tolerance = 1e-3 if dtype == torch.float32 else 0.25
-    distance = (packed - stock).norm()
-    return bool(distance > tolerance * spread + 1e-5 * stock.norm())
 
 
 # ---------------------------------------------------------------- wrapping the layers

@@ -1,0 +1,142 @@
+"""A stock classifier's logits for each example of a packed micro-batch.
+
+The stock class pools one token a row. Here its body runs on the packed row, each example is pooled,
+and the class's own code runs on the pooled states. So no head is written out for any family.
+
+Shapes: T tokens are computed for the K tokens of E examples, and the model's width is d.
+"""
+
+import inspect
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from packtrain import patches
+from packtrain.data.batches import Batch
+from packtrain.model import families
+
+
+class Pooled(NamedTuple):
+    """What a classifier computes for each example, in float32."""
+
+    states: Tensor  # what its head reads, (E, d)
+    logits: Tensor  # (E, outputs)
+
+
+def method(config: PreTrainedConfig) -> Literal["first", "last", "mean"]:
+    """Which of an example's states the head reads. packing_check.py confirms it on a tiny copy."""
+    if getattr(config, "classifier_pooling", None) == "mean":
+        return "mean"
+    return "first" if families.is_masked_lm(config) else "last"
+
+
+def packed(model: PreTrainedModel, batch: Batch) -> Pooled:
+    """Run a model that has packed attention on the whole micro-batch."""
+    inputs = batch.inputs | _token_types(model, batch)
+    output = model.base_model(**inputs)
+    states = _pool(model.config, output.last_hidden_state[0], inputs)
+    return Pooled(states, _head_logits(model, output, states))
+
+
+def one_by_one(model: PreTrainedModel, batch: Batch) -> Pooled:
+    """Run the stock code on each example alone."""
+    lengths = batch.inputs["host_lengths"].keys
+    per_token = {"input_ids": batch.inputs["input_ids"]} | _token_types(model, batch)
+    parts = {name: values.split(lengths, 1) for name, values in per_token.items()}
+    examples = [{name: parts[name][index] for name in parts} for index in range(len(lengths))]
+    states, logits = zip(*(_alone(model, inputs) for inputs in examples), strict=True)
+    return Pooled(torch.cat(states), torch.cat(logits))
+
+
+def _alone(model: PreTrainedModel, inputs: patches.Inputs) -> Pooled:
+    length = inputs["input_ids"].shape[1]
+    bodies: list[ModelOutput] = []
+    options = {"use_cache": False} if _takes(model, "use_cache") else {}
+    with model.base_model.register_forward_hook(lambda *call: bodies.append(call[-1])):
+        logits = model(**inputs, **options).logits.float()
+    if not bodies or bodies[-1][0].shape[:2] != (1, length):  # no state for each token
+        return Pooled(logits, logits)
+    bounds = torch.arange(2, device=logits.device) * length
+    states = _pool(model.config, bodies[-1][0][0], inputs | {"cu_seq_lens_k": bounds})
+    return Pooled(states, logits)
+
+
+def _takes(model: PreTrainedModel, argument: str) -> bool:
+    return argument in inspect.signature(type(model).forward).parameters
+
+
+def _token_types(model: PreTrainedModel, batch: Batch) -> patches.Inputs:
+    """The input that tells BERT a pair's first text from its second. DistilBERT takes none."""
+    if batch.token_types is None or not _takes(model, "token_type_ids"):
+        return {}
+    return {"token_type_ids": batch.token_types}
+
+
+# ---------------------------------------------------------------- pooling
+
+
+def _pool(config: PreTrainedConfig, states: Tensor, inputs: patches.Inputs) -> Tensor:
+    """From each token's state, (T, d), to each example's, (E, d). No step waits for the device."""
+    tokens = pooled_tokens(config, inputs)
+    if tokens is not None:
+        return states.index_select(0, tokens).float()
+    lengths = inputs["cu_seq_lens_k"].diff().long()
+    if "key_index" in inputs:
+        states = states.index_select(0, inputs["key_index"])
+    owners = torch.repeat_interleave(lengths, output_size=len(states))
+    sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
+    return sums.index_add(0, owners, states.float()) / lengths[:, None]
+
+
+def pooled_tokens(config: PreTrainedConfig, inputs: patches.Inputs) -> Tensor | None:
+    """Which of the T tokens the head reads for each example, (E,). None if it reads their mean."""
+    how = method(config)
+    if how == "mean":
+        return None
+    ids = inputs["input_ids"][0]
+    key_index = inputs.get("key_index", torch.arange(len(ids), device=ids.device))  # (K,)
+    bounds = inputs["cu_seq_lens_k"].long()
+    firsts, lasts = bounds[:-1], bounds[1:] - 1
+    pad_id = getattr(config.get_text_config(), "pad_token_id", None)
+    if how == "first":
+        return key_index[firsts]
+    if pad_id is None:
+        return key_index[lasts]
+    # Stock code reads the last token that is not the pad token, whatever the mask says.
+    places = torch.arange(len(key_index), device=ids.device)
+    latest_real = (places * (ids[key_index] != pad_id)).cummax(0).values
+    return key_index[latest_real[lasts].maximum(firsts)]
+
+
+# ---------------------------------------------------------------- the head
+
+
+class _FinishedBody(nn.Module):
+    """Stands in for a model's body, and returns an output that is already computed."""
+
+    def __init__(self, output: ModelOutput) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, *args: object, **kwargs: object) -> ModelOutput:
+        return self.output
+
+
+def _head_logits(model: PreTrainedModel, output: ModelOutput, states: Tensor) -> Tensor:
+    """Run the class's own code after its body, in float32, as if each example were one token."""
+    body = model.base_model
+    # With one token to choose from, stock code pools it whatever its id.
+    ids = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
+    with torch.autocast(states.device.type, enabled=False):
+        output["last_hidden_state"] = states[:, None]
+        if output.get("pooler_output") is not None:  # BERT keeps a part of its head in its body
+            output["pooler_output"] = body.pooler(states[:, None])
+        setattr(model, model.base_model_prefix, _FinishedBody(output))
+        try:
+            # Not model(), whose hooks would prepare a packed batch.
+            return type(model).forward(model, input_ids=ids).logits
+        finally:
+            setattr(model, model.base_model_prefix, body)
