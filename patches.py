@@ -66,6 +66,8 @@ EXACT_FAMILIES = frozenset({
 })  # fmt: skip
 
 _IGNORE_INDEX = -100  # the label of a token that has no loss
+# A caller may give image tokens ids from here on. A shared prefix never ends in a run of them.
+FIRST_IMAGE_ID = 2**62
 # The namespace of the custom operators below. Two copies of this file each get their own.
 _NAMESPACE = __name__.replace(".", "_")
 _NO_CACHE = (
@@ -163,7 +165,7 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     In that order, no earlier sequence offers a longer common prefix than the previous one.
     """
     # Big-endian bytes sort as the ids do.
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [_shared_length(sequences[i], sequences[j]) for i, j in itertools.pairwise(order)]
     return order, [0, *shared]
 
@@ -173,6 +175,11 @@ def _shared_length(previous: np.ndarray, ids: np.ndarray) -> int:
     limit = min(len(previous), len(ids) - 1)  # one stays, so that no kernel meets an empty query
     differences = np.flatnonzero(previous[:limit] != ids[:limit])
     common = int(differences[0]) if len(differences) else limit
+    if common and ids[common - 1] >= FIRST_IMAGE_ID:
+        following = np.r_[previous[common : common + 1], ids[common]]
+        if following.max() >= FIRST_IMAGE_ID:  # an image's tokens may see those that follow them
+            text = np.flatnonzero(ids[:common] < FIRST_IMAGE_ID)
+            common = int(text[-1]) + 1 if len(text) else 0
     worthwhile = max(4, len(ids) // 32)  # less would not pay for gathering the keys
     return common if common >= worthwhile else 0
 
@@ -315,6 +322,20 @@ def _separate_labels(
 
 
 @dataclass
+class Spans:
+    """Some of the queries, in sequences of their own, which a second call of the kernel attends."""
+
+    queries: Tensor  # their places among the T queries
+    keys: Tensor  # the places of their keys among the K keys
+    cu_q: Tensor  # the rest is as in AttentionCall
+    cu_k: Tensor
+    max_q: int
+    max_k: int
+    lengths: Lengths
+    causal: bool
+
+
+@dataclass
 class AttentionCall:
     """All that a kernel needs besides q, k and v."""
 
@@ -329,6 +350,7 @@ class AttentionCall:
     softcap: float | None
     dropout: float
     sinks: Tensor | None = None  # (heads,): the score of one more key, whose value is zero
+    two_way: tuple[Spans, ...] = ()  # queries that also see ahead. run_kernel() sees to them
 
 
 def _host_lengths(call: AttentionCall) -> Lengths:
@@ -848,6 +870,79 @@ def _operator_backward(ctx: _OperatorContext, grad: Tensor) -> tuple[Tensor | No
 _kernel_op.register_autograd(_operator_backward, setup_context=_save_operands)
 
 
+# ---------------------------------------------------------------- two-way blocks
+
+
+def two_way_spans(
+    in_block: np.ndarray,
+    lengths: Lengths,
+    window: int | None,
+    move: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> tuple[Spans, ...]:
+    """What lets each run of the tokens `in_block` (T,) see all of itself, as Gemma's images do.
+
+    A window limits only how far they see back. No kernel has that, so the queries that it limits
+    are reversed with their keys, which makes it the causal mask. `move` is from host to device.
+    """
+    unlimited: list[tuple[np.ndarray, np.ndarray]] = []  # the queries and keys of each sequence
+    limited: list[tuple[np.ndarray, np.ndarray]] = []
+    first_query = first_key = 0
+    for n_q, n_k in zip(lengths.queries, lengths.keys, strict=True):
+        own = in_block[first_query : first_query + n_q]
+        edges = np.flatnonzero(np.diff(own, prepend=False, append=False)) + n_k - n_q
+        queries = first_query + np.arange(n_q - n_k, n_q)  # these two, by place in the example
+        keys = first_key + np.arange(n_k)
+        reach = window or n_k
+        for start, stop in edges.reshape(-1, 2):
+            middle = min(max(start, reach), stop)  # the first token that can't see the example's
+            if start < middle:
+                unlimited.append((queries[start:middle], keys[:stop]))
+            if middle < stop:
+                limited.append((queries[middle:stop][::-1], keys[middle - reach + 1 : stop][::-1]))
+        first_query += n_q
+        first_key += n_k
+    groups = [(unlimited, False), (limited, True)]
+    return tuple(_spans(sequences, causal, move) for sequences, causal in groups if sequences)
+
+
+def _spans(
+    sequences: list[tuple[np.ndarray, np.ndarray]], causal: bool, move: Callable[[Tensor], Tensor]
+) -> Spans:
+    queries = [places for places, _ in sequences]
+    keys = [places for _, places in sequences]
+    lengths = Lengths(list(map(len, queries)), list(map(len, keys)))
+    return Spans(
+        queries=move(_concatenate(queries)),
+        keys=move(_concatenate(keys)),
+        cu_q=move(cu_seqlens_of(torch.tensor(lengths.queries))),
+        cu_k=move(cu_seqlens_of(torch.tensor(lengths.keys))),
+        max_q=max(lengths.queries),
+        max_k=max(lengths.keys),
+        lengths=lengths,
+        causal=causal,
+    )
+
+
+def _attend_spans(
+    name: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, spans: Spans
+) -> Tensor:
+    """The output for the queries of these spans."""
+    own_call = replace(
+        call,
+        cu_q=spans.cu_q,
+        cu_k=spans.cu_k,
+        max_q=int(spans.max_q),
+        max_k=int(spans.max_k),
+        lengths=spans.lengths,
+        causal=spans.causal,
+        window=None,
+    )
+    q = q.index_select(0, spans.queries)
+    k = k.index_select(0, spans.keys)
+    v = v.index_select(0, spans.keys)
+    return _run_once(name, q, k, v, own_call)
+
+
 # ---------------------------------------------------------------- choosing a kernel
 
 _KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, AttentionCall], Tensor]] = {  # best first
@@ -879,6 +974,13 @@ _NO_FLASH = "flash-attn is not installed (pip install flash-attn --no-build-isol
 
 def run_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     """Run the kernel that kernel_for() named. v may have another head size than q and k."""
+    output = _run_once(name, q, k, v, call)
+    for spans in call.two_way:
+        output = output.index_copy(0, spans.queries, _attend_spans(name, q, k, v, call, spans))
+    return output
+
+
+def _run_once(name: str, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensor:
     kernel = _KERNELS[name]
     qk_dim, v_dim = q.shape[2], v.shape[2]
     if name not in _FUSED_FEATURES or qk_dim == v_dim:
@@ -1070,6 +1172,7 @@ class Bounds:
     positions: Tensor | None  # (1, T)
     window: int | None = None
     in_chunks: "Bounds | None" = None  # for layers that attend within chunks
+    two_way: tuple[Spans, ...] = ()  # from two_way_spans(), for this kind of layer
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Bounds":
         """Allow a slice that cuts nothing. Gemma 4 cuts its masks to the logits that it keeps."""
@@ -1181,6 +1284,7 @@ def _attention(
         softcap=kwargs.get("softcap"),
         dropout=kwargs.get("dropout", 0.0),
         sinks=sinks,
+        two_way=bounds.two_way,
     )
     features = (bool(call.softcap), bool(call.dropout), sinks is not None)
     kernel = kernel_for(str(module.packed_kernel), device, dtype, head_dim, v.shape[2], *features)
