@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from packtrain.console import UserError
 from packtrain.data.batches import Batch
-from packtrain.model import families, lm_head
+from packtrain.model import families, lm_head, vision
 from packtrain.model.lm_head import ChunkedHead, TokenLoss, chunked_loss, cross_entropy
 from packtrain.model.nets import Context, Net
 
@@ -131,7 +131,7 @@ class CausalLoss(Net):
         """Run the packed model up to its head."""
         if self.context:
             return self._own_targets_of_split_rows(batch, self.context)
-        states, router_logits = lm_head.up_to_head(self.bare, batch.inputs)
+        states, router_logits = lm_head.up_to_head(self.bare, self._packed_inputs(batch))
         hidden = states.index_select(0, _distinct(batch, batch.at))
         return _OwnTargets(hidden, _distinct(batch, batch.targets), slice(None), router_logits)
 
@@ -162,6 +162,10 @@ class CausalLoss(Net):
 
     def _model_inputs(self, batch: Batch) -> list[dict[str, object]]:
         """The inputs of each call of the model. Stock code takes one sequence at a time."""
+        if self.why_not_packed and "images" in batch.inputs:
+            stock_inputs = vision.of(self.bare).stock_inputs
+            each = [stock_inputs(ids, batch.at.device) for ids in batch.inputs["images"].sequences]
+            return [inputs | {"use_cache": False} for inputs in each]
         if self.why_not_packed:
             sequences = batch.inputs["input_ids"].split(batch.inputs["host_lengths"].keys, 1)
             return [{"input_ids": ids, "use_cache": False} for ids in sequences]
@@ -170,7 +174,12 @@ class CausalLoss(Net):
                 "--context_parallel leaves each process only some hidden states, and this loss "
                 "needs all."
             )
-        return [batch.inputs]
+        return [self._packed_inputs(batch)]
+
+    def _packed_inputs(self, batch: Batch) -> dict[str, object]:
+        if "images" in batch.inputs:
+            vision.of(self.bare)  # from then on, the model takes them
+        return batch.inputs
 
     def _on_stock_code(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """Each target's logits, (N, vocabulary), and the router loss of its sequence, (N,) or 0."""

@@ -16,7 +16,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from packtrain import patches
 from packtrain.console import UserError
 from packtrain.data import images
 from packtrain.data.batches import ImageTokens, to_device
-from packtrain.data.images import Image, Processor
+from packtrain.data.images import Image, ImageFile, Processor
 from packtrain.model import families, tiny_copy
 
 _T = TypeVar("_T")
@@ -164,12 +164,11 @@ class _Layout:
 
     @classmethod
     def of(cls, ids: np.ndarray) -> "_Layout":
-        first_ids = np.array(sorted(images.first_ids(ids)))
-        found = [images.find(int(first_id)) for first_id in first_ids]
-        first_rows = np.cumsum([0, *(image.rows for image in found)])
+        found = [images.find(first_id) for first_id in images.first_ids(ids)]
+        id_of_row = np.concatenate([ids_of(image) for image in found])
+        order = np.argsort(id_of_row)
         places = np.flatnonzero(images.is_image(ids))
-        owners = np.searchsorted(first_ids, ids[places], side="right") - 1
-        rows = first_rows[owners] + (ids[places] - first_ids[owners])
+        rows = order[np.searchsorted(id_of_row, ids[places], sorter=order)]
         return cls(found, torch.from_numpy(places), torch.from_numpy(rows))
 
 
@@ -187,8 +186,7 @@ class Vision:
         self.is_known = model.config.model_type in KNOWN_FAMILIES
         self.two_way = _two_way_layers(model.config)
         self._kept = _Kept()
-        text_modules = set(families.text_model(model).modules())
-        self._modules = [module for module in model.modules() if module not in text_modules]
+        self._modules = list(nn.ModuleList(families.towers(model).values()).modules())
         if self.is_known:
             self._install_hooks()
 
@@ -242,13 +240,14 @@ class Vision:
         """Start decoding those of the images among these ids whose features are not kept."""
         for first_id in images.first_ids(ids):
             image = images.find(first_id)
-            if self._key(image) not in self._kept:
+            if _key(image) not in self._kept:
                 image.decode_ahead()
 
     def prepare(self, tokens: ImageTokens) -> None:
         """Do the host's work for a micro-batch ahead of its forward pass, in any thread."""
         self.decode_ahead(tokens.ids)
-        self._layout(tokens)
+        if self.is_known:
+            self._layout(tokens)
 
     def _layout(self, tokens: ImageTokens) -> _Layout:
         if self not in tokens.prepared:
@@ -258,7 +257,7 @@ class Vision:
             for layer_type, window in self.two_way.items():
                 layout.two_way[layer_type] = patches.two_way_spans(in_block, tokens.lengths, window)
             tokens.prepared[self] = layout
-        return tokens.prepared[self]
+        return cast(_Layout, tokens.prepared[self])
 
     def _packed_positions(self, tokens: ImageTokens) -> Tensor | None:
         """(3, 1, T): each example's positions, without those of a prefix that it shares."""
@@ -329,13 +328,12 @@ class Vision:
 
     def _features(self, wanted: list[Image], device: torch.device) -> list[Tensor]:
         """Each image's features, which are kept or else encoded now."""
-        keeps = self.kept_bytes > 0 and not self._draws_dropout()
+        keeps = self.kept_bytes > 0 and self._gives_usual_features()
         found = {}
         for image in wanted:
-            kept = self._kept.get(self._key(image)) if keeps else None
+            kept = self._kept.get(_key(image)) if keeps else None
             if kept is not None:
                 found[image.first_id] = to_device(kept, device)
-                image.drop_decoded()  # it may have been decoded ahead, before it was kept
 
         missing = [image for image in wanted if image.first_id not in found]
         for group, tensors in self._calls(missing, device):
@@ -344,21 +342,25 @@ class Vision:
             for image, features in zip(group, encoded, strict=True):
                 found[image.first_id] = features
                 if keeps:
-                    self._kept.add(self._key(image), features, self.kept_bytes)
+                    self._kept.add(_key(image), features, self.kept_bytes)
         return [found[image.first_id] for image in wanted]
 
-    def _key(self, image: Image) -> Hashable:
-        """What decides an image's features. Its ids don't, once no one holds the image."""
-        return image.identity
-
-    def _draws_dropout(self) -> bool:
-        return any(module.training and families.draws_numbers(module) for module in self._modules)
+    def _gives_usual_features(self) -> bool:
+        """False under dropout, and while an adapter in the tower is switched off."""
+        for module in self._modules:
+            if module.training and families.drops_out(module):
+                return False
+            if getattr(module, "disable_adapters", None) is True:
+                return False
+        return True
 
     def _tensors(self, shown: Sequence[Image]) -> dict[str, Tensor]:
         """What the processor gives for these images together, with any padding that takes."""
         if len(shown) == 1:
             return shown[0].tensors()
-        return shown[0].processor.tensors([file for image in shown for file in image.files])
+        pictures = [file.open() for image in shown for file in image.files]
+        _, tensors = shown[0].processor.process(pictures)
+        return tensors
 
     def _calls(
         self, wanted: list[Image], device: torch.device
@@ -367,7 +369,7 @@ class Vision:
         limit = _VALUES_IN_A_CPU_CALL if device.type == "cpu" else _VALUES_IN_A_CALL
         group: list[Image] = []
         group_tensors: list[dict[str, Tensor]] = []
-        for image in sorted(wanted, key=lambda image: image.rows):
+        for image in wanted:  # the order in which they are decoded
             tensors = self._tensors([image])
             if group and not _fit_one_call([*group_tensors, tensors], limit):
                 yield group, _joined(group_tensors)
@@ -412,6 +414,11 @@ def _with_spans(
         two_way = tuple(patches.Spans(**to_device(vars(spans), device)) for spans in on_host)
         changed[layer_type] = dataclasses.replace(masks[layer_type], two_way=two_way)
     return changed
+
+
+def _key(image: Image) -> Hashable:
+    """What decides an image's features. Its ids don't, once no one holds the image."""
+    return image.processor.identity, *(file.digest for file in image.files)
 
 
 def _add_level(
@@ -461,7 +468,7 @@ def probe_image(processor: Processor, seed: int = 0) -> Image:
     """A small picture of noise. It is a strip, which a processor cuts into few tiles."""
     pixels = np.random.RandomState(seed).randint(256, size=(32, 128, 3), dtype=np.uint8)
     header = b"P6 128 32 255\n"
-    return processor.image([images.from_bytes(header + pixels.tobytes(), "a trial's image")])
+    return processor.image([ImageFile.from_bytes(header + pixels.tobytes())])
 
 
 def ids_of(image: Image) -> np.ndarray:
