@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from packtrain import patches
+from packtrain.data import images
 from packtrain.data.rows import Row, join, split_row
 from packtrain.distributed import World
 
@@ -40,6 +41,21 @@ class _Indexable(Protocol[_Item]):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> _Item: ...
+
+
+@dataclass(eq=False)
+class ImageTokens:
+    """The ids of a micro-batch that has images, on the host. A model gets it as `images`."""
+
+    ids: np.ndarray  # (T,)
+    sequences: list[np.ndarray]  # whole, with any shared prefix
+    lengths: patches.Lengths
+    # What each model's Vision has derived from these.
+    prepared: dict[object, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Ids stand for an image only while it is held.
+        self.held = [images.find(first_id) for first_id in images.first_ids(self.ids)]
 
 
 @dataclass(eq=False)
@@ -176,7 +192,10 @@ def pack(examples: Iterable[Row], row_length: int) -> list[Row]:
 
 
 def shortened(row: Row, start: int, end: int) -> Row:
-    """Keep the row's first four groups, and of each example its first and its last tokens."""
+    """Keep the row's first four groups, and of each example its first and its last tokens.
+
+    An image is never cut, so the first tokens reach past the example's last image.
+    """
     examples = split_row(_with_ids(row))
     group_ids = list(dict.fromkeys(part["example_ids"][0] for part in examples))[:4]
     kept = []
@@ -184,7 +203,8 @@ def shortened(row: Row, start: int, end: int) -> Row:
         if part["example_ids"][0] not in group_ids:
             continue
         length = len(part["input_ids"])
-        head = min(start, length)
+        last_image = np.flatnonzero(images.is_image(part["input_ids"])).max(initial=-2)
+        head = min(max(start, last_image + 2), length)
         places = np.r_[:head, max(head, length - end) : length]
         per_token = [name for name in part if np.shape(part[name])[:1] == (length,)]
         cut = {name: part[name][places] for name in per_token}
@@ -194,10 +214,15 @@ def shortened(row: Row, start: int, end: int) -> Row:
 
 def supervised(row: Row, separate: bool) -> np.ndarray:
     """Mark the row's targets. With `separate`, its examples do not see each other."""
-    mask = row["labels"] != -100
+    mask = _is_target(row["labels"])
     starts = np.cumsum(row["seq_lengths"]) - row["seq_lengths"] if separate else 0
     mask[starts] = False  # nothing comes before these to predict them
     return mask
+
+
+def _is_target(labels: np.ndarray) -> np.ndarray:
+    """Which labels are tokens to predict. An image's never are."""
+    return (labels != -100) & ~images.is_image(labels)
 
 
 def count_tokens(rows: Iterable[Row]) -> int:
@@ -276,6 +301,8 @@ class Batcher:
     row_length: int | None = None  # a micro-batch then has the room of `size` full rows
     shared_cost: float = 1 / 16  # the room that a shared token takes: it keeps a key and a value
     enough: int | None = None  # tokens after which to cut, where little is shared
+    # Each model's work on the host for a micro-batch with images: see Vision.prepare().
+    prepare_images: Sequence[Callable[[ImageTokens], None]] = ()
 
     def __call__(
         self,
@@ -363,6 +390,12 @@ class Batcher:
             order, _ = patches.sort_by_prefix([sequence["input_ids"] for sequence in sequences])
             sequences = [sequences[index] for index in order]
         inputs = self.collator(sequences)
+        ids = inputs["input_ids"][0].numpy()
+        if images.is_image(ids).any():
+            whole = [np.asarray(sequence["input_ids"], np.int64) for sequence in sequences]
+            inputs["images"] = ImageTokens(ids, whole, inputs["host_lengths"])
+            for prepare in self.prepare_images:
+                prepare(inputs["images"])
         per_example = _joined_numbers(sequences, like="seq_lengths")
         per_token = _joined_numbers(sequences, like="input_ids")
         token_types = per_token.get("token_type_ids")
@@ -375,7 +408,7 @@ class Batcher:
 
         # Places are counted over the examples' tokens, with any shared prefix written out.
         labels = inputs.pop("labels")[0].numpy()
-        places = np.flatnonzero(labels != -100)  # (N,)
+        places = np.flatnonzero(_is_target(labels))  # (N,)
         lengths = per_example.pop("seq_lengths")  # (E,)
         ends = np.cumsum(lengths)
         examples = np.searchsorted(ends, places, side="right")

@@ -206,14 +206,16 @@ def embedding_scale(model: PreTrainedModel) -> Tensor | None:
 
 def has_dropout(model: PreTrainedModel) -> bool:
     """Whether a forward pass in training draws random numbers."""
-    for module in text_modules(model):
-        if isinstance(module, nn.Dropout):
-            rates = [module.p]
-        else:
-            rates = [rate for name, rate in vars(module).items() if _DROPOUT_NAME.search(name)]
-        if any(isinstance(rate, float) and rate > 0 for rate in rates):
-            return True
-    return False
+    return any(map(drops_out, text_modules(model)))
+
+
+def drops_out(module: nn.Module) -> bool:
+    """Whether the module itself, without its children, draws random numbers in training."""
+    if isinstance(module, nn.Dropout):
+        rates = [module.p]
+    else:
+        rates = [rate for name, rate in vars(module).items() if _DROPOUT_NAME.search(name)]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def zero_dropout(model: nn.Module) -> None:

@@ -297,8 +297,9 @@ class Vision:
             return None
         kwargs = dict(kwargs)
         kwargs["image_layout"] = self._layout(kwargs.pop("images"))
-        kwargs["input_ids"] = self._plain(kwargs["input_ids"])
-        return args, kwargs
+        if args:  # LLaVA-NeXT passes its ids by position
+            return (self._plain(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"input_ids": self._plain(kwargs["input_ids"])}
 
     def _before_layers(
         self, module: nn.Module, args: tuple, kwargs: patches.Inputs

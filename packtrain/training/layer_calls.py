@@ -30,8 +30,15 @@ def mark_lengths_dynamic(inputs: list[object]) -> None:
         if isinstance(bounds, patches.Bounds):
             mark_dynamic(0, bounds.cu_q, bounds.cu_k, bounds.key_index)
             mark_dynamic(1, bounds.positions)
-            bounds.max_q = dynamic_int(int(bounds.max_q))
-            bounds.max_k = dynamic_int(int(bounds.max_k))
+            _mark_longest_dynamic(bounds)
+            for spans in bounds.two_way:
+                mark_dynamic(0, spans.queries, spans.keys, spans.cu_q, spans.cu_k)
+                _mark_longest_dynamic(spans)
+
+
+def _mark_longest_dynamic(bounds: patches.Bounds | patches.Spans) -> None:
+    bounds.max_q = dynamic_int(int(bounds.max_q))
+    bounds.max_k = dynamic_int(int(bounds.max_k))
 
 
 def call_layer(

@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 
-import exactness
 import numpy as np
 import pytest
 import torch
