@@ -16,6 +16,7 @@ from packtrain.flags.specs import (
     LoraSpec,
     ModelSource,
     TokenizerSpec,
+    TrainedVision,
     TuningSpec,
 )
 
@@ -206,6 +207,8 @@ class RunArguments(MetricArguments, ModelArguments):
     freeze_model: bool = False
     # train only these, or these beside LoRA: lm_head
     trainable_modules: list[str] = field(default_factory=list)
+    # with images, what learns beside the language model (default: none, or as an adapter has it)
+    train_vision: TrainedVision | None = None
     # train a LoRA adapter; implied when --model is one, unless false: that merges it
     use_lora: bool | None = None
     # the adapter's rank
@@ -243,6 +246,8 @@ class RunArguments(MetricArguments, ModelArguments):
     sharding: Literal["full", "node", "none"] = "full"
     # keep weights, gradients and optimizer state in host memory
     cpu_offload: bool = False
+    # host memory for a frozen tower's features, in each process (default: a quarter of the free)
+    image_cache_gb: float | None = None
 
     # steps between lines of metrics.jsonl, or a share of the run
     logging_steps: float = 1
@@ -306,6 +311,7 @@ class RunArguments(MetricArguments, ModelArguments):
             1, "max_steps", "global_batch_size", "row_tokens", "micro_batch_size", "lora_rank"
         )
         self.at_least(1, "max_eval_generations", "generation_max_length", "save_total_limit")
+        self.at_least(0, "image_cache_gb")
 
     def _normalize_intervals(self) -> None:
         """An interval is a share of the run, or else a count of steps, which becomes an int."""
@@ -340,6 +346,15 @@ class RunArguments(MetricArguments, ModelArguments):
             raise UserError("--lora_dropout must be at least 0 and below 1.")
         if self.from_scratch and self.use_lora:
             raise UserError("--use_lora would leave the weights of --from_scratch random.")
+        if self.from_scratch and self.train_vision in ("none", "projector"):
+            raise UserError(
+                f"--train_vision {self.train_vision} leaves the tower of --from_scratch random."
+            )
+        if self.image_cache_gb and self.train_vision in ("projector", "all"):
+            raise UserError(
+                "--image_cache_gb keeps features that never change, and --train_vision changes "
+                "them. Drop one."
+            )
         if self.from_scratch and self.load_in_4bit:
             raise UserError("--load_in_4bit is for pretrained weights, not --from_scratch.")
         if self.activation_offloading and self.gradient_checkpointing is False:
@@ -404,6 +419,7 @@ class RunArguments(MetricArguments, ModelArguments):
             freeze_embedding=self.freeze_embedding,
             freeze_model=self.freeze_model,
             trainable_modules=tuple(self.trainable_modules),
+            train_vision=self.train_vision,
             eval_only=self.eval_only,
             seed=self.seed,
         )

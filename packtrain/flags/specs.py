@@ -5,6 +5,10 @@ second model, or to try other settings, make a new one or use `dataclasses.repla
 """
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+# What learns beside the language model. "all" is the vision tower and the projector.
+TrainedVision = Literal["none", "projector", "all"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +91,9 @@ class TuningSpec:
     freeze_embedding: bool = False
     freeze_model: bool = False
     trainable_modules: tuple[str, ...] = ()
+    # None is "none"; but "all" from scratch, and in an adapter whatever that has.
+    train_vision: TrainedVision | None = None
+    has_images: bool = False  # whether the data has any
     # The embedding rows that a new adapter trains, if the run has fixed them. None chooses them.
     token_rows: list[int] | None = None
     eval_only: bool = False  # the model is only run, so it needs no weight that learns

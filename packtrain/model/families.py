@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from packtrain import console, patches
 from packtrain.flags.diffusion import MaskedSettings, read_settings
@@ -134,6 +134,12 @@ def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
         if weights and text_weights.isdisjoint(weights):
             found[name] = module
     return found
+
+
+def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The transformer layers inside the towers."""
+    modules = nn.ModuleList(towers(model).values()).modules()
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def layers(module: nn.Module) -> nn.ModuleList:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from packtrain import console
 from packtrain.flags.specs import LoraSpec, ModelSource, TuningSpec
-from packtrain.model import families, model_files, quantization, token_rows
+from packtrain.model import families, model_files, quantization, token_rows, vision
 from packtrain.model.origin import origin_of
 
 if TYPE_CHECKING:
@@ -98,7 +98,8 @@ def add(
 ) -> "PeftModel":
     """Wrap the model in a new adapter.
 
-    The adapter also trains the embeddings of `tokens`, and copies of --trainable_modules.
+    The adapter also trains the embeddings of `tokens`, and copies of --trainable_modules. With
+    --train_vision it trains a copy of the projector, and for "all" it covers the tower too.
     """
     import peft
 
@@ -122,7 +123,10 @@ def add(
     if families.is_classifier(model):
         task_type = "SEQ_CLS"
     own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
-    inside_towers = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
+    copied = [names[module] for module in trained_whole]
+    if tuning.train_vision in ("projector", "all"):
+        copied += _projector_modules(model)
+    tower_targets = _tower_linear_layers(model) if tuning.train_vision == "all" else []
     linear_layers = families.linear_layers(model)
     config = peft.LoraConfig(
         task_type=task_type,
@@ -132,12 +136,12 @@ def add(
         lora_dropout=spec.dropout,
         use_rslora=spec.use_rslora,
         use_dora=spec.use_dora,
-        target_modules=target_modules or all_linear,
+        target_modules=(target_modules or all_linear) + tower_targets,
         target_parameters=target_parameters or None,
-        exclude_modules=inside_towers if towers else None,
+        exclude_modules=_pattern_inside(towers, but=tower_targets) if towers else None,
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear_layers),
         trainable_token_indices=trained_rows or None,
-        modules_to_save=sorted(names[module] for module in trained_whole) or None,
+        modules_to_save=sorted(copied) or None,
         revision=model_files.commit(source),
     )
     if _ties_head(model) and model.get_output_embeddings() in trained_whole:
@@ -150,6 +154,42 @@ def add(
         _set_dora_magnitudes(adapter)
     _note_experts_left_out(adapter, experts)
     return adapter
+
+
+def _pattern_inside(towers: Iterable[str], but: Iterable[str]) -> str:
+    """A regular expression for the names of all that is in the towers, but for some modules."""
+    inside = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
+    in_any_layer = {re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in but}
+    return f"(?!({'|'.join(sorted(in_any_layer))})$){inside}" if in_any_layer else inside
+
+
+def _tower_linear_layers(model: PreTrainedModel) -> list[str]:
+    """The names of the vision tower's plain linear layers. Subclasses may never be called."""
+    tower = vision.parts(model).tower
+    modules = model.named_modules()
+    return [
+        name for name, module in modules if type(module) is nn.Linear and f"{name}.weight" in tower
+    ]
+
+
+def _projector_modules(model: PreTrainedModel) -> list[str]:
+    """The names of the projector's outermost modules that have weights of their own.
+
+    peft can copy only modules, and only those that are called with a positional input.
+    """
+    projector = set(vision.parts(model).projector.values())
+    if any(map(quantization.is_marked, projector)):
+        raise console.UserError(
+            "--train_vision can't train a projector that is stored in 4 bits. Start from the "
+            "model that was quantized, with --load_in_4bit."
+        )
+    found: list[str] = []
+    for name, module in model.named_modules():
+        has_own_weights = bool(list(module.parameters(recurse=False)))
+        is_inside_another = any(name.startswith(f"{outer}.") for outer in found)
+        if has_own_weights and projector.issuperset(module.parameters()) and not is_inside_another:
+            found.append(name)
+    return found
 
 
 def _all_linear(model: PreTrainedModel, names: _ModuleNames) -> list[str]:

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from packtrain import console
 from packtrain.data.rows import Rows
-from packtrain.flags.specs import ModelSource, TuningSpec
-from packtrain.model import families, lora, quantization, tokenization, unlearned_tokens
+from packtrain.flags.specs import ModelSource, TrainedVision, TuningSpec
+from packtrain.model import families, lora, quantization, tokenization, unlearned_tokens, vision
 from packtrain.model.lora import Model
 from packtrain.model.origin import origin_of
 
@@ -28,6 +28,8 @@ def choose_trained_weights(
 
     `added` are the parameters that packtrain gave the model, which always learn.
     """
+    if tuning.has_images:
+        _check_vision(model, source, tuning)
     if lora.is_adapter(model):
         has_control_tokens = bool(tokenization.control_tokens(tokenizer))
         lora.check_continued(model, source, tuning, has_control_tokens)
@@ -41,6 +43,8 @@ def choose_trained_weights(
     else:
         _check_without_adapter(model, source, tuning)
         _freeze(model, tuning)
+        if tuning.has_images:
+            _unfreeze_vision(model, "all" if source.from_scratch else tuning.train_vision)
 
     for parameter in added:
         parameter.requires_grad_(True)
@@ -82,8 +86,47 @@ def _freeze(model: PreTrainedModel, tuning: TuningSpec) -> None:
     towers = families.towers(model)
     for tower in towers.values():
         tower.requires_grad_(False)  # or weight decay alone would change it
-    if towers:
+    if towers and not tuning.has_images:
         console.say(f"Text does not reach {', '.join(towers)}, so that is kept as it is.")
+
+
+def _unfreeze_vision(model: PreTrainedModel, choice: TrainedVision | None) -> None:
+    parts = vision.parts(model)
+    for weight in parts.projector.values():
+        weight.requires_grad_(choice in ("projector", "all"))
+    for weight in parts.tower.values():
+        weight.requires_grad_(choice == "all")
+
+
+def trained_vision(model: Model) -> TrainedVision:
+    """The value of --train_vision that describes this model."""
+    parts = vision.parts(model)
+    if any(weight.requires_grad for weight in parts.tower.values()):
+        return "all"
+    if any(weight.requires_grad for weight in parts.projector.values()):
+        return "projector"
+    return "none"
+
+
+def _check_vision(model: Model, source: ModelSource, tuning: TuningSpec) -> None:
+    """Refuse a model that can't see the data's images, and flags that its tower can't follow."""
+    parts = vision.parts(model)
+    in_vision = {*parts.tower.values(), *parts.projector.values()}
+    if not in_vision:
+        raise console.UserError(f"The data has images, and {source.name} has no vision tower.")
+    if lora.is_adapter(model):
+        if tuning.train_vision not in (None, trained_vision(model)):
+            raise console.UserError(
+                f"--train_vision can't change the adapter {source.name}, which has "
+                f"{trained_vision(model)}. Merge it with export.py, and start anew."
+            )
+        return
+    for suffix in tuning.trainable_modules:
+        named = nn.ModuleList(lora.trainable_modules(model, [suffix]))
+        if in_vision.issuperset(named.parameters()):
+            raise console.UserError(
+                f"--trainable_modules is for the language model. For {suffix}, use --train_vision."
+            )
 
 
 def _check_that_it_learns(model: Model, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -7,7 +7,7 @@ they all-reduce their shards of the gradients once a step.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
@@ -37,12 +37,14 @@ def shard(
     initial: Callable[[str], Tensor],
     split: Callable[[Net, World], None] | None = None,
     cpu_offload: bool = False,
+    unsharded: Collection[str] = (),
 ) -> None:
     """Put this process's part of the weights on its device, under FSDP if the world has a mesh.
 
     The parameters are swapped for ones on the meta device, which split() may divide in other ways,
     and FSDP then shards. Their values are read a shard at a time, from the old parameters, which
     map the model's files. For an old parameter on the meta device, initial(name) gives the value.
+    `unsharded` names frozen weights that every process is to hold whole, on its device.
     """
     quantized = quantization.convert(net, world.dtype)
     if quantized and world.tensor > 1:
@@ -76,7 +78,7 @@ def shard(
         # Some of torch's tensor-parallel styles unfreeze weights.
         for name, parameter in net.named_weights().items():
             parameter.requires_grad_(originals[first_names[name]].requires_grad)
-        _allocate(net, world, cpu_offload)
+        _allocate(net, world, cpu_offload, unsharded)
         net.weights = {first_names[name]: weight for name, weight in net.named_weights().items()}
         for name, parameter in net.weights.items():
             local(parameter).copy_(own_part(whole_value(name), parameter))
@@ -135,16 +137,16 @@ def _replace(net: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
             setattr(module, name, replacements[old])
 
 
-def _allocate(net: Net, world: World, offload: bool) -> None:
+def _allocate(net: Net, world: World, offload: bool, unsharded: Collection[str]) -> None:
     """Give this process's part of each parameter empty storage. Buffers move with their values."""
     buffers = dict(net.named_buffers(remove_duplicate=False))
     if world.mesh is None:
         _replace(net, lambda parameter: torch.empty_like(parameter, device=world.device))
     else:
-        _fully_shard(net, world, world.mesh, offload)
+        _fully_shard(net, world, world.mesh, offload, _kept_whole(net, unsharded))
         net.to_empty(device="cpu" if offload else world.device)
-        for codes in _kept_whole(net):  # FSDP will not fetch these from the host
-            codes.data = torch.empty_like(codes, device=world.device)
+        for whole in _kept_whole(net, unsharded):  # FSDP will not fetch these from the host
+            whole.data = torch.empty_like(whole, device=world.device)
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(net.get_submodule(owner), attribute, buffer.to(world.device, copy=True))
@@ -153,13 +155,15 @@ def _allocate(net: Net, world: World, offload: bool) -> None:
 # ---------------------------------------------------------------- FSDP's units
 
 
-def _fully_shard(net: Net, world: World, mesh: DeviceMesh, offload: bool) -> None:
+def _fully_shard(
+    net: Net, world: World, mesh: DeviceMesh, offload: bool, kept_whole: set[nn.Parameter]
+) -> None:
     """Make an FSDP unit of each layer, and then of the net.
 
     The layers' matrices are gathered in world.dtype. All else stays in float32, as in one process.
     """
-    kept_whole = _kept_whole(net)
-    if kept_whole and (offload or mesh["shard"].size() > 1):
+    has_whole_codes = any(not weight.is_floating_point() for weight in kept_whole)
+    if has_whole_codes and (offload or mesh["shard"].size() > 1):
         console.notice(
             "torch before 2.13 can't shard or offload 4-bit weights, "
             "so each process holds all of them."
@@ -210,11 +214,13 @@ def _make_unit(
     unit.set_gradient_divide_factor(1.0)
 
 
-def _kept_whole(net: Net) -> set[nn.Parameter]:
-    """The parameters that this version of torch can't shard."""
-    if SHARDS_INTEGERS:
-        return set()
-    return {parameter for parameter in net.parameters() if not parameter.is_floating_point()}
+def _kept_whole(net: Net, unsharded: Collection[str]) -> set[nn.Parameter]:
+    """The parameters that `unsharded` names, and those that this version of torch can't shard."""
+    kept = set()
+    for name, weight in net.named_weights().items():
+        if name in unsharded or not (SHARDS_INTEGERS or weight.is_floating_point()):
+            kept.add(weight)
+    return kept
 
 
 def _layers_with_weights(net: Net) -> list[nn.Module]:

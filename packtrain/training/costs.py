@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 
 from packtrain import console
 from packtrain.data.batches import Batch
+from packtrain.data.images import Image
 from packtrain.distributed import World
-from packtrain.model import families, lm_head, packed_layers, quantization
+from packtrain.model import families, lm_head, packed_layers, quantization, vision
 from packtrain.model.nets import Net
 from packtrain.parallel import fsdp
 
@@ -125,6 +126,55 @@ def peak_flops(world: World) -> float | None:
 # ---------------------------------------------------------------- estimating memory
 
 
+@dataclass(frozen=True)
+class Tower:
+    """The sizes of a vision tower that the data's images go through. By default there is none."""
+
+    frozen_weights: int = 0  # with the projector's; every process holds these whole
+    trained_weights: int = 0  # likewise with the projector's; FSDP gathers them all at once
+    is_trained: bool = False
+    depth: int = 0
+    width: int = 0
+    inner: int = 0  # the width of its MLPs
+    # For each image token of the language model.
+    patches: float = 0
+    pixel_values: float = 0
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, image: Image) -> Self:
+        """Read the sizes from the modules, whose configs name them in many ways, and an image."""
+        parts = vision.parts(model)
+        weights = {*parts.tower.values(), *parts.projector.values()}
+        in_tower = set(parts.tower.values())
+        layers = [
+            layer
+            for layer in families.tower_layers(model)
+            if in_tower.issuperset(layer.parameters())
+        ]
+        shapes = [
+            module.weight.shape
+            for name, module in nn.ModuleList(layers[:1]).named_modules()
+            if isinstance(module, nn.Linear) and "lora_" not in name
+        ]
+        # The first product in a tower embeds a patch.
+        patch_embedding = next(
+            module.weight
+            for module in model.modules()
+            if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d) and module.weight in weights
+        )
+        pixel_values = image.tensors()["pixel_values"].numel() / image.rows
+        return cls(
+            frozen_weights=sum(weight.numel() for weight in weights if not weight.requires_grad),
+            trained_weights=sum(weight.numel() for weight in weights if weight.requires_grad),
+            is_trained=any(weight.requires_grad for weight in in_tower),
+            depth=len(layers),
+            width=min((inputs for _, inputs in shapes), default=0),
+            inner=max((inputs for _, inputs in shapes), default=0),
+            patches=pixel_values / math.prod(patch_embedding.shape[1:]),
+            pixel_values=pixel_values,
+        )
+
+
 @dataclass
 class Size:
     """Counts of weights, taken before a model is split across ranks."""
@@ -136,10 +186,11 @@ class Size:
     in_4_bits: int = 0
     trained_embeddings: int = 0
     experts_in_4_bits: int = 0
+    tower: Tower = Tower()
 
     @classmethod
-    def of(cls, net: nn.Module) -> Self:
-        """Count the weights of a Net, or of a transformers model."""
+    def of(cls, net: nn.Module, image: Image | None = None) -> Self:
+        """Count the weights of a Net, or of a transformers model. `image` is one of the data's."""
         model: PreTrainedModel = net.model if isinstance(net, Net) else net
         in_model = sum(weight.numel() for weight in model.parameters())
         in_layers = sum(weight.numel() for weight in families.layers(model).parameters())
@@ -157,6 +208,7 @@ class Size:
             in_4_bits=sum(weight.numel() for weight in quantized),
             trained_embeddings=sum(weight.numel() for weight in embeddings if weight.requires_grad),
             experts_in_4_bits=sum(weight.numel() for weight in quantized if weight.dim() == 3),
+            tower=Tower.of(model, image) if image else Tower(),
         )
 
     def __str__(self) -> str:
@@ -181,6 +233,10 @@ class Memory:
     logits: float  # of one token, on stock code, which makes all logits at once
     shared_cost: float  # the share of `layer` that a token of a shared prefix takes
     experts: float  # dequantized, which the backward pass keeps unless the layers are checkpointed
+    # What a token takes in the vision tower, without checkpointing and with it. In the worst
+    # micro-batch, every token is an image's.
+    tower: float = 0.0
+    checkpointed_tower: float = 0.0
 
     @classmethod
     def of(cls, net: Net, size: Size, world: World, optim: str, offload: bool) -> Self:
@@ -205,15 +261,18 @@ class Memory:
             logits=parts.stock_logits(),
             shared_cost=parts.shared_token_cost(),
             experts=parts.compute_bytes * size.experts_in_4_bits,
+            tower=parts.tower_activations(checkpointing=False),
+            checkpointed_tower=parts.tower_activations(checkpointing=True),
         )
 
     def activations(self, tokens: int, checkpointing: bool) -> float:
         """The bytes that a micro-batch of this many tokens keeps for the backward pass."""
         if not checkpointing:
-            return tokens * (self.depth * self.layer + self.logits) + self.experts
+            return tokens * (self.depth * self.layer + self.logits + self.tower) + self.experts
         inputs_on_device = 1 if self.offloaded else self.depth
         recomputed = 2 * self.layer  # one layer's activations, and their gradients
-        return tokens * (inputs_on_device * self.layer_input + recomputed + self.logits)
+        in_layers = inputs_on_device * self.layer_input + recomputed
+        return tokens * (in_layers + self.logits + self.checkpointed_tower)
 
     def total(self, tokens: int, checkpointing: bool) -> float:
         """The bytes at the peak of a step whose micro-batches have this many tokens."""
@@ -274,10 +333,12 @@ class _MemoryParts:
 
     def weights_and_gradients(self) -> float:
         trained = 2 * _FLOAT32 * self.size.trained  # each with its gradient
-        frozen = self.frozen_bytes * self.frozen_count
+        whole_count = self.size.tower.frozen_weights
+        frozen = self.frozen_bytes * (self.frozen_count - whole_count)
         quantized = quantization.BYTES * self.size.in_4_bits
         quantized_share = self.share if fsdp.SHARDS_INTEGERS else 1 / self.world.pipeline
-        return self.share * (trained + frozen) + quantized * quantized_share
+        whole = self.frozen_bytes * whole_count
+        return self.share * (trained + frozen) + quantized * quantized_share + whole
 
     def optimizer_state(self, optim: str) -> float:
         size = self.size
@@ -316,7 +377,10 @@ class _MemoryParts:
         layer_weight_bytes = self.compute_bytes + gradient_bytes * size.trained / size.weights
         # The embeddings and the head are not cast, so all three of those tensors are float32.
         outside_weight_bytes = 3 * _FLOAT32 if size.trains_head else self.frozen_bytes
-        return two_layers * layer_weight_bytes + size.outside_layers * outside_weight_bytes
+        tower = size.tower
+        outside_count = size.outside_layers - tower.frozen_weights - tower.trained_weights
+        outside = outside_count * outside_weight_bytes + 3 * _FLOAT32 * tower.trained_weights
+        return two_layers * layer_weight_bytes + outside
 
     def dequantized_weights(self) -> float:
         """One linear layer at a time is dequantized, but all of a layer's experts are at once."""
@@ -385,6 +449,17 @@ class _MemoryParts:
         """The hidden states have the embeddings' dtype, which is float32 if those are trained."""
         hidden_bytes = _FLOAT32 if self.size.trains_head else self.compute_bytes
         return self.shape.width * hidden_bytes
+
+    def tower_activations(self, checkpointing: bool) -> float:
+        """What an image token's patches take in the tower, whose layers are eager."""
+        tower = self.size.tower
+        pixels = (_FLOAT32 + self.compute_bytes) * tower.pixel_values
+        if not tower.is_trained:  # nothing is kept, so only one block's tensors exist at a time
+            return pixels + tower.patches * self.compute_bytes * (4 * tower.width + 2 * tower.inner)
+        layer = self.compute_bytes * (18 * tower.width + 4 * tower.inner)
+        if checkpointing:
+            return pixels + tower.patches * (tower.depth * _FLOAT32 * tower.width + 2 * layer)
+        return pixels + tower.patches * tower.depth * layer
 
     def stock_logits(self) -> float:
         return self._EAGER_LOGIT * self.vocab_size if self.net.why_not_packed else 0

@@ -3,6 +3,7 @@
 from transformers import PreTrainedTokenizerBase
 
 from packtrain import console
+from packtrain.data import images
 from packtrain.data.sources import Data
 from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import configs, kinds, loading, losses, tokenization
@@ -27,6 +28,7 @@ class Frozen(losses.WithoutDropout):
             self.tokenizer = tokenization.load_tokenizer(source)
         except console.UserError as error:
             raise console.UserError(str(error).replace("--model ", f"--{flag} ")) from error
+        self.source = source
         self.name = f"--{flag} {source.name}"
         self.remedy = remedy or "Use one with the same."
         kinds.check_causal(source, config, f"--{flag}")
@@ -68,9 +70,19 @@ class Frozen(losses.WithoutDropout):
         if self.shared_tokens >= len(data.tokenizer):
             return
         for rows in data.splits.values():
-            highest = max(int(row["input_ids"].max()) for row in rows)
+            highest = max(int(images.plain_ids(row["input_ids"]).max()) for row in rows)
             if highest >= self.shared_tokens:
                 token = data.tokenizer.decode([highest])
                 raise self.vocabulary_error(
                     f": the data has {token!r}, which is past the tokens that they share"
                 )
+
+    def check_images(self, processor: images.Processor, max_pixels: int | None) -> None:
+        """Refuse a model that can't take images as --model's processor prepares them."""
+        own = images.open_processor(self.source, max_pixels)
+        if (own.identity, own.image_token_id) != (processor.identity, processor.image_token_id):
+            raise console.UserError(
+                f"{self.name} prepares images differently from --model. Use one with the same "
+                "processor, and if either was trained with --max_pixels, give that again."
+            )
+        processor.fit_config(self.bare.config)
