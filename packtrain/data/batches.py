@@ -301,8 +301,8 @@ class Batcher:
     row_length: int | None = None  # a micro-batch then has the room of `size` full rows
     shared_cost: float = 1 / 16  # the room that a shared token takes: it keeps a key and a value
     enough: int | None = None  # tokens after which to cut, where little is shared
-    # Each model's work on the host for a micro-batch with images: see Vision.prepare().
-    prepare_images: Sequence[Callable[[ImageTokens], None]] = ()
+    # The models' work on the host for a micro-batch with images, which else waits for its pass.
+    prepare_images: Callable[[ImageTokens], None] | None = None
 
     def __call__(
         self,
@@ -394,8 +394,8 @@ class Batcher:
         if images.is_image(ids).any():
             whole = [np.asarray(sequence["input_ids"], np.int64) for sequence in sequences]
             inputs["images"] = ImageTokens(ids, whole, inputs["host_lengths"])
-            for prepare in self.prepare_images:
-                prepare(inputs["images"])
+            if self.prepare_images:
+                self.prepare_images(inputs["images"])
         per_example = _joined_numbers(sequences, like="seq_lengths")
         per_token = _joined_numbers(sequences, like="input_ids")
         token_types = per_token.get("token_type_ids")

@@ -2,10 +2,11 @@
 
 The copy's loss and gradients on packed examples are compared with those of stock eager attention on
 one example at a time. A probe of the real model would be too short to reach a window or a chunk.
-The copy's windows and chunks are a few tokens long.
+The copy's windows and chunks are a few tokens long. If the data has images, so have some examples.
 """
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,32 +15,42 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from packtrain import patches
+from packtrain.data import images
 from packtrain.data.batches import Batcher
 from packtrain.data.rows import Row
 from packtrain.distributed import World
-from packtrain.model import families, lm_head, losses, packed_layers, pooling, tiny_copy
+from packtrain.model import families, lm_head, losses, packed_layers, pooling, tiny_copy, vision
 from packtrain.model.packed_layers import Packing
 
 _TOLERANCE = 2e-3  # of a tensor's norm. Rounding is about 1e-5, and a fault 1e-1
 _LOSS = "the loss"
 
 
-def how_to_pack(model: PreTrainedModel, max_length: int) -> Packing | str:
-    """The way of packing that is exact for this model, or the reason that there is none."""
+def how_to_pack(
+    model: PreTrainedModel, max_length: int, processor: images.Processor | None = None
+) -> Packing | str:
+    """The way of packing that is exact for this model, or the reason that there is none.
+
+    Given a processor, it must be exact with images too.
+    """
     config = model.config
     reason = patches.inexact_settings(config, max_length)
     if reason:
         return reason
+    if processor and config.model_type not in vision.KNOWN_FAMILIES:
+        return f"{config.model_type} is not among the families whose images are known to pack"
     # The list in patches.py vouches for a family only in its usual role.
     is_masked_diffusion = families.kind(config) == "masked"
     is_encoder_as_decoder = families.is_roberta(config) and model.can_generate()
     has_other_role = is_masked_diffusion or is_encoder_as_decoder or families.is_classifier(model)
     if has_other_role or patches.why_not_packable(config, max_length):
-        return try_tiny_copy(model)
+        return try_tiny_copy(model, processor)
     return Packing()
 
 
-def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
+def try_tiny_copy(
+    model: PreTrainedModel, processor: images.Processor | None = None
+) -> Packing | str:
     """The fastest way of packing that is exact on a tiny copy, or the reason that there is none.
 
     Only the model's code and config are read, so its weights may be anywhere.
@@ -59,18 +70,22 @@ def try_tiny_copy(model: PreTrainedModel) -> Packing | str:
     with tiny_copy.quietly(), tiny_copy.without_gpu_kernels(model):
         try:
             stock = tiny_copy.make_tiny_copy(model)
-            expected = _stock_results(copy.deepcopy(stock))
+            examples = _examples(stock)
+            if processor:
+                trial = vision.with_stand_in_tower(stock, processor)
+                examples += trial.examples
+            expected = _stock_results(copy.deepcopy(stock), examples)
         except Exception as error:  # an unknown model can fail in any way
             return f"no tiny copy of this {family} could be tried ({tiny_copy.brief(error)})"
         attention = model.config.get_text_config()._attn_implementation
         for attention_apart in (False, True):  # the faster way first
             try:
                 packed = _packed_copy(stock, attention, Packing(attention_apart))
-                _compare(packed, expected, share_prefixes=False)
+                _compare(packed, examples, expected, share_prefixes=False)
             except Exception as error:
                 problems.append(tiny_copy.brief(error))
             else:
-                return Packing(attention_apart, _can_share_prefixes(packed, expected))
+                return Packing(attention_apart, _can_share_prefixes(packed, examples, expected))
     return f"packing was not exact on a tiny copy of this {family} ({problems[0]})"
 
 
@@ -82,9 +97,11 @@ def _packed_copy(stock: PreTrainedModel, attention: str, how: Packing) -> PreTra
     return packed
 
 
-def _can_share_prefixes(packed: PreTrainedModel, expected: dict[str, Tensor]) -> bool:
+def _can_share_prefixes(
+    packed: PreTrainedModel, examples: list[np.ndarray], expected: dict[str, Tensor]
+) -> bool:
     try:
-        _compare(packed, expected, share_prefixes=True)
+        _compare(packed, examples, expected, share_prefixes=True)
     except Exception:  # an unknown model can fail in any way
         return False
     return True
@@ -119,21 +136,24 @@ def _loss_and_gradients(tiny: PreTrainedModel, loss: Tensor) -> dict[str, Tensor
     return results
 
 
-def _stock_results(stock: PreTrainedModel) -> dict[str, Tensor]:
+def _stock_results(stock: PreTrainedModel, examples: list[np.ndarray]) -> dict[str, Tensor]:
     """The summed loss and its gradients, by the stock code on one example at a time."""
     if families.is_classifier(stock):
-        logits = [stock(input_ids=torch.tensor(ids)[None]).logits for ids in _examples(stock)]
+        logits = [stock(input_ids=torch.tensor(ids)[None]).logits for ids in examples]
         return _loss_and_gradients(stock, _loss_of_logits(torch.cat(logits)))
     total = torch.zeros(())
-    for example in _examples(stock):
+    for example in examples:
         ids = torch.tensor(example)[None]
-        output = stock(input_ids=ids, labels=ids, use_cache=False)
+        is_image = images.is_image(ids)
+        inputs = vision.of(stock).stock_inputs(example) if is_image.any() else {"input_ids": ids}
+        labels = ids.masked_fill(is_image, -100)
+        output = stock(**inputs, labels=labels, use_cache=False)
         if output.get("aux_loss") is None:
             # Not the model's own loss, since a few of those shift no labels.
-            mean_loss = F.cross_entropy(output.logits[0, :-1].float(), ids[0, 1:])
+            mean_loss = F.cross_entropy(output.logits[0, :-1].float(), labels[0, 1:])
         else:
             mean_loss = output.loss  # with the router loss
-        total = total + mean_loss * (len(example) - 1)
+        total = total + mean_loss * (labels[0, 1:] != -100).sum()
     return _loss_and_gradients(stock, total)
 
 
@@ -148,11 +168,15 @@ class _AnyLoss(losses.CausalLoss):
     two_way = True
 
 
-def _compare(packed: PreTrainedModel, expected: dict[str, Tensor], share_prefixes: bool) -> None:
+def _compare(
+    packed: PreTrainedModel,
+    examples: list[np.ndarray],
+    expected: dict[str, Tensor],
+    share_prefixes: bool,
+) -> None:
     """Raise ValueError unless the trainer's own loss and each of its gradients are as expected."""
     rows = [
-        {"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])}
-        for ids in _examples(packed)
+        {"input_ids": ids, "labels": ids, "seq_lengths": np.array([len(ids)])} for ids in examples
     ]
     collator = patches.PackingCollator(share_prefixes=share_prefixes)
     batch = Batcher(World(), collator, len(rows)).collate(rows)
@@ -174,16 +198,21 @@ def _compare(packed: PreTrainedModel, expected: dict[str, Tensor], share_prefixe
 # ---------------------------------------------------------------- probing the real model
 
 
-def probe_rows(vocab_size: int) -> list[Row]:
-    """Three short examples of random tokens, which have a prefix to share."""
-    length = 12
-    tokens = np.random.RandomState(0).randint(vocab_size, size=(3, length))
+def probe_rows(
+    vocab_size: int, image: images.Image | None = None, banned_ids: Sequence[int] = ()
+) -> list[Row]:
+    """Three short examples of random tokens, with a prefix to share. The last shows any `image`."""
+    tokens = np.random.RandomState(0).randint(vocab_size, size=(3, 12))
     tokens[:, :4] = tokens[0, :4]
+    tokens[np.isin(tokens, banned_ids)] = 0
+    examples = list(np.array(sorted(tokens.tolist())))  # the order in which the collator lays them
+    if image:
+        examples[-1] = np.insert(examples[-1], 4, vision.ids_of(image))
     rows = []
-    for input_ids in np.array(sorted(tokens.tolist())):  # the order in which the collator lays them
-        labels = input_ids.copy()
-        labels[:5] = -100
-        rows.append({"input_ids": input_ids, "labels": labels, "seq_lengths": np.array([length])})
+    for ids in examples:
+        labels = ids.copy()
+        labels[:-7] = -100
+        rows.append({"input_ids": ids, "labels": labels, "seq_lengths": np.array([len(ids)])})
     return rows
 
 

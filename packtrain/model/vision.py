@@ -48,7 +48,7 @@ _REFUSED = {
 # from a batch that leaves its cache.
 _VALUES_IN_A_CALL = 2**24
 _VALUES_IN_A_CPU_CALL = 2**20
-_TOKEN_TYPE_NAMES = ("token_type_ids", "mm_token_type_ids")
+_TOKEN_TYPE_NAMES = {"token_type_ids", "mm_token_type_ids"}
 
 
 def check_takes_images(config: PreTrainedConfig) -> None:
@@ -57,10 +57,14 @@ def check_takes_images(config: PreTrainedConfig) -> None:
     if not reason and config.get_text_config() is config:
         reason = "it has no vision tower"
     if reason:
-        raise UserError(
-            f"A {config.model_type} model can't take images here: {reason}. "
-            "Use another model, such as a Qwen3.5, a Gemma 4 or a SmolVLM."
-        )
+        raise _refusal(config, reason)
+
+
+def _refusal(config: PreTrainedConfig, reason: str) -> UserError:
+    return UserError(
+        f"A {config.model_type} model can't take images here: {reason}. "
+        "Use another model, such as a Qwen3.5, a Gemma 4 or a SmolVLM."
+    )
 
 
 def of(model: nn.Module) -> "Vision":
@@ -198,6 +202,24 @@ class Vision:
         ids = {getattr(config, name, None) for name in ("image_token_id", "video_token_id")}
         return sorted(token for token in ids if token is not None and token < vocab_size)
 
+    def check_processor(self, processor: Processor) -> None:
+        """Refuse an unknown family that needs more for each token than stock_inputs() gives."""
+        if self.is_known:
+            return
+        picture = probe_image(processor).files[0].open()
+        text = f"{processor.placeholder} A text."
+        found = processor.stock(text=[text], images=[[picture]], return_tensors="pt")
+        is_image = found["input_ids"] == processor.image_token_id  # (1, L)
+        for name in (found.keys() & self._argument_names) - {"input_ids", "attention_mask"}:
+            value = torch.as_tensor(found[name])
+            marks_images = name in _TOKEN_TYPE_NAMES and torch.equal(value, is_image.to(value))
+            if value.shape[:2] == is_image.shape and not marks_images:
+                raise _refusal(self.model.config, f"it needs a {name} for each token")
+
+    @property
+    def _argument_names(self) -> set[str]:
+        return set(inspect.signature(type(self.model).forward).parameters)
+
     def sees_ahead(self, window: int | None) -> bool:
         """Whether an image's tokens see each other both ways in the layers with this window."""
         return any(bool(window) == bool(own) for own in self.two_way.values())
@@ -222,9 +244,8 @@ class Vision:
         shown = _in_order(ids)
         if shown:
             inputs |= self._tensors(shown)
-            names = inspect.signature(type(self.model).forward).parameters
             token_types = torch.tensor(images.is_image(ids)).long()[None]
-            inputs |= {name: token_types for name in _TOKEN_TYPE_NAMES if name in names}
+            inputs |= dict.fromkeys(_TOKEN_TYPE_NAMES & self._argument_names, token_types)
         return to_device(inputs, device or self._device)
 
     @contextlib.contextmanager

@@ -16,11 +16,20 @@ from transformers import Cache, PreTrainedModel
 
 from packtrain import console, distributed, patches
 from packtrain.console import UserError
-from packtrain.data.batches import Batcher, to_device
+from packtrain.data.batches import Batcher, ImageTokens, to_device
+from packtrain.data.images import Processor
 from packtrain.data.rows import Row
 from packtrain.distributed import World
 from packtrain.flags.specs import ExecutionSpec
-from packtrain.model import families, fused, packed_layers, packing_check, products, projections
+from packtrain.model import (
+    families,
+    fused,
+    packed_layers,
+    packing_check,
+    products,
+    projections,
+    vision,
+)
 from packtrain.model.compiling import map_leaves
 from packtrain.model.nets import AttentionMode, Net
 from packtrain.parallel import pipelining
@@ -43,14 +52,26 @@ _LOSSES_DIFFER = "packed and separate examples gave different losses"
 
 
 @console.working("Checking that packing is exact")
-def pack_attention(net: Net, execution: ExecutionSpec, world: World, max_length: int) -> None:
-    """Give the model packed attention, or record in net.attention the reason not to."""
+def pack_attention(
+    net: Net,
+    execution: ExecutionSpec,
+    world: World,
+    max_length: int,
+    processor: Processor | None = None,
+) -> None:
+    """Give the model packed attention, or record in net.attention the reason not to.
+
+    `processor` is the data's, if that has images.
+    """
+    if processor:
+        vision.of(net.bare).check_processor(processor)
+        vision.of(net.bare).autocast = world.autocast
     stock = net.model.config.get_text_config()._attn_implementation
     net.attention = AttentionMode(stock=stock)
 
     packing: packed_layers.Packing | str = "--attention is stock"  # a string is a reason not to
     if execution.attention != "stock":
-        packing = packing_check.how_to_pack(net.bare, max_length)
+        packing = packing_check.how_to_pack(net.bare, max_length, processor)
     packing = world.gather(packing)[0]  # machines may round the check's tiny copy differently
     if isinstance(packing, str):
         if execution.attention not in ("auto", "stock"):
@@ -141,7 +162,19 @@ def causal_batcher(
     shares = share_prefixes and not any(why_not_shared(each) for each in [net, *beside])
     collator = patches.PackingCollator(block_diag_attn, shares)
     grow = shares and not execution.micro_batch_size and world.pipeline == 1
-    return Batcher(world, collator, size=1, grow=grow, one_by_one=bool(net.why_not_packed))
+    return Batcher(
+        world,
+        collator,
+        size=1,
+        grow=grow,
+        one_by_one=bool(net.why_not_packed),
+        prepare_images=functools.partial(_prepare_images, [net, *beside]),
+    )
+
+
+def _prepare_images(nets: Sequence[Net], tokens: ImageTokens) -> None:
+    for net in nets:
+        vision.of(net.bare).prepare(tokens)
 
 
 # ---------------------------------------------------------------- checking packed attention
@@ -154,15 +187,20 @@ def check_packing(
     world: World,
     execution: ExecutionSpec,
     collate: Callable[[list[Row]], object] | None = None,
+    processor: Processor | None = None,
 ) -> None:
     """Run a few examples packed, then each alone on stock attention, which stays if they differ.
 
     A net that takes no Batch gives `collate`, from rows to what it does take. Such a net has no
-    stock path to fall back on, so it is refused instead.
+    stock path to fall back on, so it is refused instead. Given a processor, one example has an
+    image.
     """
     if net.why_not_packed:
         return
-    rows = packing_check.probe_rows(net.model.config.get_text_config().vocab_size)
+    image = vision.probe_image(processor) if processor else None
+    banned_ids = vision.of(net.bare).banned_ids if processor else ()
+    vocab_size = net.model.config.get_text_config().vocab_size
+    rows = packing_check.probe_rows(vocab_size, image, banned_ids)
     collator = patches.PackingCollator(share_prefixes=not why_not_shared(net))
     make_batch = collate or Batcher(world, collator, size=len(rows)).collate
 

@@ -114,3 +114,21 @@ def test_the_loss_and_all_gradients_are_the_stock_ones(kind):
     shared = case.batch()
     assert "key_index" in shared.inputs
     assert case.error(net, shared) < 2e-4
+
+
+# ---------------------------------------------------------------- the checks at the start
+
+
+@pytest.mark.parametrize("kind", vision_models.KINDS)
+def test_the_checks_at_the_start_pass_each_known_family(kind):
+    case = case_of(kind)
+    net = checked(copy.deepcopy(case.model), case.processor)
+    assert not net.why_not_packed and not speedups.why_not_shared(net)
+
+
+def checked(model, processor):
+    net, world = losses.CausalLoss(model), distributed.World()
+    execution = RunArguments(model="unused", dry_run=True).execution
+    speedups.pack_attention(net, execution, world, 256, processor)
+    speedups.check_packing(net, world, execution, processor=processor)
+    return net
