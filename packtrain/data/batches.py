@@ -18,7 +18,7 @@ from torch import Tensor
 
 from packtrain import patches
 from packtrain.data import images
-from packtrain.data.rows import Row, join, split_row
+from packtrain.data.rows import Row, first_image, join, split_row
 from packtrain.distributed import World
 
 _T = TypeVar("_T")
@@ -358,23 +358,44 @@ class Batcher:
         return count_tokens(rows[: self.size]) > (self.enough or math.inf)
 
     def _group_by_prefix(self, units: list[Row], budget: int) -> list[list[Row]]:
-        """Put units that start alike together, as many to a micro-batch as the budget allows."""
+        """Put units that start alike together, as many to a micro-batch as the budget allows.
+
+        Those on one image are parted only if they alone are over the budget.
+        """
+        enough = self.enough or math.inf
+        groups: list[list[Row]] = []
+        used = math.inf
+        for bundle in self._bundles(units):
+            wanted = used + sum(self._room(unit, shared) for unit, shared in bundle)
+            _, shared_with_last = bundle[0]
+            is_cheap_to_cut = shared_with_last <= enough / 12  # a cut computes that prefix again
+            if wanted > budget or (wanted > enough and is_cheap_to_cut):
+                used = math.inf
+            for unit, shared in bundle:
+                used += self._room(unit, shared)
+                if used > budget:
+                    groups.append([])
+                    used = len(unit["input_ids"])
+                groups[-1].append(unit)
+        return groups
+
+    def _bundles(self, units: list[Row]) -> list[list[tuple[Row, int]]]:
+        """Each unit of text alone, and those on one image together, with their shared tokens."""
+        by_image: dict[int | None, list[Row]] = {}
+        for unit in units:
+            by_image.setdefault(first_image(unit), []).append(unit)
+        texts = self._by_prefix(by_image.pop(None, []))
+        return [[text] for text in texts] + [self._by_prefix(same) for same in by_image.values()]
+
+    def _by_prefix(self, units: list[Row]) -> list[tuple[Row, int]]:
+        """The units in sorted order, each with the tokens that it shares with the one before."""
         order, prefixes = patches.sort_by_prefix([unit["input_ids"] for unit in units])
         if not self.collator.share_prefixes:
             prefixes = [0] * len(order)
-        enough = self.enough or math.inf
+        return [(units[index], shared) for index, shared in zip(order, prefixes, strict=False)]
 
-        groups: list[list[Row]] = []
-        used = math.inf
-        for index, shared in zip(order, prefixes, strict=False):
-            length = len(units[index]["input_ids"])
-            used += length - shared + shared * self.shared_cost
-            is_cheap_to_cut = shared <= enough / 12  # a cut computes the shared prefix again
-            if used > budget or (used > enough and is_cheap_to_cut):
-                groups.append([])
-                used = length
-            groups[-1].append(units[index])
-        return groups
+    def _room(self, unit: Row, shared: int) -> float:
+        return len(unit["input_ids"]) - shared + shared * self.shared_cost
 
     def _sequences(self, rows: list[Row]) -> list[Row]:
         """What attention keeps apart: the examples, or without block_diag_attn the rows."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterator
 import numpy as np
 
 from packtrain.console import UserError
+from packtrain.data.images import is_image
 
 # 1-D int64: input_ids and labels by token; seq_lengths, example_ids and source_ids by example.
 # Any other key is one of --extra_columns, with a float for each example.
@@ -79,6 +80,21 @@ def split_groups(row: Row) -> list[Row]:
     return [join(list(examples)) for _, examples in groups]
 
 
+def first_image(row: Row) -> int | None:
+    """The first id of the row's first image, if it has any."""
+    ids = np.asarray(row["input_ids"])
+    of_images = ids[is_image(ids)]
+    return int(of_images[0]) if len(of_images) else None
+
+
+def split_between_images(row: Row) -> list[Row]:
+    """As split_groups(), but neighbours that open with the same image stay together."""
+    parts = []
+    for image, groups in itertools.groupby(split_groups(row), first_image):
+        parts += [join(list(groups))] if image else groups
+    return parts
+
+
 def split_text(row: Row, length: int) -> list[Row]:
     """Make a row of each piece of plain text, with those over `length` tokens cut evenly."""
     pieces = []
@@ -111,7 +127,7 @@ def regroup(rows: Rows, plan: list[list[tuple[int, int]]], split: _Split = split
 
 def divide(rows: Rows, capacity: int, cuts_text: bool = False) -> Rows:
     """Divide each row into rows of about `capacity` tokens: between its groups, or in its text."""
-    split: _Split = split_groups
+    split: _Split = split_between_images
     if cuts_text:
         split = functools.partial(split_text, length=max(capacity, _SHORTEST_TEXT))
     plan = []
