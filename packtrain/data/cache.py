@@ -29,6 +29,7 @@ from packtrain import disk
 from packtrain.console import UserError
 from packtrain.data import held_out
 from packtrain.data.data_files import Source
+from packtrain.data.labelled_examples import Tally, Task
 from packtrain.data.outcomes import Example, Outcome, digest
 from packtrain.data.records import Located
 from packtrain.data.rows import Row, Rows, plan_rows
@@ -42,6 +43,7 @@ from packtrain.flags.data import (
     DataArguments,
     RecordArguments,
 )
+from packtrain.flags.labels import LABEL, MARGIN, TOKEN_TYPES
 
 _VERSION = 1
 _ARRAYS = ("tokens", "examples", "rows")
@@ -50,6 +52,7 @@ _NOT_CACHED = (
     "__init__",
     "batches",
     "episode_records",
+    "labelled_data",
     "mixing",
     "opened_data",
     "packed_folder",
@@ -101,6 +104,7 @@ class Report(TypedDict):
     answers: list[StoredAnswers]  # of the examples that may be scored
     longest: int  # the tokens of the longest example
     parts: list[_StoredPart]
+    task: Task | None  # of a classifier's data
 
 
 def open_cached(
@@ -140,8 +144,11 @@ def _fingerprints(folder: Path) -> dict[str, str]:
 
 
 def _entry_type(config: TokenizationConfig) -> np.dtype:
-    """An entry of `examples`. Its numbers are --extra_columns, and then a pair's chosen length."""
-    numbers = len(config.args.extra_columns) + (1 if config.preference else 0)
+    """An entry of `examples`. Its numbers are --extra_columns, and perhaps one more.
+
+    That is a pair's chosen length; or in a classifier's data, the label or a pair's margin.
+    """
+    numbers = len(config.args.extra_columns) + bool(config.preference or config.labelling)
     return np.dtype([*_ENTRY_FIELDS, ("numbers", "<f8", (numbers,))])
 
 
@@ -151,7 +158,7 @@ class _RowReader:
     def __init__(self, folder: Path, config: TokenizationConfig) -> None:
         self.folder = folder
         self.extra_columns = config.args.extra_columns
-        self.has_preferences = config.preference is not None
+        self.labelling = config.labelling
         self.tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
         self.entries = np.memmap(folder / "examples", _entry_type(config), "r").view(np.ndarray)
         self.edges = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
@@ -169,9 +176,18 @@ class _RowReader:
             "source_ids": entries["source"].astype(np.int64),
         }
         by_example.update(zip(self.extra_columns, entries["numbers"].T.copy(), strict=False))
-        if self.has_preferences:
+        by_token = {"input_ids": ids, "labels": labels}
+        has_sides = entries["members"].any()
+        if self.labelling:
+            by_example[MARGIN if has_sides else LABEL] = entries["numbers"][:, -1].copy()
+        if self.labelling and self.labelling.encoder.has_token_types:
+            # They follow the record's tokens and the lengths of its sides.
+            starts = entries["start"] + entries["length"] + entries["members"]
+            token_types = self._slices(starts, entries["length"])
+            by_token[TOKEN_TYPES] = np.concatenate(token_types).astype(np.int64)
+        if has_sides:
             by_example = self._unfold_sides(by_example, entries, len(ids))
-        return {"input_ids": ids, "labels": labels, **by_example}
+        return by_token | by_example
 
     def _unfold_sides(self, columns: Row, entries: np.ndarray, row_length: int) -> Row:
         """Give each example of a preference record its own values. They share an id and numbers."""
@@ -276,13 +292,16 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
 
     table = np.fromfile(folder / "examples", _entry_type(config))
     args = config.args
+    if writer.tally:
+        table = writer.tally.settle(table)
     if args.split:
         held_out.split_off(table, args.shares(), args.seed_of_split)
     table = _apply_limits(table, args, writer.notes)
     if not (args.old_reading or args.only_evaluates):
         table = _drop_copies(table, writer.notes)
     _check_supervised(table, sources, args, writer.notes)
-    parts = _write_rows(table, config, folder)
+    task = writer.tally.task(table) if writer.tally else None
+    parts = _write_rows(table, config, folder, task)
 
     columns = {name: list(found) for name, found in writer.columns.items()}
     longest = int(table["length"].max())
@@ -293,6 +312,7 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
         answers=_scored_answers(table, writer.answers, args),
         longest=longest,
         parts=parts,
+        task=task,
     )
     stored = {**report, "format_version": _VERSION, "checks": _fingerprints(folder)}
     (folder / "report.json").write_text(json.dumps(stored))
@@ -329,6 +349,8 @@ class _ExampleWriter:
         self.columns: dict[str, dict[str, None]] = {}  # by source, as sets that keep their order
         self.kinds: set[str] = set()
         self.answers: dict[int, list[str]] = {}  # by example id
+        add_note = functools.partial(_add_note, self.notes)
+        self.tally = Tally(config.labelling, add_note) if config.labelling else None
 
     def add_source(self, number: int, source: Source) -> None:
         self.columns.setdefault(source.name, {})
@@ -381,6 +403,8 @@ class _ExampleWriter:
         numbers = list(outcome.numbers.values())
         if self.config.preference:
             numbers.append(example.chosen_length)
+        if self.tally:
+            numbers.append(self.tally.add(outcome))
         entry = (
             self.written,
             len(example.tokens),
@@ -389,14 +413,15 @@ class _ExampleWriter:
             SPLITS.index(split),
             example_id,
             example.group or content_digest,
-            example.kind == "text" and bool(example.group),
+            example.kind == "text" and bool(example.group) and not self.tally,
             content_digest,
             len(example.members),
             numbers,
         )
         self.entries.write(np.array(entry, self.entry_type).tobytes())
-        self.tokens.write(content + np.array(example.members, np.int32).tobytes())
-        self.written += len(example.tokens) + len(example.members)
+        after_tokens = np.array(example.members + example.token_types, np.int32)
+        self.tokens.write(content + after_tokens.tobytes())
+        self.written += len(example.tokens) + len(after_tokens)
         self.kinds.add(example.kind)
         if outcome.answers and example is outcome.examples[-1]:
             self.answers[example_id] = outcome.answers
@@ -425,7 +450,7 @@ def _outcomes(
         for outcome in outcomes:
             examples = []
             for example in outcome.examples:
-                if example.kind != "text":
+                if example.kind != "text" or config.labelling:
                     examples.append(example)
                     continue
                 text = np.concatenate([carried, example.tokens])
@@ -486,15 +511,19 @@ def _check_supervised(
     names = ", ".join(source.name for _, source in sources)
     reasons = [f"{note} ({count:,}, first: {where})" for note, (count, where) in notes.items()]
     why = "; ".join(reasons) or "There are no records"
-    raise UserError(f"{names}: no supervised token to train on. {why}.")
+    missing = "example" if args.schema == "labelled" else "supervised token"
+    raise UserError(f"{names}: no {missing} to train on. {why}.")
 
 
-def _write_rows(table: np.ndarray, config: TokenizationConfig, folder: Path) -> list[_StoredPart]:
+def _write_rows(
+    table: np.ndarray, config: TokenizationConfig, folder: Path, task: Task | None
+) -> list[_StoredPart]:
     """Pack each part's examples into rows, and write `examples` again in that order, and `rows`."""
     # Only with --data_weights are the sources kept apart, and then only in the training rows.
     kept_apart = (table["split"] == _TRAIN) & bool(config.args.data_weights)
     keys = table["split"].astype(np.int64) << 32 | np.where(kept_apart, table["source"], 0)
 
+    meaning = [repr([task["names"], task["sets"]])] if task else []  # of the labels' numbers
     parts: list[_StoredPart] = []
     edges = [np.zeros(1, dtype=np.int64)]
     first_row = 0
@@ -502,9 +531,7 @@ def _write_rows(table: np.ndarray, config: TokenizationConfig, folder: Path) -> 
     with (folder / "examples").open("wb") as file:
         for key in np.unique(keys).tolist():
             entries = table[keys == key]
-            # An example that is longer than a row has one to itself.
-            lengths = entries["length"].clip(max=config.row_length)
-            row_of_entry = plan_rows(lengths, config.row_length)
+            row_of_entry = _plan(entries, config)
             entries = entries[np.argsort(row_of_entry, kind="stable")]
             entries.tofile(file)
             row_ends = np.cumsum(np.bincount(row_of_entry))
@@ -512,12 +539,21 @@ def _write_rows(table: np.ndarray, config: TokenizationConfig, folder: Path) -> 
 
             split, source = divmod(key, 1 << 32)
             sizes = _count(entries)
-            content = _content_digest(entries, row_ends, config.args.extra_columns)
+            content = _content_digest(entries, row_ends, config.args.extra_columns + meaning)
             parts.append((SPLITS[split], source, first_row, len(row_ends), *sizes, content))
             first_row += len(row_ends)
             first_entry += len(entries)
     np.concatenate(edges).tofile(folder / "rows")
     return parts
+
+
+def _plan(entries: np.ndarray, config: TokenizationConfig) -> np.ndarray:
+    """Each entry's row."""
+    if config.labelling:  # rows of a file that is sorted by label would each have one class
+        return np.arange(len(entries))
+    # An example that is longer than a row has one to itself.
+    lengths = entries["length"].clip(max=config.row_length)
+    return plan_rows(lengths, config.row_length)
 
 
 def _count(entries: np.ndarray) -> tuple[int, int, int]:

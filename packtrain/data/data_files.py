@@ -12,12 +12,14 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from packtrain import console, disk
 from packtrain.console import UserError
 from packtrain.data import scored_lines, split_column, split_names
+from packtrain.data.class_ids import names_in_features, with_class_ids
 from packtrain.data.glue import Reader, glue_splits
+from packtrain.data.labelled_records import RecordReader
 from packtrain.data.preference_records import PreferenceRules, pairs_by_reward, states_preference
 from packtrain.data.readers import (
     file_kind,
@@ -26,11 +28,15 @@ from packtrain.data.readers import (
     read_file,
     table_rows,
 )
-from packtrain.data.records import Located
+from packtrain.data.records import Json, Located
 from packtrain.data.schemas import is_record, known_columns
 from packtrain.data.split_names import usual_name
 from packtrain.data.token_files import is_token_file
 from packtrain.flags.data import SPLITS, DataArguments, DatasetName, RecordArguments
+from packtrain.flags.labels import LabelColumnArguments
+
+if TYPE_CHECKING:
+    import datasets
 
 _Split = TypeVar("_Split")
 _Args = TypeVar("_Args", bound=RecordArguments)
@@ -349,8 +355,13 @@ def _from_dataset(name: DatasetName) -> Source:
         # Read plain values, not tensors. A custom transform is kept.
         if dataset.format["type"] not in (None, "custom"):
             dataset = dataset.with_format(None)
-        splits[usual_name(split)] = functools.partial(table_rows, f"{name}, {split}", dataset)
+        splits[usual_name(split)] = functools.partial(_dataset_rows, f"{name}, {split}", dataset)
     return Source(name, splits, lambda: [dataset._fingerprint for dataset in name.parts.values()])
+
+
+def _dataset_rows(name: str, dataset: "datasets.Dataset") -> Iterator[Located]:
+    features = dataset.features.to_dict() if dataset.features else {}  # a stream may not know them
+    return table_rows(name, with_class_ids(dataset, names_in_features(features)))
 
 
 def _from_files(
@@ -360,7 +371,13 @@ def _from_files(
     preference: PreferenceRules | None,
 ) -> Source:
     columns = known_columns(args, preference)
-    recognises = functools.partial(is_record, args=args, preference=preference)
+    recognises: Callable[[Json], bool] = functools.partial(
+        is_record, args=args, preference=preference
+    )
+    if isinstance(args, LabelColumnArguments) and args.schema == "labelled":
+        reader = RecordReader(args)
+        columns = reader.known_columns()
+        recognises = reader.is_record
 
     def read(paths: list[Path]) -> Iterator[Located]:
         for path in paths:
@@ -432,7 +449,7 @@ def _from_hub(name: str, args: RecordArguments) -> Source:
 
     def read(split: str) -> Iterator[Located]:
         try:
-            yield from table_rows(f"{name}, {split}", parts[split])
+            yield from _dataset_rows(f"{name}, {split}", parts[split])
         except Exception as error:
             raise _hub_error(name, error) from error
 

@@ -42,6 +42,8 @@ class _Pending(NamedTuple):
 
 def tokenize_records(records: list[Located], config: TokenizationConfig) -> list[Outcome]:
     """Parse, render and tokenize a batch of records. A bad record's outcome holds its error."""
+    if config.labelling:
+        return config.labelling.tokenize(records)
     outcomes = []
     pending: list[_Pending] = []
     for where, record in records:

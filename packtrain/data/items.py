@@ -17,6 +17,7 @@ class Text:
     last: bool = True  # this part ends it
     is_file: bool = dataclasses.field(default=False, compare=False)  # and not a record's column
     references: list[str] = dataclasses.field(default_factory=list, kw_only=True)  # as in Chat
+    pair: str = dataclasses.field(default="", kw_only=True)  # a classifier's second text
 
 
 @dataclasses.dataclass

@@ -6,6 +6,7 @@ from packtrain import console
 from packtrain.console import UserError
 from packtrain.data import held_out
 from packtrain.data.cache import Part
+from packtrain.data.labels import PAIRS, Labels
 from packtrain.data.opened_data import Data
 from packtrain.data.rows import Rows, mix
 from packtrain.flags.data import (
@@ -53,7 +54,10 @@ def mix_splits(
 
         rows, repeats = mix([part.rows for part in own], weights)
         data.splits[split] = rows
-        console.say(f"{split}: {_describe_rows(rows, data.max_seq_length, usual_length, args)}")
+        if data.labels:
+            console.say(f"{split}: {_describe_records(rows, data.labels)}")
+        else:
+            console.say(f"{split}: {_describe_rows(rows, data.max_seq_length, usual_length, args)}")
         if weights:
             for part, repeat in zip(own, repeats, strict=True):
                 share = len(part.rows) * repeat / len(rows)
@@ -74,7 +78,13 @@ def _refuse_if_asked_for(split: str, args: DataArguments) -> None:
         asked_for = has_share or args.names(split)
     if asked_for:
         hint = " It has too few distinct prompts or documents for --split." if args.split else ""
-        raise UserError(f"The {split} split has no supervised token.{hint}")
+        missing = "example" if args.schema == "labelled" else "supervised token"
+        raise UserError(f"The {split} split has no {missing}.{hint}")
+
+
+def _describe_records(rows: Rows, labels: Labels) -> str:
+    records = console.counted(len(rows), "pair" if labels.problem_type == PAIRS else "example")
+    return f"{records}, {rows.tokens:,} tokens"
 
 
 def _describe_rows(rows: Rows, row_length: int, usual_length: int, args: DataArguments) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from packtrain import console
 from packtrain.data import templates
+from packtrain.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.rows import Rows
 from packtrain.data.span_encoder import Encoder, Tokenizer
@@ -43,6 +44,18 @@ class Data:
     answers: dict[tuple[int, int], list[str]] = dataclasses.field(
         default_factory=dict, kw_only=True
     )
+    # In a classifier's data, each row is one record: an example, or a pair.
+    labels: Labels | None = dataclasses.field(default=None, kw_only=True)
+    longest_record: int = dataclasses.field(default=0, kw_only=True)  # tokens, of both sides
+    # With several labels to an example, its `label` chooses a row of these: (sets, outputs).
+    label_sets: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+
+    def targets(self, values: np.ndarray) -> np.ndarray:
+        """From examples' `label` (E,) to classes (E,), numbers (E,) or 0 and 1 (E, outputs)."""
+        assert self.labels is not None and self.label_sets is not None
+        if self.labels.problem_type == MULTI_LABEL:
+            return self.label_sets[values.astype(np.int64)].astype(np.float32)
+        return values.astype(np.int64 if self.labels.problem_type == SINGLE_LABEL else np.float32)
 
     @property
     def examples(self) -> dict[str, int]:
@@ -183,6 +196,8 @@ def _describe_template(data: Data, flag: str) -> str:
         return "none (the text is used as it is)" if data.prompts else "none (ready tokens)"
     if flag not in ("auto", "chat"):
         return flag
+    if data.labels and not data.tokenizer.chat_template:
+        return "each message after its role (the model has none)"
     if data.template.endswith(templates.own_template(data.tokenizer).source):
         return "the model's own" if data.tokenizer.chat_template else "alpaca (the model has none)"
     return "the one that the data was packed with"

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from packtrain.data.chat_formats import Message
+from packtrain.data.labelled_values import Stated
 from packtrain.data.span_encoder import Span
 from packtrain.data.templates import (
     is_supervised,
@@ -28,6 +29,8 @@ class Example:
     # the examples in it: positive if chosen, and negative if rejected.
     members: list[int] = dataclasses.field(default_factory=list)
     chosen_length: int = 0  # how many of the tokens are in chosen examples
+    # For a classifier whose tokenizer has them, a type for each token.
+    token_types: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -44,6 +47,9 @@ class Outcome:
     # Its ground truth, where that is not the reply that is trained on.
     answers: list[str] = dataclasses.field(default_factory=list)
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    # For a classifier: its label, or a pair's margin; and the flags that would name its columns.
+    label: Stated | float = 0.0
+    named_columns: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def count(self, note: str) -> None:
         """Add a note that is about one example, of which a record may have many."""

@@ -16,6 +16,7 @@ from typing import IO
 from packtrain import console
 from packtrain.console import UserError
 from packtrain.data.chat_formats import is_message
+from packtrain.data.class_ids import names_in_metadata, with_class_ids
 from packtrain.data.csv_reader import read_csv
 from packtrain.data.file_streams import (
     TextFile,
@@ -257,9 +258,12 @@ def _arrow_rows(path: Path, head: bytes) -> Iterator[dict[str, Json]]:
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
     else:
         batches = pyarrow.ipc.open_stream(pyarrow.memory_map(name))
+    class_names = None
     for batch in batches:
+        if class_names is None:
+            class_names = names_in_metadata(batch.schema.metadata)
         for start in range(0, len(batch), _ARROW_ROWS):
-            yield from batch.slice(start, _ARROW_ROWS).to_pylist()
+            yield from with_class_ids(batch.slice(start, _ARROW_ROWS).to_pylist(), class_names)
 
 
 def table_rows(name: str, rows: Iterable[dict[str, Json]]) -> Iterator[Located]:

@@ -4,7 +4,7 @@ Columns that the user names win. Otherwise the schema is guessed from the names 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -80,17 +80,18 @@ def parse_record(
     *,
     numbers: dict[str, float] | None = None,
     preference: PreferenceRules | None = None,
+    read: Callable[[Fields], Sequence[Item]] | None = None,
 ) -> tuple[list[Item], str]:
     """The record's items, one for each of several answers, and a description of the columns read.
 
     `notes` gets a line for each key, at any depth, that was not read, and for each rewrite.
     `numbers` has the names of numeric columns to read as well, and gets their values.
-    With `preference`, the record is read as preference data.
+    With `preference`, the record is read as preference data. `read` is another schema's reader.
     """
     if isinstance(record, BadRecord):
         raise record
     needs_columns = args.prompt_column or args.messages_column or args.source_lang or numbers
-    if isinstance(record, Block) and not needs_columns:
+    if isinstance(record, Block) and not (needs_columns or read):
         return [Text(record["text"], record.first, record.last, is_file=True)], "plain text"
 
     value = records.as_object(cast(Json, records.as_record(record)), "a record")
@@ -104,7 +105,7 @@ def parse_record(
         numbers |= {name: fields.number(name) for name in numbers}
         fields.carried = {column_key(name) for name in numbers}
 
-    items = list(_read_items(fields, args, need_reply, preference))
+    items = list(read(fields) if read else read_items(fields, args, need_reply, preference))
     for item in items:
         if isinstance(item, Chat):
             _forget_cuts(item.messages)
@@ -178,7 +179,7 @@ def _named_columns(args: RecordArguments, preference: PreferenceRules | None) ->
     return [name for name in names if name]
 
 
-def _read_items(
+def read_items(
     fields: Fields, args: RecordArguments, need_reply: bool, preference: PreferenceRules | None
 ) -> Sequence[Item]:
     """The items of a record, or of the records that are nested in it."""
@@ -187,7 +188,7 @@ def _read_items(
         chats = read_generated_chats(fields, args, need_reply)
         return _finished(fields, chats, args) if need_reply else chats
     if not named:
-        _refuse_media(fields)
+        refuse_media(fields)
     if preference:
         sides = read_preferences(fields, args, preference)
         return _finished(fields, _apply_record_mask(fields, sides), args)
@@ -196,7 +197,7 @@ def _read_items(
 
     nested = _nested_column(fields)
     if not nested or _has_own_columns(fields, named):
-        read = _read_named if named else _read_guessed
+        read = read_named if named else _read_guessed
         items = read(fields, args, need_reply)
         if items and need_reply:
             if any(isinstance(item, Chat) for item in items):
@@ -213,7 +214,7 @@ def _read_items(
     if nested:
         inner_items: list[Item] = []
         for inner in fields.each(nested):
-            inner_items += _read_items(inner, args, need_reply, preference)
+            inner_items += read_items(inner, args, need_reply, preference)
         return inner_items
 
     languages = fields.values.get("translation")
@@ -233,7 +234,7 @@ def _finished(fields: Fields, items: Sequence[Item], args: RecordArguments) -> S
     return items if args.old_reading or is_about_another else drop_unfinished(fields, items)
 
 
-def _refuse_media(fields: Fields) -> None:
+def refuse_media(fields: Fields) -> None:
     for name in MEDIA:
         if fields.get(name):
             raise BadRecord(
@@ -258,7 +259,7 @@ def _has_own_columns(fields: Fields, named: list[str]) -> bool:
     return all(fields.holder(name).first(name) for name in named)
 
 
-def _read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
+def read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
     """Read the columns that the flags name. Whatever else the record has is noted as unread."""
     if args.text_column:
         return [Text(column_text(fields, args.text_column, fields.need(args.text_column)))]
@@ -279,7 +280,9 @@ def _read_named(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequ
             fields.first(key)  # a null that was looked for is not noted as unread
         else:
             names.append(name)
-    return _read_pair(fields, names or args.prompt_column, args.response_column, args, need_reply)
+    return read_prompt_and_reply(
+        fields, names or args.prompt_column, args.response_column, args, need_reply
+    )
 
 
 def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Sequence[Item]:
@@ -287,11 +290,8 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     if fields.first("input_ids"):
         return read_tokens(fields)
 
-    chat_column = fields.first(*CHATS)
-    if chat_column == "contents" and not _OBJECTS.match(str(fields.values["contents"])):
-        chat_column = None  # a song or a book has contents too
-    if chat_column:
-        return [_read_conversation(fields, chat_column, args, need_reply)]
+    if column := chat_column(fields):
+        return [read_conversation(fields, column, args, need_reply)]
 
     names, reply = guess_columns(fields)
     if reply or (names and not need_reply and not fields.first("text")):
@@ -299,7 +299,7 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
             reply = None
         if reply == "answer" and need_reply and not args.old_reading:
             reply = "solution" if _has_text(fields, "solution") else reply  # the working
-        return _read_pair(fields, names, reply, args, need_reply)
+        return read_prompt_and_reply(fields, names, reply, args, need_reply)
 
     for name in _TEXT_COLUMNS:
         if name in fields.values:
@@ -311,7 +311,15 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     return []
 
 
-def _read_pair(
+def chat_column(fields: Fields) -> str | None:
+    """The column that holds a conversation by its usual name, if there is one."""
+    name = fields.first(*CHATS)
+    if name == "contents" and not _OBJECTS.match(str(fields.values[name])):
+        return None  # a song or a book has contents too
+    return name
+
+
+def read_prompt_and_reply(
     fields: Fields, names: list[str], reply: str | None, args: RecordArguments, need_reply: bool
 ) -> list[Chat]:
     """Read the prompt in the columns `names`, and the replies in the column `reply`."""
@@ -329,7 +337,7 @@ def _read_pair(
     return [chat]
 
 
-def _read_conversation(fields: Fields, name: str, args: RecordArguments, need_reply: bool) -> Chat:
+def read_conversation(fields: Fields, name: str, args: RecordArguments, need_reply: bool) -> Chat:
     """Read a column of messages. If they end without a reply, another column may hold it."""
     messages = read_messages(fields, name, fields.get(name))
     if need_reply and fields.first("completions"):  # Vertex's preference data
@@ -396,7 +404,7 @@ def _check_sizes(items: list[Item], need_reply: bool, row_length: int) -> None:
             for message in item.messages:
                 values += message.values()
         elif isinstance(item, Text) and not need_reply:
-            values.append(item.text)  # text to train on is split, but a prompt is not
+            values += [item.text, item.pair]  # text to train on is split, but a prompt is not
 
         size = len("".join(map(str, values)).encode(errors="replace"))
         if size > max_bytes:

@@ -25,6 +25,9 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
+from packtrain.data.labelled_data import adopt_labels
+from packtrain.data.labelled_records import pair_rules
+from packtrain.data.labels import Labels
 from packtrain.data.mixing import mix_splits, without_copies
 from packtrain.data.opened_data import Data, adopt_format, settle_template
 from packtrain.data.packed_folder import (
@@ -48,6 +51,7 @@ from packtrain.flags.data import (
     SPLITS,
     DataArguments,
 )
+from packtrain.flags.labels import LabelArguments
 from packtrain.flags.run import Start
 
 _MIN_LENGTHS = tuple(dict.fromkeys(MIN_LENGTH_FLAGS.values()))
@@ -86,13 +90,15 @@ def open_data(
     *,
     longest_example: int | None = None,
     start: Start = NEW_RUN,
+    known_labels: Labels | None = None,
 ) -> Data:
     """Open --data and the held-out files as packed rows, and print what was read, cut and dropped.
 
     Every rank calls this. `check_length(n)` raises a UserError if the model can't take n tokens;
     given that, a packed folder may have rows longer than `max_seq_length`. Unless the flags give a
     length, an example of up to `longest_example` tokens that fits no row gets a row of its own.
-    `start` is what the run fixed when it first started.
+    `start` is what the run fixed when it first started. A classifier's data gets the
+    `known_labels` of a head that is trained already, and a row for each record.
     """
     args = _as_begun(_read_megatron_weights(args), start)
     check_listed_files(args)
@@ -107,7 +113,8 @@ def open_data(
 
     if opener.raw:
         may_grow = not (args.max_seq_length or args.old_reading)
-        opener.tokenize_raw(cache or _default_cache(args), longest_example if may_grow else None)
+        longest = longest_example if may_grow else None
+        opener.tokenize_raw(cache or _default_cache(args), longest, known_labels)
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
     settle_template(data, args)
@@ -267,6 +274,9 @@ class _Opener:
         """Each source's name, with its records, or with None if its rows are ready."""
         names = self.args.names(role)
         args = for_role(self.args, names, role)
+        if names and isinstance(args, LabelArguments):
+            _refuse_tokens(names)
+            return list(zip(names, open_sources(names, args, pair_rules(args)), strict=True))
         if names and args.source_lang:  # two files may be one source
             return [(source.name, source) for source in open_sources(names, args, self.preference)]
         # They are opened together, since a prompt's scored lines may be in several of them.
@@ -328,21 +338,42 @@ class _Opener:
             "Pack it again with shorter rows."
         )
 
-    def tokenize_raw(self, cache: Path, longest_example: int | None) -> None:
+    def tokenize_raw(
+        self, cache: Path, longest_example: int | None, known_labels: Labels | None
+    ) -> None:
         """Add the rows of the raw sources from the cache, which tokenizes them if it must."""
         args = self.args
         if self.preference and self.preference.follows_model:
             args = _inherit_prompt_flags(args, self.tokenizer)
         config = TokenizationConfig(
-            args, self.tokenizer, self.max_seq_length, self.vocab_size, self.start, longest_example
+            args,
+            self.tokenizer,
+            self.max_seq_length,
+            self.vocab_size,
+            self.start,
+            longest_example,
+            known_labels,
         )
         parts, report = open_cached(self.raw, config, cache)
-        self.data.max_seq_length = max(self.data.max_seq_length, report["longest"])
         self.packings.append(parts)
         for source, example_id, answers in report["answers"]:
             self.data.answers[source, example_id] = answers
         _print_report(report, config)
-        _adopt_raw_format(self.data, report, config)
+        if config.labelling:
+            adopt_labels(self.data, report, config.labelling)
+        else:
+            self.data.max_seq_length = max(self.data.max_seq_length, report["longest"])
+            _adopt_raw_format(self.data, report, config)
+
+
+def _refuse_tokens(names: list[str]) -> None:
+    """A classifier reads whole texts. Even packed pairs end earlier, with their replies."""
+    for name in names:
+        if holds_rows(name) or any(map(is_token_file, all_files(name))):
+            raise UserError(
+                f"{name} is tokenized for a language model, and a classifier reads other tokens. "
+                "Give the records that it was made from."
+            )
 
 
 def _is_ready(name: str, args: DataArguments, tokenizer: Tokenizer) -> bool:
@@ -413,7 +444,9 @@ def _print_report(report: Report, config: TokenizationConfig) -> None:
             "system_prompt",
             "chat_template_kwargs",
         ]
-    if kinds == {"text"}:
+    if config.labelling:
+        idle = [] if kinds - {"text"} else ["template", "system_prompt", "chat_template_kwargs"]
+    elif kinds == {"text"}:
         idle += ["train_on", "overlong"]
         if not config.args.pad_to_max_target_length:
             idle.append("max_target_length")

@@ -3,6 +3,8 @@
 import functools
 
 from packtrain.data.items import Chat
+from packtrain.data.labelled_examples import Labelling
+from packtrain.data.labels import Labels
 from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.rendered import RenderedChats
 from packtrain.data.span_encoder import Encoder, Tokenizer
@@ -13,6 +15,7 @@ from packtrain.data.templates import (
     template_of,
 )
 from packtrain.flags.data import DataArguments
+from packtrain.flags.labels import LabelArguments
 from packtrain.flags.run import Start
 
 NEW_RUN = Start()  # what a run that begins today fixes
@@ -29,6 +32,7 @@ class TokenizationConfig:
         vocab_size: int,
         start: Start = NEW_RUN,
         longest_example: int | None = None,
+        known_labels: Labels | None = None,
     ) -> None:
         self.args = args
         self.row_length = row_length  # rows are filled up to this, and plain text is split at it
@@ -46,6 +50,10 @@ class TokenizationConfig:
         # The model was last trained on joined or plain text.
         saved_format = tokenizer.init_kwargs.get("packtrain") or {}
         self.continues = bool(saved_format.get("continuation"))
+        self.labelling = None
+        if isinstance(args, LabelArguments):
+            limit = self.max_seq_length
+            self.labelling = Labelling(args, tokenizer, limit, start.date, known_labels)
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
@@ -55,7 +63,8 @@ class TokenizationConfig:
     def identity(self) -> list[object]:
         """What decides tokens beside the flags, tokenizer and template, for the cache's key."""
         sizes = [self.row_length, self.max_seq_length, self.vocab_size]
-        return [self.preference, self.chat_model, self.continues, *sizes]
+        labelling = self.labelling.identity() if self.labelling else []
+        return [self.preference, self.chat_model, self.continues, *sizes, *labelling]
 
     def is_left_alone(self, chat: Chat) -> bool:
         """Whether the chat's prompt is only joined to its reply, since it has markup of its own."""

@@ -35,7 +35,7 @@ ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
 # A row of preference data has this key too: 1 for a chosen reply, and -1 for a rejected one.
 PREFERENCE = "preference"
 
-Schema = Literal["examples", "ranked", "pairs"]
+Schema = Literal["examples", "ranked", "pairs", "labelled"]
 
 
 class DatasetName(str):
@@ -163,7 +163,7 @@ class RecordArguments(ModelArguments):
             raise UserError(
                 f"{' and '.join(schemas)} describe different records. Give one of them."
             )
-        if self.response_column and not (self.prompt_column or self.reads_preferences):
+        if self.response_column and not self.prompt_column and self.schema == "examples":
             raise UserError("--response_column needs --prompt_column.")
         if (self.source_lang is None) != (self.target_lang is None):
             raise UserError("--source_lang and --target_lang go together.")
@@ -185,12 +185,13 @@ class RecordArguments(ModelArguments):
         examples: text, conversations or ready tokens, to be trained on as they are.
         ranked: chosen and rejected pairs, or lone replies that a label says are good or bad.
         pairs: chosen and rejected pairs only. A lone reply is a bad record.
+        labelled: whole texts with a label each, or in pairs, for a classifier's head.
         """
         return "examples"
 
     @property
     def reads_preferences(self) -> bool:
-        return self.schema != "examples"
+        return self.schema in ("ranked", "pairs")
 
     @property
     def scores_calls(self) -> bool:
@@ -288,7 +289,8 @@ class DataArguments(RecordArguments):
         if not self.reads_preferences:
             if self.rejected_column:
                 raise UserError(
-                    "--rejected_column is for train_dpo.py, and pack_data.py --preference."
+                    "--rejected_column is for train_dpo.py, train_classifier.py, and "
+                    "pack_data.py --preference."
                 )
             return
         unfit = self.changed("text_column", "source_lang", "split_glue")
