@@ -90,8 +90,9 @@ def first_image(row: Row) -> int | None:
 def split_between_images(row: Row) -> list[Row]:
     """As split_groups(), but neighbours that open with the same image stay together."""
     parts = []
-    for image, groups in itertools.groupby(split_groups(row), first_image):
-        parts += [join(list(groups))] if image else groups
+    for image, neighbours in itertools.groupby(split_groups(row), first_image):
+        groups = list(neighbours)
+        parts += [join(groups)] if image else groups
     return parts
 
 
