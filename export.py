@@ -58,6 +58,7 @@ from packtrain.flags import public
 from packtrain.methods import simplex_model, simplex_sampler
 from packtrain.model import (
     configs,
+    heads,
     loading,
     model_card,
     model_files,
@@ -110,6 +111,8 @@ def write_model(args: Args, config: PreTrainedConfig, tokenizer: PreTrainedToken
     options = loading.LoadOptions()
     if simplex_sampler.is_simplex(config):
         options = simplex_model.load_options(config)  # with diffusion's own modules
+    elif heads.stored_labels(args.source, config):
+        options = heads.load_options()
 
     torch.manual_seed(args.seed)  # for the rows of --added_tokens
     with disk.temporary_path(folder) as temporary:

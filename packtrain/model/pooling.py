@@ -6,6 +6,7 @@ and the class's own code runs on the pooled states. So no head is written out fo
 Shapes: T tokens are computed for the K tokens of E examples, and the model's width is d.
 """
 
+import contextlib
 import inspect
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from transformers.utils import ModelOutput
 
 from packtrain import patches
 from packtrain.data.batches import Batch
-from packtrain.model import families
+from packtrain.model import families, packed_layers
 
 
 class Pooled(NamedTuple):
@@ -33,11 +34,21 @@ def method(config: PreTrainedConfig) -> Literal["first", "last", "mean"]:
     return "first" if families.is_masked_lm(config) else "last"
 
 
-def packed(model: PreTrainedModel, batch: Batch) -> Pooled:
-    """Run a model that has packed attention on the whole micro-batch."""
+def packed(model: PreTrainedModel, batch: Batch, skips_unread: bool = False) -> Pooled:
+    """Run a model that has packed attention on the whole micro-batch.
+
+    With `skips_unread`, the last layer leaves out the tokens that the head does not read. That
+    waits for the device, and is only for layers that are neither compiled nor recomputed.
+    """
     inputs = batch.inputs | _token_types(model, batch)
-    output = model.base_model(**inputs)
-    states = _pool(model.config, output.last_hidden_state[0], inputs)
+    tokens = _pooled_tokens(model.config, inputs)
+    with contextlib.ExitStack() as hooks:
+        if skips_unread and tokens is not None:
+            read = tokens.unique()  # examples that end in pad tokens may pool a shared one
+            for linear in _after_keys_and_values(families.layers(model)[-1]):
+                _run_only_on(linear, read, inputs["input_ids"].shape[1], hooks)
+        output = model.base_model(**inputs)
+    states = _pool(output.last_hidden_state[0], tokens, inputs)
     return Pooled(states, _head_logits(model, output, states))
 
 
@@ -60,8 +71,8 @@ def _alone(model: PreTrainedModel, inputs: patches.Inputs) -> Pooled:
     if not bodies or bodies[-1][0].shape[:2] != (1, length):  # no state for each token
         return Pooled(logits, logits)
     bounds = torch.arange(2, device=logits.device) * length
-    states = _pool(model.config, bodies[-1][0][0], inputs | {"cu_seq_lens_k": bounds})
-    return Pooled(states, logits)
+    inputs = inputs | {"cu_seq_lens_k": bounds}
+    return Pooled(_pool(bodies[-1][0][0], _pooled_tokens(model.config, inputs), inputs), logits)
 
 
 def _takes(model: PreTrainedModel, argument: str) -> bool:
@@ -78,9 +89,8 @@ def _token_types(model: PreTrainedModel, batch: Batch) -> patches.Inputs:
 # ---------------------------------------------------------------- pooling
 
 
-def _pool(config: PreTrainedConfig, states: Tensor, inputs: patches.Inputs) -> Tensor:
+def _pool(states: Tensor, tokens: Tensor | None, inputs: patches.Inputs) -> Tensor:
     """From each token's state, (T, d), to each example's, (E, d). No step waits for the device."""
-    tokens = pooled_tokens(config, inputs)
     if tokens is not None:
         return states.index_select(0, tokens).float()
     lengths = inputs["cu_seq_lens_k"].diff().long()
@@ -91,7 +101,7 @@ def _pool(config: PreTrainedConfig, states: Tensor, inputs: patches.Inputs) -> T
     return sums.index_add(0, owners, states.float()) / lengths[:, None]
 
 
-def pooled_tokens(config: PreTrainedConfig, inputs: patches.Inputs) -> Tensor | None:
+def _pooled_tokens(config: PreTrainedConfig, inputs: patches.Inputs) -> Tensor | None:
     """Which of the T tokens the head reads for each example, (E,). None if it reads their mean."""
     how = method(config)
     if how == "mean":
@@ -109,6 +119,42 @@ def pooled_tokens(config: PreTrainedConfig, inputs: patches.Inputs) -> Tensor | 
     places = torch.arange(len(key_index), device=ids.device)
     latest_real = (places * (ids[key_index] != pad_id)).cummax(0).values
     return key_index[latest_real[lasts].maximum(firsts)]
+
+
+# ---------------------------------------------------------------- the last layer
+
+# What families call the linear layers of the queries, of attention's output and of the MLP. Unlike
+# with keys and values, no other token depends on what these give for a token.
+_FOR_OWN_TOKEN = (families.INTO_BLOCK | families.OUT_OF_BLOCK) - {"k_proj", "v_proj"}
+_FOR_OWN_TOKEN |= {"query", "q_lin", "out_lin", "lin1", "lin2", "Wi", "Wo"}
+
+
+def _after_keys_and_values(layer: nn.Module) -> list[nn.Module]:
+    """Those of a layer's linear layers. A recurrence might carry any of them to the next token."""
+    if packed_layers.runs_apart(layer):
+        return []
+    named = layer.named_modules()
+    return [module for name, module in named if name.rpartition(".")[2] in _FOR_OWN_TOKEN]
+
+
+def _run_only_on(
+    linear: nn.Module, tokens: Tensor, token_count: int, hooks: contextlib.ExitStack
+) -> None:
+    """Until `hooks` is closed, have a linear layer compute these tokens, and give others zeros."""
+    is_narrowed = False
+
+    def narrow(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal is_narrowed
+        is_narrowed = len(args) == 1 and args[0].shape[:-1] == (1, token_count)  # an expert's isn't
+        return (args[0].index_select(1, tokens),) if is_narrowed else args
+
+    def widen(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not is_narrowed:
+            return output
+        return output.new_zeros(1, token_count, output.shape[-1]).index_copy_(1, tokens, output)
+
+    hooks.enter_context(linear.register_forward_pre_hook(narrow))
+    hooks.enter_context(linear.register_forward_hook(widen))
 
 
 # ---------------------------------------------------------------- the head
