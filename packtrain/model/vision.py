@@ -16,12 +16,17 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from packtrain import patches
@@ -29,7 +34,8 @@ from packtrain.console import UserError
 from packtrain.data import images
 from packtrain.data.batches import ImageTokens, to_device
 from packtrain.data.images import Image, ImageFile, Processor
-from packtrain.model import families, tiny_copy
+from packtrain.model import families, products, tiny_copy
+from packtrain.model.compiling import map_leaves
 
 _T = TypeVar("_T")
 
@@ -107,11 +113,61 @@ def parts(model: nn.Module) -> Parts:
     return found
 
 
-def _towers(model: PreTrainedModel) -> list[nn.Module]:
+def _towers(model: PreTrainedModel) -> list[Any]:
     """The modules that were built from the config's vision part."""
     config_type = type(getattr(model.config, "vision_config", None))
     configured = [module for module in model.modules() if hasattr(module, "config")]
     return [module for module in configured if type(module.config) is config_type]
+
+
+def _tune_for_cpu(model: PreTrainedModel) -> None:
+    """Have the tower attend by _tower_attention(), where it would by SDPA."""
+    AttentionInterface.register("tower", _tower_attention)
+    AttentionMaskInterface.register("tower", AttentionMaskInterface()["sdpa"])
+    for module in _towers(model):
+        if module.config._attn_implementation == "sdpa":
+            module.config._attn_implementation_internal = "tower"
+        if type(module).__name__.endswith("Encoder"):
+            module.register_forward_pre_hook(_contiguous_patches, with_kwargs=True)
+
+
+def _contiguous_patches(
+    module: nn.Module, args: tuple, kwargs: patches.Inputs
+) -> tuple[tuple, patches.Inputs]:
+    """Patches come transposed from a convolution, and would stay so through all the layers."""
+    return map_leaves(lambda x: x.contiguous() if isinstance(x, Tensor) else x, (args, kwargs))
+
+
+def _tower_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """An attention function for transformers. Plain two-way attention gets the "blocks" kernel."""
+    is_causal = kwargs.get("is_causal", getattr(module, "is_causal", True))
+    is_plain = attention_mask is None and is_causal is False and not kwargs.get("dropout")
+    if not (is_plain and query.is_cpu and products.product_dtype(value) == torch.float32):
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
+    count, _, length, head_dim = query.shape
+    lengths = [length] * count
+    bounds = patches.cu_seqlens_of(torch.tensor(lengths))
+    call = patches.AttentionCall(
+        cu_q=bounds,
+        cu_k=bounds,
+        max_q=length,
+        max_k=length,
+        lengths=patches.Lengths(lengths, lengths),
+        causal=False,
+        scale=kwargs.get("scaling") or head_dim**-0.5,
+        window=None,
+        softcap=None,
+        dropout=0.0,
+    )
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    return patches.run_kernel("blocks", q, k, v, call).unflatten(0, (count, length)), None
 
 
 # ---------------------------------------------------------------- kept features
@@ -190,6 +246,7 @@ class Vision:
         self.is_known = model.config.model_type in KNOWN_FAMILIES
         self.two_way = _two_way_layers(model.config)
         self._kept = _Kept()
+        self._is_tuned = False
         self._modules = list(nn.ModuleList(families.towers(model).values()).modules())
         if self.is_known:
             self._install_hooks()
@@ -357,6 +414,9 @@ class Vision:
             if kept is not None:
                 found[image.first_id] = to_device(kept, device)
 
+        if not self._is_tuned and products.best_attention(device) == "blocks":
+            _tune_for_cpu(self.model)
+            self._is_tuned = True
         missing = [image for image in wanted if image.first_id not in found]
         for group, tensors in self._calls(missing, device):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not keeps):
