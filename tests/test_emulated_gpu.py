@@ -396,6 +396,7 @@ def test_a_reply_that_ends_past_its_first_chunk_reads_no_negative_count_of_keys(
         read_pages=torch.tensor([2]),
         page_size=16,
         flash=True,
+        shifts=torch.tensor([0]),
     )
     assert ended.for_layers(window=None, chunk=8).counts.tolist() == [0]
 

@@ -2,6 +2,7 @@
 
 `open_engine` gives an engine that takes requests at any time, and `sample` answers a list of
 prompts with one. Both run a stock transformers model in place, even one that is being trained.
+A prompt may have images, as the ids that data/images.py gives them.
 
 The parts are in sampler/, whose docstring lists them.
 """
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from packtrain import patches
+from packtrain import console, patches
 from packtrain.inference.sampler import engine_trial
 from packtrain.inference.sampler.draws import keep_top_k, keep_top_p, pick
 from packtrain.inference.sampler.engine import Engine
@@ -30,7 +31,7 @@ from packtrain.inference.sampler.workspace import (
     default_batch_size,
     open_paged_engine,
 )
-from packtrain.model import configs, products
+from packtrain.model import configs, products, vision
 
 __all__ = [
     "Engine",
@@ -40,6 +41,7 @@ __all__ = [
     "Score",
     "Workspace",
     "check_finite",
+    "keep_image_features",
     "keep_top_k",
     "keep_top_p",
     "on_stock_attention",
@@ -51,6 +53,7 @@ __all__ = [
 
 # Of finished keys, in `sample`. Its prompts are in order, so only the last few can be of use.
 _KEPT_BYTES = 2**27
+_KEPT_FEATURE_BYTES = 2**29  # docs/engine.md states it
 
 
 @contextlib.contextmanager
@@ -91,6 +94,7 @@ def open_engine(
             rows = min(rows, max_requests or rows)
             settings = Settings(rows, compile, attention, kept_bytes, expected_steps, kept_tokens)
             with open_paged_engine(model, settings, workspace) as engine:
+                engine.divert = engine_trial.divert_if_inexact
                 yield engine
             return
         note = f"this model is sampled by transformers' generate, which is slower: {reason}."
@@ -141,6 +145,12 @@ def sample(
     return [replies[index] for index in range(len(requests))]
 
 
+def keep_image_features(model: PreTrainedModel) -> None:
+    """Encode an image once, whatever text comes before it. The tower must never change again."""
+    with contextlib.suppress(console.UserError):  # it takes no images
+        vision.of(model).kept_bytes = _KEPT_FEATURE_BYTES
+
+
 def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
     """The model without peft's wrapper. LoRA's layers are inside it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -148,6 +158,9 @@ def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
 
 @contextlib.contextmanager
 def _as_stock_model(model: PreTrainedModel, workspace: Workspace) -> Iterator[None]:
+    # Its hooks must be on the model before `whole_weights` sets the model's hooks aside.
+    with contextlib.suppress(console.UserError):  # it takes no images
+        vision.of(model)
     with contextlib.ExitStack() as undo:
         undo.callback(workspace.release)
         with (

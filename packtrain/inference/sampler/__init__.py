@@ -7,6 +7,7 @@ The parts, in the order in which to read them:
     paged_engine.py     the fast engine's step: admit, prefill, decode
     pages.py            whose each page of the KV cache (kv_cache.py) is, and the kept prefixes
     passes.py           the inputs of a forward pass, which paged_model.py runs
+    prompt_images.py    where a prompt's images lie, and the positions that they give it
     paged_attention.py  the attention that reads the pages, with cpu_attention.py
     mixers.py           a hybrid's recurrent state, with mixer_kernels.py
     draws.py            from logits to tokens; drawer.py gives each row its own options

@@ -52,6 +52,8 @@ class Drawer:
         self.top = max((top for top in self.tops if top is not None), default=None)
         self.has_penalties = any(each.options.changes_logits for each in generations)
         self.penalties: _Penalties | None = None
+        banned = [(row, token) for row, one in enumerate(generations) for token in one.banned_ids]
+        self.banned = upload(banned, device) if banned else None  # (count, 2)
         # For each step, (rows, columns): the token, its log-probability, and any score's columns.
         self.unread: list[Tensor] = []
         self.steps_taken = 0
@@ -75,6 +77,8 @@ class Drawer:
         if self.has_penalties:
             self.penalties = self.penalties or _Penalties(self.generations, logits)
             logits = self.penalties.applied(logits)
+        if self.banned is not None:
+            logits.index_put_(self.banned.unbind(1), logits.new_full((), -torch.inf))
 
         tokens = logits.new_empty(len(logits), dtype=torch.long)
         log_probs = logits.new_empty(len(logits))
@@ -159,7 +163,7 @@ class _Penalties:
         self.repetition = column([each.repetition_penalty for each in options])
         self.presence = column([each.presence_penalty for each in options])
         self.frequency = column([each.frequency_penalty for each in options])
-        self.in_prompt = table([each.request.prompt for each in members]) > 0
+        self.in_prompt = table([each.plain_prompt for each in members]) > 0
         self.in_reply = table([each.reply.ids for each in members])
         biases = [bias for each in options for bias in each.logit_bias.values()]
         self.bias = table([list(each.logit_bias) for each in options], biases)

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from packtrain import stopping
 from packtrain.inference.sampler.generations import Generation
 from packtrain.inference.sampler.replies import Reply, Request
-from packtrain.model import configs
+from packtrain.model import configs, vision
 
 _T = TypeVar("_T")
 _IDLE_SECONDS = 0.1  # an idle engine looks for a signal this often
@@ -51,7 +51,8 @@ class Engine(abc.ABC):
         budget = request.budget
         if self.position_limit:
             budget = min(budget, self.position_limit - len(request.prompt))
-        generation = Generation(request, max(budget, 0))
+        for_images = vision.of(self.model) if request.has_images else None
+        generation = Generation(request, max(budget, 0), for_images)
         self._check(generation)
         if not (generation.budget or generation.scores_missing):
             generation.finish()

@@ -30,6 +30,9 @@ class Findings:
             self.problems[name] = check()
         return self.problems[name]
 
+    def has_passed(self, name: str) -> bool:
+        return name in self.problems and self.problems[name] is None
+
     def notice_once(self, topic: str, note: str) -> None:
         self.once(topic, lambda: console.notice(note))
 

@@ -11,7 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from packtrain import console
+from packtrain.data import images
+from packtrain.inference.sampler.prompt_images import PromptImages
 from packtrain.inference.sampler.replies import NOT_FINITE, Reply, Request, Score
+from packtrain.model.vision import Vision
 
 
 class Drawn(NamedTuple):
@@ -23,9 +26,12 @@ class Drawn(NamedTuple):
 
 
 class Generation:
-    """One request, from its arrival until its future is done."""
+    """One request, from its arrival until its future is done.
 
-    def __init__(self, request: Request, budget: int) -> None:
+    `vision` is the model's, if the prompt has images.
+    """
+
+    def __init__(self, request: Request, budget: int, vision: Vision | None = None) -> None:
         self.request = request
         self.options = request.options
         self.budget = budget  # the request's, within the model's positions
@@ -33,6 +39,7 @@ class Generation:
         # It is never marked as running, so that its holder can cancel it at any time.
         self.future: Future[Reply] = Future()
         self._uniforms: list[float] = []
+        self.images = PromptImages(self._prompt, vision) if vision else None
 
         # The paged engine's bookkeeping.
         self.pages: list[int] = []  # of the KV cache, in the order of its tokens
@@ -59,6 +66,30 @@ class Generation:
         """How many of the prompt's tokens are still to be scored."""
         wanted = len(self.request.prompt) - 1 if self.options.score_prompt else 0
         return wanted - len(self.reply.prompt_scores)
+
+    @property
+    def ends_in_image(self) -> bool:
+        return bool(self.images and self.images.is_last and not self.reply.ids)
+
+    @property
+    def prefill_length(self) -> int:
+        """The tokens that a prefill computes. A decoding step takes the last, unless an image's."""
+        return self.length if self.ends_in_image else self.length - 1
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether its prefill must run the head too."""
+        return bool(self.scores_missing) or self.ends_in_image
+
+    @property
+    def banned_ids(self) -> list[int]:
+        """The tokens that the reply may not have, since they would be taken for an image's."""
+        return self.images.banned_ids if self.images else []
+
+    @functools.cached_property
+    def plain_prompt(self) -> list[int]:
+        """The prompt in the model's own ids, which can index its vocabulary."""
+        return images.plain_ids(self._prompt).tolist() if self.images else self.request.prompt
 
     def tokens(self) -> np.ndarray:
         """The prompt and the reply so far."""

@@ -36,7 +36,12 @@ class Pass:
     """What attention is told of a forward pass."""
 
     tokens: Tensor  # (T,)
-    positions: Tensor  # (T,)
+    positions: Tensor  # (T,): each token's place in its sequence
+    lent: patches.Inputs | None = None  # with images: what the model gets in place of `tokens`
+
+    def position_ids(self) -> Tensor:
+        """The model's input of that name. Only images may make it differ from `positions`."""
+        return self.positions[None]
 
     def as_attention_mask(self) -> Tensor:
         """A dummy mask that carries this through the model to `_make_masks`, as in patches.py."""
@@ -80,6 +85,12 @@ class Prefill(Pass):
     dtype: torch.dtype  # of the arithmetic
     kernel: str  # as --attention names it
     window: int | None = None
+    rotary: Tensor | None = None  # (axes, 1, T), where images have positions on several axes
+    # For images whose tokens see each other, by the window of the layers in which they do.
+    two_way: dict[int | None, tuple[patches.Spans, ...]] = field(default_factory=dict)
+
+    def position_ids(self) -> Tensor:
+        return super().position_ids() if self.rotary is None else self.rotary
 
     def for_layers(self, window: int | None, chunk: int | None) -> "Prefill":
         if not chunk:
@@ -107,6 +118,10 @@ class Decode(Pass):
     read_pages: Tensor  # (N,)
     page_size: int
     flash: bool  # whether flash attention may be used
+    shifts: Tensor  # (R,): each one's rotary position, less its place
+
+    def position_ids(self) -> Tensor:
+        return (self.positions + self.shifts)[None]
 
     def written(self) -> tuple[Tensor, Tensor]:
         """The page and the offset at which each row's new keys go."""
@@ -250,6 +265,7 @@ def _attend_prompts(
         softcap=scoring.softcap,
         dropout=0,
         sinks=scoring.sinks,
+        two_way=step.two_way.get(step.window, ()),
     )
     kernel = patches.kernel_for(
         step.kernel,
@@ -267,7 +283,8 @@ def _attend_prompts(
         return tokens.index_select(0, step.key_index).to(q.dtype)
 
     padded = q.index_select(0, step.query_index)
-    attend = _attend_by_tile if kernel == "sdpa" and q.is_cpu else patches.run_kernel
+    is_tiled = kernel == "sdpa" and q.is_cpu and not call.two_way
+    attend = _attend_by_tile if is_tiled else patches.run_kernel
     output = attend(kernel, padded, gathered(keys), gathered(values), call)
     return output.index_select(0, step.output_index)
 

@@ -4,7 +4,8 @@ A step does two things.
 
 1. Prefill. Waiting requests get the free slots, with the longest prefix that the cache has of
    them. The rest of their prompts run packed, a limited number of tokens at a time. A prompt's last
-   token is left to its first decoding step, which gives the logits to draw from.
+   token is left to its first decoding step, which gives the logits to draw from. An image is
+   encoded in the pass that computes its tokens, and is never parted.
 2. Decode. A forward pass runs each reply's newest token, and the next one is drawn. On a GPU, the
    host takes several such steps before it waits to see which replies have ended.
 
@@ -16,6 +17,7 @@ The engine takes it on trust that it is exact for the model. engine_trial.py che
 
 import contextlib
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ from packtrain.inference.sampler.paged_attention import Decode
 from packtrain.inference.sampler.pages import Match, Pages
 from packtrain.inference.sampler.passes import Piece
 from packtrain.inference.sampler.replies import NOT_FINITE, Options, Request
+from packtrain.model import vision
 
 # The tokens of one prefill. Where they are scored there are fewer, since each has its logits.
 _PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192}
@@ -38,15 +41,27 @@ _SCORED_SHARE = 4
 _STEPS_TO_LOOK = 16  # on a GPU, where a look makes the host wait
 # A hybrid keeps a whole state to share a prefix, which fewer tokens than this don't repay.
 _WORTH_A_STATE = 32
+_WAITING_TO_DECODE = 8  # the requests in line whose images are decoded before they have a slot
 # One for each kind of draw that is compiled.
 _WARM_UP_OPTIONS = [Options(), Options(temperature=1.0), Options(temperature=1.0, top_p=0.9)]
 
 
 class PagedEngine(Engine):
-    """The engine for a model that `steps.paged` has fitted out."""
+    """The engine for a model that `steps.paged` has fitted out.
 
-    def __init__(self, steps: FastSteps, pages: Pages, batch_size: int, attention: str) -> None:
+    Between steps, `as_stock` gives a context in which stock code can run the model.
+    """
+
+    def __init__(
+        self,
+        steps: FastSteps,
+        pages: Pages,
+        batch_size: int,
+        attention: str,
+        as_stock: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
         self.steps = steps
+        self.as_stock = as_stock
         self.paged = steps.paged
         self.mixers = self.paged.mixers
         self.pages = pages
@@ -58,6 +73,8 @@ class PagedEngine(Engine):
         # Each running generation is in one of these. A place in the second is a row of the mixers.
         self.prefilling: list[Generation] = []
         self.decoding: list[Generation] = []
+        # Gets each generation that has images, and says whether it has answered that itself.
+        self.divert: Callable[[PagedEngine, Generation], bool] = lambda *_: False
         room = max(pages.max_pages - RESERVED_PAGES - 1, 1) * pages.cache.page_size
         super().__init__(self.paged.model, batch_size, room)
 
@@ -81,6 +98,7 @@ class PagedEngine(Engine):
         budget = self.prefill_tokens
         while budget > 0:
             self._admit()
+            self._decode_images_ahead()
             if not self.prefilling:
                 break
             budget -= self._prefill(budget)
@@ -95,17 +113,36 @@ class PagedEngine(Engine):
         under_way = {self._next_tokens(each.tokens(), each.computed) for each in self.prefilling}
         free_slots = self.batch_size - len(self._running)
         for generation in list(itertools.islice(self._waiting, free_slots)):
+            if generation.images and self.divert(self, generation):
+                del self._waiting[generation]
+                break  # that took long, so the others get a step
             tokens = generation.tokens()
-            # A token that is to be scored needs the logits before it, which aren't kept.
-            reusable = len(generation.reply.prompt_scores) if generation.scores_missing else -1
-            match = self.pages.match(tokens[:reusable])
+            match = self._match(generation, tokens)
             next_tokens = self._next_tokens(tokens, match.length)
             if next_tokens in under_way and not generation.scores_missing:
                 continue  # another is about to compute what it needs next
             if not self._begin(generation, match):
                 break
-            if generation.computed < len(tokens) - 1:
+            if generation.computed < generation.prefill_length:
                 under_way.add(next_tokens)
+
+    def _match(self, generation: Generation, tokens: np.ndarray) -> Match:
+        """What the kept prefixes have of a generation's tokens."""
+        # A token that is to be scored needs the logits before it, which aren't kept.
+        reusable = len(generation.reply.prompt_scores) if generation.scores_missing else -1
+        match = self.pages.match(tokens[:reusable])
+        whole = generation.images.cut_before(match.common) if generation.images else match.common
+        return match if whole == match.common else self.pages.match(tokens[:whole])
+
+    def _decode_images_ahead(self) -> None:
+        """Have workers decode the images that the next passes will encode, in that order."""
+        for generation in self._shortest_first():
+            if generation.images:
+                generation.images.decode_ahead(generation.computed)
+        for generation in itertools.islice(self._waiting, _WAITING_TO_DECODE):
+            if generation.images and not generation.images.is_requested:
+                match = self._match(generation, generation.tokens())
+                generation.images.decode_ahead(match.length)
 
     def _next_tokens(self, tokens: np.ndarray, computed: int) -> bytes:
         """A key that is the same for generations that would next compute the same."""
@@ -132,7 +169,7 @@ class PagedEngine(Engine):
 
     def _decode_if_ready(self, generation: Generation) -> None:
         # Even if it has just been cancelled, since a prefill has nothing left to do for it.
-        if generation.computed < generation.length - 1:
+        if generation.computed < generation.prefill_length:
             return
         if not generation.budget:  # it was only to be scored
             generation.finish()
@@ -146,19 +183,16 @@ class PagedEngine(Engine):
 
     def _prefill(self, budget: int) -> int:
         """Run one pass over the prompts that are under way. Returns what it took of the budget."""
-        # The shortest go first, so that a long prompt doesn't hold them up.
-        in_order = sorted(self.prefilling, key=lambda each: each.length - each.computed)
-        is_scored = bool(in_order[0].scores_missing)
-        cost = _SCORED_SHARE if is_scored else 1
+        in_order = self._shortest_first()
+        needs_logits = in_order[0].needs_logits
+        cost = _SCORED_SHARE if needs_logits else 1
         left = max(budget // cost, 1)
         pieces = []
         for generation in in_order:
-            if left and bool(generation.scores_missing) == is_scored:
-                start = generation.computed
-                end = generation.branch if generation.branch > start else generation.length - 1
-                pieces.append(Piece(generation, start, min(end, start + left)))
+            if left > 0 and generation.needs_logits == needs_logits:
+                pieces.append(_next_piece(generation, left))
                 left -= len(pieces[-1])
-        self._run_pieces(pieces, is_scored)
+        self._run_or_part(pieces, needs_logits)
         for piece in pieces:
             self._keep(piece.generation)
             self._decode_if_ready(piece.generation)
@@ -166,13 +200,32 @@ class PagedEngine(Engine):
                 self._retire(piece.generation)
         return cost * sum(map(len, pieces))
 
-    def _run_pieces(self, pieces: list[Piece], is_scored: bool) -> None:
+    def _shortest_first(self) -> list[Generation]:
+        """The prompts that are under way, so ordered that a long one holds up no other."""
+        return sorted(self.prefilling, key=lambda each: each.length - each.computed)
+
+    def _run_or_part(self, pieces: list[Piece], needs_logits: bool) -> None:
+        """Run the pieces together. If an image can't be read, only its own request fails."""
+        try:
+            self._run_pieces(pieces, needs_logits)
+        except console.UserError as error:
+            if len(pieces) == 1:
+                pieces[0].generation.fail(error)
+                return
+            for piece in pieces:
+                self._run_or_part([piece], needs_logits)
+
+    def _run_pieces(self, pieces: list[Piece], needs_logits: bool) -> None:
         self.pages.flush()
         forward_pass = passes.prefill(pieces, self.paged.cache, self.paged.dtype, self.kernel)
         lengths = [len(piece) for piece in pieces]
         old_states = [piece.generation.state for piece in pieces]
-        run = self.paged.logits if is_scored else self.paged.hidden_states
-        with self.mixers.prefill(old_states, lengths) as states:
+        run = self.paged.logits if needs_logits else self.paged.hidden_states
+        with contextlib.ExitStack() as held:
+            if any(piece.generation.images for piece in pieces):
+                lending = passes.with_images(forward_pass, pieces, vision.of(self.model))
+                forward_pass = held.enter_context(lending)
+            states = held.enter_context(self.mixers.prefill(old_states, lengths))
             outputs = run(forward_pass).split(lengths)
         self.positions_computed += sum(lengths)
         # A NaN spoils the keys before it too, which other requests would share.
@@ -185,8 +238,10 @@ class PagedEngine(Engine):
                 continue
             piece.generation.computed = piece.stop
             piece.generation.state = state
-            if is_scored:
+            if piece.generation.scores_missing:
                 _score(piece, output)
+            if piece.stop == piece.generation.length:
+                _draw_first(piece.generation, output[-1:])
 
     # ------------------------------------------------------------ 2. decode
 
@@ -268,15 +323,33 @@ class PagedEngine(Engine):
         self.pages.clear()
 
 
+def _next_piece(generation: Generation, most: int) -> Piece:
+    """Up to so many of the tokens that are left of its prefill, and the rest of any image."""
+    start = generation.computed
+    end = generation.branch if generation.branch > start else generation.prefill_length
+    stop = min(end, start + most)
+    if generation.images:
+        stop = generation.images.cut_after(stop)
+    return Piece(generation, start, stop)
+
+
+def _draw_first(generation: Generation, logits: torch.Tensor) -> None:
+    """Begin the reply to a prompt that ends in an image, from its last logits (1, vocabulary)."""
+    if generation.budget:
+        drawer = Drawer([generation], 1, logits.device)
+        drawer.draw(logits)
+        generation.extend(drawer.results()[0])
+
+
 def _score(piece: Piece, logits: torch.Tensor) -> None:
     """Score the prompt's tokens that follow those of the piece."""
     generation = piece.generation
     scores = generation.reply.prompt_scores
     # One that was sent back to wait may compute again what it has scored.
     first = max(piece.start, len(scores))
-    targets = upload(generation.request.prompt[first + 1 : piece.stop + 1], logits.device)
+    targets = upload(generation.plain_prompt[first + 1 : piece.stop + 1], logits.device)
     top = generation.options.top_log_probs or 0
-    scores += score_tokens(logits[first - piece.start :], targets, top)
+    scores += score_tokens(logits[first - piece.start :][: len(targets)], targets, top)
 
 
 class _Progress:

@@ -89,9 +89,10 @@ class PagedModel:
         states = self.mixers.select(len(forward_pass.tokens))
         if not eager:
             mark_dynamic(0, *self.cache.tensors(), *states)
+        inputs = forward_pass.lent or {"input_ids": forward_pass.tokens[None]}
         return module(
-            input_ids=forward_pass.tokens[None],
-            position_ids=forward_pass.positions[None],
+            **inputs,
+            position_ids=forward_pass.position_ids(),
             attention_mask=forward_pass.as_attention_mask(),
             use_cache=False,
             **sampled_model.no_router_loss(self.model),

@@ -1,16 +1,22 @@
 """From the host's lists of tokens and pages to the tensors of one forward pass."""
 
+import contextlib
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from packtrain import patches
+from packtrain.data import images
+from packtrain.data.batches import to_device
 from packtrain.inference.sampler import paged_attention
 from packtrain.inference.sampler.generations import Generation
 from packtrain.inference.sampler.kv_cache import BLANK_PAGE, SCRATCH_PAGE, KvCache, upload
 from packtrain.inference.sampler.paged_attention import Decode, Prefill
+from packtrain.model.vision import Vision
 
 
 @dataclass
@@ -24,6 +30,15 @@ class Piece:
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def tokens(self) -> np.ndarray:
+        return self.generation.tokens()[self.start : self.stop]
+
+    def rotary_positions(self) -> np.ndarray:
+        """(axes, length). Most have one axis, which is their places."""
+        if self.generation.images:
+            return self.generation.images.positions(self.start, self.stop)
+        return np.arange(self.start, self.stop)[None]
+
 
 def prefill(pieces: list[Piece], cache: KvCache, dtype: torch.dtype, kernel: str) -> Prefill:
     """Lay the pieces end to end."""
@@ -36,7 +51,7 @@ def prefill(pieces: list[Piece], cache: KvCache, dtype: torch.dtype, kernel: str
     first_token = first_query = 0
     for piece in pieces:
         own = np.arange(piece.start, piece.stop)
-        tokens.append(piece.generation.tokens()[piece.start : piece.stop])
+        tokens.append(piece.tokens())
         positions.append(own)
         pages.append(np.array(piece.generation.pages)[own // size])
 
@@ -73,6 +88,41 @@ def prefill(pieces: list[Piece], cache: KvCache, dtype: torch.dtype, kernel: str
     )
 
 
+@contextlib.contextmanager
+def with_images(plain: Prefill, pieces: list[Piece], vision: Vision) -> Iterator[Prefill]:
+    """The pass of these pieces, with the features, positions and attention of their images."""
+    device = plain.tokens.device
+    rotary = _rotary_positions(pieces, device)
+    in_block = _image_queries(pieces, plain.lengths)
+    move = functools.partial(to_device, device=device)
+    two_way = {
+        window: patches.two_way_spans(in_block, plain.lengths, window, move)
+        for window in vision.two_way.values()
+    }
+    with vision.lending(np.concatenate([piece.tokens() for piece in pieces])) as inputs:
+        yield replace(plain, lent=inputs, rotary=rotary, two_way=two_way)
+
+
+def _rotary_positions(pieces: list[Piece], device: torch.device) -> torch.Tensor | None:
+    """(axes, 1, T), or None where the positions are the places."""
+    each = [piece.rotary_positions() for piece in pieces]
+    axes = max(map(len, each))
+    if axes == 1:
+        return None
+    parts = [np.broadcast_to(part, (axes, part.shape[1])) for part in each]
+    return upload(np.concatenate(parts, axis=1), device)[:, None]
+
+
+def _image_queries(pieces: list[Piece], lengths: patches.Lengths) -> np.ndarray:
+    """Which of the queries are images' tokens. The padding is not."""
+    masks = []
+    for piece, queries in zip(pieces, lengths.queries, strict=True):
+        before = piece.start % paged_attention.TILE
+        after = queries - before - len(piece)
+        masks.append(np.pad(images.is_image(piece.tokens()), (before, after)))
+    return np.concatenate(masks)
+
+
 def count_reads(generations: list[Generation], rows: int) -> int:
     """The fewest reads of a decoding step that is padded to this many rows."""
     return sum(len(each.pages) for each in generations) + rows - len(generations)
@@ -94,6 +144,7 @@ def decode(
 
     device = cache.device
     lengths = upload([each.length for each in generations] + [1] * padding, device)
+    shifts = [each.images.shift if each.images else 0 for each in generations]
     return Decode(
         tokens=upload([each.last_token for each in generations] + [0] * padding, device),
         positions=lengths - 1,
@@ -103,4 +154,5 @@ def decode(
         read_pages=upload(read_pages, device),
         page_size=cache.page_size,
         flash=flash,
+        shifts=upload(shifts + [0] * padding, device),
     )

@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 from packtrain import console
+from packtrain.data import images
 
 NOT_FINITE = "The model's logits are not finite. Try --precision fp32, or an earlier checkpoint."
 
@@ -77,7 +78,7 @@ class Options:
 class Request:
     """One prompt that is to get a reply."""
 
-    prompt: list[int]
+    prompt: list[int]  # it may have the ids of images, as `Prompt.input_ids` does
     budget: int  # the most tokens that the reply may have
     seed: Sequence[int]  # a few whole numbers, on which alone the draws depend
     options: Options = field(default_factory=Options)
@@ -85,13 +86,20 @@ class Request:
     on_tokens: Callable[[Reply], object] | None = None
     index: int = 0  # what `options.stop` is told
 
+    @property
+    def has_images(self) -> bool:
+        return max(self.prompt, default=0) >= images.FIRST_ID
+
     def check(self, vocab_size: int) -> None:
         """Raise ValueError for what would otherwise fail in a step, along with other requests."""
         options = self.options
         if not self.prompt:
             raise ValueError("a prompt needs at least one token")
-        ids = [*self.prompt, *options.logit_bias]
-        for token in (min(ids), max(ids)):
+        text = self.prompt
+        if self.has_images:
+            text = [token for token in text if token < images.FIRST_ID]
+        ids = [*text, *options.logit_bias]
+        for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < vocab_size:
                 raise ValueError(f"token ids must be from 0 to {vocab_size - 1}, not {token}")
         if any(number < 0 for number in self.seed):

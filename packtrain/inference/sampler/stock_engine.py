@@ -1,6 +1,7 @@
 """The slow engine: batches of transformers' `generate`, for beam search and for other models.
 
-A step runs one batch to its end. Nothing is kept between requests.
+A step runs one batch to its end. Nothing is kept between requests. A prompt with images runs
+alone, with their pixels.
 """
 
 import sys
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from packtrain import console, stopping
+from packtrain import console, patches, stopping
+from packtrain.data import images
 from packtrain.inference.sampler.drawer import Drawer, score_tokens
 from packtrain.inference.sampler.engine import Engine
 from packtrain.inference.sampler.generations import Generation
 from packtrain.inference.sampler.replies import NOT_FINITE
 from packtrain.inference.sampler.sampled_model import no_router_loss
+from packtrain.model import vision
 
 # Which prompts can share a batch of this model, with exact results.
 Batching = Literal["any", "equal lengths", "none"]
@@ -39,6 +42,19 @@ class StockEngine(Engine):
         batch = self._next_batch()
         for generation in batch:
             self._start(generation)
+        self.answer(batch)
+
+    def answer(self, batch: list[Generation]) -> None:
+        """Bring generations that can share a batch to their ends."""
+        try:
+            self._answer(batch)
+        except console.UserError as error:
+            if not batch[0].images:
+                raise
+            batch[0].fail(error)  # its image can't be read, which is no other request's concern
+
+    def _answer(self, batch: list[Generation]) -> None:
+        for generation in batch:
             if generation.scores_missing:
                 self._score(generation)
             if not generation.budget:
@@ -60,6 +76,8 @@ class StockEngine(Engine):
 
     def _can_join(self, batch: list[Generation], generation: Generation) -> bool:
         first = batch[0]
+        if first.images or generation.images:
+            return False
         if len(batch) == self.batch_size or self.batching() == "none":
             return False
         if self.batching() == "equal lengths" and generation.length != first.length:
@@ -72,8 +90,9 @@ class StockEngine(Engine):
         return longest + steps <= self.max_length
 
     def _score(self, generation: Generation) -> None:
-        ids = torch.tensor(generation.request.prompt, device=self.model.device)
-        logits = plain_logits(self.model, ids[:-1])
+        ids = torch.tensor(generation.plain_prompt, device=self.model.device)
+        whole = generation.tokens()[: generation.prefill_length]
+        logits = plain_logits(self.model, whole)[: len(ids) - 1]
         top = generation.options.top_log_probs or 0
         generation.reply.prompt_scores = score_tokens(logits, ids[1:], top)
         if logits.isnan().any():
@@ -120,6 +139,7 @@ class StockEngine(Engine):
             num_beams=options.num_beams,
             eos_token_id=list(options.ends) or None,
             repetition_penalty=float(options.repetition_penalty),
+            suppress_tokens=batch[0].banned_ids or None,
             stopping_criteria=[should_stop],
         )
         for generation, ids in zip(batch, output[:, width:].tolist(), strict=True):
@@ -133,10 +153,11 @@ class StockEngine(Engine):
     def _generate(self, batch: list[Generation], steps: int, **settings: object) -> Tensor:
         input_ids, attention_mask = _pad_left([each.request.prompt for each in batch])
         self.positions_computed += input_ids.size - len(batch)
+        inputs = _stock_inputs(self.model, input_ids)
         # The model's generation_config.json would change the decoding.
         with patch.object(self.model, "generation_config", GenerationConfig()):
             return self.model.generate(
-                input_ids=torch.tensor(input_ids, device=self.model.device),
+                **inputs,
                 # Positions are counted from this, row by row.
                 attention_mask=torch.tensor(attention_mask, device=self.model.device),
                 max_new_tokens=steps,
@@ -147,10 +168,18 @@ class StockEngine(Engine):
             )
 
 
-def plain_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+def plain_logits(model: PreTrainedModel, ids: np.ndarray) -> Tensor:
     """The logits (T, vocabulary) of one sequence, on stock code without any cache."""
+    inputs = _stock_inputs(model, ids[None])
     with torch.compiler.set_stance("force_eager"):  # training may have wrapped the layers
-        return model(input_ids=ids[None], use_cache=False, **no_router_loss(model)).logits[0]
+        return model(**inputs, use_cache=False, **no_router_loss(model)).logits[0]
+
+
+def _stock_inputs(model: PreTrainedModel, ids: np.ndarray) -> patches.Inputs:
+    """The model's inputs for ids (rows, T). With images there is one row."""
+    if images.is_image(ids).any():
+        return vision.of(model).stock_inputs(ids[0], model.device)
+    return {"input_ids": torch.tensor(ids, device=model.device)}
 
 
 def _pad_left(prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:

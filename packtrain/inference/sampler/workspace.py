@@ -85,13 +85,36 @@ def open_paged_engine(
             steps.release()
         steps = workspace.steps = FastSteps(PagedModel(model, rows), flash)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(steps.paged.installed())
-        if model.device.type == "cpu" and not steps.static_shapes:
-            undo.enter_context(steps.paged.tuned_for_cpu(rows, settings.expected_steps))
+        fittings = undo.enter_context(_Fittings(steps, settings))
+        fittings.put_on()
         steps.begin()
         pages = _pages_for(steps, settings)
-        engine = PagedEngine(steps, pages, rows, settings.attention)
+        engine = PagedEngine(steps, pages, rows, settings.attention, fittings.taken_off)
         yield undo.enter_context(contextlib.closing(engine))
+
+
+class _Fittings(contextlib.ExitStack):
+    """All that a paged engine changes on its model."""
+
+    def __init__(self, steps: FastSteps, settings: Settings) -> None:
+        super().__init__()
+        self._steps = steps
+        self._settings = settings
+
+    def put_on(self) -> None:
+        paged, settings = self._steps.paged, self._settings
+        self.enter_context(paged.installed())
+        if paged.device.type == "cpu" and not self._steps.static_shapes:
+            self.enter_context(paged.tuned_for_cpu(settings.rows, settings.expected_steps))
+
+    @contextlib.contextmanager
+    def taken_off(self) -> Iterator[None]:
+        """A context in which stock code can run the model. The keys and the states stay."""
+        self.close()
+        try:
+            yield
+        finally:
+            self.put_on()
 
 
 def _choose_compiling(model: PreTrainedModel, settings: Settings) -> None:
