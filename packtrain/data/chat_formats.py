@@ -5,13 +5,16 @@ ms-swift. One reader serves them all, with tables of how each spells a key. It b
 pieces, groups the pieces into turns, and writes each turn as a message.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from packtrain.data.records import (
     BadRecord,
+    Cell,
     Fields,
     Json,
     as_json,
@@ -20,19 +23,30 @@ from packtrain.data.records import (
     as_text,
     brief,
     column_key,
+    parse_cell,
 )
 
 # role and content; perhaps weight, masked_spans, reasoning_content, tool_calls, tool_call_id, name;
-# and cut_off, until parse_record has seen it
+# and cut_off and images, until parse_record has seen them
 Message = dict[str, Any]
+
+# An image's place in a message's content. These are noncharacters, which no text holds. Until the
+# files are opened, the message lists under "images" what the record has for each place, or None.
+IMAGE_PLACE = "\ufdd2\ufded"
+# After that, each place is followed by its file's digest, which is the group.
+IMAGE_MARK = re.compile(IMAGE_PLACE + "([0-9a-f]{32})")
+IMAGE_END = "\ufdd3\ufded"  # in a rendered text, it follows a mark and the template's tokens for it
 
 # The spellings of each key. Keys are compared in lower case, so toolUse is tooluse.
 CHATS = ("messages", "conversations", "conversation", "contents")
 SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction", "system_message")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+IMAGES = ("image", "images")
+AUDIO_AND_VIDEO = ("audio", "audios", "video", "videos")
+MEDIA = (*IMAGES, *AUDIO_AND_VIDEO)
 REASONING = ("reasoning_content", "thinking", "reasoning")  # ours is the first; templates read any
 FINISH = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
-_FILES = (*MEDIA, "image_url", "document", "inlinedata", "inline_data", "filedata", "file_data")
+_GEMINI_FILES = ("inlinedata", "inline_data", "filedata", "file_data")
+_FILES = (*MEDIA, "image_url", "document", *_GEMINI_FILES)
 _ROLE = ("role", "from")
 _CONTENT = ("content", "value", "text", "parts")
 _CALL = ("function", "tooluse", "functioncall", "function_call")
@@ -50,7 +64,7 @@ _PART_KEYS = {"type", "text", "parts", *_FILES, *_CALL, *_RESULT}
 
 # What a part of text may have beside it, other than a mask.
 _TEXT_PART_KEYS = {"text", "thought", "cache_control", "citations", "annotations", "signature"}
-# The types of the parts that are refused, since they hold no text to train on.
+# The types of the parts that hold no text.
 _NO_TEXT_TYPE = re.compile("(?i)image|audio|video|file|document|refusal|tool")
 
 _CALLERS = ("function_call", "tool_call")  # speakers whose content is a tool call
@@ -69,6 +83,7 @@ _PART_TYPES = {
     "text": ("text", "input_text", "output_text", "value"),
     "reasoning": ("reasoning", "thinking", "reasoningcontent"),
     "json": ("json",),
+    "image": ("image", "image_url", "input_image", *_GEMINI_FILES),
     # These have no text, and are left unread.
     "opaque": ("redacted_thinking", "cachepoint", "thoughtsignature", "thought_signature"),
 }
@@ -102,6 +117,7 @@ class _Piece:
     text: str = ""
     masked: bool = False
     details: Message = dataclasses.field(default_factory=dict)  # a call; or a result's id and name
+    images: list[Json] = dataclasses.field(default_factory=list)  # one for each place in the text
 
 
 @dataclasses.dataclass
@@ -149,7 +165,10 @@ def read_system(owner: Fields, name: str, value: Json) -> str:
             value = message.get("parts", "content")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return as_text(value, name)
-    return _join_text(_read_content(owner, name, value), "a system prompt", separator="\n\n")
+    pieces = _read_content(owner, name, value)
+    if any(piece.images for piece in pieces):
+        raise BadRecord(f"{name!r} holds an image. Put it in a message")
+    return _join_text(pieces, "a system prompt", separator="\n\n")
 
 
 def system_keys(fields: Fields) -> tuple[str, ...]:
@@ -248,14 +267,16 @@ def _read_turns(owner: Fields, name: str, raw: Json) -> list[_Turn]:
     if isinstance(raw, list) and len(raw) == 2:  # Alpaca's history
         raw = {"user": raw[0], "assistant": raw[1]}
     fields = owner.open(name, raw, "a message")
-    if fields.get(*MEDIA):
-        raise BadRecord("it holds images, audio or video, and only text can be trained on")
+    if fields.get(*AUDIO_AND_VIDEO):
+        raise BadRecord("it holds audio or video, and only text and images can be read")
     if not fields.first(*_ROLE, "parts") and fields.first(*_QUESTION, *_ANSWER):
         return _read_exchange(fields)
 
     speaker = _read_speaker(fields)
     role = _ROLE_OF[speaker]
-    pieces = _read_pieces(fields, speaker)
+    pieces = [*_read_listed_images(fields), *_read_pieces(fields, speaker)]
+    if role == "assistant" and any(piece.images for piece in pieces):
+        raise BadRecord("a reply holds an image, and a model can only write text")
     turns = _group_into_turns(fields, speaker, pieces)
     if role != "assistant" and any(piece.kind == "call" for piece in pieces):
         raise BadRecord(f"only the assistant can call a tool, and its role is {speaker!r}")
@@ -281,7 +302,8 @@ def _read_exchange(fields: Fields) -> list[_Turn]:
     if system := fields.text(*system_keys(fields)):
         turns.append(_Turn("system", [_Piece("text", system)]))
     if fields.first(*_QUESTION):
-        turns.append(_Turn("user", [_Piece("text", fields.text(*_QUESTION))]))
+        question = _Piece("text", fields.text(*_QUESTION))
+        turns.append(_Turn("user", [*_read_listed_images(fields), question]))
     if fields.first(*_ANSWER):
         answer = _Piece("text", fields.text(*_ANSWER), masked=is_masked(fields))
         turns.append(_Turn("assistant", [answer]))
@@ -329,7 +351,9 @@ def _group_into_turns(message: Fields, speaker: str, pieces: list[_Piece]) -> li
     turns = []
     for is_result, group in itertools.groupby(pieces, lambda piece: piece.kind == "result"):
         if is_result:
-            turns += [_Turn("tool", [_Piece("text", piece.text)], piece.details) for piece in group]
+            for piece in group:
+                text = _Piece("text", piece.text, images=piece.images)
+                turns.append(_Turn("tool", [text], piece.details))
         else:
             details = {} if speaker in _CALLERS else _read_id_and_name(message, *id_keys)
             turns.append(_Turn(speaker, list(group), details))
@@ -423,11 +447,71 @@ def _read_part(part: Fields) -> list[_Piece]:
         return [_read_result(part.inside("tool_result", *_RESULT))]
     if kind == "json":
         return [_Piece("text", as_json(part.get("json"), "json"))]
+    if kind == "image":
+        return [_image_piece(_read_image(part))]
     if kind == "opaque":
         return []
-    raise BadRecord(
-        f"a part has the type {spelling!r}; only text can be trained on, not images or audio"
-    )
+    raise _no_text_or_image(spelling)
+
+
+def _no_text_or_image(kind: str) -> BadRecord:
+    return BadRecord(f"a part has the type {kind!r}; only text and images can be read")
+
+
+def _image_piece(image: Json) -> _Piece:
+    return _Piece("text", IMAGE_PLACE, images=[image])
+
+
+def _read_listed_images(message: Fields) -> list[_Piece]:
+    """The images that a message lists beside its text, as Ollama's do. They go before it."""
+    return [_image_piece(image) for image in list_images(message.get(*IMAGES))]
+
+
+def list_images(value: Json) -> list[Json]:
+    """The images in a column, which may hold one, a list, or a table's cell that prints either."""
+    if isinstance(value, Cell):
+        with contextlib.suppress(BadRecord):  # a file's name may start with a bracket
+            value = parse_cell(value)
+    if isinstance(value, list):
+        return list(value)
+    return [] if value is None or value in ("", {}) else [value]
+
+
+def _read_image(part: Fields) -> Json:
+    """A part's path, URL, bytes or base64; or None if the image is in a column of the record."""
+    body = part
+    # OpenAI's image_url, Anthropic's source, Bedrock's image.source and Gemini's two are objects.
+    for name in ("image", "image_url", "source", *_GEMINI_FILES):
+        if isinstance(body.values.get(name), dict):
+            body = body.inside(name)
+    media_type = body.text("media_type", "mimetype", "mime_type")
+    if media_type and not media_type.startswith("image/"):
+        raise _no_text_or_image(media_type)
+    body.get("type")
+    if body.first("file_id") and body.get("file_id"):
+        raise BadRecord("an image is a file_id, which only its vendor can open. Give the file")
+    if body.values.get("detail") == "auto":  # any other asks for a size, and so is left unread
+        body.get("detail")
+    image = body.get("bytes", "data", "base64", "image", "image_url", "url", "path", "value")
+    if isinstance(image, bytes):
+        body.get("path")  # beside a Hub image's bytes, it is only the name that the file had
+    return image or body.get("fileuri", "file_uri") or None
+
+
+def with_image_parts(message: Message, sources: Mapping[str, object] = {}) -> Message:
+    """The message with its content as parts, if it has images, as chat templates take it.
+
+    Given `sources` by digest, each image's part has its source.
+    """
+    content = message["content"]
+    if not (isinstance(content, str) and IMAGE_PLACE in content):
+        return message
+    first, *rest = IMAGE_MARK.split(content)
+    parts: list[dict[str, object]] = [{"type": "text", "text": first}]
+    for digest, text in zip(rest[::2], rest[1::2], strict=True):
+        source = {"image": sources[digest]} if sources else {}
+        parts += [{"type": "image", **source}, {"type": "text", "text": text}]
+    return message | {"content": [part for part in parts if part.get("text") != ""]}
 
 
 def _join_text(pieces: list[_Piece], what: str, separator: str = "") -> str:
@@ -469,13 +553,17 @@ def _read_calls_as_content(message: Fields, name: str, content: Json) -> list[_P
 def _read_result(result: Fields) -> _Piece:
     name = result.first("content", "response", "value") or "content"
     value = result.get(name)
+    images: list[Json] = []
     if name == "content" and isinstance(value, list):
-        text = _join_text(_read_content(result, name, value), "a tool's result")
+        pieces = _read_content(result, name, value)
+        text = _join_text(pieces, "a tool's result")
+        images = [image for piece in pieces for image in piece.images]
     elif isinstance(value, dict | list):
         text = as_json(value, name)
     else:
         text = result.text(name)
-    return _Piece("result", text, details=_read_id_and_name(result, *_CALL_ID, "id"))
+    details = _read_id_and_name(result, *_CALL_ID, "id")
+    return _Piece("result", text, details=details, images=images)
 
 
 def _split_by_train_detail(text: str, spans: list[Fields]) -> list[_Piece]:
@@ -520,6 +608,8 @@ def _as_message(turn: _Turn) -> Message:
         message["weight"] = 0
     elif masked_spans and message["role"] == "assistant":
         message["masked_spans"] = masked_spans
+    if images := [image for piece in turn.pieces for image in piece.images]:
+        message["images"] = images
     return message | turn.details
 
 

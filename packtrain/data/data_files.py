@@ -4,6 +4,7 @@ A name may be a file, a glob, a folder, a Hub data set, or a datasets.Dataset th
 A name's role is the split whose flag gave it: train for --data, validation for --validation_file.
 """
 
+import copy
 import dataclasses
 import functools
 import glob
@@ -361,7 +362,28 @@ def _from_dataset(name: DatasetName) -> Source:
 
 def _dataset_rows(name: str, dataset: "datasets.Dataset") -> Iterator[Located]:
     features = dataset.features.to_dict() if dataset.features else {}  # a stream may not know them
-    return table_rows(name, with_class_ids(dataset, names_in_features(features)))
+    return table_rows(name, with_class_ids(_undecoded(dataset), names_in_features(features)))
+
+
+def _undecoded(dataset: "datasets.Dataset") -> "datasets.Dataset":
+    """The data set, giving each image as its bytes and path, as a Parquet file does."""
+    if "Image(" not in repr(dataset.features):
+        return dataset
+    if hasattr(dataset, "decode"):  # a stream
+        return dataset.decode(False)
+    if dataset.format["type"] == "custom":  # its transform expects pictures
+        return dataset
+    undecoded = copy.deepcopy(dataset)  # this shares the table
+    features = list(undecoded.info.features.values())
+    while features:
+        feature = features.pop()
+        if isinstance(feature, dict):
+            features += feature.values()
+        elif hasattr(feature, "feature"):  # a list
+            features.append(feature.feature)
+        elif type(feature).__name__ == "Image":
+            feature.decode = False
+    return undecoded
 
 
 def _from_files(

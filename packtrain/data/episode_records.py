@@ -5,6 +5,7 @@ import json
 
 from packtrain.data.chat_formats import CHATS, Message
 from packtrain.data.columns import make_chat
+from packtrain.data.images import BadImageFile
 from packtrain.data.items import Chat, Item, Text
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer, prompt_from_item
 from packtrain.data.records import BadRecord, Fields, Json
@@ -41,9 +42,17 @@ def read(
 ) -> list[Prompt]:
     """A record's prompts, as conversations. One that has none gets a blank message of the user."""
     try:
-        items, _ = parse_record(record, renderer.args, need_reply=False, notes=notes)
-    except BadRecord:
-        if not isinstance(record, dict) or states_prompt(renderer.args, columns):
+        items, _ = parse_record(
+            record,
+            renderer.args,
+            need_reply=False,
+            notes=notes,
+            images=renderer.images,
+            where=where,
+        )
+    except BadRecord as bad:
+        is_about_images = isinstance(bad, BadImageFile)
+        if is_about_images or not isinstance(record, dict) or states_prompt(renderer.args, columns):
             raise
         items = [make_chat(Fields(columns), [_from_user("")], renderer.args)]
     chats = [_as_chat(item, renderer) for item in items]

@@ -27,16 +27,21 @@ import time
 import urllib.parse
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from packtrain import console, disk
 from packtrain.console import UserError
-from packtrain.data.records import BadRecord
+from packtrain.data import chat_formats
+from packtrain.data.chat_formats import IMAGE_END, IMAGE_MARK, IMAGE_PLACE, Message
+from packtrain.data.items import Chat, Item, Text
+from packtrain.data.records import BadRecord, Fields, Json, column_key
+from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
+from packtrain.flags.data import IMAGE_FLAGS, RecordArguments
 from packtrain.flags.specs import ModelSource
 
 if TYPE_CHECKING:
@@ -78,6 +83,13 @@ def find(token_id: int) -> "Image":
         return _live[int(token_id) >> _ROW_BITS << _ROW_BITS]
     except KeyError:
         raise LookupError(f"The image with the id {token_id} is no longer held.") from None
+
+
+def held_by(ids: np.ndarray | Sequence[int]) -> list["Image"]:
+    """The images among these ids, in order. One that is there twice is listed twice."""
+    ids = np.asarray(ids, np.int64)
+    is_first = is_image(ids) & (ids % (1 << _ROW_BITS) == 0)
+    return [find(first_id) for first_id in ids[is_first].tolist()]
 
 
 def plain_ids(ids: np.ndarray | Sequence[int]) -> np.ndarray:
@@ -128,6 +140,14 @@ _checked_sizes: dict[str, Size] = {}  # by digest, since many records may share 
 _MAX_REMEMBERED = 1 << 16
 
 
+class BadImageFile(BadRecord):
+    """A record's fault is in the file at `path`, which may be mended while the record is not."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageFile:
     """The bytes of an image, which were seen to decode. Two are equal if their bytes are."""
@@ -138,6 +158,9 @@ class ImageFile:
     # One of these two is set.
     path: str | None = dataclasses.field(default=None, compare=False)
     data: bytes | None = dataclasses.field(default=None, compare=False, repr=False)
+    # If the file at `path` holds many images: where this one's bytes start, and how many they are.
+    offset: int = dataclasses.field(default=0, compare=False)
+    length: int | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "") -> "ImageFile":
@@ -154,7 +177,10 @@ class ImageFile:
     def from_path(cls, path: str | os.PathLike[str], name: str = "") -> "ImageFile":
         """Check a file. Its bytes are read again when they are needed."""
         name = name or str(path)
-        checked = cls.from_bytes(_read_file(path, name), name)
+        try:
+            checked = cls.from_bytes(_read_file(path, name), name)
+        except BadRecord as bad:
+            raise BadImageFile(str(bad), os.path.abspath(path)) from None
         return dataclasses.replace(checked, path=os.path.abspath(path), data=None)
 
     @classmethod
@@ -182,8 +208,12 @@ class ImageFile:
         """
         if isinstance(value, ImageFile):
             return value
+        if isinstance(value, dict) and isinstance(value.get("bytes"), str):  # saved as JSON
+            return cls.from_base64(value["bytes"])
+        if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+            return cls.from_bytes(value["bytes"], str(value.get("path") or ""))
         if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path") or value.get("url") or value
+            value = value.get("path") or value.get("url") or value
         if isinstance(value, bytes | bytearray):
             return cls.from_bytes(bytes(value))
         if isinstance(value, os.PathLike):
@@ -199,7 +229,7 @@ class ImageFile:
     @classmethod
     def _from_text(cls, text: str, folder: Path, downloads: Path | None) -> "ImageFile":
         scheme = re.match(r"(?i)([a-z][a-z\d+]+)://", text)
-        if text[:5].lower() == "data:" or _BASE64_FILE.fullmatch(text):
+        if _is_base64(text):
             return cls.from_base64(text)
         if not scheme:
             return cls.from_path(folder / os.path.expanduser(text))
@@ -223,7 +253,7 @@ class ImageFile:
         if self.data is not None:
             return self.data
         try:
-            data = _read_file(str(self.path), self.name)
+            data = _read_file(str(self.path), self.name, self.offset, self.length)
         except BadRecord as bad:
             raise UserError(f"Since the data was read, something has changed: {bad}.") from None
         if _digest(data) != self.digest:
@@ -237,6 +267,18 @@ class ImageFile:
         """The picture: upright, in RGB of 8 bits, and on white where it was transparent."""
         return _as_rgb(_open_image(self.read()))
 
+    def reference(self) -> str:
+        """What a record can hold for it: its file's path if it has a file, or else a data URL."""
+        if self.path and self.length is None:
+            return self.path
+        data = self.read()
+        media_type = _open_image(data).get_format_mimetype()
+        return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _is_base64(text: str) -> bool:
+    return text[:5].lower() == "data:" or bool(_BASE64_FILE.fullmatch(text))
+
 
 def _called(name: str) -> str:
     return f"the image {name[:300]}" if name else "an image"
@@ -248,14 +290,18 @@ def _check_byte_count(count: int, name: str) -> None:
         raise BadRecord(f"{_called(name)} is over the limit of {limit} MB. Scale it down")
 
 
-def _read_file(path: str | os.PathLike[str], name: str) -> bytes:
+def _read_file(
+    path: str | os.PathLike[str], name: str, offset: int = 0, length: int | None = None
+) -> bytes:
     if not os.path.isfile(path):  # nor a pipe or a device, which might never end
         raise BadRecord(
             f"{_called(name)} is not a file. --image_folder says where relative paths start"
         )
     try:
-        _check_byte_count(os.path.getsize(path), name)
-        return Path(path).read_bytes()
+        _check_byte_count(length or os.path.getsize(path), name)
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
     except OSError as error:
         raise BadRecord(f"{_called(name)} can't be read ({error.strerror})") from None
 
@@ -403,6 +449,8 @@ class Processor:
         """`files` are the config files that `stock` was made from, by name."""
         self.stock = copy.copy(stock)
         self._files = copy.deepcopy(files)
+        self._files.get(_PROCESSOR_FILE, {}).pop("chat_template", None)  # the tokenizer's is saved
+        self.max_pixels = max_pixels
         self._shapes: dict[tuple[Size, ...], _Shape] = {}
         if max_pixels:
             self._change(*_size_settings(stock, max_pixels))
@@ -414,11 +462,14 @@ class Processor:
         image_token = tokenizer.image_token if is_opener else self.placeholder
         self.image_token_id: int = tokenizer.convert_tokens_to_ids(image_token)
 
-        settings = [_own_settings(self.stock), self.stock.image_processor.to_dict()]
-        for part in settings:
-            part.pop("processor_class", None)
-        # All that decides an image's tokens and pixels.
-        self.identity = _digest(json.dumps(settings, sort_keys=True, default=str).encode())
+        # All that decides an image's tokens and pixels. It is taken from the files, which unlike
+        # the processor's attributes are the same under any version of transformers.
+        own = self._files.get(_PROCESSOR_FILE, {})
+        settings = {name: value for name, value in own.items() if not isinstance(value, dict)}
+        settings |= _image_settings(self._files)
+        for name in ("processor_class", "image_processor_type"):
+            settings.pop(name, None)
+        self.identity = _digest(json.dumps(settings, sort_keys=True).encode())
 
     @classmethod
     def of(cls, stock: "ProcessorMixin", max_pixels: int | None = None) -> "Processor":
@@ -701,10 +752,11 @@ class _StoredProcessor(NamedTuple):
     options: _Settings  # for from_pretrained
     files: dict[str, _Settings]
 
-    @property
-    def image_settings(self) -> _Settings:
-        nested = self.files.get(_PROCESSOR_FILE, {}).get("image_processor")
-        return nested or self.files.get(_IMAGE_PROCESSOR_FILE, {})
+
+def _image_settings(files: dict[str, _Settings]) -> _Settings:
+    """What a processor's config files say of its image processor."""
+    nested = files.get(_PROCESSOR_FILE, {}).get("image_processor")
+    return nested or files.get(_IMAGE_PROCESSOR_FILE, {})
 
 
 def _read_config(name: str, file: str, options: _Settings) -> _Settings:
@@ -729,7 +781,7 @@ def _find_processor(source: ModelSource) -> _StoredProcessor | None:
         names = (_PROCESSOR_FILE, _IMAGE_PROCESSOR_FILE)
         files = {file: _read_config(name, file, options) for file in names}
         stored = _StoredProcessor(name, options, {file: one for file, one in files.items() if one})
-        if stored.image_settings.keys() & {"image_processor_type", "image_mean"}:
+        if _image_settings(stored.files).keys() & {"image_processor_type", "image_mean"}:
             return stored
         is_base = name != source.name
         adapter = {} if is_base else _read_config(name, "adapter_config.json", options)
@@ -770,8 +822,9 @@ def _build_processor(stored: _StoredProcessor, trust_remote_code: bool) -> "Proc
     import transformers
 
     settings = stored.files.get(_PROCESSOR_FILE, {})
+    image_settings = _image_settings(stored.files)
     options = stored.options | {"trust_remote_code": trust_remote_code}
-    class_name = settings.get("processor_class") or stored.image_settings.get("processor_class")
+    class_name = settings.get("processor_class") or image_settings.get("processor_class")
     if not class_name:
         config = transformers.AutoConfig.from_pretrained(stored.name, **options)
         class_name = transformers.PROCESSOR_MAPPING[type(config)].__name__
@@ -781,10 +834,10 @@ def _build_processor(stored: _StoredProcessor, trust_remote_code: bool) -> "Proc
 
     parts = dict.fromkeys(cls.get_attributes())
     parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(stored.name, **options)
-    family = stored.image_settings.get("image_processor_type", "")
+    family = image_settings.get("image_processor_type", "")
     pillow_name = family.removesuffix("Fast").removesuffix("Pil") + "Pil"
     if hasattr(transformers, pillow_name):
-        image_processor = getattr(transformers, pillow_name).from_dict(stored.image_settings)
+        image_processor = getattr(transformers, pillow_name).from_dict(image_settings)
     else:
         image_processor = transformers.AutoImageProcessor.from_pretrained(stored.name, **options)
     parts["image_processor"] = image_processor
@@ -833,6 +886,12 @@ class Image:
     def texts(self) -> list[str]:
         """The text, with all its image tokens, that stands for each of its files."""
         return self._shape.texts
+
+    @property
+    def ids(self) -> np.ndarray:
+        """Its ids, among the tokens that the processor puts around and between them."""
+        plain = self.processor.stock.tokenizer.encode("".join(self.texts), add_special_tokens=False)
+        return keyed_ids(plain, [self])
 
     def decode_ahead(self) -> None:
         """Have a worker prepare what the next call of tensors() returns."""
@@ -901,3 +960,248 @@ def _decoder_of(process_id: int) -> _Decoder:
 
 def _decoder() -> _Decoder:
     return _decoder_of(os.getpid())  # a forked process has none of its parent's threads
+
+
+# ---------------------------------------------------------------- records
+
+# LLaVA's marker. The line break that sets it apart from the text is the template's to write.
+_TYPED_MARKER = re.compile(r"<image>\n|\n<image>\Z|<image>")
+_RENDERED_IMAGE = re.compile(f"{IMAGE_MARK.pattern}(.*?){IMAGE_END}")
+# How the readers name a record's place: its file, or its data set and split, and then a number.
+_PLACE = re.compile(r"(?s)(.*), (?:\S+ )?(?:line|row|record) \d")
+_TEXT_ONLY = "this script reads only text"
+
+
+class UnreadImages(BadRecord):
+    """A record has images, and whoever reads it takes only text."""
+
+
+class Reader:
+    """Opens the images of records, and tokenizes the texts that have them.
+
+    The model's processor is opened at the first image, so text needs neither it nor Pillow.
+    """
+
+    def __init__(self, args: RecordArguments, tokenizer: Tokenizer) -> None:
+        self.args = args
+        # From Python, the flags may name no model.
+        self._source = dataclasses.replace(args.source, name=args.model or tokenizer.name_or_path)
+        flags = args.changed(*IMAGE_FLAGS)
+        if flags and not self.available:
+            raise UserError(f"{flags[0]} is for images, and {self._why_not()}.")
+
+    @functools.cached_property
+    def available(self) -> bool:
+        """Whether both the script and the model take images."""
+        return self.args.takes_images and _find_processor(self._source) is not None
+
+    def _why_not(self) -> str:
+        if not self.args.takes_images:
+            return _TEXT_ONLY
+        return f"{self._source.name or 'the model'} has no image processor"
+
+    @functools.cached_property
+    def processor(self) -> Processor:
+        return open_processor(self._source, self.args.max_pixels)
+
+    def open(self, value: object, where: str = "") -> ImageFile:
+        """Check one image of the record at `where`."""
+        args = self.args
+        downloads = args.cache_folder / "downloads" if args.allow_image_urls else None
+        folder = Path(args.image_folder).expanduser() if args.image_folder else _folder_of(where)
+        return ImageFile.from_value(value, folder, downloads)
+
+    def from_request(self, raw_messages: Json) -> tuple[list[Message], dict[str, ImageFile]]:
+        """The messages of a request to a server, and their images. No path or URL is opened."""
+        messages = chat_formats.read_messages(Fields({}), "messages", raw_messages)
+        for message in messages:
+            message.pop("cut_off", None)
+        chat = Chat(messages)
+        _attach(chat, [], self, _from_inline_data)
+        return chat.messages, chat.images
+
+    def encode(
+        self, chat: Chat, text: str, spans: list[Span] | None, encoder: Encoder
+    ) -> tuple[np.ndarray, list["Image"]]:
+        """Tokenize a text that was rendered from this chat, as the processor would.
+
+        Returns marked tokens with the model's plain image token, and the text's images in order.
+        With None for `spans`, all is supervised but the images and their markup.
+        """
+        marks = list(_RENDERED_IMAGE.finditer(text))
+        if not chat.images.keys() >= {found[1] for found in marks}:
+            raise BadRecord("it holds the mark of an image that it does not have")
+        used = self.processor.images([chat.images[found[1]] for found in marks])
+        own_texts = [own for image in used for own in image.texts]
+
+        supervises_all = spans is None
+        spans = [(0, len(text))] if spans is None else spans
+        for found, own in reversed(list(zip(marks, own_texts, strict=True))):
+            written = found[2].replace(self.processor.placeholder, own, 1)
+            text = text[: found.start()] + written + text[found.end() :]
+            spans = _around(spans, found.span(), written)
+        [tokens] = encoder.encode([text], [spans])
+
+        written_rows = np.count_nonzero(tokens == ~self.processor.image_token_id)
+        expected_rows = sum(image.rows for image in used)
+        if written_rows != expected_rows or self.processor.image_token_id in tokens:
+            raise BadRecord(
+                f"its text has {written_rows:,} image tokens, and its images {expected_rows:,}. "
+                "Use the model's own tokenizer and template, and spell no image token"
+            )
+        if encoder.lacks_start(tokens):  # a processor adds BOS, unless the template has
+            tokens = np.concatenate([mark(encoder.start, supervises_all), tokens])
+        return tokens, used
+
+
+def _around(spans: list[Span], replaced: Span, written: str) -> list[Span]:
+    """The spans once an image is `written` in place of a part of the text. None includes it."""
+    start, end = replaced
+    shift = len(written) - (end - start)
+    # Space at its ends may share a token with the text beside it, so that counts as text.
+    image_start = start + len(written) - len(written.lstrip())
+    image_end = start + len(written.rstrip())
+    moved = []
+    for first, last in spans:
+        if last <= start:
+            moved.append((first, last))
+        elif first >= end:
+            moved.append((first + shift, last + shift))
+        else:
+            moved += [(first, image_start), (image_end, last + shift)]
+    return [(first, last) for first, last in moved if first < last]
+
+
+def _folder_of(where: str) -> Path:
+    """The folder of the record's file or data set; or the current one, if it has none here."""
+    found = _PLACE.match(where)
+    if not (found and os.path.exists(found[1])):
+        return Path()
+    path = Path(found[1])
+    return path if path.is_dir() else path.parent
+
+
+def _from_inline_data(value: object) -> ImageFile:
+    if not (isinstance(value, str) and _is_base64(value)):
+        raise BadRecord("an image must be sent as data, as in data:image/png;base64,...")
+    return ImageFile.from_base64(value)
+
+
+def read_column(fields: Fields, named: Sequence[str], reader: Reader | None) -> list[Json]:
+    """The images in a record's column for them. `named` are the columns that flags name as text.
+
+    Beside those, the column is left unread if the model could not take it.
+    """
+    column = reader.args.image_column if reader else None
+    if column and column.lower() == "none":
+        return []
+    if column:
+        name = fields.steps(column)[0]
+        if name not in fields.holder(name).values:
+            fields.notes.add(f"a record has no --image_column {column}")
+        elif fields.holder(name).first(name):
+            return chat_formats.list_images(fields.need(column))
+        return []
+
+    owner = fields.holder(*chat_formats.IMAGES)
+    name = owner.first(*chat_formats.IMAGES)
+    if not name or column_key(name) in named:
+        return []
+    if named and not (reader and reader.available and not reader.args.old_reading):
+        return []
+    images = chat_formats.list_images(owner.get(name))
+    if fields.get("rejected_images") not in (None, [], "", owner.values[name]):
+        raise BadRecord("its 'rejected_images' differ, so its sides answer different prompts")
+    return images
+
+
+def attach(item: Item, listed: Sequence[object], reader: Reader | None, where: str) -> Item:
+    """The item with its images opened, and marked in its messages.
+
+    `listed` are those that its record has beside the messages.
+    """
+    if listed and isinstance(item, Text):
+        caption = {"role": "assistant", "content": item.text}
+        item = Chat([{"role": "user", "content": ""}, caption], references=item.references)
+    if isinstance(item, Chat):
+        _attach(item, listed, reader, lambda value: cast(Reader, reader).open(value, where))
+    elif listed:
+        raise BadRecord("it has images beside ready tokens. Give its messages")
+    return item
+
+
+def _attach(
+    chat: Chat,
+    listed: Sequence[object],
+    reader: Reader | None,
+    open_file: Callable[[object], ImageFile],
+) -> None:
+    has_places = any(IMAGE_PLACE in message["content"] for message in chat.messages)
+    if not (has_places or (listed and chat.messages)):
+        return
+    if not (reader and reader.available):
+        raise UnreadImages(
+            f"it has images, and {reader._why_not() if reader else _TEXT_ONLY}. To leave out a "
+            "column of them, name the text with --text_column, --prompt_column and "
+            "--response_column, or --messages_column"
+        )
+    messages = chat.messages if has_places else _with_places(chat.messages, len(listed))
+    values = [value for message in messages for value in message.get("images", [])]
+    blank_count = sum(value is None for value in values)
+    if blank_count != len(listed):
+        raise BadRecord(
+            f"it marks the places of {console.counted(blank_count, 'image')}, "
+            f"and lists {len(listed):,}. Give one for each place"
+        )
+
+    unplaced = iter(listed)
+    chat.messages = []
+    chat.images = {}
+    for message in map(dict, messages):  # copies, since a record's chats may share messages
+        own = message.pop("images", [])
+        content, *texts = message["content"].split(IMAGE_PLACE)
+        if len(texts) != len(own):
+            raise BadRecord("its text holds the noncharacters that mark an image's place")
+        for value, text in zip(own, texts, strict=True):
+            file = open_file(next(unplaced) if value is None else value)
+            chat.images[file.digest] = file
+            content += IMAGE_PLACE + file.digest + text
+        if own:
+            message.pop("input_at", None)
+        chat.messages.append(message | {"content": content})
+    # Only the chat template can write an image, so the chat is never joined as plain text.
+    chat.raw = chat.of_columns = chat.one_text = False
+
+
+def _with_places(messages: list[Message], count: int) -> list[Message]:
+    """The messages with a place for each <image>. With none, `count` open the user's first one."""
+    placed = []
+    for message in messages:
+        if message["role"] != "assistant":
+            content, found = _TYPED_MARKER.subn(IMAGE_PLACE, message["content"])
+            message = message | {"content": content, "images": [None] * found}
+        placed.append(message)
+    if any(message.get("images") for message in placed):
+        return placed
+    first = next((message for message in placed if message["role"] == "user"), None)
+    if first is None:
+        raise BadRecord("it has images, and no message of the user to put them in")
+    first |= {"content": IMAGE_PLACE * count + first["content"], "images": [None] * count}
+    return placed
+
+
+def as_json_values(value: Any) -> Json:
+    """A record with a path or a data URL in place of each image that JSON can't hold."""
+    if isinstance(value, list):
+        return [as_json_values(item) for item in value]
+    is_hub_image = isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
+    if isinstance(value, dict) and not is_hub_image:
+        return {key: as_json_values(item) for key, item in value.items()}
+    if is_hub_image and os.path.isabs(value.get("path") or "") and os.path.isfile(value["path"]):
+        return value["path"]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if is_hub_image or isinstance(value, bytes) or hasattr(value, "getexif"):
+        with contextlib.suppress(BadRecord):  # other bytes are left to whoever writes the record
+            return ImageFile.from_value(value).reference()
+    return value

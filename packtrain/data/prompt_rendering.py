@@ -1,14 +1,17 @@
 """Make a prompt of one item: render it exactly as in training, and find its references."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from packtrain.data import images
 from packtrain.data.call_forms import calls_as_before
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import IMAGE_MARK, Message, with_image_parts
 from packtrain.data.data_files import (
     notice_once,
 )
+from packtrain.data.images import Image, ImageFile
 from packtrain.data.items import Chat, Item, Text, Tokens, unweighted
 from packtrain.data.outcomes import reply_spans
 from packtrain.data.prompt_format import PromptFormat
@@ -32,6 +35,9 @@ from packtrain.data.templates import (
 from packtrain.data.token_files import check_ids
 from packtrain.flags.data import RecordArguments
 
+if TYPE_CHECKING:
+    import PIL.Image
+
 
 @dataclasses.dataclass
 class Prompt:
@@ -50,6 +56,22 @@ class Prompt:
     # Which of --data and the held-out files it is from.
     source: int = dataclasses.field(default=0, compare=False)
     where: str = dataclasses.field(default="", compare=False)  # its file and line
+    # The images whose ids are among input_ids, in order. Those ids last while these are held.
+    images: list[Image] = dataclasses.field(default_factory=list, compare=False)
+
+    @property
+    def files(self) -> dict[str, ImageFile]:
+        """Its images' files by digest, as a Chat that goes on from its messages needs them."""
+        return {file.digest: file for image in self.images for file in image.files}
+
+    def pictures(self) -> list["PIL.Image.Image"]:
+        """Its images, decoded, in order."""
+        return [file.open() for image in self.images for file in image.files]
+
+    def as_record(self, messages: list[Message] | None = None) -> list[Message]:
+        """Its messages, or others with its images, with a path or data URL in each image's part."""
+        sources = {digest: file.reference() for digest, file in self.files.items()}
+        return [with_image_parts(message, sources) for message in messages or self.messages]
 
 
 class PromptRenderer:
@@ -79,6 +101,7 @@ class PromptRenderer:
         self.template = template_of(self.args, encoder, date)
         self.joined = joining_template(self.args, encoder)
         self.rendered = RenderedChats(self.template, self.args)
+        self.images = images.Reader(self.args, tokenizer)
 
     def _template_for(self, chat: Chat, joined: bool) -> Template:
         return (self.joined if joined else self.template).for_chat(chat)
@@ -113,14 +136,21 @@ class PromptRenderer:
         if self.rendered.has_prompt(chat):
             text = self.rendered.prompt(chat, notes)
             return Prompt(text, self.encode(text, self.template))
+        joined = joined and not chat.images
         template = self._template_for(chat, joined)
         chat = with_system_prompt(chat, self.args, notes)
         write = template.begun_prompt if chat.begun else template.prompt
-        input_ids = self.encode(write(chat, self.args.max_source_length, notes), template)
+        text = write(chat, self.args.max_source_length, notes)
+        used: list[Image] = []
+        if IMAGE_MARK.search(text):
+            tokens, used = self.images.encode(chat, text, [], template.encoder)
+            input_ids = images.keyed_ids(unmark(tokens)[0], used).tolist()
+        else:
+            input_ids = self.encode(text, template)
 
         questions = [message["content"] for message in chat.messages if message["role"] == "user"]
-        question = questions[-1] if questions else ""
-        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids)
+        question = IMAGE_MARK.sub("", questions[-1]) if questions else ""
+        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids, images=used)
         if template.joins and self.continuation and self.chat_model:
             notice_once(
                 "this model was last trained on joined or plain text, so a prompt is continued as "
@@ -229,11 +259,12 @@ def _first_call_of_last_use(chat: Chat) -> int | None:
 def prompt_from_tokens(tokens: np.ndarray, tokenizer: Tokenizer) -> Prompt:
     """Take all before the last reply as the prompt. If nothing is before it, take everything."""
     ids = unmark(tokens)[0].tolist()
+    plain = images.plain_ids(ids).tolist()
     replies = reply_spans(tokens)
     start, end = replies[-1] if replies else (0, 0)
     references = []
     if start:
-        references.append(parser_for(tokenizer).parse_ids(ids[start:end], ids[:start]).body)
+        references.append(parser_for(tokenizer).parse_ids(plain[start:end], plain[:start]).body)
         ids = ids[:start]
-    text = tokenizer.decode(ids, skip_special_tokens=True)
-    return Prompt(text, ids, references)
+    text = tokenizer.decode(plain[: len(ids)], skip_special_tokens=True)
+    return Prompt(text, ids, references, images=images.held_by(ids))

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,9 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
+from packtrain.data.images import as_json_values, attach, is_image, plain_ids
 from packtrain.data.items import Chat, Tokens
-from packtrain.data.outcomes import prompt_digest, reply_spans
+from packtrain.data.outcomes import digest, prompt_digest, reply_spans
 from packtrain.data.packed_folder import read_manifest
 from packtrain.data.prompt_rendering import (
     Prompt,
@@ -42,8 +43,8 @@ from packtrain.data.records import (
 )
 from packtrain.data.reply_parser import parser_for
 from packtrain.data.rows import Rows, assign_splits
-from packtrain.data.schemas import parse_messages, parse_record
-from packtrain.data.span_encoder import Tokenizer, mark, unmark
+from packtrain.data.schemas import parse_record, parse_unopened
+from packtrain.data.span_encoder import Tokenizer, unmark
 from packtrain.data.templates import (
     Tools,
     own_template,
@@ -110,8 +111,12 @@ def render_prompt(
     prompt: str | list[Message],
     tools: Tools = (),
     date: str | None = None,
+    images: Sequence[object] = (),
 ) -> Prompt:
-    """Render a user's text, or a conversation so far. `date` is the day that a template prints."""
+    """Render a user's text, or a conversation so far. `date` is the day that a template prints.
+
+    `images` are paths, bytes or PIL images, which are placed as a record's column of them is.
+    """
     renderer = PromptRenderer(args, tokenizer, date)
     is_text = isinstance(prompt, str) and not tools
     joined = is_text and renderer.continuation and not args.system_prompt
@@ -119,11 +124,12 @@ def render_prompt(
         prompt = [{"role": "user", "content": prompt}]
     notes: set[str] = set()
     try:
-        messages = parse_messages(prompt)
+        messages = parse_unopened(prompt)
         for message in messages:
             if message["role"] == "user":
                 message["content"] = renderer.args.source_prefix + message["content"]
         chat = Chat(messages, list(tools), of_columns=is_text, begun=is_begun(messages))
+        attach(chat, images, renderer.images, where="")
         rendered = renderer.render(chat, joined, notes)
     except BadRecord as bad:
         raise UserError(f"The prompt can't be used: {bad}.") from None
@@ -142,7 +148,7 @@ def load_prompts(
     renderer = PromptRenderer(args, tokenizer, date, _runs_tools(args))
     prompts = []
     for source in _open(args.data, renderer.args, tokenizer):
-        split = args.dataset_split or _default_split(source)
+        split = args.dataset_split or default_split(source)
         read = choose_split(source.splits, source.name, split)
         prompts += _read_prompts(read(), renderer, tools)
     if not prompts:
@@ -155,7 +161,7 @@ def _runs_tools(args: RecordArguments) -> bool:
     return isinstance(args, EpisodeArguments) and bool(args.way_flags)
 
 
-def _default_split(source: Source) -> str:
+def default_split(source: Source) -> str:
     """The split to generate for: a held-out one, if the source has any."""
     split = next((name for name in ("test", "validation") if name in source.splits), "train")
     if len(source.splits) > 1:
@@ -238,7 +244,8 @@ def _drop_overlong(prompts: list[Prompt], limit: int, args: DataArguments) -> li
     if not overlong:
         return prompts
     first = overlong[0].where
-    problem = f"longer than the {limit:,} tokens that a prompt may have (see --max_source_length)"
+    flag = "--max_pixels" if overlong[0].images else "--max_source_length"
+    problem = f"longer than the {limit:,} tokens that a prompt may have (see {flag})"
     if args.overlong == "error":
         raise UserError(
             f"{first}: it is {problem}. Raise --max_seq_length, or give --overlong drop."
@@ -255,7 +262,10 @@ def _split_off(splits: dict[str, list[Prompt]], args: DataArguments) -> None:
         messages = prompt.messages or [{"role": "user", "content": prompt.text}]
         if episode_records.applies(args):
             messages = [{"role": "user", "content": episode_records.as_key(prompt)}]
-        groups.append(prompt_digest(messages))
+        if prompt.images:  # a held-out question must not be about an image that was trained on
+            groups.append(digest(prompt.images[0].files[0].digest.encode()))
+        else:
+            groups.append(prompt_digest(messages))
     assigned = assign_splits(np.array(groups, np.uint64), args.shares(), args.seed_of_split)
     splits["train"] = []
     for prompt, index in zip(pool, assigned, strict=True):
@@ -328,7 +338,7 @@ def prompts_from_rows(
 
 def _through_last_call(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     """An example up to the end of its last reply that calls a tool, or all of it."""
-    ids = unmark(tokens)[0].tolist()
+    ids = plain_ids(unmark(tokens)[0]).tolist()
     for start, end in reversed(reply_spans(tokens)):
         if parser_for(tokenizer).parse_ids(ids[start:end], ids[:start]).calls:
             return tokens[:end]
@@ -341,11 +351,14 @@ def _prompted_examples(rows: Rows) -> list[tuple[tuple[int, int], np.ndarray]]:
         return []
     found = []
     for row in rows:
-        marked = mark(row["input_ids"], row["labels"] != -100)
+        ids = row["input_ids"]
+        marked = np.where(row["labels"] != -100, ids, ~ids)  # mark() would narrow images' ids
         examples = np.split(marked, np.cumsum(row["seq_lengths"])[:-1])
         origins = zip(row["source_ids"].tolist(), row["example_ids"].tolist(), strict=True)
         for origin, tokens in zip(origins, examples, strict=True):
-            if tokens.min() < 0 <= tokens.max():
+            # Under --train_on all, an image is not supervised, but makes no prompt.
+            is_whole = tokens[:2].max() >= 0 and is_image(~tokens).any()
+            if tokens.min() < 0 <= tokens.max() and not is_whole:
                 found.append((origin, tokens))
     return sorted(found, key=lambda example: example[0][1])
 
@@ -369,7 +382,7 @@ def _read_prompts(
     """The records' prompts. The notes on all of them are printed, each with its count."""
     prompts = []
     counts = collections.Counter[str]()
-    for where, record in _whole_documents(records):
+    for where, record in whole_documents(records):
         try:
             found, notes = _read_record(record, where, renderer, tools)
         except BadRecord as bad:
@@ -387,7 +400,7 @@ def _read_prompts(
     return prompts
 
 
-def _whole_documents(records: Iterator[Located]) -> Iterator[Located]:
+def whole_documents(records: Iterator[Located]) -> Iterator[Located]:
     """Join the blocks that a large text file is read in, since a prompt is never split."""
     text = ""
     for where, record in records:
@@ -411,24 +424,33 @@ def _read_record(
     is_packed = False  # a packed row is many records
     if episode_records.applies(renderer.args) and not isinstance(record, BadRecord):
         prompts = episode_records.read(
-            record, _stored_columns(record), where, renderer, tools, notes
+            record, stored_columns(record), where, renderer, tools, notes
         )
     else:
-        items, _ = parse_record(record, renderer.args, need_reply=False, notes=notes)
+        items, _ = parse_record(
+            record,
+            renderer.args,
+            need_reply=False,
+            notes=notes,
+            images=renderer.images,
+            where=where,
+        )
         prompts = [prompt_from_item(item, where, renderer, tools, notes) for item in items]
         is_packed = any(isinstance(item, Tokens) for item in items)
 
     columns: dict[str, Json] = {}
     if not is_packed:
         prompts = _merge_equal(prompts)
-        columns = _stored_columns(record)
+        columns = stored_columns(record)
+    if any(prompt.images for prompt in prompts):
+        columns = {name: as_json_values(value) for name, value in columns.items()}
     for prompt in prompts:
         prompt.columns = columns
         prompt.where = where
     return prompts, _reword_unread(notes, columns)
 
 
-def _stored_columns(record: Json | BadRecord) -> dict[str, Json]:
+def stored_columns(record: Json | BadRecord) -> dict[str, Json]:
     """The record as its file has it. A text file has no columns."""
     if isinstance(record, Block):
         return {}

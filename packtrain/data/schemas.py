@@ -11,7 +11,15 @@ import numpy as np
 
 from packtrain.data import records
 from packtrain.data.begun_replies import add_completion
-from packtrain.data.chat_formats import CHATS, MEDIA, Message, is_masked, is_message, read_messages
+from packtrain.data.chat_formats import (
+    AUDIO_AND_VIDEO,
+    CHATS,
+    MEDIA,
+    Message,
+    is_masked,
+    is_message,
+    read_messages,
+)
 from packtrain.data.columns import (
     REPLY_COLUMNS,
     column_text,
@@ -24,6 +32,7 @@ from packtrain.data.columns import (
     read_reply,
 )
 from packtrain.data.generated_lines import is_generated, read_generated_chats
+from packtrain.data.images import Reader, UnreadImages, attach, read_column
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.preference_records import (
     CHOSEN,
@@ -81,12 +90,15 @@ def parse_record(
     numbers: dict[str, float] | None = None,
     preference: PreferenceRules | None = None,
     read: Callable[[Fields], Sequence[Item]] | None = None,
+    images: Reader | None = None,
+    where: str = "",
 ) -> tuple[list[Item], str]:
     """The record's items, one for each of several answers, and a description of the columns read.
 
     `notes` gets a line for each key, at any depth, that was not read, and for each rewrite.
     `numbers` has the names of numeric columns to read as well, and gets their values.
     With `preference`, the record is read as preference data. `read` is another schema's reader.
+    `images` opens the images of the record, which is at `where`. Without it, they are refused.
     """
     if isinstance(record, BadRecord):
         raise record
@@ -105,7 +117,10 @@ def parse_record(
         numbers |= {name: fields.number(name) for name in numbers}
         fields.carried = {column_key(name) for name in numbers}
 
-    items = list(read(fields) if read else read_items(fields, args, need_reply, preference))
+    if read:
+        items = [attach(item, [], None, where) for item in read(fields)]
+    else:
+        items = list(read_items(fields, args, need_reply, preference, images, where))
     for item in items:
         if isinstance(item, Chat):
             _forget_cuts(item.messages)
@@ -133,6 +148,8 @@ def is_record(
     """Whether the value can be read as a record to train on."""
     try:
         parse_record(value, args, preference=preference)
+    except UnreadImages:
+        return True
     except BadRecord:
         return False
     return True
@@ -150,7 +167,14 @@ def known_columns(args: RecordArguments, preference: PreferenceRules | None = No
 
 
 def parse_messages(value: Json | list[Message]) -> list[Message]:
-    """Messages in any known spelling, in the form that Hugging Face templates read."""
+    """Messages of text in any known spelling, in the form that Hugging Face templates read."""
+    chat = Chat(parse_unopened(value))
+    attach(chat, [], None, where="")  # it refuses any image
+    return chat.messages
+
+
+def parse_unopened(value: Json | list[Message]) -> list[Message]:
+    """Like parse_messages, for messages that may have images, which images.attach then opens."""
     messages = read_messages(Fields({}), "messages", cast(Json, value))
     _forget_cuts(messages)
     return messages
@@ -180,17 +204,25 @@ def _named_columns(args: RecordArguments, preference: PreferenceRules | None) ->
 
 
 def read_items(
-    fields: Fields, args: RecordArguments, need_reply: bool, preference: PreferenceRules | None
+    fields: Fields,
+    args: RecordArguments,
+    need_reply: bool,
+    preference: PreferenceRules | None,
+    images: Reader | None = None,
+    where: str = "",
 ) -> Sequence[Item]:
     """The items of a record, or of the records that are nested in it."""
     named = [fields.steps(path)[0] for path in _named_columns(args, preference)]
     if is_generated(fields) and not (named or preference):
         chats = read_generated_chats(fields, args, need_reply)
-        return _finished(fields, chats, args) if need_reply else chats
+        opened = [attach(chat, [], images, where) for chat in chats]
+        return _finished(fields, opened, args) if need_reply else opened
     if not named:
-        refuse_media(fields)
+        refuse_media(fields, AUDIO_AND_VIDEO)
+    listed = read_column(fields, named, images)
     if preference:
-        sides = read_preferences(fields, args, preference)
+        replies = read_preferences(fields, args, preference)
+        sides = [attach(side, listed, images, where) for side in replies]
         return _finished(fields, _apply_record_mask(fields, sides), args)
     if need_reply and not named:
         refuse_pairs(fields)
@@ -199,6 +231,11 @@ def read_items(
     if not nested or _has_own_columns(fields, named):
         read = read_named if named else _read_guessed
         items = read(fields, args, need_reply)
+        if listed and not (items or named) and fields.first("texts"):  # The Cauldron, FineVision
+            items = [read_conversation(fields, "texts", args, need_reply)]
+        if listed and any(isinstance(item, Text) for item in items):
+            fields.notes.add("a text beside an image is its caption: the reply to the image alone")
+        items = [attach(item, listed, images, where) for item in items]
         if items and need_reply:
             if any(isinstance(item, Chat) for item in items):
                 refuse_bad_reply(fields, bool(named))
@@ -214,7 +251,7 @@ def read_items(
     if nested:
         inner_items: list[Item] = []
         for inner in fields.each(nested):
-            inner_items += read_items(inner, args, need_reply, preference)
+            inner_items += read_items(inner, args, need_reply, preference, images, where)
         return inner_items
 
     languages = fields.values.get("translation")
@@ -234,11 +271,12 @@ def _finished(fields: Fields, items: Sequence[Item], args: RecordArguments) -> S
     return items if args.old_reading or is_about_another else drop_unfinished(fields, items)
 
 
-def refuse_media(fields: Fields) -> None:
-    for name in MEDIA:
+def refuse_media(fields: Fields, names: Sequence[str] = MEDIA) -> None:
+    """Refuse a record that has anything in one of these columns."""
+    for name in names:
         if fields.get(name):
             raise BadRecord(
-                f"{name!r} holds images, audio or video, and only text can be trained on. "
+                f"{name!r} holds images, audio or video that this script can't read. "
                 "To leave it out, name the text with --text_column, --prompt_column and "
                 "--response_column, or --messages_column"
             )

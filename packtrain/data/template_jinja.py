@@ -9,7 +9,13 @@ import re
 from collections.abc import Mapping
 
 from packtrain.data import template_preludes as preludes
-from packtrain.data.chat_formats import REASONING, Message
+from packtrain.data.chat_formats import (
+    IMAGE_END,
+    IMAGE_MARK,
+    REASONING,
+    Message,
+    with_image_parts,
+)
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Encoder
 from packtrain.data.template_preludes import Prelude, Tools
@@ -76,16 +82,44 @@ class Renderer:
         # The caller adds the tokens `start` as ids, so their spelling is removed from each text.
         self.start_text = "".join(encoder.tokenizer.convert_ids_to_tokens(start))
         self.preludes: set[Prelude] = set()  # those that it needs; template_probes.Traits adds them
+        self.image_tokens = ""  # what it writes for an image, if anything; Traits sets this too
 
     def preludes_for(self, messages: list[Message], tools: Tools) -> list[Prelude]:
         """The preludes that this chat is rendered with."""
         return [prelude for prelude in self.preludes if prelude.applies(messages, tools)]
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        """The text of these messages; with `prompt`, followed by the generation prompt."""
+        """The text of these messages; with `prompt`, followed by the generation prompt.
+
+        The template's tokens for an image stand between that image's mark and IMAGE_END.
+        """
+        needed = self.preludes_for(messages, tools)
+        marks = [mark[0] for one in messages for mark in IMAGE_MARK.finditer(one["content"])]
+        if not marks:
+            return self.run(messages, tools, prompt, needed)
+        if not self.image_tokens:
+            raise BadRecord(
+                "the chat template has no place for an image. "
+                "Give --template the name of a model whose template has"
+            )
+        with_parts = [with_image_parts(message) for message in messages]
+        text = self.run(with_parts, tools, prompt, preludes.keeping_images(needed))
+        first, *following = text.split(self.image_tokens)
+        if len(following) != len(marks):
+            raise BadRecord(
+                f"the chat template writes {len(following)} images for its {len(marks)}. "
+                "Put each in a user's message, and spell no image token"
+            )
+        pairs = zip(marks, following, strict=True)
+        return first + "".join(mark + self.image_tokens + IMAGE_END + rest for mark, rest in pairs)
+
+    def run(
+        self, messages: list[Message], tools: Tools, prompt: bool, needed: list[Prelude]
+    ) -> str:
+        """What the template writes, after these preludes, for messages in its own form."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        prelude = preludes.as_jinja(self.preludes_for(messages, tools)) + self.defaults
+        prelude = preludes.as_jinja(needed) + self.defaults
         chat = [_with_all_reasoning_keys(message) for message in messages]
         try:
             texts, _ = render_jinja_template(

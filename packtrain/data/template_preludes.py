@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packtrain.console import UserError
-from packtrain.data.chat_formats import REASONING, Message
+from packtrain.data.chat_formats import IMAGE_PLACE, REASONING, Message
 
 Tools = Sequence[dict[str, Any]]
 
@@ -164,6 +164,37 @@ _SYSTEM_AS_TEXT = r"""{% set adapted = namespace(messages=[], system=[], opens=O
 {% set messages = adapted.messages %}
 """  # noqa: E501
 
+# The preludes above work on text. So before them, parts are joined, with a noncharacter for each
+# image; and after them, such a text is made parts again.
+_IMAGES_AS_TEXT = r"""{% set adapted = namespace(messages=[], joined='') %}
+{% for m in messages %}
+  {% if m.content and m.content is not string %}
+    {% set adapted.joined = '' %}
+    {% for part in m.content %}
+      {% set adapted.joined = adapted.joined + (part.text if part.type == 'text' else 'PLACE') %}
+    {% endfor %}
+    MESSAGE
+  {% endif %}
+  {% set adapted.messages = adapted.messages + [m] %}
+{% endfor %}
+{% set messages = adapted.messages %}
+""".replace("PLACE", IMAGE_PLACE).replace("MESSAGE", _replace("m", "content", "adapted.joined"))
+
+_IMAGES_AS_PARTS = r"""{% set adapted = namespace(messages=[], parts=[]) %}
+{% for m in messages %}
+  {% if m.content and 'PLACE' in m.content %}
+    {% set adapted.parts = [] %}
+    {% for text in m.content.split('PLACE') %}
+      {% set adapted.parts = adapted.parts + ([] if loop.first else [{'type': 'image'}]) %}
+      {% set adapted.parts = adapted.parts + ([{'type': 'text', 'text': text}] if text else []) %}
+    {% endfor %}
+    MESSAGE
+  {% endif %}
+  {% set adapted.messages = adapted.messages + [m] %}
+{% endfor %}
+{% set messages = adapted.messages %}
+""".replace("PLACE", IMAGE_PLACE).replace("MESSAGE", _replace("m", "content", "adapted.parts"))
+
 
 class Prelude(NamedTuple):
     """A rewriting of messages, which template_probes.Traits switches on for a template."""
@@ -215,14 +246,17 @@ REASONING_AS_TEXT = Prelude(
 )
 ARGUMENTS_AS_STRINGS = Prelude(_ARGUMENTS_AS_STRINGS)
 CONTENT_AS_PARTS = Prelude(_CONTENT_AS_PARTS)
+_AROUND_TEXT = (Prelude(_IMAGES_AS_TEXT), Prelude(_IMAGES_AS_PARTS))
 
 # In the order in which they run. Reasoning comes after tools, so that it goes before the calls.
 _IN_ORDER = (
+    _AROUND_TEXT[0],
     SYSTEM_AS_TEXT,
     LATER_SYSTEM_AS_TEXT,
     TOOL_LIST_AS_TEXT,
     TOOLS_AS_TEXT,
     REASONING_AS_TEXT,
+    _AROUND_TEXT[1],
     ARGUMENTS_AS_STRINGS,
     CONTENT_AS_PARTS,
 )
@@ -238,6 +272,12 @@ _NO_SYSTEM = "{% if messages and messages[0].role != 'system' %}"
 def as_jinja(preludes: Collection[Prelude]) -> str:
     """The text of these preludes, in their order."""
     return "".join(prelude.jinja for prelude in _IN_ORDER if prelude in preludes)
+
+
+def keeping_images(preludes: list[Prelude]) -> list[Prelude]:
+    """These preludes, and those that carry images through any of them that rewrites text."""
+    rewrites_text = any(prelude.note for prelude in preludes)
+    return [*preludes, *_AROUND_TEXT] if rewrites_text else preludes
 
 
 def default_system(text: str | None) -> str:

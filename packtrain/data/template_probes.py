@@ -131,6 +131,10 @@ class Traits:
         self.named_roles = self._find_named_roles()
         self._learn_reasoning()
         self.reply_tokens = self._find_reply_tokens()
+        renderer.image_tokens = self._find_tokens_of_part("image")
+        if not old_reading:
+            for kind in ("image", "video", "audio"):
+                self.reply_tokens -= set(markup.atoms(self._find_tokens_of_part(kind)))
         self._learn_frame()
         if not old_reading:
             self._add_places()
@@ -234,6 +238,20 @@ class Traits:
         framing = self._markup.pattern.findall(" ".join(texts))
         named = self._renderer.named_tokens
         return self._markup.template_tokens - {*framing, *named, *self.stops, *THINK_TAGS}
+
+    def _find_tokens_of_part(self, kind: str) -> str:
+        """The run of control tokens that the template writes for a part of this type, or ""."""
+        if kind not in self._renderer.source:
+            return ""
+        parts = [{"type": kind}, {"type": "text", "text": _QUESTION_TEXT}]
+        try:
+            text = self._renderer.run([QUESTION | {"content": parts}], [], True, [])
+        except BadRecord:
+            return ""
+        usual = self._markup.pattern.findall(self._probe([QUESTION], prompt=True))
+        added = set(self._markup.pattern.findall(text)).difference(usual)
+        run = re.search(f"(?:{any_of(added).pattern})+", text)
+        return run[0] if run else ""
 
     def _learn_frame(self) -> None:
         """Find what a chat opens with, and what stands between a question and its reply."""

@@ -8,7 +8,7 @@ import json
 import re
 from typing import NamedTuple
 
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import IMAGE_MARK, Message
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Span
 from packtrain.data.template_jinja import Renderer
@@ -224,7 +224,8 @@ def note_omissions(messages: list[Message], text: str, notes: set[str]) -> None:
         parts = [(thought, "the template leaves out earlier reasoning")]
         if "input_at" not in message:  # Alpaca's template divides such a message
             role = message["role"]
-            parts.append((answer, f"the template leaves out or rewrites {role} messages"))
+            for words in IMAGE_MARK.split(answer)[::2]:  # a template may move the images
+                parts.append((words, f"the template leaves out or rewrites {role} messages"))
         for part, note in parts:
             if note in notes:
                 continue

@@ -16,7 +16,7 @@ from typing import Any
 from packtrain.console import UserError, nearest
 from packtrain.data import template_preludes as preludes
 from packtrain.data import template_probes as probes
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import IMAGE_MARK, Message
 from packtrain.data.items import Chat
 from packtrain.data.records import BadRecord
 from packtrain.data.span_encoder import ESCAPE, Encoder, Tokenizer
@@ -250,6 +250,8 @@ class Template:
     def source_to_save(self, notes: Collection[str], system_prompt: str | None = None) -> str:
         """Its Jinja, after all that it takes to prompt as for the data that left these notes."""
         needed = [one for one in self.renderer.preludes if not one.note or one.note in notes]
+        if self.renderer.image_tokens:
+            needed = preludes.keeping_images(needed)
         thinking = self._thinking if _THINKING_NOTE in notes else None
         parts = [preludes.default_system(system_prompt), preludes.as_jinja(needed)]
         return "".join([*parts, (thinking or self).renderer.defaults, self.source])
@@ -363,6 +365,13 @@ class Template:
         note_omissions(messages, text, notes)
         return text
 
+    def as_it_is(self, chat: Chat, notes: set[str]) -> str:
+        """The chat as apply_chat_template gives it, for a classifier."""
+        messages, tools = self._prepare(chat, None, notes)
+        text = self.renderer.render(messages, tools)
+        note_omissions(messages, text, notes)
+        return text
+
     def reply(self, chat: Chat, notes: set[str]) -> str:
         """The last message as a model would write it, without the token that stops it."""
         messages, tools = self._prepare(chat, None, notes)
@@ -414,11 +423,23 @@ class Template:
             instruction = original["content"][: original["input_at"]]
             message["input_at"] = len(self.escape(instruction, notes))
         if source_limit and message["role"] == "user":
-            shortened = self.encoder.shorten(message["content"], source_limit)
+            shortened = self._shorten(message["content"], source_limit)
             if shortened != message["content"]:
                 message["content"] = shortened
                 notes.add("a prompt was cut to --max_source_length")
         return message
+
+    def _shorten(self, content: str, limit: int) -> str:
+        """Cut a message's text to `limit` tokens. Its images all stay, and are not counted."""
+        kept = ""
+        start = 0
+        for mark in IMAGE_MARK.finditer(content):
+            text = self.encoder.shorten(content[start : mark.start()], limit)
+            [ids] = self.encoder.encode([text], [None])
+            limit = max(limit - len(ids), 0)
+            kept += text + mark[0]
+            start = mark.end()
+        return kept + self.encoder.shorten(content[start:], limit)
 
     def _prepare_reply(self, original: Message, notes: set[str]) -> Message:
         """Escape a reply, but for its own control tokens and the tags around its reasoning."""

@@ -11,6 +11,7 @@ import math
 import sys
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, cast
 
 from packtrain.console import UserError, listed
@@ -31,6 +32,7 @@ MIN_LENGTH_FLAGS = {
     "validation": "min_eval_seq_length",
     "test": "min_eval_seq_length",
 }
+IMAGE_FLAGS = ("max_pixels", "image_column", "image_folder", "allow_image_urls")
 ROW_KEYS = ("input_ids", "labels", "seq_lengths", "example_ids", "source_ids")
 # A row of preference data has this key too: 1 for a chosen reply, and -1 for a rejected one.
 PREFERENCE = "preference"
@@ -149,15 +151,29 @@ class RecordArguments(ModelArguments):
     dataset_revision: str | None = None
     # read a Hub data set as it arrives, without downloading it
     streaming: bool = False
+    # scale images down to at most this many pixels (default: as the model's processor does)
+    max_pixels: int | None = None
+    # the column of images, if it is not called image or images; none reads no such column
+    image_column: str | None = None
+    # where the paths of images start (default: the folder of their data file)
+    image_folder: str | None = None
+    # fetch images that records give as http or https URLs, and keep them in --cache_dir
+    allow_image_urls: bool = False
 
     # Not a flag: it is Start.old_reading, in the copy of the flags that the readers are given.
     old_reading = False
+    # Nor is this. A script whose loss knows nothing of images sets it to False.
+    takes_images = True
 
     def __post_init__(self) -> None:
         self.data = _as_names(self.data, "data")
         self.chat_template_kwargs = _as_variables(self.chat_template_kwargs)
         super().__post_init__()
-        self.at_least(1, "max_source_length")
+        self.at_least(1, "max_source_length", "max_pixels")
+        if not self.takes_images and (flags := self.changed(*IMAGE_FLAGS)):
+            raise UserError(f"{flags[0]} is for images, and this script reads only text.")
+        if self.image_folder and not Path(self.image_folder).expanduser().is_dir():
+            raise UserError(f"--image_folder {self.image_folder} is not a folder.")
         schemas = self.changed("text_column", "prompt_column", "messages_column", "source_lang")
         if len(schemas) > 1:
             raise UserError(
@@ -208,6 +224,13 @@ class RecordArguments(ModelArguments):
         """The model's source, with --template for its tokenizer."""
         source = super().source
         return replace(source, tokenizer=replace(source.tokenizer, template=self.template))
+
+    @property
+    def cache_folder(self) -> Path:
+        """Where tokenized data and fetched images are kept."""
+        from huggingface_hub import constants
+
+        return Path(self.cache_dir or constants.HF_HOME, "packtrain").expanduser()
 
     def with_values(self, **values: object) -> Self:
         """A copy with other values. Unlike dataclasses.replace, it doesn't run the checks again."""
