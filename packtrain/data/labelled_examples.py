@@ -195,7 +195,8 @@ class Tally:
         hidden = [place for label, place in self._places.items() if label.value == HIDDEN]
         in_test = table["split"] == _TEST
         is_hidden = np.isin(table["numbers"][:, -1], hidden)
-        if self.labelling.args.test_file or in_test.all() or not is_hidden[in_test].all():
+        is_own_split = not (self.labelling.args.test_file or in_test.all())
+        if not (is_own_split and np.array_equal(is_hidden, in_test)):
             return table
         self.add_note("dropped: the test split's labels are hidden", "test", int(in_test.sum()))
         for place, count in collections.Counter(table["numbers"][in_test, -1].tolist()).items():

@@ -20,25 +20,24 @@ from packtrain.data.columns import (
 )
 from packtrain.data.generated_lines import is_generated, read_generated
 from packtrain.data.items import Chat, Item, Text
-from packtrain.data.labelled_values import Stated, is_number, read_label
+from packtrain.data.labelled_values import (
+    LABEL_COLUMNS,
+    OTHER_LABEL_COLUMNS,
+    Stated,
+    is_number,
+    read_label,
+)
 from packtrain.data.preference_records import CHOSEN, REJECTED, PreferenceRules
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.records import BadRecord, Fields, Json, column_key, is_null
 from packtrain.data.scored_lines import ScoredLine
 from packtrain.data.span_encoder import Tokenizer
-from packtrain.flags.data import DataArguments
-from packtrain.flags.labels import MARGIN, LabelColumnArguments
+from packtrain.flags.data import PREFERENCE
+from packtrain.flags.labels import MARGIN, LabelArguments, LabelColumnArguments
 
 SAVED_COLUMNS = "classifier_columns"  # their key among a PromptFormat's options
 Columns = dict[str, Any]  # the flags that name the columns that were read, with their values
 
-# The first of these that a record has is its label. SetFit's data sets name the class beside it.
-_LABELS = ("label_text", "label_name", "label", "labels")
-# Without those, a record must have just one of these.
-_OTHER_LABELS = (
-    *("class", "category", "sentiment", "intent", "topic", "emotion", "target", "gold_label"),
-    *("tags", "categories", "score", "rating", "stars", "similarity", "is_duplicate"),
-)
 _TWO_TEXTS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -86,7 +85,7 @@ def pair_rules(args: LabelColumnArguments) -> PreferenceRules | None:
     """How pairs are read, or None if the flags say that records have labels."""
     if args.flags_for_labels:
         return None
-    rejected_column = args.rejected_column if isinstance(args, DataArguments) else None
+    rejected_column = args.rejected_column if isinstance(args, LabelArguments) else None
     return PreferenceRules(needs_pairs=True, rejected_column=rejected_column, follows_model=True)
 
 
@@ -102,6 +101,7 @@ class RecordReader:
         self.args = args
         self.needs_label = needs_label
         self.pairs = pair_rules(args)
+        self._only_pairs = isinstance(args, LabelArguments) and args.problem_type == PREFERENCE
         options = PromptFormat.from_tokenizer(tokenizer).options if tokenizer else {}
         self.saved = cast(Columns, options.get(SAVED_COLUMNS, {}))
         self._given = {name: getattr(args, name) for name in _INPUT_FLAGS if getattr(args, name)}
@@ -138,7 +138,12 @@ class RecordReader:
     def known_columns(self) -> set[str]:
         """The column names that a record is likely to have, by which a table's header is found."""
         named = [*self.args.label_column, self.args.text_pair_column or ""]
-        known = {*_LABELS, *_OTHER_LABELS, *_TEXTS, *map(column_key, filter(None, named))}
+        known = {
+            *LABEL_COLUMNS,
+            *OTHER_LABEL_COLUMNS,
+            *_TEXTS,
+            *map(column_key, filter(None, named)),
+        }
         return known.union(schemas.known_columns(self.args, self.pairs), *_TWO_TEXTS)
 
     # Pairs.
@@ -146,7 +151,7 @@ class RecordReader:
     def _is_pair(self, fields: Fields) -> bool:
         if not self.pairs:
             return False
-        if self.pairs.rejected_column or isinstance(fields.raw, ScoredLine):
+        if self._only_pairs or self.pairs.rejected_column or isinstance(fields.raw, ScoredLine):
             return True
         sides = [
             names for names in (CHOSEN, REJECTED) if not fields.values.keys().isdisjoint(names)
@@ -154,9 +159,15 @@ class RecordReader:
         if len(sides) == 2:
             return True
         # One such column may be anything in a record that has a label.
-        return bool(sides) and fields.values.keys().isdisjoint(_LABELS)
+        return bool(sides) and fields.values.keys().isdisjoint(LABEL_COLUMNS)
 
     def _read_pair(self, fields: Fields, labelled: Labelled) -> None:
+        assert self.pairs is not None
+        if not (self.pairs.rejected_column or fields.first(*REJECTED) or is_generated(fields)):
+            raise BadRecord(
+                f"its rejected reply is missing or null; its columns are {_column_list(fields)}. "
+                "A pair has chosen and rejected, or give --response_column and --rejected_column"
+            )
         sides = cast(list[Chat], schemas.read_items(fields, self.args, True, self.pairs))
         if is_masked(fields, reply=False):
             return
@@ -185,8 +196,8 @@ class RecordReader:
             return saved
         named = {column_key(name) for name in _names_in(self._given)}
         present = [name for name in fields.values if name not in named | fields.carried]
-        usual = [name for name in _LABELS if name in present]
-        candidates = usual[:1] or [name for name in _OTHER_LABELS if name in present]
+        usual = [name for name in LABEL_COLUMNS if name in present]
+        candidates = usual[:1] or [name for name in OTHER_LABEL_COLUMNS if name in present]
         if len(candidates) == 1:
             return candidates
         if not self.needs_label:
@@ -269,7 +280,7 @@ class RecordReader:
             return schemas.read_conversation(fields, column, self.args, need_reply=False)
         others = Fields({name: fields.values[name] for name in fields.values.keys() - taken})
         names, reply = guess_columns(others)
-        if not reply or reply in _LABELS or set(names) <= {"content", "document", "article"}:
+        if not reply or reply in LABEL_COLUMNS or set(names) <= {"content", "document", "article"}:
             return None
         return _only(schemas.read_prompt_and_reply(fields, names, reply, self.args, True))
 
@@ -296,7 +307,7 @@ def _guess_texts(fields: Fields, taken: set[str]) -> Columns:
 
 
 def _may_be_text(name: str, value: Json) -> bool:
-    if name in (*_LABELS, *_OTHER_LABELS) or _NO_TEXT.fullmatch(name):
+    if name in (*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS) or _NO_TEXT.fullmatch(name):
         return False
     return is_chat(value) or (isinstance(value, str) and not is_number(value))
 

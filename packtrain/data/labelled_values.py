@@ -14,6 +14,13 @@ from packtrain.data.class_ids import ClassId
 from packtrain.data.labels import MULTI_LABEL, Labels
 from packtrain.data.records import BadRecord, Cell, Json, brief, is_null, parse_cell
 
+# The first of these that a record has is its label. SetFit's data sets name the class beside it.
+LABEL_COLUMNS = ("label_text", "label_name", "label", "labels")
+# Without those, a record must have just one of these.
+OTHER_LABEL_COLUMNS = (
+    *("class", "category", "sentiment", "intent", "topic", "emotion", "target", "gold_label"),
+    *("tags", "categories", "score", "rating", "stars", "similarity", "is_duplicate"),
+)
 HIDDEN = "-1"  # what the Hub's data sets have in place of a label
 BOOLEANS = ("false", "true")
 SEPARATOR = re.compile("[,;|]")  # between the labels in one cell
