@@ -1,6 +1,5 @@
 """Classifiers and reward models: a stock model with a head that gives each example its logits."""
 
-import functools
 from typing import Self
 
 import torch
@@ -68,22 +67,29 @@ def _labels_of(config: PreTrainedConfig) -> Labels:
 
 
 def load_options(
-    labels: Labels | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+    labels: Labels | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    template: str | None = None,
+    for_adapter: bool = False,
 ) -> LoadOptions:
     """How to open a model with a head for `labels`, or without them with the head that it has.
 
-    Opening it also gives `tokenizer` the model's pad token, with which it is then saved.
+    Opening it also gives `tokenizer` the model's pad token. That depends on the `template` of the
+    data's chats, and on whether the result will be an adapter.
     """
-    configure = functools.partial(_configure, labels, tokenizer) if labels else None
+
+    def configure(config: PreTrainedConfig) -> None:
+        if tokenizer is not None:
+            pad_token.settle(config, tokenizer, template, for_adapter)
+        if labels:
+            _store_labels(labels, config)
+
     return LoadOptions(transformers.AutoModelForSequenceClassification, configure=configure)
 
 
-def _configure(
-    labels: Labels, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig
-) -> None:
-    """Write into the config all that another program needs to get the same scores."""
-    if tokenizer is not None:
-        pad_token.settle(config, tokenizer)
+def _store_labels(labels: Labels, config: PreTrainedConfig) -> None:
+    """Write into the config all that another program needs to read the logits rightly."""
     is_reward = labels.problem_type == "preference"
     names = labels.names or ("reward" if is_reward else "score",)
     if families.names_classifier(config) and config.num_labels == labels.outputs == 1:

@@ -17,6 +17,14 @@ TITLE = "# A model trained with packtrain"
 # A card ends with its version, and the checksum of the text before that. Version 1 has no number.
 SIGNATURE = re.compile(r"<!-- packtrain card (?:v(?P<version>\d+) )?(?P<checksum>\d+) -->\n?")
 _VERSION = 2
+# What a classifier's card says of its outputs, by problem type.
+_HEADS = {
+    "single_label_classification": "It gives a text one class: take a softmax of its logits.",
+    "multi_label_classification": "It gives a text several labels: take each logit's sigmoid.",
+    "regression": "It gives a text a number, which is its one logit.",
+    "preference": "It is a reward model: of two replies to a prompt, it gives the better one the "
+    "higher logit.",
+}
 
 
 def card(
@@ -25,19 +33,25 @@ def card(
     hub_ids: Collection[str],
     step: int,
     scores: Mapping[str, float],
+    problem_type: str | None = None,
 ) -> str:
-    """The text of a result's README. `flags` are those that the run set, as they may be shown."""
+    """The text of a result's README. `flags` are those that the run set, as they may be shown.
+
+    Only a classifier has a `problem_type`.
+    """
     base = flags.get("model") if not flags.get("from_scratch") else None
     data = console.listed(flags.get("data"))
     header = huggingface_hub.ModelCardData(
         base_model=str(base) if base in hub_ids else None,
         datasets=[str(name) for name in data if name in hub_ids] or None,
-        tags=["packtrain"],
+        pipeline_tag="text-classification" if problem_type else None,
+        tags=["packtrain", "reward-model"] if problem_type == "preference" else ["packtrain"],
     )
     paragraphs = [
         f"---\n{header.to_yaml()}\n---",
         TITLE,
         f"{origin(flags, hub_ids)} for {step:,} steps, with packtrain {__version__}.",
+        *([_HEADS[problem_type]] if problem_type else []),
         _score_table(scores, hub_ids),
         command(script, flags),
     ]

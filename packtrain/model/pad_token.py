@@ -7,17 +7,23 @@ the mask says. Without one it refuses a batch, and TRL overwrites it with the to
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from packtrain import console
+from packtrain.data import templates
 from packtrain.model import families, tokenization
 
 
-def settle(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def settle(
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    template: str | None,
+    for_adapter: bool,
+) -> None:
     """Give the config and the tokenizer one pad token, if possible one that ends no example."""
     text_config = config.get_text_config()
     pad_id = getattr(text_config, "pad_token_id", None)
     # A trained head's scores depend on it, and so do an encoder's positions.
     is_fixed = families.names_classifier(config) or not _reads_last_token(config)
     if not (is_fixed and pad_id in range(len(tokenizer))):
-        pad_id = _choose(tokenizer, pad_id)
+        pad_id = _choose(templates.with_template(tokenizer, template), pad_id, for_adapter)
     config.pad_token_id = text_config.pad_token_id = pad_id
     if tokenizer.pad_token_id != pad_id:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
@@ -29,7 +35,9 @@ def _reads_last_token(config: PreTrainedConfig) -> bool:
     return not (families.is_masked_lm(config) or config.is_encoder_decoder)
 
 
-def _choose(tokenizer: PreTrainedTokenizerBase, config_pad_id: int | None) -> int:
+def _choose(
+    tokenizer: PreTrainedTokenizerBase, config_pad_id: int | None, for_adapter: bool
+) -> int:
     """The special token that is least likely to be in an example, and above all to end one."""
     added = tokenizer.added_tokens_decoder
     special = [index for index, token in added.items() if token.special]
@@ -45,6 +53,9 @@ def _choose(tokenizer: PreTrainedTokenizerBase, config_pad_id: int | None) -> in
     written.update(tokenizer.convert_tokens_to_ids(tokenization.control_tokens(tokenizer)))
     template = str(tokenizer.chat_template)
     written.update(index for index in special if added[index].content in template)
+
+    if for_adapter and config_pad_id in special and config_pad_id not in endings:
+        return config_pad_id  # stock code opens an adapter with its base's config
 
     def drawbacks(index: int) -> tuple[bool, ...]:
         # Other programs add the end token to texts. Of the rest, an unknown word is the likeliest.

@@ -12,7 +12,15 @@ from transformers import PreTrainedModel
 
 from packtrain import console
 from packtrain.flags.specs import ModelSource
-from packtrain.model import loading, lora, lora_files, model_files, older_transformers, quantization
+from packtrain.model import (
+    families,
+    loading,
+    lora,
+    lora_files,
+    model_files,
+    older_transformers,
+    quantization,
+)
 from packtrain.model.loading import LoadOptions
 from packtrain.model.lora import Model
 from packtrain.model.origin import CARRIED, FLOAT32, UNREAD, origin_of
@@ -39,6 +47,11 @@ def export(
     model, added = loading.open_as_stored(source, options)
     if lora.is_adapter(model) and not merge:
         lora_files.save(model, folder, dtype, added)
+        if families.is_classifier(model):
+            console.notice(
+                "transformers reads no label names from an adapter. For pipeline, TRL or vLLM, "
+                "merge it with export.py --merge_lora."
+            )
     else:
         model = _save_whole(model, folder, dtype)
     _write_configs(model, folder, model_files.base_files(source), is_result=True)

@@ -17,6 +17,7 @@ from packtrain.flags import public
 from packtrain.flags.specs import ModelSource
 from packtrain.flags.training import TrainingArguments
 from packtrain.model import checkpoint, lora, model_card, saving, tokenization
+from packtrain.model.heads import Classifier
 from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import OWN, Net
 from packtrain.model.origin import origin_of
@@ -101,7 +102,8 @@ class ResultFiles:
             for name, value in self.public_flags.items()
             if name in given and args.changed(name)
         }
-        return model_card.card(script, command, self.hub_ids, step, scores)
+        problem_type = self.net.labels.problem_type if isinstance(self.net, Classifier) else None
+        return model_card.card(script, command, self.hub_ids, step, scores, problem_type)
 
 
 def _without_credentials(url: str) -> str:

@@ -10,6 +10,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain import patches
 from packtrain.data.batches import Batcher
@@ -154,3 +155,17 @@ def test_the_estimates_have_no_logits_over_the_vocabulary():
     memory = costs.Memory.of(net, costs.Size.of(net), WORLD, "adamw", offload=False)
     assert memory.working == 0
     assert costs.Flops.of(net.model).per_target == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "roberta", "distilbert"])
+def test_the_last_layer_multiplies_only_the_pooled_tokens(kind):
+    net = fast(classifiers.model(kind))
+    batch = collate(examples(kind))
+
+    def flops(checkpointing):
+        net.layer_options.checkpointing = checkpointing
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            net(batch)
+        return counter.get_total_flops()
+
+    assert flops(checkpointing=False) < 0.7 * flops(checkpointing=True)  # of two layers

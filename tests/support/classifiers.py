@@ -1,5 +1,8 @@
 """Tiny stock classifiers, and the plain way to get their logits."""
 
+import json
+
+import jobs
 import numpy as np
 import tiny
 import torch
@@ -86,3 +89,21 @@ def stock_logits(stock, rows):
         inputs = {name: torch.tensor(example[name])[None] for name in names}
         logits.append(stock(**inputs).logits)
     return torch.cat(logits)
+
+
+TEXTS = ["fine", "not good at all", "so so", "a very good one", "bad", "neither here nor there"]
+NAMES = ["good", "bad", "mixed"]
+LABELLED = [{"text": text, "label": NAMES[index % 3]} for index, text in enumerate(TEXTS)]
+
+
+def flags(base, run, records=LABELLED):
+    """Those of a short run of train_classifier.py, whose data this writes beside its folder."""
+    data = run.with_suffix(".jsonl")
+    data.write_text("".join(json.dumps(record) + "\n" for record in records))
+    steps = ["--max_steps", 2, "--global_batch_size", 3, "--learning_rate", 1e-2]
+    return ["--model", base, "--data", data, "--output_dir", run, *steps]
+
+
+def train(base, run, *more, records=LABELLED):
+    jobs.run(*flags(base, run, records), *more, script="train_classifier")
+    return run
