@@ -8,6 +8,7 @@ Shapes: T tokens are computed for the K tokens of E examples, and the model's wi
 
 import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
@@ -171,18 +172,29 @@ class _FinishedBody(nn.Module):
         return self.output
 
 
+@contextlib.contextmanager
+def _with_finished_body(model: PreTrainedModel, output: ModelOutput) -> Iterator[None]:
+    """Lend the model such a body, and a pad token, without which stock code refuses a batch."""
+    body = model.base_model
+    config = model.config.get_text_config()
+    pad_id = getattr(config, "pad_token_id", None)
+    setattr(model, model.base_model_prefix, _FinishedBody(output))
+    config.pad_token_id = pad_id or 0
+    try:
+        yield
+    finally:
+        setattr(model, model.base_model_prefix, body)
+        config.pad_token_id = pad_id
+
+
 def _head_logits(model: PreTrainedModel, output: ModelOutput, states: Tensor) -> Tensor:
     """Run the class's own code after its body, in float32, as if each example were one token."""
-    body = model.base_model
     # With one token to choose from, stock code pools it whatever its id.
     ids = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
     with torch.autocast(states.device.type, enabled=False):
         output["last_hidden_state"] = states[:, None]
         if output.get("pooler_output") is not None:  # BERT keeps a part of its head in its body
-            output["pooler_output"] = body.pooler(states[:, None])
-        setattr(model, model.base_model_prefix, _FinishedBody(output))
-        try:
+            output["pooler_output"] = model.base_model.pooler(states[:, None])
+        with _with_finished_body(model, output):
             # Not model(), whose hooks would prepare a packed batch.
             return type(model).forward(model, input_ids=ids).logits
-        finally:
-            setattr(model, model.base_model_prefix, body)
