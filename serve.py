@@ -53,13 +53,15 @@ class Args(ModelArguments):
     chat_template_kwargs: str | None = None
     # the system message of each conversation that has none
     system_prompt: str | None = None
+    # scale images down to at most this many pixels (default: as the model's processor does)
+    max_pixels: int | None = None
 
     def __post_init__(self) -> None:
         # From Python or a config it may be a dict, which these flags turn into JSON.
         variables = RecordArguments(chat_template_kwargs=self.chat_template_kwargs)
         self.chat_template_kwargs = variables.chat_template_kwargs
         super().__post_init__()
-        self.at_least(1, "batch_size", "max_model_len", "max_queue")
+        self.at_least(1, "batch_size", "max_model_len", "max_queue", "max_pixels")
         self.at_least(0, "kept_tokens")
         if not self.model:
             raise UserError("Give --model: a Hub name or a folder.")
@@ -81,7 +83,7 @@ class Args(ModelArguments):
     def rendering(self) -> RecordArguments:
         """The flags with which generate.py would open this model and render its prompts."""
         names = [flag.name for flag in fields(ModelArguments) if flag.name != "seed"]
-        names += ["template", "chat_template_kwargs", "system_prompt"]
+        names += ["template", "chat_template_kwargs", "system_prompt", "max_pixels"]
         return RecordArguments(**{name: getattr(self, name) for name in names})
 
 
@@ -119,6 +121,7 @@ def load(args: Args) -> tuple[PreTrainedModel, decoding.Detokenizer]:
     distributed.tune_process(device, kernels=32)  # a step needs few, and the next has other rows
     dtype = distributed.pick_dtype(args.precision, device)
     model = loading.load_for_inference(source, device, dtype)
+    sampling.keep_image_features(model)
     ends = decoding.end_ids(model, tokenizer, template_ends)
     return model, decoding.Detokenizer(tokenizer, ends)
 

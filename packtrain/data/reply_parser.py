@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from packtrain.data import call_forms
+from packtrain.data import call_forms, images
 from packtrain.data import template_probes as probes
 from packtrain.data.call_forms import CallForm, ToolCall
 from packtrain.data.chat_formats import REASONING, Message
@@ -97,7 +97,7 @@ class ReplyParser:
 
     def opened_by(self, prompt: Sequence[int]) -> str:
         """The end of a prompt, from the first markup that it leaves open for the reply; or ""."""
-        asked = self.tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
+        asked = self._prompt_text(prompt)
         return self._open_markup(self._begun_reply(asked))
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -115,7 +115,7 @@ class ReplyParser:
 
     def parse(self, text: str, prompt: Sequence[int] = (), tools: Tools = ()) -> ParsedReply:
         """Parse a decoded reply to the tokens `prompt`. The schemas of `tools` type arguments."""
-        asked = self.tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
+        asked = self._prompt_text(prompt)
         begun = self._begun_reply(asked)
         opened = self._open_markup(begun)
         if not text.lstrip().startswith(opened.strip()):  # or else it is whole already
@@ -131,6 +131,11 @@ class ReplyParser:
         return self._parse_with_transformers(reply, "", text, tools)
 
     # ------------------------------------------------------------ what the prompt opened
+
+    def _prompt_text(self, prompt: Sequence[int]) -> str:
+        """A prompt's text, without its images, whose ids no tokenizer knows."""
+        ids = [token for token in prompt if token < images.FIRST_ID]
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def _begun_reply(self, prompt: str) -> str:
         """The end of a prompt that is part of the reply. The template or the data wrote it."""

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from packtrain import console
+from packtrain.data import images
 from packtrain.data.reply_parser import parser_for
 from packtrain.inference import sampling
 from packtrain.inference.sampling import Reply
@@ -62,8 +63,7 @@ def complete(
         indices = range(len(prompts))
     samples = samples or [0] * len(prompts)
     prompts = [list(prompt) or [start_token_id(tokenizer)] for prompt in prompts]
-    lengths = dict(zip(indices, map(len, prompts), strict=True))
-    _check_context(model.config, lengths, max_new_tokens)
+    _check_context(model.config, dict(zip(indices, prompts, strict=True)), max_new_tokens)
     eos_ids = end_ids(model, tokenizer, stop_token_ids)
     detokenizer = Detokenizer(tokenizer, eos_ids)
     stream = TextStream(detokenizer, prompts[0], stop_strings) if on_text else None
@@ -122,21 +122,26 @@ def end_ids(
     return sorted({*configured, tokenizer.eos_token_id, *stop_token_ids} - {None})
 
 
-def _check_context(config: PreTrainedConfig, lengths: dict[int, int], max_new_tokens: int) -> None:
+def _check_context(
+    config: PreTrainedConfig, prompts: dict[int, list[int]], max_new_tokens: int
+) -> None:
     """Refuse a prompt that fills the model's context, and note those that leave it tight.
 
-    `lengths` has each prompt's length by its index.
+    `prompts` has each one by its index.
     """
     limit = configs.position_limit(config)
     if not limit:
         return
-    for index, length in lengths.items():
-        if length >= limit:
-            raise console.UserError(
-                f"Prompt {index + 1} has {length:,} tokens, "
-                f"and the model holds {limit:,} with the reply. Shorten it."
+    for index, prompt in prompts.items():
+        if len(prompt) >= limit:
+            remedy = (
+                "Shorten it, or lower --max_pixels" if images.first_ids(prompt) else "Shorten it"
             )
-    tight = sum(length + max_new_tokens > limit for length in lengths.values())
+            raise console.UserError(
+                f"Prompt {index + 1} has {len(prompt):,} tokens, "
+                f"and the model holds {limit:,} with the reply. {remedy}."
+            )
+    tight = sum(len(prompt) + max_new_tokens > limit for prompt in prompts.values())
     if tight:
         console.notice(
             f"the model's {limit:,} tokens leave {tight} of the prompts "
@@ -224,11 +229,12 @@ class Detokenizer:
 
     def last_tokens(self, ids: list[int], count: int) -> list[int]:
         """The last `count` tokens, and up to 3 more if the first is from within a character."""
+        ids = [token for token in ids[-count - 3 :] if token < images.FIRST_ID]  # they have no text
         for extra in range(3):
             last = ids[-count - extra :]
             if not self.text(last, all_tokens=True).startswith(_NO_CHARACTER):
                 return last
-        return ids[-count - 3 :]
+        return ids
 
     def text(self, ids: list[int], all_tokens: bool) -> str:
         """The text of these tokens alone. With `all_tokens`, every special token shows."""

@@ -39,7 +39,7 @@ def line_keys(episode: Episode, result: Result) -> Record:
         "failed_calls": result.failed_calls,
         "reward": result.reward,
         "chats": [_as_stored(chat, episode) for chat in _merged(episode.turns)],
-        "earlier": result.earlier,
+        "earlier": result.earlier and episode.prompt.as_record(result.earlier),
     }
     return keys
 
@@ -151,4 +151,5 @@ def _as_stored(chat: _Chat, episode: Episode) -> Record:
 
 def _as_prompted(messages: list[Message], episode: Episode) -> list[Message]:
     """The messages after any --system_prompt, which the model saw but an agent did not send."""
-    return with_system_prompt(Chat(messages), episode.rules.renderer.args, set()).messages
+    chat = with_system_prompt(Chat(messages), episode.rules.renderer.args, set())
+    return episode.prompt.as_record(chat.messages)

@@ -106,7 +106,7 @@ class Completion:
             "raw_completion": reply.text if reply.text != reply.body else None,
             "finish_reason": self.finish_reason,
             "diffusion_steps": self.steps,
-            "messages": prompt.messages,
+            "messages": prompt.as_record(),
             "tools": prompt.tools,
             "prompted_with": prompt.template_kwargs,
         }

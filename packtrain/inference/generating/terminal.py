@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import Message, with_image_parts
 from packtrain.data.generated_lines import is_episode
 from packtrain.inference.generating.completions_file import Record
 from packtrain.inference.generating.scores_file import Scores
@@ -86,7 +86,15 @@ def print_records(records: list[Record], with_steps: bool) -> None:
 
 def _episode_opening(record: Record) -> str:
     """The last message of an episode's first prompt, which its environment may have written."""
-    return record["messages"][-1]["content"] if "messages" in record else record["prompt"]
+    return _content_text(record["messages"][-1]) if "messages" in record else record["prompt"]
+
+
+def _content_text(message: Message) -> str:
+    """A message's content, with [image] for each of its images."""
+    content = with_image_parts(message)["content"]
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "[image]") for part in content)
 
 
 def _episode_text(record: Record) -> str:
@@ -102,7 +110,7 @@ def message_text(message: Message) -> str:
     """A message of an episode. Any but the model's follows the name of its tool, or its role."""
     if message["role"] == "assistant":
         return message["content"]
-    return f"[{message.get('name') or message['role']}] {message['content']}"
+    return f"[{message.get('name') or message['role']}] {_content_text(message)}"
 
 
 def ending_text(outcome: str, error: str | None) -> str:

@@ -11,7 +11,7 @@ from packtrain import console
 from packtrain.data.chat_formats import Message
 from packtrain.data.data_files import notice_once
 from packtrain.inference.decoding import Detokenizer
-from packtrain.inference.playing.episodes import Episode, LimitReached, Turn
+from packtrain.inference.playing.episodes import Episode, LimitReached, Refusal, Turn
 from packtrain.inference.playing.tool_running import is_far_too_long
 from packtrain.inference.playing.transcripts import Transcript
 from packtrain.inference.sampler.replies import Options, Reply
@@ -45,8 +45,8 @@ class AgentCalls:
         """
         if self._is_closed:
             raise ApiError("This key's episode has ended.", code="invalid_api_key", status=401)
-        self._check(request)
         try:
+            self._check(request)
             turns = await self._turns_for(request)
         except console.UserError as error:  # the first prompt is too long, or the run must end
             raise context_error(str(error)) from None
@@ -152,6 +152,10 @@ class AgentCalls:
     def _check(self, request: ChatRequest) -> None:
         """Refuse what can't be honored, and say once what the run overrides."""
         rules = self.episode.rules
+        if request.image_urls:
+            message = "An agent can send the model only text, and this one sent an image."
+            self.episode.refusal = Refusal(f"{message} Use --tool_funcs or --environment_factory.")
+            raise ApiError(message, param=next(iter(request.image_urls)))
         if request.tools and not rules.renderer.parser.reads_calls:
             message = "tools can't be used: this chat template's calls can't be read back."
             raise ApiError(message, param="tools")

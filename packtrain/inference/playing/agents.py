@@ -13,10 +13,11 @@ import math
 import os
 import secrets
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import SupportsFloat
 
 from packtrain import console
+from packtrain.data.prompt_rendering import Prompt, PromptRenderer
 from packtrain.flags.episodes import EpisodeArguments
 from packtrain.inference import user_code, user_modules
 from packtrain.inference.decoding import Detokenizer
@@ -59,6 +60,15 @@ class Agent(Way):
         self._function = function
         self._under_way: dict[str, AgentCalls] = {}  # by their keys
         self._base_url = ""
+
+    async def start(self, prompts: Sequence[Prompt], renderer: PromptRenderer) -> None:
+        for prompt in prompts:
+            if prompt.images:
+                raise console.UserError(
+                    f"{prompt.where or 'The prompt'} has images, and --agent can send the model "
+                    "only text. Use --tool_funcs or --environment_factory, or if the images are "
+                    "for the agent alone, give --image_column none."
+                )
 
     async def play(self, episode: Episode) -> None:
         detokenizer = Detokenizer(episode.tokenizer, list(episode.rules.options.ends))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from packtrain import console
 from packtrain.data import episode_records
 from packtrain.data.call_forms import ToolCall
-from packtrain.data.chat_formats import Message
+from packtrain.data.chat_formats import IMAGE_MARK, Message
 from packtrain.data.data_files import notice_once
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer
 from packtrain.data.records import BadRecord
@@ -125,6 +125,11 @@ class Conversation:
             self._tools = others + pool.schemas
 
         if pool.style == "SkyRL":
+            if episode.prompt.images:
+                raise instance.refusal(
+                    "writes the whole prompt in init, so a record's images can't be shown. "
+                    "Write it with reset, or give --image_column none."
+                )
             self.messages = await instance.init(_without_blank_end(self.messages))
         else:
             keywords = pool.reset_keywords(instance, episode.prompt, episode.task_seed, pool.style)
@@ -144,7 +149,9 @@ class Conversation:
         if last["role"] != "user":
             self.messages += _as_messages(observation)
             return
-        text = "" if self._is_for_reset(observation, instance) else last["content"]
+        text = last["content"]
+        if self._is_for_reset(observation, instance):  # which can't show the model an image
+            text = "".join(mark[0] for mark in IMAGE_MARK.finditer(text))
         if isinstance(observation, list):
             opening = _without_blank_end([*earlier, last | {"content": text}])
             has_own_system = observation[0]["role"] == "system"

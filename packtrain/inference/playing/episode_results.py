@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from packtrain import console
-from packtrain.data.chat_formats import Message
+from packtrain.data import images
+from packtrain.data.chat_formats import Message, with_image_parts
 from packtrain.data.prompt_rendering import Prompt
 from packtrain.data.records import BadRecord
 from packtrain.data.reply_parser import ParsedReply
@@ -89,7 +90,7 @@ class Result:
     def transcript(self) -> dict[str, object]:
         """The keys that a saved line has for an episode that may have several turns."""
         line: dict[str, object] = {"outcome": self.outcome, "turns": self.turns}
-        line["messages"] = self.messages
+        line["messages"] = list(map(with_image_parts, self.messages))
         if self.tools:
             line["tools"] = list(self.tools)
         if self.side_conversations:
@@ -103,7 +104,8 @@ def _ids_after_prompt(turns: list[Turn]) -> list[int]:
     if not turns:
         return []
     first, last = turns[0], turns[-1]
-    return last.context[_shared_length(first.context, last.context) :] + last.reply.ids
+    added = last.context[_shared_length(first.context, last.context) :]
+    return images.plain_ids(added).tolist() + last.reply.ids
 
 
 def _earlier_messages(episode: Episode) -> list[Message]:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from packtrain.data import images
 from packtrain.data import template_sequels as sequels
 from packtrain.data.begun_replies import is_begun
 from packtrain.data.chat_formats import Message
@@ -93,6 +94,7 @@ class Transcript:
         chat = Chat(self._with_observations_escaped(messages), list(tools))
         if self._prompt and chat == Chat(self._opening, list(self._prompt.tools)):
             return list(self._prompt.input_ids)
+        chat.images = self._prompt.files if self._prompt else {}
 
         for index, call in self._calls_shown(messages, tools):
             ids = self._ids_after(call, chat, index)
@@ -250,7 +252,7 @@ class Transcript:
     @functools.cached_property
     def _is_rendered_already(self) -> bool:
         """Whether the prompt's ids are in the chat template's form."""
-        ids = self._prompt.input_ids if self._prompt else []
+        ids = images.plain_ids(self._prompt.input_ids if self._prompt else []).tolist()
         return self._renderer.rendered.is_chat(self._renderer.tokenizer.decode(ids))
 
     def _with_observations_escaped(self, messages: Sequence[Message]) -> list[Message]:

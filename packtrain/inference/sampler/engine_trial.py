@@ -79,7 +79,7 @@ def divert_if_inexact(engine: PagedEngine, generation: Generation) -> bool:
     findings = findings_of(model)
     if findings.has_passed("images"):
         return False
-    processor = generation.images.spans[0].image.processor
+    processor = generation.images.processor
     with engine.as_stock():
         reason = findings.once("images", lambda: _try_images(model, processor))
         if reason:

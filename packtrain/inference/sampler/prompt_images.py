@@ -30,6 +30,8 @@ class PromptImages:
 
     def __init__(self, prompt: np.ndarray, vision: Vision) -> None:
         self.spans = _spans(prompt)
+        self.processor = self.spans[0].image.processor
+        self.processor.fit_config(vision.model.config)  # --max_pixels may have changed its tiles
         self.banned_ids = vision.banned_ids  # of the reply
         self.is_requested = False  # whether workers have been asked to decode them
         self._prompt = prompt

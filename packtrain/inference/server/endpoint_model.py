@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,10 +13,12 @@ from typing import TypeVar
 import numpy as np
 
 from packtrain.console import UserError
+from packtrain.data import images
 from packtrain.data.begun_replies import is_begun
+from packtrain.data.images import ImageFile
 from packtrain.data.items import Chat
-from packtrain.data.prompt_rendering import PromptRenderer
-from packtrain.data.records import Json
+from packtrain.data.prompt_rendering import Prompt, PromptRenderer
+from packtrain.data.records import BadRecord, Json
 from packtrain.data.span_encoder import Tokenizer
 from packtrain.data.templates import Template, joining_template, template_of
 from packtrain.flags.data import RecordArguments
@@ -25,10 +28,12 @@ from packtrain.inference.playing.tool_running import is_far_too_long
 from packtrain.inference.server.openai_answers import Choice, Watch
 from packtrain.inference.server.openai_fields import ApiError, context_error
 from packtrain.inference.server.openai_requests import ChatRequest, CompletionRequest, Request
+from packtrain.model import vision
 
 # docs/serving.md states these limits.
 MAX_TEMPLATE_KWARGS = 4096  # characters, as JSON
 MAX_PROMPT_SCORES = 2_000_000  # log-probabilities of the prompts of one request
+MAX_PIXELS = 100_000_000  # of all the images of one request, as they are sent
 UNSTATED_CONTEXT = 2048  # tokens, by default, for a model whose config states no limit
 _LONGEST_TOKEN = 1024  # characters; no tokenizer comes near it
 _LARGE = 32 << 10  # bytes of a body
@@ -63,6 +68,9 @@ class ServedModel:
         self._engine = engine
         self._detokenizer = detokenizer
         self._args = args
+        self._images = images.Reader(args, detokenizer.tokenizer)
+        if args.max_pixels:  # so that a size which the model can't have is refused at the start
+            self._images.processor.fit_config(engine.model.config)
         self._seeds = np.random.default_rng(seed)
         self._for_small = ThreadPoolExecutor(1)
         self._for_large = ThreadPoolExecutor(1)
@@ -70,8 +78,9 @@ class ServedModel:
         self._renderer({})  # so that the first request doesn't wait for the template's probes
 
     async def chat(self, request: ChatRequest, watch: Watch | None) -> list[Choice]:
+        # The prompt holds its images, for which its ids stand, until the replies have ended.
         prompt = await self._on_a_thread(request, lambda: self._chat_prompt(request))
-        return await self._sample(request, [prompt], watch)
+        return await self._sample(request, [prompt.input_ids], watch)
 
     async def complete(self, request: CompletionRequest, watch: Watch | None) -> list[Choice]:
         prompts = await self._on_a_thread(request, lambda: self._plain_prompts(request))
@@ -81,15 +90,39 @@ class ServedModel:
 
     async def _on_a_thread(self, request: Request, render: Callable[[], _T]) -> _T:
         """Render without holding up any stream. Large requests wait only for one another."""
-        executor = self._for_large if request.size > _LARGE else self._for_small
+        has_images = isinstance(request, ChatRequest) and request.image_urls
+        executor = self._for_large if request.size > _LARGE or has_images else self._for_small
         return await asyncio.get_running_loop().run_in_executor(executor, render)
 
-    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+    def _chat_prompt(self, request: ChatRequest) -> Prompt:
         renderer = self._renderer(request.template_kwargs)
         _check_tools(request, renderer)
-        prompt = renderer.ask(request)
-        self._check_length(prompt, request, "messages")
+        prompt = renderer.ask(request, self._image_files(request))
+        self._check_length(prompt.input_ids, request, "messages")
         return prompt
+
+    def _image_files(self, request: ChatRequest) -> list[ImageFile]:
+        """The request's images. Each is decoded once here, which shows that it is whole."""
+        files: list[ImageFile] = []
+        for path, url in request.image_urls.items():
+            if not self._takes_images:
+                raise ApiError(f"{path} can't be used: this model reads only text.", param=path)
+            try:
+                files.append(ImageFile.from_base64(url))
+            except BadRecord as bad:
+                raise ApiError(f"{path} can't be used: {bad}.", param=path) from None
+            if sum(math.prod(file.size) for file in files) > MAX_PIXELS:
+                message = f"The images have over {MAX_PIXELS:,} pixels together. Scale them down."
+                raise ApiError(message, param=path)
+        return files
+
+    @functools.cached_property
+    def _takes_images(self) -> bool:
+        try:
+            vision.check_takes_images(self._engine.model.config)
+        except UserError:
+            return False
+        return self._images.available
 
     def _plain_prompts(self, request: CompletionRequest) -> list[list[int]]:
         """A text is tokenized as it stands, so here a control token's spelling is that token."""
@@ -145,7 +178,9 @@ class ServedModel:
 
     def _make_renderer(self, kwargs: str | None, date: str) -> "_Renderer":
         args = self._args.with_values(chat_template_kwargs=kwargs)
-        return _Renderer(args, self._detokenizer.tokenizer, date, self.max_length)
+        renderer = _Renderer(args, self._detokenizer.tokenizer, date, self.max_length)
+        renderer.images = self._images  # so that the processor is loaded once
+        return renderer
 
     # ------------------------------------------------------------ replies
 
@@ -234,13 +269,14 @@ class _Renderer(PromptRenderer):
         self.template = template_of(self.args, self.template.encoder, date)
         self.joined = joining_template(self.args, self.template.encoder)
 
-    def ask(self, request: ChatRequest) -> list[int]:
+    def ask(self, request: ChatRequest, files: list[ImageFile]) -> Prompt:
         """The prompt for a conversation. A model of plain text continues a lone message."""
         messages = []
         for message in request.messages:
             if message["role"] == "user":
                 content = self.args.source_prefix + message["content"]
-                if limit := self.args.max_source_length:  # cutting it there tokenizes it
+                limit = self.args.max_source_length
+                if limit and "images" not in message:  # cutting it there tokenizes it
                     content = content[: limit * _LONGEST_TOKEN]
                 message = message | {"content": content}
             messages.append(message)
@@ -250,7 +286,10 @@ class _Renderer(PromptRenderer):
         is_lone = len(messages) == 1 and messages[0]["role"] == "user" and not request.tools
         joined = is_lone and self.continuation and not self.args.system_prompt
         chat = Chat(messages, request.tools, begun=is_begun(messages))
-        return self.render(chat, joined, set()).input_ids
+        if files:  # such a chat does not pass through `encode`
+            self._check_length(str([messages, request.tools]), "messages")
+            images.attach(chat, files, self.images, where="")
+        return self.render(chat, joined, set())
 
     def as_it_stands(self, text: str) -> list[int]:
         """The ids of a text to continue, after BOS if the tokenizer adds that."""

@@ -9,7 +9,7 @@ from typing import cast
 
 from packtrain.data.chat_formats import REASONING, Message
 from packtrain.data.records import BadRecord, Json
-from packtrain.data.schemas import parse_messages
+from packtrain.data.schemas import parse_messages, parse_unopened
 from packtrain.inference.sampler.replies import Options
 from packtrain.inference.server.openai_fields import Fields, parse_body, shown
 
@@ -17,6 +17,7 @@ from packtrain.inference.server.openai_fields import Fields, parse_body, shown
 MAX_N = 128
 MAX_REPLIES = 256  # in one request: `n` for each of its prompts
 MAX_MESSAGES = 4096
+MAX_IMAGES = 32
 MAX_TOOLS = 512
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256  # characters
@@ -69,7 +70,8 @@ class Request:
 class ChatRequest(Request):
     """A conversation that is to get its next reply."""
 
-    messages: list[Message]  # in the form that chat templates read
+    messages: list[Message]  # in the form that chat templates read, with blank places for images
+    image_urls: dict[str, str]  # the data URL for each of those places, by its path in the body
     tools: list[Message]
     parallel_tool_calls: bool
     template_kwargs: dict[str, Json]
@@ -104,9 +106,11 @@ def read_chat(body: bytes) -> ChatRequest:
     template_kwargs = fields.optional("chat_template_kwargs", dict) or {}
     if effort := fields.optional("reasoning_effort", str):  # such a template has this variable
         template_kwargs["reasoning_effort"] = effort
+    image_urls: dict[str, str] = {}
     request = ChatRequest(
         **vars(common),
-        messages=_read_messages(fields),
+        messages=_read_messages(fields, image_urls),
+        image_urls=image_urls,
         tools=_read_tools(fields),
         parallel_tool_calls=fields.optional("parallel_tool_calls", bool) is not False,
         template_kwargs=template_kwargs,
@@ -210,22 +214,29 @@ def _read_prompts(fields: Fields) -> list[str | list[int]]:
     return cast(list[str | list[int]], prompts)
 
 
-def _read_messages(fields: Fields) -> list[Message]:
-    messages = [_read_message(message) for message in fields.each("messages", MAX_MESSAGES)]
+def _read_messages(fields: Fields, image_urls: dict[str, str]) -> list[Message]:
+    """The messages. Their images go into `image_urls`, and are not decoded yet."""
+    listed = fields.each("messages", MAX_MESSAGES)
+    messages = [_read_message(message, image_urls) for message in listed]
     if not messages:
         raise fields.error("messages", "must list at least one message")
+    if len(image_urls) > MAX_IMAGES:
+        raise fields.error(
+            "messages", f"has {len(image_urls):,} images, and the limit is {MAX_IMAGES}"
+        )
     try:
-        return parse_messages(messages)  # it parses calls' arguments, and names tools' results
+        # These parse calls' arguments, and name tools' results.
+        return parse_unopened(messages) if image_urls else parse_messages(messages)
     except BadRecord as bad:
         raise fields.error("messages", f"can't be read: {bad}") from None
 
 
-def _read_message(fields: Fields) -> Message:
+def _read_message(fields: Fields, image_urls: dict[str, str]) -> Message:
     role = fields.required("role", str)
     if role not in _ROLES:
         raise fields.error("role", f"must be one of {', '.join(_ROLES)}, not {shown(role)}")
     message: Message = {"role": role, "name": fields.optional("name", str)}
-    message["content"] = _read_content(fields, may_be_absent=role == "assistant")
+    message["content"] = _read_content(fields, image_urls, may_be_absent=role == "assistant")
     if role == "tool":
         message["tool_call_id"] = fields.optional("tool_call_id", str)
     if role == "assistant":
@@ -238,7 +249,9 @@ def _read_message(fields: Fields) -> Message:
     return {key: value for key, value in message.items() if value or key == "content"}
 
 
-def _read_content(message: Fields, may_be_absent: bool) -> str:
+def _read_content(
+    message: Fields, image_urls: dict[str, str], may_be_absent: bool
+) -> str | list[Message]:
     content = message.get("content")
     if content is None and may_be_absent:
         return ""
@@ -246,16 +259,32 @@ def _read_content(message: Fields, may_be_absent: bool) -> str:
         return content
     if not isinstance(content, list):
         raise message.error("content", f"must be a string or a list of parts, not {shown(content)}")
-    texts = []
+    parts: list[Message] = []
     for index, item in enumerate(content):
         part = Fields(item, f"{message.path_of('content')}[{index}]")
         kind = part.required("type", str)
-        if kind != "text":
-            raise part.error("type", f"is {shown(kind)}, and this server reads only text")
-        texts.append(part.required("text", str))
+        if kind == "text":
+            parts.append({"type": "text", "text": part.required("text", str)})
+        elif kind == "image_url":
+            image_urls[part.path_of("image_url")] = _read_image_url(part.inside("image_url"))
+            parts.append({"type": "image"})
+        else:
+            problem = f"is {shown(kind)}, and this server reads only text and image_url"
+            raise part.error("type", problem)
         part.skip("cache_control", "prompt_cache_breakpoint", "annotations", "id")
         part.refuse_the_rest()
-    return "".join(texts)
+    if any(part["type"] == "image" for part in parts):
+        return parts
+    return "".join(part["text"] for part in parts)
+
+
+def _read_image_url(image: Fields) -> str:
+    url = image.required("url", str)
+    if url[:5].lower() != "data:":
+        problem = "must be data:image/png;base64,... or the like. This server opens no URL or file"
+        raise image.error("url", problem)
+    image.refuse_the_rest({"detail": ["auto", "high"]})  # the server's --max_pixels is the size
+    return url
 
 
 def _read_call(call: Fields) -> Message:
