@@ -11,6 +11,10 @@ Name a table's columns:
     python pack_data.py --model gpt2 --data table.csv --prompt_column title \\
         --response_column body --output_dir packed
 
+Pack records with images, which are copied into the folder:
+    python pack_data.py --model HuggingFaceTB/SmolVLM-256M-Instruct --data photos.jsonl \\
+        --max_pixels 262144 --output_dir packed
+
 Mix two sources, three to one:
     python pack_data.py --model gpt2 --data "corpus/*.txt" code.jsonl.gz --data_weights 3 1 \\
         --output_dir packed
@@ -37,7 +41,7 @@ class Args(DataArguments):
     The other flags about records are in packtrain/flags/data.py, and the tokenizer's in run.py.
     """
 
-    # a Hub name or a folder; only its tokenizer and config are read
+    # a Hub name or a folder; only its tokenizer, processor and config are read
     model: str = ""
     # files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)

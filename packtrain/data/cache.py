@@ -6,6 +6,8 @@ The folder is named by a hash of all that decides its content, and holds:
     examples     an entry for each example, in the order of the rows
     rows         int64, where in `examples` each row starts, and where the last one ends
     report.json  what was read, cut and dropped, and which rows each split has
+
+Data with images also has the files of image_store.py.
 """
 
 import contextlib
@@ -16,8 +18,9 @@ import importlib
 import inspect
 import itertools
 import json
+import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, TypedDict
 
@@ -27,7 +30,7 @@ from tqdm import tqdm
 
 from packtrain import disk
 from packtrain.console import UserError
-from packtrain.data import held_out
+from packtrain.data import held_out, image_rows, image_store, images
 from packtrain.data.data_files import Source
 from packtrain.data.labelled_examples import Tally, Task
 from packtrain.data.outcomes import Example, Outcome, digest
@@ -46,7 +49,7 @@ from packtrain.flags.data import (
 from packtrain.flags.labels import LABEL, MARGIN, TOKEN_TYPES
 
 _VERSION = 1
-_ARRAYS = ("tokens", "examples", "rows")
+_ARRAYS = ("tokens", "examples", "rows", *image_store.FILES)
 # The code of every other module in this folder decides the cached tokens.
 _NOT_CACHED = (
     "__init__",
@@ -76,8 +79,11 @@ _ENTRY_FIELDS = [
     ("is_text", "?"),  # it is a piece of a document
     ("digest", "<u8"),  # a hash of its tokens, to detect damage
     ("members", "<i4"),  # in preference data, how many examples it joins
+    ("images", "<i4"),  # how many it has
+    ("first_image", "<u8"),  # a hash of it
 ]
 _TRAIN = SPLITS.index("train")
+_UNREAD_IMAGES = re.compile(r"(?i)unread .*'images?'")
 
 NumberedSources = list[tuple[int, Source]]
 StoredAnswers = tuple[int, int, list[str]]  # a source, an example's id, and its ground truth
@@ -95,6 +101,17 @@ class Part(NamedTuple):
     rows: Rows
 
 
+class _ImageReading(TypedDict):
+    """What decides the rows of records with images, beside the key.
+
+    It is checked only for such data, since text must not need the model's processor.
+    """
+
+    origins: list[str]  # where relative paths start, whatever the working folder
+    takes_images: bool  # both the script and the model
+    processor: str  # its identity, if any image was read
+
+
 class Report(TypedDict):
     """What tokenizing found. It is stored, so that a cached run can print it too."""
 
@@ -102,21 +119,23 @@ class Report(TypedDict):
     columns: dict[str, list[str]]  # for each source, the sets of columns that were read
     kinds: list[str]  # of the examples
     answers: list[StoredAnswers]  # of the examples that may be scored
-    longest: int  # the tokens of the longest example
+    longest: int  # the tokens of the longest example, or of the longest row with images
     parts: list[_StoredPart]
     task: Task | None  # of a classifier's data
+    images: image_store.Summary | None
+    image_reading: _ImageReading | None
 
 
 def open_cached(
     sources: NumberedSources, config: TokenizationConfig, root: Path
-) -> tuple[list[Part], Report]:
-    """The rows of these sources, from a cache under `root` that is built first if need be."""
+) -> tuple[list[Part], Report, image_store.Reader | None]:
+    """The rows of these sources and any images, from a cache under `root`, made if need be."""
     folder = root / _key(sources, config)
     try:
         # One process builds. The others wait on the lock, however long it takes.
         with disk.writing(root), filelock.FileLock(f"{folder}.lock"):
-            if not _is_whole(folder):
-                disk.delete(folder, ["report.json", *_ARRAYS])  # make room for the new ones
+            if not _is_usable(folder, sources, config):
+                disk.delete(folder, ["report.json", image_store.STAMPS, *_ARRAYS])  # make room
                 with disk.temporary_path(folder) as temporary:
                     temporary.mkdir()
                     _build(sources, config, temporary)
@@ -125,17 +144,49 @@ def open_cached(
         raise UserError(f"{error} --cache_dir says where.") from error
 
     report: Report = json.loads((folder / "report.json").read_text())
-    reader = _RowReader(folder, config)
+    store = image_store.Reader(folder, config.images.processor) if report["images"] else None
+    reader = _RowReader(folder, config, store)
     parts = []
     for split, source, first, count, examples, tokens, supervised, content in report["parts"]:
         read = functools.partial(reader.read, first)
         parts.append(Part(split, source, Rows(count, read, examples, tokens, supervised, content)))
-    return parts, report
+    return parts, report, store
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_usable(folder: Path, sources: NumberedSources, config: TokenizationConfig) -> bool:
+    """Whether the folder is whole, and any images would be read now as they were then."""
     report = disk.read_record(folder / "report.json", checks=dict)
-    return report is not None and report["checks"] == _fingerprints(folder)
+    if report is None or report["checks"] != _fingerprints(folder):
+        return False
+    then = report["image_reading"]
+    if then is None:
+        return True
+    now = _image_reading(sources, config, has_images=bool(then["processor"]))
+    return now == then and image_store.are_unchanged(folder)
+
+
+def _image_reading(
+    sources: NumberedSources, config: TokenizationConfig, has_images: bool
+) -> _ImageReading:
+    names = [source.name for _, source in sources]
+    origins = [config.args.image_folder] if config.args.image_folder else names
+    takes_images = config.images.available
+    return _ImageReading(
+        origins=[os.path.abspath(os.path.expanduser(name)) for name in origins],
+        takes_images=takes_images,
+        processor=config.images.processor.identity if has_images and takes_images else "",
+    )
+
+
+def _example_digest(tokens: np.ndarray, files: Iterable[images.ImageFile]) -> int:
+    """A hash of an example's tokens, and of the content of any images."""
+    return digest(tokens.tobytes() + "".join(file.digest for file in files).encode())
+
+
+def _image_numbers(tokens: np.ndarray, entry: np.void) -> list[int]:
+    """The numbers of an entry's images. They follow its tokens and the lengths of its sides."""
+    start = entry["start"] + entry["length"] + entry["members"]
+    return tokens[start : start + entry["images"]].tolist()
 
 
 def _fingerprints(folder: Path) -> dict[str, str]:
@@ -155,8 +206,11 @@ def _entry_type(config: TokenizationConfig) -> np.dtype:
 class _RowReader:
     """Assembles rows from the memory-mapped arrays."""
 
-    def __init__(self, folder: Path, config: TokenizationConfig) -> None:
+    def __init__(
+        self, folder: Path, config: TokenizationConfig, store: image_store.Reader | None
+    ) -> None:
         self.folder = folder
+        self.store = store
         self.extra_columns = config.args.extra_columns
         self.labelling = config.labelling
         self.tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
@@ -167,9 +221,12 @@ class _RowReader:
         """Row `index` of the part that starts at row `first`."""
         entries = self.entries[self.edges[first + index] : self.edges[first + index + 1]]
         examples = self._slices(entries["start"], entries["length"])
-        if not examples or [digest(tokens) for tokens in examples] != entries["digest"].tolist():
+        if not examples or self._digests(examples, entries) != entries["digest"].tolist():
             raise self._damaged()
         ids, labels = unmark(np.concatenate(examples))
+        if self.store:
+            numbers = [one for entry in entries for one in _image_numbers(self.tokens, entry)]
+            ids = self.store.keyed_ids(ids, numbers)
         by_example = {
             "seq_lengths": entries["length"].astype(np.int64),
             "example_ids": entries["id"].astype(np.int64),
@@ -188,6 +245,15 @@ class _RowReader:
         if has_sides:
             by_example = self._unfold_sides(by_example, entries, len(ids))
         return by_token | by_example
+
+    def _digests(self, examples: list[np.ndarray], entries: np.ndarray) -> list[int]:
+        if not self.store:
+            return [digest(tokens) for tokens in examples]
+        digests = []
+        for tokens, entry in zip(examples, entries, strict=True):
+            own = map(self.store.image, _image_numbers(self.tokens, entry))
+            digests.append(_example_digest(tokens, [file for one in own for file in one.files]))
+        return digests
 
     def _unfold_sides(self, columns: Row, entries: np.ndarray, row_length: int) -> Row:
         """Give each example of a preference record its own values. They share an id and numbers."""
@@ -222,6 +288,7 @@ def _key(sources: NumberedSources, config: TokenizationConfig) -> str:
     options["data_weights"] = bool(args.data_weights)  # they only keep the sources' rows apart
     options["old_reading"] = args.old_reading
     options["only_evaluates"] = args.only_evaluates  # then copies may stay
+    options["takes_images"] = args.takes_images
     options["max_seq_length"] = None  # the config has the lengths that are used
     options["split_seed"] = args.seed_of_split if args.split else None
 
@@ -285,8 +352,12 @@ def _has_patched_a_reader(script: str) -> bool:
 
 def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -> None:
     """Tokenize the sources, make the splits, plan the rows, and write all of it to `folder`."""
-    with (folder / "tokens").open("wb") as tokens, (folder / "examples").open("wb") as entries:
-        writer = _ExampleWriter(config, tokens, entries)
+    with (
+        (folder / "tokens").open("wb") as tokens,
+        (folder / "examples").open("wb") as entries,
+        image_store.Writer(folder, copies_files=False) as store,
+    ):
+        writer = _ExampleWriter(config, tokens, entries, store)
         for number, source in sources:
             writer.add_source(number, source)
 
@@ -295,24 +366,33 @@ def _build(sources: NumberedSources, config: TokenizationConfig, folder: Path) -
     if writer.tally:
         table = writer.tally.settle(table)
     if args.split:
+        with_images = table["images"] > 0
+        table["group"][with_images] = writer.relatives.groups(table["first_image"][with_images])
         held_out.split_off(table, args.shares(), args.seed_of_split)
     table = _apply_limits(table, args, writer.notes)
     if not (args.old_reading or args.only_evaluates):
         table = _drop_copies(table, writer.notes)
     _check_supervised(table, sources, args, writer.notes)
     task = writer.tally.task(table) if writer.tally else None
-    parts = _write_rows(table, config, folder, task)
+    planner = _Planner(folder, config, store)
+    parts = _write_rows(table, config, folder, task, planner)
+
+    image_reading = None
+    if writer.met_images or any(map(_UNREAD_IMAGES.search, writer.notes)):
+        image_reading = _image_reading(sources, config, writer.met_images)
+        writer.stamps.write(folder)
 
     columns = {name: list(found) for name, found in writer.columns.items()}
-    longest = int(table["length"].max())
     report = Report(
         notes=writer.notes,
         columns=columns,
         kinds=list(writer.kinds),
         answers=_scored_answers(table, writer.answers, args),
-        longest=longest,
+        longest=planner.longest,
         parts=parts,
         task=task,
+        images=planner.summary(),
+        image_reading=image_reading,
     )
     stored = {**report, "format_version": _VERSION, "checks": _fingerprints(folder)}
     (folder / "report.json").write_text(json.dumps(stored))
@@ -337,7 +417,13 @@ def _add_note(notes: _Notes, note: str, where: str, count: int = 1) -> None:
 class _ExampleWriter:
     """Writes every example's tokens and entry in the order of the input, and gathers the notes."""
 
-    def __init__(self, config: TokenizationConfig, tokens: IO[bytes], entries: IO[bytes]) -> None:
+    def __init__(
+        self,
+        config: TokenizationConfig,
+        tokens: IO[bytes],
+        entries: IO[bytes],
+        store: image_store.Writer,
+    ) -> None:
         self.config = config
         self.tokens = tokens
         self.entries = entries
@@ -351,6 +437,10 @@ class _ExampleWriter:
         self.answers: dict[int, list[str]] = {}  # by example id
         add_note = functools.partial(_add_note, self.notes)
         self.tally = Tally(config.labelling, add_note) if config.labelling else None
+        self.store = store
+        self.met_images = False  # even if only in records that were dropped
+        self.stamps = image_store.Stamps()
+        self.relatives = image_rows.Relatives()
 
     def add_source(self, number: int, source: Source) -> None:
         self.columns.setdefault(source.name, {})
@@ -367,6 +457,10 @@ class _ExampleWriter:
         with bar, contextlib.closing(_outcomes(source.splits[split](), self.config)) as outcomes:
             for outcome in outcomes:
                 bar.update()
+                for path, file_digest in outcome.image_files:
+                    self.met_images = True
+                    if path:
+                        self.stamps.note(path, file_digest)
                 if outcome.error:
                     self._skip(outcome)
                     continue
@@ -399,7 +493,11 @@ class _ExampleWriter:
         self, example: Example, example_id: int, outcome: Outcome, source: int, split: str
     ) -> None:
         content = example.tokens.tobytes()
-        content_digest = digest(content)
+        files = [file for image in example.images for file in image.files]
+        content_digest = _example_digest(example.tokens, files)
+        file_hashes = [digest(file.digest.encode()) for file in files]
+        if files:
+            self.relatives.join(file_hashes)
         numbers = list(outcome.numbers.values())
         if self.config.preference:
             numbers.append(example.chosen_length)
@@ -416,10 +514,13 @@ class _ExampleWriter:
             example.kind == "text" and bool(example.group) and not self.tally,
             content_digest,
             len(example.members),
+            len(example.images),
+            file_hashes[0] if files else 0,
             numbers,
         )
         self.entries.write(np.array(entry, self.entry_type).tobytes())
-        after_tokens = np.array(example.members + example.token_types, np.int32)
+        image_numbers = [self.store.add(image) for image in example.images]
+        after_tokens = np.array(example.members + image_numbers + example.token_types, np.int32)
         self.tokens.write(content + after_tokens.tobytes())
         self.written += len(example.tokens) + len(after_tokens)
         self.kinds.add(example.kind)
@@ -515,8 +616,73 @@ def _check_supervised(
     raise UserError(f"{names}: no {missing} to train on. {why}.")
 
 
+class _Planner:
+    """Assigns entries to rows. Those with images have rows of their own."""
+
+    def __init__(self, folder: Path, config: TokenizationConfig, store: image_store.Writer) -> None:
+        self.config = config
+        self.store = store
+        self.tokens = np.memmap(folder / "tokens", np.int32, "r").view(np.ndarray)
+        self.longest = 0  # as in Report
+        self.image_numbers: set[int] = set()  # of the images in any row
+
+    def plan(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the entries, and how many each row then has."""
+        of_text = np.flatnonzero(entries["images"] == 0)
+        row_of_text = self._text_rows(entries["length"][of_text])
+        orders = [of_text[np.argsort(row_of_text, kind="stable")]]
+        of_images = np.flatnonzero(entries["images"])
+        orders += [of_images[row] for row in self._image_rows(entries[of_images])]
+        image_row_sizes = np.array([len(row) for row in orders[1:]], np.int64)
+        return np.concatenate(orders), np.concatenate([np.bincount(row_of_text), image_row_sizes])
+
+    def _text_rows(self, lengths: np.ndarray) -> np.ndarray:
+        """The row of each entry with these lengths."""
+        self.longest = int(lengths.max(initial=self.longest))
+        if (
+            self.config.labelling
+        ):  # rows of a file that is sorted by label would each have one class
+            return np.arange(len(lengths))
+        # An example that is longer than a row has one to itself.
+        return plan_rows(lengths.clip(max=self.config.row_length), self.config.row_length)
+
+    def _image_rows(self, entries: np.ndarray) -> list[list[int]]:
+        """The entries of each row."""
+        config = self.config
+        rows, longest = image_rows.plan_image_rows(
+            entries["first_image"],
+            lambda index: self._examples(entries[index]),
+            row_length=config.row_length,
+            longest_row=config.max_seq_length,
+            max_group=config.args.max_image_group,
+        )
+        self.longest = max(self.longest, longest)
+        return rows
+
+    def _examples(self, entry: np.void) -> list[np.ndarray]:
+        """The ids of an entry's examples. An image's number stands in for its key."""
+        end = entry["start"] + entry["length"]
+        ids, _ = unmark(self.tokens[entry["start"] : end])
+        numbers = _image_numbers(self.tokens, entry)
+        self.image_numbers.update(numbers)
+        of_tokens = np.repeat(numbers, [self.store.tokens[number] for number in numbers])
+        ids[ids == self.config.images.processor.image_token_id] = images.FIRST_ID + of_tokens
+        lengths = np.abs(self.tokens[end : end + entry["members"]])
+        return np.split(ids, np.cumsum(lengths)[:-1])
+
+    def summary(self) -> image_store.Summary | None:
+        """Describe the images of all the rows so far."""
+        if not self.image_numbers:
+            return None
+        return self.store.summary(self.image_numbers, self.config.images.processor.identity)
+
+
 def _write_rows(
-    table: np.ndarray, config: TokenizationConfig, folder: Path, task: Task | None
+    table: np.ndarray,
+    config: TokenizationConfig,
+    folder: Path,
+    task: Task | None,
+    planner: _Planner,
 ) -> list[_StoredPart]:
     """Pack each part's examples into rows, and write `examples` again in that order, and `rows`."""
     # Only with --data_weights are the sources kept apart, and then only in the training rows.
@@ -531,29 +697,22 @@ def _write_rows(
     with (folder / "examples").open("wb") as file:
         for key in np.unique(keys).tolist():
             entries = table[keys == key]
-            row_of_entry = _plan(entries, config)
-            entries = entries[np.argsort(row_of_entry, kind="stable")]
+            order, row_sizes = planner.plan(entries)
+            entries = entries[order]
             entries.tofile(file)
-            row_ends = np.cumsum(np.bincount(row_of_entry))
+            row_ends = np.cumsum(row_sizes)
             edges.append(first_entry + row_ends)
 
             split, source = divmod(key, 1 << 32)
             sizes = _count(entries)
-            content = _content_digest(entries, row_ends, config.args.extra_columns + meaning)
+            processor = [config.images.processor.identity] if entries["images"].any() else []
+            names = config.args.extra_columns + meaning + processor
+            content = _content_digest(entries, row_ends, names)
             parts.append((SPLITS[split], source, first_row, len(row_ends), *sizes, content))
             first_row += len(row_ends)
             first_entry += len(entries)
     np.concatenate(edges).tofile(folder / "rows")
     return parts
-
-
-def _plan(entries: np.ndarray, config: TokenizationConfig) -> np.ndarray:
-    """Each entry's row."""
-    if config.labelling:  # rows of a file that is sorted by label would each have one class
-        return np.arange(len(entries))
-    # An example that is longer than a row has one to itself.
-    lengths = entries["length"].clip(max=config.row_length)
-    return plan_rows(lengths, config.row_length)
 
 
 def _count(entries: np.ndarray) -> tuple[int, int, int]:

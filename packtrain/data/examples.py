@@ -3,15 +3,17 @@
 Nothing here prints or reads a file, so that worker processes can run it.
 """
 
+import dataclasses
 import io
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from packtrain.console import UserError
+from packtrain.data import image_store, images
 from packtrain.data.chat_windows import only_whole_replies, render_chat, why_not_whole
 from packtrain.data.items import Chat, Item, Text, Tokens
 from packtrain.data.lengths import fit, is_split_like_text, join_sides
@@ -38,6 +40,9 @@ class _Pending(NamedTuple):
     item: Item
     text: str
     spans: list[Span] | None
+    # One with images is tokenized already. It holds them, so that their ids stay valid.
+    tokens: np.ndarray | None = None
+    held: Sequence[images.Image] = ()
 
 
 def tokenize_records(records: list[Located], config: TokenizationConfig) -> list[Outcome]:
@@ -56,12 +61,16 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
                 notes=outcome.notes,
                 numbers=outcome.numbers,
                 preference=config.preference,
+                images=config.images,
+                where=where,
             )
             pending += _render_items(items, config, outcome)
         except BadRecord as bad:
             outcome.error = str(bad)
+            if isinstance(bad, images.BadImageFile):
+                outcome.image_files.append((bad.path, ""))
 
-    for (outcome, item, text, spans), tokens in _encode(pending, config.encoder):
+    for (outcome, item, text, spans, *_), tokens in _encode(pending, config.encoder):
         if isinstance(item, Tokens):
             example = _token_example(item, config, outcome)
         elif isinstance(item, Text) and spans is not None and item.is_file:
@@ -79,6 +88,9 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
         for outcome in outcomes:
             if outcome.examples:
                 outcome.examples = [join_sides(outcome, config)]
+    for outcome in outcomes:
+        if outcome.image_files:
+            outcome.examples = [_with_plain_ids(example) for example in outcome.examples]
     return outcomes
 
 
@@ -95,7 +107,7 @@ def _encode(pending: list[_Pending], encoder: Encoder) -> Iterator[tuple[_Pendin
         spans = [run[0].spans for run in batch]
         for run, tokens in zip(batch, encoder.encode(texts, spans), strict=True):
             for one in run:
-                yield one, tokens
+                yield one, tokens if one.tokens is None else one.tokens
 
 
 # Rendering: from items to texts.
@@ -112,12 +124,28 @@ def _render_items(
             pending += _render_document(item, config, outcome)
         else:
             outcome.answers = item.references
+            outcome.image_files += [(file.path, file.digest) for file in item.images.values()]
             chat = only_whole_replies(item, config, outcome)
             texts = [] if chat.dropped else render_chat(chat, config, outcome.notes)
             # A chat without a reply still gives an example, to be counted as dropped.
             for text, spans in texts or [("", [])]:
-                pending.append(_Pending(outcome, chat, text, spans))
+                one = _Pending(outcome, chat, text, spans)
+                pending.append(_with_keyed_ids(one, chat, config) if chat.images and text else one)
     return pending
+
+
+def _with_keyed_ids(one: _Pending, chat: Chat, config: TokenizationConfig) -> _Pending:
+    """Tokenize a text with images. Until it has been fitted to the limits, it has their own ids."""
+    tokens, used = config.images.encode(chat, one.text, one.spans, config.encoder)
+    ids = images.keyed_ids(unmark(tokens)[0], used)
+    return _Pending(one.outcome, chat, "", [], np.where(tokens < 0, ~ids, ids), used)
+
+
+def _with_plain_ids(example: Example) -> Example:
+    """The example as it is stored: with the model's image token, and references to its images."""
+    ids, _ = unmark(example.tokens)
+    tokens = mark(images.plain_ids(ids), example.tokens >= 0).astype(np.int32)
+    return dataclasses.replace(example, tokens=tokens, images=image_store.references_in(ids))
 
 
 def _render_document(

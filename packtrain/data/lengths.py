@@ -6,13 +6,46 @@ from typing import NamedTuple
 import numpy as np
 
 from packtrain.console import UserError
+from packtrain.data import image_store
+from packtrain.data.image_rows import computed_length
+from packtrain.data.images import is_image
 from packtrain.data.outcomes import Example, Outcome, reply_spans
+from packtrain.data.span_encoder import unmark
 from packtrain.data.tokenization_config import TokenizationConfig
 
 
 def _has_target(tokens: np.ndarray) -> bool:
     """Whether any token is predicted. The first one never is."""
     return bool((tokens[1:] >= 0).any())
+
+
+def _has_images(tokens: np.ndarray) -> bool:
+    return bool(is_image(~tokens).any())  # they are never supervised
+
+
+def _has_whole_images(tokens: np.ndarray) -> bool:
+    return not _has_images(tokens) or image_store.are_whole(unmark(tokens)[0])
+
+
+def _without_cut_image(tokens: np.ndarray) -> np.ndarray:
+    """The start of an example, less any image that it ends in. Empty if no reply is left then."""
+    if _has_whole_images(tokens):
+        return tokens
+    end = reply_spans(tokens)[-1][1] if _has_target(tokens) else 0
+    return tokens[:end] if _has_whole_images(tokens[:end]) else tokens[:0]
+
+
+def _has_replies(tokens: np.ndarray, config: TokenizationConfig) -> bool:
+    """Whether the supervised stretches are replies, and not all the text there is."""
+    if config.args.train_on == "all" and _has_images(tokens):
+        return False
+    return bool(tokens.min() < 0)
+
+
+def _too_long(tokens: np.ndarray, limit: int) -> str:
+    """The note on an example that is dropped for its length."""
+    hint = " with its images (see --max_pixels)" if _has_images(tokens) else ""
+    return f"dropped: longer than --max_seq_length {limit}{hint}"
 
 
 def is_split_like_text(tokens: np.ndarray, config: TokenizationConfig) -> bool:
@@ -33,26 +66,29 @@ def fit(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) -> np.
         tokens = _fit_replies(tokens, args.max_target_length, config, outcome)
     if len(tokens) <= limit or config.preference:  # join_sides treats both sides alike
         return tokens
-    if tokens[limit:].max() < 0:  # nothing is lost: no supervised token can see what is cut
-        return tokens[:limit]
+    start = _without_cut_image(tokens[:limit])
+    if len(start) and tokens[limit:].max() < 0:  # no supervised token can see what is cut
+        return start
 
     _refuse_if_asked(len(tokens), config, outcome)
-    if args.truncates:
+    if args.truncates and len(start) == limit:  # short of that, it would end in an image
         return _truncate(tokens, config, outcome)
-    if args.overlong == "turns" and not args.pad_to_max_target_length:
+    if args.overlong != "drop" and not args.pad_to_max_target_length:
         end = _end_of_whole_turns(tokens, config)
         if end:
             outcome.count(f"cut to the whole turns that fit --max_seq_length {limit}")
             return tokens[:end]
-    outcome.count(f"dropped: longer than --max_seq_length {limit}")
+    outcome.count(_too_long(tokens, limit))
     return tokens[:0]
 
 
 def _end_of_whole_turns(tokens: np.ndarray, config: TokenizationConfig) -> int:
     """Where the last reply that fits with its end token ends, or 0 if none does."""
+    if not _has_replies(tokens, config):
+        return 0
     for start, end in reversed(reply_spans(tokens)):
         if end <= config.max_seq_length and np.isin(tokens[start:end], config.stop_ids).any():
-            return end
+            return end if _has_whole_images(tokens[:end]) else 0
     return 0
 
 
@@ -61,9 +97,9 @@ def _truncate(tokens: np.ndarray, config: TokenizationConfig, outcome: Outcome) 
     limit = config.max_seq_length
     is_padded = config.args.pad_to_max_target_length and tokens.min() < 0
     if is_padded or not _has_target(tokens[:limit]):
+        flag = "--max_pixels" if _has_images(tokens) else "--max_source_length"
         outcome.count(
-            f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} "
-            "(see --max_source_length)"
+            f"dropped: the prompt leaves the reply no room in --max_seq_length {limit} (see {flag})"
         )
         return tokens[:0]
     outcome.count(f"truncated to --max_seq_length {limit}")
@@ -78,7 +114,7 @@ def _fit_replies(
     With padding, the length is all the room that diffusion has, so --overlong applies to it.
     """
     args = config.args
-    if tokens.min() >= 0:
+    if not _has_replies(tokens, config):
         outcome.count(
             "--max_target_length cut nothing: where every token is supervised, none is a reply"
         )
@@ -124,10 +160,11 @@ def _fill_last_reply(
 def _refuse_if_asked(length: int, config: TokenizationConfig, outcome: Outcome) -> None:
     """Under --overlong error, stop at this example, which is too long."""
     if config.args.overlong == "error":
+        smaller = " lower --max_pixels," if outcome.image_files else ""
         raise UserError(
             f"{outcome.where}: the example has {length:,} tokens, "
             f"and a row holds {config.max_seq_length:,}. "
-            "Raise --max_seq_length, or give --overlong truncate or drop."
+            f"Raise --max_seq_length,{smaller} or give --overlong truncate or drop."
         )
 
 
@@ -152,7 +189,8 @@ def join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
     members = []
     for example in outcome.examples:
         _, end = reply_spans(example.tokens)[-1]  # no target sees what follows the last reply
-        members.append(_Member(example.chosen_length > 0, example.tokens[:end]))
+        tokens = example.tokens[:end] if _has_whole_images(example.tokens[:end]) else example.tokens
+        members.append(_Member(example.chosen_length > 0, tokens))
     sides = len({member.chosen for member in members})
     if _count_distinct_sides(members) < sides:
         outcome.count("dropped: the chosen and the rejected reply are equal")
@@ -160,10 +198,11 @@ def join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
 
     if _total_length(members) > limit:
         _refuse_if_asked(_total_length(members), config, outcome)
-        if not config.args.truncates:
-            outcome.count(f"dropped: longer than --max_seq_length {limit}")
+        too_long = _too_long(first.tokens, limit)
+        members = _truncate_members(members, limit) if config.args.truncates else []
+        if not members and (outcome.image_files or not config.args.truncates):
+            outcome.count(too_long)
             return dropped
-        members = _truncate_members(members, limit)
         if _count_distinct_sides(members) < sides:
             outcome.count(
                 f"dropped: --max_seq_length {limit}, for both sides together, "
@@ -182,7 +221,9 @@ def join_sides(outcome: Outcome, config: TokenizationConfig) -> Example:
 
 
 def _total_length(members: list[_Member]) -> int:
-    return sum(len(member.tokens) for member in members)
+    """The room that they take in a row. Their images count once."""
+    examples = [member.tokens for member in members]
+    return computed_length(examples) if any(map(_has_images, examples)) else sum(map(len, examples))
 
 
 def _count_distinct_sides(members: list[_Member]) -> int:
@@ -195,7 +236,7 @@ def _truncate_members(members: list[_Member], limit: int) -> list[_Member]:
     """Cut all at the greatest length at which they fit together. Those left without a target go."""
 
     def cut_at(length: int) -> list[_Member]:
-        cut = [_Member(chosen, tokens[:length]) for chosen, tokens in members]
+        cut = [_Member(chosen, _without_cut_image(tokens[:length])) for chosen, tokens in members]
         return [member for member in cut if _has_target(member.tokens)]
 
     lengths = range(limit + 1)

@@ -49,7 +49,7 @@ def mix_splits(
             name = data.source_names[min(empty_sources)]
             raise UserError(f"{name} has a weight, but no training examples.")
         if not any(part.rows.supervised for part in own):
-            _refuse_if_asked_for(split, args)
+            _refuse_if_asked_for(split, args, has_images=bool(data.processor))
             continue
 
         rows, repeats = mix([part.rows for part in own], weights)
@@ -57,7 +57,7 @@ def mix_splits(
         if data.labels:
             console.say(f"{split}: {_describe_records(rows, data.labels)}")
         else:
-            console.say(f"{split}: {_describe_rows(rows, data.max_seq_length, usual_length, args)}")
+            console.say(f"{split}: {_describe_rows(rows, data, usual_length, args)}")
         if weights:
             for part, repeat in zip(own, repeats, strict=True):
                 share = len(part.rows) * repeat / len(rows)
@@ -69,7 +69,7 @@ def mix_splits(
         raise UserError("The data has no supervised token.")
 
 
-def _refuse_if_asked_for(split: str, args: DataArguments) -> None:
+def _refuse_if_asked_for(split: str, args: DataArguments, has_images: bool) -> None:
     """A split with nothing supervised is left out, unless the flags ask for it."""
     has_share = args.shares()[SPLITS.index(split)] and args.data
     if split == "train":
@@ -77,7 +77,8 @@ def _refuse_if_asked_for(split: str, args: DataArguments) -> None:
     else:
         asked_for = has_share or args.names(split)
     if asked_for:
-        hint = " It has too few distinct prompts or documents for --split." if args.split else ""
+        units = "images that no record links" if has_images else "distinct prompts or documents"
+        hint = f" It has too few {units} for --split." if args.split else ""
         missing = "example" if args.schema == "labelled" else "supervised token"
         raise UserError(f"The {split} split has no {missing}.{hint}")
 
@@ -87,13 +88,16 @@ def _describe_records(rows: Rows, labels: Labels) -> str:
     return f"{records}, {rows.tokens:,} tokens"
 
 
-def _describe_rows(rows: Rows, row_length: int, usual_length: int, args: DataArguments) -> str:
+def _describe_rows(rows: Rows, data: Data, usual_length: int, args: DataArguments) -> str:
+    row_length = data.max_seq_length
     if args.reads_preferences:
         examples = _count_preferences(rows)
     else:
         examples = console.counted(rows.examples, "example")
     contents = f"{examples}, {rows.tokens:,} tokens ({rows.supervised:,} supervised)"
     count = console.counted(len(rows), "row")
+    if data.processor:
+        return f"{contents}, in {count} of up to {row_length:,} once images are shared"
     if row_length > usual_length:
         return f"{contents}, in {count} of up to {row_length:,}"
     full = rows.tokens / len(rows) / row_length

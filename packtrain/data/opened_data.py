@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from packtrain import console
-from packtrain.data import templates
+from packtrain.data import images, templates
 from packtrain.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.rows import Rows
 from packtrain.data.span_encoder import Encoder, Tokenizer
 from packtrain.data.template_preludes import merge_templates
-from packtrain.flags.data import DATA_FLAGS, PREFERENCE, DataArguments
+from packtrain.flags.data import DATA_FLAGS, IMAGE_FLAGS, PREFERENCE, DataArguments
 
 # A manifest lists these flags only if they were given.
 _LISTED_IF_GIVEN = (
@@ -23,6 +23,8 @@ _LISTED_IF_GIVEN = (
     "rejected_column",
     "chat_template_kwargs",
     "system_prompt",
+    *IMAGE_FLAGS,
+    "max_image_group",
 )
 
 
@@ -49,6 +51,18 @@ class Data:
     longest_record: int = dataclasses.field(default=0, kw_only=True)  # tokens, of both sides
     # With several labels to an example, its `label` chooses a row of these: (sets, outputs).
     label_sets: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    # The image with the most tokens, if there are any images.
+    largest_image: images.Image | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def processor(self) -> images.Processor | None:
+        """The model's processor, if the data has images."""
+        return self.largest_image.processor if self.largest_image else None
+
+    def note_image(self, image: images.Image) -> None:
+        """Take in that the data has this image."""
+        if not self.largest_image or image.rows > self.largest_image.rows:
+            self.largest_image = image
 
     def targets(self, values: np.ndarray) -> np.ndarray:
         """From examples' `label` (E,) to classes (E,), numbers (E,) or 0 and 1 (E, outputs)."""
@@ -81,21 +95,28 @@ class Data:
         """An example's text, with its supervised parts between ⟦ and ⟧.
 
         Text that only spells an added token, and is not that token, stands between « and ».
+        An image is shown by its name, size and tokens.
         """
         added = self.tokenizer.added_tokens_decoder
         spellings = [token.content for token in added.values() if token.content.strip()]
         spelled = templates.any_of(spellings)
-        tokens = zip(ids.tolist(), labels.tolist(), strict=True)
-        runs = itertools.groupby(tokens, key=lambda pair: (pair[1] != -100, pair[0] in added))
+        shown = _without_insides_of_images(ids)
+        tokens = zip(ids[shown].tolist(), labels[shown].tolist(), strict=True)
+        runs = itertools.groupby(
+            tokens, key=lambda pair: (pair[1] != -100, pair[0] in added, images.is_image(pair[0]))
+        )
 
         parts = []
         context: list[int] = []
         in_brackets = False
-        for (supervised, is_added), pairs in runs:
+        for (supervised, is_added, is_image), pairs in runs:
             if supervised != in_brackets:
                 parts.append("⟦" if supervised else "⟧")
                 in_brackets = supervised
             run = [token for token, _ in pairs]
+            if is_image:
+                parts += [_describe_image(images.find(token)) for token in run]
+                continue
             text = self._decode_after(context, run)
             parts.append(text if is_added else spelled.sub(r"«\g<0>»", text))
             context = run[-4:]
@@ -133,7 +154,32 @@ class Data:
             about["answers"] = [[*key, answers] for key, answers in self.answers.items()]
         if args.reads_preferences:
             about[PREFERENCE] = True
+        if self.processor:
+            settings = {"processor": self.processor.identity}
+            about["images"] = settings | {"max_pixels": self.processor.max_pixels}
         return about
+
+
+def _without_insides_of_images(ids: np.ndarray) -> np.ndarray:
+    """Mark all but what follows an image's first token in it, such as the markup of its tiles."""
+    shown = ~images.is_image(ids)
+    for first_id in images.first_ids(ids):
+        image = images.find(first_id)
+        starts = np.flatnonzero(ids == first_id)
+        ends = np.flatnonzero(ids == first_id + image.rows - 1)
+        if len(image.files) == 1:  # between several, there may be text
+            for start, end in zip(starts, ends, strict=False):
+                shown[start:end] = False
+        shown[starts] = True
+    return shown
+
+
+def _describe_image(image: images.Image) -> str:
+    files = []
+    for file in image.files:
+        width, height = file.size
+        files.append(f"{Path(file.name).name or 'image'}, {width} × {height}")
+    return f"[{'; '.join(files)}: {console.counted(image.rows, 'token')}]"
 
 
 def adopt_format(

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from packtrain.data.chat_formats import Message
+from packtrain.data.image_store import Reference
 from packtrain.data.labelled_values import Stated
 from packtrain.data.span_encoder import Span
 from packtrain.data.templates import (
@@ -31,6 +32,8 @@ class Example:
     chosen_length: int = 0  # how many of the tokens are in chosen examples
     # For a classifier whose tokenizer has them, a type for each token.
     token_types: list[int] = dataclasses.field(default_factory=list)
+    # The images that its image tokens stand for, in order.
+    images: list[Reference] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -50,6 +53,8 @@ class Outcome:
     # For a classifier: its label, or a pair's margin; and the flags that would name its columns.
     label: Stated | float = 0.0
     named_columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The path and digest of each image file that it has. One that was unusable has no digest.
+    image_files: list[tuple[str | None, str]] = dataclasses.field(default_factory=list)
 
     def count(self, note: str) -> None:
         """Add a note that is about one example, of which a record may have many."""

@@ -1,10 +1,13 @@
 """Write and open a packed folder: a datasets.DatasetDict of rows, with packtrain.json beside it.
 
-It is written and memory-mapped with Arrow alone, so the datasets library is not needed.
+It is written and memory-mapped with Arrow alone, so the datasets library is not needed. Any images
+are beside the splits, in the files of image_store.py.
 """
 
 import bisect
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -16,7 +19,9 @@ import numpy as np
 
 from packtrain import cli, console, disk
 from packtrain.console import UserError
+from packtrain.data import image_store, images
 from packtrain.data.data_files import all_files, find_files, read_json
+from packtrain.data.image_rows import computed_length
 from packtrain.data.rows import Row, Rows
 from packtrain.data.span_encoder import Tokenizer, vocabulary_digest
 from packtrain.data.token_files import check_ids, scan_ids
@@ -27,8 +32,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 MANIFEST = "packtrain.json"
-_VERSION = 3  # the newest that can be read
+_VERSION = 4  # the newest that can be read
 _COLUMN_TYPES = dict.fromkeys(ROW_KEYS, "int32") | {"example_ids": "int64"}
+_IMAGES = "image_numbers"  # a column: the images that a row's image tokens stand for, in order
 _SHARD = "data-00000-of-00001.arrow"
 _SPLIT_FILES = (_SHARD, "state.json", "dataset_info.json")
 _INDEX = "dataset_dict.json"
@@ -78,6 +84,8 @@ def _files_to_replace(folder: Path, overwrite: bool, args: cli.Arguments) -> lis
     # The manifest names the splits, and each is the same three files.
     names = [f"{split}/{name}" for split in manifest["counts"] for name in _SPLIT_FILES]
     names += [MANIFEST, _INDEX]
+    if "images" in manifest:
+        names += image_store.FILES
     disk.check_unread([folder / name for name in names], vars(args))
     return names
 
@@ -86,12 +94,14 @@ def write_packed(
     folder: Path, splits: dict[str, Rows], tokenizer: Tokenizer, about: dict[str, object]
 ) -> None:
     """Write the splits and the manifest. `about` is what else the manifest says."""
+    if "images" in about:
+        splits, about = _write_images(folder, splits, about)
     counts = {split: _write_split(folder / split, rows) for split, rows in splits.items()}
     (folder / _INDEX).write_text(json.dumps({"splits": list(splits)}))
     files = [name for name in disk.files_in(folder) if name != MANIFEST]
     vocab_size = max(tokenizer.get_vocab().values()) + 1
     manifest = {
-        "format_version": _lowest_version(splits, has_preferences=bool(about.get(PREFERENCE))),
+        "format_version": _lowest_version(splits, about),
         "tokenizer": {
             "name": tokenizer.name_or_path,
             "size": vocab_size,
@@ -104,13 +114,43 @@ def write_packed(
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def _lowest_version(splits: dict[str, Rows], has_preferences: bool) -> int:
+def _write_images(
+    folder: Path, splits: dict[str, Rows], about: Manifest
+) -> tuple[dict[str, Rows], Manifest]:
+    """Copy the rows' images into the folder. Returns the rows as they are stored, and `about`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    longest_row = 0
+    with image_store.Writer(folder, copies_files=True) as store:
+        for row in itertools.chain(*splits.values()):
+            ids = row["input_ids"]
+            numbers = [store.add(image) for image in image_store.references_in(ids)]
+            examples = np.split(ids, np.cumsum(row["seq_lengths"])[:-1])
+            longest_row = max(longest_row, computed_length(examples) if numbers else len(ids))
+    if not store.tokens:  # they were all in splits that are not used
+        return splits, {key: value for key, value in about.items() if key != "images"}
+
+    def read(rows: Rows, index: int) -> Row:
+        row = rows[index]
+        ids = row["input_ids"]
+        numbers = [store.add(image) for image in image_store.references_in(ids)]
+        return row | {"input_ids": images.plain_ids(ids), _IMAGES: np.array(numbers, np.int64)}
+
+    stored = {}
+    for split, rows in splits.items():
+        stored[split] = dataclasses.replace(rows, read=functools.partial(read, rows))
+    summary = store.summary(range(len(store.tokens)), about["images"]["processor"])
+    return stored, about | {"images": {**about["images"], **summary, "longest_row": longest_row}}
+
+
+def _lowest_version(splits: dict[str, Rows], about: Manifest) -> int:
     """The lowest format version that can hold the rows.
 
-    So only a release that would misread the folder refuses it. Version 2 added preferences, and
-    version 3 a chosen or rejected side of several examples.
+    So only a release that would misread the folder refuses it. Version 2 added preferences,
+    version 3 a chosen or rejected side of several examples, and version 4 images.
     """
-    if not has_preferences:
+    if "images" in about:
+        return 4
+    if not about.get(PREFERENCE):
         return 1
     for row in itertools.chain(*splits.values()):
         sides = np.stack([row["source_ids"], row["example_ids"], row[PREFERENCE]], axis=1)
@@ -128,6 +168,8 @@ def _write_split(folder: Path, rows: Rows) -> _Counts:
     if rows.supervised >= rows.tokens:
         del types["labels"]  # they equal the input ids
     types |= {name: "float64" for name in rows[0] if name not in _COLUMN_TYPES}
+    if _IMAGES in types:
+        types[_IMAGES] = "int32"
     schema = pa.schema({name: pa.list_(pa.type_for_alias(kind)) for name, kind in types.items()})
 
     counts = {"rows": len(rows), "examples": 0, "tokens": 0, "supervised": 0}
@@ -167,14 +209,21 @@ def _add_counts(counts: dict[str, int], row: Row) -> None:
 # Reading.
 
 
-def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> Manifest:
+def _root(name: str) -> Path:
+    """The packed folder that has this name, or of which it names a split."""
+    folder = Path(name).expanduser()
+    return folder.parent if (folder / "state.json").is_file() else folder
+
+
+def read_manifest(
+    name: str, tokenizer: Tokenizer, preference: bool = False, takes_images: bool = False
+) -> Manifest:
     """The manifest of a packed folder or of one of its splits. It is empty for any other name.
 
-    A folder of another tokenizer is refused, and so is preference data unless `preference`.
+    A folder of another tokenizer is refused. So are preferences and images, unless asked for.
     """
     folder = Path(name).expanduser()
-    is_split = (folder / "state.json").is_file()
-    path = (folder.parent if is_split else folder) / MANIFEST
+    path = _root(name) / MANIFEST
     is_ours = disk.read_record(path, _VERSION, counts=dict)
     has_index = path.with_name(_INDEX).is_file()
     if not (path.is_file() and (is_ours or has_index)):  # a user's config may have that name
@@ -187,6 +236,11 @@ def read_manifest(name: str, tokenizer: Tokenizer, preference: bool = False) -> 
     if manifest.get(PREFERENCE) and not preference:
         raise UserError(
             f"{name} holds preference data, which is for train_dpo.py or pack_data.py --preference."
+        )
+    if "images" in manifest and not takes_images:
+        raise UserError(
+            f"{name} is packed with images, which only train.py and train_dpo.py read, as they "
+            "were packed. Give the records that it was made from."
         )
     packed_with = manifest["tokenizer"]
     if vocabulary_digest(tokenizer, packed_with["size"]) != packed_with["fingerprint"]:
@@ -217,14 +271,39 @@ def holds_rows(name: str) -> bool:
     return {"input_ids", "seq_lengths"} <= columns and columns.isdisjoint(TOKEN_MASKS)
 
 
+def open_images(name: str, manifest: Manifest, processor: images.Processor) -> image_store.Reader:
+    """The folder's images, if they are whole and were packed for this processor."""
+    if manifest["images"]["processor"] != processor.identity:
+        max_pixels = manifest["images"]["max_pixels"]
+        size = f"--max_pixels {max_pixels}" if max_pixels else "no --max_pixels"
+        raise UserError(
+            f"{name} was packed with other settings for images: those of "
+            f"{manifest['tokenizer']['name']} with {size}. Use those, or pack the data again."
+        )
+    folder = _root(name)
+    for file in image_store.FILES:
+        path = folder / file
+        if not path.is_file() or disk.fingerprint(path) != manifest["files"].get(file):
+            raise UserError(f"{path} is missing, cut off or changed. Copy or make it again.")
+    return image_store.Reader(folder, processor)
+
+
 def open_packed(
-    name: str, manifest: Manifest, source: int, vocab_size: int, extra_columns: Sequence[str] = ()
+    name: str,
+    manifest: Manifest,
+    source: int,
+    vocab_size: int,
+    extra_columns: Sequence[str] = (),
+    store: image_store.Reader | None = None,
 ) -> tuple[dict[str, Rows], int]:
     """The folder's rows by split, and the length of the longest.
 
     Their source_ids count from `source`. `extra_columns` names numeric columns to read as well.
+    `store` has the folder's images, if it has any.
     """
     numeric = [*extra_columns, PREFERENCE] if manifest.get(PREFERENCE) else extra_columns
+    if store:
+        numeric = [*numeric, _IMAGES]
     splits: dict[str, Rows] = {}
     longest = 0
     token_blocks = []
@@ -233,7 +312,7 @@ def open_packed(
         batches = [batch for path in paths for batch in _map_batches(path) if len(batch)]
         if batches and not splits:
             _notice_unread(name, batches[0], numeric)
-        stored = _StoredSplit(batches, where, numeric, source, vocab_size, bool(manifest))
+        stored = _StoredSplit(batches, where, numeric, source, vocab_size, bool(manifest), store)
         counts = _stated_counts(stored, manifest, extra_columns) if manifest else stored.count()
         if not batches:
             continue
@@ -245,7 +324,8 @@ def open_packed(
             longest = max(longest, int(np.diff(ids.offsets).max()))
             token_blocks.append((where, ids.values.view))
     scan_ids(token_blocks, vocab_size)
-    return splits, longest
+    # Written out, a row whose examples share an image is longer than the room that it takes.
+    return splits, manifest["images"]["longest_row"] if store else longest
 
 
 def _map_batches(path: Path, limit: int | None = None) -> list["pa.RecordBatch"]:
@@ -310,6 +390,7 @@ class _StoredSplit:
         source: int,
         vocab_size: int,
         has_manifest: bool,
+        store: image_store.Reader | None,
     ) -> None:
         self.batches = [_view_columns(batch, where, numeric) for batch in batches]
         self.first_rows = [0, *itertools.accumulate(len(batch) for batch in batches)]
@@ -318,6 +399,7 @@ class _StoredSplit:
         self.source = source
         self.vocab_size = vocab_size
         self.has_manifest = has_manifest
+        self.store = store
 
     def read(self, index: int) -> Row:
         batch = bisect.bisect_right(self.first_rows, index) - 1
@@ -328,7 +410,10 @@ class _StoredSplit:
             row[name] = values[offsets[i] : offsets[i + 1]].astype(dtype)
         if "labels" not in row:
             row["labels"] = row["input_ids"].copy()
+        image_numbers = row.pop(_IMAGES).astype(np.int64).tolist() if self.store else []
         _check_row(row, self.vocab_size, f"{self.where}, row {index + 1}")
+        if self.store:
+            row["input_ids"] = self.store.keyed_ids(row["input_ids"], image_numbers)
 
         lengths = row["seq_lengths"]
         if "example_ids" not in row:

@@ -40,6 +40,7 @@ from packtrain.flags.data import RecordArguments
 
 _BLOCK = 1 << 16  # characters read at a time from a file that is not read by lines
 _ARROW_ROWS = 256  # rows converted to Python objects at a time
+_ARROW_BYTES = 1 << 23  # or as many as have about this size, since a row may hold images
 _KIND_OF_SUFFIX = {
     ".json": "json",
     ".jsonl": "json",
@@ -252,7 +253,13 @@ def _arrow_rows(path: Path, head: bytes) -> Iterator[dict[str, Json]]:
 
     name = bytes(path)  # pyarrow refuses a str that is not UTF-8
     if head.startswith(b"PAR1"):
-        batches = pyarrow.parquet.ParquetFile(pyarrow.OSFile(name)).iter_batches(_ARROW_ROWS)
+        # Without a buffer, a whole row group would be read at once.
+        table = pyarrow.parquet.ParquetFile(
+            pyarrow.OSFile(name), buffer_size=1 << 20, pre_buffer=False
+        )
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        counts = [_rows_at_once(group.num_rows, group.total_byte_size) for group in groups]
+        batches = table.iter_batches(min(counts, default=_ARROW_ROWS))
     elif head.startswith(b"ARROW1"):
         file = pyarrow.ipc.open_file(pyarrow.memory_map(name))
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
@@ -262,8 +269,14 @@ def _arrow_rows(path: Path, head: bytes) -> Iterator[dict[str, Json]]:
     for batch in batches:
         if class_names is None:
             class_names = names_in_metadata(batch.schema.metadata)
-        for start in range(0, len(batch), _ARROW_ROWS):
-            yield from with_class_ids(batch.slice(start, _ARROW_ROWS).to_pylist(), class_names)
+        count = _rows_at_once(len(batch), batch.nbytes)
+        for start in range(0, len(batch), count):
+            yield from with_class_ids(batch.slice(start, count).to_pylist(), class_names)
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    """How many to convert at a time, of rows that have `size` bytes in all."""
+    return min(max(_ARROW_BYTES * rows // size, 1), _ARROW_ROWS) if rows and size else _ARROW_ROWS
 
 
 def table_rows(name: str, rows: Iterable[dict[str, Json]]) -> Iterator[Located]:

@@ -6,6 +6,7 @@ Packed folders and token files are mapped where they are. Raw records go through
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 
 from packtrain import console
 from packtrain.console import UserError
-from packtrain.data import templates
+from packtrain.data import image_store, images, templates
 from packtrain.data.cache import NumberedSources, Part, Report, open_cached
 from packtrain.data.data_files import (
     Source,
@@ -33,6 +34,7 @@ from packtrain.data.opened_data import Data, adopt_format, settle_template
 from packtrain.data.packed_folder import (
     Manifest,
     holds_rows,
+    open_images,
     open_packed,
     read_manifest,
     require_preferences,
@@ -75,6 +77,7 @@ _NOT_FOR_PROMPTS = (
     "token_dtype",
     "extra_columns",
     "preprocessing_num_workers",
+    "max_image_group",
     *_PADDING,
     *_MIN_LENGTHS,
 )
@@ -114,7 +117,7 @@ def open_data(
     if opener.raw:
         may_grow = not (args.max_seq_length or args.old_reading)
         longest = longest_example if may_grow else None
-        opener.tokenize_raw(cache or _default_cache(args), longest, known_labels)
+        opener.tokenize_raw(cache or args.cache_folder, longest, known_labels)
     if tokenizer.eos_token_id is not None:
         data.stop_token_ids = list(dict.fromkeys([tokenizer.eos_token_id, *data.stop_token_ids]))
     settle_template(data, args)
@@ -142,6 +145,9 @@ def open_prompts(
     splits, source_names, template = split_prompts(args, tokenizer, max_length, tools, start.date)
     rows = {split: _prompt_rows(prompts) for split, prompts in splits.items()}
     data = Data(tokenizer, max_length, rows, source_names)
+    for prompt in itertools.chain(*splits.values()):
+        for image in prompt.images:
+            data.note_image(image)
 
     prompt_format = PromptFormat.from_flags(args, continuation=False)
     if args.template == "auto":
@@ -211,12 +217,6 @@ def _is_weight(word: str) -> bool:
     return bool(re.fullmatch(r"\d+\.?\d*|\.\d+", word)) and not Path(word).exists()
 
 
-def _default_cache(args: DataArguments) -> Path:
-    from huggingface_hub import constants
-
-    return Path(args.cache_dir or constants.HF_HOME, "packtrain").expanduser()
-
-
 class _Opener:
     """Numbers the sources and gathers their rows. The raw ones are tokenized together, last."""
 
@@ -247,7 +247,7 @@ class _Opener:
     def add_sources(self, role: str) -> None:
         """Add what --data, --validation_file or --test_file names."""
         for name, source in self._find_sources(role):
-            manifest = read_manifest(name, self.tokenizer, self.args.reads_preferences)
+            manifest = _read_manifest(name, self.tokenizer, self.args)
             if self.preference and (manifest or not source):
                 require_preferences(name, manifest)
             # A packed folder that is used as it is keeps the sources that it was packed from.
@@ -313,8 +313,11 @@ class _Opener:
         adopt_format(self.data, None, PromptFormat(continuation=True), [], args.old_reading)
 
     def _add_packed(self, name: str, manifest: Manifest, role: str, number: int) -> None:
+        store = self._open_images(name, manifest) if "images" in manifest else None
         args = self.args
-        splits, longest = open_packed(name, manifest, number, self.vocab_size, args.extra_columns)
+        splits, longest = open_packed(
+            name, manifest, number, self.vocab_size, args.extra_columns, store
+        )
         self.usable_flags |= _check_packed(splits, manifest.get("options", {}), name, role, args)
         for source, example_id, answers in manifest.get("answers", []):
             self.data.answers[number + source, example_id] = answers
@@ -323,6 +326,22 @@ class _Opener:
         # The folder's own splits are the ones that --split made.
         splits = used_splits(splits, name, role, args.with_values(split=None, streaming=False))
         self.packings.append([Part(split, number, rows) for split, rows in splits.items()])
+
+    def _open_images(self, name: str, manifest: Manifest) -> image_store.Reader:
+        """Open a packed folder's images. Unless a flag gives another, the run takes their size."""
+        if self.args.max_pixels is None:
+            self.args = self.args.with_values(max_pixels=manifest["images"]["max_pixels"])
+        store = open_images(name, manifest, images.Reader(self.args, self.tokenizer).processor)
+        self._note_images(store, manifest["images"], f"{name}: ")
+        return store
+
+    def _note_images(
+        self, store: image_store.Reader, summary: image_store.Summary, lead: str
+    ) -> None:
+        self.data.note_image(store.image(summary["largest"]))
+        counts = dict.fromkeys([summary["fewest_tokens"], summary["most_tokens"]])
+        tokens = " to ".join(f"{count:,}" for count in counts)
+        console.say(f"{lead}{console.counted(summary['count'], 'image')}, of {tokens} tokens each")
 
     def _lengthen_rows(self, name: str, length: int) -> None:
         """Take a packed folder's rows that are longer than the default, if the model can."""
@@ -354,11 +373,15 @@ class _Opener:
             longest_example,
             known_labels,
         )
-        parts, report = open_cached(self.raw, config, cache)
+        parts, report, store = open_cached(self.raw, config, cache)
         self.packings.append(parts)
         for source, example_id, answers in report["answers"]:
             self.data.answers[source, example_id] = answers
         _print_report(report, config)
+        if store and report["images"]:
+            self._note_images(store, report["images"], "  ")
+        elif not self.data.processor:
+            _notice_idle_image_flags(args)
         if config.labelling:
             adopt_labels(self.data, report, config.labelling)
         else:
@@ -376,12 +399,18 @@ def _refuse_tokens(names: list[str]) -> None:
             )
 
 
+def _read_manifest(name: str, tokenizer: Tokenizer, args: DataArguments) -> Manifest:
+    # Under these flags a packed folder is read as records, which would not have its images.
+    keeps_rows = not (args.pad_to_max_target_length or args.source_lang)
+    return read_manifest(name, tokenizer, args.reads_preferences, args.takes_images and keeps_rows)
+
+
 def _is_ready(name: str, args: DataArguments, tokenizer: Tokenizer) -> bool:
     """Whether the name is token files, or rows that can be trained on as they were packed."""
     if not holds_rows(name):
         files = all_files(name)
         return bool(files) and all(map(is_token_file, files))
-    manifest = read_manifest(name, tokenizer, args.reads_preferences)
+    manifest = _read_manifest(name, tokenizer, args)
     if not manifest:  # another program's rows are kept as they are, unless a flag asks for more
         harmless = (*_FOR_ANY_SOURCE, "dataset_split")
         return not args.changed(*(flag for flag in DATA_FLAGS if flag not in harmless))
@@ -455,6 +484,12 @@ def _print_report(report: Report, config: TokenizationConfig) -> None:
         console.notice(
             f"{' and '.join(given)} did nothing: the data is plain text or ready tokens."
         )
+
+
+def _notice_idle_image_flags(args: DataArguments) -> None:
+    given = args.changed("max_pixels", "image_folder", "allow_image_urls", "max_image_group")
+    if given:
+        console.notice(f"{' and '.join(given)} did nothing: no example has an image.")
 
 
 def _adopt_raw_format(data: Data, report: Report, config: TokenizationConfig) -> None:

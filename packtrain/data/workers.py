@@ -55,13 +55,23 @@ def _batches(records: Iterator[Located]) -> Iterator[list[Located]]:
     size = 0
     for where, record in records:
         batch.append((where, record))
-        if isinstance(record, dict):
-            size += sum(len(value) for value in record.values() if isinstance(value, str | list))
+        size += _size(record)
         if len(batch) == _BATCH_RECORDS or size > _BATCH_CHARACTERS:
             yield batch
             batch = []
             size = 0
     yield batch
+
+
+def _size(value: object) -> int:
+    """About how many characters or bytes a value has. An image may lie deep inside a message."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, list) else 0
 
 
 def _tokenize_in_pool(
@@ -90,6 +100,8 @@ def _start_worker(config: TokenizationConfig) -> None:
     global _worker_config
     _worker_config = config
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # an image processor uses it
+        torch.set_num_threads(1)  # a forked process would wait for its parent's threads
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

@@ -284,6 +284,8 @@ class DataArguments(RecordArguments):
     split_seed: int | None = None
     # preference data: the rejected reply's column
     rejected_column: str | None = None
+    # the most records on one image that share a row, and so a step; the image is computed once
+    max_image_group: int = 8
 
     eval_only = False  # not a flag here: a training script has it from RunArguments
 
@@ -293,7 +295,7 @@ class DataArguments(RecordArguments):
         super().__post_init__()
         self.extra_columns = list(dict.fromkeys(self.extra_columns))
         self.at_least(2, "max_seq_length")
-        self.at_least(1, "max_target_length", "preprocessing_num_workers")
+        self.at_least(1, "max_target_length", "preprocessing_num_workers", "max_image_group")
         self.at_least(1, *MAX_SAMPLES_FLAGS.values())
         self.at_least(0, *MIN_LENGTH_FLAGS.values(), "split_seed")
         if self.split_seed is not None and not self.split:
