@@ -174,8 +174,7 @@ class TextEncoder:
         joins_columns = self._joins_completions or (chat.one_text and self.args.template == "auto")
         if self._joins_chats or (chat.raw and joins_columns):
             return Input(self._checked(_joined(chat, notes), notes), kind="joined")
-        template = self.template.for_chat(chat)
-        return Input(template.renderer.render(*template._prepare(chat, None, notes)), kind="chat")
+        return Input(self.template.for_chat(chat).as_it_is(chat, notes), kind="chat")
 
     def _after_rendered_prompt(self, chat: Chat, notes: set[str]) -> str:
         """A prompt that is rendered already, and its reply as the template would end it."""

@@ -21,6 +21,7 @@ OTHER_LABEL_COLUMNS = (
     *("class", "category", "sentiment", "intent", "topic", "emotion", "target", "gold_label"),
     *("tags", "categories", "score", "rating", "stars", "similarity", "is_duplicate"),
 )
+FOR_CLASSIFIER = "train_classifier.py learns labels"
 HIDDEN = "-1"  # what the Hub's data sets have in place of a label
 BOOLEANS = ("false", "true")
 SEPARATOR = re.compile("[,;|]")  # between the labels in one cell

@@ -25,6 +25,7 @@ from packtrain.data.columns import (
 )
 from packtrain.data.generated_lines import read_generated
 from packtrain.data.items import Chat, as_context, unweighted
+from packtrain.data.labelled_values import FOR_CLASSIFIER, LABEL_COLUMNS, OTHER_LABEL_COLUMNS
 from packtrain.data.prompt_parts import context_columns, input_columns
 from packtrain.data.records import BadRecord, Fields, Json, brief
 from packtrain.data.scored_lines import ScoredLine
@@ -82,6 +83,8 @@ def read_preferences(fields: Fields, args: RecordArguments, rules: PreferenceRul
         rejected.chosen = False
         return [chosen, rejected]
 
+    if not (chosen_column or args.messages_column or fields.first(*CHATS)):
+        _refuse_class(fields)
     label = fields.first(*_LABELS)
     if not label or fields.first(*CHOSEN):
         raise BadRecord(
@@ -89,12 +92,23 @@ def read_preferences(fields: Fields, args: RecordArguments, rules: PreferenceRul
             "(or give --response_column and --rejected_column), or a true or false label"
         )
     if rules.needs_pairs:
-        raise BadRecord(f"it has {label!r} and no rejected reply. Such data needs --loss_type kto")
+        raise BadRecord(
+            f"it has {label!r} and no rejected reply. Such data needs --loss_type kto; "
+            f"or {FOR_CLASSIFIER}"
+        )
     [chat] = _read_sides(fields, {"labelled": chosen_column}, args, rules)
     chat.chosen = _is_good(fields.get(label))
     if chat.chosen is None:
-        raise BadRecord(f"{label!r} must be true or false, not {brief(fields.values[label])}")
+        value = brief(fields.values[label])
+        raise BadRecord(f"{label!r} must be true or false, not {value}; {FOR_CLASSIFIER}")
     return [chat]
+
+
+def _refuse_class(fields: Fields) -> None:
+    """Refuse a record without a reply, if it has a label."""
+    column = fields.first(*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS)
+    if column:
+        raise BadRecord(f"it has {column!r}, and no reply to rank; {FOR_CLASSIFIER}")
 
 
 def pairs_by_reward(args: RecordArguments, rules: PreferenceRules) -> bool:
@@ -375,7 +389,8 @@ def refuse_pairs(fields: Fields) -> None:
     if len(found) == 1 and str(fields.values[found[0]]).lower() in _YES_OR_NO:
         return  # a column that only says whether something was chosen
     raise BadRecord(
-        f"it is preference data ({', '.join(found)}), {FOR_DPO}. "
+        f"it is preference data ({', '.join(found)}), {FOR_DPO}; "
+        "or for a reward model, train_classifier.py. "
         f"For the chosen reply alone, give {_flags_for_chosen(fields, found[0])}"
     )
 
@@ -423,5 +438,5 @@ def refuse_bad_reply(fields: Fields, columns_named: bool) -> None:
         if not _is_good(fields.get(name)):
             raise BadRecord(
                 f"it is preference data, {FOR_DPO}, and {name!r} marks its reply as a bad one. "
-                "To train on the good ones alone, give --skip_bad_records"
+                f"{FOR_CLASSIFIER}. To train on the good ones alone, give --skip_bad_records"
             )

@@ -34,6 +34,7 @@ from packtrain.data.columns import (
 from packtrain.data.generated_lines import is_generated, read_generated_chats
 from packtrain.data.images import Reader, UnreadImages, attach, read_column
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
+from packtrain.data.labelled_values import FOR_CLASSIFIER, LABEL_COLUMNS, OTHER_LABEL_COLUMNS
 from packtrain.data.preference_records import (
     CHOSEN,
     FOR_DPO,
@@ -134,6 +135,9 @@ def parse_record(
     if isinstance(stated_split, str) and split_called(stated_split) and not args.old_reading:
         fields.get("split")  # split_column.py has obeyed it
     unread = list(dict.fromkeys(root.unread()))
+    if unread and need_reply and not (preference or _named_columns(args, preference)):
+        for name in set(LABEL_COLUMNS).intersection(map(column_key, unread)):
+            root.notes.add(f"its {name!r} is not learned, only its text ({FOR_CLASSIFIER})")
     if notes is not None:
         notes |= root.notes | {f"unread key {path[:200]!r}" for path in unread}
     description = ", ".join(fields.read)
@@ -258,9 +262,11 @@ def read_items(
     if isinstance(languages, dict):
         raise BadRecord(f"choose among {', '.join(languages)} with --source_lang and --target_lang")
     columns = ", ".join(fields.values)[:300] or "(none)"
+    label = need_reply and fields.first(*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS)
+    hint = f"; {FOR_CLASSIFIER}, such as its {label!r}" if label else ""
     raise BadRecord(
         f"no known shape has the columns {columns}. Name them with --text_column, "
-        "with --prompt_column and --response_column, or with --messages_column"
+        f"with --prompt_column and --response_column, or with --messages_column{hint}"
     )
 
 
@@ -335,6 +341,8 @@ def _read_guessed(fields: Fields, args: RecordArguments, need_reply: bool) -> Se
     if reply or (names and not need_reply and not fields.first("text")):
         if reply and not need_reply and not fields.first(reply):
             reply = None
+        if reply in LABEL_COLUMNS and need_reply:
+            fields.notes.add(f"its {reply!r} is trained as text ({FOR_CLASSIFIER} with a head)")
         if reply == "answer" and need_reply and not args.old_reading:
             reply = "solution" if _has_text(fields, "solution") else reply  # the working
         return read_prompt_and_reply(fields, names, reply, args, need_reply)

@@ -62,6 +62,8 @@ class LabelArguments(LabelColumnArguments, DataArguments):
     # what the labels mean (default: as the data or the model's head says)
     problem_type: ProblemType | None = field(default=None, metadata=_IN_THE_CACHE_KEY)
 
+    takes_images = False
+
     def __post_init__(self) -> None:
         unfit = self.changed(*_NOT_FOR_LABELS)
         if unfit:

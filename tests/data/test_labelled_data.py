@@ -13,7 +13,7 @@ import tiny
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import chat, load, pairs, tokenizer, write
+from samples import chat, load, pairs, render, tokenizer, write
 from tokenizers import processors
 
 from packtrain import cli
@@ -24,8 +24,10 @@ from packtrain.data.labelled_texts import TextEncoder
 from packtrain.data.labelled_values import Targets
 from packtrain.data.labels import MULTI_LABEL, PAIRS, REGRESSION, SINGLE_LABEL, Labels
 from packtrain.data.packed_folder import write_packed
+from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.records import BadRecord
 from packtrain.data.rows import split_row
+from packtrain.data.schemas import parse_record
 from packtrain.data.sources import open_data
 from packtrain.flags.data import DataArguments
 from packtrain.flags.labels import LabelArguments, LabelColumnArguments
@@ -336,6 +338,8 @@ def test_the_example_file_needs_no_flag(tmp_path):
         ([{"x": "a", "y": "b", "label": 1}], "could be x or y. Give --text_column"),
         ([{"input_ids": [5, 6], "label": 1}], "tokenized already"),
         ([{"text": "a", "image": "a.png", "label": 1}], "'image' holds"),
+        ([PAIR | {"images": ["a.png"]}], "image"),
+        ([{"messages": chat([{"type": "image", "url": "a.png"}]), "label": 1}], "image"),
         ([{"question": "a", "answers": ["b", "c"], "label": 1}], "2 replies to one label"),
         ([{"text": "\ud800", "label": 1}], "half of a surrogate pair"),
         ([{"text": "a" * 2**21 + "a", "label": 1}], "over the limit"),
@@ -353,6 +357,7 @@ def test_doubtful_records_are_refused(tmp_path, records, message):
     "flags",
     [
         "--train_on all",
+        "--max_pixels 9",
         "--source_prefix x",
         "--max_target_length 3",
         "--text_pair_column b",
@@ -496,9 +501,9 @@ def test_a_model_of_texts_may_go_on_to_learn_chats(tmp_path):
 
 
 def test_text_that_is_rendered_already_keeps_its_tokens(tmp_path):
-    render = functools.partial(tokenizer().apply_chat_template, tokenize=False)
-    good, bad = (render(chat("q", reply)) for reply in ("good", "bad"))
-    asked = render(chat("q"), add_generation_prompt=True)
+    as_text = functools.partial(tokenizer().apply_chat_template, tokenize=False)
+    good, bad = (as_text(chat("q", reply)) for reply in ("good", "bad"))
+    asked = as_text(chat("q"), add_generation_prompt=True)
     expected = [templated(tokenizer(), chat("q", reply)) for reply in ("good", "bad")]
     for records in (
         [{"text": good, "label": 1}, {"text": bad, "label": 0}],
@@ -592,3 +597,43 @@ def test_a_trained_model_reads_the_columns_of_its_training(tmp_path):
     assert (other.inputs, other.label) == ([Text("p", pair="h")], None)
     with pytest.raises(BadRecord, match="the model reads two texts, x and y"):
         reader.read({"text": "c"})
+
+
+# The other scripts.
+
+
+@pytest.mark.parametrize(
+    ("record", "trained"),
+    [
+        ({"text": "a", "Label": "x"}, "⟦a</s>⟧"),
+        ({"sentence": "a", "label": 1}, "⟦1<|im_end|>⟧"),
+        ({"messages": chat("q", "a"), "label": "safe"}, "⟦a<|im_end|>⟧"),
+    ],
+)
+def test_a_language_model_trains_on_labelled_text_with_a_note(tmp_path, capsys, record, trained):
+    [shown] = render(tmp_path, [record])
+    assert shown.rstrip().endswith(trained)
+    assert "train_classifier.py" in capsys.readouterr().out
+
+
+def test_a_named_column_needs_no_such_note(tmp_path, capsys):
+    render(tmp_path, labelled("x"), "--text_column", "text")
+    assert "train_classifier.py" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("record", "needs_pairs"),
+    [
+        ({"review": "a", "sentiment": "x"}, None),
+        (PAIR, None),
+        ({"prompt": "q", "completion": "a", "label": False}, None),
+        ({"review": "a", "sentiment": "x"}, True),
+        ({"text": "a", "label": True}, False),
+        ({"prompt": "q", "completion": "a", "label": 1}, True),
+        ({"prompt": "q", "completion": "a", "label": "x"}, False),
+    ],
+)
+def test_a_refusal_of_labelled_records_names_the_script_for_them(record, needs_pairs):
+    rules = None if needs_pairs is None else PreferenceRules(needs_pairs, None, True)
+    with pytest.raises(BadRecord, match=r"train_classifier\.py"):
+        parse_record(record, DataArguments(), preference=rules)
