@@ -1,4 +1,4 @@
-"""Generate text with a causal or a diffusion model, and score it.
+"""Generate text with a causal or a diffusion model, and score it; or label text with a classifier.
 
 python generate.py --model runs/demo --prompt "Why is the sea salty?"  # one answer, as it comes
 python generate.py --model runs/demo --temperature 0.7                 # no prompt: a chat
@@ -12,6 +12,8 @@ python generate.py --data samples.jsonl --output_file good.jsonl \\
 python generate.py --model runs/demo --tool_funcs tools.py             # chat, and run its calls
 python generate.py --model runs/demo --data tasks.jsonl --output_file episodes.jsonl \\
     --environment_factory shop.py:Shop                                 # play episodes, and score
+python generate.py --model runs/router --data new.csv \\
+    --output_file labelled.jsonl                                       # label a file
 torchrun --nproc_per_node 8 generate.py --model runs/diffusion --data test.jsonl \\
     --output_file out.jsonl --metrics rouge \\
     --num_inference_diffusion_steps 1 10 100                           # quality against time
@@ -23,15 +25,16 @@ from typing import cast
 
 from packtrain import cli, console
 from packtrain.console import UserError
-from packtrain.flags.data import RecordArguments
+from packtrain.flags.data import RecordArguments, Schema
 from packtrain.flags.episodes import EpisodeArguments, name_of
 from packtrain.flags.generation import DecodingArguments, own_flags
+from packtrain.flags.labels import LabelColumnArguments
 from packtrain.flags.run import MetricArguments, ModelArguments, Start
 from packtrain.inference.metrics import needs_tokenizer
 
 
 @dataclass(kw_only=True)
-class Args(DecodingArguments, EpisodeArguments, MetricArguments):
+class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArguments):
     """Generating.
 
     The other flags are inherited from the classes in packtrain/flags/.
@@ -52,7 +55,7 @@ class Args(DecodingArguments, EpisodeArguments, MetricArguments):
     overwrite_output_file: bool = False
     # use only the first N prompts of --data; without it, play N tasks that an environment makes up
     max_predict_samples: int | None = None
-    # names of metrics, and FILE.py:FUNCTION
+    # names of metrics, FILE.py:FUNCTION, and reward models: a folder or Hub name, or that:LABEL
     reward_funcs: list[str | Callable] = field(default_factory=list)
     # one for each of them (default: 1)
     reward_weights: list[float] = field(default_factory=list)
@@ -61,6 +64,9 @@ class Args(DecodingArguments, EpisodeArguments, MetricArguments):
     # the most tokens in a whole episode after its prompt (default: 512, as in training; but with
     # --max_new_tokens, for --prompt and in a chat, all that the model's context holds)
     max_completion_length: int | None = None  # type: ignore[assignment]
+
+    # Not a flag: it is true in the copy of the flags that a classifier's readers are given.
+    has_head = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,12 +108,27 @@ class Args(DecodingArguments, EpisodeArguments, MetricArguments):
         return not (self.has_input or self.rescores)
 
     @property
+    def schema(self) -> Schema:
+        return "labelled" if self.has_head else "examples"
+
+    @property
     def scores_calls(self) -> bool:
         return "tool_call" in [*self.metrics, *self.reward_funcs]
 
     @property
     def names_tokenizer(self) -> bool:
         return bool(self.model or self.tokenizer_name or self.vocab_file)
+
+    def check_labels(self) -> None:
+        """Refuse the flags that do nothing with a classifier or a reward model."""
+        useful = [*own_flags(ModelArguments), *own_flags(RecordArguments), *_LABELLING_FLAGS]
+        useful = [name for name in useful if name not in _ONLY_FOR_WRITING]
+        unused = self.changed(*(flag.name for flag in fields(self) if flag.name not in useful))
+        if unused:
+            raise UserError(
+                f"{unused[0]} is not for {self.model}, which gives labels or scores, and writes no "
+                "text. Leave it out."
+            )
 
     def _check_rescoring(self) -> None:
         useful = ["data", "output_file", "cache_dir", "token", "allow_pickle", *_SCORING_FLAGS]
@@ -116,6 +137,8 @@ class Args(DecodingArguments, EpisodeArguments, MetricArguments):
         counts_tokens = needs_tokenizer([*self.metrics, *map(str, self.reward_funcs)])
         if counts_tokens or self.reward_funcs:
             useful += [name for name in own_flags(ModelArguments) if name != "load_in_4bit"]
+        if self.reward_funcs:
+            useful.append("precision")  # of a reward model
         if counts_tokens and not self.names_tokenizer:
             raise UserError(
                 "repetition and zipf count tokens. "
@@ -135,6 +158,7 @@ class Args(DecodingArguments, EpisodeArguments, MetricArguments):
 
     def _check_without_data(self) -> None:
         for_data = [name for name in own_flags(RecordArguments) if name not in _RENDERING_FLAGS]
+        for_data += own_flags(LabelColumnArguments)
         if not self.has_many_prompts:
             for_data += ["max_predict_samples", "max_concurrent_episodes"]
         # A Generator in Python has a chat's flags, and may be given many prompts.
@@ -196,6 +220,13 @@ _SCORING_FLAGS = ["reward_funcs", "reward_weights", "min_reward", "call_timeout"
 _SCORING_FLAGS += own_flags(MetricArguments)
 
 
+# A classifier takes these, and the flags for models and records but for those in the second list.
+_LABELLING_FLAGS = ["prompt", "output_file", "overwrite_output_file", "max_predict_samples"]
+_LABELLING_FLAGS += ["batch_size", "precision", *own_flags(LabelColumnArguments)]
+_ONLY_FOR_WRITING = ["seed", "added_tokens", "source_lang", "target_lang", "source_prefix"]
+_ONLY_FOR_WRITING += ["max_source_length", "add_t5_tags"]
+
+
 if __name__ == "__main__":
     cli.start(Args)
 
@@ -216,7 +247,7 @@ import transformers
 from packtrain import distributed, rewarding, sampling
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import Prompt, load_prompts, render_prompt
-from packtrain.inference import metrics
+from packtrain.inference import classifying, metrics
 from packtrain.inference.generating import (
     chat,
     completions_file,
@@ -236,6 +267,7 @@ from packtrain.methods import generator_chat
 from packtrain.methods.generator import MAX_STREAMED_TOKENS
 from packtrain.methods.generator import Generator as BaseGenerator
 from packtrain.methods.generator_episodes import Player
+from packtrain.methods.generator_labels import Labeller
 from packtrain.model import model_files, tokenization
 
 # ---------------------------------------------------------------- the model
@@ -263,6 +295,9 @@ class Generator(BaseGenerator):
 
     def __init__(self, args: Args) -> None:
         super().__init__(args, functools.partial(next_token_probabilities, args=args))
+        for_labels = args.changed(*own_flags(LabelColumnArguments))
+        if for_labels:
+            raise UserError(f"{for_labels[0]} is for a classifier, and {args.model} is none.")
         if args.way_flags and self.kind != "causal":
             raise UserError(
                 f"{args.way_flags[0]} is not for {args.model}, "
@@ -310,22 +345,21 @@ def _generate(
     tokenizer = generator.tokenizer
     step_counts = generator.step_counts
     is_watched = not args.has_many_prompts
+    rewards = _open_rewards(args, tokenizer)
     progress = None
     if output and not is_watched:
         prompts, progress = progress_file.take_up(
             output.path,
             world,
             functools.partial(_read_prompts, generator),
-            functools.partial(_digest, args),
+            functools.partial(_digest, args, rewards),
             args.overwrite_output_file,
         )
     else:
         prompts = _read_prompts(generator, Start())
     metrics.check_references(args.metrics, prompts, tokenizer)
-    rewards = rewarding.Rewards(
-        args.reward_funcs, args.reward_weights, tokenizer, timeout=args.reward_timeout
-    )
     rewards.check(prompts)
+    rewards.load()
 
     player = None
     if args.way_flags:
@@ -343,16 +377,17 @@ def _generate(
     prints_records = not (is_watched or output)
     with job.printed_if_stopped(step_counts) if prints_records else contextlib.nullcontext():
         seconds = {steps: job.complete(write, steps, not is_watched) for steps in step_counts}
+        completions = job.completions(step_counts)
+        scored = [] if player else _score_with_models(completions, rewards, world)
         if world.rank > 0:  # the first process scores and writes
             return {}
-        completions = job.completions(step_counts)
         records = [completion.as_record(tokenizer) for completion in completions]
         if not is_watched:
             note_limits(records)
         if player:  # it rewards each episode as that ends
             player.check_any_is_left(records)
         else:
-            _add_rewards(records, completions, rewards)
+            _add_rewards(records, completions, rewards, scored)
 
     has_rewards = bool(args.reward_funcs) or any(one.get("reward") is not None for one in records)
     kept = scoring.worth_training_on(records, args.min_reward)
@@ -388,7 +423,7 @@ def _read_prompts(generator: Generator, start: Start) -> list[Prompt]:
     return prompts[: args.max_predict_samples]
 
 
-def _digest(args: Args, prompts: list[Prompt]) -> str:
+def _digest(args: Args, rewards: rewarding.Rewards, prompts: list[Prompt]) -> str:
     """A hash of all that decides the completions' text, which a progress file stores.
 
     It leaves out the rest, so a stopped job can go on with another batch size or a mended reward.
@@ -402,18 +437,45 @@ def _digest(args: Args, prompts: list[Prompt]) -> str:
     input_ids = [prompt.input_ids for prompt in prompts]
     described = repr((model_files.model_identity(args.source), flags, input_ids))
     if args.way_flags:
-        rewards = list(map(name_of, args.reward_funcs)), args.reward_weights
-        described += repr((rewards, [prompt.columns for prompt in prompts]))
+        named = list(map(name_of, args.reward_funcs)), args.reward_weights
+        described += repr((named, [prompt.columns for prompt in prompts]))
+        described += "".join(rewards.model_identities)
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
+def _open_rewards(args: Args, tokenizer: transformers.PreTrainedTokenizerBase) -> rewarding.Rewards:
+    funcs, weights, timeout = args.reward_funcs, args.reward_weights, args.reward_timeout
+    rewards = rewarding.Rewards(funcs, weights, tokenizer, timeout, args.source, args.precision)
+    if args.rescores and args.changed("precision") and not rewards.models:
+        raise UserError("--precision does nothing when a file is scored again without a model.")
+    return rewards
+
+
+def _score_with_models(
+    completions: list[Completion], rewards: rewarding.Rewards, world: distributed.World
+) -> list[rewarding.ModelScores]:
+    """What any reward models say. Each process scores the completions that it wrote."""
+    if not rewards.models:
+        return []
+    writers = [completion.task.prompt_index % world.size for completion in completions]
+    own = [one for one, rank in zip(completions, writers, strict=True) if rank == world.rank]
+    scored = rewards.score_replies([one.task.prompt for one in own], [one.text for one in own])
+    by_rank = [iter(share) for share in world.gather(scored)]
+    return [next(by_rank[rank]) for rank in writers]
+
+
 def _add_rewards(
-    records: list[Record], completions: list[Completion], rewards: rewarding.Rewards
+    records: list[Record],
+    completions: list[Completion],
+    rewards: rewarding.Rewards,
+    scored: list[rewarding.ModelScores],
 ) -> None:
     prompts = [completion.task.prompt for completion in completions]
     texts = [completion.text for completion in completions]
     ids = [completion.ids for completion in completions]
-    scoring.add_rewards(records, lambda part: rewards(prompts[part], texts[part], ids[part]))
+    scoring.add_rewards(
+        records, lambda part: rewards(prompts[part], texts[part], ids[part], scored=scored[part])
+    )
 
 
 def _are_worth_reporting(scores: Scores, args: Args) -> bool:
@@ -423,12 +485,13 @@ def _are_worth_reporting(scores: Scores, args: Args) -> bool:
     return bool(scores) and bool(is_scored or has_episodes or len(scores) > 1)
 
 
-# ---------------------------------------------------------------- the three commands
+# ---------------------------------------------------------------- the four commands
 
 
-def _run_job(args: Args, world: distributed.World) -> Scores:
-    """Complete --data or --prompt, as one of the job's processes."""
-    output = OutputFile(Path(args.output_file)) if args.output_file else None
+@contextlib.contextmanager
+def _as_job(args: Args, world: distributed.World, noun: str) -> Iterator[OutputFile | None]:
+    """Join the job's other processes, and claim any --output_file, whose lines are `noun`s."""
+    output = OutputFile(Path(args.output_file), noun) if args.output_file else None
     with contextlib.ExitStack() as held:
         if world.size > 1:  # only text is exchanged, and one process may finish long before another
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
@@ -437,8 +500,29 @@ def _run_job(args: Args, world: distributed.World) -> Scores:
             world.on_rank_zero(lambda: held.enter_context(output.claim()))
             world.on_rank_zero(lambda: output.check(args, args.overwrite_output_file))
         distributed.tune_process(distributed.pick_device())
-        generator, runner = held.enter_context(_opened(args))
+        yield output
+
+
+def _run_job(args: Args, world: distributed.World) -> Scores:
+    """Complete --data or --prompt, as one of the job's processes."""
+    with _as_job(args, world, "completion") as output, _opened(args) as (generator, runner):
         return _generate(generator, runner, world, output)
+
+
+def _label(args: Args, world: distributed.World) -> Scores:
+    """Have a classifier or a reward model label --data, --prompt, or each line of the input."""
+    args.check_labels()
+    with _as_job(args, world, "record") as output:
+        head = classifying.TrainedHead(args.source, args.precision, args.batch_size)
+        labeller = Labeller(args.with_values(has_head=True), head)
+        if args.data:
+            limit, overwrite = args.max_predict_samples, args.overwrite_output_file
+            return labeller.label_data(world, output, limit, overwrite)
+        if args.prompt is not None:
+            labeller.label_text(args.prompt, "--prompt", output)
+        else:
+            labeller.label_typed_lines()
+    return {}
 
 
 def _rescore(args: Args) -> Scores:
@@ -453,9 +537,7 @@ def _rescore(args: Args) -> Scores:
         prompts = [completions_file.prompt_of(line, place) for place, line in by_place.items()]
         metrics.check_references(args.metrics, prompts, tokenizer)
         if args.reward_funcs:
-            rescoring.add_rewards(
-                by_place, args.reward_funcs, args.reward_weights, tokenizer, args.reward_timeout
-            )
+            rescoring.add_rewards(by_place, functools.partial(_open_rewards, args), tokenizer)
         with_reward = bool(args.reward_funcs) or args.min_reward is not None
         if with_reward and not any("reward" in record for record in records):
             raise UserError(f"{args.data[0]} has no rewards for --min_reward. Give --reward_funcs.")
@@ -499,6 +581,11 @@ def main(args: Args) -> dict[str, float]:
     world = distributed.World(rank=rank, size=int(os.environ.get("WORLD_SIZE", 1)))
     if world.size > 1 and not (args.has_many_prompts and args.model):
         raise UserError("Several processes need --model and --data. Run this with plain python.")
+    if not args.rescores and classifying.has_head(args.source):
+        scores = _label(args, world)
+        if scores:  # without a file, the standard output holds only the records
+            print(terminal.score_table(scores), file=sys.stdout if args.output_file else sys.stderr)
+        return scoring.flattened(scores)
     if args.is_chat:
         _chat(args)
         return {}

@@ -30,6 +30,12 @@ class Completion:
     )
     environment: object = None  # the instance that its episode was played with
 
+    @property
+    def is_conversational(self) -> bool:
+        """Whether its record is one of messages, and not one of strings."""
+        has_no_prompt = self.opening and not self.prompt.text  # its episode wrote all of it
+        return bool(has_no_prompt or any(map(_is_conversation, self.prompt.columns.values())))
+
 
 @dataclass
 class Verdict:
@@ -140,8 +146,7 @@ def _trl_row(completion: Completion) -> Row:
         row["environments"] = completion.environment
     own_prompt = row.pop("prompt", None)
     row.pop("completion", None)
-    has_no_prompt = completion.opening and not prompt.text  # its episode wrote all of it
-    if not (has_no_prompt or any(map(_is_conversation, prompt.columns.values()))):
+    if not completion.is_conversational:
         return row | {"prompts": prompt.text, "completions": completion.reply.text}
 
     reply: dict[str, object] = {"role": "assistant", "content": completion.reply.text}

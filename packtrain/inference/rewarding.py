@@ -1,6 +1,7 @@
-"""The rewards of completions: our metrics and users' functions, and their weighted sum.
+"""The rewards of completions: our metrics, users' functions and models, and their weighted sum.
 
-reward_conventions.py says what a function is given, and user_code.py runs it.
+reward_conventions.py says what a function is given, and user_code.py runs it. reward_models.py says
+what a model reads.
 This file is not called rewards.py, because that is what people call the file of their functions.
 """
 
@@ -17,9 +18,12 @@ from packtrain import console
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import Prompt
 from packtrain.data.reply_parser import parser_for
-from packtrain.inference import metrics, reward_conventions, user_code, user_modules
+from packtrain.flags.specs import ModelSource
+from packtrain.inference import metrics, reward_conventions, reward_models, user_code, user_modules
+from packtrain.inference.classifying import TrainedHead
 from packtrain.inference.playing.episode_results import Result
 from packtrain.inference.reward_conventions import Completion, Verdict
+from packtrain.inference.reward_models import RewardModel
 from packtrain.inference.user_code import Failure
 from packtrain.inference.user_modules import import_file
 
@@ -32,6 +36,7 @@ _METRICS = (
     "repetition",
 )  # fmt: skip
 OWN_REWARD = "episode"  # the name of the reward that an environment or an agent gives
+ModelScores = dict[str, float]  # what each reward model gives one completion, by the model's name
 
 
 @dataclass
@@ -83,9 +88,10 @@ def _joined_columns(
 
 
 class Rewards:
-    """The functions of --reward_funcs: names of metrics or of functions, or Python functions.
+    """The functions of --reward_funcs: names of metrics, functions or models, or Python functions.
 
-    One call of a user's function may take `timeout` seconds.
+    One call of a user's function may take `timeout` seconds. A model is fetched as `beside` is, and
+    runs at `precision`. Its weights are read by load(), or else when it is first used.
     """
 
     def __init__(
@@ -94,6 +100,8 @@ class Rewards:
         weights: Sequence[float],
         tokenizer: PreTrainedTokenizerBase,
         timeout: float = user_code.TIMEOUT,
+        beside: ModelSource | None = None,
+        precision: str = "auto",
     ) -> None:
         if weights and len(weights) != len(funcs):
             raise console.UserError(
@@ -104,17 +112,46 @@ class Rewards:
         self.tokenizer = tokenizer
         self.timeout = timeout
         self._noted_failures: set[tuple[str, type]] = set()
-        self.funcs: dict[str, str | Callable] = {}  # by name; a metric stays a string
+        self.funcs: dict[str, str | Callable | RewardModel] = {}  # a metric stays a string
+        self.heads: dict[str, TrainedHead] = {}  # each once, though several labels are rewards
         for number, func in enumerate(funcs, 1):
-            name = _name_of(func)
+            name, reward = self._open(func, beside or ModelSource(), precision)
             if name in self.funcs or name == OWN_REWARD:
                 name = f"{name}_{number}"
-            self.funcs[name] = func if callable(func) or func in _METRICS else _load_reward(func)
+            self.funcs[name] = reward
+        self.models = {
+            name: func for name, func in self.funcs.items() if isinstance(func, RewardModel)
+        }
+
+    def _open(
+        self, func: str | Callable, beside: ModelSource, precision: str
+    ) -> tuple[str, str | Callable | RewardModel]:
+        """One value of --reward_funcs: its name in logs, and what gives the reward."""
+        if callable(func) or func in _METRICS:
+            return _name_of(func), func
+        spec = reward_models.parse(func)
+        if spec is None:
+            return _name_of(func), _load_reward(func)
+        if spec.model not in self.heads:
+            self.heads[spec.model] = reward_models.open_head(spec.model, beside, precision)
+        return spec.name, RewardModel(self.heads[spec.model], spec.label)
+
+    def load(self) -> None:
+        """Read the models' weights now, so that whatever fits itself to the memory finds them."""
+        for head in self.heads.values():
+            head.load()
+
+    @property
+    def model_identities(self) -> list[str]:
+        """What changes when a model's weights do, or the label that is rewarded."""
+        return sorted(f"{one.head.identity} {one.label}" for one in self.models.values())
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse, before any time is spent, a metric that can't score one of these prompts."""
+        """Refuse, before any time is spent, a metric or a model that can't score some prompt."""
         names = [func for func in self.funcs.values() if isinstance(func, str)]
         metrics.check_references(names, prompts, self.tokenizer, flag="--reward_funcs")
+        for model, prompt in itertools.product(self.models.values(), prompts):
+            model.check(prompt, prompt.messages)
 
     def __call__(
         self,
@@ -124,22 +161,46 @@ class Rewards:
         step: int = 0,
         steps: int = 0,
         earlier: Sequence[list[Message]] = (),
+        scored: Sequence[ModelScores] = (),
     ) -> Rewarded:
         """Reward completions. The lists have an entry for each, and a prompt's are side by side.
 
         `texts` include any reasoning. Where tools were run, a text is the whole last turn, and
         `earlier` has the calls and results before it. Training is at `step` of `steps`.
+        `scored` is what score_replies() gave, if several processes have shared the models' work.
         """
         rows = zip(prompts, texts, ids, earlier or [[]] * len(texts), strict=True)
-        return self._of_completions([self._parse(*row) for row in rows], step, steps)
+        return self._of_completions([self._parse(*row) for row in rows], step, steps, scored)
 
-    def of_episodes(self, episodes: Sequence[Result], step: int = 0, steps: int = 0) -> Rewarded:
+    def score_replies(self, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[ModelScores]:
+        """What only the models say of each completion."""
+        pairs = zip(prompts, texts, strict=True)
+        return self._score([self._parse(prompt, text, [], []) for prompt, text in pairs])
+
+    def score_episodes(self, episodes: Sequence[Result]) -> list[ModelScores]:
+        """What only the models say of each episode that did not fail or time out."""
+        return self._score(_as_completions(episodes))
+
+    def _score(self, completions: list[Completion]) -> list[ModelScores]:
+        scored: list[ModelScores] = [{} for _ in completions]
+        for name, model in self.models.items():
+            for scores, reward in zip(scored, model.rewards(completions), strict=True):
+                scores[name] = reward
+        return scored
+
+    def of_episodes(
+        self,
+        episodes: Sequence[Result],
+        step: int = 0,
+        steps: int = 0,
+        scored: Sequence[ModelScores] = (),
+    ) -> Rewarded:
         """Reward episodes, and add what their environments or agent gave them.
 
         No function sees an episode that failed or timed out, and all its values are None.
+        `scored` is what score_episodes() gave, if several processes have shared the models' work.
         """
-        completions = [_as_completion(episode) for episode in episodes if not episode.is_lost]
-        rewarded = self._of_completions(completions, step, steps)
+        rewarded = self._of_completions(_as_completions(episodes), step, steps, scored)
 
         def with_gaps(values: Iterable[_T]) -> list[_T | None]:
             remaining = iter(values)
@@ -160,12 +221,17 @@ class Rewards:
                 result.by_function[OWN_REWARD] = own_rewards
         return result
 
-    def _of_completions(self, completions: list[Completion], step: int, steps: int) -> Rewarded:
+    def _of_completions(
+        self, completions: list[Completion], step: int, steps: int, scored: Sequence[ModelScores]
+    ) -> Rewarded:
         result = Rewarded()
         if not completions:
             return result
+        scored = scored or self._score(completions)
         for name, func in self.funcs.items():
-            if isinstance(func, str):
+            if isinstance(func, RewardModel):
+                verdict = Verdict([scores[name] for scores in scored])
+            elif isinstance(func, str):
                 verdict = Verdict(self._apply_metric(func, completions))
             elif reward_conventions.is_for_verl(func):
                 verdict = self._call_as_verl(name, func, completions)
@@ -250,6 +316,10 @@ class Rewards:
             console.notice(f"the reward {name} failed, and is tried again: {failure.with_place()}")
 
 
+def _as_completions(episodes: Sequence[Result]) -> list[Completion]:
+    return [_as_completion(episode) for episode in episodes if not episode.is_lost]
+
+
 def _as_completion(episode: Result) -> Completion:
     return Completion(
         episode.prompt,
@@ -302,7 +372,8 @@ def _load_reward(spec: str) -> Callable:
     place_and_name = user_modules.split_spec(spec)
     if not place_and_name:
         raise console.UserError(
-            f"--reward_funcs takes FILE.py:FUNCTION, MODULE:FUNCTION or {', '.join(_METRICS)}, "
-            f"not {spec!r}.{console.nearest(spec, _METRICS)}"
+            "--reward_funcs takes FILE.py:FUNCTION, MODULE:FUNCTION, a model's folder or Hub name "
+            f"(OWNER/NAME), or {', '.join(_METRICS)}, not {spec!r}."
+            f"{console.nearest(spec, _METRICS)}"
         )
     return user_modules.load_function(*place_and_name, "--reward_funcs")

@@ -154,6 +154,7 @@ class Setup(Generic[_Args]):
         self._can_split_rows = can_split_rows
         self._load_options = LoadOptions()
         self._frozen: list[Frozen] = []
+        self._loaders: list[Callable[[], object]] = []
         self._frozen_bytes = 0.0
         self._checked_frozen_bytes = 0.0  # as they were when the memory was last checked
 
@@ -295,6 +296,15 @@ class Setup(Generic[_Args]):
         self._frozen.append(frozen)
         return frozen
 
+    def hold_beside(self, size_in_bytes: float, load: Callable[[], object]) -> None:
+        """Count in the memory plan something that every process holds, such as a reward model.
+
+        prepare() calls `load`, unless the run is a dry one.
+        """
+        self._frozen_bytes += size_in_bytes
+        if not self.args.dry_run:
+            self._loaders.append(load)
+
     def place(self, net: Net, check_rows: Callable[[list[Row]], object] | None = None) -> None:
         """Pack a net's attention, load this process's part of its weights, and check the result."""
         args, world = self.args, self.world
@@ -365,6 +375,8 @@ class Setup(Generic[_Args]):
         self.place(net, check_rows)
         for frozen in self._frozen:
             self.place(frozen)
+        for load in self._loaders:
+            load()
         batcher = speedups.causal_batcher(
             net, world, args.execution, block_diag_attn, share_prefixes, self._frozen
         )

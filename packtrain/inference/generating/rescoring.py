@@ -38,15 +38,12 @@ def read_completions(data: Sequence[str], output_file: str | None) -> dict[str, 
 
 def add_rewards(
     records: dict[str, Record],
-    funcs: Sequence[str | Callable],
-    weights: Sequence[float],
+    open_rewards: Callable[[PreTrainedTokenizerBase], rewarding.Rewards],
     tokenizer: PreTrainedTokenizerBase | None,
-    timeout: float,
 ) -> None:
     """Reward the lines. The functions get what they would have got when those were generated."""
     # Replies are read by a tokenizer's template. This one needs no files, and has only <think>.
-    reader = tokenizer or transformers.ByT5Tokenizer()
-    rewards = rewarding.Rewards(funcs, weights, reader, timeout=timeout)
+    rewards = open_rewards(tokenizer or transformers.ByT5Tokenizer())
     if tokenizer is None:
         _refuse_readers_of(
             "completion_ids",
