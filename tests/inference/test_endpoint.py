@@ -169,7 +169,7 @@ def test_sampling_fields_reach_the_engine(server):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "human", "content": "Hi"}]}, "messages[0].role"),
         (
-            {"messages": [HI[0] | {"content": [{"type": "image_url"}]}]},
+            {"messages": [HI[0] | {"content": [{"type": "input_audio"}]}]},
             "messages[0].content[0].type",
         ),
     ],
