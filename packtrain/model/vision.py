@@ -224,8 +224,8 @@ class _Layout:
 
     @classmethod
     def of(cls, ids: np.ndarray) -> "_Layout":
-        found = [images.find(first_id) for first_id in images.first_ids(ids)]
-        id_of_row = np.concatenate([ids_of(image) for image in found])
+        found = images.held_by(ids)
+        id_of_row = np.concatenate([image.ids for image in found])
         order = np.argsort(id_of_row)
         places = np.flatnonzero(images.is_image(ids))
         rows = order[np.searchsorted(id_of_row, ids[places], sorter=order)]
@@ -240,9 +240,8 @@ class Vision:
         self.model = model
         # The host memory for features. Leave it at 0 if the tower or the projector trains.
         self.kept_bytes = 0
-        # Set it to give every caller the same features, whatever autocast it runs under.
-        self.autocast: Callable[[], contextlib.AbstractContextManager[object]]
-        self.autocast = contextlib.nullcontext
+        # The tower's precision. Once it is set, features don't depend on the caller's autocast.
+        self.dtype: torch.dtype | None = None
         self.is_known = model.config.model_type in KNOWN_FAMILIES
         self.two_way = _two_way_layers(model.config)
         self._kept = _Kept()
@@ -316,8 +315,7 @@ class Vision:
 
     def decode_ahead(self, ids: np.ndarray) -> None:
         """Start decoding those of the images among these ids whose features are not kept."""
-        for first_id in images.first_ids(ids):
-            image = images.find(first_id)
+        for image in images.held_by(ids):
             if _key(image) not in self._kept:
                 image.decode_ahead()
 
@@ -438,6 +436,7 @@ class Vision:
 
     def _tensors(self, shown: Sequence[Image]) -> dict[str, Tensor]:
         """What the processor gives for these images together, with any padding that takes."""
+        shown[0].processor.fit_config(self.model.config)
         if len(shown) == 1:
             return shown[0].tensors()
         pictures = [file.open() for image in shown for file in image.files]
@@ -463,7 +462,11 @@ class Vision:
 
     def _encode(self, group: list[Image], tensors: dict[str, Tensor]) -> Sequence[Tensor]:
         """Run the tower and the projector. Returns each image's features."""
-        with self.autocast():
+        device_type = tensors["pixel_values"].device.type
+        autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if self.dtype:
+            autocast = torch.autocast(device_type, self.dtype, self.dtype != torch.float32)
+        with autocast:
             output = _call_with(self.model.base_model.get_image_features, **tensors)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         features = torch.stack([_as_rows(level) for level in levels], 1)
@@ -514,7 +517,7 @@ def _add_level(
 
 def _in_order(ids: np.ndarray) -> list[Image]:
     """The images of an example, each as often as it is shown."""
-    found = {first_id: images.find(first_id) for first_id in images.first_ids(ids)}
+    found = {image.first_id: image for image in images.held_by(ids)}
     return [found[first_id] for first_id in ids[np.isin(ids, list(found))].tolist()]
 
 
@@ -553,11 +556,6 @@ def probe_image(processor: Processor, seed: int = 0) -> Image:
     return processor.image([ImageFile.from_bytes(header + pixels.tobytes())])
 
 
-def ids_of(image: Image) -> np.ndarray:
-    """The ids of all of an image's tokens."""
-    return image.first_id + np.arange(image.rows)
-
-
 @dataclass
 class Trial:
     """A tiny copy of a model that takes images, and examples for it."""
@@ -584,7 +582,7 @@ def with_stand_in_tower(tiny: PreTrainedModel, processor: Processor) -> Trial:
     vars(tiny)["packtrain_vision"] = _StandIn(tiny)
 
     held = [probe_image(processor, seed) for seed in range(2)]
-    one, other = map(ids_of, held)
+    one, other = (image.ids for image in held)
     start, middle, end = np.random.RandomState(0).randint(8, 40, size=(3, 7))
     examples = [
         np.r_[start[:3], one, middle, end],

@@ -65,7 +65,7 @@ def pack_attention(
     """
     if processor:
         vision.of(net.bare).check_processor(processor)
-        vision.of(net.bare).autocast = world.autocast
+        vision.of(net.bare).dtype = world.dtype
     stock = net.model.config.get_text_config()._attn_implementation
     net.attention = AttentionMode(stock=stock)
 
