@@ -224,8 +224,8 @@ class _Layout:
 
     @classmethod
     def of(cls, ids: np.ndarray) -> "_Layout":
-        found = images.held_by(ids)
-        id_of_row = np.concatenate([image.ids for image in found])
+        found = _distinct(ids)
+        id_of_row = np.concatenate([ids_of(image) for image in found])
         order = np.argsort(id_of_row)
         places = np.flatnonzero(images.is_image(ids))
         rows = order[np.searchsorted(id_of_row, ids[places], sorter=order)]
@@ -283,7 +283,7 @@ class Vision:
     def positions(self, ids: np.ndarray) -> np.ndarray | None:
         """One whole example's rotary positions, (3, L). None if they are 0, 1, 2 and so on."""
         rope_index = getattr(self.model.base_model, "get_rope_index", None)
-        shown = _in_order(ids)
+        shown = images.held_by(ids)
         if rope_index is None or not shown:
             return None
         positions, _ = _call_with(
@@ -297,7 +297,7 @@ class Vision:
     def stock_inputs(self, ids: np.ndarray, device: torch.device | None = None) -> patches.Inputs:
         """One example with its pixels, as the stock forward pass and generate() take it."""
         inputs = {"input_ids": self._plain(torch.tensor(ids))[None]}
-        shown = _in_order(ids)
+        shown = images.held_by(ids)
         if shown:
             inputs |= self._tensors(shown)
             token_types = torch.tensor(images.is_image(ids)).long()[None]
@@ -315,7 +315,7 @@ class Vision:
 
     def decode_ahead(self, ids: np.ndarray) -> None:
         """Start decoding those of the images among these ids whose features are not kept."""
-        for image in images.held_by(ids):
+        for image in _distinct(ids):
             if _key(image) not in self._kept:
                 image.decode_ahead()
 
@@ -515,10 +515,14 @@ def _add_level(
     return hidden.index_add(1, where, level[None].to(hidden.dtype))
 
 
-def _in_order(ids: np.ndarray) -> list[Image]:
-    """The images of an example, each as often as it is shown."""
-    found = {image.first_id: image for image in images.held_by(ids)}
-    return [found[first_id] for first_id in ids[np.isin(ids, list(found))].tolist()]
+def ids_of(image: Image) -> np.ndarray:
+    """The ids of an image's rows of features, without the tokens that go around them."""
+    return image.first_id + np.arange(image.rows)
+
+
+def _distinct(ids: np.ndarray) -> list[Image]:
+    """The images that have any token among these ids, each once."""
+    return [images.find(first_id) for first_id in images.first_ids(ids)]
 
 
 def _call_with(function: Callable[..., _T], **offered: Tensor) -> _T:
@@ -582,7 +586,7 @@ def with_stand_in_tower(tiny: PreTrainedModel, processor: Processor) -> Trial:
     vars(tiny)["packtrain_vision"] = _StandIn(tiny)
 
     held = [probe_image(processor, seed) for seed in range(2)]
-    one, other = (image.ids for image in held)
+    one, other = map(ids_of, held)
     start, middle, end = np.random.RandomState(0).randint(8, 40, size=(3, 7))
     examples = [
         np.r_[start[:3], one, middle, end],

@@ -21,7 +21,16 @@ from packtrain import distributed, patches
 from packtrain.console import UserError
 from packtrain.data import batches, images
 from packtrain.flags.run import RunArguments
-from packtrain.model import families, losses, nets, packed_layers, packing_check, products, quantization, vision
+from packtrain.model import (
+    families,
+    losses,
+    nets,
+    packed_layers,
+    packing_check,
+    products,
+    quantization,
+    vision,
+)
 from packtrain.training import speedups
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -55,7 +64,7 @@ class Case:
         self.processor = images.Processor.of(stock)
         self.rows, self.stock_inputs, self.held = [], [], []
         for prompt, answer, used in RECORDS:
-            files = [image_file(seed, *SIZES[seed]) for seed in used]
+            files = [image_file([index, *kind.encode()], *SIZES[index]) for index in used]
             text = prompt.replace("{}", self.processor.placeholder) + answer
             pictures = [[file.open() for file in files]] if files else None
             inputs = stock(
@@ -99,7 +108,7 @@ case_of = functools.cache(Case)
 def results(model, loss):
     model.zero_grad()
     loss.backward()
-    weights = model.parameters()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in weights]
     return [loss.detach(), *gradients]
 
