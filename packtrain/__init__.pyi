@@ -5,6 +5,7 @@ import pack_data as pack_data
 import patches as patches
 import serve as serve
 import train as train
+import train_classifier as train_classifier
 import train_diffusion as train_diffusion
 import train_distill as train_distill
 import train_dpo as train_dpo
