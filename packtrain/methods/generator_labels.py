@@ -107,6 +107,7 @@ class Labeller:
         self.encoder = TextEncoder(head.tokenizer, limit, args)
         self.targets = Targets(head.labels)
         self._progress: _Progress | None = None
+        self._first_misfit = ""  # a true label that the model does not have
         if head.is_squashed and not head.labels.has_classes:
             console.notice(
                 f"{args.model} has no problem_type, so as in pipeline its number goes through a "
@@ -146,7 +147,7 @@ class Labeller:
             self._progress = world.on_rank_zero(lambda: self._take_up(output.path, overwrite))
         read = self._read(*first, set())  # a wrong column is refused before the weights are read
         if read:
-            console.notice(f"{first[0]}: {read.description}")
+            console.notice(f"the columns that are read: {read.description}")
         self.head.load()  # before the clock starts
 
         started = time.perf_counter()
@@ -159,6 +160,9 @@ class Labeller:
         if self._progress:
             self._progress.delete()
         _show_notes(totals.notes)
+        if self.targets.by_place:
+            taken = ", ".join(f"{one} as {name}" for one, name in self.targets.by_place.items())
+            console.notice(f"a true label that is a number counts by its place: {taken[:300]}.")
 
         found = totals.scores()
         if not found:
@@ -260,9 +264,9 @@ class Labeller:
         columns = prompts.stored_columns(record) or cast(dict[str, Json], as_record(record))
         # A column that the model does not read is not lost, since its line keeps it.
         notes -= {note for note in notes if note.startswith("unread key")}
-        return _Read(columns, inputs, labelled.description, self._target(labelled, notes))
+        return _Read(columns, inputs, labelled.description, self._target(labelled, where, notes))
 
-    def _target(self, labelled: Labelled, notes: set[str]) -> _Target | None:
+    def _target(self, labelled: Labelled, where: str, notes: set[str]) -> _Target | None:
         """What the model should say. A record whose label the model lacks is still labelled."""
         if labelled.label is None:
             return None
@@ -271,7 +275,8 @@ class Labeller:
         try:
             return self.targets.of(labelled.label)
         except BadRecord as bad:
-            notes.add(f"labelled, but left out of the scores: {bad}")
+            self._first_misfit = self._first_misfit or f"{where}: {bad}"
+            notes.add(f"labelled, but left out of the scores [first: {self._first_misfit}]")
             return None
 
     def _judge(self, read: _Read, logits: np.ndarray, scores: np.ndarray, part: _Part) -> Record:
@@ -378,9 +383,7 @@ def _write(lines: Iterator[Record], output: OutputFile | None) -> None:
         print(terminal.printable(completions_file.json_lines([line]).decode()), end="", flush=True)
 
 
-def _show_notes(notes: collections.Counter[str], most: int = 20) -> None:
-    shown = (+notes).most_common(most)  # each label that the model lacks has a note of its own
-    for note, count in shown:
-        console.notice(f"{count:,} × {note}")
-    if len(+notes) > most:
-        console.notice(f"and {len(+notes) - most:,} more such notes.")
+def _show_notes(notes: collections.Counter[str]) -> None:
+    for note, count in notes.items():
+        if count:
+            console.notice(f"{count:,} × {note}")

@@ -94,7 +94,7 @@ def test_every_column_stays_in_its_place_and_true_labels_are_scored(models, tmp_
     assert [line["predicted_label"] for line in lines] == said
     stored = json.loads((tmp_path / "out.jsonl.metrics.json").read_text())
     assert scores["accuracy"] == stored["accuracy"] == 0.75 and stored["accuracy_count"] == 4
-    assert "left out of the scores: its label 'unheard of'" in capsys.readouterr().err
+    assert "2 × labelled, but left out of the scores [first: " in capsys.readouterr().err
 
     run("--model", models["number"], "--data", "out.jsonl", "--text_column", "text")
     again = parsed(capsys.readouterr().out)
