@@ -1,6 +1,7 @@
 """A model as one of --reward_funcs: how it is named, and what it reads of a completion."""
 
 import copy
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -87,10 +88,14 @@ class RewardModel:
         self.head = head
         self.label = label
         self._check_label()
+        self.date: str | None = None  # the day that its template prints, if that is not today
+
+    @functools.cached_property
+    def _encoder(self) -> TextEncoder:
         # A reply is at the end. If that were cut off, a policy could write anything there.
-        tokenizer = copy.deepcopy(head.tokenizer)
+        tokenizer = copy.deepcopy(self.head.tokenizer)
         tokenizer.truncation_side = "left"
-        self._encoder = TextEncoder(tokenizer, configs.position_limit(head.config))
+        return TextEncoder(tokenizer, configs.position_limit(self.head.config), date=self.date)
 
     def _check_label(self) -> None:
         labels, name = self.head.labels, self.head.source.name

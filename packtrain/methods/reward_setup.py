@@ -23,6 +23,8 @@ def open_rewards(
     rewards = Rewards(funcs, weights, setup.data.tokenizer, timeout, setup.source, args.precision)
     for head in rewards.heads.values():
         setup.hold_beside(_bytes_of(head), head.load)
+    for model in rewards.models.values():
+        model.date = setup.start.date  # so that a resume on another day gives the same rewards
     if rewards.models and not args.dry_run:
         setup.identity["the reward model"] = rewards.model_identities
     return rewards
