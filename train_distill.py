@@ -97,6 +97,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from packtrain import batches, evaluation, losses, optimization, planning, sampling
+from packtrain.data import images
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row, Rows, join
 from packtrain.inference.playing import episode_results
@@ -249,7 +250,7 @@ def own_episodes(
             rows.append(join(examples))
 
     teacher = run.net.teacher
-    highest = max(int(row["input_ids"].max()) for row in rows)
+    highest = max(int(images.plain_ids(row["input_ids"]).max()) for row in rows)
     if highest >= teacher.shared_tokens:  # the template wrote it, as around a tool's result
         token = run.data.tokenizer.decode([highest])
         raise teacher.vocabulary_error(f": an episode has {token!r}, which they don't share")

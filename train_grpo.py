@@ -40,7 +40,7 @@ class Args(EpisodeArguments, TrainingArguments):
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # names of metrics, and FILE.py:FUNCTION or MODULE:FUNCTION
+    # names of metrics, FILE.py:FUNCTION or MODULE:FUNCTION, and reward models: MODEL or MODEL:LABEL
     reward_funcs: list[str | Callable] = field(default_factory=list)
     # one for each of them (default: 1)
     reward_weights: list[float] = field(default_factory=list)
@@ -98,7 +98,8 @@ class Args(EpisodeArguments, TrainingArguments):
         self.at_least(0, "beta", "epsilon", "epsilon_high")
         if not (self.reward_funcs or self.environment_class or self.agent_function):
             raise cli.UserError(
-                "Give --reward_funcs: metrics such as final_number, or FILE.py:FUNCTION."
+                "Give --reward_funcs: metrics such as final_number, FILE.py:FUNCTION, or a reward "
+                "model."
             )
         if self.temperature <= 0:
             raise cli.UserError(
@@ -138,10 +139,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain import batches, evaluation, optimization, planning, rewarding
+from packtrain import batches, evaluation, optimization, planning
 from packtrain.data.rows import Row, join
 from packtrain.inference.playing.episode_results import Result
-from packtrain.methods import completion_log, policy, rollouts
+from packtrain.methods import completion_log, policy, reward_setup, rollouts
 from packtrain.methods.policy import Policy
 from packtrain.parallel import fsdp
 
@@ -363,8 +364,8 @@ def main(args: Args) -> dict[str, float]:
         planning.open_run(args, log_files=[completion_log.FILE]) as setup,
         rollouts.open_player(setup) as player,
     ):
-        rewards = rewarding.Rewards(
-            args.reward_functions, args.reward_weights, setup.data.tokenizer, args.reward_timeout
+        rewards = reward_setup.open_rewards(
+            setup, args.reward_functions, args.reward_weights, args.reward_timeout
         )
         task = rollouts.Task(player, rewards, args.temperature)
 
@@ -384,9 +385,10 @@ def main(args: Args) -> dict[str, float]:
             "a step": f"{groups} prompts",
             "batching": "gradient accumulation over the completions that have something to teach",
         }
+        model = setup.load_model()
         # Pack, shard and compile the net, fit it to the memory, and print the plan.
         run, batcher = setup.prepare(
-            Policy(setup.load_model()),
+            Policy(model, rollouts.banned_ids(model, setup.data)),
             forward_backward,
             score=score,
             share_prefixes=args.share_prefixes,

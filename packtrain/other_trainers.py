@@ -20,6 +20,7 @@ from packtrain.other_trainers_names import (
     ALIASES,
     BATCH_KEYS,
     CHOICES,
+    FREEZE_VISION_KEYS,
     LENGTH_KEYS,
     ONLY_IF_OURS,
     REASONS,
@@ -369,6 +370,10 @@ class Translator:
             case "model_type" if self.trainer == "Axolotl" or _is_class_name(value):
                 # Theirs is a class, and ours is an architecture to train from scratch.
                 return _no_equivalent(name)
+            case _ if name in FREEZE_VISION_KEYS:
+                return self._train_vision(name)
+            case "freeze_language_model" if text == "true" and self.lora:
+                return {WHY: "no equivalent. An adapter always covers the language model."}
             case "bf16" if text == "false" and self._text("fp16") == "true":
                 return {}
             case "lora_target_modules" if key == "lora_target":
@@ -442,6 +447,15 @@ class Translator:
         if self._names_their_rewards():
             return other_trainers_methods.reward_funcs(rewards)
         return {"reward_funcs": rewards}
+
+    def _train_vision(self, name: str) -> Settings:
+        """LLaMA-Factory freezes the tower and the projector unless it is told otherwise."""
+        trains_tower, trains_projector = (self._text(key) == "false" for key in FREEZE_VISION_KEYS)
+        if not trains_tower:
+            return {"train_vision": "projector"} if trains_projector else {}
+        if trains_projector or name != "freeze_vision_tower":
+            return {"train_vision": "all"}
+        return {"train_vision": "all", WHY: "--train_vision all trains the projector too."}
 
     def _weighted_losses(self, losses: list[object]) -> Settings:
         """TRL sums a list of losses. We have one loss at weight 1, and a weight for the NLL."""

@@ -32,6 +32,7 @@ _DATA_KEYS = {
     "chosen": "response_column",
     "field_rejected": "rejected_column",
     "rejected": "rejected_column",
+    "images": "image_column",
 }
 # Columns with these names are found without a flag.
 _USUAL_COLUMN = re.compile(
@@ -39,7 +40,7 @@ _USUAL_COLUMN = re.compile(
 )
 # Settings, written as key=value, that say what happens here anyway.
 _IMPLIED_SETTING = re.compile(
-    r"(system|chosen|rejected|tools|history|kto_tag)=\1|(kto_tag|label)=label|split=train"
+    r"(system|chosen|rejected|tools|history|kto_tag|images)=\1|(kto_tag|label)=label|split=train"
 )
 # Keys that are used for the path, or that say what is detected here.
 _IGNORED_KEY = re.compile("file_name|.*_hub_url|ds_type|formatting|ranking|tags")
@@ -128,7 +129,10 @@ def _entry_flags(entry: dict[str, object]) -> tuple[dict[str, object], set[str]]
     if not _KNOWN_TYPE.match(dataset_type):
         lost.add(f"type {dataset_type}")
 
-    columns = [entry[key] for key in entry if _DATA_KEYS.get(key, "").endswith("_column")]
+    text_keys = [key for key in entry if _DATA_KEYS.get(key, "").endswith("_column")]
+    if "images" in text_keys:
+        text_keys.remove("images")
+    columns = [entry[key] for key in text_keys]
     has_usual_columns = all(_USUAL_COLUMN.fullmatch(str(column)) for column in columns)
     for key, value in entry.items():
         if key == "type" or _IMPLIED_SETTING.fullmatch(f"{key.removeprefix('field_')}={value}"):
@@ -136,7 +140,7 @@ def _entry_flags(entry: dict[str, object]) -> tuple[dict[str, object], set[str]]
         name = _DATA_KEYS.get(key, "")
         if key == "prompt" and len(columns) == 1:  # LLaMA-Factory's plain text
             name = "text_column"
-        if has_usual_columns and name.endswith("_column"):
+        if has_usual_columns and key in text_keys:
             continue
         if name == "prompt_column":
             prompt_keys = [theirs for theirs, ours in _DATA_KEYS.items() if ours == name]

@@ -32,6 +32,8 @@ ALIASES = {
     "dataset_processes": "preprocessing_num_workers",
     "excess_length_strategy": "overlong",
     "max_samples": "max_train_samples",
+    "image_max_pixels": "max_pixels",
+    "media_dir": "image_folder",
     "num_epochs": "num_train_epochs",
     "optimizer": "optim",
     "lr_scheduler": "lr_scheduler_type",
@@ -73,6 +75,7 @@ CHOICES: dict[str, Mapping[str, Settings]] = {
         "qlora": {"use_lora": True, "load_in_4bit": True},
         "full": {"use_lora": False},
     },
+    "freeze_language_model": {"true": {"freeze_model": True}, "false": {}},
     "quantization_bit": {"4": {"load_in_4bit": True}},
     "chat_template": {
         "tokenizer_default": {},
@@ -133,6 +136,10 @@ REASONS = {
     "dataset_prepared_path|tokenized_path|overwrite_cache": (
         "Packed data is cached by its content, in --cache_dir."
     ),
+    "image_(min_pixels|size|resize_algorithm|do_pan_and_scan)|crop_to_patches": (
+        "The model's processor resizes images, within --max_pixels."
+    ),
+    "(video|audio)_.*|use_audio_in_video": "Video and audio are not read.",
     "data_seed": "--seed orders the rows, and --split_seed makes the split.",
     "(per_device_)?eval_batch_size|auto_find_batch_size": (
         "A micro-batch is fitted to the free memory."
@@ -193,10 +200,11 @@ REASONS = {
     "push_to_hub|hub_.*": "Afterwards, run export.py --push_to_hub --hub_model_id NAME.",
 }
 
-# Their names for four things that take more than a look-up.
+# Their names for five things that take more than a look-up.
 LENGTH_KEYS = ("max_length", "cutoff_len", "sequence_len")
 ADAPTER_KEYS = ("adapter_name_or_path", "lora_model_dir")
 VALIDATION_SIZE_KEYS = ("val_size", "val_set_size", "test_split_size")
+FREEZE_VISION_KEYS = ("freeze_vision_tower", "freeze_multi_modal_projector")
 BATCH_KEYS = ("gradient_accumulation_steps", "per_device_train_batch_size", "micro_batch_size")
 
 # Flags of ours that another trainer also has, with another meaning or other values. Any other flag,
@@ -251,6 +259,7 @@ KNOWN_KEYS = [
     *LENGTH_KEYS,
     *ADAPTER_KEYS,
     *VALIDATION_SIZE_KEYS,
+    *FREEZE_VISION_KEYS,
     *BATCH_KEYS,
     *"|".join(CHOICES).split("|"),
     "datasets",

@@ -866,6 +866,32 @@ def test_a_config_for_fine_tuning_is_distilled_on_its_text(tmp_path):
     has(parse(tmp_path, AS_FACTORY, "--teacher", "t", cls=train_distill.Args), on_policy=False)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "train_vision"),
+    [
+        ({"freeze_vision_tower": True, "freeze_multi_modal_projector": True}, None),
+        ({"freeze_multi_modal_projector": False}, "projector"),
+        ({"freeze_vision_tower": False, "freeze_multi_modal_projector": False}, "all"),
+    ],
+    ids=str,
+)
+def test_llama_factorys_settings_for_images(tmp_path, theirs, train_vision):
+    entry = {"file_name": "shown.json", "columns": {"messages": "messages", "images": "photos"}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"shown": entry}))
+    config = AS_FACTORY | {"dataset": "shown", "dataset_dir": ".", "media_dir": "media"}
+    config |= {"image_max_pixels": 262144, "freeze_language_model": False}
+    args = parse(tmp_path, config | theirs)
+    has(args, train_vision=train_vision, max_pixels=262144, image_folder="media")
+    has(args, image_column="photos", messages_column=None)
+
+
+def test_a_tower_that_trains_without_its_projector_is_reported(tmp_path):
+    config = AS_FACTORY | {"freeze_vision_tower": False, "video_max_pixels": 16384}
+    report = problems(tmp_path, config)
+    assert "trains the projector too" in report and "Video and audio are not read" in report
+    assert converted(tmp_path, config)[1]["train_vision"] == "all"
+
+
 def test_a_name_means_what_it_means_to_this_script(tmp_path):
     dpo = BASE | {"stage": "dpo", "pref_beta": 0.2}
     assert parse(tmp_path, dpo, cls=train_dpo.Args).beta == 0.2

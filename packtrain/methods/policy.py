@@ -1,7 +1,7 @@
 """A model that is its own reference, and the ratio of an episode that has several branches."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,13 +17,30 @@ from packtrain.training.runs import Run
 class Policy(losses.WithoutDropout):
     """It keeps the weights that it started with in host memory, and swaps them in when asked.
 
-    So a KL penalty needs no second model on the device.
+    So a KL penalty needs no second model on the device. `banned_ids` are tokens that the sampler
+    never draws, and that therefore have no probability here.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    banned_ids: Tensor
+
+    def __init__(self, model: PreTrainedModel, banned_ids: Sequence[int] = ()) -> None:
         super().__init__(model)
+        banned = torch.tensor(banned_ids, dtype=torch.long)
+        self.register_buffer("banned_ids", banned, persistent=False)
         self._trained: list[Tensor] = []
         self._start: list[Tensor] = []  # this rank's part of each of those, as the run started
+
+    def token_log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """Each target's log-probability under the sampler's distribution, (N,)."""
+        banned_ids = self.banned_ids
+        if not len(banned_ids):
+            return super().token_log_probs(batch, temperature)
+
+        def loss_under_ban(logits: Tensor, targets: Tensor) -> Tensor:
+            allowed = (logits / temperature).index_fill(-1, banned_ids, -torch.inf)
+            return losses.cross_entropy(allowed, targets)
+
+        return -self._token_losses(batch, loss_under_ban)
 
     def remember_start(self) -> None:
         self._trained = [weight for weight in self.weights.values() if weight.requires_grad]

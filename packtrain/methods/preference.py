@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from packtrain import console, distributed
-from packtrain.data import batches
+from packtrain.data import batches, images
 from packtrain.data.batches import Batch, Batcher
 from packtrain.data.rows import Row, Rows, split_groups
 from packtrain.data.sources import Data
@@ -71,7 +71,7 @@ def _with_mismatched(rows: Rows, max_length: int, index: int) -> Row:
         mixed = dict(example)
         for name in ("input_ids", "labels"):
             prompt = example[name][: _prompt_length(example)]
-            reply = other[name][_prompt_length(other) :]
+            reply = other[name][_reply_span(other)]
             mixed[name] = np.concatenate([prompt, reply])[:max_length]
         mixed["seq_lengths"] = np.array([len(mixed["labels"])])
         mixed[PREFERENCE] = np.zeros(1)
@@ -85,6 +85,13 @@ def _sign(example: Row) -> float:
 
 def _prompt_length(example: Row) -> int:
     return int(np.argmax(example["labels"] != -100))
+
+
+def _reply_span(example: Row) -> slice:
+    """All that follows the prompt, up to any image in a later turn, which must never be cut."""
+    start = _prompt_length(example)
+    later_images = np.flatnonzero(images.is_image(example["input_ids"][start:]))
+    return slice(start, start + later_images[0] if len(later_images) else None)
 
 
 def _sides(rows: list[Row]) -> list[list[Row]]:
@@ -187,6 +194,7 @@ class PairBatching:
         first, *later = side
         prompt = _prompt_length(first) if self.with_prompts and _sign(first) > 0 else 0
         labels = np.concatenate([first["input_ids"][:prompt], first["labels"][prompt:]])
+        labels[images.is_image(labels)] = -100
         first = first | {"labels": labels, _PROMPT: np.array([prompt])}
         return [first, *(example | {_PROMPT: np.array([0])} for example in later)]
 

@@ -23,7 +23,7 @@ from packtrain.data.rows import Row, Rows
 from packtrain.flags.specs import ModelSource, TokenizerSpec
 from packtrain.methods.preference import REFERENCE_COLUMN, LogProbs, PairBatching
 from packtrain.model import configs, loading
-from packtrain.training import evaluation, memory_fit, reporting, speedups
+from packtrain.training import evaluation, image_runs, memory_fit, reporting, speedups
 from packtrain.training.frozen_models import Frozen
 from packtrain.training.planning import Setup
 
@@ -60,6 +60,7 @@ class Reference:
         )
         if frozen.shared_tokens < len(tokenizer):
             raise frozen.vocabulary_error()
+        frozen.check_images(setup.data)
         configs.sequence_limit(frozen.bare.config, setup.data.max_seq_length)
         if args.dry_run:
             return
@@ -75,6 +76,8 @@ class Reference:
 
         def make_ready() -> tuple[LogProbs, Batcher]:
             setup.place(net)
+            if setup.data.processor:
+                image_runs.keep_features([net], args)
             batcher = speedups.causal_batcher(net, world, args.execution, True, share_prefixes)
             batcher.size = memory_fit.rows_per_micro_batch(args, world, setup.data.max_seq_length)
             return net, batcher

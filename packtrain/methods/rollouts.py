@@ -18,6 +18,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from packtrain import console, distributed
 from packtrain.data import batches
@@ -25,6 +26,7 @@ from packtrain.data.data_files import notice_once
 from packtrain.data.prompt_rendering import PromptRenderer
 from packtrain.data.prompts import Prompt, prompt_tokenizer
 from packtrain.data.rows import Row
+from packtrain.data.sources import Data
 from packtrain.flags.episodes import EpisodeArguments
 from packtrain.flags.training import TrainingArguments
 from packtrain.inference import rewarding, sampling
@@ -34,6 +36,8 @@ from packtrain.inference.playing.episode_runner import Runner
 from packtrain.inference.playing.episodes import Episode, Limits, Rules
 from packtrain.inference.playing.transcripts import Branch
 from packtrain.inference.sampler.engine import Engine
+from packtrain.methods import reward_setup
+from packtrain.model import vision
 from packtrain.training import evaluation, step_log
 from packtrain.training.planning import Setup
 from packtrain.training.runs import Run
@@ -64,7 +68,7 @@ def sample_replies(
 ) -> list[sampling.Reply]:
     """Sample from the model that is being trained. Each process writes a share, and gets all."""
     share = np.array_split(range(len(prompts)), run.world.size)[run.world.rank]
-    options = dataclasses.replace(options, ends=_eos_ids(run))
+    options = _for_run(options, run)
     requests = []
     for index in share:
         budget = min(budgets[index], run.data.max_seq_length - len(prompts[index]))
@@ -105,8 +109,20 @@ def _open_engine(run: Run, count: int, tokens: int, has_turns: bool = False) -> 
         yield engine
 
 
-def _eos_ids(run: Run) -> list[int]:
-    return run.net.model.generation_config.eos_token_id or []
+def _for_run(options: sampling.Options, run: Run) -> sampling.Options:
+    """The options with the model's end tokens, and without the tokens that no reply may have."""
+    model = run.net.bare
+    ban = dict.fromkeys(banned_ids(model, run.data), -math.inf)
+    ends = model.generation_config.eos_token_id or []
+    return dataclasses.replace(options, ends=ends, logit_bias={**options.logit_bias, **ban})
+
+
+def banned_ids(model: PreTrainedModel, data: Data) -> list[int]:
+    """If the data has images, the model's tokens for images and video.
+
+    A prompt without an image has the ban too, since its replies share micro-batches with others.
+    """
+    return list(vision.of(model).banned_ids) if data.processor else []
 
 
 def as_example(branch: Branch, **numbers: float) -> Row:
@@ -187,7 +203,7 @@ class Player:
         A part is one or more whole groups. It is judged in the process that played it, while its
         environments are as they ended.
         """
-        rules = Rules(self.renderer, dataclasses.replace(options, ends=_eos_ids(run)), self.limits)
+        rules = Rules(self.renderer, _for_run(options, run), self.limits)
         # Groups are parted only to keep every process busy.
         keeps_groups = judge or (self.has_turns and len(prompts) >= run.world.size)
         places = _own_places(run, len(prompts) * group_size, group_size if keeps_groups else 1)
@@ -218,7 +234,11 @@ class Player:
             return [parts[seed] for seed in sorted(parts)]
 
         parts = _sample_on_each_rank(run, play_own)
-        results = [result for part, _ in parts for result in part]
+        sent = [result for part, _ in parts for result in part]
+        results = [
+            dataclasses.replace(result, prompt=prompts[place // group_size])
+            for place, result in enumerate(sent)
+        ]
         self._check(run, results)
         return results, [verdict for _, verdict in parts if verdict is not None]
 
@@ -258,7 +278,13 @@ def _judged(
     results = [Result.of(episode) for episode in batch]
     with torch.autocast(run.world.device.type, enabled=False):  # the sampler's is not for its code
         verdict = judge(results) if judge else None
-    return [dataclasses.replace(result, environment=None) for result in results], verdict
+    return [_to_send(result) for result in results], verdict
+
+
+def _to_send(result: Result) -> Result:
+    """The result without its environment, and without the images that every process has."""
+    prompt = dataclasses.replace(result.prompt, images=[])
+    return dataclasses.replace(result, prompt=prompt, environment=None)
 
 
 # ---------------------------------------------------------------- rewarding
@@ -318,7 +344,8 @@ class Task:
             rewarded = rewarding.Rewarded.joined(parts)
         else:
             results = self.player.play(run, prompts, group_size, step, options)
-            rewarded = run.call_users_code(lambda: reward(results))
+            scored = reward_setup.score_on_each_rank(run, self.rewards, results, group_size)
+            rewarded = run.call_users_code(lambda: reward(results, scored=scored))
 
         if not self.rewards.funcs and all(value is None for value in rewarded.total):
             run.save()

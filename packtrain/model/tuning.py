@@ -86,7 +86,7 @@ def _freeze(model: PreTrainedModel, tuning: TuningSpec) -> None:
     towers = families.towers(model)
     for tower in towers.values():
         tower.requires_grad_(False)  # or weight decay alone would change it
-    if towers and not tuning.has_images:
+    if towers and not (tuning.has_images or tuning.eval_only):
         console.say(f"Text does not reach {', '.join(towers)}, so that is kept as it is.")
 
 

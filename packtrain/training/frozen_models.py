@@ -6,7 +6,7 @@ from packtrain import console
 from packtrain.data import images
 from packtrain.data.sources import Data
 from packtrain.flags.specs import ModelSource, TuningSpec
-from packtrain.model import configs, kinds, loading, losses, tokenization
+from packtrain.model import configs, kinds, loading, losses, tokenization, vision
 
 
 class Frozen(losses.WithoutDropout):
@@ -77,9 +77,13 @@ class Frozen(losses.WithoutDropout):
                     f": the data has {token!r}, which is past the tokens that they share"
                 )
 
-    def check_images(self, processor: images.Processor, max_pixels: int | None) -> None:
+    def check_images(self, data: Data) -> None:
         """Refuse a model that can't take images as --model's processor prepares them."""
-        own = images.open_processor(self.source, max_pixels)
+        processor = data.processor
+        if not processor:
+            return
+        vision.check_takes_images(self.bare.config)
+        own = images.open_processor(self.source, processor.max_pixels)
         if (own.identity, own.image_token_id) != (processor.identity, processor.image_token_id):
             raise console.UserError(
                 f"{self.name} prepares images differently from --model. Use one with the same "

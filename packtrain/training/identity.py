@@ -15,6 +15,7 @@ from packtrain.data.sources import Data
 from packtrain.flags.run import Start
 from packtrain.flags.training import TrainingArguments
 from packtrain.model import loading, lora, model_files
+from packtrain.training import image_runs
 
 _DATA = "--data, as packed"
 
@@ -39,6 +40,7 @@ def identity(
         "--metric_for_best_model": args.metric_for_best_model,
         "--optim": args.optim,
     }
+    found |= image_runs.identity(model, data)
 
     config = model.config.to_dict()
     found["--load_in_4bit"] = "quantization_config" in config

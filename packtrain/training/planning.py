@@ -20,7 +20,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from packtrain import console, disk
-from packtrain.data import batches, sources, templates
+from packtrain.data import batches, images, sources, templates
 from packtrain.data.batches import Batch, Batcher, Step
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import Row, divide
@@ -40,6 +40,7 @@ from packtrain.training import (
     compile_choice,
     costs,
     evaluation,
+    image_runs,
     memory_check,
     reporting,
     run_folder,
@@ -194,6 +195,7 @@ class Setup(Generic[_Args]):
             start=self.start,
         )
         args.check_splits(self.data.splits)
+        self._note_images()
         evaluation.check_references(args, self.data)
         self._size_steps()
         return self.data
@@ -215,6 +217,7 @@ class Setup(Generic[_Args]):
         args.check_splits(self.data.splits)
         if args.row_tokens:
             raise console.UserError("--row_tokens can't apply: only prompts are read.")
+        self._note_images()
         self._size_steps()
 
         every_prompt = [prompt for split in prompts.values() for prompt in split]
@@ -236,6 +239,13 @@ class Setup(Generic[_Args]):
         """The most tokens that a prompt and its replies may have."""
         wanted = self.args.max_seq_length or configs.position_limit(self.config)
         return configs.sequence_limit(self.config, wanted)
+
+    def _note_images(self) -> None:
+        """Check the flags and the model against the data's images, or its lack of any."""
+        image_runs.check_flags(self.args, self.world, self.data)
+        if self.data.processor:
+            image_runs.fit_config(self.config, self.data.processor, self.args)
+            self.tuning = dataclasses.replace(self.tuning, has_images=True)
 
     def _size_steps(self) -> None:
         """Fill in the flags that size a step, in the run's copy of them, and divide the rows."""
@@ -307,13 +317,17 @@ class Setup(Generic[_Args]):
 
     def place(self, net: Net, check_rows: Callable[[list[Row]], object] | None = None) -> None:
         """Pack a net's attention, load this process's part of its weights, and check the result."""
-        args, world = self.args, self.world
-        speedups.pack_attention(net, args.execution, world, self.data.max_seq_length)
+        args, world, processor = self.args, self.world, self.data.processor
+        speedups.pack_attention(net, args.execution, world, self.data.max_seq_length, processor)
         if args.dry_run:
             return
         initial_weights = loading.initial_weights(net.model, args.seed)
-        fsdp.shard(net, world, initial_weights, parallelize.split, args.cpu_offload)
-        speedups.check_packing(net, world, args.execution, check_rows)
+        # A frozen tower is not sharded, or every micro-batch would gather it, even for kept images.
+        unsharded = image_runs.frozen_weights(net) if processor else set()
+        fsdp.shard(net, world, initial_weights, parallelize.split, args.cpu_offload, unsharded)
+        if processor:
+            image_runs.attach(net)
+        speedups.check_packing(net, world, args.execution, check_rows, processor)
 
     def _longest_row(self) -> int:
         return min(self.data.max_seq_length, max(self.data.tokens.values()))
@@ -366,10 +380,11 @@ class Setup(Generic[_Args]):
             self._refuse_what_cannot_fit(self._longest_row())
         for frozen in self._frozen:
             frozen.check(data)
+            frozen.check_images(data)
 
         # These three look at the whole model, so they come before it is split.
         run_identity = identity(args, self.start, net.model, data) | self.identity
-        model_size = costs.Size.of(net)
+        model_size = costs.Size.of(net, data.largest_image)
         flops = costs.Flops.of(net.model)
 
         self.place(net, check_rows)
@@ -406,6 +421,8 @@ class Setup(Generic[_Args]):
 
         why_eager = self._wrap_layers(run)
         why_eager = _fit_and_check(run, forward_backward, worst_rows) or why_eager
+        if data.processor:  # only now, so that no trial's features are kept
+            image_runs.keep_features([net, *self._frozen], args)
         summary.print_plan(run, why_eager, share_prefixes, lines or {})
         return run, batcher
 
@@ -434,6 +451,8 @@ def _fit_and_check(
 ) -> str | None:
     """Fit the run to the memory, and check compiled code. Returns why it is eager now."""
     make_rows = worst_rows or functools.partial(_unshared_rows, run.data)
+    if run.data.processor:
+        make_rows = image_runs.TrialRows(run.net, run.data, make_rows)
 
     def trial(count: int) -> Callable[[], object]:
         step = run.make_step(run.batcher, make_rows(count), 0)
@@ -460,6 +479,7 @@ def _fit_and_check(
 def _unshared_rows(data: Data, count: int) -> list[Row]:
     """Make full rows of one example each, with nothing to share and every token a target."""
     real = batches.split_row(data.splits["train"][0])[0]  # for the columns that a loss may read
-    vocab_size = real["input_ids"].max() + 1  # so any frozen model knows the tokens too
+    # Any frozen model knows the tokens up to the largest of a real example.
+    vocab_size = images.plain_ids(real["input_ids"]).max() + 1
     tokens = np.random.RandomState(0).randint(vocab_size, size=(count, data.max_seq_length))
     return [real | batches.example(ids, [-100, *ids[1:]]) for ids in tokens]

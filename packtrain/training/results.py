@@ -56,7 +56,7 @@ class ResultFiles:
     def describe_checkpoint(self, step: int, scores: Mapping[str, float], folder: Path) -> None:
         """Add all that a checkpoint needs beside its weights, to be opened as a model."""
         saving.describe(self.net.model, folder)
-        self.data.save_tokenizer(folder)
+        self._save_tokenizer_and_processor(folder)
         (folder / model_card.CARD).write_text(self._card(step, scores), encoding="utf-8")
 
     def export_final(self, path: Path, step: int, scores: Mapping[str, float]) -> None:
@@ -69,7 +69,7 @@ class ResultFiles:
             staging.mkdir()
             dtype = DTYPES[args.save_dtype]
             saving.export(source, staging, dtype, args.merge_lora, self.load_options)
-            self.data.save_tokenizer(staging)
+            self._save_tokenizer_and_processor(staging)
             tokenization.set_end_token(staging, self.data.tokenizer)
             if run_folder.is_free(folder, model_card.CARD):
                 (staging / model_card.CARD).write_text(self._card(step, scores), encoding="utf-8")
@@ -78,6 +78,12 @@ class ResultFiles:
                 console.notice(f"{readme} has your text, and is kept in place of a model card.")
             self._export_own_state(path, staging / "net.safetensors")
             run_folder.publish(staging, folder)
+
+    def _save_tokenizer_and_processor(self, folder: Path) -> None:
+        """These have the template and the images' size of training."""
+        self.data.save_tokenizer(folder)
+        if self.data.processor:
+            self.data.processor.save(folder)
 
     def _export_own_state(self, path: Path, file: Path) -> None:
         """Copy the parameters and buffers that the net adds to its model out of the checkpoint."""

@@ -9,7 +9,7 @@ from packtrain import console
 from packtrain.data import batches
 from packtrain.distributed import DTYPES, World
 from packtrain.model import products
-from packtrain.training import costs, speedups
+from packtrain.training import costs, image_runs, speedups
 from packtrain.training.runs import Run
 
 _FEW_STEPS = 20
@@ -31,6 +31,7 @@ def print_plan(
         "device": _describe_device(run.world),
         "precision": _describe_precision(run.world),
         "template": run.data.template_name,
+        "images": image_runs.describe(run.net, run.data),
         "attention": run.net.attention.kernel,
         "layers": _describe_layers(run, why_eager),
         "prefixes": _describe_sharing(run, share_prefixes),
