@@ -57,6 +57,10 @@ _VALUES_IN_A_CPU_CALL = 2**20
 _TOKEN_TYPE_NAMES = {"token_type_ids", "mm_token_type_ids"}
 
 
+class EncodingError(UserError):
+    """The tower could not be run apart from the stock forward pass."""
+
+
 def check_takes_images(config: PreTrainedConfig) -> None:
     """Refuse a model that can't be given images, not even on its stock code."""
     reason = _REFUSED.get(config.model_type)
@@ -319,13 +323,8 @@ class Vision:
             if _key(image) not in self._kept:
                 image.decode_ahead()
 
-    def prepare(self, tokens: ImageTokens) -> None:
-        """Do the host's work for a micro-batch ahead of its forward pass, in any thread."""
-        self.decode_ahead(tokens.ids)
-        if self.is_known:
-            self._layout(tokens)
-
-    def _layout(self, tokens: ImageTokens) -> _Layout:
+    def layout(self, tokens: ImageTokens) -> _Layout:
+        """The host's work for a micro-batch. It is done once, and any thread may do it ahead."""
         if self not in tokens.prepared:
             layout = _Layout.of(tokens.ids)
             layout.positions = self._packed_positions(tokens)
@@ -372,7 +371,7 @@ class Vision:
         if "images" not in kwargs:
             return None
         kwargs = dict(kwargs)
-        kwargs["image_layout"] = self._layout(kwargs.pop("images"))
+        kwargs["image_layout"] = self.layout(kwargs.pop("images"))
         if args:  # LLaVA-NeXT passes its ids by position
             return (self._plain(args[0]), *args[1:]), kwargs
         return args, kwargs | {"input_ids": self._plain(kwargs["input_ids"])}
@@ -466,9 +465,14 @@ class Vision:
         autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self.dtype:
             autocast = torch.autocast(device_type, self.dtype, self.dtype != torch.float32)
-        with autocast:
-            output = _call_with(self.model.base_model.get_image_features, **tensors)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        try:
+            with autocast:
+                output = _call_with(self.model.base_model.get_image_features, **tensors)
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        except (AttributeError, TypeError) as error:  # as another transformers may give
+            raise EncodingError(
+                f"The model's tower can't be run apart ({tiny_copy.brief(error)})."
+            ) from error
         features = torch.stack([_as_rows(level) for level in levels], 1)
         counts = [image.rows for image in group]
         if len(features) != sum(counts):

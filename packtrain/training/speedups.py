@@ -174,7 +174,9 @@ def causal_batcher(
 
 def _prepare_images(nets: Sequence[Net], tokens: ImageTokens) -> None:
     for net in nets:
-        vision.of(net.bare).prepare(tokens)
+        vision.of(net.bare).decode_ahead(tokens.ids)
+        if not net.why_not_packed:
+            vision.of(net.bare).layout(tokens)
 
 
 # ---------------------------------------------------------------- checking packed attention
@@ -210,7 +212,10 @@ def check_packing(
         return torch.zeros(1) if losses is None else losses  # only a pipeline's last stage has any
 
     net.eval()
-    packed_losses = token_losses(rows)
+    try:
+        packed_losses = token_losses(rows)
+    except vision.EncodingError:  # the tiny copy has no tower, so only this run shows that
+        packed_losses = None
     packed_mode = net.attention
     net.attention = dataclasses.replace(packed_mode, why_not_packed=_LOSSES_DIFFER)
     patches.use_attention(net.bare, net.attention.stock)
@@ -218,7 +223,9 @@ def check_packing(
     net.train()
     distributed.reshard(net)
 
-    differs = packing_check.results_differ(packed_losses, stock_losses, world.dtype)
+    differs = packed_losses is None or packing_check.results_differ(
+        packed_losses, stock_losses, world.dtype
+    )
     if not any(world.gather(differs)):
         net.attention = packed_mode
         patches.use_attention(net.bare, "packed")

@@ -493,6 +493,16 @@ def test_each_check_catches_a_fault_and_the_model_trains_on_stock_code(fault, mo
     assert case.error(net, case.batch(share=False)) < 2e-4
 
 
+def test_a_tower_that_cant_be_run_apart_trains_on_stock_code():
+    case = case_of("llava")
+    model = copy.deepcopy(case.model)
+    stock = model.model.get_image_features
+    model.model.get_image_features = lambda *args, **kwargs: stock(*args, **kwargs)  # no names
+    net = checked(model, case.processor)
+    assert net.why_not_packed
+    assert case.error(net, batcher_of(net).collate(case.rows)) < 2e-4
+
+
 @pytest.mark.parametrize("kind", ["idefics3", "gemma4", "llava_next", "llava_onevision", "glm4v"])
 def test_an_unknown_family_trains_on_stock_code(kind, monkeypatch):
     monkeypatch.setattr(vision, "KNOWN_FAMILIES", frozenset())
