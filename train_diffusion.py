@@ -80,6 +80,7 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments):
     compute_eval_loss_with_simplex: bool = False
 
     script = "train_diffusion.py"  # a copy that keeps this line resumes this script's runs
+    takes_images = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -64,6 +64,7 @@ class Args(TrainingArguments):
     num_inference_diffusion_steps: int = 10
 
     script = "train_masked.py"  # a copy that keeps this line resumes this script's runs
+    takes_images = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,7 +31,7 @@ from packtrain.data.records import (
 Message = dict[str, Any]
 
 # An image's place in a message's content. These are noncharacters, which no text holds. Until the
-# files are opened, the message lists under "images" what the record has for each place, or None.
+# files are opened, the message lists under "images" what _read_image() found for each place.
 IMAGE_PLACE = "\ufdd2\ufded"
 # After that, each place is followed by its file's digest, which is the group.
 IMAGE_MARK = re.compile(IMAGE_PLACE + "([0-9a-f]{32})")
@@ -478,24 +478,32 @@ def list_images(value: Json) -> list[Json]:
 
 
 def _read_image(part: Fields) -> Json:
-    """A part's path, URL, bytes or base64; or None if the image is in a column of the record."""
+    """A part's path, URL, bytes or base64.
+
+    For an image in the record's column, it is the index there, or None for the next one.
+    """
+    part.first("text", "index")  # a table gives every part the keys of all, as nulls
     body = part
     # OpenAI's image_url, Anthropic's source, Bedrock's image.source and Gemini's two are objects.
     for name in ("image", "image_url", "source", *_GEMINI_FILES):
         if isinstance(body.values.get(name), dict):
             body = body.inside(name)
+            body.get("format")  # Bedrock's; the file itself tells it
     media_type = body.text("media_type", "mimetype", "mime_type")
     if media_type and not media_type.startswith("image/"):
         raise _no_text_or_image(media_type)
     body.get("type")
-    if body.first("file_id") and body.get("file_id"):
+    if body.get("file_id"):
         raise BadRecord("an image is a file_id, which only its vendor can open. Give the file")
     if body.values.get("detail") == "auto":  # any other asks for a size, and so is left unread
         body.get("detail")
     image = body.get("bytes", "data", "base64", "image", "image_url", "url", "path", "value")
     if isinstance(image, bytes):
         body.get("path")  # beside a Hub image's bytes, it is only the name that the file had
-    return image or body.get("fileuri", "file_uri") or None
+    image = image or body.get("fileuri", "file_uri")
+    if isinstance(image, int):
+        raise BadRecord(f"an image must be a path, bytes or base64, not {image}")
+    return image or (part.get("index") if isinstance(part.values.get("index"), int) else None)
 
 
 def with_image_parts(message: Message, sources: Mapping[str, object] = {}) -> Message:

@@ -1,4 +1,4 @@
-"""Images in data: their files, the model's processor, and the token ids that stand for them.
+"""Images in data: the ids that stand for them, their files, the model's processor, and records.
 
 Token r of an image has the id FIRST_ID + (key << 16) + r, where the key is a hash of the image and
 of the processor's settings. So whatever compares ids tells images apart, and `find` leads from an
@@ -17,6 +17,7 @@ import functools
 import hashlib
 import inspect
 import io
+import itertools
 import json
 import math
 import os
@@ -27,10 +28,10 @@ import time
 import urllib.parse
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -123,7 +124,7 @@ _URL_SECONDS = 60
 # Raster formats that Pillow decodes by itself. For EPS, it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 # How a JPEG, PNG, GIF, WebP, BMP or TIFF file starts in base64.
-_BASE64_FILE = re.compile(r"(?:/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[\w+/=\s]{36,}")
+_BASE64_FILE = re.compile(r"(?:[/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[-\w+/=\s]{64,}")
 _ORIENTATION = 274  # EXIF's tag
 # What sets an image of each orientation upright. From 5 on, width and height change places.
 _TURNS = {
@@ -208,10 +209,8 @@ class ImageFile:
         """
         if isinstance(value, ImageFile):
             return value
-        if isinstance(value, dict) and isinstance(value.get("bytes"), str):  # saved as JSON
-            return cls.from_base64(value["bytes"])
-        if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
-            return cls.from_bytes(value["bytes"], str(value.get("path") or ""))
+        if isinstance(value, dict) and value.get("bytes"):
+            return cls._from_hub_image(value["bytes"], str(value.get("path") or ""), folder)
         if isinstance(value, dict):
             value = value.get("path") or value.get("url") or value
         if isinstance(value, bytes | bytearray):
@@ -222,9 +221,20 @@ class ImageFile:
             return cls._from_text(value.strip(), folder, downloads)
         if isinstance(value, console.require("PIL.Image", "images").Image):
             buffer = io.BytesIO()
-            _as_rgb(value).save(buffer, "PNG", compress_level=1)
+            with _as_bad_record(getattr(value, "filename", "")):  # it may not be decoded yet
+                _as_rgb(value).save(buffer, "PNG", compress_level=1)
             return cls.from_bytes(buffer.getvalue())
         raise BadRecord(f"an image must be a path, bytes or base64, not {repr(value)[:60]}")
+
+    @classmethod
+    def _from_hub_image(cls, data: object, path: str, folder: Path) -> "ImageFile":
+        """The bytes decide. The path is kept in their place if it still leads to them."""
+        file = cls.from_bytes(data, path) if isinstance(data, bytes) else cls.from_base64(str(data))
+        with contextlib.suppress(BadRecord):
+            on_disk = cls.from_path(folder / path)
+            if on_disk == file:
+                return on_disk
+        return file
 
     @classmethod
     def _from_text(cls, text: str, folder: Path, downloads: Path | None) -> "ImageFile":
@@ -232,7 +242,7 @@ class ImageFile:
         if _is_base64(text):
             return cls.from_base64(text)
         if not scheme:
-            return cls.from_path(folder / os.path.expanduser(text))
+            return cls.from_path(folder / os.path.expanduser(text.replace("\\", "/")))
         if scheme[1].lower() == "file":
             return cls.from_path(folder / urllib.parse.unquote(text[scheme.end() :]))
         if scheme[1].lower() not in ("http", "https"):
@@ -467,8 +477,8 @@ class Processor:
         own = self._files.get(_PROCESSOR_FILE, {})
         settings = {name: value for name, value in own.items() if not isinstance(value, dict)}
         settings |= _image_settings(self._files)
-        for name in ("processor_class", "image_processor_type"):
-            settings.pop(name, None)
+        settings.pop("processor_class", None)
+        settings["image_processor_type"] = _family(settings)
         self.identity = _digest(json.dumps(settings, sort_keys=True).encode())
 
     @classmethod
@@ -533,6 +543,7 @@ class Processor:
                 if image is None:
                     image = _live[first_id] = Image(self, files, first_id)
                 if image.files == files and image.processor._is_like(self):
+                    image.files = files  # the same bytes, where they were seen last
                     return image
                 key += 1
 
@@ -759,6 +770,11 @@ def _image_settings(files: dict[str, _Settings]) -> _Settings:
     return nested or files.get(_IMAGE_PROCESSOR_FILE, {})
 
 
+def _family(image_settings: _Settings) -> str:
+    """The name of an image processor's class, without that of its backend."""
+    return image_settings.get("image_processor_type", "").removesuffix("Fast").removesuffix("Pil")
+
+
 def _read_config(name: str, file: str, options: _Settings) -> _Settings:
     """A model's JSON file, which is empty if the model has none."""
     from transformers.utils import cached_file
@@ -834,8 +850,7 @@ def _build_processor(stored: _StoredProcessor, trust_remote_code: bool) -> "Proc
 
     parts = dict.fromkeys(cls.get_attributes())
     parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(stored.name, **options)
-    family = image_settings.get("image_processor_type", "")
-    pillow_name = family.removesuffix("Fast").removesuffix("Pil") + "Pil"
+    pillow_name = _family(image_settings) + "Pil"
     if hasattr(transformers, pillow_name):
         image_processor = getattr(transformers, pillow_name).from_dict(image_settings)
     else:
@@ -1011,15 +1026,6 @@ class Reader:
         folder = Path(args.image_folder).expanduser() if args.image_folder else _folder_of(where)
         return ImageFile.from_value(value, folder, downloads)
 
-    def from_request(self, raw_messages: Json) -> tuple[list[Message], dict[str, ImageFile]]:
-        """The messages of a request to a server, and their images. No path or URL is opened."""
-        messages = chat_formats.read_messages(Fields({}), "messages", raw_messages)
-        for message in messages:
-            message.pop("cut_off", None)
-        chat = Chat(messages)
-        _attach(chat, [], self, _from_inline_data)
-        return chat.messages, chat.images
-
     def encode(
         self, chat: Chat, text: str, spans: list[Span] | None, encoder: Encoder
     ) -> tuple[np.ndarray, list["Image"]]:
@@ -1081,12 +1087,6 @@ def _folder_of(where: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _from_inline_data(value: object) -> ImageFile:
-    if not (isinstance(value, str) and _is_base64(value)):
-        raise BadRecord("an image must be sent as data, as in data:image/png;base64,...")
-    return ImageFile.from_base64(value)
-
-
 def read_column(fields: Fields, named: Sequence[str], reader: Reader | None) -> list[Json]:
     """The images in a record's column for them. `named` are the columns that flags name as text.
 
@@ -1097,10 +1097,12 @@ def read_column(fields: Fields, named: Sequence[str], reader: Reader | None) -> 
         return []
     if column:
         name = fields.steps(column)[0]
-        if name not in fields.holder(name).values:
-            fields.notes.add(f"a record has no --image_column {column}")
-        elif fields.holder(name).first(name):
+        if fields.holder(name).first(name):
             return chat_formats.list_images(fields.need(column))
+        if name not in fields.holder(name).values:
+            if usual := fields.first(*chat_formats.IMAGES):
+                raise BadRecord(f"it has {usual!r}, and no --image_column {column}")
+            fields.notes.add(f"a record has no --image_column {column}, and is read as text")
         return []
 
     owner = fields.holder(*chat_formats.IMAGES)
@@ -1124,18 +1126,13 @@ def attach(item: Item, listed: Sequence[object], reader: Reader | None, where: s
         caption = {"role": "assistant", "content": item.text}
         item = Chat([{"role": "user", "content": ""}, caption], references=item.references)
     if isinstance(item, Chat):
-        _attach(item, listed, reader, lambda value: cast(Reader, reader).open(value, where))
+        _attach(item, listed, reader, where)
     elif listed:
         raise BadRecord("it has images beside ready tokens. Give its messages")
     return item
 
 
-def _attach(
-    chat: Chat,
-    listed: Sequence[object],
-    reader: Reader | None,
-    open_file: Callable[[object], ImageFile],
-) -> None:
+def _attach(chat: Chat, listed: Sequence[object], reader: Reader | None, where: str) -> None:
     has_places = any(IMAGE_PLACE in message["content"] for message in chat.messages)
     if not (has_places or (listed and chat.messages)):
         return
@@ -1146,15 +1143,7 @@ def _attach(
             "--response_column, or --messages_column"
         )
     messages = chat.messages if has_places else _with_places(chat.messages, len(listed))
-    values = [value for message in messages for value in message.get("images", [])]
-    blank_count = sum(value is None for value in values)
-    if blank_count != len(listed):
-        raise BadRecord(
-            f"it marks the places of {console.counted(blank_count, 'image')}, "
-            f"and lists {len(listed):,}. Give one for each place"
-        )
-
-    unplaced = iter(listed)
+    unplaced = iter(_in_order(messages, listed))
     chat.messages = []
     chat.images = {}
     for message in map(dict, messages):  # copies, since a record's chats may share messages
@@ -1162,8 +1151,8 @@ def _attach(
         content, *texts = message["content"].split(IMAGE_PLACE)
         if len(texts) != len(own):
             raise BadRecord("its text holds the noncharacters that mark an image's place")
-        for value, text in zip(own, texts, strict=True):
-            file = open_file(next(unplaced) if value is None else value)
+        for text in texts:
+            file = reader.open(next(unplaced), where)
             chat.images[file.digest] = file
             content += IMAGE_PLACE + file.digest + text
         if own:
@@ -1171,6 +1160,20 @@ def _attach(
         chat.messages.append(message | {"content": content})
     # Only the chat template can write an image, so the chat is never joined as plain text.
     chat.raw = chat.of_columns = chat.one_text = False
+
+
+def _in_order(messages: list[Message], listed: Sequence[object]) -> list[object]:
+    """The image for each place: a part's own, or else one of those that are listed."""
+    values = [value for message in messages for value in message.get("images", [])]
+    counter = itertools.count()
+    values = [next(counter) if value is None else value for value in values]
+    indices = {value for value in values if isinstance(value, int)}
+    if indices != set(range(len(listed))):
+        raise BadRecord(
+            f"its messages have places for {console.counted(len(indices), 'listed image')}, "
+            f"and it lists {len(listed):,}. Give one for each place, in order"
+        )
+    return [listed[value] if isinstance(value, int) else value for value in values]
 
 
 def _with_places(messages: list[Message], count: int) -> list[Message]:
@@ -1190,18 +1193,20 @@ def _with_places(messages: list[Message], count: int) -> list[Message]:
     return placed
 
 
-def as_json_values(value: Any) -> Json:
-    """A record with a path or a data URL in place of each image that JSON can't hold."""
+def as_json_values(value: Any, files: Mapping[str, ImageFile]) -> Json:
+    """A record's value, with a path or a data URL for each image that JSON can't hold.
+
+    `files` are the record's images by digest.
+    """
     if isinstance(value, list):
-        return [as_json_values(item) for item in value]
+        return [as_json_values(item, files) for item in value]
     is_hub_image = isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
     if isinstance(value, dict) and not is_hub_image:
-        return {key: as_json_values(item) for key, item in value.items()}
-    if is_hub_image and os.path.isabs(value.get("path") or "") and os.path.isfile(value["path"]):
-        return value["path"]
+        return {key: as_json_values(item, files) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if is_hub_image or isinstance(value, bytes) or hasattr(value, "getexif"):
         with contextlib.suppress(BadRecord):  # other bytes are left to whoever writes the record
-            return ImageFile.from_value(value).reference()
+            file = ImageFile.from_value(value)
+            return files.get(file.digest, file).reference()
     return value

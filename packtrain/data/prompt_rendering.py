@@ -58,11 +58,8 @@ class Prompt:
     where: str = dataclasses.field(default="", compare=False)  # its file and line
     # The images whose ids are among input_ids, in order. Those ids last while these are held.
     images: list[Image] = dataclasses.field(default_factory=list, compare=False)
-
-    @property
-    def files(self) -> dict[str, ImageFile]:
-        """Its images' files by digest, as a Chat that goes on from its messages needs them."""
-        return {file.digest: file for image in self.images for file in image.files}
+    # Their files by digest, as a Chat that goes on from its messages needs them.
+    files: dict[str, ImageFile] = dataclasses.field(default_factory=dict, compare=False)
 
     def pictures(self) -> list["PIL.Image.Image"]:
         """Its images, decoded, in order."""
@@ -150,7 +147,9 @@ class PromptRenderer:
 
         questions = [message["content"] for message in chat.messages if message["role"] == "user"]
         question = IMAGE_MARK.sub("", questions[-1]) if questions else ""
-        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids, images=used)
+        prompt = Prompt(question.removeprefix(self.args.source_prefix), input_ids)
+        prompt.images = used
+        prompt.files = chat.images
         if template.joins and self.continuation and self.chat_model:
             notice_once(
                 "this model was last trained on joined or plain text, so a prompt is continued as "

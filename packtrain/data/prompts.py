@@ -20,7 +20,7 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
-from packtrain.data.images import as_json_values, attach, is_image, plain_ids
+from packtrain.data.images import Reader, as_json_values, attach, is_image, plain_ids
 from packtrain.data.items import Chat, Tokens
 from packtrain.data.outcomes import digest, prompt_digest, reply_spans
 from packtrain.data.packed_folder import read_manifest
@@ -112,12 +112,15 @@ def render_prompt(
     tools: Tools = (),
     date: str | None = None,
     images: Sequence[object] = (),
+    reader: Reader | None = None,
 ) -> Prompt:
     """Render a user's text, or a conversation so far. `date` is the day that a template prints.
 
     `images` are paths, bytes or PIL images, which are placed as a record's column of them is.
+    A `reader` that is kept between calls opens the model's processor only once.
     """
     renderer = PromptRenderer(args, tokenizer, date)
+    renderer.images = reader or renderer.images
     is_text = isinstance(prompt, str) and not tools
     joined = is_text and renderer.continuation and not args.system_prompt
     if isinstance(prompt, str):
@@ -442,8 +445,8 @@ def _read_record(
     if not is_packed:
         prompts = _merge_equal(prompts)
         columns = stored_columns(record)
-    if any(prompt.images for prompt in prompts):
-        columns = {name: as_json_values(value) for name, value in columns.items()}
+    if files := {key: file for prompt in prompts for key, file in prompt.files.items()}:
+        columns = {name: as_json_values(value, files) for name, value in columns.items()}
     for prompt in prompts:
         prompt.columns = columns
         prompt.where = where

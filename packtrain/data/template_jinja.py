@@ -99,8 +99,8 @@ class Renderer:
             return self.run(messages, tools, prompt, needed)
         if not self.image_tokens:
             raise BadRecord(
-                "the chat template has no place for an image. "
-                "Give --template the name of a model whose template has"
+                "the chat template has no place for an image. For the one of a model's processor, "
+                "give --template that model's name, which may be --model's"
             )
         with_parts = [with_image_parts(message) for message in messages]
         text = self.run(with_parts, tools, prompt, preludes.keeping_images(needed))

@@ -106,7 +106,11 @@ def _take_template(
     if not _names_a_model(template):
         return []
 
-    lender = load_tokenizer(ModelSource(tokenizer=TokenizerSpec(name=template), access=access))
+    source = ModelSource(tokenizer=TokenizerSpec(name=template), access=access)
+    lender = load_tokenizer(source)
+    if "image" not in str(lender.chat_template):  # LLaVA's processor has a template of its own
+        stored = model_files.read_json(source, template, "chat_template.json")
+        lender.chat_template = stored.get("chat_template", lender.chat_template)
     if not lender.chat_template:
         raise console.UserError(
             f"--template {template} has no chat template to borrow. Name a chat model."

@@ -171,8 +171,8 @@ def test_results_find_their_calls_by_id_or_name_and_text_may_follow_them():
         {"type": "tool_result", "content": [{"type": "image", "source": {}}]},
     ],
 )
-def test_media_is_refused_in_any_spelling(tmp_path, part):
-    with pytest.raises(UserError, match="only text can be trained on"):
+def test_a_text_model_refuses_an_image_in_any_spelling(tmp_path, part):
+    with pytest.raises(UserError, match="it has images, and"):
         render(tmp_path, [{"messages": chat([part], "a")}])
 
 

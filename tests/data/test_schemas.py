@@ -174,9 +174,9 @@ def test_labelled_tokens_that_are_empty_or_all_padding_are_dropped(tmp_path, cap
         ({"text": "\ud800"}, "surrogate"),
         (
             {"messages": chat([{"type": "image_url", "image_url": {}}], "b")},
-            "message 1: .* not images or audio",
+            "it has images, and",
         ),
-        ({"messages": chat("a", "b"), "audios": ["a.wav"]}, "only text"),
+        ({"messages": chat("a", "b"), "audios": ["a.wav"]}, "audio or video"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "narrator"),
         (
             {"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]},
