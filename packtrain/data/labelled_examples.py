@@ -53,6 +53,11 @@ class Labelling:
         self.known = known
         # Other programs cut a text at the tokenizer's own limit.
         self.limit = args.max_seq_length or min(max_length, tokenizer.model_max_length)
+        if self.limit <= tokenizer.num_special_tokens_to_add(pair=True):
+            raise UserError(
+                f"--max_seq_length {self.limit} leaves no room beside the tokenizer's own tokens. "
+                "Raise it."
+            )
         self.reader = RecordReader(args, tokenizer)
         trains = not args.only_evaluates
         self.encoder = TextEncoder(tokenizer, self.limit, args, date=date, trains=trains)

@@ -86,7 +86,7 @@ def _spelling(value: Json, column: str) -> str:
         if not 0 <= value < len(value.names):
             raise BadRecord(f"{column!r} is {value}, and it has {len(value.names)} classes")
         return value.names[value]
-    text = str(value).strip()
+    text = unicodedata.normalize("NFC", str(value)).strip()
     if is_null(value) or text.lower() in _NULL_CELLS:
         raise BadRecord(f"{column!r} is missing or null")
     if not isinstance(value, str | int | float) or len(text) > _MAX_NAME:
@@ -137,7 +137,8 @@ def listed_labels(stated: Stated, vector: bool) -> tuple[str, ...]:
 
 def folded(name: str) -> str:
     """What two spellings of one name have in common."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return " ".join(plain.replace("_", " ").removesuffix(".").split())
 
 
 class Targets:

@@ -9,6 +9,7 @@ import datasets
 import jobs
 import numpy as np
 import pytest
+import real_templates
 import tiny
 import transformers
 from hypothesis import given, settings
@@ -29,6 +30,7 @@ from packtrain.data.records import BadRecord
 from packtrain.data.rows import split_row
 from packtrain.data.schemas import parse_record
 from packtrain.data.sources import open_data
+from packtrain.data.templates import with_template
 from packtrain.flags.data import DataArguments
 from packtrain.flags.labels import LabelArguments, LabelColumnArguments
 
@@ -132,6 +134,7 @@ def templated(using, messages, **options):
         (["b", "a", " b "], (), SINGLE_LABEL, "a b", [1, 0, 1]),
         ([1, 0, 1.0, "1"], (), SINGLE_LABEL, "0 1", [1, 0, 1, 1]),
         ([True, False, "TRUE"], (), SINGLE_LABEL, "false true", [1, 0, 1]),
+        (["\xe9", "a", "e\u0301"], (), SINGLE_LABEL, "a \xe9", [1, 0, 1]),
         ([-1, 1], (), SINGLE_LABEL, "-1 1", [0, 1]),
         (["007", "07", "[OTHER]"], (), SINGLE_LABEL, "007 07 [OTHER]", [0, 1, 2]),
         ([10, 2, 1], AS_SINGLE, SINGLE_LABEL, "1 2 10", [2, 1, 0]),
@@ -166,7 +169,9 @@ def test_json_and_csv_state_the_same_task(tmp_path, labels, flags, problem_type,
         ([0.5, 0.5], (), "Every training example has the same label"),
         (["a", "b"], ("--max_train_samples", 1, "--split", "1"), "the same label.*sorted"),
         (["good", "bad", "Good"], (), "line 3: its label is 'Good', and .*line 1 has 'good'"),
-        (["so so", "so  so"], AS_SINGLE, "Spell them alike"),
+        (["so so", "so_so"], AS_SINGLE, "Spell them alike"),
+        (["good", "bad", "good."], (), "Spell them alike"),
+        ([], (), "no example to train on"),
         ([1, True, 0], AS_SINGLE, "Spell them alike"),
         ([1.5, 2.5, "N/A"], (), "line 3: .*mix names and numbers"),
         (["4,5", "3"], (), "a point for its comma"),
@@ -469,6 +474,15 @@ def test_the_saved_tokenizer_renders_a_chat_as_training_did(tmp_path, make):
     assert "Judge." in texts(data)[0]
 
 
+@pytest.mark.parametrize("name", real_templates.TEMPLATES)
+def test_a_real_template_is_rendered_whole(name):
+    using = real_templates.tokenizer_for(real_templates.TEMPLATES[name].read_text())
+    messages = chat("a", "b", "c", "d")
+    encoder = TextEncoder(using, None)
+    stock = with_template(using, encoder.template.source_to_save([]))
+    assert encoder.chat(messages)["input_ids"].tolist() == templated(stock, messages)
+
+
 @pytest.mark.parametrize("make", TOKENIZERS)
 @pytest.mark.parametrize("flags", [(), ("--template", "none")])
 def test_a_prompt_and_completion_are_scored_as_they_were_trained(tmp_path, make, flags):
@@ -524,6 +538,8 @@ def test_only_texts_are_cut_unless_a_flag_asks(tmp_path, capsys):
     assert len(texts(opened("--overlong", "drop"))) == 2
     with pytest.raises(UserError, match="line 3: the example has 42 tokens"):
         opened("--overlong", "error")
+    with pytest.raises(UserError, match="leaves no room"):
+        read(tmp_path, long, "--max_seq_length", 3, using=encoder_tokenizer())
 
 
 def test_the_tokenizer_says_where_and_on_which_side_to_cut(tmp_path):
