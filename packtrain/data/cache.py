@@ -438,7 +438,7 @@ class _ExampleWriter:
         add_note = functools.partial(_add_note, self.notes)
         self.tally = Tally(config.labelling, add_note) if config.labelling else None
         self.store = store
-        self.met_images = False  # even if only in records that were dropped
+        self.met_images = False
         self.stamps = image_store.Stamps()
         self.relatives = image_rows.Relatives()
 
@@ -457,10 +457,7 @@ class _ExampleWriter:
         with bar, contextlib.closing(_outcomes(source.splits[split](), self.config)) as outcomes:
             for outcome in outcomes:
                 bar.update()
-                for path, file_digest in outcome.image_files:
-                    self.met_images = True
-                    if path:
-                        self.stamps.note(path, file_digest)
+                self._stamp_images(outcome)
                 if outcome.error:
                     self._skip(outcome)
                     continue
@@ -474,6 +471,16 @@ class _ExampleWriter:
                         remaining -= 1
                 if remaining <= 0:
                     break
+
+    def _stamp_images(self, outcome: Outcome) -> None:
+        """Note the record's image files, even if it is dropped: with others, it might not be."""
+        if outcome.image_files or outcome.bad_image:
+            self.met_images = True
+        if outcome.bad_image:
+            self.stamps.note(outcome.bad_image, "")
+        for file in outcome.image_files.values():
+            if file.path:
+                self.stamps.note(file.path, file.digest)
 
     def _skip(self, outcome: Outcome) -> None:
         """Count a bad record, or stop at it if the flags don't allow any."""

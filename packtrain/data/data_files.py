@@ -46,6 +46,7 @@ _NOT_DATA = re.compile(
     r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json"
     r"|.*\.metrics\.json"  # generate.py's scores
 )
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HASHED_WHOLE = 1 << 28  # bytes; of a larger file only the start is hashed
 _HASHED_START = 1 << 24
@@ -300,7 +301,12 @@ def _folder_files(folder: Path) -> list[Path]:
         )
     indexes = {name.with_suffix(".idx") for name in token_files}
     unread = sorted(set(present) - set(data) - indexes)
-    _notice_paths(f"{folder}: not reading", unread + skipped)
+    pictures = {name for name in unread if name.suffix.lower() in _IMAGE_SUFFIXES}
+    if pictures:
+        count = console.counted(len(pictures), "image file")
+        notice_once(f"{folder} has {count}. Only those that its records name are read.")
+    others = [name for name in unread if name not in pictures]
+    _notice_paths(f"{folder}: not reading", others + skipped)
     return [folder / name for name in data]
 
 

@@ -68,7 +68,7 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
         except BadRecord as bad:
             outcome.error = str(bad)
             if isinstance(bad, images.BadImageFile):
-                outcome.image_files.append((bad.path, ""))
+                outcome.bad_image = bad.path
 
     for (outcome, item, text, spans, *_), tokens in _encode(pending, config.encoder):
         if isinstance(item, Tokens):
@@ -90,7 +90,7 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
                 outcome.examples = [join_sides(outcome, config)]
     for outcome in outcomes:
         if outcome.image_files:
-            outcome.examples = [_with_plain_ids(example) for example in outcome.examples]
+            outcome.examples = [_with_plain_ids(one, outcome) for one in outcome.examples]
     return outcomes
 
 
@@ -124,7 +124,7 @@ def _render_items(
             pending += _render_document(item, config, outcome)
         else:
             outcome.answers = item.references
-            outcome.image_files += [(file.path, file.digest) for file in item.images.values()]
+            outcome.image_files |= item.images
             chat = only_whole_replies(item, config, outcome)
             texts = [] if chat.dropped else render_chat(chat, config, outcome.notes)
             # A chat without a reply still gives an example, to be counted as dropped.
@@ -141,11 +141,16 @@ def _with_keyed_ids(one: _Pending, chat: Chat, config: TokenizationConfig) -> _P
     return _Pending(one.outcome, chat, "", [], np.where(tokens < 0, ~ids, ids), used)
 
 
-def _with_plain_ids(example: Example) -> Example:
+def _with_plain_ids(example: Example, outcome: Outcome) -> Example:
     """The example as it is stored: with the model's image token, and references to its images."""
     ids, _ = unmark(example.tokens)
     tokens = mark(images.plain_ids(ids), example.tokens >= 0).astype(np.int32)
-    return dataclasses.replace(example, tokens=tokens, images=image_store.references_in(ids))
+    references = []
+    for image in images.held_by(ids):
+        # An Image may have come from a copy of the record's file, in other data.
+        files = tuple(outcome.image_files[file.digest] for file in image.files)
+        references.append(image_store.Reference(files, image.rows))
+    return dataclasses.replace(example, tokens=tokens, images=references)
 
 
 def _render_document(

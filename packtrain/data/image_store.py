@@ -142,7 +142,9 @@ class Reader:
             raise UserError(
                 f"{self._folder / _INDEX} is cut off or damaged. Copy or make it again."
             ) from error
-        return self._processor.image(files)
+        image = self._processor.image(files)
+        image.files = tuple(files)  # if it is held already, the copies that it had may be gone
+        return image
 
     def _file(
         self,

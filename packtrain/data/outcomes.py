@@ -10,6 +10,7 @@ import numpy as np
 
 from packtrain.data.chat_formats import Message
 from packtrain.data.image_store import Reference
+from packtrain.data.images import ImageFile
 from packtrain.data.labelled_values import Stated
 from packtrain.data.span_encoder import Span
 from packtrain.data.templates import (
@@ -53,8 +54,9 @@ class Outcome:
     # For a classifier: its label, or a pair's margin; and the flags that would name its columns.
     label: Stated | float = 0.0
     named_columns: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # The path and digest of each image file that it has. One that was unusable has no digest.
-    image_files: list[tuple[str | None, str]] = dataclasses.field(default_factory=list)
+    # Its images by their digests, and the path of one that made it a bad record.
+    image_files: dict[str, ImageFile] = dataclasses.field(default_factory=dict)
+    bad_image: str = ""
 
     def count(self, note: str) -> None:
         """Add a note that is about one example, of which a record may have many."""
