@@ -20,6 +20,7 @@ from packtrain import (
     other_trainers_methods,
     other_trainers_names,
     train,
+    train_classifier,
     train_distill,
     train_dpo,
     train_grpo,
@@ -940,3 +941,34 @@ def test_a_reward_model_comes_before_the_functions(tmp_path, key):
     assert ours["reward_funcs"] == ["org/judge", "math_verify"]
     flags = [f"--{key}", "org/judge", "--reward_funcs", "accuracy"]
     has(parse(tmp_path, BASE, *flags, cls=train_grpo.Args), reward_funcs=["org/judge", "accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (
+            TRL | {"lora_task_type": "SEQ_CLS", "max_length": 512, "lora_dropout": 0.1},
+            {"global_batch_size": 16, "max_seq_length": 512, "use_lora": True, "lora_dropout": 0},
+        ),
+        (
+            AS_TRL | {"center_rewards_coefficient": 0.01},
+            {"center_rewards_coefficient": 0.01, "learning_rate": 1e-4, "max_seq_length": 1024},
+        ),
+        (
+            FACTORY | {"stage": "rm", "dataset": "ranked", "cutoff_len": 300},
+            {"data": ["data/r.json"], "max_seq_length": 300, "lora_rank": 32},
+        ),
+        (AS_AXOLOTL | {"reward_model": True, "num_labels": 1}, {"max_seq_length": 512}),
+    ],
+)
+def test_a_reward_models_config_goes_to_train_classifier(tmp_path, config, expected):
+    script, _, commented = converted(tmp_path, config)
+    assert script == "train_classifier"
+    assert not [key for key in commented if f"unknown key {key}" in problems(tmp_path, config)]
+    has(train_classifier.Args.from_config(tmp_path / "packtrain.yaml"), **expected)
+
+
+def test_train_classifier_takes_trls_config_and_sends_another_methods_on(tmp_path):
+    config = AS_TRL | {"lora_task_type": "SEQ_CLS"}
+    has(parse(tmp_path, config, cls=train_classifier.Args), learning_rate=1e-4, num_train_epochs=3)
+    assert converted(tmp_path, FACTORY, train_classifier.Args)[0] == "train"

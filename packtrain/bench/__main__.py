@@ -5,6 +5,7 @@ packtrain bench loss        the working memory of the loss
 packtrain bench data        reading and packing, beside TRL
 packtrain bench diffusion   simplex and masked diffusion, beside padded implementations
 packtrain bench dpo         preference tuning, beside TRL
+packtrain bench classifier  classifiers, reward models and labelling, beside transformers and TRL
 packtrain bench generate    sampling, beside transformers and vLLM
 packtrain bench grpo        reinforcement learning, beside TRL
 packtrain bench agents      the same on episodes with tool calls, beside TRL
@@ -16,7 +17,10 @@ import sys
 
 from packtrain import __version__
 
-_BENCHMARKS = ("train", "loss", "data", "diffusion", "dpo", "generate", "grpo", "agents", "serve")
+_BENCHMARKS = (
+    "train", "loss", "data", "diffusion", "dpo", "classifier", "generate", "grpo", "agents",
+    "serve",
+)  # fmt: skip
 
 
 def main() -> None:
