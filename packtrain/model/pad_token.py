@@ -58,9 +58,10 @@ def _choose(
         return config_pad_id  # stock code opens an adapter with its base's config
 
     def drawbacks(index: int) -> tuple[bool, ...]:
-        # Other programs add the end token to texts. Of the rest, an unknown word is the likeliest.
-        is_end = index == tokenizer.eos_token_id
-        return index in endings, is_end, index in written, index == tokenizer.unk_token_id
+        is_end = index == tokenizer.eos_token_id  # other programs add it to texts
+        is_unknown = index == tokenizer.unk_token_id
+        is_for_padding = index == tokenizer.pad_token_id or "pad" in str(added.get(index)).lower()
+        return index in endings, is_end, index in written, is_unknown, not is_for_padding
 
     chosen = min(candidates, key=drawbacks)
     if chosen in endings:

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from packtrain import patches
 from packtrain.data.batches import Batch
-from packtrain.model import families, packed_layers
+from packtrain.model import configs, families, packed_layers
 
 
 class Pooled(NamedTuple):
@@ -64,6 +65,8 @@ def one_by_one(model: PreTrainedModel, batch: Batch) -> Pooled:
 
 
 def _alone(model: PreTrainedModel, inputs: patches.Inputs) -> Pooled:
+    if model.config.is_encoder_decoder:
+        inputs = inputs | {"input_ids": _with_end_token(model.config, inputs["input_ids"])}
     length = inputs["input_ids"].shape[1]
     bodies: list[ModelOutput] = []
     options = {"use_cache": False} if _takes(model, "use_cache") else {}
@@ -74,6 +77,14 @@ def _alone(model: PreTrainedModel, inputs: patches.Inputs) -> Pooled:
     bounds = torch.arange(2, device=logits.device) * length
     inputs = inputs | {"cu_seq_lens_k": bounds}
     return Pooled(_pool(bodies[-1][0][0], _pooled_tokens(model.config, inputs), inputs), logits)
+
+
+def _with_end_token(config: PreTrainedConfig, ids: Tensor) -> Tensor:
+    """T5 and BART read their end token, and raise without one. A filler or a chat may have none."""
+    if (ids == config.eos_token_id).any():
+        return ids
+    room = configs.longest_example(config) - 1
+    return F.pad(ids[:, :room], (0, 1), value=config.eos_token_id)
 
 
 def _takes(model: PreTrainedModel, argument: str) -> bool:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import classifiers
+import fake_gpu
 import numpy as np
 import pytest
 import tiny
@@ -169,3 +170,23 @@ def test_the_last_layer_multiplies_only_the_pooled_tokens(kind):
         return counter.get_total_flops()
 
     assert flops(checkpointing=False) < 0.7 * flops(checkpointing=True)  # of two layers
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_a_filler_runs_where_stock_code_needs_an_end_token(kind):
+    stock = classifiers.model(kind)
+    expected = classifiers.stock_logits(stock, [classifiers.row([0, 0, 2])])
+    assert tiny.error(fast(stock)(collate([classifiers.row([0, 0])])), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_compiled_layers_give_the_same_gradients(kind):
+    stock = classifiers.model(kind)
+    rows = examples(kind)
+    loss_of(classifiers.stock_logits(stock, rows)).backward()
+    with fake_gpu.pretending(kernels=False) as card:
+        net = fast(stock, dropout=True).eval()
+        net.compiler.enable()
+        loss_of(logits_of(net, collate(rows, net.shares_prefixes))).backward()
+    assert card.graphs and not net.compiler.failed
+    assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 2e-5
