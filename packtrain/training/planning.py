@@ -30,7 +30,7 @@ from packtrain.flags.run import Start
 from packtrain.flags.specs import ParallelDims
 from packtrain.flags.training import TrainingArguments
 from packtrain.inference import metrics
-from packtrain.model import configs, kinds, loading, products, tokenization
+from packtrain.model import configs, heads, kinds, loading, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.loading import LoadOptions
 from packtrain.model.nets import Net
@@ -185,6 +185,7 @@ class Setup(Generic[_Args]):
         loading.check_kind(self.source, self.config, self._load_options)
         if not args.dry_run:
             self._refuse_what_cannot_fit(row_length=0)
+        has_head = self._load_options.classifies
         self.data = sources.open_data(
             args,
             self.tokenizer,
@@ -193,6 +194,7 @@ class Setup(Generic[_Args]):
             check_length=functools.partial(configs.sequence_limit, self.config),
             longest_example=None if row_length else configs.longest_example(self.config),
             start=self.start,
+            known_labels=heads.stored_labels(self.source, self.config) if has_head else None,
         )
         args.check_splits(self.data.splits)
         self._note_images()
