@@ -360,8 +360,8 @@ class Vision:
         text_model = families.text_model(self.model)
         self.model.base_model.register_forward_pre_hook(self._before_embedding, with_kwargs=True)
         text_model.register_forward_pre_hook(self._before_layers, with_kwargs=True)
-        if hasattr(text_model, "_deepstack_process"):
-            stock = text_model._deepstack_process
+        stock = getattr(text_model, "_deepstack_process", None)
+        if stock:
             vars(text_model)["_deepstack_process"] = functools.partial(_add_level, stock)
 
     def _before_embedding(
