@@ -2,6 +2,7 @@
 
 python generate.py --model runs/demo --prompt "Why is the sea salty?"  # one answer, as it comes
 python generate.py --model runs/demo --temperature 0.7                 # no prompt: a chat
+python generate.py --model runs/badges --image a.png --prompt "Team?"  # about an image
 python generate.py --model runs/demo --data test.jsonl --output_file out.jsonl \\
     --metrics exact_match,rouge                                        # answer a file, and score it
 python generate.py --output_file out.jsonl --metrics bleu              # score that file again
@@ -25,7 +26,7 @@ from typing import cast
 
 from packtrain import cli, console
 from packtrain.console import UserError
-from packtrain.flags.data import RecordArguments, Schema
+from packtrain.flags.data import IMAGE_FLAGS, RecordArguments, Schema
 from packtrain.flags.episodes import EpisodeArguments, name_of
 from packtrain.flags.generation import DecodingArguments, own_flags
 from packtrain.flags.labels import LabelColumnArguments
@@ -49,6 +50,8 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
     metrics: list[str] = field(default_factory=list)
     # one prompt, in place of --data; with neither, a chat
     prompt: str | None = None
+    # files of images for --prompt or a chat's first message: before its text, or at each <image>
+    image: list[str] = field(default_factory=list)
     # JSON lines to write; with no --data or --prompt, the file to score again
     output_file: str | None = None
     # replace it if it exists
@@ -73,10 +76,12 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
         self.at_least(1, "max_predict_samples")
         self.reward_funcs = cast(list[str | Callable], console.listed(self.reward_funcs))
         self.reward_functions = self.reward_funcs
+        self.image = cast(list[str], console.listed(self.image))
         if self.rescores:
             self._check_rescoring()
         else:
             self._check_input()
+            self._check_images()
         if not self.data:
             self._check_without_data()
         self._check_output_and_rewards()
@@ -158,6 +163,7 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
 
     def _check_without_data(self) -> None:
         for_data = [name for name in own_flags(RecordArguments) if name not in _RENDERING_FLAGS]
+        for_data = [name for name in for_data if name not in _OPENING_FLAGS]
         for_data += own_flags(LabelColumnArguments)
         if not self.has_many_prompts:
             for_data += ["max_predict_samples", "max_concurrent_episodes"]
@@ -183,6 +189,16 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
         has_rewards = self.reward_funcs or self.environment_factory or self.agent
         if self.min_reward is not None and not has_rewards:
             raise UserError("--min_reward needs --reward_funcs.")
+
+    def _check_images(self) -> None:
+        if self.image and self.has_many_prompts:
+            raise UserError("--image is for --prompt or a chat. Records name their own images.")
+        if self.image and self.agent:
+            raise UserError("--image can't be used with --agent, which sends the model only text.")
+        unused = self.changed(*_OPENING_FLAGS)
+        # A Generator in Python has a chat's flags, and its messages may have images.
+        if unused and not (self.image or self.data or self.is_chat):
+            raise UserError(f"{unused[0]} needs --image or --data.")
 
     def _check_output_and_rewards(self) -> None:
         unused = self.changed("reward_weights")
@@ -215,6 +231,10 @@ _RENDERING_FLAGS = ["template", "chat_template_kwargs", "system_prompt", "source
 _RENDERING_FLAGS += ["max_source_length", "split_special_tokens"]
 
 
+# These say how an image is opened, be it of --image or of a record.
+_OPENING_FLAGS = ["max_pixels", "image_folder", "allow_image_urls"]
+
+
 # These say how completions are scored, and change no text.
 _SCORING_FLAGS = ["reward_funcs", "reward_weights", "min_reward", "call_timeout"]
 _SCORING_FLAGS += own_flags(MetricArguments)
@@ -224,7 +244,7 @@ _SCORING_FLAGS += own_flags(MetricArguments)
 _LABELLING_FLAGS = ["prompt", "output_file", "overwrite_output_file", "max_predict_samples"]
 _LABELLING_FLAGS += ["batch_size", "precision", *own_flags(LabelColumnArguments)]
 _ONLY_FOR_WRITING = ["seed", "added_tokens", "source_lang", "target_lang", "source_prefix"]
-_ONLY_FOR_WRITING += ["max_source_length", "add_t5_tags"]
+_ONLY_FOR_WRITING += ["max_source_length", "add_t5_tags", *IMAGE_FLAGS]
 
 
 if __name__ == "__main__":
@@ -294,7 +314,7 @@ class Generator(BaseGenerator):
     args: Args
 
     def __init__(self, args: Args) -> None:
-        super().__init__(args, functools.partial(next_token_probabilities, args=args))
+        super().__init__(args, functools.partial(next_token_probabilities, args=args), args.image)
         for_labels = args.changed(*own_flags(LabelColumnArguments))
         if for_labels:
             raise UserError(f"{for_labels[0]} is for a classifier, and {args.model} is none.")
@@ -557,6 +577,8 @@ def _chat(args: Args) -> None:
     unused = args.changed("batch_size", "num_return_sequences")
     if unused:
         raise UserError(f"{unused[0]} needs --data.")
+    if not args.image and (unused := args.changed(*_OPENING_FLAGS)):
+        raise UserError(f"{unused[0]} needs --image or --data.")
     with _opened(args) as (generator, runner):
         if len(generator.step_counts) > 1:
             raise UserError("A chat takes one value of --num_inference_diffusion_steps.")

@@ -68,6 +68,7 @@ from packtrain.data.reply_checks import (
     refuse_ranked_replies,
     reply_to_text,
 )
+from packtrain.data.scored_lines import ScoredLine
 from packtrain.data.split_names import split_called
 from packtrain.data.token_records import read_tokens
 from packtrain.flags.data import RecordArguments
@@ -223,7 +224,8 @@ def read_items(
         return _finished(fields, opened, args) if need_reply else opened
     if not named:
         refuse_media(fields, AUDIO_AND_VIDEO)
-    listed = read_column(fields, named, images)
+    # A line of generate.py's has its images in its messages, and only keeps the column.
+    listed = [] if isinstance(fields.raw, ScoredLine) else read_column(fields, named, images)
     if preference:
         replies = read_preferences(fields, args, preference)
         sides = [attach(side, listed, images, where) for side in replies]

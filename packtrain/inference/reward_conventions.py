@@ -5,14 +5,18 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TYPE_CHECKING, cast, overload
 
 from transformers import TrainerState
 
 from packtrain import console
-from packtrain.data.chat_formats import Message, is_message
+from packtrain.data.chat_formats import Message, is_message, with_image_parts
+from packtrain.data.images import ImageFile
 from packtrain.data.prompts import Prompt
 from packtrain.data.reply_parser import ParsedReply
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 Row = dict[str, object]
 
@@ -131,10 +135,16 @@ class TrlCall:
         return Verdict(rewards, dict(self._columns), logged)
 
 
-def trl_rows(completions: Sequence[Completion]) -> list[Row]:
-    """A row for each completion. A column that its record lacks, and another has, is None."""
+def trl_rows(completions: Sequence[Completion], func: Callable) -> list[Row]:
+    """A row for each completion. A column that its record lacks, and another has, is None.
+
+    But `images` is an empty list where there are none.
+    """
     rows = [_trl_row(completion) for completion in completions]
     blank: Row = dict.fromkeys(name for row in rows for name in row)
+    has_pictures = any(isinstance(row.get("images"), Pictures) for row in rows)
+    if has_pictures or "images" in inspect.signature(func).parameters:
+        blank["images"] = []
     return [blank | row for row in rows]
 
 
@@ -144,6 +154,8 @@ def _trl_row(completion: Completion) -> Row:
     row: Row = {"references": prompt.references, **prompt.columns, "completion_ids": completion.ids}
     if completion.environment is not None:
         row["environments"] = completion.environment
+    if pictures := Pictures(prompt):
+        row["images"] = pictures
     own_prompt = row.pop("prompt", None)
     row.pop("completion", None)
     if not completion.is_conversational:
@@ -155,7 +167,36 @@ def _trl_row(completion: Completion) -> Row:
         reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     messages = own_prompt if isinstance(own_prompt, list) else prompt.messages
     turns = [*completion.earlier, reply]
-    return row | {"prompts": completion.opening or messages, "completions": turns}
+    asked = completion.opening or messages
+    if pictures and asked is not own_prompt:
+        asked = list(map(with_image_parts, asked))
+    return row | {"prompts": asked, "completions": turns}
+
+
+class Pictures(Sequence["PIL.Image.Image"]):
+    """A prompt's images. Each is decoded when it is read, since most functions never look."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._sources: list[object] = [file for image in prompt.images for file in image.files]
+        for message in prompt.messages:  # a line that generate.py wrote refers to them in parts
+            content = message.get("content") if isinstance(message, dict) else None
+            for part in content if isinstance(content, list) else []:
+                if isinstance(part, dict) and "image" in part:
+                    self._sources.append(part["image"])
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    @overload
+    def __getitem__(self, index: int) -> "PIL.Image.Image": ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "list[PIL.Image.Image]": ...
+
+    def __getitem__(self, index: int | slice) -> "PIL.Image.Image | list[PIL.Image.Image]":
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        return ImageFile.from_value(self._sources[index]).open()
 
 
 def _is_conversation(value: object) -> bool:

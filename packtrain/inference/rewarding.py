@@ -292,7 +292,7 @@ class Rewards:
         self, name: str, func: Callable, completions: list[Completion], step: int, steps: int
     ) -> Verdict:
         """Call a function on all the completions, and once more if it fails."""
-        rows = reward_conventions.trl_rows(completions)
+        rows = reward_conventions.trl_rows(completions, func)
 
         def attempt(indices: Iterable[int]) -> Verdict | Failure:
             call = reward_conventions.TrlCall([rows[index] for index in indices], step, steps)

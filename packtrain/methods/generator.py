@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from packtrain import console, distributed, patches
 from packtrain.console import UserError
+from packtrain.data import images
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import (
     Prompt,
@@ -18,6 +19,7 @@ from packtrain.data.prompts import (
     render_prompt,
     stop_token_ids,
 )
+from packtrain.data.records import BadRecord
 from packtrain.data.template_jinja import Tools
 from packtrain.flags.generation import DecodingArguments
 from packtrain.inference import decoding, sampling
@@ -40,9 +42,12 @@ class Generator:
     """Writes completions with a model of any kind, which is loaded once, at the first call.
 
     `probabilities` is how it samples. Greedy decoding and simplex models don't call it.
+    `image_names` are those of --image, which every prompt is shown with.
     """
 
-    def __init__(self, args: DecodingArguments, probabilities: Probabilities) -> None:
+    def __init__(
+        self, args: DecodingArguments, probabilities: Probabilities, image_names: Sequence[str] = ()
+    ) -> None:
         self.args = args
         self.probabilities = probabilities if args.temperature else None
         self.tokenizer = prompt_tokenizer(args, tokenization.load_tokenizer(args.source))
@@ -50,6 +55,8 @@ class Generator:
         self.config = configs.load_config(args.source)
         self.kind = families.kind(self.config)
         args.check_suit(self.kind)
+        self._reader = images.Reader(args, self.tokenizer)
+        self.image_files = [self._open_image(name) for name in image_names]
         if self.kind != "causal":
             decoding.check_stop_strings(self.tokenizer, args.stop_strings)
         # The numbers of diffusion steps to write each completion with; None where there is none.
@@ -58,6 +65,14 @@ class Generator:
             self.step_counts = list(dict.fromkeys(args.num_inference_diffusion_steps))
         self._complete: Callable[..., list[str]] | None = None
         self._engine: Engine | None = None
+
+    def _open_image(self, name: str) -> images.ImageFile:
+        if not self._reader.available:
+            raise UserError(f"--image is not for {self.args.model}, which reads only text.")
+        try:
+            return self._reader.open(name)
+        except BadRecord as bad:
+            raise UserError(f"--image: {bad}.") from None
 
     def __call__(self, prompts: Sequence[str | list[Message]]) -> list[str]:
         """The completions of texts or conversations, in order. A prompt's are side by side."""
@@ -94,6 +109,7 @@ class Generator:
         device = distributed.pick_device()
         dtype = distributed.pick_dtype(args.precision, device)
         model = loading.load_for_inference(args.source, device, dtype)
+        sampling.keep_image_features(model)
         if self.kind == "causal" and not args.changed("temperature", "num_beams"):
             _note_unused_defaults(model)
         return model
@@ -157,9 +173,12 @@ class Generator:
             finally:
                 self._engine = None
 
-    def render(self, prompt: str | list[Message]) -> Prompt:
-        """Tokenize a text or a conversation, with the system message and the tools."""
-        return render_prompt(self.args, self.tokenizer, prompt, self.tools)
+    def render(self, prompt: str | list[Message], with_images: bool = True) -> Prompt:
+        """Tokenize a text or a conversation, with the system message, the tools and --image."""
+        files = self.image_files if with_images else []
+        return render_prompt(
+            self.args, self.tokenizer, prompt, self.tools, images=files, reader=self._reader
+        )
 
     def write(
         self,
@@ -171,6 +190,8 @@ class Generator:
         """Complete the tasks. `on_done` gets each one as it ends, and `show` the text so far."""
         if self.kind == "causal":
             return self._write_causal(tasks, on_done, show)
+        if any(task.prompt.images for task in tasks):
+            raise UserError(f"{self.args.model} is a diffusion model, which reads only text.")
         return self._write_diffusion(tasks, steps, on_done, live=bool(show) and sys.stdout.isatty())
 
     def _write_causal(

@@ -81,7 +81,8 @@ class _KeptConversation:
     def answer(self, text: str, number: int) -> None:
         if not self._history:
             self.forget()  # a first answer that was stopped leaves its environment behind
-        alone = self._player.watched(Task(self._player.generator.render(text), number))
+        prompt = self._player.generator.render(text, with_images=not self._history)
+        alone = self._player.watched(Task(prompt, number))
         episode = self._episode = self._episode or alone
         episode.engine = self._engine
         self._history = self._player.runner.run(self._engine, self._answer(episode, alone))

@@ -158,7 +158,7 @@ class Conversation:
             self.messages = observation if has_own_system and not text else opening + observation
             return
         # TRL adds no space, and its environments count on that.
-        touches = text[-1:].strip() and observation[0].strip()
+        touches = IMAGE_MARK.sub("", text)[-1:].strip() and observation[0].strip()
         space = "\n\n" if touches and pool.style != "TRL" else ""
         self.messages = [*earlier, last | {"content": text + space + observation}]
 
