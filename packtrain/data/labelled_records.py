@@ -312,10 +312,10 @@ def _may_be_text(name: str, value: Json) -> bool:
     return is_chat(value) or (isinstance(value, str) and not is_number(value))
 
 
-def _only(items: Sequence[Item]) -> Text | Chat:
+def _only(items: Sequence[Item]) -> Chat:
     if len(items) != 1:
         raise BadRecord(f"it has {len(items)} replies to one label. Give a record for each")
-    return cast(Text | Chat, items[0])
+    return cast(Chat, items[0])
 
 
 def _names_in(columns: Mapping[str, str | list[str]]) -> list[str]:

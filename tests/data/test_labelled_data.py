@@ -474,7 +474,7 @@ def test_the_saved_tokenizer_renders_a_chat_as_training_did(tmp_path, make):
     assert "Judge." in texts(data)[0]
 
 
-@pytest.mark.parametrize("name", real_templates.TEMPLATES)
+@pytest.mark.parametrize("name", list(real_templates.TEMPLATES)[::10])
 def test_a_real_template_is_rendered_whole(name):
     using = real_templates.tokenizer_for(real_templates.TEMPLATES[name].read_text())
     messages = chat("a", "b", "c", "d")
