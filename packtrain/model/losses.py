@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from packtrain.console import UserError
@@ -200,12 +200,7 @@ class WithoutDropout(CausalLoss):
         super().__init__(model, token_loss)
         self.train()
         # The rates are zeroed too, so that speedups.py knows that a prefix can be shared.
-        for module in self.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-            for name, value in list(vars(module).items()):
-                if isinstance(value, float) and ("dropout" in name or "jitter" in name):
-                    setattr(module, name, 0.0)
+        families.zero_dropout(self)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
