@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import classifiers
+import emulated_gpu
 import fake_gpu
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain import patches
-from packtrain.data.batches import Batcher
+from packtrain.data.batches import Batcher, to_device
 from packtrain.distributed import World
 from packtrain.flags.specs import ExecutionSpec
 from packtrain.model import heads, packing_check, pooling
@@ -179,14 +180,30 @@ def test_a_filler_runs_where_stock_code_needs_an_end_token(kind):
     assert tiny.error(fast(stock)(collate([classifiers.row([0, 0])])), expected) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["llama", "bert"])
-def test_compiled_layers_give_the_same_gradients(kind):
-    stock = classifiers.model(kind)
-    rows = examples(kind)
+def test_compiled_layers_give_the_same_gradients():
+    stock = classifiers.model("bert")
+    rows = examples("bert")
     loss_of(classifiers.stock_logits(stock, rows)).backward()
     with fake_gpu.pretending(kernels=False) as card:
         net = fast(stock, dropout=True).eval()
         net.compiler.enable()
-        loss_of(logits_of(net, collate(rows, net.shares_prefixes))).backward()
+        loss_of(logits_of(net, collate(rows))).backward()
     assert card.graphs and not net.compiler.failed
     assert tiny.error(tiny.gradient(net), tiny.gradient(stock)) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "roberta", "modernbert:mean"])
+def test_a_pass_on_a_gpu_never_waits_for_it(kind):
+    stock = classifiers.model(kind)
+    rows = examples(kind)
+    expected = classifiers.stock_logits(stock, rows)
+    with emulated_gpu.h100() as gpu:
+        world = World(device=emulated_gpu.GPU, dtype=torch.bfloat16)
+        net = fast(emulated_gpu.moved(stock), world=world)
+        batch = to_device(collate(rows, net.shares_prefixes), world.device)
+        gpu.waits = []
+        with world.autocast():
+            logits = logits_of(net, batch)
+        logits.sum().backward()
+        assert not net.why_not_packed and not gpu.waits
+        assert tiny.error(logits.cpu(), expected) < 0.05

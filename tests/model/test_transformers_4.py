@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import classifiers
 import jobs
 import pytest
 import tiny
@@ -137,6 +138,11 @@ def read_logits(folder):
         return model(input_ids=IDS, use_cache=False).logits.tolist()
 
 
+def read_labels(folder, texts):
+    classify = transformers.pipeline("text-classification", folder, batch_size=len(texts))
+    return [[found["label"], round(found["score"], 4)] for found in classify(texts)]
+
+
 def serve():
     assert transformers.__version__.startswith("4.57.")
     answers = sys.stdout
@@ -227,6 +233,14 @@ def test_an_export_gives_the_logits_of_its_base(family, old, tmp_path, capsys):
 def test_a_trained_model_agrees(family, flags, old, chats, tmp_path):
     base = old.base(tmp_path / "base", family)
     old.assert_agrees(train(chats, tmp_path / "run", "--model", base, *flags))
+
+
+@pytest.mark.parametrize("kind", ["llama", "roberta", "modernbert"])
+def test_a_classifier_agrees(kind, old, tmp_path):
+    auto = transformers.AutoModelForCausalLM if kind == "llama" else transformers.AutoModel
+    base = classifiers.save(tmp_path / "base", classifiers.model(kind, auto))
+    run = str(classifiers.train(base, tmp_path / "run"))
+    assert old.call(read_labels, run, classifiers.TEXTS) == read_labels(run, classifiers.TEXTS)
 
 
 def test_a_model_from_scratch_agrees(old, chats, model_dir, tmp_path):
