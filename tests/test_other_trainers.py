@@ -879,10 +879,11 @@ def test_a_config_for_fine_tuning_is_distilled_on_its_text(tmp_path):
 def test_llama_factorys_settings_for_images(tmp_path, theirs, train_vision):
     entry = {"file_name": "shown.json", "columns": {"messages": "messages", "images": "photos"}}
     (tmp_path / "dataset_info.json").write_text(json.dumps({"shown": entry}))
-    config = AS_FACTORY | {"dataset": "shown", "dataset_dir": ".", "media_dir": "media"}
+    config = AS_FACTORY | {"dataset": "shown", "dataset_dir": ".", "media_dir": "data"}
+    del config["data"]
     config |= {"image_max_pixels": 262144, "freeze_language_model": False}
     args = parse(tmp_path, config | theirs)
-    has(args, train_vision=train_vision, max_pixels=262144, image_folder="media")
+    has(args, train_vision=train_vision, max_pixels=262144, image_folder="data")
     has(args, image_column="photos", messages_column=None)
 
 

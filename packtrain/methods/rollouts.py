@@ -282,8 +282,8 @@ def _judged(
 
 
 def _to_send(result: Result) -> Result:
-    """The result without its environment, and without the images that every process has."""
-    prompt = dataclasses.replace(result.prompt, images=[])
+    """The result without its environment, and without the record and images that all ranks have."""
+    prompt = dataclasses.replace(result.prompt, columns={}, images=[])
     return dataclasses.replace(result, prompt=prompt, environment=None)
 
 
