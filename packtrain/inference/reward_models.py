@@ -22,6 +22,7 @@ from packtrain.inference.reward_conventions import Completion
 from packtrain.model import configs, model_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CONFIG_FILES = ("config.json", model_files.ADAPTER_CONFIG)
 
 
 class ModelSpec(NamedTuple):
@@ -51,8 +52,7 @@ def parse(spec: str) -> ModelSpec | None:
 
 def _holds_model(name: str) -> bool:
     folder = Path(name).expanduser()
-    files = ("config.json", model_files.ADAPTER_CONFIG)
-    return bool(name) and any((folder / file).is_file() for file in files)
+    return bool(name) and any((folder / file).is_file() for file in _CONFIG_FILES)
 
 
 def _is_nearly_function(place: str) -> bool:
@@ -63,22 +63,30 @@ def _is_nearly_function(place: str) -> bool:
 
 def open_head(name: str, beside: ModelSource, precision: str) -> TrainedHead:
     """The model `name`, fetched as `beside` is. Its weights are not read yet."""
-    is_local = Path(name).is_dir()
-    if not (is_local or _HUB_NAME.fullmatch(name)):
-        raise console.UserError(f"--reward_funcs {name}: there is no such folder.")
     source = beside.another(name)
-    try:
-        if not is_local:
-            model_files.find_file(source, name, "config.json")
-    except console.UserError as error:
-        raise console.UserError(
-            f"--reward_funcs {name} is no folder here, and the Hub gives no model of that name. "
-            f"A function is FILE.py:FUNCTION.\n{error}"
-        ) from error
+    if not Path(name).is_dir():
+        _check_is_on_hub(source)
     try:
         return TrainedHead(source, precision)
     except console.UserError as error:
         raise console.UserError(f"--reward_funcs: {error}".replace("--model ", "")) from error
+
+
+def _check_is_on_hub(source: ModelSource) -> None:
+    """Explain a name that leads nowhere. More often than not, it is a mistyped folder."""
+    name = source.name
+    if not _HUB_NAME.fullmatch(name):
+        raise console.UserError(f"--reward_funcs {name}: there is no such folder.")
+    cause = ""
+    try:
+        if any(model_files.find_file(source, name, file) for file in _CONFIG_FILES):
+            return
+    except console.UserError as error:
+        cause = f"\n{error}"
+    raise console.UserError(
+        f"--reward_funcs {name} is no folder here, and the Hub gives no model of that name. "
+        f"A function is FILE.py:FUNCTION.{cause}"
+    )
 
 
 class RewardModel:

@@ -23,7 +23,7 @@ from packtrain.data.labelled_records import Labelled, RecordReader
 from packtrain.data.labelled_texts import Encoded, Input, TextEncoder
 from packtrain.data.labelled_values import Targets
 from packtrain.data.labels import MULTI_LABEL, PAIRS, SINGLE_LABEL, Labels
-from packtrain.data.records import BadRecord, Json, Located, as_record
+from packtrain.data.records import BadRecord, Block, Json, Located, as_record
 from packtrain.flags.labels import LabelColumnArguments
 from packtrain.inference import classifying
 from packtrain.inference.classifying import TrainedHead
@@ -200,7 +200,8 @@ class Labeller:
     ) -> Iterator[Record]:
         """Yield the labelled records in order. In each round, every process takes one part."""
         size = _RECORDS_IN_A_PART
-        with terminal.progress_bar(None, "records") as bar:
+        # Lines that are printed show the progress by themselves.
+        with terminal.progress_bar(None if self._progress else 0, "records") as bar:
             while of_all := list(itertools.islice(records, size * world.size)):
                 own: _Part | UserError
                 try:
@@ -261,6 +262,8 @@ class Labeller:
             notes.clear()
             notes.add("skipped as bad")
             return None
+        if isinstance(record, Block) and "\n" in record["text"].strip():
+            notes.add("a text file of many lines is one text; --line_by_line divides it")
         columns = prompts.stored_columns(record) or cast(dict[str, Json], as_record(record))
         # A column that the model does not read is not lost, since its line keeps it.
         notes -= {note for note in notes if note.startswith("unread key")}

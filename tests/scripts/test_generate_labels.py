@@ -122,6 +122,14 @@ def test_a_table_is_labelled_with_its_cells_as_they_are(models, tmp_path, capsys
     assert found == [("007", "Fine."), ("1.50", "No,\nno")]
 
 
+def test_a_text_file_is_one_text_unless_it_is_divided(models, tmp_path, capsys):
+    (tmp_path / "t.txt").write_text("One.\nTwo.\n")
+    run("--model", models["classes"], "--data", "t.txt")
+    assert "--line_by_line divides it" in capsys.readouterr().err
+    run("--model", models["classes"], "--data", "t.txt", "--line_by_line")
+    assert [line["text"] for line in parsed(capsys.readouterr().out)] == ["One.", "Two."]
+
+
 def test_a_pair_gets_both_sides_rewards(models, tmp_path):
     sides = {"chosen": chat("Why?", "So."), "rejected": chat("Why?", "No idea.")}
     swapped = dict(zip(sides, reversed(sides.values()), strict=True))
@@ -241,3 +249,31 @@ def as_rank(env, *flags):
     os.environ.update(env)
     generator_labels._RECORDS_IN_A_PART = 3
     jobs.as_script("generate", *flags)
+
+
+def test_a_model_that_was_trained_here_reads_the_same_columns(model_dir, tmp_path, capsys):
+    records = [
+        {"text": "unread", "note": text, "kind": "ab"[n % 2]} for n, text in enumerate(TEXTS)
+    ]
+    columns = ["--text_column", "note", "--label_column", "kind"]
+    data = write(tmp_path / "train.jsonl", records)
+    flags = [
+        "--model",
+        model_dir,
+        "--data",
+        data,
+        *columns,
+        "--max_steps",
+        1,
+        "--output_dir",
+        "run",
+    ]
+    jobs.run(*flags, script="train_classifier")
+    lines, scores = labelled(tmp_path, "run", records)
+    for line, expected in zip(lines, by_pipeline("run", TEXTS), strict=True):
+        assert line["predicted_scores"] == pytest.approx(expected, abs=1e-5)
+    assert scores["accuracy"] == sum(x["kind"] == x["predicted_label"] for x in lines) / 7
+    capsys.readouterr()
+    run("--model", "run", "--prompt", TEXTS[0])
+    [typed] = parsed(capsys.readouterr().out)
+    assert typed["predicted_score"] == pytest.approx(lines[0]["predicted_score"], abs=1e-5)

@@ -6,6 +6,7 @@ import shutil
 
 import classifiers
 import games
+import huggingface_hub
 import jobs
 import pytest
 import tiny
@@ -18,7 +19,6 @@ from packtrain.data import chat_formats
 from packtrain.data.prompts import Prompt
 from packtrain.inference import reward_models, rewarding
 from packtrain.inference.classifying import TrainedHead
-from packtrain.model import model_files
 from packtrain.training import memory_fit
 
 # The judge's template is not the policy's.
@@ -164,20 +164,21 @@ def test_a_model_that_learned_from_texts_gets_texts(tmp_path, monkeypatch, colum
 )
 def test_a_mistake_is_refused_without_the_hub_or_any_weights(home, monkeypatch, spec, message):
     monkeypatch.chdir(home)
-    monkeypatch.setattr(model_files.huggingface_hub, "hf_hub_download", None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     monkeypatch.delattr(TrainedHead, "load")
     with pytest.raises(console.UserError, match=message):
         rewarding.Rewards([spec.format(home=home)], [], tiny.tokenizer())
 
 
-def test_a_hub_name_is_a_model_and_one_that_is_unknown_is_explained(monkeypatch):
+@pytest.mark.parametrize("error", [OSError, huggingface_hub.errors.LocalEntryNotFoundError])
+def test_a_hub_name_is_a_model_and_one_that_is_unknown_is_explained(monkeypatch, error):
     assert reward_models.parse("org/judge-0.6B:very good") == ("org/judge-0.6B", "very good")
     assert not any(map(reward_models.parse, ["a.b.c", "a.b:c", "a/b.py:c"]))
 
     def not_found(*_, **__):
-        raise OSError("404")
+        raise error("not found")
 
-    monkeypatch.setattr(model_files.huggingface_hub, "hf_hub_download", not_found)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
     with pytest.raises(console.UserError, match="runs/jugde is no folder here, and the Hub"):
         rewarding.Rewards(["runs/jugde"], [], tiny.tokenizer())
 
@@ -282,3 +283,20 @@ def test_a_dry_run_counts_the_model_and_reads_no_weights(home, tmp_path, monkeyp
         jobs.run(*grpo_flags(home, reward, tmp_path / "run"), "--dry_run", script="train_grpo")
     without, with_judge = (memory.weights for memory in estimates.values())
     assert with_judge - without == sum(x.nbytes for x in jobs.weights(home / "judge").values())
+
+
+@pytest.mark.parametrize("template", ["auto", "none"])
+def test_a_model_that_was_trained_here_reads_as_it_did_in_training(home, tmp_path, template):
+    pair = {"prompt": "Why?", "chosen": "So.", "rejected": "No idea."}
+    held_out = write(tmp_path / "held_out.jsonl", [pair])
+    data = write(tmp_path / "pairs.jsonl", [pair | {"prompt": "How?"}])
+    flags = ["--model", home / "policy", "--data", data, "--validation_file", held_out]
+    flags += ["--template", template, "--use_lora", "--learning_rate", 0.01, "--max_steps", 2]
+    trained = jobs.run(*flags, "--output_dir", tmp_path / "run", script="train_classifier")
+    margin = pytest.approx(trained["eval_margin"], abs=1e-5)
+
+    for model in (tmp_path / "run", tmp_path / "run/checkpoint-2"):
+        assert jobs.run("--model", model, "--data", held_out, script="generate")["margin"] == margin
+    for prompt in (Prompt("Why?", [7]), Prompt("Why?", [7], messages=chat("Why?"))):
+        chosen, rejected = rewarded([tmp_path / "run"], prompt, ["So.", "No idea."]).total
+        assert chosen - rejected == margin
