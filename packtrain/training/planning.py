@@ -402,7 +402,7 @@ class Setup(Generic[_Args]):
             world=world,
             net=net,
             batcher=batcher,
-            row_length=data.max_seq_length,
+            row_length=max(data.max_seq_length, data.longest_record),
             model_size=model_size,
             frozen_bytes=self._frozen_bytes,
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from packtrain import console
@@ -102,7 +103,7 @@ def _describe_memory(run: Run) -> str:
     free = costs.free_memory(run.world.device)
     if not (free or run.args.dry_run):
         return ""
-    tokens = run.batcher.size * run.data.max_seq_length
+    tokens = run.batcher.size * run.memory.row_length
     line = run.memory.estimate().describe(tokens, run.net.layer_options.checkpointing)
     return f"{line}; {free / 1e9:.1f} are free" if free else line
 
@@ -134,6 +135,9 @@ def _describe_steps(run: Run) -> dict[str, str]:
 def _describe_example(run: Run) -> str:
     first_split = next(iter(run.data.splits.values()))
     example = batches.split_row(first_split[0])[0]
+    if run.data.labels:
+        no_targets = np.full_like(example["labels"], -100)
+        return f"a text to score\n{run.data.format_example(example['input_ids'], no_targets)}"
     text = run.data.format_example(example["input_ids"], example["labels"])
     if not first_split.supervised:
         return f"a prompt, to which the model writes the reply\n{text}"
