@@ -12,6 +12,7 @@ from packtrain.console import UserError
 from packtrain.data import cache, schemas
 from packtrain.data.sources import open_data
 from packtrain.flags.data import DataArguments
+from packtrain.flags.labels import LabelArguments
 
 
 @dataclasses.dataclass
@@ -62,7 +63,8 @@ def test_only_the_data_flags_of_a_shipped_script_are_in_the_key(script):
     needed = {"train_distill": ["--teacher", "t"], "train_grpo": ["--reward_funcs", "f1"]}
     words = ["--model", "m", "--data", "d", "--output_dir", "o", *needed.get(script, [])]
     args = cli.parse(jobs.script_module(script).Args, words)
-    assert cache._keyed_flags(args) == cache._keyed_flags(DataArguments())
+    data_flags = LabelArguments() if script == "train_classifier" else DataArguments()
+    assert cache._keyed_flags(args) == cache._keyed_flags(data_flags)
 
 
 @pytest.mark.parametrize("name", ["tokens", "examples", "rows"])

@@ -193,13 +193,17 @@ def test_a_data_set_with_configs_through_the_datasets_library(tmp_path, flags):
 
 
 def test_an_endless_stream_is_read_up_to_the_limit_at_a_pinned_commit(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
     calls = []
+
+    def endless():
+        return ({"text": f"text {i}"} for i in itertools.count())
 
     def load_dataset(name, config, **options):
         calls.append((name, config, options["revision"], options["streaming"]))
-        return {"train": ({"text": f"text {i}"} for i in itertools.count())}
+        return {"train": datasets.IterableDataset.from_generator(endless)}
 
-    monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(
         "huggingface_hub.dataset_info",
         lambda _, revision, token: types.SimpleNamespace(sha=revision * 2),
