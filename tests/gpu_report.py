@@ -16,6 +16,7 @@ import json
 import multiprocessing.connection
 import os
 import re
+import shutil
 import sys
 import tempfile
 import threading
@@ -33,6 +34,7 @@ import jobs
 import pytest
 import shortcuts
 import torch
+import vision_models
 
 from packtrain.bench import bench_dpo, bench_grpo, bench_train, harness
 from packtrain.model import tokenization
@@ -62,6 +64,7 @@ TINY |= {
 }
 MODELS = {
     "llama": {},
+    "roberta": {"is_decoder": False, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "gemma2": {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0, "sliding_window": 64},
     "gpt_oss": {
@@ -116,6 +119,11 @@ PATHS = {
     "a teacher in 4 bits": ("train_distill", "llama", "chats", ["--teacher_in_4bit"]),
     "tiled and offloaded": ("train", "llama", "chats", ["--tiled_mlp", "--activation_offloading"]),
     "DPO": ("train_dpo", "llama", "pairs", []),
+    "a reward model": ("train_classifier", "llama", "pairs", []),
+    "an encoder's classes": ("train_classifier", "roberta", "labels", []),
+    "a classifier in 4 bits": ("train_classifier", "llama", "labels", QLORA),
+    "images with 3-D positions": ("train", "qwen3_vl", "images", []),
+    "images that attend both ways": ("train", "gemma3", "images", ["--use_lora"]),
     "masked diffusion": ("train_masked", "llama", "chats", REPLY),
     "simplex diffusion": ("train_diffusion", "llama", "chats", DIFFUSION),
 }
@@ -133,6 +141,7 @@ LAYOUTS = {
     "sharded, Muon": ("train", "chats", ["--optim", "muon"], []),
     "sharded, with a teacher": ("train_distill", "chats", ["--beta", 1], []),
     "sharded, GRPO": ("train_grpo", "prompts", SAMPLES, []),
+    "sharded, a reward model": ("train_classifier", "pairs", [], []),
     "replicated": ("train", "chats", [], ["--sharding", "none"]),
     "offloaded": ("train", "chats", [], ["--cpu_offload"]),
     "tensor parallel": ("train", "chats", [], ["--tensor_parallel", 2]),
@@ -166,6 +175,8 @@ def marked_tests(folder):
 
 def make_small(folder, family, data):
     """Two random two-layer models, and records of random numbers whose prompts start alike."""
+    if data == "images":
+        return make_small_with_images(folder, family)
     sizes, length = (SMALL, 128) if on_gpu() else (TINY, 8)
     sizes, device = {"model_type": family} | sizes | MODELS[family], harness.world_of("auto").device
     for seed, name in enumerate(("model", "teacher")):
@@ -176,20 +187,36 @@ def make_small(folder, family, data):
         "chats": ["prompt", "completion"],
         "pairs": ["prompt", "chosen", "rejected"],
         "prompts": ["prompt"],
+        "labels": ["text"],
     }[data]
     with (folder / "data.jsonl").open("w") as file:
         for i, record in enumerate(numbers):
             texts = ["".join(f" {n}" for n in text[: length - i % 3]) for text in record]
-            print(json.dumps(dict(zip(names, texts, strict=False))), file=file)
+            label = {"label": "abc"[i % 3]} if data == "labels" else {}
+            print(json.dumps(dict(zip(names, texts, strict=False)) | label), file=file)
     (folder / "odd.py").write_text(
         "def odd(completion_ids, **_):\n    return [sum(ids) % 2 for ids in completion_ids]"
     )
 
 
+def make_small_with_images(folder, kind):
+    """A tiny vision-language model, and three questions on each of a few images."""
+    shutil.copytree(vision_models.folder(kind), folder / "model")
+    with (folder / "data.jsonl").open("w") as file:
+        for i in range(24):
+            vision_models.picture(i // 3).save(folder / f"{i // 3}.png")
+            record = {"image": f"{i // 3}.png", "question": f"Part {i}?", "answer": f"{i * i}."}
+            print(json.dumps(record), file=file)
+
+
 def run_small(folder, script, *more):
     """Three steps on the files of make_small()."""
-    flags = ["--model", folder / "model", "--data", folder / "data.jsonl", "--template", "none"]
-    flags += ["--cache_dir", folder / "cache", "--max_seq_length", 1024 if on_gpu() else 64]
+    flags = ["--model", folder / "model", "--data", folder / "data.jsonl"]
+    has_images = (folder / "0.png").exists()
+    if not has_images:
+        flags += ["--template", "none"]
+    length = 1024 if on_gpu() else 64
+    flags += ["--cache_dir", folder / "cache", "--max_seq_length", 128 if has_images else length]
     flags += ["--global_batch_size", 4, "--max_steps", 3, "--learning_rate", 1e-4]
     if script == "train_distill":
         flags += ["--teacher", folder / "teacher"]

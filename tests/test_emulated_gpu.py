@@ -148,6 +148,8 @@ def test_a_training_step_waits_for_the_device_once(name, tmp_path, capsys):
     waits = [wait for wait in step.waits if "engine.step" not in wait.stack]
     if "adamw_8bit" in flags:  # bitsandbytes waits after each weight, when nothing else is queued
         waits = [wait for wait in waits if wait.stack[0] != "optimization.step"]
+    if data == "images":  # a stock tower reads the sizes of its images
+        waits = [wait for wait in waits if "vision._encode" not in wait.stack]
     updates = 2 if "--num_iterations" in flags else 1
     assert len(waits) == updates, waits
     assert all("optimization.clip_gradients" in wait.stack for wait in waits), waits

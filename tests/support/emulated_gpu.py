@@ -99,6 +99,7 @@ def _tensors(*trees):
 
 
 def _has_mark(tensor, mark):
+    tensor = torch.func.debug_unwrap(tensor)  # transformers builds some masks under vmap
     with torch._C.DisableTorchFunction():
         return tensor.layout == torch.strided and getattr(tensor.untyped_storage(), mark, False)
 
