@@ -178,8 +178,11 @@ class Contest:
         """
         module_name, _, prefix = method.rpartition(".")
         module = console.require(module_name, "bench")
-        classes = getattr(module, f"{prefix}Trainer"), getattr(module, f"{prefix}Config")
-        return self.trainer(*classes, trainer_options, config_options, **overrides)
+        trainer_class = getattr(module, f"{prefix}Trainer")
+        config_class = getattr(module, f"{prefix}Config")
+        return self.trainer(
+            trainer_class, config_class, trainer_options, config_options, **overrides
+        )
 
     def trainer(
         self,

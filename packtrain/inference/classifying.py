@@ -73,7 +73,8 @@ class TrainedHead:
         Equal examples are computed once. So they tie exactly, whatever the rounding.
         """
         numbers: dict[tuple[bytes, bytes], int] = {}
-        rows, copies = [], []
+        rows: list[Row] = []
+        copies = []
         for example in examples:
             number = numbers.setdefault(key_of(example), len(rows))
             if number == len(rows):

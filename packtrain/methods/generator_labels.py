@@ -298,7 +298,7 @@ class Labeller:
             return {"predicted_label": winner, "predicted_scores": sides}
 
         numbers = _numbers(scores[0])
-        true = read.target
+        true = None if read.target is None else np.asarray(read.target)
         said: np.ndarray
         if labels.problem_type == SINGLE_LABEL:
             said = logits[0].argmax()
@@ -314,7 +314,7 @@ class Labeller:
             line["predicted_scores"] = dict(zip(labels.names, numbers, strict=True))
         if true is not None:
             part.said.append(said)
-            part.true.append(np.asarray(true))
+            part.true.append(true)
         return line
 
 
@@ -340,7 +340,7 @@ class _Totals:
 
     def scores(self) -> dict[str, float]:
         """The task's scores, each with the count of the records that it is over."""
-        scores = {}
+        scores: dict[str, float] = {}
         if self._true:
             task = self.labels if self.labels.has_classes else Labels("regression")
             scores |= _counted(task, np.concatenate(self._said), np.concatenate(self._true))

@@ -257,6 +257,15 @@ def test_grpo_learns_from_a_model_on_one_process_and_on_two(home, tmp_path):
             assert two[key] == pytest.approx(one[key], rel=1e-3)
 
 
+def test_grpo_judges_episodes_beside_a_function_that_reads_their_environments(home, tmp_path):
+    flags = [*grpo_flags(home, home / "judge", tmp_path), "--max_steps", 1]
+    flags += ["--environment_factory", f"{home}/game.py:Game", "--max_turn_length", 3]
+    jobs.run(*flags, "--max_completion_length", 150, script="train_grpo")
+    logged = lines(tmp_path / "completions.jsonl")
+    expected = by_stock(home / "judge", [line["messages"] for line in logged])[:, 0]
+    assert [line["rewards/judge"] for line in logged] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
 def test_a_resume_notices_another_reward_model_but_not_a_moved_one(home, tmp_path):
     def grpo(reward, *more):
         jobs.run(*grpo_flags(home, reward, tmp_path / "run"), *more, script="train_grpo")
