@@ -250,6 +250,19 @@ def test_an_image_that_cannot_be_read_fails_its_request_alone(is_exact, tmp_path
     assert case.error(prompts[2], last.result()) < 1e-4
 
 
+def test_a_processors_error_fails_one_request_and_a_lack_of_memory_the_step():
+    case = case_of("llava")
+    with open_engine(case.model()) as engine:
+        with mock.patch.object(images.Processor, "process", side_effect=IndexError):
+            failed, other = answer(engine, *(Request(case.prompts[i], 2, [0]) for i in (2, 3)))
+        assert isinstance(failed.exception(), IndexError) and len(other.result().ids) == 2
+        with (
+            mock.patch.object(images.Processor, "process", side_effect=MemoryError),
+            pytest.raises(MemoryError),
+        ):
+            answer(engine, Request(case.prompts[2], 2, [0]))
+
+
 def test_part_of_an_image_and_an_unknown_one_are_refused():
     case = case_of("llava")
     with open_engine(case.model()) as engine:

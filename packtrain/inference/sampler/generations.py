@@ -14,6 +14,7 @@ from packtrain import console
 from packtrain.data import images
 from packtrain.inference.sampler.prompt_images import PromptImages
 from packtrain.inference.sampler.replies import NOT_FINITE, Reply, Request, Score
+from packtrain.model.compiling import is_out_of_memory
 from packtrain.model.vision import Vision
 
 
@@ -140,6 +141,13 @@ class Generation:
         """Whether a reply with these tokens ends at the last of them."""
         stop = self.options.stop
         return ids[-1] in self.options.ends or bool(stop and stop(self.request.index, list(ids)))
+
+    def may_have_caused(self, error: Exception) -> bool:
+        """Whether a forward pass's failure may be this request's alone: that of one of its images.
+
+        A lack of memory is the whole step's, since training recovers from that.
+        """
+        return bool(self.images) and not is_out_of_memory(error)
 
     def finish(self) -> None:
         with contextlib.suppress(InvalidStateError):  # it was cancelled

@@ -208,7 +208,9 @@ class PagedEngine(Engine):
         """Run the pieces together. If an image can't be read, only its own request fails."""
         try:
             self._run_pieces(pieces, needs_logits)
-        except console.UserError as error:
+        except Exception as error:
+            if not any(piece.generation.may_have_caused(error) for piece in pieces):
+                raise
             if len(pieces) == 1:
                 pieces[0].generation.fail(error)
                 return

@@ -48,10 +48,10 @@ class StockEngine(Engine):
         """Bring generations that can share a batch to their ends."""
         try:
             self._answer(batch)
-        except console.UserError as error:
-            if not batch[0].images:
+        except Exception as error:
+            if not batch[0].may_have_caused(error):
                 raise
-            batch[0].fail(error)  # its image can't be read, which is no other request's concern
+            batch[0].fail(error)
 
     def _answer(self, batch: list[Generation]) -> None:
         for generation in batch:
