@@ -41,8 +41,8 @@ def _choose(
     """The special token that is least likely to be in an example, and above all to end one."""
     added = tokenizer.added_tokens_decoder
     special = [index for index, token in added.items() if token.special]
-    wanted = [tokenizer.pad_token_id, config_pad_id, *special]
-    candidates = [index for index in wanted if index in special] or [len(tokenizer) - 1]
+    named = [index for index in (tokenizer.pad_token_id, config_pad_id) if index is not None]
+    candidates = [index for index in named + special if index in special] or [len(tokenizer) - 1]
 
     chats = tokenization.sample_chats(tokenizer) if tokenizer.chat_template else []
     texts = tokenizer("a", "a")["input_ids"], tokenizer("a")["input_ids"]
@@ -54,8 +54,9 @@ def _choose(
     template = str(tokenizer.chat_template)
     written.update(index for index in special if added[index].content in template)
 
-    if for_adapter and config_pad_id in special and config_pad_id not in endings:
-        return config_pad_id  # stock code opens an adapter with its base's config
+    # Stock code opens an adapter with its base's config.
+    if for_adapter and config_pad_id is not None and config_pad_id in set(special) - endings:
+        return config_pad_id
 
     def drawbacks(index: int) -> tuple[bool, ...]:
         is_end = index == tokenizer.eos_token_id  # other programs add it to texts
