@@ -661,7 +661,19 @@ def _without_pixels(image_processor: "BaseImageProcessor") -> "BaseImageProcesso
     blank.__class__ = type(family.__name__, (family, Blank), {})
     if hasattr(blank, "max_image_size"):  # SmolVLM's padding would copy each tile, as floats
         blank.do_pad = False
+    if hasattr(blank, "max_soft_tokens"):
+        blank.aspect_ratio_preserving_resize = _resize_blank_as_gemma4
+    if hasattr(blank, "patchify"):  # Qwen's would too, so it is given no channels
+        patchify = blank.patchify
+        blank.patchify = lambda image, *args, **options: patchify(image[:0], *args, **options)
     return blank
+
+
+def _resize_blank_as_gemma4(image: np.ndarray, resample: object, **limits: int) -> np.ndarray:
+    from transformers.models.gemma4 import image_processing_pil_gemma4 as gemma4
+
+    height, width = gemma4.get_aspect_ratio_preserving_size(*image.shape[1:], **limits)
+    return _blank_pixels(len(image), width, height)
 
 
 def _own_settings(stock: "ProcessorMixin") -> _Settings:

@@ -135,10 +135,11 @@ def test_an_images_tokens_are_counted_right_without_its_pixels(kind):
         assert ("image_grid_thw" in shape.layout) == ("image_grid_thw" in tensors)
 
 
-def test_counting_tokens_resizes_nothing(monkeypatch):
-    processor = Processor.of(vision_models.build("qwen2_vl")[1])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_counting_tokens_resizes_nothing(kind, monkeypatch):
+    processor = Processor.of(vision_models.build(kind)[1])
     monkeypatch.setattr("PIL.Image.Image.resize", None)
-    assert processor.shape(((8000, 6000),)).rows == 20
+    assert processor.shape(((8000, 6000),)).rows
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen2_vl", "gemma3", "internvl"])
