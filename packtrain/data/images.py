@@ -40,13 +40,14 @@ from packtrain.console import UserError
 from packtrain.data import chat_formats
 from packtrain.data.chat_formats import IMAGE_END, IMAGE_MARK, IMAGE_PLACE, Message
 from packtrain.data.items import Chat, Item, Text
-from packtrain.data.records import BadRecord, Fields, Json, column_key
+from packtrain.data.records import BadRecord, Fields, Json
 from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
 from packtrain.flags.data import IMAGE_FLAGS, RecordArguments
 from packtrain.flags.specs import ModelSource
 
 if TYPE_CHECKING:
     import PIL.Image
+    import PIL.ImageFile
     from torch import Tensor
     from transformers import BaseImageProcessor, PreTrainedConfig, ProcessorMixin
 
@@ -343,7 +344,7 @@ def _download(url: str) -> bytes:
     return bytes(body)
 
 
-def _open_image(data: bytes) -> "PIL.Image.Image":
+def _open_image(data: bytes) -> "PIL.ImageFile.ImageFile":
     """Read the header of an image."""
     pillow = console.require("PIL.Image", "images")
     return pillow.open(io.BytesIO(data), formats=_FORMATS)
@@ -1099,34 +1100,56 @@ def _folder_of(where: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def read_column(fields: Fields, named: Sequence[str], reader: Reader | None) -> list[Json]:
-    """The images in a record's column for them. `named` are the columns that flags name as text.
+def read_column(fields: Fields, named: Sequence[str], reader: Reader | None) -> list[Json] | None:
+    """The images in a record's column for them, or None if it has no such column.
 
-    Beside those, the column is left unread if the model could not take it.
+    `named` are the columns that flags name as text. Beside those, the column is left unread if the
+    model could not take it.
     """
-    column = reader.args.image_column if reader else None
-    if column and column.lower() == "none":
-        return []
-    if column:
-        name = fields.steps(column)[0]
-        if fields.holder(name).first(name):
-            return chat_formats.list_images(fields.need(column))
-        if name not in fields.holder(name).values:
-            if usual := fields.first(*chat_formats.IMAGES):
-                raise BadRecord(f"it has {usual!r}, and no --image_column {column}")
-            fields.notes.add(f"a record has no --image_column {column}, and is read as text")
-        return []
-
+    if reader and reader.args.image_column:
+        return _read_named_column(fields, reader.args.image_column)
     owner = fields.holder(*chat_formats.IMAGES)
     name = owner.first(*chat_formats.IMAGES)
-    if not name or column_key(name) in named:
-        return []
+    if not name:  # it is missing or null
+        return None if owner.values.keys().isdisjoint(chat_formats.IMAGES) else []
+    if name in named:
+        return None
     if named and not (reader and reader.available and not reader.args.old_reading):
-        return []
-    images = chat_formats.list_images(owner.get(name))
-    if fields.get("rejected_images") not in (None, [], "", owner.values[name]):
+        return None
+    listed = owner.get(name)
+    if fields.get("rejected_images") not in (None, [], "", listed):
         raise BadRecord("its 'rejected_images' differ, so its sides answer different prompts")
-    return images
+    return chat_formats.list_images(listed)
+
+
+def _read_named_column(fields: Fields, column: str) -> list[Json] | None:
+    if column.lower() == "none":
+        return None
+    name = fields.steps(column)[0]
+    if fields.holder(name).first(name):
+        return chat_formats.list_images(fields.need(column))
+    if name in fields.values:
+        return []
+    if usual := fields.first(*chat_formats.IMAGES):
+        raise BadRecord(f"it has {usual!r}, and no --image_column {column}")
+    fields.notes.add(f"a record has no --image_column {column}, and is read as text")
+    return None
+
+
+def attach_column(
+    items: Sequence[Item], listed: list[Json] | None, reader: Reader | None, where: str
+) -> list[Item]:
+    """A record's items, with what read_column() found attached to each."""
+    attached = [attach(item, listed or [], reader, where) for item in items]
+    if listed == [] and reader and any(map(_lacks_image, attached)) and reader.available:
+        raise BadRecord("its text has an <image>, and its column of images is empty")
+    return attached
+
+
+def _lacks_image(item: Item) -> bool:
+    if not isinstance(item, Chat) or item.images:
+        return False
+    return any("<image>" in one["content"] for one in item.messages if one["role"] != "assistant")
 
 
 def attach(item: Item, listed: Sequence[object], reader: Reader | None, where: str) -> Item:

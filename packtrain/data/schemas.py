@@ -32,7 +32,7 @@ from packtrain.data.columns import (
     read_reply,
 )
 from packtrain.data.generated_lines import is_generated, read_generated_chats
-from packtrain.data.images import Reader, UnreadImages, attach, read_column
+from packtrain.data.images import Reader, UnreadImages, attach, attach_column, read_column
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.labelled_values import FOR_CLASSIFIER, LABEL_COLUMNS, OTHER_LABEL_COLUMNS
 from packtrain.data.preference_records import (
@@ -228,7 +228,7 @@ def read_items(
     listed = [] if isinstance(fields.raw, ScoredLine) else read_column(fields, named, images)
     if preference:
         replies = read_preferences(fields, args, preference)
-        sides = [attach(side, listed, images, where) for side in replies]
+        sides = attach_column(replies, listed, images, where)
         return _finished(fields, _apply_record_mask(fields, sides), args)
     if need_reply and not named:
         refuse_pairs(fields)
@@ -241,7 +241,7 @@ def read_items(
             items = [read_conversation(fields, "texts", args, need_reply)]
         if listed and any(isinstance(item, Text) for item in items):
             fields.notes.add("a text beside an image is its caption: the reply to the image alone")
-        items = [attach(item, listed, images, where) for item in items]
+        items = attach_column(items, listed, images, where)
         if items and need_reply:
             if any(isinstance(item, Chat) for item in items):
                 refuse_bad_reply(fields, bool(named))

@@ -130,7 +130,7 @@ def test_each_shape_gives_the_same_chat_with_nothing_unread(shape, folder):
             {"messages": chat("Q\n<image>", "<image>", "<image>", "T"), "images": [A, B]},
             ["Q[A]", "<image>", "[B]", "T"],
         ),
-        ({"messages": chat("<image>Q", "R"), "images": []}, ["<image>Q", "R"]),
+        ({"messages": chat("<image>Q", "R")}, ["<image>Q", "R"]),
         (asked(IMAGE, text("<image>")) | {"image": A}, ["[A]<image>", "R"]),
         (asked({"image": B}, IMAGE) | {"image": A}, ["[B][A]", "R"]),
         (
@@ -150,6 +150,8 @@ def test_images_take_their_places(record, expected):
     [
         ({"messages": chat("<image><image>", "R"), "image": A}, "2 listed images, and it lists 1"),
         ({"messages": chat("<image>", "R"), "images": [A, B]}, "1 listed image, and it lists 2"),
+        ({"messages": chat("<image>", "R"), "images": []}, "column of images is empty"),
+        ({"messages": chat("<image>", "R"), "image": None}, "column of images is empty"),
         (asked(IMAGE), "1 listed image, and it lists 0"),
         (asked(IMAGE | {"index": 1}) | {"image": A}, "in order"),
         (asked({"image": B}) | {"image": A}, "0 listed images, and it lists 1"),
