@@ -297,7 +297,7 @@ def test_the_trial_finds_a_fault_and_only_images_then_go_through_generate(kind, 
 
 
 def test_beams_are_those_of_stock_generate():
-    case = case_of("qwen2_5_vl")
+    case = case_of("llava_next")
     prompts = [case.prompts[4], case.prompts[3]]
     replies = sample(case.model(), prompts, 3, [[0], [0]], Options(num_beams=2))
     settings = {"num_beams": 2, "max_new_tokens": 3, "eos_token_id": None}
