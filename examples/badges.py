@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw
 SIDE = 256  # pixels
 TEAMS = {"Otter": (220, 40, 40), "Falcon": (40, 170, 60), "Badger": (40, 70, 220)}
 JOBS = {"cook": "circle", "pilot": "square", "guard": "triangle"}
-DRAWINGS = {"train": 4, "validation": 2}  # of each of the nine badges
+DRAWINGS = {"train": 6, "validation": 4}  # of each of the nine badges
 
 
 def draw(team: str, job: str, chance: random.Random) -> Image.Image:

@@ -6,6 +6,7 @@ packtrain bench data        reading and packing, beside TRL
 packtrain bench diffusion   simplex and masked diffusion, beside padded implementations
 packtrain bench dpo         preference tuning, beside TRL
 packtrain bench classifier  classifiers, reward models and labelling, beside transformers and TRL
+packtrain bench images      training on images, beside TRL
 packtrain bench generate    sampling, beside transformers and vLLM
 packtrain bench grpo        reinforcement learning, beside TRL
 packtrain bench agents      the same on episodes with tool calls, beside TRL
@@ -18,8 +19,8 @@ import sys
 from packtrain import __version__
 
 _BENCHMARKS = (
-    "train", "loss", "data", "diffusion", "dpo", "classifier", "generate", "grpo", "agents",
-    "serve",
+    "train", "loss", "data", "diffusion", "dpo", "images", "classifier", "generate", "grpo",
+    "agents", "serve",
 )  # fmt: skip
 
 
