@@ -54,7 +54,7 @@ import transformers
 from packtrain import train
 from packtrain.bench import harness
 from packtrain.bench.harness import Steps
-from packtrain.data import images
+from packtrain.data import image_processors
 from packtrain.flags.specs import LoraSpec, ModelSource
 
 _Record = dict[str, object]
@@ -105,7 +105,7 @@ def _ours(args: Args, contest: harness.Contest, keeps_features: bool) -> Steps:
 
 def _trl(args: Args, contest: harness.Contest) -> Steps:
     """TRL at its best: no checkpointing, and no gradient through the tower. It can't pack."""
-    processor = images.open_processor(ModelSource(name=args.model), args.max_pixels).stock
+    processor = image_processors.open_processor(ModelSource(name=args.model), args.max_pixels).stock
     template = processor.chat_template or processor.tokenizer.chat_template
     # TRL would train on the line break after a reply's end too.
     processor.chat_template = (

@@ -157,7 +157,9 @@ def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def example(
-    input_ids: Sequence[int], labels: Sequence[int], **numbers: float | Sequence[float]
+    input_ids: Sequence[int] | np.ndarray,
+    labels: Sequence[int] | np.ndarray,
+    **numbers: float | Sequence[float],
 ) -> Row:
     """Make a row of one example.
 

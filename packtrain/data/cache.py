@@ -30,7 +30,7 @@ from tqdm import tqdm
 
 from packtrain import disk
 from packtrain.console import UserError
-from packtrain.data import held_out, image_rows, image_store, images
+from packtrain.data import held_out, image_files, image_rows, image_store, images
 from packtrain.data.data_files import Source
 from packtrain.data.labelled_examples import Tally, Task
 from packtrain.data.outcomes import Example, Outcome, digest
@@ -178,7 +178,7 @@ def _image_reading(
     )
 
 
-def _example_digest(tokens: np.ndarray, files: Iterable[images.ImageFile]) -> int:
+def _example_digest(tokens: np.ndarray, files: Iterable[image_files.ImageFile]) -> int:
     """A hash of an example's tokens, and of the content of any images."""
     return digest(tokens.tobytes() + "".join(file.digest for file in files).encode())
 

@@ -5,7 +5,7 @@ import json
 
 from packtrain.data.chat_formats import CHATS, Message
 from packtrain.data.columns import make_chat
-from packtrain.data.images import BadImageFile
+from packtrain.data.image_files import BadImageFile
 from packtrain.data.items import Chat, Item, Text
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer, prompt_from_item
 from packtrain.data.records import BadRecord, Fields, Json

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packtrain.console import UserError
-from packtrain.data import image_store, images
+from packtrain.data import image_files, image_store, images
 from packtrain.data.chat_windows import only_whole_replies, render_chat, why_not_whole
 from packtrain.data.items import Chat, Item, Text, Tokens
 from packtrain.data.lengths import fit, is_split_like_text, join_sides
@@ -67,7 +67,7 @@ def tokenize_records(records: list[Located], config: TokenizationConfig) -> list
             pending += _render_items(items, config, outcome)
         except BadRecord as bad:
             outcome.error = str(bad)
-            if isinstance(bad, images.BadImageFile):
+            if isinstance(bad, image_files.BadImageFile):
                 outcome.bad_image = bad.path
 
     for (outcome, item, text, spans, *_), tokens in _encode(pending, config.encoder):

@@ -19,7 +19,8 @@ import numpy as np
 from packtrain import disk
 from packtrain.console import UserError
 from packtrain.data import images
-from packtrain.data.images import Image, ImageFile, Processor
+from packtrain.data.image_files import ImageFile
+from packtrain.data.images import Image, Processor
 from packtrain.data.records import BadRecord
 
 _INDEX = "images.jsonl"
@@ -79,7 +80,7 @@ class Writer(contextlib.ExitStack):
 
     def _store(self, file: ImageFile) -> dict[str, object]:
         """A file's entry. Its bytes are written too, unless its path will do."""
-        entry = {"digest": file.digest, "size": file.size}
+        entry: dict[str, object] = {"digest": file.digest, "size": file.size}
         if file.path and not self._copies_files:
             return entry | {"name": file.name, "path": file.path}
         if file.digest not in self._places:

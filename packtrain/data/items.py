@@ -43,7 +43,7 @@ class Chat:
     references: list[str] = dataclasses.field(default_factory=list)
     # The first prompt of the episode that it is part of, by which --split then places it.
     episode_prompt: list[Message] = dataclasses.field(default_factory=list, compare=False)
-    # The images.ImageFile of each image that its messages mark, by digest and in order.
+    # The image_files.ImageFile of each image that its messages mark, by digest and in order.
     images: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 

@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from packtrain.data.chat_formats import Message
+from packtrain.data.image_files import ImageFile
 from packtrain.data.image_store import Reference
-from packtrain.data.images import ImageFile
 from packtrain.data.labelled_values import Stated
 from packtrain.data.span_encoder import Span
 from packtrain.data.templates import (

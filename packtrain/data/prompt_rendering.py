@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packtrain.data import images
+from packtrain.data import image_records, images
 from packtrain.data.call_forms import calls_as_before
 from packtrain.data.chat_formats import IMAGE_MARK, Message, with_image_parts
 from packtrain.data.data_files import (
     notice_once,
 )
-from packtrain.data.images import Image, ImageFile
+from packtrain.data.image_files import ImageFile
+from packtrain.data.images import Image
 from packtrain.data.items import Chat, Item, Text, Tokens, unweighted
 from packtrain.data.outcomes import reply_spans
 from packtrain.data.prompt_format import PromptFormat
@@ -98,7 +99,7 @@ class PromptRenderer:
         self.template = template_of(self.args, encoder, date)
         self.joined = joining_template(self.args, encoder)
         self.rendered = RenderedChats(self.template, self.args)
-        self.images = images.Reader(self.args, tokenizer)
+        self.images = image_records.Reader(self.args, tokenizer)
 
     def _template_for(self, chat: Chat, joined: bool) -> Template:
         return (self.joined if joined else self.template).for_chat(chat)

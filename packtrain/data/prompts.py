@@ -20,7 +20,8 @@ from packtrain.data.data_files import (
     open_sources,
     used_splits,
 )
-from packtrain.data.images import Reader, as_json_values, attach, is_image, plain_ids
+from packtrain.data.image_records import Reader, as_json_values, attach
+from packtrain.data.images import is_image, plain_ids
 from packtrain.data.items import Chat, Tokens
 from packtrain.data.outcomes import digest, prompt_digest, reply_spans
 from packtrain.data.packed_folder import read_manifest

@@ -32,7 +32,7 @@ from packtrain.data.columns import (
     read_reply,
 )
 from packtrain.data.generated_lines import is_generated, read_generated_chats
-from packtrain.data.images import Reader, UnreadImages, attach, attach_column, read_column
+from packtrain.data.image_records import Reader, UnreadImages, attach, attach_column, read_column
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.labelled_values import FOR_CLASSIFIER, LABEL_COLUMNS, OTHER_LABEL_COLUMNS
 from packtrain.data.preference_records import (
@@ -179,7 +179,7 @@ def parse_messages(value: Json | list[Message]) -> list[Message]:
 
 
 def parse_unopened(value: Json | list[Message]) -> list[Message]:
-    """Like parse_messages, for messages that may have images, which images.attach then opens."""
+    """Like parse_messages, for messages that may have images, for attach() to open later."""
     messages = read_messages(Fields({}), "messages", cast(Json, value))
     _forget_cuts(messages)
     return messages

@@ -15,7 +15,7 @@ import numpy as np
 
 from packtrain import console
 from packtrain.console import UserError
-from packtrain.data import image_store, images, templates
+from packtrain.data import image_records, image_store, templates
 from packtrain.data.cache import NumberedSources, Part, Report, open_cached
 from packtrain.data.data_files import (
     Source,
@@ -331,7 +331,9 @@ class _Opener:
         """Open a packed folder's images. Unless a flag gives another, the run takes their size."""
         if self.args.max_pixels is None:
             self.args = self.args.with_values(max_pixels=manifest["images"]["max_pixels"])
-        store = open_images(name, manifest, images.Reader(self.args, self.tokenizer).processor)
+        store = open_images(
+            name, manifest, image_records.Reader(self.args, self.tokenizer).processor
+        )
         self._note_images(store, manifest["images"], f"{name}: ")
         return store
 

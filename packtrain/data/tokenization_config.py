@@ -2,7 +2,7 @@
 
 import functools
 
-from packtrain.data import images
+from packtrain.data import image_records
 from packtrain.data.items import Chat
 from packtrain.data.labelled_examples import Labelling
 from packtrain.data.labels import Labels
@@ -41,7 +41,7 @@ class TokenizationConfig:
         self.vocab_size = vocab_size
         self.preference = PreferenceRules.of(args, start)
         self.encoder = Encoder(tokenizer)
-        self.images = images.Reader(args, tokenizer)
+        self.images = image_records.Reader(args, tokenizer)
         self.template = template_of(args, self.encoder, start.date)
         self.joined = joining_template(args, self.encoder)
         self.rendered = RenderedChats(self.template, args)

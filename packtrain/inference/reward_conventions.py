@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from packtrain import console
 from packtrain.data.chat_formats import Message, is_message, with_image_parts
-from packtrain.data.images import ImageFile
+from packtrain.data.image_files import ImageFile
 from packtrain.data.prompts import Prompt
 from packtrain.data.reply_parser import ParsedReply
 

@@ -184,8 +184,10 @@ def _draw_matrix(
     shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
     panel.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     if len(columns) <= _NAMED_CLASSES:
-        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        panel.set_xticks(range(len(columns)), columns, parse_math=False, **slanted)
+        places = range(len(columns))
+        panel.set_xticks(
+            places, columns, parse_math=False, rotation=45, ha="right", rotation_mode="anchor"
+        )
     if len(rows) > _NAMED_CLASSES:
         return
     panel.set_yticks(range(len(rows)), rows, parse_math=False)

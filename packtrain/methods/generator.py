@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from packtrain import console, distributed, patches
 from packtrain.console import UserError
-from packtrain.data import images
+from packtrain.data import image_files, image_records
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import (
     Prompt,
@@ -55,7 +55,7 @@ class Generator:
         self.config = configs.load_config(args.source)
         self.kind = families.kind(self.config)
         args.check_suit(self.kind)
-        self._reader = images.Reader(args, self.tokenizer)
+        self._reader = image_records.Reader(args, self.tokenizer)
         self.image_files = [self._open_image(name) for name in image_names]
         if self.kind != "causal":
             decoding.check_stop_strings(self.tokenizer, args.stop_strings)
@@ -66,7 +66,7 @@ class Generator:
         self._complete: Callable[..., list[str]] | None = None
         self._engine: Engine | None = None
 
-    def _open_image(self, name: str) -> images.ImageFile:
+    def _open_image(self, name: str) -> image_files.ImageFile:
         if not self._reader.available:
             raise UserError(f"--image is not for {self.args.model}, which reads only text.")
         try:

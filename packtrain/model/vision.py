@@ -33,7 +33,8 @@ from packtrain import patches
 from packtrain.console import UserError
 from packtrain.data import images
 from packtrain.data.batches import ImageTokens, to_device
-from packtrain.data.images import Image, ImageFile, Processor
+from packtrain.data.image_files import ImageFile
+from packtrain.data.images import Image, Processor
 from packtrain.model import families, products, tiny_copy
 from packtrain.model.compiling import map_leaves
 

@@ -3,7 +3,7 @@
 from transformers import PreTrainedTokenizerBase
 
 from packtrain import console
-from packtrain.data import images
+from packtrain.data import image_processors, images
 from packtrain.data.sources import Data
 from packtrain.flags.specs import ModelSource, TuningSpec
 from packtrain.model import configs, kinds, loading, losses, tokenization, vision
@@ -83,7 +83,7 @@ class Frozen(losses.WithoutDropout):
         if not processor:
             return
         vision.check_takes_images(self.bare.config)
-        own = images.open_processor(self.source, processor.max_pixels)
+        own = image_processors.open_processor(self.source, processor.max_pixels)
         if (own.identity, own.image_token_id) != (processor.identity, processor.image_token_id):
             raise console.UserError(
                 f"{self.name} prepares images differently from --model. Use one with the same "

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from packtrain import console
-from packtrain.data import images
+from packtrain.data import image_files, images
 from packtrain.data.rows import Row
 from packtrain.data.sources import Data
 from packtrain.distributed import World
@@ -204,6 +204,6 @@ class TrialRows:
             for original in self.largest.files:
                 buffer = io.BytesIO()
                 PIL.Image.new("RGB", original.size, number).save(buffer, "PNG")
-                files.append(images.ImageFile.from_bytes(buffer.getvalue(), "a blank image"))
+                files.append(image_files.ImageFile.from_bytes(buffer.getvalue(), "a blank image"))
             self.images.append(self.processor.image(files))
         return self.images[number]

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from vision_models import picture
 
 from packtrain.console import UserError
-from packtrain.data import images
-from packtrain.data.images import BadImageFile, ImageFile
+from packtrain.data import image_files
+from packtrain.data.image_files import BadImageFile, ImageFile
 from packtrain.data.records import BadRecord
 
 WHITE = [255, 255, 255]
@@ -211,9 +211,9 @@ def test_a_url_that_gives_no_image_within_the_limits_is_named_and_not_kept(
     with pytest.raises(BadRecord, match="not an http or https URL"):
         ImageFile.from_value(address.replace("http", "ftp"), downloads=tmp_path)
     with monkeypatch.context() as patch, pytest.raises(BadRecord, match="takes over 60 seconds"):
-        patch.setattr(images.time, "monotonic", iter(range(0, 10**6, 100)).__next__)
+        patch.setattr(image_files.time, "monotonic", iter(range(0, 10**6, 100)).__next__)
         ImageFile.from_value(f"{address}/a.png", downloads=tmp_path)
-    monkeypatch.setattr(images, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(image_files, "MAX_FILE_BYTES", 100)
     with pytest.raises(BadRecord, match="over the limit"):
-        images._download(f"{address}/a.png")
+        image_files._download(f"{address}/a.png")
     assert not list(tmp_path.iterdir())

@@ -19,9 +19,9 @@ from vision_models import picture
 
 from packtrain import train_diffusion, train_masked
 from packtrain.console import UserError
-from packtrain.data import images
+from packtrain.data import image_records
 from packtrain.data.chat_formats import IMAGE_MARK, IMAGE_PLACE
-from packtrain.data.images import ImageFile
+from packtrain.data.image_files import ImageFile
 from packtrain.data.preference_records import PreferenceRules
 from packtrain.data.prompts import load_prompts, prompts_from_rows, render_prompt, split_prompts
 from packtrain.data.records import BadRecord
@@ -67,7 +67,7 @@ def contents(messages):
 def read(record, folder=None, using=None, preference=None, **flags):
     """The contents of each chat's messages, with [A] and [B] for the images; and the notes."""
     args = DataArguments(**flags)
-    reader = images.Reader(args, using or tokenizer())
+    reader = image_records.Reader(args, using or tokenizer())
     where = f"{write(folder / 'data.jsonl', [])}, line 1" if folder else ""
     notes = set()
     chats, _ = parse_record(
@@ -228,7 +228,7 @@ def test_a_script_for_text_refuses_images_and_their_flags(script):
     flags = {"model": str(vision_models.folder("qwen2_vl")), "data": "a", "output_dir": "b"}
     args = script.Args(**flags)
     with pytest.raises(BadRecord, match="this script reads only text"):
-        parse_record(SHAPES["VQA"], args, images=images.Reader(args, tokenizer()))
+        parse_record(SHAPES["VQA"], args, images=image_records.Reader(args, tokenizer()))
     with pytest.raises(UserError, match="--max_pixels is for images"):
         script.Args(max_pixels=100, **flags)
 

@@ -22,7 +22,7 @@ from vision_models import picture
 
 from packtrain import cli, patches, train_dpo
 from packtrain.console import UserError
-from packtrain.data import cache, image_rows, images, readers, workers
+from packtrain.data import cache, image_files, image_rows, images, readers, workers
 from packtrain.data.batches import Batcher
 from packtrain.data.rows import divide, first_image, split_row
 from packtrain.data.sources import open_data
@@ -290,8 +290,10 @@ def builds(monkeypatch):
 
 def test_an_unchanged_file_is_not_read_again_and_a_touched_one_once(folder, builds, monkeypatch):
     first = load(folder, [ask(0), ask(1)])
-    read, read_file = [], images._read_file
-    monkeypatch.setattr(images, "_read_file", lambda *args: read.append(args) or read_file(*args))
+    read, read_file = [], image_files._read_file
+    monkeypatch.setattr(
+        image_files, "_read_file", lambda *args: read.append(args) or read_file(*args)
+    )
     assert load(folder, None).fingerprint == first.fingerprint and not read
     os.utime(folder / "1.png", (1, 1))
     for _ in range(2):

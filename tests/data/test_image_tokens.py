@@ -15,9 +15,10 @@ import vision_models
 from vision_models import KINDS, picture
 
 from packtrain.console import UserError
-from packtrain.data import images
+from packtrain.data import image_processors, image_records, images
 from packtrain.data.chat_windows import render_chat
-from packtrain.data.images import ImageFile, Processor
+from packtrain.data.image_files import ImageFile
+from packtrain.data.images import Processor
 from packtrain.data.prompt_rendering import PromptRenderer, prompt_from_item, prompt_from_tokens
 from packtrain.data.records import BadRecord
 from packtrain.data.schemas import parse_record
@@ -58,7 +59,7 @@ class Model:
         self.stock = vision_models.build(kind)[1]
         self.tokenizer = with_template(self.stock.tokenizer, template)
         self.args = DataArguments(**flags)
-        self.reader = images.Reader(self.args, self.tokenizer)
+        self.reader = image_records.Reader(self.args, self.tokenizer)
         self.reader.available = True
         self.reader.processor = Processor.of(self.stock, max_pixels)
         self.notes = set()
@@ -254,7 +255,7 @@ def test_a_prompt_from_an_examples_tokens_keeps_its_images():
 
 def opened(folder, max_pixels=None):
     try:
-        return images.open_processor(ModelSource(name=str(folder)), max_pixels)
+        return image_processors.open_processor(ModelSource(name=str(folder)), max_pixels)
     except UserError as error:
         if "torchvision" in str(error):
             pytest.skip(str(error))
@@ -351,7 +352,7 @@ def test_a_processor_that_needs_a_package_says_how_to_get_it(name, package, tmp_
     folder = shutil.copytree(vision_models.folder("llava"), tmp_path / "model")
     (folder / "processor_config.json").write_text(json.dumps({"processor_class": name}))
     with pytest.raises(UserError, match=f"Run: pip install .*{package}"):
-        images.open_processor(ModelSource(name=str(folder)))
+        image_processors.open_processor(ModelSource(name=str(folder)))
 
 
 # Decoding ahead.

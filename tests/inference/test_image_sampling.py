@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packtrain import console, patches
-from packtrain.data import images
+from packtrain.data import image_files, images
 from packtrain.inference.sampler import (
     fast_steps,
     kv_cache,
@@ -44,7 +44,7 @@ DRAWN = Options(temperature=1.0)
 def image_file(seed):
     buffer = io.BytesIO()
     vision_models.picture(seed, *SIZES[seed]).save(buffer, "PNG")
-    return images.ImageFile.from_bytes(buffer.getvalue())
+    return image_files.ImageFile.from_bytes(buffer.getvalue())
 
 
 class Case:
@@ -237,7 +237,7 @@ def test_a_reply_never_has_an_image_token_and_penalties_see_the_plain_one():
 def test_an_image_that_cannot_be_read_fails_its_request_alone(is_exact, tmp_path):
     case = case_of("llava")
     vision_models.picture(7).save(tmp_path / "gone.png")
-    broken = case.prompt("See {}.", [images.ImageFile.from_path(tmp_path / "gone.png")])
+    broken = case.prompt("See {}.", [image_files.ImageFile.from_path(tmp_path / "gone.png")])
     (tmp_path / "gone.png").write_bytes(b"something else")
     model = case.model()
     findings_of(model).problems["images"] = None if is_exact else "it is made to fail"

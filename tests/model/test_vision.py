@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from packtrain import distributed, patches
 from packtrain.console import UserError
-from packtrain.data import batches, images
+from packtrain.data import batches, image_files, images
 from packtrain.flags.run import RunArguments
 from packtrain.model import (
     families,
@@ -52,7 +52,7 @@ RECORDS = [  # the prompt, the answer and the images
 def image_file(seed, height=24, width=40):
     buffer = io.BytesIO()
     vision_models.picture(seed, height, width).save(buffer, "PNG")
-    return images.ImageFile.from_bytes(buffer.getvalue())
+    return image_files.ImageFile.from_bytes(buffer.getvalue())
 
 
 class Case:

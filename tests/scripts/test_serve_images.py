@@ -13,7 +13,7 @@ import torch
 import transformers
 import vision_models
 
-from packtrain.data import images
+from packtrain.data import image_files, images
 from packtrain.inference.server import endpoint_model, openai_requests
 
 KIND = "qwen2_5_vl"
@@ -112,13 +112,13 @@ def test_a_bad_image_gets_a_400_that_names_it(server, messages, param, words):
 
 def test_the_pixels_of_a_request_are_limited_and_decoded_off_the_loop(server, monkeypatch):
     threads = []
-    check = images.ImageFile.from_base64
+    check = image_files.ImageFile.from_base64
 
     def noting(text):
         threads.append(threading.current_thread().name)
         return check(text)
 
-    monkeypatch.setattr(images.ImageFile, "from_base64", noting)
+    monkeypatch.setattr(image_files.ImageFile, "from_base64", noting)
     monkeypatch.setattr(endpoint_model, "MAX_PIXELS", 1000)
     assert "pixels together" in refusal(server, question(*[data_url()] * 3))["message"]
     assert len(threads) == 2 and all(name.startswith("ThreadPoolExecutor") for name in threads)

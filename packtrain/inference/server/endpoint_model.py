@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 
 from packtrain.console import UserError
-from packtrain.data import images
+from packtrain.data import image_records
 from packtrain.data.begun_replies import is_begun
-from packtrain.data.images import ImageFile
+from packtrain.data.image_files import ImageFile
 from packtrain.data.items import Chat
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer
 from packtrain.data.records import BadRecord, Json
@@ -68,7 +68,7 @@ class ServedModel:
         self._engine = engine
         self._detokenizer = detokenizer
         self._args = args
-        self._images = images.Reader(args, detokenizer.tokenizer)
+        self._images = image_records.Reader(args, detokenizer.tokenizer)
         if args.max_pixels:  # so that a size which the model can't have is refused at the start
             self._images.processor.fit_config(engine.model.config)
         self._seeds = np.random.default_rng(seed)
@@ -288,7 +288,7 @@ class _Renderer(PromptRenderer):
         chat = Chat(messages, request.tools, begun=is_begun(messages))
         if files:  # such a chat does not pass through `encode`
             self._check_length(str([messages, request.tools]), "messages")
-            images.attach(chat, files, self.images, where="")
+            image_records.attach(chat, files, self.images, where="")
         return self.render(chat, joined, set())
 
     def as_it_stands(self, text: str) -> list[int]:
