@@ -33,9 +33,9 @@ class _Work(NamedTuple):
 
 
 _WORKS = {
-    "classes": _Work(("text", "label"), "FacebookAI/roberta-base", 32, (4, 8, 16)),
+    "classes": _Work(("text", "label"), "FacebookAI/roberta-base", 32, (1, 2, 4, 8)),
     "pairs": _Work(
-        ("prompt", "chosen", "rejected"), "HuggingFaceTB/SmolLM2-135M-Instruct", 8, (1, 2, 4)
+        ("prompt", "chosen", "rejected"), "HuggingFaceTB/SmolLM2-135M-Instruct", 8, (1, 2)
     ),
     "labelling": _Work(
         ("text",), "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 256, (1, 4, 16)
@@ -55,10 +55,10 @@ class Args(cli.Arguments):
     model: str = ""
     # records in a step, or to label (default: 32 texts, 8 pairs, or 256 texts)
     records: int | None = None
-    # the peer's sizes of a padded batch to try (default: three that suit a CPU)
+    # the peer's sizes of a padded batch to try (default: those that suit a CPU)
     batch_sizes: list[int] = field(default_factory=list)
     # training: timed steps, after one that warms up
-    steps: int = 2
+    steps: int = 3
     # for all contestants
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 

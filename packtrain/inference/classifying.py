@@ -19,11 +19,8 @@ from packtrain.data.labels import MULTI_LABEL, SINGLE_LABEL
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.rows import Row
 from packtrain.flags.specs import ModelSource
-from packtrain.model import configs, heads, model_files, products, tokenization
+from packtrain.model import configs, families, heads, model_files, products, tokenization
 from packtrain.model.compiling import is_out_of_memory
-
-# On a CPU, products run at full speed from here on, and a longer micro-batch only leaves the cache.
-_ENOUGH_ON_CPU = 640
 
 
 def has_head(source: ModelSource) -> bool:
@@ -135,7 +132,9 @@ class TrainedHead:
             grow=True,
             one_by_one=bool(net.why_not_packed),
             row_length=tokens,
-            enough=_ENOUGH_ON_CPU if device.type == "cpu" else None,
+            enough=products.enough_tokens(families.layers(net.bare))
+            if device.type == "cpu"
+            else None,
         )
         [groups] = batcher.cut(rows, size=1)
         size = self.batch_size or len(rows)

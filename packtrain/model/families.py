@@ -363,8 +363,17 @@ _FAMILIES_OF_FLAG = {
 }
 
 # Tensor parallelism splits the linear layers into a block by output, and the one out by input.
-INTO_BLOCK = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc", "dense_h_to_4h"}
-OUT_OF_BLOCK = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
+INTO_BLOCK: set[str] = {
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "gate_proj",
+    "up_proj",
+    "fc1",
+    "c_fc",
+    "dense_h_to_4h",
+}
+OUT_OF_BLOCK: set[str] = {"o_proj", "dense", "down_proj", "fc2", "c_proj", "dense_4h_to_h"}
 
 
 def why_not_split(config: PreTrainedConfig, flag: str) -> str | None:

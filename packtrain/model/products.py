@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packtrain import console
 
@@ -76,6 +76,18 @@ def best_attention(device: torch.device) -> str:
     """The kernel to ask patches.py for, if the user has named none."""
     # The products inside SDPA are MKL's. Where oneDNN's are faster, so is attention made of them.
     return "blocks" if device.type == "cpu" and prefers_onednn() else "auto"
+
+
+def enough_tokens(layers: nn.ModuleList) -> int:
+    """The length of micro-batch from which a CPU runs these layers at full speed.
+
+    A longer one only takes memory, and leaves the cache.
+    """
+    # A Zen 5's products are twice as fast, so in a narrow layer the calls around them weigh more.
+    is_zen_5 = is_amd() and cpu_has("avx512_vp2intersect")
+    weights = sum(weight.numel() for weight in layers.parameters())
+    is_narrow = weights < 5_000_000 * len(layers)
+    return 1536 if is_zen_5 and is_narrow else 640
 
 
 def _check_float32_is_exact() -> None:

@@ -28,7 +28,7 @@ from packtrain.distributed import World
 from packtrain.flags.specs import ExecutionSpec
 from packtrain.flags.training import TrainingArguments
 from packtrain.inference.sampler.workspace import Workspace
-from packtrain.model import families
+from packtrain.model import families, products
 from packtrain.model.nets import Net
 from packtrain.training import costs, optimization, speedups
 
@@ -36,8 +36,6 @@ USABLE_SHARE = 0.9  # of the free memory; the rest is for fragmentation
 _MARGIN = 1.25  # the sampler keeps only what this many times a step's memory leaves free
 # On an H100, doubling a micro-batch of this many tokens gained 2%, for 20 GB.
 _MOST_TOKENS = 16_384
-# On a CPU, products run at full speed from here on, and a longer micro-batch only takes memory.
-_ENOUGH_ON_CPU = 640
 
 # trial(count) returns a function that runs the forward and backward pass of `count` worst rows.
 Trial = Callable[[int], Callable[[], object]]
@@ -126,7 +124,7 @@ class MemoryPlan:
         # Off CUDA, nothing is known of the memory.
         batcher.size = rows_per_micro_batch(args, world, self.row_length)
         if world.device.type == "cpu" and world.mesh is None and not args.micro_batch_size:
-            batcher.enough = _ENOUGH_ON_CPU
+            batcher.enough = products.enough_tokens(families.layers(self.net.model))
 
     def _bytes_of_step(self) -> float:
         """The most that training takes, by the estimate or by any trial."""

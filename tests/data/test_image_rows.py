@@ -22,7 +22,7 @@ from vision_models import picture
 
 from packtrain import cli, patches, train_dpo
 from packtrain.console import UserError
-from packtrain.data import cache, image_files, image_rows, images, readers, workers
+from packtrain.data import cache, image_files, image_records, image_rows, images, readers, workers
 from packtrain.data.batches import Batcher
 from packtrain.data.rows import divide, first_image, split_row
 from packtrain.data.sources import open_data
@@ -113,7 +113,7 @@ def test_the_summary_counts_images_and_an_example_shows_each_briefly(folder, cap
 
 
 def test_text_needs_no_processor_and_keeps_its_fingerprint(folder, monkeypatch, capsys):
-    monkeypatch.delattr(images, "open_processor")
+    monkeypatch.delattr(image_records, "open_processor")
     data = load(folder, samples.pairs(9), "--max_image_group", 2)
     assert "--max_image_group did nothing" in capsys.readouterr().err
     plain = samples.load(folder, folder / "data.jsonl", using=tokenizer(KIND))

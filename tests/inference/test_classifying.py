@@ -13,7 +13,7 @@ from packtrain import console
 from packtrain.data.labelled_texts import Encoded
 from packtrain.flags.specs import ModelSource
 from packtrain.inference import classifying
-from packtrain.model import heads
+from packtrain.model import heads, products
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_logits_are_stock_codes_in_the_order_given(opened, kind, texts):
     stock, folder = opened(kind)
     examples = [example(ids) for ids in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(classifying, "_ENOUGH_ON_CPU", 12)  # so that there are several micro-batches
+        patch.setattr(products, "enough_tokens", lambda layers: 12)  # for several micro-batches
         assert_as_stock(loaded(folder).logits(examples), stock, examples)
 
 

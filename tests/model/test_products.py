@@ -55,6 +55,21 @@ def test_the_library_follows_the_cpu(prefers_onednn):
     assert not prefers_onednn("avx2", "avx512_f", "amx_bf16")
 
 
+@pytest.mark.parametrize(
+    ("features", "width", "tokens"),
+    [
+        (["sse4a", "avx512_vp2intersect"], 2000, 1536),
+        (["sse4a", "avx512_vp2intersect"], 2500, 640),
+        (["sse4a", "avx512_f"], 2000, 640),
+        (["avx512_vp2intersect"], 2000, 640),  # an Intel
+    ],
+)
+def test_only_narrow_layers_on_a_zen_5_get_long_micro_batches(monkeypatch, features, width, tokens):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    layers = torch.nn.ModuleList(torch.nn.Linear(width, width, device="meta") for _ in range(3))
+    assert products.enough_tokens(layers) == tokens
+
+
 def test_a_library_that_rounds_or_is_missing_is_not_used(prefers_onednn, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16().float(), b))
