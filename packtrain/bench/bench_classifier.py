@@ -57,8 +57,8 @@ class Args(cli.Arguments):
     records: int | None = None
     # the peer's sizes of a padded batch to try (default: those that suit a CPU)
     batch_sizes: list[int] = field(default_factory=list)
-    # training: timed steps, after one that warms up
-    steps: int = 3
+    # training: timed steps, after one that warms up; the median counts
+    steps: int = 5
     # for all contestants
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 
