@@ -8,12 +8,11 @@ import copy
 import functools
 import json
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from packtrain.data import templates
-from packtrain.data.chat_formats import Message
 from packtrain.data.items import Chat, Text
 from packtrain.data.prompt_format import PromptFormat
 from packtrain.data.rendered import RenderedChats
@@ -25,6 +24,7 @@ from packtrain.flags.labels import TOKEN_TYPES
 
 _INHERITED_FLAGS = ("split_special_tokens", "system_prompt")
 _JOINS_CHATS = "joins_chats"  # a saved format has this option after --template none
+_KINDS = "classifier_inputs"  # the option that lists the kinds of Input that a model learned from
 # The template for a model that has none. It is saved with the tokenizer, between the tokens that
 # the tokenizer puts around a text.
 _ROLES = (
@@ -104,11 +104,15 @@ class TextEncoder:
         self._joins_chats = joins_all or not (self._has_template or trains)
         self._joins_completions = is_auto and saved.continuation
 
+        learned = None if trains else saved.options.get(_KINDS)
+        self.knows_only_texts = learned == ["text"]
+        self._knows_only_chats = learned == ["chat"] and self._has_template
+
     def identity(self) -> list[object]:
         """What decides the tokens beside the flags and the vocabulary, for a cache's key."""
         tokenizer = self.encoder.tokenizer
         inherited = [getattr(self.args, name) for name in _INHERITED_FLAGS]
-        joins = [self._joins_chats, self._joins_completions]
+        joins = [self._joins_chats, self._joins_completions, self._knows_only_chats]
         around_two = self._stock("a", "b", return_token_type_ids=True, verbose=False).data
         cutting = [self.max_length, tokenizer.truncation_side]
         return [
@@ -127,19 +131,10 @@ class TextEncoder:
             continuation = "joined" in kinds and (continuation or "chat" not in kinds)
         saved = PromptFormat.from_flags(self.args, continuation)
         saved.template_pairs = not continuation
+        saved.options[_KINDS] = sorted(set(kinds) - {"dropped"})
         if self._joins_chats:
             saved.options[_JOINS_CHATS] = True
         return saved
-
-    def text(self, text: str, pair: str | None = None) -> Row:
-        """The row of a text, or of two."""
-        [encoded] = self.encode([self.render(Text(text, pair=pair or ""))])
-        return encoded.row
-
-    def chat(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> Row:
-        """The row of a whole conversation."""
-        [encoded] = self.encode([self.render(Chat(messages, list(tools)))])
-        return encoded.row
 
     # Rendering.
 
@@ -166,7 +161,10 @@ class TextEncoder:
         if isinstance(item, Text):
             if self._has_template and not item.pair and self._rendered.is_chat(item.text):
                 return Input(item.text, kind="chat")
-            return Input(self._checked(item.text, notes), self._checked(item.pair, notes))
+            if item.pair or not self._knows_only_chats:
+                return Input(self._checked(item.text, notes), self._checked(item.pair, notes))
+            notes.add("the model learned from chats, so a text is read as a user's message")
+            item = Chat([{"role": "user", "content": item.text}])
         if self._has_template and self._rendered.has_prompt(item):
             return Input(self._after_rendered_prompt(item, notes), kind="chat")
 

@@ -163,7 +163,7 @@ class RewardModel:
         self.check(prompt, [*asked, *completion.earlier])
         if "text_pair_column" in self.head.saved_columns:
             return Text(prompt.text, pair=text)
-        if "text_column" in self.head.saved_columns or not (asked or self.head.saved_format):
+        if self._encoder.knows_only_texts or not (asked or self.head.saved_format):
             return Text(prompt.text + text)
 
         asked = asked or [{"role": "user", "content": prompt.text}]

@@ -127,7 +127,7 @@ class Labeller:
 
     def label_text(self, text: str, where: str, output: OutputFile | None = None) -> None:
         """Label a text, or a record that is written as JSON."""
-        part = self._label_part([(where, self._typed_record(text))])
+        part = self._label_part([(where, as_record(text))])
         _show_notes(part.notes)
         _write(iter(part.lines), output)
 
@@ -172,15 +172,6 @@ class Labeller:
             metadata = {"model": self.args.model, "data": self.args.data, "count": totals.count}
             output.scores.write(scores, metadata)
         return scores
-
-    def _typed_record(self, text: str) -> Json | BadRecord:
-        """The record that a typed text stands for. To a model of chats, it is a user's message."""
-        record = as_record(text)
-        saved, columns = self.head.saved_format, self.head.saved_columns
-        reads_chats = saved and not saved.continuation and "text_column" not in columns
-        if reads_chats and record == {"text": text}:
-            return {"messages": [{"role": "user", "content": text}]}
-        return record
 
     # ------------------------------------------------------------ the parts of --data
 

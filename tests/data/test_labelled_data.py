@@ -116,6 +116,11 @@ def texts(data, split="train"):
     return [data.tokenizer.decode(one) for one in ids(data, split)]
 
 
+def row_of(encoder, item):
+    [encoded] = encoder.encode([encoder.render(item)])
+    return encoded.row
+
+
 def saved(data, folder):
     data.save_tokenizer(folder / "saved")
     return transformers.AutoTokenizer.from_pretrained(folder / "saved")
@@ -435,7 +440,7 @@ def test_texts_get_the_tokens_of_stock_code(make, inputs, limit):
     stock = make.__wrapped__()
     for (text, pair), row in zip(inputs, rows, strict=True):
         expected = stock(text, pair or None, truncation=True, max_length=limit)
-        for made in (row, TextEncoder(using, limit).text(text, pair)):
+        for made in (row, row_of(TextEncoder(using, limit), Text(text, pair=pair or ""))):
             assert made["input_ids"].tolist() == expected["input_ids"]
             assert list(made.get("token_type_ids", [])) == expected.get("token_type_ids", [])
 
@@ -470,7 +475,8 @@ def test_the_saved_tokenizer_renders_a_chat_as_training_did(tmp_path, make):
     data = read(tmp_path, records, "--system_prompt", "Judge.", using=make())
     stock = saved(data, tmp_path)
     assert ids(data) == [templated(stock, messages) for messages in chats]
-    assert ids(data) == [TextEncoder(stock, 99).chat(one)["input_ids"].tolist() for one in chats]
+    encoder = TextEncoder(stock, 99)
+    assert ids(data) == [row_of(encoder, Chat(one))["input_ids"].tolist() for one in chats]
     assert "Judge." in texts(data)[0]
 
 
@@ -480,7 +486,7 @@ def test_a_real_template_is_rendered_whole(name):
     messages = chat("a", "b", "c", "d")
     encoder = TextEncoder(using, None)
     stock = with_template(using, encoder.template.source_to_save([]))
-    assert encoder.chat(messages)["input_ids"].tolist() == templated(stock, messages)
+    assert row_of(encoder, Chat(messages))["input_ids"].tolist() == templated(stock, messages)
 
 
 @pytest.mark.parametrize("make", TOKENIZERS)
@@ -501,7 +507,7 @@ def test_a_spelled_control_token_stays_text_in_stock_code_too(tmp_path):
         stock = saved(data, tmp_path)
         assert ids(data)[0].count(2) == separators
         assert ids(data)[0] == stock("a</s>b")["input_ids"]
-        assert ids(data)[0] == TextEncoder(stock, 99).text("a</s>b")["input_ids"].tolist()
+        assert ids(data)[0] == row_of(TextEncoder(stock, 99), Text("a</s>b"))["input_ids"].tolist()
         assert stock.backend_tokenizer.truncation is None
 
 
@@ -512,6 +518,21 @@ def test_a_model_of_texts_may_go_on_to_learn_chats(tmp_path):
     data = read(tmp_path, records, using=first)
     assert [one.count(2) for one in ids(data)] == [1, 1]
     assert ids(data)[1] == templated(saved(data, tmp_path), chat("b"))
+
+
+@pytest.mark.parametrize("make", TOKENIZERS)
+def test_a_model_of_chats_reads_a_text_as_a_users_message(tmp_path, make):
+    records = [{"messages": chat(text), "label": text} for text in "ab"]
+    data = read(tmp_path, records, using=make())
+    encoder = TextEncoder(saved(data, tmp_path), None)
+    assert row_of(encoder, Text("a"))["input_ids"].tolist() == ids(data)[0]
+
+
+def test_a_model_of_texts_reads_a_text_as_it_is_whatever_its_columns_were(tmp_path):
+    data = read(tmp_path, [{"text": "a", "label": 0}, {"review": "b", "class": 1}])
+    encoder = TextEncoder(saved(data, tmp_path), None)
+    assert encoder.knows_only_texts
+    assert row_of(encoder, Text("a"))["input_ids"].tolist() == ids(data)[0]
 
 
 def test_text_that_is_rendered_already_keeps_its_tokens(tmp_path):

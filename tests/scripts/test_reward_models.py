@@ -130,15 +130,17 @@ def test_of_too_long_a_text_the_end_is_read(home, monkeypatch, prompt):
 
 
 @pytest.mark.parametrize(
-    ("columns", "text"),
+    ("columns", "kind", "text"),
     [
-        ({"text_column": "a"}, ("Why?So.",)),
-        ({"text_column": "a", "text_pair_column": "b"}, ("Why?", "So.")),
+        ({}, "text", ("Why?So.",)),
+        ({"text_column": "a", "text_pair_column": "b"}, "text", ("Why?", "So.")),
+        ({"text_column": "a"}, "chat", ("<s>u: Why?<|im_end|><s>a: So.<|im_end|>",)),
     ],
 )
-def test_a_model_that_learned_from_texts_gets_texts(tmp_path, monkeypatch, columns, text):
+def test_a_model_gets_what_it_learned_from(tmp_path, monkeypatch, columns, kind, text):
     folder = save_judge(tmp_path, "bert")
-    saved = {"version": 1, "options": {"classifier_columns": columns}}
+    options = {"classifier_columns": columns, "classifier_inputs": [kind]}
+    saved = {"version": 1, "options": options}
     config = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"packtrain": saved}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert read_by(folder, asking(chat("Why?")), "So.", monkeypatch) == tiny.tokenizer().encode(
