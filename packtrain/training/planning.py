@@ -185,7 +185,10 @@ class Setup(Generic[_Args]):
         loading.check_kind(self.source, self.config, self._load_options)
         if not args.dry_run:
             self._refuse_what_cannot_fit(row_length=0)
-        has_head = self._load_options.classifies
+        known_labels = None
+        if self._load_options.classifies:
+            read_labels = heads.trained_labels if args.eval_only else heads.stored_labels
+            known_labels = read_labels(self.source, self.config)
         self.data = sources.open_data(
             args,
             self.tokenizer,
@@ -194,7 +197,7 @@ class Setup(Generic[_Args]):
             check_length=functools.partial(configs.sequence_limit, self.config),
             longest_example=None if row_length else configs.longest_example(self.config),
             start=self.start,
-            known_labels=heads.stored_labels(self.source, self.config) if has_head else None,
+            known_labels=known_labels,
         )
         args.check_splits(self.data.splits)
         self._note_images()

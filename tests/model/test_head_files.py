@@ -266,6 +266,8 @@ def test_another_trainers_adapter_shows_its_outputs_in_its_weights(tmp_path):
 def test_a_head_that_would_be_random_is_refused(tmp_path):
     with pytest.raises(UserError, match="no trained head"):
         opened(base(tmp_path, "llama"))
+    with pytest.raises(UserError, match="no trained head"):
+        classifiers.train(base(tmp_path, "llama"), tmp_path / "run", "--eval_only")
 
     headless = classifiers.save(tmp_path / "headless", classifiers.model("llama"))
     remove_weight(headless, "score.weight")
