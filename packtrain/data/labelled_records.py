@@ -60,6 +60,9 @@ _TEXTS = (
     "instruction",
 )
 _NO_TEXT = re.compile(r"(.*_)?(id|idx|index|uid|uuid|url|date|time|split)|unnamed.*|column_\d+")
+_REPLY = re.compile(
+    r"(.*_)?(response|completion|answer|output|generation|reply|solution)s?(_?[ab0-9])?"
+)
 _INPUT_FLAGS = (
     "text_column",
     "text_pair_column",
@@ -294,9 +297,13 @@ def _guess_texts(fields: Fields, taken: set[str]) -> Columns:
     candidates = [name for name in present if name in _TEXTS]
     if not candidates:
         candidates = [name for name in present if _may_be_text(name, fields.values[name])]
-    if len(candidates) == 1:
+    replies = [name for name in present if _may_be_reply(name, fields.values[name])]
+    replies = [name for name in replies if name not in candidates]
+    if len(candidates) == 1 and not replies:
         return {"text_column": candidates[0]}
-    if candidates:
+    if len(candidates) == 1:
+        problem = f"its label may be about {replies[0]}, and not about {candidates[0]} alone"
+    elif candidates:
         problem = f"its text could be {' or '.join(candidates)[:300]}"
     else:
         problem = f"it has no text among its columns {_column_list(fields)}"
@@ -310,6 +317,10 @@ def _may_be_text(name: str, value: Json) -> bool:
     if name in (*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS) or _NO_TEXT.fullmatch(name):
         return False
     return is_chat(value) or (isinstance(value, str) and not is_number(value))
+
+
+def _may_be_reply(name: str, value: Json) -> bool:
+    return bool(_REPLY.fullmatch(name)) and (isinstance(value, list) or _may_be_text(name, value))
 
 
 def _only(items: Sequence[Item]) -> Chat:
