@@ -200,7 +200,10 @@ class RecordReader:
         named = {column_key(name) for name in _names_in(self._given)}
         present = [name for name in fields.values if name not in named | fields.carried]
         usual = [name for name in LABEL_COLUMNS if name in present]
-        candidates = usual[:1] or [name for name in OTHER_LABEL_COLUMNS if name in present]
+        others = [name for name in OTHER_LABEL_COLUMNS if name in present]
+        if saved and not self.needs_label:
+            others = []  # in training they were no labels, and "target" may have been the reply
+        candidates = usual[:1] or others
         if len(candidates) == 1:
             return candidates
         if not self.needs_label:

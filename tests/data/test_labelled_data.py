@@ -639,6 +639,14 @@ def test_a_trained_model_reads_the_columns_of_its_training(tmp_path):
         reader.read({"text": "c"})
 
 
+def test_a_reply_is_not_taken_for_the_label_that_new_records_lack(tmp_path):
+    records = [{"prompt": "q", "target": "a", "label": label} for label in (0, 1)]
+    data = read(tmp_path, records)
+    reader = RecordReader(LabelColumnArguments(), saved(data, tmp_path), needs_label=False)
+    new = reader.read({"prompt": "q", "target": "a"})
+    assert (new.inputs, new.label) == (reader.read(records[0]).inputs, None)
+
+
 # The other scripts.
 
 
