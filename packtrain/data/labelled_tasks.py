@@ -51,15 +51,20 @@ def decide_labels(seen: Seen, asked: ProblemType | None, known: Labels | None) -
             raise _other_head(known, f"--problem_type {asked} needs another head")
         return labels
 
-    stated = {label: sighting for label, sighting in seen.items() if label.value != ""} or seen
+    if all(label.value in ("", (), HIDDEN) for label in seen):
+        raise UserError(
+            f"{_first(seen)}: every label is blank, or is -1, which marks a hidden one. "
+            "Name the column that has them with --label_column, or give another split."
+        )
+    stated = {label: sighting for label, sighting in seen.items() if label.value != ""}
     problem_type = asked or _guess_task(stated)
     if problem_type == REGRESSION:
         return Labels(REGRESSION)
     names = _declared_names(stated) or _found_names(stated, problem_type)
     if len(names) < 2:
         raise UserError(
-            f"{_first(stated)}: the data has only one class, {', '.join(names) or 'which is blank'}"
-            ". A classifier needs two. Is --label_column right, and is the data sorted by class?"
+            f"{_first(stated)}: the data has only one class, {', '.join(names)}. "
+            "A classifier needs two. Is --label_column right, and is the data sorted by class?"
         )
     return Labels(problem_type, names)
 
@@ -79,10 +84,12 @@ def _first(seen: Seen) -> str:
     return next(iter(seen.values())).where
 
 
-def _ask(seen: Seen, label: Stated, doubt: str, *choices: ProblemType) -> UserError:
+def _ask(
+    seen: Seen, label: Stated, doubt: str, *choices: ProblemType, remedy: str = "Give"
+) -> UserError:
     return UserError(
         f"{seen[label].where}: its label is {label}, and {doubt}. "
-        f"Give --problem_type {' or '.join(choices)}."
+        f"{remedy} --problem_type {' or '.join(choices)}."
     )
 
 
@@ -103,7 +110,8 @@ def _guess_task(seen: Seen) -> ProblemType:
     are_numbers = all(is_number(item) for label in lists for item in label.value)
     if are_numbers and len(sizes) == 1 and not (vectors or lists[0].declared):
         _refuse_fractions(seen)
-        raise _ask(seen, lists[0], "those may be scores. If they are classes", MULTI_LABEL)
+        remedy = "If they are classes, give"
+        raise _ask(seen, lists[0], "those may be scores", MULTI_LABEL, remedy=remedy)
     return MULTI_LABEL
 
 
@@ -116,12 +124,14 @@ def _task_of_values(seen: Seen) -> ProblemType:
     names = [text for text in by_text if not is_number(text)]
 
     if names and all(map(_DECIMAL_COMMA.fullmatch, names)):
-        doubt = "a number needs a point for its comma. If it lists classes"
-        raise _ask(seen, by_text[names[0]], doubt, MULTI_LABEL)
+        doubt = "a number needs a point for its comma"
+        remedy = "Replace it; or if it lists classes, give"
+        raise _ask(seen, by_text[names[0]], doubt, MULTI_LABEL, remedy=remedy)
     if names and set(numbers) - {HIDDEN}:
         rarer = min(names, numbers, key=lambda texts: sum(seen[by_text[t]].count for t in texts))
-        doubt = "the labels mix names and numbers. Mend it; or if all are classes"
-        raise _ask(seen, by_text[rarer[0]], doubt, SINGLE_LABEL)
+        doubt = "the labels mix names and numbers"
+        remedy = "Mend it; or if all are classes, give"
+        raise _ask(seen, by_text[rarer[0]], doubt, SINGLE_LABEL, remedy=remedy)
     if not all(map(is_whole, numbers)):
         return REGRESSION
     if len(set(numbers) - {HIDDEN}) > 2:
@@ -134,8 +144,9 @@ def _task_of_values(seen: Seen) -> ProblemType:
             raise _ask(seen, by_text[name], "that may be several", SINGLE_LABEL, MULTI_LABEL)
     examples = sum(sighting.count for sighting in seen.values())
     if len(names) >= max(_ENOUGH_TO_TELL, 0.8 * examples):
-        doubt = "nearly every record has its own. For text, use train.py; if they are classes"
-        raise _ask(seen, by_text[names[0]], doubt, SINGLE_LABEL)
+        doubt = "nearly every record has its own"
+        remedy = "For text, use train.py; if they are classes, give"
+        raise _ask(seen, by_text[names[0]], doubt, SINGLE_LABEL, remedy=remedy)
     return SINGLE_LABEL
 
 

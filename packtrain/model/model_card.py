@@ -50,7 +50,7 @@ def card(
     paragraphs = [
         f"---\n{header.to_yaml()}\n---",
         TITLE,
-        f"{origin(flags, hub_ids)} for {step:,} steps, with packtrain {__version__}.",
+        f"{origin(flags, hub_ids)} for {console.counted(step, 'step')}, with packtrain {__version__}.",
         *([_HEADS[problem_type]] if problem_type else []),
         _score_table(scores, hub_ids),
         command(script, flags),
