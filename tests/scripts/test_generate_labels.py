@@ -213,6 +213,12 @@ def test_no_file_is_replaced_unasked(models, tmp_path):
             run(*command, "--output_file", name)
 
 
+def test_json_lines_are_not_written_under_a_tables_name(models, tmp_path):
+    data = write(tmp_path / "data.jsonl", [{"text": "a"}])
+    with pytest.raises(console.UserError, match=r"End it in \.jsonl"):
+        run("--model", models["classes"], "--data", data, "--output_file", "out.csv")
+
+
 @pytest.mark.parametrize(
     "flag",
     ["--temperature=1", "--metrics=accuracy", "--reward_funcs=f1", "--seed=1", "--source_prefix=a"],

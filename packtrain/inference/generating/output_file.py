@@ -15,6 +15,7 @@ import filelock
 
 from packtrain import cli, console, disk
 from packtrain.console import UserError
+from packtrain.data import readers
 from packtrain.inference.generating import completions_file
 from packtrain.inference.generating.completions_file import Record
 from packtrain.inference.generating.scores_file import Scores, ScoresFile
@@ -63,6 +64,11 @@ class OutputFile:
     def check(self, args: cli.Arguments, overwrite: bool) -> None:
         """Find out now, and not after an hour of generating, if write() would be refused."""
         disk.check_unread([self.path, self.scores.path], vars(args))
+        if readers.file_kind(self.path) in ("csv", "arrow"):
+            raise UserError(
+                f"--output_file {self.path} would hold JSON lines, whatever its name says. "
+                "End it in .jsonl."
+            )
         recorded = self._recorded_hashes()
         self.scores.read()
         if not os.path.lexists(self.path):
