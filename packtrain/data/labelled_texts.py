@@ -131,7 +131,7 @@ class TextEncoder:
             continuation = "joined" in kinds and (continuation or "chat" not in kinds)
         saved = PromptFormat.from_flags(self.args, continuation)
         saved.template_pairs = not continuation
-        saved.options[_KINDS] = sorted(set(kinds) - {"dropped"})
+        saved.options[_KINDS] = sorted(kinds)
         if self._joins_chats:
             saved.options[_JOINS_CHATS] = True
         return saved
