@@ -245,6 +245,11 @@ class RecordReader:
                 f"the model reads two texts, {' and '.join(saved.values())}. "
                 "Name their columns with --text_column and --text_pair_column"
             )
+        if "text_column" in saved and not (self.needs_label or _is_usual(columns)):
+            raise BadRecord(
+                f"the model reads {saved['text_column']!r}, and the record's columns are "
+                f"{_column_list(fields)}. Name its text with --text_column"
+            )
         return self._read_named(fields, columns), columns
 
     def _read_named(self, fields: Fields, columns: Columns) -> Text | Chat:
@@ -314,6 +319,11 @@ def _guess_texts(fields: Fields, taken: set[str]) -> Columns:
         f"{problem}. Give --text_column, and --text_pair_column for a second text; "
         "or --messages_column; or --prompt_column and --response_column"
     )
+
+
+def _is_usual(columns: Columns) -> bool:
+    """Whether the names of the guessed columns say that they hold texts."""
+    return "text_pair_column" in columns or columns["text_column"] in _TEXTS
 
 
 def _may_be_text(name: str, value: Json) -> bool:

@@ -641,6 +641,14 @@ def test_a_trained_model_reads_the_columns_of_its_training(tmp_path):
         reader.read({"text": "c"})
 
 
+def test_a_trained_model_takes_no_other_column_for_a_missing_text(tmp_path):
+    data = read(tmp_path, labelled(0, 1))
+    reader = RecordReader(LabelColumnArguments(), saved(data, tmp_path), needs_label=False)
+    assert reader.read({"review": "a", "author": "Ann"}).inputs == [Text("a")]
+    with pytest.raises(BadRecord, match="reads 'text', and the record's columns are author"):
+        reader.read({"author": "Ann"})
+
+
 def test_a_reply_is_not_taken_for_the_label_that_new_records_lack(tmp_path):
     records = [{"prompt": "q", "target": "a", "label": label} for label in (0, 1)]
     data = read(tmp_path, records)
