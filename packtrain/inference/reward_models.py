@@ -149,16 +149,25 @@ class RewardModel:
     def render(self, completion: Completion) -> Input:
         """The text that the model reads, under its own template."""
         try:
-            return self._encoder.render(self._item(completion))
+            return self._rendered(completion, completion.reply.text)
         except BadRecord as bad:
             raise console.UserError(
                 f"The reward model {self.head.source.name} can't read "
                 f"{completion.prompt.where or 'the prompt'} with its completion: {bad}."
             ) from None
 
-    def _item(self, completion: Completion) -> Text | Chat:
-        """The prompt and the completion, in the form of the records that the model learned from."""
-        prompt, text = completion.prompt, completion.reply.text
+    def _rendered(self, completion: Completion, text: str) -> Input:
+        try:
+            return self._encoder.render(self._item(completion, text))
+        except BadRecord:
+            if text:
+                raise
+        # A policy may write nothing at any step, and Mistral's templates refuse an empty reply.
+        return self._rendered(completion, " ")
+
+    def _item(self, completion: Completion, text: str) -> Text | Chat:
+        """The prompt and its reply, in the form of the records that the model learned from."""
+        prompt = completion.prompt
         asked = completion.opening or prompt.messages
         self.check(prompt, [*asked, *completion.earlier])
         if "text_pair_column" in self.head.saved_columns:

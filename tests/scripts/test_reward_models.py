@@ -109,6 +109,13 @@ def test_a_begun_reply_and_its_completion_are_one_message(home):
     assert reward == pytest.approx(expected.item(), abs=1e-5)
 
 
+def test_an_empty_reply_is_a_space_to_a_template_that_refuses_it(tmp_path):
+    check = "{% if not messages[-1].content %}{{ raise_exception('empty') }}{% endif %}"
+    folder = save_judge(tmp_path, template=check + TEMPLATE)
+    [reward] = rewarded([folder], asking(chat("Why?")), [""]).total
+    assert reward == pytest.approx(by_stock(folder, [chat("Why?", " ")]).item(), abs=1e-5)
+
+
 def test_a_prompt_with_an_image_is_refused(home):
     rewards = rewarding.Rewards([str(home / "judge")], [], tiny.tokenizer())
     for content in (f"{chat_formats.IMAGE_PLACE}{'0' * 32}Why?", [{"type": "image"}]):
