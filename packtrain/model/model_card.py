@@ -47,10 +47,11 @@ def card(
         pipeline_tag="text-classification" if problem_type else None,
         tags=["packtrain", "reward-model"] if problem_type == "preference" else ["packtrain"],
     )
+    steps = console.counted(step, "step")
     paragraphs = [
         f"---\n{header.to_yaml()}\n---",
         TITLE,
-        f"{origin(flags, hub_ids)} for {console.counted(step, 'step')}, with packtrain {__version__}.",
+        f"{origin(flags, hub_ids)} for {steps}, with packtrain {__version__}.",
         *([_HEADS[problem_type]] if problem_type else []),
         _score_table(scores, hub_ids),
         command(script, flags),
