@@ -62,6 +62,7 @@ class ReplyParser:
         plain = self._probe_body(probes.ANSWER)
         prefix, _, self.answer_suffix = plain.partition(probes.ANSWER_TEXT)
         self.answer_prefix = prefix.strip()
+        self._answer_space = prefix if prefix.isspace() else ""
         self.reasoning.answer_prefix = self.answer_prefix
         self._call_form = self._learn_call_form()
         beside_call = self._probe_body(_calling(1) | {"content": probes.ANSWER_TEXT})
@@ -100,6 +101,15 @@ class ReplyParser:
         asked = self._prompt_text(prompt)
         return self._open_markup(self._begun_reply(asked))
 
+    def space_after(self, prompt: Sequence[int]) -> str:
+        """The space that the template puts before an answer, as after SmolVLM's "Assistant:".
+
+        A model writes it, and it is no part of the answer: the template would add another.
+        """
+        if self._answer_space and self._header and self._prompt_text(prompt).endswith(self._header):
+            return self._answer_space
+        return ""
+
     def decode(self, ids: Iterable[int]) -> str:
         """Decode a reply. Of special tokens, only those that mark reasoning and calls are kept."""
         shown = [token for token in ids if token not in self.hidden_ids]
@@ -118,6 +128,7 @@ class ReplyParser:
         asked = self._prompt_text(prompt)
         begun = self._begun_reply(asked)
         opened = self._open_markup(begun)
+        text = text.removeprefix(self.space_after(prompt))
         if not text.lstrip().startswith(opened.strip()):  # or else it is whole already
             text = opened + text
         reply = self._parse_as_learned(text, tools)

@@ -156,6 +156,8 @@ class ReplyStream:
             if not answer:
                 return
             self._pending = answer
+        else:
+            self._pending = self._pending.removeprefix(parser.space_after(self._prompt))
         self._read_next = self._read_answer
 
     def _read_answer(self) -> None:

@@ -3,11 +3,13 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from real_templates import TEMPLATES
+from real_templates import TEMPLATES, tokenizer_for
 from test_reply_parser import BARE_CALL, CALL, FORMS, HERMES, TOOLS, encode, reader, written
 
 from packtrain.data.records import BadRecord
+from packtrain.data.reply_parser import parser_for
 from packtrain.data.reply_stream import ReplyStream
+from packtrain.data.templates import own_template
 
 pytestmark = pytest.mark.skipif(not TEMPLATES, reason="needs trl's templates")
 
@@ -43,6 +45,17 @@ def test_a_reply_flows_and_adds_up_to_the_parsers_reading(name, stock):
         assert whole[0] == early[0] == parsed.reasoning and whole[2] == parsed.calls == calls
         assert whole[1].strip() == parsed.answer.strip()
         assert calls or early[1].strip() == ANSWER
+
+
+def test_the_space_that_a_template_puts_before_an_answer_is_no_part_of_it():
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
+    tokenizer = tokenizer_for(source + "{{ 'assistant:' if add_generation_prompt }}")
+    template, parser = own_template(tokenizer), parser_for(tokenizer)
+    prompt, ids = written(template, "Otter")
+    assert parser.decode(ids) == " Otter"
+    assert parser.parse_ids(ids, prompt).answer == "Otter"
+    assert read(parser, prompt, [*"  Otter", ""])[0][1] == " Otter"
+    assert parser.parse(" Otter", encode(template, "It is an")).answer == " Otter"
 
 
 PIECES = ["<think>", "</think>", "</th", "\n", " ", "a", "to", "=", "<", "{", HERMES, "<tool_call>"]
