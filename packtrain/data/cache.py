@@ -30,7 +30,7 @@ from tqdm import tqdm
 
 from packtrain import disk
 from packtrain.console import UserError
-from packtrain.data import held_out, image_files, image_rows, image_store, images
+from packtrain.data import held_out, image_files, image_records, image_rows, image_store, images
 from packtrain.data.data_files import Source
 from packtrain.data.labelled_examples import Tally, Task
 from packtrain.data.outcomes import Example, Outcome, digest
@@ -83,7 +83,7 @@ _ENTRY_FIELDS = [
     ("first_image", "<u8"),  # a hash of it
 ]
 _TRAIN = SPLITS.index("train")
-_UNREAD_IMAGES = re.compile(r"(?i)unread .*'images?'")
+_UNREAD_IMAGES = re.compile(rf"(?i)unread .*'{image_records.LIKELY_COLUMN}'")
 
 NumberedSources = list[tuple[int, Source]]
 StoredAnswers = tuple[int, int, list[str]]  # a source, an example's id, and its ground truth

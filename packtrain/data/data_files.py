@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from packtrain import console, disk
 from packtrain.console import UserError
-from packtrain.data import scored_lines, split_column, split_names
+from packtrain.data import image_files, scored_lines, split_column, split_names
 from packtrain.data.class_ids import names_in_features, with_class_ids
 from packtrain.data.glue import Reader, glue_splits
 from packtrain.data.labelled_records import RecordReader
@@ -46,7 +46,6 @@ _NOT_DATA = re.compile(
     r"(?i)(readme|license|licence)(\..*)?|(dataset_infos?|dataset_dict|state|packtrain)\.json"
     r"|.*\.metrics\.json"  # generate.py's scores
 )
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HASHED_WHOLE = 1 << 28  # bytes; of a larger file only the start is hashed
 _HASHED_START = 1 << 24
@@ -301,7 +300,7 @@ def _folder_files(folder: Path) -> list[Path]:
         )
     indexes = {name.with_suffix(".idx") for name in token_files}
     unread = sorted(set(present) - set(data) - indexes)
-    pictures = {name for name in unread if name.suffix.lower() in _IMAGE_SUFFIXES}
+    pictures = {name for name in unread if name.suffix.lower() in image_files.SUFFIXES}
     if pictures:
         count = console.counted(len(pictures), "image file")
         notice_once(f"{folder} has {count}. Only those that its records name are read.")

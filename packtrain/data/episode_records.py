@@ -3,9 +3,10 @@
 import dataclasses
 import json
 
+from packtrain.data import image_records
 from packtrain.data.chat_formats import CHATS, Message
 from packtrain.data.columns import make_chat
-from packtrain.data.image_files import BadImageFile
+from packtrain.data.image_files import BadImageFile, looks_like_image
 from packtrain.data.items import Chat, Item, Text
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer, prompt_from_item
 from packtrain.data.records import BadRecord, Fields, Json
@@ -54,9 +55,21 @@ def read(
         is_about_images = isinstance(bad, BadImageFile)
         if is_about_images or not isinstance(record, dict) or states_prompt(renderer.args, columns):
             raise
-        items = [make_chat(Fields(columns), [_from_user("")], renderer.args)]
+        items = [_without_text(Fields(columns), where, renderer)]
     chats = [_as_chat(item, renderer) for item in items]
     return [_prompt_of(chat, where, renderer, tools, notes) for chat in chats]
+
+
+def _without_text(fields: Fields, where: str, renderer: PromptRenderer) -> Item:
+    """The chat of a record that has no prompt. Its images are shown all the same."""
+    reader = renderer.images
+    chat: Item = make_chat(fields, [_from_user("")], renderer.args)
+    listed = image_records.read_column(fields, [], reader)
+    # For an environment, an "image" may well be a container's.
+    if listed and looks_like_image(listed) and reader.available:
+        chat = image_records.attach(chat, listed, reader, where)
+    image_records.refuse_other_column(fields, [chat], reader)
+    return chat
 
 
 def _from_user(text: str) -> Message:

@@ -33,6 +33,7 @@ Size: TypeAlias = tuple[int, int]  # width and height
 MAX_FILE_BYTES = 64 << 20
 MAX_FILE_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200  # Qwen's processor raises beyond this
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _URL_SECONDS = 60
 # Raster formats that Pillow decodes by itself. For EPS, it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -201,6 +202,17 @@ class ImageFile:
         data = self.read()
         media_type = _open_image(data).get_format_mimetype()
         return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def looks_like_image(value: object) -> bool:
+    """Whether a record's value holds or names an image, by its form alone."""
+    if isinstance(value, list):
+        return any(map(looks_like_image, value))
+    if isinstance(value, dict):
+        return any(looks_like_image(value.get(key)) for key in ("bytes", "path", "url"))
+    if isinstance(value, str):
+        return _is_base64(value) or value.partition("?")[0].lower().endswith(SUFFIXES)
+    return isinstance(value, bytes) or hasattr(value, "getexif")
 
 
 def _is_base64(text: str) -> bool:

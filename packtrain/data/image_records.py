@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from packtrain import console
 from packtrain.console import UserError
 from packtrain.data import chat_formats
 from packtrain.data.chat_formats import IMAGE_END, IMAGE_MARK, IMAGE_PLACE, Message
-from packtrain.data.image_files import ImageFile
+from packtrain.data.image_files import ImageFile, looks_like_image
 from packtrain.data.image_processors import find_processor, open_processor
 from packtrain.data.images import Image, Processor
 from packtrain.data.items import Chat, Item, Text
@@ -24,15 +24,13 @@ from packtrain.data.records import BadRecord, Fields, Json
 from packtrain.data.span_encoder import Encoder, Span, Tokenizer, mark
 from packtrain.flags.data import IMAGE_FLAGS, RecordArguments
 
-if TYPE_CHECKING:
-    pass
-
-
 # LLaVA's marker. The line break that sets it apart from the text is the template's to write.
 _TYPED_MARKER = re.compile(r"<image>\n|\n<image>\Z|<image>")
 _RENDERED_IMAGE = re.compile(f"{IMAGE_MARK.pattern}(.*?){IMAGE_END}")
 # How the readers name a record's place: its file, or its data set and split, and then a number.
 _PLACE = re.compile(r"(?s)(.*), (?:\S+ )?(?:line|row|record) \d")
+# What people call a column of images. file_name is that of the Hub's image folders.
+LIKELY_COLUMN = r"[^']*(?:image|img|picture|photo|file_?name)[^']*"
 _TEXT_ONLY = "this script reads only text"
 
 
@@ -52,14 +50,14 @@ class Reader:
         self._source = dataclasses.replace(args.source, name=args.model or tokenizer.name_or_path)
         flags = args.changed(*IMAGE_FLAGS)
         if flags and not self.available:
-            raise UserError(f"{flags[0]} is for images, and {self._why_not()}.")
+            raise UserError(f"{flags[0]} is for images, and {self.why_unavailable()}.")
 
     @functools.cached_property
     def available(self) -> bool:
         """Whether both the script and the model take images."""
         return self.args.takes_images and find_processor(self._source) is not None
 
-    def _why_not(self) -> str:
+    def why_unavailable(self) -> str:
         if not self.args.takes_images:
             return _TEXT_ONLY
         return f"{self._source.name or 'the model'} has no image processor"
@@ -77,7 +75,7 @@ class Reader:
 
     def encode(
         self, chat: Chat, text: str, spans: list[Span] | None, encoder: Encoder
-    ) -> tuple[np.ndarray, list["Image"]]:
+    ) -> tuple[np.ndarray, list[Image]]:
         """Tokenize a text that was rendered from this chat, as the processor would.
 
         Returns marked tokens with the model's plain image token, and the text's images in order.
@@ -172,6 +170,21 @@ def _read_named_column(fields: Fields, column: str) -> list[Json] | None:
     return None
 
 
+def refuse_other_column(fields: Fields, items: Sequence[Item], reader: Reader) -> None:
+    """Refuse a record that was read as text, if it has an image that the model could have seen."""
+    if reader.args.image_column or reader.args.old_reading:
+        return
+    if any(isinstance(item, Chat) and item.images for item in items):
+        return
+    for name, value in fields.values.items():
+        is_suspect = name not in fields.read and re.fullmatch(LIKELY_COLUMN, name)
+        if is_suspect and looks_like_image(value) and reader.available:
+            raise BadRecord(
+                f"its {name!r} has an image, which the model would not see. "
+                f"Give --image_column {name}, or --image_column none for the text alone"
+            )
+
+
 def attach_column(
     items: Sequence[Item], listed: list[Json] | None, reader: Reader | None, where: str
 ) -> list[Item]:
@@ -208,10 +221,10 @@ def _attach(chat: Chat, listed: Sequence[object], reader: Reader | None, where: 
     if not (has_places or (listed and chat.messages)):
         return
     if not (reader and reader.available):
+        reason = reader.why_unavailable() if reader else _TEXT_ONLY
         raise UnreadImages(
-            f"it has images, and {reader._why_not() if reader else _TEXT_ONLY}. To leave out a "
-            "column of them, name the text with --text_column, --prompt_column and "
-            "--response_column, or --messages_column"
+            f"it has images, and {reason}. To leave out a column of them, name the text with "
+            "--text_column, --prompt_column and --response_column, or --messages_column"
         )
     messages = chat.messages if has_places else _with_places(chat.messages, len(listed))
     unplaced = iter(_in_order(messages, listed))

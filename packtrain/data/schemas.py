@@ -32,7 +32,14 @@ from packtrain.data.columns import (
     read_reply,
 )
 from packtrain.data.generated_lines import is_generated, read_generated_chats
-from packtrain.data.image_records import Reader, UnreadImages, attach, attach_column, read_column
+from packtrain.data.image_records import (
+    Reader,
+    UnreadImages,
+    attach,
+    attach_column,
+    read_column,
+    refuse_other_column,
+)
 from packtrain.data.items import Chat, Item, Text, Tokens, as_context
 from packtrain.data.labelled_values import FOR_CLASSIFIER, LABEL_COLUMNS, OTHER_LABEL_COLUMNS
 from packtrain.data.preference_records import (
@@ -123,6 +130,9 @@ def parse_record(
         items = [attach(item, [], None, where) for item in read(fields)]
     else:
         items = list(read_items(fields, args, need_reply, preference, images, where))
+        # A line of generate.py's only keeps the columns of its input.
+        if images and not is_generated(fields):
+            refuse_other_column(fields, items, images)
     for item in items:
         if isinstance(item, Chat):
             _forget_cuts(item.messages)

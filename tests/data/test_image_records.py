@@ -213,6 +213,21 @@ def test_flags_name_the_column_and_the_folder(folder):
     assert read({"x": "Q", "y": "R"}, image_column="photo", **named)[0] == [["Q", "R"]]
 
 
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [("file_name", "a.png"), ("image_url", A_URL), ("img", [{"bytes": A, "path": None}])],
+)
+def test_an_image_in_another_column_is_not_passed_over(column, value, folder):
+    record = {"question": "Q", "answer": "R", column: value}
+    with pytest.raises(BadRecord, match=f"Give --image_column {column}, or --image_column none"):
+        read(record)
+    assert read(record, folder, image_column=column)[0] == [["[A]Q", "R"]]
+    assert read(record, image_column="none")[0] == [["Q", "R"]]
+    assert read(record, using=tiny.tokenizer())[0] == [["Q", "R"]]
+    assert read(record | {"image": B})[0] == [["[B]Q", "R"]]
+    assert read(record | {column: "notes.txt"})[0] == [["Q", "R"]]
+
+
 def test_a_text_model_refuses_images_unless_the_text_is_named():
     record = {"question": "Q", "answer": "R", "image": "nowhere.png"}
     with pytest.raises(BadRecord, match="has no image processor"):

@@ -209,6 +209,16 @@ def test_an_episode_keeps_its_records_image_in_every_turn(home, capsys, monkeypa
     assert "> [image]What?\n" in capsys.readouterr().out
 
 
+def test_an_environment_shows_the_image_of_a_record_that_has_no_prompt(home):
+    (home / "asker.py").write_text("class Asker:\n    def reset(self):\n        return 'What?'\n")
+    write(home / "bare.jsonl", [{"image": "data/pictures/wide.png"}, {"image": "python:3.11"}])
+    flags = ["--environment_factory", "asker.py:Asker"]
+    run("--data", "bare.jsonl", "--output_file", "out.jsonl", *flags)
+    shown, text_alone = lines(home / "out.jsonl")
+    assert shown["completion"] == stock_answer(["wide"], "What?")
+    assert text_alone["completion"] == stock_answer([], "What?")
+
+
 def test_metrics_in_training_are_of_answers_to_the_images(home, capsys):
     answers = [stock_answer([name], "What?") for name in SIZES]
     assert answers[0] != answers[1]
