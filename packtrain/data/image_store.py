@@ -88,7 +88,7 @@ class Writer(contextlib.ExitStack):
             offset = stream.tell()
             self._places[file.digest] = {"offset": offset, "length": stream.write(file.read())}
         # A folder may be published, so it keeps no one's paths or URLs.
-        name = os.path.basename(file.name).partition("?")[0]
+        name = os.path.basename(file.name.partition("?")[0])
         return entry | {"name": name} | self._places[file.digest]
 
     def _stream(self, name: str) -> IO[bytes]:

@@ -11,7 +11,8 @@ import vision_models
 
 from packtrain import cli
 from packtrain.console import UserError
-from packtrain.data import images
+from packtrain.data import image_store, images
+from packtrain.data.image_files import ImageFile
 from packtrain.data.sources import open_data, open_prompts
 from packtrain.flags.data import DataArguments
 
@@ -79,6 +80,13 @@ def test_a_moved_folder_has_the_raw_datas_rows_and_images(tmp_path, model, pack)
     for row in datasets.load_from_disk(folder)["train"]:
         tokens = [json.loads(index.splitlines()[one])["tokens"] for one in row["image_numbers"]]
         assert row["input_ids"].count(image_token) == sum(tokens)
+
+
+def test_a_folder_keeps_nothing_of_a_signed_url(tmp_path):
+    file = ImageFile("digest", (1, 1), "https://host/a.png?signature=very/secret", data=b"bytes")
+    with image_store.Writer(tmp_path, copies_files=True) as store:
+        store.add(image_store.Reference((file,), 1))
+    assert json.loads((tmp_path / "images.jsonl").read_text())["files"][0]["name"] == "a.png"
 
 
 def test_show_names_each_image(pack, capsys):
