@@ -34,7 +34,6 @@ from packtrain.data.records import BadRecord
 
 if TYPE_CHECKING:
     import PIL.Image
-    import PIL.ImageFile
     from torch import Tensor
     from transformers import BaseImageProcessor, PreTrainedConfig, ProcessorMixin
 
@@ -92,7 +91,7 @@ def keyed_ids(ids: np.ndarray | Sequence[int], images: Sequence["Image"]) -> np.
     """Plain ids with those of these images, in order, in place of the model's image token."""
     ids = np.array(ids, np.int64)
     if images:
-        own_ids = [image.first_id + np.arange(image.rows) for image in images]
+        own_ids = [image.row_ids for image in images]
         ids[ids == images[0].processor.image_token_id] = np.concatenate(own_ids)
     return ids
 
@@ -128,6 +127,11 @@ class Processor:
         self._shapes: dict[tuple[Size, ...], _Shape] = {}
         if max_pixels:
             self._change(*size_settings(stock, max_pixels))
+        # Whether --max_pixels is below the processor's own limit.
+        self.is_scaled_down = any(
+            getattr(self.stock.image_processor, name, None) != value
+            for name, value in vars(stock.image_processor).items()
+        )
 
         self.placeholder = str(stock.image_token)  # what a chat template writes for an image
         tokenizer = stock.tokenizer
@@ -383,6 +387,11 @@ class Image:
     def rows(self) -> int:
         """How many image tokens it has."""
         return self._shape.rows
+
+    @property
+    def row_ids(self) -> np.ndarray:
+        """The ids of its rows of features, without the tokens that go around them."""
+        return self.first_id + np.arange(self.rows)
 
     @property
     def layout(self) -> Tensors:

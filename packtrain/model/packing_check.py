@@ -207,7 +207,7 @@ def probe_rows(
     tokens[np.isin(tokens, banned_ids)] = 0
     examples = list(np.array(sorted(tokens.tolist())))  # the order in which the collator lays them
     if image:
-        examples[-1] = np.insert(examples[-1], 4, vision.ids_of(image))
+        examples[-1] = np.insert(examples[-1], 4, image.row_ids)
     rows = []
     for ids in examples:
         labels = ids.copy()

@@ -230,7 +230,7 @@ class _Layout:
     @classmethod
     def of(cls, ids: np.ndarray) -> "_Layout":
         found = _distinct(ids)
-        id_of_row = np.concatenate([ids_of(image) for image in found])
+        id_of_row = np.concatenate([image.row_ids for image in found])
         order = np.argsort(id_of_row)
         places = np.flatnonzero(images.is_image(ids))
         rows = order[np.searchsorted(id_of_row, ids[places], sorter=order)]
@@ -281,10 +281,6 @@ class Vision:
     def _argument_names(self) -> set[str]:
         return set(inspect.signature(type(self.model).forward).parameters)
 
-    def sees_ahead(self, window: int | None) -> bool:
-        """Whether an image's tokens see each other both ways in the layers with this window."""
-        return any(bool(window) == bool(own) for own in self.two_way.values())
-
     def positions(self, ids: np.ndarray) -> np.ndarray | None:
         """One whole example's rotary positions, (3, L). None if they are 0, 1, 2 and so on."""
         rope_index = getattr(self.model.base_model, "get_rope_index", None)
@@ -309,14 +305,13 @@ class Vision:
             inputs |= dict.fromkeys(_TOKEN_TYPE_NAMES & self._argument_names, token_types)
         return to_device(inputs, device or self._device)
 
-    @contextlib.contextmanager
-    def lending(self, ids: np.ndarray) -> Iterator[patches.Inputs]:
+    def lent_inputs(self, ids: np.ndarray) -> patches.Inputs:
         """The inputs for one forward pass over these ids (T,). The caller adds the positions."""
         inputs: patches.Inputs = {}
         inputs["input_ids"] = to_device(self._plain(torch.tensor(ids))[None], self._device)
         if images.is_image(ids).any():
             inputs["image_layout"] = _Layout.of(ids)
-        yield inputs
+        return inputs
 
     def decode_ahead(self, ids: np.ndarray) -> None:
         """Start decoding those of the images among these ids whose features are not kept."""
@@ -368,7 +363,7 @@ class Vision:
     def _before_embedding(
         self, module: nn.Module, args: tuple, kwargs: patches.Inputs
     ) -> tuple[tuple, patches.Inputs] | None:
-        """Turn a micro-batch's inputs into those that lending() gives."""
+        """Turn a micro-batch's inputs into those that lent_inputs() gives."""
         if "images" not in kwargs:
             return None
         kwargs = dict(kwargs)
@@ -520,11 +515,6 @@ def _add_level(
     return hidden.index_add(1, where, level[None].to(hidden.dtype))
 
 
-def ids_of(image: Image) -> np.ndarray:
-    """The ids of an image's rows of features, without the tokens that go around them."""
-    return image.first_id + np.arange(image.rows)
-
-
 def _distinct(ids: np.ndarray) -> list[Image]:
     """The images that have any token among these ids, each once."""
     return [images.find(first_id) for first_id in images.first_ids(ids)]
@@ -591,7 +581,7 @@ def with_stand_in_tower(tiny: PreTrainedModel, processor: Processor) -> Trial:
     vars(tiny)["packtrain_vision"] = _StandIn(tiny)
 
     held = [probe_image(processor, seed) for seed in range(2)]
-    one, other = map(ids_of, held)
+    one, other = (image.row_ids for image in held)
     start, middle, end = np.random.RandomState(0).randint(8, 40, size=(3, 7))
     examples = [
         np.r_[start[:3], one, middle, end],

@@ -49,6 +49,11 @@ def check_flags(args: TrainingArguments, world: World, data: Data) -> None:
             raise console.UserError(
                 f"--{flag}_parallel can't take data with images. Sharding alone works."
             )
+    if args.max_pixels and not data.processor.is_scaled_down:
+        console.notice(
+            f"--max_pixels {args.max_pixels} did nothing: the model's processor keeps images "
+            "within that already, and the flag can only lower its limit."
+        )
 
 
 def fit_config(
@@ -190,7 +195,7 @@ class TrialRows:
             for end in range(span, len(ids) - _TEXT_AFTER_IMAGES + 1, span):
                 image = self._image(used)
                 used += 1
-                ids[end - image.rows : end] = vision.ids_of(image)
+                ids[end - image.rows : end] = image.row_ids
                 labels[:end] = -100
             filled.append(row | {"input_ids": ids, "labels": labels})
         return filled

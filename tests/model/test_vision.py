@@ -221,8 +221,8 @@ def test_a_model_in_bf16_is_lent_the_features_of_its_stock_inputs(kind):
     ids = case.rows[4]["input_ids"]
     seen = []
     families.layers(model)[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    with torch.no_grad(), vision.of(model).lending(ids) as inputs:
-        model(**inputs)
+    with torch.no_grad():
+        model(**vision.of(model).lent_inputs(ids))
         model(**vision.of(model).stock_inputs(ids))
     torch.testing.assert_close(*seen, rtol=0.05, atol=0.2)
 
@@ -382,8 +382,7 @@ def test_features_from_sampling_serve_the_update_and_are_not_decoded_again():
     patches.use_attention(net.bare, "eager")
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         for row in case.rows:
-            with vision.of(net.model).lending(row["input_ids"]) as inputs:
-                net.model(**inputs)
+            net.model(**vision.of(net.model).lent_inputs(row["input_ids"]))
     patches.use_attention(net.bare, "packed")
 
     with mock.patch.object(images.Image, "decode_ahead") as decode_ahead:

@@ -147,26 +147,33 @@ def test_a_step_is_stocks_on_the_chosen_weights(home, tmp_path, kind, train_visi
 
 
 def test_two_processes_take_that_step_although_one_has_no_image(home, tmp_path):
-    def job(name, kind, data, *more):
-        given = [*flags(home, tmp_path / name, kind, data), *PLAIN, "--max_steps", 1]
-        return [*given, "--row_tokens", 1, "--micro_batch_size", 1, *more]
-
+    alone = ["--row_tokens", 1, "--micro_batch_size", 1]
     runs = {
-        "none": ("idefics3", "chats.jsonl"),
-        "projector": ("idefics3", "two.jsonl"),
-        "all": ("qwen3_vl", "chats.jsonl"),
+        "none": ("idefics3", "chats.jsonl", "none", alone),
+        "projector": ("idefics3", "two.jsonl", "projector", alone),
+        "all": ("qwen3_vl", "chats.jsonl", "all", alone),
     }
-    launched = {name: job(name, *run, "--train_vision", name) for name, run in runs.items()}
+    # One of each kind of tower, positions and attention. These share prefixes.
+    kinds = ["smolvlm", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe", "glm4v", "internvl"]
+    kinds += ["gemma3", "gemma4", "gemma4:small", "llava_onevision"]
+    for kind in kinds:
+        runs[kind.replace(":", "_")] = (kind, "chats.jsonl", "all", ["--gradient_checkpointing"])
+
+    def job(name, kind, data, train_vision, more):
+        given = [*flags(home, tmp_path / name, kind, data), *PLAIN, "--max_steps", 1]
+        return [*given, "--train_vision", train_vision, *more]
+
+    launched = {name: job(name, *run) for name, run in runs.items()}
     for flag in ("tensor", "pipeline", "context"):
-        launched[flag] = job(flag, *runs["none"], f"--{flag}_parallel", 2)
+        launched[flag] = [*job(flag, *runs["none"]), f"--{flag}_parallel", 2]
     errors = jobs.launch(tmp_path, launched, processes=2)
 
-    for name, (kind, data) in runs.items():
+    for name, (kind, data, train_vision, _) in runs.items():
         assert errors[name] is None
         stock = open_stock(vision_models.folder(kind))
         records = RECORDS[3:] if data == "two.jsonl" else RECORDS
         loss = stock_loss(stock, vision_models.build(kind)[1], records)
-        assert_took_step(tmp_path / name, stock, loss, name)
+        assert_took_step(tmp_path / name, stock, loss, train_vision)
     assert "--tensor_parallel can't be trusted with this model" in errors["tensor"]
     assert "--pipeline_parallel can't take data with images" in errors["pipeline"]
     assert "--context_parallel can't take data with images" in errors["context"]
@@ -197,7 +204,9 @@ def test_every_result_has_the_size_and_the_template_of_training(home, tmp_path, 
     settings = ["--max_pixels", 64, "--system_prompt", "Look.", "--use_lora", "--max_steps", 1]
     settings += ["--validation_file", home / "two.jsonl", "--learning_rate", 0.01]
     expected = jobs.run(*flags(home, run), *settings)["eval_loss"]
-    assert re.search(r"images +up to 1 token.* are frozen", capsys.readouterr().out)
+    out, notes = capsys.readouterr()
+    assert re.search(r"images +up to 1 token.* are frozen", out)
+    assert "did nothing" not in notes
     merged = tmp_path / "merged"
     jobs.run(
         "--model", run / "checkpoint-1", "--merge_lora", "--output_dir", merged, script="export"
@@ -209,6 +218,9 @@ def test_every_result_has_the_size_and_the_template_of_training(home, tmp_path, 
         assert loss.item() == pytest.approx(expected, rel=1e-4)
     again = jobs.run(*flags(home, tmp_path / "again", merged, "two.jsonl"), "--eval_only")
     assert again["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+    jobs.run(*flags(home, tmp_path / "larger", merged), "--max_pixels", 1024, "--dry_run")
+    assert "--max_pixels 1024 did nothing" in capsys.readouterr().err
 
 
 def test_a_run_resumes_exactly_and_only_as_it_began(home, tmp_path):

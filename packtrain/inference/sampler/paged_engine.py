@@ -223,11 +223,9 @@ class PagedEngine(Engine):
         lengths = [len(piece) for piece in pieces]
         old_states = [piece.generation.state for piece in pieces]
         run = self.paged.logits if needs_logits else self.paged.hidden_states
-        with contextlib.ExitStack() as held:
-            if any(piece.generation.images for piece in pieces):
-                lending = passes.with_images(forward_pass, pieces, vision.of(self.model))
-                forward_pass = held.enter_context(lending)
-            states = held.enter_context(self.mixers.prefill(old_states, lengths))
+        if any(piece.generation.images for piece in pieces):
+            forward_pass = passes.with_images(forward_pass, pieces, vision.of(self.model))
+        with self.mixers.prefill(old_states, lengths) as states:
             outputs = run(forward_pass).split(lengths)
         self.positions_computed += sum(lengths)
         # A NaN spoils the keys before it too, which other requests would share.

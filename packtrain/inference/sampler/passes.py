@@ -1,9 +1,7 @@
 """From the host's lists of tokens and pages to the tensors of one forward pass."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -88,8 +86,7 @@ def prefill(pieces: list[Piece], cache: KvCache, dtype: torch.dtype, kernel: str
     )
 
 
-@contextlib.contextmanager
-def with_images(plain: Prefill, pieces: list[Piece], vision: Vision) -> Iterator[Prefill]:
+def with_images(plain: Prefill, pieces: list[Piece], vision: Vision) -> Prefill:
     """The pass of these pieces, with the features, positions and attention of their images."""
     device = plain.tokens.device
     rotary = _rotary_positions(pieces, device)
@@ -99,8 +96,8 @@ def with_images(plain: Prefill, pieces: list[Piece], vision: Vision) -> Iterator
         window: patches.two_way_spans(in_block, plain.lengths, window, move)
         for window in vision.two_way.values()
     }
-    with vision.lending(np.concatenate([piece.tokens() for piece in pieces])) as inputs:
-        yield replace(plain, lent=inputs, rotary=rotary, two_way=two_way)
+    inputs = vision.lent_inputs(np.concatenate([piece.tokens() for piece in pieces]))
+    return replace(plain, lent=inputs, rotary=rotary, two_way=two_way)
 
 
 def _rotary_positions(pieces: list[Piece], device: torch.device) -> torch.Tensor | None:

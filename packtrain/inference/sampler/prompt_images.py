@@ -85,7 +85,7 @@ def _spans(prompt: np.ndarray) -> list[Span]:
         except LookupError as error:
             raise ValueError(str(error)) from None
         own, places = np.split(places, [image.rows])
-        if not np.array_equal(prompt[own], image.first_id + np.arange(image.rows)):
+        if not np.array_equal(prompt[own], image.row_ids):
             raise ValueError(f"a prompt must have all the tokens of {image}, in order")
         spans.append(Span(image, int(own[0]), int(own[-1]) + 1))
     return spans
