@@ -43,9 +43,9 @@ class Args(LabelArguments, TrainingArguments):
     split: str | None = None
     # the most tokens in a text (default: the model's limit)
     max_seq_length: int | None = None
-    # examples or pairs per step, over all processes (default: 32, or fewer to make 40 steps)
+    # examples or pairs per step, over all processes (default: 32, or fewer for small data)
     global_batch_size: int | None = None
-    # passes over the data (default: 1)
+    # passes over the data (default: 3, or 1 for pairs)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None

@@ -255,7 +255,9 @@ class Setup(Generic[_Args]):
     def _size_steps(self) -> None:
         """Fill in the flags that size a step, in the run's copy of them, and divide the rows."""
         splits = self.data.splits
-        size = step_size.choose(self.args, self.start, splits.get("train"))
+        labels = self.data.labels
+        self.args = self.args.with_values(num_train_epochs=step_size.epochs(self.args, labels))
+        size = step_size.choose(self.args, self.start, splits.get("train"), labels)
         self.args = self.args.with_values(**size._asdict())
         if size.row_tokens and "train" in splits:
             is_plain_text = self.data.prompts and self.data.prompts.continuation
