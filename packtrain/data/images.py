@@ -14,7 +14,6 @@ Pillow, torch and transformers are imported only when an image is met.
 import collections
 import copy
 import functools
-import inspect
 import json
 import os
 import sys
@@ -148,16 +147,6 @@ class Processor:
         settings.pop("processor_class", None)
         settings["image_processor_type"] = family_of(settings)
         self.identity = digest_of(json.dumps(settings, sort_keys=True).encode())
-
-    @classmethod
-    def of(cls, stock: "ProcessorMixin", max_pixels: int | None = None) -> "Processor":
-        """Wrap a processor of transformers."""
-        named = {"processor_class": type(stock).__name__}
-        files = {
-            PROCESSOR_FILE: _own_settings(stock) | named,
-            IMAGE_PROCESSOR_FILE: json.loads(stock.image_processor.to_json_string()) | named,
-        }
-        return cls(stock, files, max_pixels)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_blank"}
@@ -342,13 +331,6 @@ def _resize_blank_as_gemma4(image: np.ndarray, resample: object, **limits: int) 
 
     height, width = gemma4.get_aspect_ratio_preserving_size(*image.shape[1:], **limits)
     return _blank_pixels(len(image), width, height)
-
-
-def _own_settings(stock: "ProcessorMixin") -> Settings:
-    """A processor's settings, other than those of its parts."""
-    names = inspect.signature(type(stock).__init__).parameters.keys() - {"chat_template"}
-    values = {name: getattr(stock, name, None) for name in sorted(names)}
-    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
 
 
 def image_settings_in(files: dict[str, Settings]) -> Settings:

@@ -18,7 +18,6 @@ from packtrain.console import UserError
 from packtrain.data import image_processors, image_records, images
 from packtrain.data.chat_windows import render_chat
 from packtrain.data.image_files import ImageFile
-from packtrain.data.images import Processor
 from packtrain.data.prompt_rendering import PromptRenderer, prompt_from_item, prompt_from_tokens
 from packtrain.data.records import BadRecord
 from packtrain.data.schemas import parse_record
@@ -61,7 +60,7 @@ class Model:
         self.args = DataArguments(**flags)
         self.reader = image_records.Reader(self.args, self.tokenizer)
         self.reader.available = True
-        self.reader.processor = Processor.of(self.stock, max_pixels)
+        self.reader.processor = vision_models.wrapped(self.stock, max_pixels)
         self.notes = set()
 
     def item(self, messages, pictures, need_reply=True):
@@ -127,7 +126,7 @@ def test_examples_and_prompts_have_the_stock_tokens_and_pixels(kind):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_an_images_tokens_are_counted_right_without_its_pixels(kind):
-    processor = Processor.of(vision_models.build(kind)[1])
+    processor = vision_models.wrapped(vision_models.build(kind)[1])
     for height, width in [(9, 9), (17, 33), (90, 20), (130, 171)]:
         rows, tensors = processor.process([picture(0, height, width)])
         shape = processor.shape(((width, height),))
@@ -138,7 +137,7 @@ def test_an_images_tokens_are_counted_right_without_its_pixels(kind):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_counting_tokens_resizes_nothing(kind, monkeypatch):
-    processor = Processor.of(vision_models.build(kind)[1])
+    processor = vision_models.wrapped(vision_models.build(kind)[1])
     monkeypatch.setattr("PIL.Image.Image.resize", None)
     assert processor.shape(((8000, 6000),)).rows
 
@@ -217,10 +216,13 @@ def test_a_template_that_would_lose_an_image_refuses_it():
 
 def test_ids_tell_images_and_settings_apart_and_last_while_the_image_is_held():
     stock = vision_models.build("qwen2_vl")[1]
-    processor = Processor.of(stock)
+    processor = vision_models.wrapped(stock)
     image = processor.image([file_of(10)])
-    assert Processor.of(stock).image([file_of(10)]) is image
-    others = [processor.image([file_of(11)]), Processor.of(stock, 512).image([file_of(10)])]
+    assert vision_models.wrapped(stock).image([file_of(10)]) is image
+    others = [
+        processor.image([file_of(11)]),
+        vision_models.wrapped(stock, 512).image([file_of(10)]),
+    ]
     ids = np.concatenate([[5], image.ids, others[0].ids, image.ids, others[1].ids])
     assert images.first_ids(ids) == [one.first_id for one in (image, *others)]
     assert images.find(image.first_id + image.rows - 1) is image
@@ -235,7 +237,7 @@ def test_ids_tell_images_and_settings_apart_and_last_while_the_image_is_held():
 
 def test_images_whose_keys_clash_get_other_ids(monkeypatch):
     monkeypatch.setattr(images, "_KEY_BITS", 2)
-    processor = Processor.of(vision_models.build("llava")[1])
+    processor = vision_models.wrapped(vision_models.build("llava")[1])
     held = [processor.image([file_of(seed)]) for seed in range(4)]
     assert len({image.first_id for image in held}) == 4
     assert [processor.image(image.files) for image in held] == held
@@ -318,10 +320,10 @@ def test_max_pixels_overrides_qwens_older_settings_wherever_they_are(tmp_path):
 def test_max_pixels_takes_one_of_gemma_4s_budgets_and_pixtrals_whole_tokens():
     gemma = vision_models.build("gemma4")[1]
     gemma.image_processor.max_soft_tokens = 280
-    assert 70 < Processor.of(gemma, 279 * 64).process([picture(0)])[0] <= 140
+    assert 70 < vision_models.wrapped(gemma, 279 * 64).process([picture(0)])[0] <= 140
     pixtral = vision_models.build("mistral3")[1]
     pixtral.patch_size, pixtral.spatial_merge_size = 4, 2
-    assert Processor.of(pixtral, 500).process([picture(0, 99, 99)])[0] == 4
+    assert vision_models.wrapped(pixtral, 500).process([picture(0, 99, 99)])[0] == 4
 
 
 @pytest.mark.parametrize(
@@ -330,9 +332,9 @@ def test_max_pixels_takes_one_of_gemma_4s_budgets_and_pixtrals_whole_tokens():
 )
 def test_max_pixels_below_what_a_model_needs_is_refused(kind, least):
     stock = vision_models.build(kind)[1]
-    Processor.of(stock, least)
+    vision_models.wrapped(stock, least)
     with pytest.raises(UserError, match=f"no fewer than {least} pixels"):
-        Processor.of(stock, least - 1)
+        vision_models.wrapped(stock, least - 1)
 
 
 def test_an_adapter_without_a_processor_has_its_bases(tmp_path):
@@ -361,7 +363,7 @@ def test_a_processor_that_needs_a_package_says_how_to_get_it(name, package, tmp_
 def test_images_are_decoded_ahead_in_workers_a_few_at_a_time(monkeypatch):
     decoder = images._Decoder(workers=1)
     monkeypatch.setattr(images, "_decoder", lambda: decoder)
-    processor = Processor.of(vision_models.build("llava")[1])
+    processor = vision_models.wrapped(vision_models.build("llava")[1])
     expected = [processor.process([picture(seed)])[1]["pixel_values"] for seed in range(6)]
     held = [processor.image([file_of(seed)]) for seed in range(6)]
     threads = {}

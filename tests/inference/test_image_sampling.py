@@ -53,7 +53,7 @@ class Case:
     def __init__(self, kind):
         config, self.stock_processor = vision_models.build(kind)
         self.stock = vision_models.random_model(config).eval()
-        self.processor = images.Processor.of(self.stock_processor)
+        self.processor = vision_models.wrapped(self.stock_processor)
         self.banned = vision.of(copy.deepcopy(self.stock)).banned_ids
         self.held = []
         self.inputs = {}

@@ -61,7 +61,7 @@ class Case:
     def __init__(self, kind):
         config, stock = vision_models.build(kind)
         self.model = vision_models.random_model(config)
-        self.processor = images.Processor.of(stock)
+        self.processor = vision_models.wrapped(stock)
         self.rows, self.stock_inputs, self.held = [], [], []
         for prompt, answer, used in RECORDS:
             files = [image_file([index, *kind.encode()], *SIZES[index]) for index in used]

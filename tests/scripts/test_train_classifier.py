@@ -79,6 +79,21 @@ def start(tmp_path_factory):
     return flags
 
 
+@pytest.mark.parametrize(
+    ("task", "flags", "expected"),
+    [
+        ("regression", [], "steps      300 (3.00 epochs of 100)"),
+        ("regression", ["--num_train_epochs", 1], "steps      200 (1.00 epochs of 200)"),
+        ("regression", ["--max_steps", 7], "steps      7 (1.00 epochs of 7)"),
+        ("preference", [], "steps      40 (1.00 epochs of 40)"),
+    ],
+)
+def test_a_new_head_gets_enough_steps_and_pairs_one_epoch(start, capsys, task, flags, expected):
+    records = [TASKS[task][number % 11] for number in range(200)]
+    classify(*start(task, records=records), "--dry_run", *flags)
+    assert expected in capsys.readouterr().out
+
+
 def stock_loss(model, task, record):
     tokenizer = tiny.tokenizer()
     if task == "preference":

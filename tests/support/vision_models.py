@@ -1,6 +1,7 @@
 """Tiny random vision-language models, with transformers' own processors for them."""
 
 import functools
+import inspect
 import json
 import tempfile
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ import pytest
 import tiny
 import torch
 import transformers
+
+from packtrain.data import images
 
 KINDS = [
     "idefics3",
@@ -393,3 +396,16 @@ def picture(seed, height=24, width=40):
     """An RGB image of noise."""
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return PIL.Image.fromarray(pixels)
+
+
+def wrapped(stock, max_pixels=None):
+    """packtrain's Processor for one of transformers, with the files that it would have saved."""
+    names = inspect.signature(type(stock).__init__).parameters.keys() - {"chat_template"}
+    values = {name: getattr(stock, name, None) for name in sorted(names)}
+    own = {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+    named = {"processor_class": type(stock).__name__}
+    files = {
+        images.PROCESSOR_FILE: own | named,
+        images.IMAGE_PROCESSOR_FILE: json.loads(stock.image_processor.to_json_string()) | named,
+    }
+    return images.Processor(stock, files, max_pixels)
