@@ -10,7 +10,6 @@ from packtrain.data.image_files import BadImageFile, looks_like_image
 from packtrain.data.items import Chat, Item, Text
 from packtrain.data.prompt_rendering import Prompt, PromptRenderer, prompt_from_item
 from packtrain.data.records import BadRecord, Fields, Json
-from packtrain.data.schemas import parse_record
 from packtrain.data.templates import Tools
 from packtrain.flags.data import RecordArguments
 from packtrain.flags.episodes import EpisodeArguments
@@ -43,14 +42,7 @@ def read(
 ) -> list[Prompt]:
     """A record's prompts, as conversations. One that has none gets a blank message of the user."""
     try:
-        items, _ = parse_record(
-            record,
-            renderer.args,
-            need_reply=False,
-            notes=notes,
-            images=renderer.images,
-            where=where,
-        )
+        items = renderer.items_of(record, where, notes)
     except BadRecord as bad:
         is_about_images = isinstance(bad, BadImageFile)
         if is_about_images or not isinstance(record, dict) or states_prompt(renderer.args, columns):

@@ -22,7 +22,7 @@ from packtrain.data.records import (
 )
 from packtrain.data.rendered import RenderedChats
 from packtrain.data.reply_parser import ParsedReply, parser_for
-from packtrain.data.schemas import stated_references
+from packtrain.data.schemas import parse_record, stated_references
 from packtrain.data.span_encoder import Tokenizer, mark, unmark
 from packtrain.data.templates import (
     Template,
@@ -100,6 +100,13 @@ class PromptRenderer:
         self.joined = joining_template(self.args, encoder)
         self.rendered = RenderedChats(self.template, self.args)
         self.images = image_records.Reader(self.args, tokenizer)
+
+    def items_of(self, record: Json | BadRecord, where: str, notes: set[str]) -> list[Item]:
+        """What a record asks, with its images opened. It need not have a reply."""
+        items, _ = parse_record(
+            record, self.args, need_reply=False, notes=notes, images=self.images, where=where
+        )
+        return items
 
     def _template_for(self, chat: Chat, joined: bool) -> Template:
         return (self.joined if joined else self.template).for_chat(chat)

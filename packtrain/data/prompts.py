@@ -44,7 +44,7 @@ from packtrain.data.records import (
 )
 from packtrain.data.reply_parser import parser_for
 from packtrain.data.rows import Rows, assign_splits
-from packtrain.data.schemas import parse_record, parse_unopened
+from packtrain.data.schemas import parse_unopened
 from packtrain.data.span_encoder import Tokenizer, unmark
 from packtrain.data.templates import (
     Tools,
@@ -431,14 +431,7 @@ def _read_record(
             record, stored_columns(record), where, renderer, tools, notes
         )
     else:
-        items, _ = parse_record(
-            record,
-            renderer.args,
-            need_reply=False,
-            notes=notes,
-            images=renderer.images,
-            where=where,
-        )
+        items = renderer.items_of(record, where, notes)
         prompts = [prompt_from_item(item, where, renderer, tools, notes) for item in items]
         is_packed = any(isinstance(item, Tokens) for item in items)
 
