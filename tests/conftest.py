@@ -27,6 +27,7 @@ LONGEST_FILES = [
     "test_train_dpo",
     "test_train_masked",
     "test_train_grpo",
+    "test_train_images",
     "test_train",
     "test_models",
     "test_lora",
