@@ -385,12 +385,6 @@ class Image:
         """The text, with all its image tokens, that stands for each of its files."""
         return self._shape.texts
 
-    @property
-    def ids(self) -> np.ndarray:
-        """Its ids, among the tokens that the processor puts around and between them."""
-        plain = self.processor.stock.tokenizer.encode("".join(self.texts), add_special_tokens=False)
-        return keyed_ids(plain, [self])
-
     def decode_ahead(self) -> None:
         """Have a worker prepare what the next call of tensors() returns."""
         _decoder().request(self)

@@ -305,8 +305,8 @@ def _guess_texts(fields: Fields, taken: set[str]) -> Columns:
     candidates = [name for name in present if name in _TEXTS]
     if not candidates:
         candidates = [name for name in present if _may_be_text(name, fields.values[name])]
-    replies = [name for name in present if _may_be_reply(name, fields.values[name])]
-    replies = [name for name in replies if name not in candidates]
+    others = [name for name in present if name not in candidates]
+    replies = [name for name in others if _may_be_reply(name, fields.values[name])]
     if len(candidates) == 1 and not replies:
         return {"text_column": candidates[0]}
     if len(candidates) == 1:

@@ -45,6 +45,12 @@ def chat(*contents):
     return [{"role": role, "content": one} for role, one in zip(roles, contents, strict=False)]
 
 
+def with_markup(image):
+    """An image's ids, among the tokens that its processor puts around and between them."""
+    plain = image.processor.stock.tokenizer.encode("".join(image.texts), add_special_tokens=False)
+    return images.keyed_ids(plain, [image])
+
+
 def file_of(seed, height=24, width=40):
     buffer = io.BytesIO()
     picture(seed, height, width).save(buffer, "PNG")
@@ -223,7 +229,7 @@ def test_ids_tell_images_and_settings_apart_and_last_while_the_image_is_held():
         processor.image([file_of(11)]),
         vision_models.wrapped(stock, 512).image([file_of(10)]),
     ]
-    ids = np.concatenate([[5], image.ids, others[0].ids, image.ids, others[1].ids])
+    ids = np.concatenate([[5], *map(with_markup, [image, others[0], image, others[1]])])
     assert images.first_ids(ids) == [one.first_id for one in (image, *others)]
     assert images.find(image.first_id + image.rows - 1) is image
     assert images.keyed_ids(images.plain_ids(ids), images.held_by(ids)).tolist() == ids.tolist()
