@@ -77,14 +77,15 @@ def test_the_python_for_prompts_sampling_and_rewards_runs(model_dir, tmp_path, m
     args = train.Args(model=model_dir, data=jobs.ROOT / "examples/sums.jsonl", dry_run=True)
 
     prompt = run_python("data.md", model_dir, args=args, tokenizer=tokenizer)["prompts"]["train"][0]
-    names = run_python("generation.md", model_dir, model=model, tokenizer=tokenizer, prompt=prompt)
+    generator = run_python("generation.md", model_dir)["generator"]
+    assert len(generator(["Why?", "How?"])) == 2
+    reward = run_python("rewards.md", model_dir)["right_and_tidy"]
+    assert reward(["It is 2.", "It is 3."], answer=["2", "2"]) == [1, 0]
+
+    given = {"prompt": prompt, "prompt_ids": prompt.input_ids, "next_turn_ids": [9, 10]}
+    names = run_python("engine.md", model_dir, model=model, tokenizer=tokenizer, **given)
     assert len(names["replies"]) == len(names["rewards"]) == 8
-    assert len(names["generator"](["Why?", "How?"])) == 2
-    turns = {"prompt_ids": prompt.input_ids, "next_turn_ids": [9, 10]}
-    replies = run_python("engine.md", model_dir, model=model, tokenizer=tokenizer, **turns)[
-        "replies"
-    ]
-    assert len(replies) == 8 and all(reply.reused >= len(prompt.input_ids) for reply in replies)
+    assert all(reply.reused >= len(prompt.input_ids) for reply in names["replies"])
 
 
 def test_the_python_for_stock_transformers_and_peft_runs(model_dir, chats, tmp_path, monkeypatch):
@@ -93,5 +94,5 @@ def test_the_python_for_stock_transformers_and_peft_runs(model_dir, chats, tmp_p
     jobs.run(*flags, "--output_dir", "runs/lora")
     jobs.run(*flags, "--load_in_4bit", "--output_dir", "runs/qlora")
     jobs.run("--model", "runs/lora", "--merge_lora", "--output_dir", "models/chat", script="export")
-    for page in ("serving.md", "training.md"):
+    for page in ("exporting.md", "training.md"):
         assert run_python(page, model_dir)["model"].peft_config["default"].r == 16
