@@ -8,7 +8,7 @@ VERSION_4 = $(dir $(BIN))transformers-4
 # Without cached bytecode, each process that a test starts would compile the project again.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo quick test oldest gpu lint
+.PHONY: install demo quick test oldest gpu lint docs
 
 install: .venv/.core
 
@@ -33,6 +33,9 @@ oldest: .venv-oldest/.dev
 # It installs nothing, and needs no network: it uses .venv if there is one, and else the Python in hand.
 gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/gpu_report.py
+
+docs: .venv/.core
+	$(BIN)/python -m packtrain flag_reference --output_file docs/flags.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

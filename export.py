@@ -23,14 +23,14 @@ class Args(ModelArguments):
     output_dir: str = ""
     # merge an adapter into its base, giving a plain model
     merge_lora: bool = False
-    # of the weights
+    # the number format of the saved weights
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
 
-    # then upload the folder
+    # also upload the folder to the Hub
     push_to_hub: bool = False
-    # the repository (default: the folder's name, under yours)
+    # the Hub repository (default: the folder's name, under your account)
     hub_model_id: str | None = None
-    # false: make a new repository public, or upload to one that is
+    # keep the upload private; false makes a new repository public, or uploads to one that is
     hub_private_repo: bool = True
 
     def __post_init__(self) -> None:

@@ -43,26 +43,27 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # prompts, in any form that training reads; replies are references. Without --model: output
-    # files to score and filter
+    # prompts, in any form that training reads; their replies are the references. Without --model:
+    # output files to score and filter
     data: list[str] = field(default_factory=list)
-    # such as exact_match,rouge; docs/evaluation.md lists them
+    # metrics for generated text, such as exact_match,rouge; docs/evaluation.md lists them
     metrics: list[str] = field(default_factory=list)
-    # one prompt, in place of --data; with neither, a chat
+    # one prompt, in place of --data; with neither, the script starts a chat
     prompt: str | None = None
-    # files of images for --prompt or a chat's first message: before its text, or at each <image>
+    # image files for --prompt or a chat's first message, put before its text or at each <image>
     image: list[str] = field(default_factory=list)
     # JSON lines to write; with no --data or --prompt, the file to score again
     output_file: str | None = None
-    # replace it if it exists
+    # replace --output_file if it exists
     overwrite_output_file: bool = False
-    # use only the first N prompts of --data; without it, play N tasks that an environment makes up
+    # use only the first N prompts of --data; with no --data, play N tasks of an environment
     max_predict_samples: int | None = None
-    # names of metrics, FILE.py:FUNCTION, and reward models: a folder or Hub name, or that:LABEL
+    # the rewards: names of metrics, FILE.py:FUNCTION, MODULE:FUNCTION, or reward models as MODEL or
+    # MODEL:LABEL
     reward_funcs: list[str | Callable] = field(default_factory=list)
-    # one for each of them (default: 1)
+    # a weight for each of --reward_funcs (default: 1)
     reward_weights: list[float] = field(default_factory=list)
-    # keep only the whole completions with at least this reward, without duplicates
+    # keep only the finished completions with at least this reward, without duplicates
     min_reward: float | None = None
     # the most tokens in a whole episode after its prompt (default: 512, as in training; but with
     # --max_new_tokens, for --prompt and in a chat, all that the model's context holds)

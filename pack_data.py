@@ -43,28 +43,29 @@ class Args(DataArguments):
 
     # a Hub name or a folder; only its tokenizer, processor and config are read
     model: str = ""
-    # files, folders, globs or Hub data sets; each is one source
+    # the data to read: files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)
-    # the packed folder; it appears whole or not at all
+    # the folder to write the packed rows to; it appears whole or not at all
     output_dir: str = ""
-    # replace the packed folder that is there
+    # replace the packed folder that is in --output_dir
     overwrite_output_dir: bool = False
-    # print the first N training examples, with the supervised parts between ⟦ and ⟧
+    # print the first N training examples, with the trained tokens between ⟦ and ⟧
     show: int = 0
     # read chosen and rejected replies, for train_dpo.py
     preference: bool = False
 
-    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
+    # tokens in a packed row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    # the chat template: auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or
+    # a model to borrow it from
     template: str = "auto"
-    # what is supervised: replies, the last one, or all tokens
+    # which tokens get a loss: every reply, the last reply, or all tokens
     train_on: Literal["replies", "last", "all"] = "replies"
     # the column of plain text
     text_column: str | None = None
-    # the prompt's column; several are joined; a.b looks inside
+    # the prompt's column; several are concatenated; a.b is the key b of the column a
     prompt_column: list[str] = field(default_factory=list)
     # the reply's column
     response_column: str | None = None

@@ -26,28 +26,30 @@ class Args(ModelArguments):
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # the address to listen on; any but loopback needs a key
+    # the address to listen on; any but loopback needs --api_key
     host: str = "127.0.0.1"
-    # 0 takes any that is free
+    # the port to listen on; 0 takes any that is free
     port: int = 8000
-    # the key that clients must send (default: $PACKTRAIN_API_KEY, which ps does not show)
+    # the key that clients must send; ps shows a flag to other users (default: $PACKTRAIN_API_KEY)
     api_key: str | None = None
-    # the name that clients ask for (default: --model)
+    # the model name that clients ask for (default: --model)
     served_model_name: str | None = None
-    # auto: fp32 on CPU; on a GPU bf16, or else fp16
+    # the number format; auto is fp32 on a CPU, and on a GPU bf16, or else fp16
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    # replies at a time; the others wait (default: what fits)
+    # replies that are generated at a time; the others wait (default: what fits)
     batch_size: int | None = None
     # the most tokens of a prompt with its reply (default: all that the model and memory hold)
     max_model_len: int | None = None
-    # tokens of finished requests whose keys are kept (default: 16,384 on a CPU, all that fit a GPU)
+    # the prefix cache: tokens of finished requests that stay in the KV cache
+    # (default: 16,384 on a CPU; on a GPU, all that fit)
     kept_tokens: int | None = None
     # the most replies that may be under way or waiting; past it, a request gets a 429
     max_queue: int = 512
-    # for the draws of requests that bring no seed (default: fresh at each start)
+    # the sampling seed of requests that bring none (default: a new one at each start)
     seed: int | None = None  # type: ignore[assignment]
 
-    # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    # the chat template: auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or
+    # a model to borrow it from
     template: str = "auto"
     # values for the template's variables, as JSON: '{"enable_thinking": false}'
     chat_template_kwargs: str | None = None

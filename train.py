@@ -32,38 +32,40 @@ class Args(TrainingArguments):
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # files, folders, globs or Hub data sets
+    # the data to read: files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
+    # tokens in a packed row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
-    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    # packed rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None
-    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    # the peak learning rate (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     learning_rate: float | None = None
-    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # the adapter's rank
+    # the LoRA adapter's rank
     lora_rank: int = 16
-    # random weights; only the architecture comes from --model
+    # start from random weights; only the architecture and tokenizer come from --model
     from_scratch: bool = False
-    # steps between validations, or a share of the run (default: only at the end)
+    # steps between validations; below 1, a share of the run (default: only at the end)
     eval_steps: float | None = None
-    # steps between checkpoints, or a share of the run; the last step always leaves one
+    # steps between checkpoints; below 1, a share of the run. The last step always saves one
     save_steps: float = 500
-    # print the plan, an example and a memory estimate, and train nothing
+    # print the start-up summary, an example and a memory estimate, and train nothing
     dry_run: bool = False
 
-    # false lets a row's examples see each other, as in classic pretraining
+    # each example attends only to itself; false lets a row's examples see each other, as in classic
+    # pretraining
     block_diag_attn: bool = True
-    # compute once what a micro-batch's examples start with, where that is exact
+    # compute a prefix that a micro-batch's examples share only once, where that is exact
     share_prefixes: bool = True
     # split each layer over this many processes
     tensor_parallel: int = 1

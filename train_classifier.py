@@ -35,7 +35,7 @@ class Args(LabelArguments, TrainingArguments):
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # the label's column, if its name does not say so; or several of 0 and 1, each a label
+    # the label's column, if its name does not say so; or several columns of 0 and 1, each a label
     label_column: list[str] = field(default_factory=list, metadata={"changes_tokens": True})
     # what the labels mean (default: as the data or the model's head says)
     problem_type: ProblemType | None = field(default=None, metadata={"changes_tokens": True})
@@ -49,19 +49,20 @@ class Args(LabelArguments, TrainingArguments):
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None
-    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    # the peak learning rate (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     learning_rate: float | None = None
-    # train a LoRA adapter and the head; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter and the head; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # steps between validations, or a share of the run (default: only at the end)
+    # steps between validations; below 1, a share of the run (default: only at the end)
     eval_steps: float | None = None
     # keep the best checkpoint by loss, accuracy, macro_f1 or another score, and end with it
     metric_for_best_model: str | None = None
-    # print the plan, an example and a memory estimate, and train nothing
+    # print the start-up summary, an example and a memory estimate, and train nothing
     dry_run: bool = False
-    # compute once what a micro-batch's examples start with, where that is exact
+    # compute a prefix that a micro-batch's examples share only once, where that is exact
     share_prefixes: bool = True
-    # pairs: weighs a term that keeps the rewards' mean near 0, such as 0.01
+    # pairs: the weight of a term that keeps the mean reward near 0, such as 0.01
     center_rewards_coefficient: float = 0.0
 
     script = "train_classifier.py"  # a copy that keeps this line resumes this script's runs

@@ -35,46 +35,49 @@ class Args(DenoiserArguments, ObjectiveArguments, TrainingArguments):
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # files, folders, globs or Hub data sets
+    # the data to read: files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
-    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
+    # tokens in a packed row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
-    # replies are filled to this, and longer ones dropped (default: the longest, outliers aside)
+    # pad replies to this many tokens, and drop longer ones (default: the longest, outliers aside)
     max_target_length: int | None = None
+    # the objective, which picks the tokens to generate
     # (default: seq2seq for an example with a prompt, else ul2)
     conditional_generation: Objective | None = None
-    # how the previous prediction joins the input (default: none)
+    # how the previous prediction is combined with the input (default: none)
     self_condition: SelfCondition | None = None
-    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    # packed rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None
-    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    # the peak learning rate (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     learning_rate: float | None = None
-    # the time embedding's peak (default: --learning_rate)
+    # the time embedding's peak learning rate (default: --learning_rate)
     timestep_embed_lr: float | None = None
-    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # steps between validations, or a share of the run (default: only at the end)
+    # steps between validations; below 1, a share of the run (default: only at the end)
     eval_steps: float | None = None
-    # print the plan, an example and a memory estimate, and train nothing
+    # print the start-up summary, an example and a memory estimate, and train nothing
     dry_run: bool = False
 
-    # how a chat becomes examples
+    # how a chat becomes examples: its first exchange, each exchange alone (pairs), each reply with
+    # its history (multiturn), or multiturn restarted at each exchange (sliding_window)
     exchanges: Literal["first", "pairs", "multiturn", "sliding_window"] = "multiturn"
     # follows from the objective
     pad_to_max_target_length: bool = field(default=False, init=False)
-    # the kernel
+    # the attention kernel
     attention: Literal["auto", "flash", "varlen", "efficient", "flex", "sdpa"] = "auto"
     # sample four examples at each evaluation, or else at each checkpoint
     log_generated_texts: bool = True
-    # for those; scores use the most
+    # denoising steps for the logged samples, one for each count; scores use the largest count
     num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [10])
     # also sample every evaluation example, and score its last simplex
     compute_eval_loss_with_simplex: bool = False

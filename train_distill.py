@@ -36,25 +36,26 @@ class Args(TrainingArguments, EpisodeArguments):
 
     # the student: a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # a Hub name or a folder; it must have the student's tokenizer
+    # the model to learn from, as a Hub name or a folder; it must have the student's tokenizer
     teacher: str = ""
-    # files, folders, globs or Hub data sets
+    # the data to read: files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # hold its layers in NF4 (default: as it was saved)
+    # hold the teacher's layers in 4-bit NF4 (default: as it was saved)
     teacher_in_4bit: bool | None = None
     # --data has prompts, and the student learns on its own replies to them
     on_policy: bool = False
-    # 0 is forward KL, 1 reverse KL, and between is JSD (default: 0; 1 with --on_policy)
+    # the divergence: 0 is forward KL, 1 reverse KL, and between is JSD
+    # (default: 0; 1 with --on_policy)
     beta: float | None = None
-    # of both distributions, and of the student's sampling
+    # the temperature of both models' distributions, and of the student's sampling
     temperature: float = 1.0
-    # adds this much of the plain loss on the text
+    # add this much of the text's cross-entropy to the loss
     sft_weight: float = 0.0
     # with --on_policy: the most tokens in a reply, or in a whole episode after its prompt
     max_completion_length: int = 512
-    # compute once, in both models, what a micro-batch's examples start with
+    # compute a prefix that a micro-batch's examples share only once, in both models
     share_prefixes: bool = True
 
     script = "train_distill.py"  # a copy that keeps this line resumes this script's runs

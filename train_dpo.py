@@ -36,41 +36,42 @@ class Args(TrainingArguments):
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # sigmoid is DPO
+    # the preference loss; sigmoid is DPO
     loss_type: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = "sigmoid"
-    # scales the rewards; SimPO's authors use 2 to 2.5
+    # scales the implicit rewards; SimPO's authors use 2 to 2.5
     beta: float = 0.1
-    # adds this much of the chosen replies' NLL; orpo has 1 already
+    # add this much of the chosen replies' cross-entropy to the loss; orpo has 1 already
     sft_weight: float = 0.0
-    # the margin that simpo asks for
+    # simpo: the target margin between the two rewards
     simpo_gamma: float = 0.5
-    # the reference (default: --model, as it starts); simpo and orpo have none
+    # the reference model; simpo and orpo have none (default: --model, as it starts)
     ref_model: str | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
     # tokens in a row, which holds both sides of a pair (default: 2,048, or more for a longer pair)
     max_seq_length: int | None = None
-    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    # packed rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None
-    # the peak (default: 1e-6; 1e-5 with LoRA)
+    # the peak learning rate (default: 1e-6; 1e-5 with LoRA)
     learning_rate: float | None = None
-    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # steps between validations, or a share of the run (default: only at the end)
+    # steps between validations; below 1, a share of the run (default: only at the end)
     eval_steps: float | None = None
-    # print the plan, an example and a memory estimate, and train nothing
+    # print the start-up summary, an example and a memory estimate, and train nothing
     dry_run: bool = False
     # compute a prompt once, for all of a micro-batch's examples that start with it
     share_prefixes: bool = True
     # sigmoid, simpo: the chance that a pair is mislabelled
     label_smoothing: float = 0.0
-    # kto: weighs the loss of each chosen reply
+    # kto: the weight of each chosen reply's loss
     desirable_weight: float = 1.0
-    # kto: and of each rejected one
+    # kto: the weight of each rejected reply's loss
     undesirable_weight: float = 1.0
     # split each row's tokens over this many processes
     context_parallel: int = 1

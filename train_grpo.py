@@ -36,47 +36,51 @@ class Args(EpisodeArguments, TrainingArguments):
 
     # a Hub name, or a folder: a model, a run, a LoRA adapter or a checkpoint-N
     model: str = ""
-    # prompts, with or without references: all that generate.py reads
+    # prompts, with or without reference answers, in any form that generate.py reads
     data: list[str] = field(default_factory=list)
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # names of metrics, FILE.py:FUNCTION or MODULE:FUNCTION, and reward models: MODEL or MODEL:LABEL
+    # the rewards: names of metrics, FILE.py:FUNCTION, MODULE:FUNCTION, or reward models as MODEL or
+    # MODEL:LABEL
     reward_funcs: list[str | Callable] = field(default_factory=list)
-    # one for each of them (default: 1)
+    # a weight for each of --reward_funcs (default: 1)
     reward_weights: list[float] = field(default_factory=list)
     # prompts per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
-    # completions of each prompt
+    # completions that are sampled for each prompt
     num_generations: int = 8
-    # the same, of each held-out prompt (default: --num_generations)
+    # completions for each held-out prompt (default: --num_generations)
     num_generations_eval: int | None = None
     # the most tokens in a completion, with any tool results and observations
     max_completion_length: int = 512
-    # the most in a prompt and its completion (default: what they need, within the model's limit)
+    # the most tokens in a prompt and its completion
+    # (default: what they need, within the model's limit)
     max_seq_length: int | None = None
-    # of the sampler, and of the probabilities in the loss
+    # the temperature of sampling, and of the probabilities in the loss
     temperature: float = 1.0
-    # the peak (default: 1e-6; 1e-5 with LoRA)
+    # the peak learning rate (default: 1e-6; 1e-5 with LoRA)
     learning_rate: float | None = None
-    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # docs/grpo.md has the formulas
+    # the policy loss; docs/grpo.md has the formulas
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
-    # divide advantages by that standard deviation
+    # divide the advantages by the rewards' standard deviation in each group, or in the batch
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    # weighs the KL divergence from the model as it starts
+    # the weight of the KL divergence from the model as it starts
     beta: float = 0.0
-    # updates in a step, all on the same completions
+    # optimizer updates in a step, all on the same completions
     num_iterations: int = 1
-    # the ratio of new to old probability is clipped at 1 - epsilon
+    # the ratio of new to old probability is clipped below at 1 - epsilon
     epsilon: float = 0.2
-    # and at 1 + this (default: --epsilon); with cispo, at this itself (default: 5)
+    # the ratio is clipped above at 1 + this, or with cispo at this itself
+    # (default: --epsilon; 5 with cispo)
     epsilon_high: float | None = None
-    # sequence: one ratio a completion, as in GSPO
+    # one probability ratio for each token, or one for each completion, as in GSPO
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    # no loss on a completion that was cut short
+    # leave completions that were cut short out of the loss
     mask_truncated_completions: bool = False
-    # reward: keep the checkpoint that validates best, and end with it
+    # give reward to keep the checkpoint that validates best, and end with it
     metric_for_best_model: str | None = None
     # in training, compute a prompt once for all its completions
     share_prefixes: bool = True

@@ -81,19 +81,17 @@ def _build_parser(cls: type["DataclassInstance"], with_help: bool) -> argparse.A
         add_help=False,  # it would come before the script's own flags
         exit_on_error=False,
     )
-    comments: dict[str, str] = {}
-    if with_help:  # only then, since finding a class's comments parses its whole file
-        for owner in reversed(cls.__mro__):
-            comments |= _field_comments(owner)
+    # Only for the help, since finding a class's comments parses its whole file.
+    comment_of = comments(cls) if with_help else {}
 
     # The script's own class comes first, and takes the flags that it declares again.
     remaining = flag_types.hints(cls)
     for owner in cls.__mro__:
-        group = parser.add_argument_group(_section_title(owner))
+        group = parser.add_argument_group(section_title(owner))
         for name in inspect.get_annotations(owner):
             if name in remaining:
                 default = flag_types.default(cls, name)
-                _add_flag(group, name, remaining.pop(name), default, comments.get(name, ""))
+                _add_flag(group, name, remaining.pop(name), default, comment_of.get(name, ""))
 
     group = parser.add_argument_group("Every script")
     group.add_argument(
@@ -119,7 +117,7 @@ def _add_flag(
     group.add_argument(
         *[f"--{spelling}" for spelling in (name, *_SPELLINGS.get(name, []))],
         dest=name,
-        metavar=_metavar(kind, default),
+        metavar=metavar(kind, default),
         help=_help_text(comment, kind, default),
         **options,
     )
@@ -132,7 +130,7 @@ def _help_formatter(prog: str) -> argparse.HelpFormatter:
     return argparse.RawDescriptionHelpFormatter(prog, max_help_position=38)
 
 
-def _section_title(owner: type) -> str:
+def section_title(owner: type) -> str:
     """The first line of the class's docstring."""
     title = (owner.__doc__ or "").split("\n")[0].rstrip(".")
     if title.startswith(f"{owner.__name__}("):  # a dataclass without a docstring has its signature
@@ -140,7 +138,7 @@ def _section_title(owner: type) -> str:
     return title
 
 
-def _metavar(kind: flag_types.Hint, default: object) -> str:
+def metavar(kind: flag_types.Hint, default: object) -> str:
     """What stands for the flag's value in the help."""
     if kind is bool:
         # A `bool | None` that is left out is neither true nor false.
@@ -154,11 +152,26 @@ def _help_text(comment: str, kind: flag_types.Hint, default: object) -> str:
     choices = flag_types.choices(kind)
     if choices:
         text += f" [{' | '.join(choices)}]"
-    if default is True:
-        text += " (default: true)"
-    elif default is not None and default is not False and default not in ("", []):
-        text += f" (default: {' '.join(map(str, listed(default)))})"
+    if shown_default := default_text(default):
+        text += f" (default: {shown_default})"
     return text.replace("%", "%%")  # argparse formats it with %
+
+
+def default_text(default: object) -> str:
+    """A default as it would be typed. It is empty for one that is off, empty or unset."""
+    if default is True:
+        return "true"
+    if default is None or default is False or default in ("", []):
+        return ""
+    return " ".join(map(str, listed(default)))
+
+
+def comments(cls: type) -> dict[str, str]:
+    """Each flag's comment. One that is declared again without a comment inherits its base's."""
+    comment_of: dict[str, str] = {}
+    for owner in reversed(cls.__mro__):
+        comment_of |= _field_comments(owner)
+    return comment_of
 
 
 def _field_comments(owner: type) -> dict[str, str]:
@@ -167,7 +180,7 @@ def _field_comments(owner: type) -> dict[str, str]:
         lines = inspect.getsource(owner).splitlines()
     except (OSError, TypeError):  # a class typed at a prompt has no source
         return {}
-    comments = {}
+    comment_of = {}
     above: list[str] = []
     for line in lines:
         if line.startswith("    # "):
@@ -176,6 +189,6 @@ def _field_comments(owner: type) -> dict[str, str]:
         declaration = re.match(r"    (\w+): ", line)
         if declaration:
             trailing = line.partition("  # type: ignore")[0].partition("  # ")[2]
-            comments[declaration[1]] = trailing or " ".join(above)
+            comment_of[declaration[1]] = trailing or " ".join(above)
         above = []
-    return {name: comment for name, comment in comments.items() if comment}
+    return {name: comment for name, comment in comment_of.items() if comment}

@@ -20,7 +20,7 @@ from packtrain import cli, console, flag_types
 from packtrain.data import cache
 from packtrain.flags.data import DataArguments
 
-SCRIPTS = [name for name in launcher._commands() if name != "bench"]
+SCRIPTS = [name for name in launcher._commands() if name not in ("bench", "flag_reference")]
 
 
 @dataclass

@@ -40,9 +40,8 @@ def imports(name):
 
 
 def level(name):
-    return ORDER.index(
-        "bench" if name in [*SCRIPTS, "census"] else name.rpartition(".")[0].partition(".")[0]
-    )
+    is_command = name in [*SCRIPTS, "census", "flag_reference"]
+    return ORDER.index("bench" if is_command else name.rpartition(".")[0].partition(".")[0])
 
 
 @pytest.mark.parametrize("name", [name for name in IN_PACKAGE if name != "__init__"])

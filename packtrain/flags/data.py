@@ -101,9 +101,10 @@ def _as_variables(value: object) -> str | None:
 class RecordArguments(ModelArguments):
     """Reading records."""
 
-    # files, folders, globs or Hub data sets; each is one source
+    # the data to read: files, folders, globs or Hub data sets; each is one source
     data: list[str] = field(default_factory=list)
-    # auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or a model
+    # the chat template: auto, chat (the model's own), alpaca, chatml, tulu, none, a .jinja file, or
+    # a model to borrow it from
     template: str = "auto"
     # values for the template's variables, as JSON: '{"enable_thinking": false}'
     chat_template_kwargs: str | None = None
@@ -111,7 +112,7 @@ class RecordArguments(ModelArguments):
     system_prompt: str | None = None
     # the column of plain text
     text_column: str | None = None
-    # the prompt's column; several are joined; a.b looks inside
+    # the prompt's column; several are concatenated; a.b is the key b of the column a
     prompt_column: list[str] = field(default_factory=list)
     # the reply's column
     response_column: str | None = None
@@ -121,7 +122,7 @@ class RecordArguments(ModelArguments):
     messages_column: str | None = None
     # translation: the key, column or line-aligned file to translate from
     source_lang: str | None = None
-    # translation: the one to translate into
+    # translation: the key, column or line-aligned file to translate into
     target_lang: str | None = None
     # text to put before each prompt, such as "Summarise: "
     source_prefix: str = ""
@@ -139,7 +140,7 @@ class RecordArguments(ModelArguments):
     by_paragraph: bool = False
     # the encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252
     encoding: str | None = None
-    # a control token spelled in the data stays text; false makes it the token
+    # a special token that is spelled out in the data stays plain text; false makes it the token
     split_special_tokens: bool = True
     # count and skip records that can't be read, rather than stop at the first
     skip_bad_records: bool = False
@@ -155,7 +156,7 @@ class RecordArguments(ModelArguments):
     max_pixels: int | None = None
     # the column of images, if it is not called image or images; none reads no such column
     image_column: str | None = None
-    # where the paths of images start (default: the folder of their data file)
+    # the folder that images' paths are relative to (default: the folder of their data file)
     image_folder: str | None = None
     # fetch images that records give as http or https URLs, and keep them in --cache_dir
     allow_image_urls: bool = False
@@ -242,9 +243,9 @@ class RecordArguments(ModelArguments):
 
 @dataclass(kw_only=True)
 class DataArguments(RecordArguments):
-    """Making rows."""
+    """Splitting and packing."""
 
-    # tokens in a row (default: 2,048, or more for a longer example, up to the model's limit)
+    # tokens in a packed row (default: 2,048, or more for a longer example, up to the model's limit)
     max_seq_length: int | None = None
     # train, validation and test proportions, such as 98,1,1
     split: str | None = None
@@ -254,15 +255,18 @@ class DataArguments(RecordArguments):
     test_file: list[str] = field(default_factory=list)
     # each source's share of the training rows
     data_weights: list[float] = field(default_factory=list)
-    # what is supervised: replies, the last one, or all tokens
+    # which tokens get a loss: every reply, the last reply, or all tokens
     train_on: Literal["replies", "last", "all"] = "replies"
-    # how a chat becomes examples
+    # how a chat becomes examples: whole (all), its first exchange, each exchange alone (pairs),
+    # each reply with its history (multiturn), or multiturn restarted at each exchange
+    # (sliding_window)
     exchanges: Literal["all", "first", "pairs", "multiturn", "sliding_window"] = "all"
-    # for an example that is too long; turns keeps the whole turns that fit; plain text is split
+    # what to do with an example that is too long; turns keeps the whole turns that fit. Plain text
+    # is split across rows
     overlong: Literal["turns", "truncate", "drop", "error"] = "turns"
     # cut each reply to this many tokens, its end token included
     max_target_length: int | None = None
-    # pad the last reply to that length, with the padding supervised; for diffusion
+    # for diffusion: pad the last reply to --max_target_length, and train on the padding
     pad_to_max_target_length: bool = False
     # drop training examples with fewer tokens
     min_train_seq_length: int = 0
@@ -276,15 +280,15 @@ class DataArguments(RecordArguments):
     max_predict_samples: int | None = None
     # the type of the ids in a .bin file with no header or index (default: uint16)
     token_dtype: Literal["uint16", "uint32"] | None = None
-    # processes that tokenize (default: one a core, up to 16)
+    # processes that tokenize (default: one for each core, up to 16)
     preprocessing_num_workers: int | None = None
-    # numeric columns, for a script's own loss
+    # numeric columns to carry with each example, for a loss of your own (docs/forking.md)
     extra_columns: list[str] = field(default_factory=list)
     # the seed of --split, to hold it fixed (default: --seed)
     split_seed: int | None = None
     # preference data: the rejected reply's column
     rejected_column: str | None = None
-    # the most records on one image that share a row, and so a step; the image is computed once
+    # the most records about one image that are packed into one row, where the image is encoded once
     max_image_group: int = 8
 
     eval_only = False  # not a flag here: a training script has it from RunArguments

@@ -108,37 +108,40 @@ class Settings:
 
 @dataclass(kw_only=True)
 class DenoiserArguments(cli.Arguments):
-    """The diffusion model (if trained further, it keeps its own values where these are unset)."""
+    """The simplex diffusion model (a trained one keeps its own values where these are unset)."""
 
-    # k: a token is +k at its id and -k elsewhere (default: 5)
+    # k: a token becomes logits of +k at its id and -k elsewhere (default: 5)
     simplex_value: float | None = None
     # noise levels in training (default: 2500)
     num_diffusion_steps: int | None = None
-    # (default: squaredcos_improved_ddpm)
+    # the noise schedule (default: squaredcos_improved_ddpm)
     beta_schedule: _Schedule | None = None
-    # scales the signal's share at every level, up to all of it (default: 1)
+    # multiplies the signal's share at every noise level, up to a share of 1 (default: 1)
     multiply_factor: float | None = None
-    # clamp the noisy simplex to [-k, k] (default: false)
+    # clamp the noisy simplex to plus or minus --simplex_value (default: false)
     clip_sample: bool | None = None
-    # keep a decoder's one-way attention (default: false)
+    # keep a decoder's causal attention (default: false)
     is_causal: bool | None = None
     # don't tell the model the noise level (default: false)
     disable_timestep_embed: bool | None = None
-    # how the previous prediction joins the input (default: none)
+    # how the previous prediction is combined with the input (default: none)
     self_condition: SelfCondition | None = None
-    # what a mixing mode mixes (default: embeddings)
+    # what a --self_condition such as logits_mean combines (default: embeddings)
     self_condition_mix: _Mix | None = None
-    # project a concatenation through two layers (default: false)
+    # with --self_condition logits: project through two layers, not one (default: false)
     self_condition_mlp_projection: bool | None = None
-    # no previous prediction means zeros, not uniform
+    # with no previous prediction, use zeros and not a uniform distribution (default: false)
     self_condition_zeros_after_softmax: bool | None = None
-    # project noisy input, context, previous prediction and mask together
+    # project the noisy input, context, previous prediction and mask together (default: false)
     deepmind_conditional: bool | None = None
-    # replaces a tenth of the contexts, for --guidance_scale
+    # what replaces the context of a tenth of the examples, so that generate.py can use
+    # --guidance_scale (default: none)
     classifier_free_uncond_input: _EmptyInput | None = None
-    # how noise levels are spent (default: base)
+    # the variant, which decides how noise levels are distributed; see docs/diffusion.md
+    # (default: base)
     use_model: _Variant | None = None
-    # the new rows of a position table grown to --max_seq_length
+    # grow a learned position table to --max_seq_length, and fill the new rows this way
+    # (default: none)
     resize_position_embeddings: _Growth | None = None
 
     def __post_init__(self) -> None:
@@ -149,23 +152,24 @@ class DenoiserArguments(cli.Arguments):
 
 @dataclass(kw_only=True)
 class ObjectiveArguments(cli.Arguments):
-    """Which tokens are generated."""
+    """The objective of simplex diffusion."""
 
+    # the objective, which picks the tokens to generate
     # (default: seq2seq for an example with a prompt, else ul2)
     conditional_generation: Objective | None = None
-    # span_infilling: the share of targets
+    # span_infilling: the share of tokens to generate
     mask_ratio: float = 0.15
-    # span_infilling: their mean run
+    # span_infilling: the mean length of a span
     mean_mask_span_length: int = 3
-    # ul2_variable: the largest share of targets
+    # ul2_variable: the largest share of tokens to generate
     ul2_max_mask_ratio: float = 0.5
-    # scatter this share of pads through training text, so that gaps can shrink
+    # scatter this share of padding tokens through training text, so that gaps can shrink
     extra_padding_ratio: float = 0.0
-    # tokens of plain text given in evaluation (default: half)
+    # tokens of plain text that are given as context in evaluation (default: half)
     eval_context_size: int | None = None
     # drop this many tokens from the end of each example, after masking
     truncation_length: int = 0
-    # no loss on padding targets
+    # leave a reply's padding out of the loss
     mask_padding_in_loss: bool = False
 
     def __post_init__(self) -> None:
@@ -195,13 +199,13 @@ class ObjectiveArguments(cli.Arguments):
 class SamplerArguments(cli.Arguments):
     """Sampling from a diffusion model."""
 
-    # one sample for each count
+    # denoising steps; with several counts, each gives a sample
     num_inference_diffusion_steps: list[int] = field(default_factory=lambda: [100])
     # <gap:5> in a prompt is five tokens to fill in, and <gap> eight; "" turns this off
     gap_marker: str = "gap"
-    # classifier-free guidance (1 is none), or with a classifier its step size
+    # the strength of classifier-free guidance (1 is none), or the step size of a classifier's
     guidance_scale: float = 1.0
-    # classifier-free: combine probabilities, not logits
+    # classifier-free guidance combines probabilities; false combines logits
     guidance_softmax_combination: bool = True
     # a sequence classifier whose score the samples should raise
     classifier_model_name_or_path: str | None = None
@@ -209,9 +213,9 @@ class SamplerArguments(cli.Arguments):
     classifier_label: str | None = None
     # gradient steps on the score for each denoising step
     num_guidance_steps: int = 1
-    # of the soft tokens that the classifier reads
+    # the temperature of the soft tokens that the classifier reads
     softmax_temperature: float = 1.0
-    # give them Gumbel noise; hard is straight-through
+    # add Gumbel noise to the classifier's soft tokens; hard is straight-through
     gumbel_softmax: Literal["soft", "hard"] | None = None
 
     def __post_init__(self) -> None:
@@ -239,11 +243,12 @@ class SamplerArguments(cli.Arguments):
 class UnmaskingArguments(cli.Arguments):
     """Sampling from a masked diffusion model."""
 
-    # which masks a step reveals
+    # which masked tokens a step reveals first
     unmask_order: Literal["confidence", "random"] = "confidence"
-    # in place of a count of steps: reveal all above this, and at least one
+    # in place of a count of steps: each step reveals all tokens above this probability, and at
+    # least one
     confidence_threshold: float | None = None
-    # finish this many tokens before the next (default: all at once)
+    # write from left to right, in blocks of this many tokens (default: all at once)
     block_length: int | None = None
 
     def __post_init__(self) -> None:

@@ -37,13 +37,13 @@ class EpisodeArguments(cli.Arguments):
     max_turn_length: int | None = None
     # the most replies in an episode (default: 16)
     max_turns: int | None = None
-    # in place of --max_turns: the most rounds of calls, after which comes one more reply
+    # in place of --max_turns: the most rounds of tool calls, after which comes one more reply
     max_tool_calling_iterations: int | None = None
     # seconds for one call (default: 60 for a tool or an environment, 600 for a reward function)
     call_timeout: float | None = None
-    # seconds for an episode, not counting those in which it waits for the model
+    # seconds for an episode, not counting the time that it waits for the model
     episode_timeout: float = 600.0
-    # episodes under way in a process (default: 256, or twice what the sampler takes at a time)
+    # episodes that run at once in a process (default: 256, or twice the sampler's batch)
     max_concurrent_episodes: int | None = None
 
     # Not a flag: a script with --reward_funcs keeps here what that was given.

@@ -21,23 +21,25 @@ def own_flags(cls: type) -> list[str]:
 class DecodingArguments(RecordArguments, SamplerArguments, UnmaskingArguments):
     """Decoding."""
 
-    # (default: 256 for --data, else 2,048; for diffusion, the reply length it was trained with)
+    # the most tokens in a completion
+    # (default: 256 for --data, else 2,048; for diffusion, the reply length of its training)
     max_new_tokens: int | None = None
-    # 0 is greedy (default: 0, or 1 with --top_p, --top_k or several samples)
+    # the sampling temperature; 0 is greedy
+    # (default: 0, or 1 with --top_p, --top_k or several samples)
     temperature: float | None = None
     # sample from the likeliest tokens that hold this much probability
     top_p: float | None = None
-    # causal and masked models: sample from this many tokens
+    # causal and masked models: sample from this many of the likeliest tokens
     top_k: int | None = None
     # causal models: the width of a beam search
     num_beams: int = 1
-    # end a completion before any of these
+    # end a completion before any of these strings
     stop_strings: list[str] = field(default_factory=list)
     # completions at a time in a process (default: what fits; 8 in diffusion)
     batch_size: int | None = None
-    # auto: fp32 on CPU; on a GPU bf16, or else fp16
+    # the number format; auto is fp32 on a CPU, and on a GPU bf16, or else fp16
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    # a JSON file of the tools that the model may call
+    # a JSON file of tool schemas to show the model; its calls are not run
     tools: str | None = None
     # samples of each prompt; the metrics then have pass@k
     num_return_sequences: int = 1

@@ -39,7 +39,7 @@ _IN_THE_CACHE_KEY = {"changes_tokens": True}
 class LabelColumnArguments(RecordArguments):
     """Reading labelled records."""
 
-    # the label's column; or several of 0 and 1, each of which is a label
+    # the label's column; or several columns of 0 and 1, each of which is a label
     label_column: list[str] = field(default_factory=list, metadata=_IN_THE_CACHE_KEY)
     # the column of a second text, such as a hypothesis, beside --text_column
     text_pair_column: str | None = field(default=None, metadata=_IN_THE_CACHE_KEY)
@@ -57,7 +57,7 @@ class LabelColumnArguments(RecordArguments):
 
 @dataclass(kw_only=True)
 class LabelArguments(LabelColumnArguments, DataArguments):
-    """The task."""
+    """The classifier's task."""
 
     # what the labels mean (default: as the data or the model's head says)
     problem_type: ProblemType | None = field(default=None, metadata=_IN_THE_CACHE_KEY)

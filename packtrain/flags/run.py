@@ -79,7 +79,7 @@ class Start:
     # Whether it began in version 0.1.0 or earlier. It then keeps that version's reading of the
     # data, and its defaults, since other rows would make the resume inexact.
     old_reading: bool = False
-    # The flags that size a step, as they were given or chosen; None until then.
+    # packed rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
     row_tokens: int | None = None
 
@@ -92,13 +92,13 @@ class ModelArguments(cli.Arguments):
     model: str = ""
     # a tokenizer other than the model's
     tokenizer_name: str | None = None
-    # with --merge_file: a GPT-2 style tokenizer from its two files
+    # with --merge_file: the vocabulary of a GPT-2 style tokenizer
     vocab_file: str | None = None
-    # see --vocab_file
+    # with --vocab_file: the merges of a GPT-2 style tokenizer
     merge_file: str | None = None
-    # new tokens; the embeddings grow to hold them
+    # tokens to add to the vocabulary; the embeddings grow to hold them
     added_tokens: list[str] = field(default_factory=list)
-    # a branch, tag or commit on the Hub
+    # the model's branch, tag or commit on the Hub
     model_revision: str | None = None
     # where downloads and packed data are kept
     cache_dir: str | None = None
@@ -108,11 +108,11 @@ class ModelArguments(cli.Arguments):
     trust_remote_code: bool = False
     # load weights that are not safetensors, and so could run code
     allow_pickle: bool = False
-    # frozen layers in NF4 (default: as --model was)
+    # hold the frozen layers in 4-bit NF4, as in QLoRA (default: as --model was saved)
     load_in_4bit: bool | None = None
-    # open an adapter although its base has changed
+    # open an adapter although its base model has changed since it was trained
     allow_base_change: bool = False
-    # for everything random
+    # the seed of everything random
     seed: int = 42
 
     def __post_init__(self) -> None:
@@ -150,13 +150,13 @@ class ModelArguments(cli.Arguments):
 
 @dataclass(kw_only=True)
 class MetricArguments(cli.Arguments):
-    """Scores."""
+    """Metrics."""
 
-    # such as exact_match,rouge; docs/evaluation.md lists them
+    # metrics for generated text, such as exact_match,rouge; docs/evaluation.md lists them
     metrics: list[str] = field(default_factory=list)
-    # the judge for the metric perplexity
+    # the model that scores the text for --metrics perplexity
     autoregressive_eval_model: str = "EleutherAI/gpt-neo-1.3B"
-    # gives the features for the metric mauve
+    # the model that embeds the text for --metrics mauve
     mauve_model: str = "openai-community/gpt2-large"
 
     def __post_init__(self) -> None:
@@ -175,29 +175,30 @@ class RunArguments(MetricArguments, ModelArguments):
 
     # the run folder; the same command again resumes from it
     output_dir: str = ""
-    # start afresh, deleting the run that is there
+    # start afresh, deleting the run that is in --output_dir
     overwrite_output_dir: bool = False
-    # resume on data that has changed; not exact
+    # resume although the data has changed; the resume is then not exact
     allow_data_change: bool = False
     # score the validation and test splits, and train nothing
     eval_only: bool = False
-    # print the plan, an example and a memory estimate, and train nothing
+    # print the start-up summary, an example and a memory estimate, and train nothing
     dry_run: bool = False
 
     # optimizer steps, in place of --num_train_epochs
     max_steps: int | None = None
     # passes over the data (default: 1)
     num_train_epochs: float | None = None
-    # rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
+    # packed rows per step, over all processes (default: 8, or fewer if that makes under 40 steps)
     global_batch_size: int | None = None
-    # divide the training rows to about this size (default: if there are still under 40 steps)
+    # cut the training rows to about this many tokens, to get more steps from little data
+    # (default: only if one row a step makes under 40 steps)
     row_tokens: int | None = None
     # rows per micro-batch (default: chosen for speed, within the memory)
     micro_batch_size: int | None = None
 
-    # random weights; only the architecture comes from --model
+    # start from random weights; only the architecture and tokenizer come from --model
     from_scratch: bool = False
-    # from scratch with no --model: an architecture, such as llama
+    # train this architecture from scratch, such as llama, in place of --model
     model_type: str | None = None
     # changes to the model's config: "hidden_size=256,num_hidden_layers=4"
     config_overrides: str | None = None
@@ -205,63 +206,67 @@ class RunArguments(MetricArguments, ModelArguments):
     freeze_embedding: bool = False
     # train only what packtrain adds to the model, and --trainable_modules
     freeze_model: bool = False
-    # train only these, or these beside LoRA: lm_head
+    # train only these modules, or with LoRA train them in full beside it, such as lm_head
     trainable_modules: list[str] = field(default_factory=list)
-    # with images, what learns beside the language model (default: none, or as an adapter has it)
+    # with images: also train the projector, or all, which includes the vision encoder
+    # (default: none, or as an adapter has it)
     train_vision: TrainedVision | None = None
-    # train a LoRA adapter; implied when --model is one, unless false: that merges it
+    # train a LoRA adapter; false merges an adapter that is given as --model
+    # (default: true if --model is an adapter)
     use_lora: bool | None = None
-    # the adapter's rank
+    # the LoRA adapter's rank
     lora_rank: int = 16
-    # its update is scaled by alpha / rank
+    # the adapter's update is scaled by alpha / rank
     lora_alpha: float = 32.0
-    # dropout on its input
+    # dropout on the adapter's input
     lora_dropout: float = 0.0
-    # scale the update by alpha / sqrt(rank) instead
+    # rsLoRA: scale the adapter's update by alpha / sqrt(rank)
     use_rslora: bool = False
     # DoRA: also learn the magnitude of each output's weights
     use_dora: bool = False
-    # such as q_proj (default: all linear layers)
+    # the modules that get an adapter, such as q_proj (default: all linear layers)
     lora_target_modules: list[str] = field(default_factory=list)
-    # such as experts.down_proj
+    # weights outside linear layers that get an adapter, such as an MoE model's experts.down_proj
     lora_target_parameters: list[str] = field(default_factory=list)
-    # end with a plain model in place of the adapter
+    # merge the adapter at the end, and save a plain model
     merge_lora: bool = False
 
-    # of the arithmetic; trained weights stay float32
+    # the number format of the arithmetic; trained weights stay float32. auto is fp32 on a CPU, and
+    # on a GPU bf16, or else fp16
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    # stock: no packing
+    # the attention kernel; stock runs the model's own code, without packing
     attention: Literal["auto", "flash", "varlen", "efficient", "flex", "sdpa", "stock"] = "auto"
-    # recompute layers in the backward pass (default: if a row needs it)
+    # recompute layers in the backward pass (default: if a row does not fit otherwise)
     gradient_checkpointing: bool | None = None
-    # run MLPs on slices of a row (default: if it must)
+    # run the MLPs on slices of a row (default: if a row does not fit otherwise)
     tiled_mlp: bool | None = None
-    # layers' inputs in host memory (likewise)
+    # keep checkpointed layers' inputs in host memory (default: if a row does not fit otherwise)
     activation_offloading: bool | None = None
     # torch.compile the layers and the loss (default: on CUDA, unless the run is short)
     compile: bool | None = None
-    # Liger's Triton norms and MLPs, on CUDA
+    # use Liger's Triton norms and MLPs, on CUDA
     use_liger_kernel: bool = False
-    # shard over all processes, within each node, or not at all
+    # FSDP: shard the model over all processes, within each node, or not at all
     sharding: Literal["full", "node", "none"] = "full"
     # keep weights, gradients and optimizer state in host memory
     cpu_offload: bool = False
-    # host memory for a frozen tower's features, in each process (default: a quarter of the free)
+    # GB of host memory in each process for a frozen vision encoder's outputs
+    # (default: a quarter of the free memory)
     image_cache_gb: float | None = None
 
-    # steps between lines of metrics.jsonl, or a share of the run
+    # steps between lines of metrics.jsonl; below 1, a share of the run
     logging_steps: float = 1
-    # also log there
+    # also send the metrics to these loggers
     report_to: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)
     # trace the second step into the run folder, and print its top operators
     profile: bool = False
-    # steps between validations, or a share of the run (default: only at the end)
+    # steps between validations; below 1, a share of the run (default: only at the end)
     eval_steps: float | None = None
     # how many prompts --metrics scores at each evaluation
     max_eval_generations: int = 64
-    # the most new tokens for each (default: 256; in diffusion, as trained)
+    # the most new tokens in a reply that --metrics scores (default: 256; in diffusion, as trained)
     generation_max_length: int | None = None
-    # steps between checkpoints, or a share of the run; the last step always leaves one
+    # steps between checkpoints; below 1, a share of the run. The last step always saves one
     save_steps: float = 500
     # keep only this many checkpoints, and the best
     save_total_limit: int | None = None
@@ -269,7 +274,7 @@ class RunArguments(MetricArguments, ModelArguments):
     metric_for_best_model: str | None = None
     # copy each checkpoint to this fsspec URL, such as s3://bucket/run
     archive_url: str | None = None
-    # of the final model
+    # the number format of the final model's weights
     save_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     # delete the checkpoints once the run has finished
     save_only_model: bool = False

@@ -14,33 +14,33 @@ from packtrain.flags.run import RunArguments
 class TrainingArguments(RunArguments, DataArguments):
     """The optimizer, and when to validate and stop."""
 
-    # the peak (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
+    # the peak learning rate (default: 2e-5; 2e-4 with LoRA; 6e-4 from scratch)
     learning_rate: float | None = None
-    # the shape of the schedule
+    # the learning rate's schedule
     lr_scheduler_type: Literal[
         "linear", "cosine", "cosine_with_min_lr", "cosine_with_restarts", "polynomial", "constant",
         "constant_with_warmup",
     ] = "cosine"  # fmt: skip
-    # its options, as JSON: '{"min_lr_rate": 0.1}' or '{"power": 2}'
+    # the schedule's options, as JSON: '{"min_lr_rate": 0.1}' or '{"power": 2}'
     lr_scheduler_kwargs: str | None = None
-    # a count, or below 1 a share of all steps, rounded down
+    # steps of warm-up; below 1, a share of all steps, rounded down
     warmup_steps: float = 0.03
-    # muon: AdamW outside the layers
+    # the optimizer; muon is Muon for the layers' matrices and AdamW for the rest
     optim: Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"] = "adamw"
     # the decay of AdamW's mean gradient
     adam_beta1: float = 0.9
-    # and of its mean square
+    # the decay of AdamW's mean squared gradient
     adam_beta2: float = 0.999
-    # added to the root of the latter
+    # added to the denominator of AdamW's update
     adam_epsilon: float = 1e-8
-    # never on norms, biases or diffusion's time embedding
+    # weight decay, which skips norms, biases and diffusion's time embedding
     weight_decay: float = 0.0
     # clip the gradient to this norm; 0 does not clip
     max_grad_norm: float = 1.0
 
-    # epoch: in place of --eval_steps
+    # when to validate: epoch is after each epoch, in place of --eval_steps
     eval_strategy: Literal["no", "steps", "epoch"] | None = None
-    # epoch: in place of --save_steps
+    # when to save a checkpoint: epoch is after each epoch, in place of --save_steps
     save_strategy: Literal["steps", "epoch"] = "steps"
     # also validate before the first step
     eval_on_start: bool = False

@@ -183,6 +183,6 @@ def test_a_mistyped_command_suggests_the_nearest(site, tmp_path):
     done = launch(site, tmp_path, "trian")
     assert done.returncode == 2 and "Did you mean train?" in done.stderr
     assert (
-        "packtrain bench|census|export|generate|pack_data|serve|train|"
+        "packtrain bench|census|export|flag_reference|generate|pack_data|serve|train|"
         in launch(site, tmp_path).stdout
     )
