@@ -94,5 +94,5 @@ def test_the_python_for_stock_transformers_and_peft_runs(model_dir, chats, tmp_p
     jobs.run(*flags, "--output_dir", "runs/lora")
     jobs.run(*flags, "--load_in_4bit", "--output_dir", "runs/qlora")
     jobs.run("--model", "runs/lora", "--merge_lora", "--output_dir", "models/chat", script="export")
-    for page in ("exporting.md", "training.md"):
+    for page in ("exporting.md", "lora.md"):
         assert run_python(page, model_dir)["model"].peft_config["default"].r == 16
