@@ -30,6 +30,7 @@ TESTS = Path(__file__).resolve().parent
 sys.path[1:1] = [str(TESTS.parent), str(TESTS / "support")]
 
 import filelock
+import gpu_inference
 import jobs
 import pytest
 import shortcuts
@@ -124,6 +125,7 @@ PATHS = {
     "a classifier in 4 bits": ("train_classifier", "llama", "labels", QLORA),
     "images with 3-D positions": ("train", "qwen3_vl", "images", []),
     "images that attend both ways": ("train", "gemma3", "images", ["--use_lora"]),
+    "a trained vision encoder": ("train", "qwen3_vl", "images", ["--train_vision", "all"]),
     "masked diffusion": ("train_masked", "llama", "chats", REPLY),
     "simplex diffusion": ("train_diffusion", "llama", "chats", DIFFUSION),
 }
@@ -148,6 +150,16 @@ LAYOUTS = {
     "pipeline": ("train", "chats", [], ["--pipeline_parallel", 2]),
     "context parallel": ("train", "chats", [], ["--context_parallel", 2, "--compile"]),
     "context parallel, DPO": ("train_dpo", "pairs", [], ["--context_parallel", 2]),
+}
+# name -> (its function, the model). Each is compared with stock transformers.
+INFERENCE = {
+    "serve.py": (gpu_inference.served, "llama"),
+    "episodes in generate.py": (gpu_inference.generated_episodes, "llama"),
+    "episodes in GRPO": (gpu_inference.reinforced_episodes, "llama"),
+    "a reward model in GRPO": (gpu_inference.rewarded_by_a_model, "llama"),
+    "labelling with an encoder": (gpu_inference.labelled, "roberta"),
+    "sampling after images": (gpu_inference.generated_after_images, "qwen3_vl"),
+    "GRPO with images": (gpu_inference.reinforced_after_images, "qwen3_vl"),
 }
 LONG = "--load_in_4bit --tiled_mlp --activation_offloading"
 FALLBACK = re.compile(
@@ -251,9 +263,18 @@ def path(folder, script, family, data, flags):
     make_small(folder, family, data)
     fast = ["--compile"] if on_gpu() else ["--attention", "auto"]
     plain = ["--compile", "false", "--attention", "sdpa"]
+    if data == "images":  # the plain run encodes an image each time that it meets it
+        plain += ["--image_cache_gb", 0]
     run_small(folder, script, *flags, *plain, "--output_dir", folder / "plain")
     run_small(folder, script, *flags, *fast, "--output_dir", folder / "fast")
     return agreement(folder, data)
+
+
+def inference(folder, function, family):
+    if family in vision_models.KINDS:
+        return function(folder, family)
+    sizes = SMALL if on_gpu() else TINY
+    return function(folder, {"model_type": family} | sizes | MODELS[family])
 
 
 def layout(folder, script, data, both, flags, rank, port):
@@ -460,6 +481,7 @@ def plan():
         )
     ]
     first += [Row(name, path, row) for name, row in PATHS.items()]
+    first += [Row(name, inference, row) for name, row in INFERENCE.items()]
     first += [Row(f"two ranks, {name}", layout, row, ranks=2) for name, row in LAYOUTS.items()]
     capped = [
         Row("8B with LoRA in 24 GB", timed, ("llama-8b-lora", "ours", None, 24)),
