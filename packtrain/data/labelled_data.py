@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from packtrain import console
-from packtrain.data.cache import Report
+from packtrain.data.cache_building import Report
 from packtrain.data.labelled_examples import Labelling, Task
 from packtrain.data.labelled_records import SAVED_COLUMNS
 from packtrain.data.labels import Labels

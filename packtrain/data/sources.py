@@ -16,7 +16,8 @@ import numpy as np
 from packtrain import console
 from packtrain.console import UserError
 from packtrain.data import image_records, image_store, templates
-from packtrain.data.cache import NumberedSources, Part, Report, open_cached
+from packtrain.data.cache import Part, open_cached
+from packtrain.data.cache_building import NumberedSources, Report
 from packtrain.data.data_files import (
     Source,
     all_files,

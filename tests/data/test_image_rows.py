@@ -22,7 +22,15 @@ from vision_models import picture
 
 from packtrain import cli, patches, train_dpo
 from packtrain.console import UserError
-from packtrain.data import cache, image_files, image_records, image_rows, images, readers, workers
+from packtrain.data import (
+    cache_building,
+    image_files,
+    image_records,
+    image_rows,
+    images,
+    readers,
+    workers,
+)
 from packtrain.data.batches import Batcher
 from packtrain.data.rows import divide, first_image, split_row
 from packtrain.data.sources import open_data
@@ -283,8 +291,8 @@ def test_equal_text_is_a_copy_only_with_an_equal_image(folder, capsys):
 @pytest.fixture
 def builds(monkeypatch):
     """A list that gets an item whenever a cache is built."""
-    made, build = [], cache._build
-    monkeypatch.setattr(cache, "_build", lambda *args: made.append(build(*args)))
+    made, build = [], cache_building.build
+    monkeypatch.setattr(cache_building, "build", lambda *args: made.append(build(*args)))
     return made
 
 

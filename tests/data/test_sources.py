@@ -16,7 +16,7 @@ import tiny
 from samples import chat, examples, load, pairs, render, shown, tokenizer, write
 
 from packtrain.console import UserError
-from packtrain.data import cache, readers
+from packtrain.data import cache_building, readers
 from packtrain.data import examples as examples_module
 from packtrain.data.sources import open_data
 from packtrain.data.span_encoder import Encoder
@@ -237,13 +237,13 @@ def test_a_worker_that_cannot_start_is_not_taken_for_a_full_disk(tmp_path, monke
 def builds(monkeypatch):
     """A list that grows by one each time that a cache is built."""
     calls = []
-    build = cache._build
+    build = cache_building.build
 
     def counted(*arguments):
         calls.append(1)
         build(*arguments)
 
-    monkeypatch.setattr(cache, "_build", counted)
+    monkeypatch.setattr(cache_building, "build", counted)
     return calls
 
 

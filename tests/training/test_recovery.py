@@ -23,7 +23,7 @@ from specimens import RUNS
 
 from packtrain import cli, train
 from packtrain.console import UserError
-from packtrain.data import cache
+from packtrain.data import cache_building
 from packtrain.model import checkpoint
 from packtrain.training import run_folder
 
@@ -185,9 +185,9 @@ def test_data_that_is_now_read_differently_resumes_only_on_request(tmp_path, mon
     """The run is the first release's. The reader has changed since, and drops the last record."""
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/stored/v1", tmp_path / "v1"))
     flags = [*RUNS["lora"][1].split(), "--output_dir", "lora", "--cache_dir", "cache"]
-    outcomes = cache._outcomes
+    outcomes = cache_building._outcomes
     monkeypatch.setattr(
-        cache, "_outcomes", lambda records, recipe: outcomes(iter([*records][:-1]), recipe)
+        cache_building, "_outcomes", lambda records, recipe: outcomes(iter([*records][:-1]), recipe)
     )
     with pytest.raises(UserError, match=r"(?s)reads them differently.*--allow_data_change"):
         jobs.run(*flags)
