@@ -263,8 +263,8 @@ def path(folder, script, family, data, flags):
     make_small(folder, family, data)
     fast = ["--compile"] if on_gpu() else ["--attention", "auto"]
     plain = ["--compile", "false", "--attention", "sdpa"]
-    if data == "images":  # the plain run encodes an image each time that it meets it
-        plain += ["--image_cache_gb", 0]
+    if data == "images":  # the model's own code, which encodes an image each time that it meets it
+        plain += ["--attention", "stock", "--image_cache_gb", 0]
     run_small(folder, script, *flags, *plain, "--output_dir", folder / "plain")
     run_small(folder, script, *flags, *fast, "--output_dir", folder / "fast")
     return agreement(folder, data)
