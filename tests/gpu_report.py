@@ -163,7 +163,8 @@ INFERENCE = {
 }
 LONG = "--load_in_4bit --tiled_mlp --activation_offloading"
 FALLBACK = re.compile(
-    r"note: .*(slow|not using the|one example at a time|each process holds all).*"
+    r"note: (?!--attention is stock)"  # a plain run asks for that
+    r".*(slow|not using the|one example at a time|each process holds all).*"
 )
 
 
