@@ -34,11 +34,8 @@ SCRIPTS = (
 _TITLE = "# Flags"
 _INTRODUCTION = """\
 This page lists every flag of every script. A script's section has its own flags, and links to the
-groups of flags that it shares with other scripts. `--help` prints the same for one script:
-
-```bash
-python train.py --help
-```
+groups of flags that it shares with other scripts. `python train.py --help` prints the same for one
+script.
 
 - A switch is turned on by its name alone, as in `--use_lora`, and off with `--use_lora false`.
 - A flag that takes a list is shown with `...`. Put spaces between its values.
