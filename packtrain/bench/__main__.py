@@ -1,5 +1,6 @@
 """Speed and memory, beside other trainers. Each benchmark has its own --help.
 
+packtrain bench all         every script and interface as a whole job, beside its peer
 packtrain bench train       training and distillation, beside TRL and a plain loop (the default)
 packtrain bench loss        the working memory of the loss
 packtrain bench data        reading and packing, beside TRL
@@ -19,8 +20,8 @@ import sys
 from packtrain import __version__
 
 _BENCHMARKS = (
-    "train", "loss", "data", "diffusion", "dpo", "images", "classifier", "generate", "grpo",
-    "agents", "serve",
+    "all", "train", "loss", "data", "diffusion", "dpo", "images", "classifier", "generate",
+    "grpo", "agents", "serve",
 )  # fmt: skip
 
 

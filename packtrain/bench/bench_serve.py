@@ -144,14 +144,14 @@ def _longest_request(args: Args) -> int:
     return 128 + max(chat, _MOST_QUESTION_TOKENS + args.max_new_tokens)  # with a system prompt
 
 
-def _packtrain(args: Args) -> Server:
+def our_server(args: Args) -> Server:
     command = [sys.executable, "-m", "packtrain", "serve"]
     flags = {"model": args.model, "precision": args.precision}
     fields = {"model": args.model, "ignore_eos": True}
     return Server("packtrain", [*command, *harness.as_flags(flags)], fields)
 
 
-def _transformers(args: Args, world: distributed.World, batching: bool) -> Server:
+def transformers_server(args: Args, world: distributed.World, batching: bool) -> Server:
     name = "transformers serve"
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", args.model]
     flags: dict[str, object] = {
@@ -226,7 +226,7 @@ def _peers(args: Args, world: distributed.World) -> list[Server]:
         elif peer.startswith("llama"):
             found.append(_llama_server(args, world, half_keys=peer.endswith("half_keys")))
         else:
-            found.append(_transformers(args, world, batching=peer.endswith("batching")))
+            found.append(transformers_server(args, world, batching=peer.endswith("batching")))
     return found
 
 
@@ -273,7 +273,7 @@ def main(args: Args) -> None:
     if args.gguf:
         _check_gguf(args, world.dtype)
     results = {}
-    for server in [_packtrain(args), *_peers(args, world)]:
+    for server in [our_server(args), *_peers(args, world)]:
         with console.working(f"Timing {server.name}"), servers.running(server) as client:
             results[server.name] = _measure(client, args)
     console.say(f"{args.model}, {harness.machine(world)}")

@@ -77,8 +77,12 @@ def _run_silently(function: Callable[..., _T], *args: object) -> tuple[_T, float
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, after an empty line."""
     rule = ["---"] * len(header)
-    lines = [f"| {' | '.join(map(str, row))} |" for row in [header, rule, *rows]]
+    lines = [table_line(row) for row in [header, rule, *rows]]
     console.say("\n" + "\n".join(lines))
+
+
+def table_line(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def as_flags(values: Mapping[str, object]) -> list[str]:

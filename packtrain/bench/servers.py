@@ -45,9 +45,10 @@ class Answer:
 class Client:
     """Asks a running server for greedy replies. Several threads may use it at once."""
 
-    def __init__(self, server: Server, port: int) -> None:
+    def __init__(self, server: Server, port: int, pid: int) -> None:
         self.server = server
         self.port = port
+        self.pid = pid  # of the server's process
 
     def ask(self, messages: Messages, tokens: int) -> Answer:
         """Get a reply of that many tokens, in one piece."""
@@ -129,7 +130,7 @@ def running(server: Server) -> Iterator[Client]:
         subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
     ):
         try:
-            client = Client(server, port)
+            client = Client(server, port, process.pid)
             deadline = time.monotonic() + _PATIENCE
             while not client.is_ready():
                 if process.poll() is not None or time.monotonic() > deadline:

@@ -39,7 +39,7 @@ def test_no_two_questions_are_the_same():
 
 
 def test_a_server_that_ends_a_reply_early_is_not_compared():
-    client = servers.Client(servers.Server("hasty", [], {}), port=0)
+    client = servers.Client(servers.Server("hasty", [], {}), port=0, pid=0)
     with pytest.raises(console.UserError, match="hasty wrote 3 tokens of 5"):
         client._answer("text", {"prompt_tokens": 9, "completion_tokens": 3}, 5)
 

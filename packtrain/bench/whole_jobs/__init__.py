@@ -1,0 +1,1 @@
+"""The parts of `packtrain bench all`, which times whole jobs as a user starts them."""
