@@ -6,6 +6,7 @@ and config_reader.py merges flags with a config. None of them imports torch.
 
 import contextlib
 import dataclasses
+import gc
 import io
 import os
 import sys
@@ -84,9 +85,10 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
 def start(cls: type[Arguments]) -> None:
     """Check the command line, and say that work has begun.
 
-    Call it before importing torch, which takes seconds.
+    Call it before importing torch, which takes seconds. Call run() after the imports.
     """
     parse(cls)
+    gc.disable()  # a fifth of the imports' time would go to searching them for garbage
     if os.environ.get("RANK", "0") == "0":
         message = f"packtrain {__version__}: loading torch and transformers..."
         print(message, file=sys.stderr, flush=True)
@@ -94,6 +96,8 @@ def start(cls: type[Arguments]) -> None:
 
 def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
     """Run a script. A user's mistake ends in a message and status 2; a bug keeps its traceback."""
+    gc.freeze()  # the modules stay for good, so no search need visit them, not even the one at exit
+    gc.enable()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
             stream.reconfigure(errors="backslashreplace")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast, overload
 
-from transformers import TrainerState
+import transformers
 
 from packtrain import console
 from packtrain.data.chat_formats import Message, is_message, with_image_parts
@@ -108,7 +108,10 @@ class TrlCall:
         self.keywords: Row = {name: [row[name] for row in rows] for name in rows[0]}
         self.keywords["log_extra"] = self._log_extra
         self.keywords["log_metric"] = self._log_metric
-        self.keywords["trainer_state"] = TrainerState(global_step=step, max_steps=steps)
+        # Naming this class imports peft, which takes a third of a second.
+        self.keywords["trainer_state"] = transformers.TrainerState(
+            global_step=step, max_steps=steps
+        )
 
     def _log_extra(self, column: str, values: Iterable[object]) -> None:
         self._columns[str(column)] += [_plain(value) for value in values]

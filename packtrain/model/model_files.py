@@ -5,11 +5,13 @@ model, such as an adapter's base, and the source says how to fetch it.
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,7 +23,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from packtrain import console, disk
-from packtrain.flags.specs import ModelSource
+from packtrain.flags.specs import Access, ModelSource
 
 WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,6 +45,7 @@ _TOKENIZER_FILES = [
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 _BYTES_TO_SAMPLE = 1 << 27  # of all the weights, for an identity
 _LONGEST_HEADER = 1 << 27  # of a safetensors file, in bytes
+_SECONDS_TO_TRUST_HUB = 60  # a notebook that loads a model again gets what was pushed since
 
 
 # ---------------------------------------------------------------- calling the libraries
@@ -58,7 +61,29 @@ def hub_options(source: ModelSource, name: str) -> dict[str, Any]:
         if name == adapter.get("base_model_name_or_path"):
             revision = adapter.get("revision")
     access = source.access
+    if not Path(name).exists():
+        revision = _resolved(name, revision, access, _period())
     return {"cache_dir": access.cache_dir, "token": access.token, "revision": revision}
+
+
+def _period() -> int:
+    """A key under which the Hub's answers are kept. Offline they cost nothing, so none is kept."""
+    now = time.monotonic_ns()
+    return now if huggingface_hub.is_offline_mode() else now // (_SECONDS_TO_TRUST_HUB * 10**9)
+
+
+@functools.lru_cache
+def _resolved(name: str, revision: str | None, access: Access, period: int) -> str | None:
+    """The revision with its commit, so that the libraries need not ask the Hub about each file."""
+    with contextlib.suppress(Exception):  # the download that follows names the cause
+        return huggingface_hub.resolve_revision(
+            name,
+            revision=revision,
+            cache_dir=access.cache_dir,
+            token=access.token,
+            local_files_only=huggingface_hub.is_offline_mode(),
+        )
+    return revision
 
 
 @contextlib.contextmanager
@@ -112,8 +137,13 @@ def find_file(source: ModelSource, name: str, file: str) -> Path | None:
     if Path(name).is_dir():
         path = Path(name, file)
         return path if path.is_file() else None
+    return _download(name, file, _period(), **hub_options(source, name))
+
+
+@functools.lru_cache
+def _download(name: str, file: str, period: int, **options: Any) -> Path | None:
     with loading(name), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, file, **hub_options(source, name)))
+        return Path(huggingface_hub.hf_hub_download(name, file, **options))
     return None
 
 

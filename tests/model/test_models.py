@@ -130,6 +130,22 @@ def test_an_adapter_knows_its_base(chats, tmp_path, capsys):
     opened(tmp_path / "more")
 
 
+def test_the_hub_is_asked_once_a_minute_for_a_commit_and_for_each_file(monkeypatch):
+    resolve = mock.Mock(return_value="main")
+    download = mock.Mock(side_effect=huggingface_hub.errors.EntryNotFoundError("no such file"))
+    clock = mock.Mock(**{"monotonic_ns.return_value": 0})
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "resolve_revision", resolve)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(model_files, "time", clock)
+    source = ModelSource(name="me/asked-often")
+
+    for seconds, requests in [(0, 1), (59, 1), (61, 2)]:
+        clock.monotonic_ns.return_value = seconds * 10**9
+        assert model_files.adapter_base(source) is None
+        assert resolve.call_count == download.call_count == requests
+
+
 def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(
     chats, tmp_path, monkeypatch
 ):

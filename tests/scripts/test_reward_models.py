@@ -187,6 +187,7 @@ def test_a_hub_name_is_a_model_and_one_that_is_unknown_is_explained(monkeypatch,
     def not_found(*_, **__):
         raise error("not found")
 
+    monkeypatch.setattr(huggingface_hub, "resolve_revision", not_found)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
     with pytest.raises(console.UserError, match="runs/jugde is no folder here, and the Hub"):
         rewarding.Rewards(["runs/jugde"], [], tiny.tokenizer())
