@@ -39,9 +39,9 @@ class Data:
     source_names: list[str] = dataclasses.field(default_factory=list)
     stop_token_ids: list[int] = dataclasses.field(default_factory=list)
     template: str | None = None  # the Jinja text that conversations were rendered with
-    # None for ready tokens, which say nothing of how they were rendered.
+    # None for pre-tokenized data, which says nothing of how it was rendered.
     prompts: PromptFormat | None = None
-    template_name: str = dataclasses.field(default="", kw_only=True)  # for the plan
+    template_name: str = dataclasses.field(default="", kw_only=True)  # for the start-up summary
     # Ground truths that differ from the trained reply, by source and example id, for --metrics.
     answers: dict[tuple[int, int], list[str]] = dataclasses.field(
         default_factory=dict, kw_only=True
@@ -131,7 +131,8 @@ class Data:
 
     def save_tokenizer(self, folder: str | Path) -> None:
         """Save the tokenizer with the template and prompt format of training."""
-        tokenizer = copy.deepcopy(templates.with_template(self.tokenizer, self.template))
+        tokenizer = copy.copy(templates.with_template(self.tokenizer, self.template))
+        tokenizer.init_kwargs = dict(tokenizer.init_kwargs)  # a deep copy would be slow
         if self.prompts:
             tokenizer.init_kwargs["packtrain"] = dataclasses.asdict(self.prompts)
         tokenizer.save_pretrained(folder)
@@ -239,7 +240,7 @@ def settle_template(data: Data, args: DataArguments) -> None:
 
 def _describe_template(data: Data, flag: str) -> str:
     if not data.template or _joins(data.template, data.tokenizer):
-        return "none (the text is used as it is)" if data.prompts else "none (ready tokens)"
+        return "none (the text is used as it is)" if data.prompts else "none (pre-tokenized)"
     if flag not in ("auto", "chat"):
         return flag
     if data.labels and not data.tokenizer.chat_template:

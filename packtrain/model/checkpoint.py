@@ -12,12 +12,14 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.utils import serialization
 
 from packtrain import console, disk
 from packtrain.distributed import World
@@ -25,6 +27,7 @@ from packtrain.model.nets import OWN, Net
 
 _VERSION = 1
 _RECORD = "checkpoint.json"
+_MOST_FILE_THREADS = 4
 _MISSING = -1  # in place of the checksum of a file that can't be read
 
 
@@ -108,13 +111,23 @@ def save(
 
 
 def _save_tensors(folder: Path, tensors: dict[str, Tensor], world: World) -> None:
-    with _dcp_errors_as(OSError):
+    # From a GPU, torch overlaps copying and writing only if it has one thread.
+    threads = _file_threads() if world.device.type == "cpu" else 1
+    writer = dcp.FileSystemWriter(folder / "state", thread_count=threads)
+    # torch's checksums take half the time, and nothing reads them: the record has its own.
+    no_checksums = serialization.config.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
+    with _dcp_errors_as(OSError), no_checksums:
         dcp.save(
             tensors,
-            checkpoint_id=folder / "state",
+            storage_writer=writer,
             process_group=world.host_group,
             no_dist=world.size == 1,
         )
+
+
+def _file_threads() -> int:
+    """How many files to write or check at once."""
+    return min(torch.get_num_threads(), _MOST_FILE_THREADS)
 
 
 @contextlib.contextmanager
@@ -257,7 +270,10 @@ def damage(folder: Path, world: World) -> str | None:
 
 def _checksums(folder: Path, names: list[str], world: World) -> dict[str, int]:
     """Each file's CRC-32. The files are split across the ranks, and every rank gets all results."""
-    own = {name: _crc32(folder / name) for name in names[world.rank :: world.size]}
+    own_names = names[world.rank :: world.size]
+    with ThreadPoolExecutor(_file_threads()) as threads:
+        crcs = threads.map(_crc32, [folder / name for name in own_names])
+    own = dict(zip(own_names, crcs, strict=True))
     return {name: crc for of_rank in world.gather(own) for name, crc in of_rank.items()}
 
 
