@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import re
 
@@ -9,7 +10,7 @@ from packtrain.data.chat_formats import Message, start_of
 from packtrain.data.items import Chat, as_context
 from packtrain.data.outcomes import Outcome
 from packtrain.data.span_encoder import Span
-from packtrain.data.template_replies import OPEN_THOUGHT, thought_and_answer
+from packtrain.data.template_replies import OPEN_THOUGHT, first_overlong, thought_and_answer
 from packtrain.data.templates import (
     MarkedText,
     Template,
@@ -139,38 +140,41 @@ def _render_windows(
     """
     source_limit = config.args.max_source_length
 
-    def prompt_fills_row(index: int) -> bool:
-        [(text, spans)] = template.turns(_window(chat, start, ends[index]), source_limit, set())
-        prompt = text[: spans[0][0]]
-        [tokens] = config.encoder.encode([prompt], [None])
-        return len(tokens) > config.max_seq_length
+    def is_overlong(end: int) -> bool:
+        [(text, spans)] = template.turns(_window(chat, start, end), source_limit, set())
+        return _fills_row(config, text[: spans[0][0]])
 
     count = len(ends)
-    if count > _MANY_WINDOWS and prompt_fills_row(-1):
-        # Only just after a user's turn is a history no longer than the later ones, since a template
-        # may hide reasoning there.
-        after_user = []
-        for index, end in enumerate(ends):
-            if end and chat.messages[end - 1]["role"] == "user":
-                after_user.append(index)
-        first_overlong = bisect.bisect_left(after_user, True, key=prompt_fills_row)
-        if first_overlong < len(after_user):
-            count = after_user[first_overlong] + 1
+    if count > _MANY_WINDOWS:
+        replies = [end for end in ends if end]
+        count = replies.index(first_overlong(chat.messages, replies, is_overlong)) + 1
 
     texts = []
     for end in ends[:count]:
-        texts += _render_turns(template, _window(chat, start, end), source_limit, notes)
+        texts += _render_turns(template, _window(chat, start, end), config, notes)
     stand_ins = texts[-1:] * (len(ends) - count)
     return texts + stand_ins
 
 
+def _fills_row(config: TokenizationConfig, prompt: str) -> bool:
+    [tokens] = config.encoder.encode([prompt], [None])
+    return len(tokens) > config.max_seq_length
+
+
 def _render_turns(
-    template: Template, chat: Chat, source_limit: int | None, notes: set[str]
+    template: Template, chat: Chat, config: TokenizationConfig, notes: set[str]
 ) -> list[MarkedText]:
-    """The template's texts, with the masked parts of replies taken out of their spans."""
+    """The template's texts, with the masked parts of replies taken out of their spans.
+
+    Where each reply has a text of its own, the first that is too long stands in for the rest.
+    """
+    source_limit = config.args.max_source_length
+    # A history whose replies will be cut may fit after all.
+    fills_row = None if config.args.max_target_length else functools.partial(_fills_row, config)
     replies = iter(_reply_indices(chat))
     texts = []
-    for text, spans in template.turns(chat, source_limit, notes):
+    spans: list[Span] = []
+    for text, spans in template.turns(chat, source_limit, notes, fills_row):
         edges = []  # supervision starts at the even ones, and stops at the odd ones
         for (start, end), index in zip(spans, replies, strict=False):
             cuts = []
@@ -185,6 +189,8 @@ def _render_turns(
                 edges += [start, *(start + cut for cut in cuts if cut is not None), end]
         supervised = zip(edges[::2], edges[1::2], strict=True)
         texts.append((text, [(start, end) for start, end in supervised if start < end]))
+    if len(texts) > 1 or len(spans) == 1:  # else all is one text, which will be cut
+        texts += [(text, spans[-1:]) for _ in replies]
     return texts
 
 

@@ -4,8 +4,10 @@ A reply is what the template adds to the prompt that the model would get at infe
 ever searched for, and the template needs no generation markers.
 """
 
+import bisect
 import json
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from packtrain.data.chat_formats import IMAGE_MARK, Message
@@ -48,17 +50,40 @@ class ReplyLocator:
         self.traits = traits
 
     def mark_replies(
-        self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
+        self,
+        messages: list[Message],
+        replies: list[int],
+        tools: Tools,
+        notes: set[str],
+        fills_row: Callable[[str], bool] | None = None,
     ) -> list[MarkedText]:
         """Texts with the spans of the messages at the indices `replies`.
 
-        There is one text, unless the template shows a reply differently once it is past.
+        There is one text, unless the template shows a reply differently once it is past. Then the
+        texts of a long chat end with the first whose prompt is too long, by `fills_row`.
         """
         if len(replies) > 2 * _STRIDE:
             example = self._mark_in_windows(messages, replies, tools, notes)
             if example:
                 return [example]
+            if fills_row:
+                replies = self._through_first_overlong(messages, replies, tools, fills_row)
         return self._mark_one_by_one(messages, replies, tools, notes)
+
+    def _through_first_overlong(
+        self,
+        messages: list[Message],
+        replies: list[int],
+        tools: Tools,
+        fills_row: Callable[[str], bool],
+    ) -> list[int]:
+        """The replies, less those that follow one whose prompt fills a row."""
+
+        def is_overlong(index: int) -> bool:
+            return fills_row(self.last_turn(messages[: index + 1], tools, set()).prompt)
+
+        last = first_overlong(messages, replies, is_overlong)
+        return [index for index in replies if index <= last]
 
     def _mark_one_by_one(
         self, messages: list[Message], replies: list[int], tools: Tools, notes: set[str]
@@ -195,6 +220,22 @@ class ReplyLocator:
             prompt = re.sub(r"(<think>\s*)?</think>\s*$", "", prompt)
             notes.add(_REASONING_OFF_NOTE)
         return prompt, reply
+
+
+def first_overlong(
+    messages: list[Message], replies: list[int], is_overlong: Callable[[int], bool]
+) -> int:
+    """The index of a reply from which on all prompts are too long, or else of the last reply."""
+    # Only just after a user's turn is a history no longer than the later ones, since a template may
+    # hide reasoning there.
+    after_user = [index for index in replies if messages[index - 1]["role"] == "user"]
+    # The search starts from the front, so it never renders much more than a row holds.
+    end = 1
+    while end < len(after_user) and not is_overlong(after_user[end]):
+        end *= 2
+    end = min(end, len(after_user))
+    found = bisect.bisect_left(after_user, True, end // 2, end, key=is_overlong)
+    return after_user[found] if found < len(after_user) else replies[-1]
 
 
 def _check_reply(reply: str, answer: str, calls: list[Message], notes: set[str]) -> None:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -331,8 +331,17 @@ class Template:
         turn = self._locator.last_turn(*self._prepare(marked, source_limit, notes), notes)
         return turn.prompt + turn.reply.rpartition(marker)[0]
 
-    def turns(self, chat: Chat, source_limit: int | None, notes: set[str]) -> list[MarkedText]:
-        """One text with all supervised replies; or several, if the template rewrites past turns."""
+    def turns(
+        self,
+        chat: Chat,
+        source_limit: int | None,
+        notes: set[str],
+        fills_row: Callable[[str], bool] | None = None,
+    ) -> list[MarkedText]:
+        """One text with all supervised replies; or several, if the template rewrites past turns.
+
+        Given `fills_row`, those may end early, with a reply whose prompt it finds too long.
+        """
         messages, tools = self._prepare(chat, source_limit, notes)
         replies = [index for index, message in enumerate(messages) if is_supervised(message)]
         if replies and replies[0] == 0:
@@ -340,11 +349,12 @@ class Template:
             del replies[0]
         if not replies:
             return []
-        examples = self._locator.mark_replies(messages, replies, tools, notes)
+        examples = self._locator.mark_replies(messages, replies, tools, notes, fills_row)
 
         text, spans = examples[-1]
         last_reply_start, _ = spans[-1]
-        note_omissions(messages[: replies[-1]], text[:last_reply_start], notes)
+        marked_count = sum(len(spans) for _, spans in examples)
+        note_omissions(messages[: replies[marked_count - 1]], text[:last_reply_start], notes)
         if replies[-1] + 1 < len(messages):
             notes.add("messages after the last supervised reply were left out")
         if len(examples) > 1:

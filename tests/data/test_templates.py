@@ -556,6 +556,38 @@ def test_the_messages_that_are_rendered_grow_as_the_turns_do(monkeypatch):
     assert messages_rendered(200) < 12 * short
 
 
+# As Qwen3's does, it opens only the last reply with an empty thought.
+REWRITING = TOOL_TEMPLATE.replace(
+    "{{ m.content", "{% if loop.last and m.role == 'assistant' %}<hm>{% endif %}{{ m.content"
+)
+
+
+@pytest.mark.parametrize("overlong", ["turns", "truncate", "drop"])
+@pytest.mark.parametrize("name", ["rewriting", "numbered", *TEMPLATES.keys() & {"qwen3"}])
+def test_replies_past_the_row_are_counted_as_if_each_had_been_rendered(name, overlong, monkeypatch):
+    own_sources = {"rewriting": REWRITING, "numbered": NUMBERED}
+    source = own_sources.get(name) or TEMPLATES[name].read_text(encoding="utf-8")
+    tokens, _, counts, error = outcome_of(long_chat(30), source, 1500, overlong=overlong)
+    monkeypatch.setattr(template_replies, "_STRIDE", 999)
+    expected, _, all_counts, _ = outcome_of(long_chat(30), source, 1500, overlong=overlong)
+    assert tokens == expected and not error
+    assert counts.total() == all_counts.total() > 5
+
+
+def test_a_template_that_rewrites_turns_renders_few_of_those_past_the_row(monkeypatch):
+    original = Renderer.render
+    message_counts = []
+
+    def counting(self, messages, *args, **kwargs):
+        message_counts.append(len(messages))
+        return original(self, messages, *args, **kwargs)
+
+    monkeypatch.setattr(Renderer, "render", counting)
+    tokens, *_ = outcome_of({"messages": chat(*"ab" * 500)}, REWRITING, 200)
+    assert len(tokens) == 500 and 3 < sum(map(bool, tokens)) < 20
+    assert sum(message_counts) < 10 * 1000  # all of them would be 500,000
+
+
 @pytest.mark.parametrize("shown", ["{{ m.reasoning_content }}", ""], ids=["kept", "as text"])
 def test_a_long_chat_is_not_searched_whole_for_each_thought(shown, monkeypatch):
     searched = []
