@@ -20,6 +20,8 @@ torchrun --nproc_per_node 8 generate.py --model runs/diffusion --data test.jsonl
     --num_inference_diffusion_steps 1 10 100                           # quality against time
 """
 
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import cast
@@ -31,7 +33,7 @@ from packtrain.flags.episodes import EpisodeArguments, name_of
 from packtrain.flags.generation import DecodingArguments, own_flags
 from packtrain.flags.labels import LabelColumnArguments
 from packtrain.flags.run import MetricArguments, ModelArguments, Start
-from packtrain.inference.metrics import needs_tokenizer
+from packtrain.inference.metrics import needs_judge, needs_tokenizer
 
 
 @dataclass(kw_only=True)
@@ -107,6 +109,12 @@ class Args(DecodingArguments, LabelColumnArguments, EpisodeArguments, MetricArgu
         if self.data:
             return not self.model
         return bool(self.output_file) and not (self.has_input or self.way_flags)
+
+    @property
+    def only_reads_text(self) -> bool:
+        """Whether one process scores files, and needs no tokenizer, reward or model for that."""
+        needs_more = self.names_tokenizer or self.reward_funcs or needs_judge(self.metrics)
+        return self.rescores and not needs_more and "WORLD_SIZE" not in os.environ
 
     @property
     def is_chat(self) -> bool:
@@ -248,7 +256,34 @@ _ONLY_FOR_WRITING = ["seed", "added_tokens", "source_lang", "target_lang", "sour
 _ONLY_FOR_WRITING += ["max_source_length", "add_t5_tags", *IMAGE_FLAGS]
 
 
+def _score_files(
+    args: Args,
+    tokenizer: "transformers.PreTrainedTokenizerBase | None" = None,
+    add_rewards: "Callable[[dict[str, Record]], None] | None" = None,
+) -> "Scores":
+    from packtrain.inference.generating import file_scoring
+
+    return file_scoring.score_files(
+        args,
+        args.data,
+        args.output_file,
+        overwrite=args.overwrite_output_file,
+        min_reward=args.min_reward,
+        tokenizer=tokenizer,
+        add_rewards=add_rewards,
+    )
+
+
+def _print_scores_of_files(args: Args) -> None:
+    from packtrain.inference.generating import terminal
+
+    print(terminal.score_table(_score_files(args)))
+
+
 if __name__ == "__main__":
+    if cli.parse(Args).only_reads_text:  # it would be done before torch had loaded
+        cli.run(_print_scores_of_files, Args)
+        sys.exit()
     cli.start(Args)
 
 import contextlib
@@ -256,8 +291,6 @@ import dataclasses
 import datetime
 import functools
 import hashlib
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -269,14 +302,7 @@ from packtrain import distributed, rewarding, sampling
 from packtrain.data.chat_formats import Message
 from packtrain.data.prompts import Prompt, load_prompts, render_prompt
 from packtrain.inference import classifying, metrics
-from packtrain.inference.generating import (
-    chat,
-    completions_file,
-    progress_file,
-    rescoring,
-    scoring,
-    terminal,
-)
+from packtrain.inference.generating import chat, progress_file, rescoring, scoring, terminal
 from packtrain.inference.generating.completions_file import Record
 from packtrain.inference.generating.output_file import OutputFile
 from packtrain.inference.generating.scores_file import Scores
@@ -547,30 +573,13 @@ def _label(args: Args, world: distributed.World) -> Scores:
 
 
 def _rescore(args: Args) -> Scores:
-    """Score the completions of --data into --output_file, or else those of that file in place."""
-    output = OutputFile(Path(args.output_file)) if args.output_file else None
-    with output.claim() if output else contextlib.nullcontext():
-        if output and args.data:
-            output.check(args, args.overwrite_output_file)
-        by_place = rescoring.read_completions(args.data, args.output_file)
-        records = list(by_place.values())
-        tokenizer = tokenization.load_tokenizer(args.source) if args.names_tokenizer else None
-        prompts = [completions_file.prompt_of(line, place) for place, line in by_place.items()]
-        metrics.check_references(args.metrics, prompts, tokenizer)
-        if args.reward_funcs:
-            rescoring.add_rewards(by_place, functools.partial(_open_rewards, args), tokenizer)
-        with_reward = bool(args.reward_funcs) or args.min_reward is not None
-        if with_reward and not any("reward" in record for record in records):
-            raise UserError(f"{args.data[0]} has no rewards for --min_reward. Give --reward_funcs.")
+    """Score files, with any tokenizer and rewards that the flags name."""
+    tokenizer = tokenization.load_tokenizer(args.source) if args.names_tokenizer else None
 
-        scores = scoring.score_records(records, args, tokenizer, with_reward)
-        count = len(records) // len(scores)
-        if output and args.data:
-            output.write(scoring.worth_training_on(records, args.min_reward))
-            output.scores.write(scores, {"data": args.data, "count": count})
-        elif output:
-            output.add_scores(records, scores, {"count": count})
-    return scores
+    def add_rewards(records: dict[str, Record]) -> None:
+        rescoring.add_rewards(records, functools.partial(_open_rewards, args), tokenizer)
+
+    return _score_files(args, tokenizer, add_rewards if args.reward_funcs else None)
 
 
 def _chat(args: Args) -> None:

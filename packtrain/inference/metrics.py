@@ -12,7 +12,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING
 
 from packtrain import console
@@ -165,6 +165,11 @@ def greater_is_better(name: str) -> bool:
 def needs_tokenizer(names: Sequence[str]) -> bool:
     """Whether any of these metrics counts tokens."""
     return "repetition" in names or "zipf" in names
+
+
+def needs_judge(names: Sequence[str]) -> bool:
+    """Whether any of these metrics runs a model."""
+    return "perplexity" in names or "mauve" in names
 
 
 def score(
@@ -333,11 +338,20 @@ def _rouge(pairs: _Pairs) -> list[Score]:
         return re.sub(r"(?<=[.!?]) +", "\n", text)
 
     keys = score_names(["rouge"])
-    scorer = _library("rouge").RougeScorer(keys, use_stemmer=True)
+    scorer = _library("rouge").RougeScorer(keys, tokenizer=_stemming_tokenizer())
     best = []
     for text, answers in pairs:
         best.append(scorer.score_multi(list(map(in_lines, answers.latin_prose)), in_lines(text)))
     return [Score.mean(scores[key].fmeasure for scores in best) for key in keys]
+
+
+def _stemming_tokenizer() -> SimpleNamespace:
+    """rouge-score's own, but it stems each word once. Stemming would be most of ROUGE's time."""
+    from nltk.stem import porter
+    from rouge_score import tokenize
+
+    stemmer = SimpleNamespace(stem=functools.cache(porter.PorterStemmer().stem))
+    return SimpleNamespace(tokenize=functools.partial(tokenize.tokenize, stemmer=stemmer))
 
 
 def _bleu(completions: list[str], references: list[list[str]]) -> float:

@@ -202,6 +202,15 @@ def test_references_that_prompts_share_are_read_once(monkeypatch):
     assert read.call_count <= 200
 
 
+def test_rouge_equals_that_of_its_library():
+    library = pytest.importorskip("rouge_score.rouge_scorer")
+    text = "The dogs' barking, in 2024, was running generously long; dogs ran"
+    reference = "A dog barked generous runs in 2024 and it was the longest"
+    scores = score(["rouge"], [""], [text], [[reference]])
+    expected = library.RougeScorer(list(scores), use_stemmer=True).score(reference, text)
+    assert scores == {key: value.fmeasure for key, value in expected.items()}
+
+
 def test_rouge_stems_and_takes_the_best_reference():
     pytest.importorskip("rouge_score")
     scores = one(

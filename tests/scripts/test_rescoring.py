@@ -1,7 +1,10 @@
 """generate.py without a model: an output file is scored and filtered again."""
 
 import json
+import subprocess
+import sys
 
+import jobs
 import numpy as np
 import pytest
 import tiny
@@ -26,6 +29,17 @@ def lines(path):
 def line(prompt, completion, **more):
     asked = {"prompt_index": 0, "prompt": prompt, "messages": chat(prompt), "references": ["7"]}
     return asked | {"completion": completion, "finish_reason": "stop"} | more
+
+
+def test_the_command_scores_text_without_importing_torch(tmp_path):
+    file = write(tmp_path / "a.jsonl", [line("a", "7"), line("b", "8")])
+    command = [sys.executable, "-X", "importtime", jobs.ROOT / "generate.py"]
+    flags = ["--output_file", file, "--metrics", "exact_match"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "packtrain.console" in imported and "torch" not in imported
+    assert "exact_match" in done.stdout
+    assert [one["scores"]["exact_match"] for one in lines(tmp_path / "a.jsonl")] == [1, 0]
 
 
 def test_only_whole_good_and_distinct_replies_are_kept(tmp_path, capsys):

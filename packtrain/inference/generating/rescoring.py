@@ -1,16 +1,14 @@
-"""Completions from files, to be rewarded and scored again without the model that wrote them."""
+"""Completions from files, to be rewarded again without the model that wrote them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 import transformers
 from transformers import PreTrainedTokenizerBase
 
 from packtrain.console import UserError
-from packtrain.data.data_files import all_files
 from packtrain.data.generated_lines import is_episode
 from packtrain.data.prompts import Prompt
 from packtrain.data.reply_parser import parser_for
@@ -21,19 +19,6 @@ from packtrain.inference.generating.completions_file import Record
 # In place of ids that are not known. A function that finds them among its **kwargs must fail, and
 # not score other ids.
 _NO_IDS = cast(list[int], None)
-
-
-def read_completions(data: Sequence[str], output_file: str | None) -> dict[str, Record]:
-    """The lines of --data's files, folders and globs, or else of --output_file, by their places."""
-    paths = []
-    for name in data:
-        paths += all_files(name) or [Path(name)]
-    records: dict[str, Record] = {}
-    for path in paths or [Path(str(output_file))]:
-        records |= completions_file.read_records(path)
-    if not records:
-        raise UserError(f"{', '.join(data) or output_file} holds nothing to score.")
-    return records
 
 
 def add_rewards(

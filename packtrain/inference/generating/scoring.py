@@ -1,28 +1,34 @@
-"""Scoring the lines of generate.py's output, and choosing those that are worth training on."""
+"""Scoring the lines of generate.py's output, and choosing those that are worth training on.
+
+torch is imported only for a judge or for episodes, so that a file of text is scored without it.
+"""
 
 import collections
+import contextlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from transformers import PreTrainedTokenizerBase
-
-from packtrain import console, distributed
+from packtrain import console
 from packtrain.data import scored_lines
 from packtrain.data.generated_lines import UNFINISHED, is_episode
 from packtrain.flags.run import MetricArguments
 from packtrain.inference import metrics
-from packtrain.inference.generating import episode_lines
 from packtrain.inference.generating.completions_file import Record
 from packtrain.inference.generating.scores_file import Scores
-from packtrain.inference.rewarding import Rewarded
-from packtrain.model import products
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+    from packtrain.inference.rewarding import Rewarded
 
 # About as many as a training step has, so that --call_timeout suits a file of any length.
 _COMPLETIONS_PER_CALL = 128
 
 
-def add_rewards(records: list[Record], reward: Callable[[slice], Rewarded]) -> None:
+def add_rewards(records: list[Record], reward: Callable[[slice], "Rewarded"]) -> None:
     """Give each record its rewards. `reward` is called for a part of the list at a time.
 
     A prompt's records are side by side, and go into one call.
@@ -37,7 +43,7 @@ def add_rewards(records: list[Record], reward: Callable[[slice], Rewarded]) -> N
             start = end
 
 
-def store_rewards(records: list[Record], rewarded: Rewarded) -> None:
+def store_rewards(records: list[Record], rewarded: "Rewarded") -> None:
     """Give each record its total reward, and under "scores" what each function said of it."""
     by_function = {f"rewards/{name}": values for name, values in rewarded.by_function.items()}
     columns: dict[str, Sequence[object]] = {**by_function, **rewarded.columns}
@@ -100,7 +106,7 @@ def prompt_numbers(records: list[Record]) -> list[int]:
 def score_records(
     records: list[Record],
     args: MetricArguments,
-    tokenizer: PreTrainedTokenizerBase | None,
+    tokenizer: "PreTrainedTokenizerBase | None",
     with_reward: bool = False,
 ) -> Scores:
     """The scores of --metrics, for each number of diffusion steps. Each record gets its own too.
@@ -118,6 +124,8 @@ def score_records(
             means["reward"] = _mean([record.get("reward") for record in group])
         scores[steps] = dict(metrics.by_prompt(means, prompt_numbers(group)))
         if any(map(is_episode, group)):
+            from packtrain.inference.generating import episode_lines
+
             scores[steps] |= _reward_parts(group) | episode_lines.statistics(group)
     return scores
 
@@ -135,15 +143,14 @@ def _reward_parts(records: list[Record]) -> dict[str, float]:
 
 
 def _apply_metrics(
-    records: list[Record], args: MetricArguments, tokenizer: PreTrainedTokenizerBase | None
+    records: list[Record], args: MetricArguments, tokenizer: "PreTrainedTokenizerBase | None"
 ) -> dict[str, metrics.Score]:
     """Compute the metrics, and store in each record its value of those that are means."""
     prompts = [record["prompt"] for record in records]
     texts = [record["completion"] for record in records]
     references = _pooled_references(records)
     tools = [record.get("tools") or [] for record in records]
-    device = distributed.pick_device()
-    with products.at_full_rate(device):  # for a judge
+    with _device_for(args.metrics) as device:
         scores = metrics.score(
             args.metrics, prompts, texts, references, tokenizer, args, device, tools
         )
@@ -151,6 +158,20 @@ def _apply_metrics(
         for record, value in zip(records, score.each, strict=False):
             record["scores"] = (record.get("scores") or {}) | {key: value}
     return scores
+
+
+@contextlib.contextmanager
+def _device_for(metric_names: Sequence[str]) -> Iterator["torch.device | str"]:
+    """The device on which any judge of these metrics runs."""
+    if not metrics.needs_judge(metric_names):
+        yield "cpu"
+        return
+    from packtrain import distributed
+    from packtrain.model import products
+
+    device = distributed.pick_device()
+    with products.at_full_rate(device):
+        yield device
 
 
 def _pooled_references(records: list[Record]) -> list[list[str]]:
