@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from packtrain import cli, console
+from packtrain import cli, console, disk
 from packtrain.bench import command_line
 
 _Size = Literal["small", "large"]
@@ -31,6 +31,14 @@ class Args(cli.Arguments):
     sizes: list[_Size] = field(default_factory=list)
     # another seed gives other inputs
     seed: int = 0
+    # also draw the leads, in this new PNG file
+    chart_file: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "seed")
+        if self.chart_file and Path(self.chart_file).exists():
+            raise cli.UserError(f"--chart_file {self.chart_file} exists. Name a new file.")
 
 
 if __name__ == "__main__":
@@ -93,22 +101,30 @@ def _row(case: Case, size: int, ours: Timing, theirs: Timing) -> list[str]:
 def main(args: Args) -> None:
     """Time the jobs one after another, and print each row of the table as it is known."""
     cases = _chosen_cases(args.only)
-    models = [_absolute(name) for name in (args.model, args.encoder, args.vision_model)]
+    if args.chart_file:
+        console.require("matplotlib", "plot")  # now, and not after all the timing
+    model, encoder, vision_model = map(_absolute, [args.model, args.encoder, args.vision_model])
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    _download(models)
+    _download([model, encoder, vision_model])
 
     machine = harness.machine(harness.world_of("auto"))
     console.say(f"{machine}. Of two figures, the first is packtrain's and the second its peer's.")
     harness.table(_HEADER, [])
+    leads: dict[str, dict[str, float]] = {name: {} for name in args.sizes or _TIMES_LARGER}
     for case in cases:
-        for name in args.sizes or _TIMES_LARGER:
+        for name in leads:
             size = case.small * _TIMES_LARGER[name]
             with tempfile.TemporaryDirectory() as folder:
-                inputs = Inputs(Path(folder), *models, seed=args.seed)
+                inputs = Inputs(Path(folder), model, encoder, vision_model, args.seed)
                 ours, theirs = map(_time, case.jobs(inputs, size))
             console.say(harness.table_line(_row(case, size, ours, theirs)))
+            leads[name][f"{case.name} ({case.peer})"] = theirs.seconds / ours.seconds
+    if args.chart_file:
+        from packtrain.bench.whole_jobs import chart
+
+        disk.write(Path(args.chart_file), chart.draw(leads, machine))
 
 
 if __name__ == "__main__":

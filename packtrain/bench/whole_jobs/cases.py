@@ -64,7 +64,8 @@ def _text(inputs: Inputs, size: int) -> Jobs:
 
 def _images(inputs: Inputs, size: int) -> Jobs:
     shared = {"model": inputs.vision_model, "data": inputs.file(inputs.image_questions(size))}
-    ours = _trainer("train", use_lora=True, max_pixels=IMAGE_SIDE**2, global_batch_size=4, **shared)
+    step = {"max_seq_length": 320, "global_batch_size": 1}  # about four questions
+    ours = _trainer("train", use_lora=True, max_pixels=IMAGE_SIDE**2, **step, **shared)
     return ours, _peer("sft_on_images", _THEIR_STEP, step_size=4, side=IMAGE_SIDE, **shared)
 
 
@@ -123,9 +124,9 @@ def _reward_model(inputs: Inputs, size: int) -> Jobs:
     return ours, _peer("reward_model", _THEIR_STEP, step_size=_PAIRS_IN_A_STEP, **shared)
 
 
-def _diffusion(script: str, task: str, inputs: Inputs, size: int) -> Jobs:
+def _diffusion(script: str, task: str, inputs: Inputs, size: int, **flags: object) -> Jobs:
     shared = {"model": inputs.encoder, "data": inputs.file(inputs.documents(size))}
-    ours = _trainer(script, **shared, **_ROWS_OF_A_STEP)
+    ours = _trainer(script, **shared, **flags, **_ROWS_OF_A_STEP)
     return ours, _peer("encoder", _THEIR_STEP, step_size=_EXAMPLES_IN_A_STEP, task=task, **shared)
 
 
@@ -200,19 +201,12 @@ def _packing(container: str, inputs: Inputs, size: int) -> Jobs:
 
 
 def _long_chats(inputs: Inputs, size: int) -> Jobs:
-    """Qwen3's template renders a turn by looking at all the others."""
+    """Qwen3's template rewrites past turns, so packtrain makes an example of each reply."""
     template = Path(console.require("trl", "bench").__path__[0], "chat_templates", "qwen3.jinja")
-    data = inputs.file(inputs.chats(10, exchanges=size // 2))
-    shared = {"data": data, "template": str(template)}
-    row_length = 256 * size
-    ours = _script(
-        "pack_data",
-        tokenizer_name=inputs.model,
-        output_dir="out",
-        max_seq_length=row_length,
-        **shared,
-    )
-    return ours, _peer("pack", None, model=inputs.model, row_length=row_length, **shared)
+    data = inputs.file(inputs.chats(20, exchanges=size // 2))
+    shared = {"model": inputs.model, "data": data, "template": str(template)}
+    ours = _script("pack_data", output_dir="out", max_seq_length=2048, **shared)
+    return ours, _peer("pack", None, row_length=2048, **shared)
 
 
 # ---------------------------------------------------------------- Python, and the server
@@ -253,7 +247,7 @@ class Case:
 
 _CONTAINERS = ["jsonl", "jsonl.gz", "json", "csv", "txt", "parquet", "arrow"]
 _MASKED = partial(_diffusion, "train_masked", "masked")
-_SIMPLEX = partial(_diffusion, "train_diffusion", "simplex")
+_SIMPLEX = partial(_diffusion, "train_diffusion", "simplex", log_generated_texts=False)
 
 CASES = [
     Case("train.py, chats", "TRL", 8, "chats", _chats),

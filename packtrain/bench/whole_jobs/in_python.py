@@ -31,3 +31,4 @@ def answer(model: str, data: str, tokens: int) -> None:
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    print("done")

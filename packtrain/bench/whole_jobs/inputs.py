@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from packtrain import console
+from packtrain.model import lora
 
 Record = Mapping[str, object]
 IMAGE_SIDE = 512
@@ -137,11 +138,11 @@ class Inputs:
         torch.manual_seed(self.seed)
         config = transformers.AutoConfig.from_pretrained(self.model, num_hidden_layers=layers)
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        base.name_or_path = self._saved(base, self.model, "base")
-        lora = peft.LoraConfig(
+        base_folder = self._saved(base, self.model, "base")
+        adapter = peft.LoraConfig(
             task_type="CAUSAL_LM", r=16, target_modules="all-linear", init_lora_weights=False
         )
-        return self._saved(peft.get_peft_model(base, lora), self.model, "adapter")
+        return self._saved(lora.wrap(base, adapter, base_folder), self.model, "adapter")
 
     def _saved(self, model: "transformers.PreTrainedModel", tokenizer_of: str, name: str) -> str:
         folder = str(self.folder / name)

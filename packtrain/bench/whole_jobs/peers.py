@@ -5,6 +5,8 @@ python -m packtrain.bench.whole_jobs.peers FUNCTION '{"its": "keywords"}'
 Each function imports only what it needs, and nothing of packtrain, as its start-up is timed too.
 """
 
+import contextlib
+import importlib
 import json
 import os
 import sys
@@ -29,6 +31,17 @@ def _has_gpu() -> bool:
 def _inference_dtype() -> str:
     """That of packtrain's --precision auto."""
     return "bfloat16" if _has_gpu() else "float32"
+
+
+def _import_bitsandbytes_offline() -> None:
+    """peft imports it if it is installed, and it would then ask the Hub for a kernel to run."""
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    with contextlib.suppress(ImportError):
+        importlib.import_module("bitsandbytes")
+    del sys.modules["kernels"]
+    if kernels:
+        sys.modules["kernels"] = kernels
 
 
 def _read(path: str) -> "datasets.Dataset":
@@ -88,7 +101,10 @@ def sft(model: str, data: str, step_size: int, lora: bool = False, **more: objec
     import peft
     from trl import SFTConfig, SFTTrainer
 
-    adapter = peft.LoraConfig(r=16, target_modules="all-linear") if lora else None
+    adapter = None
+    if lora:
+        _import_bitsandbytes_offline()
+        adapter = peft.LoraConfig(r=16, target_modules="all-linear")
     config = SFTConfig(**_settings(step_size) | more)
     resumes = any(Path(_OUTPUT).glob("checkpoint-*"))
     trainer = SFTTrainer(
@@ -103,7 +119,8 @@ def sft_in_python(model: str, data: str, step_size: int) -> None:
 
     records = datasets.Dataset.from_list(_read_lines(data))
     print("ready")
-    _train(SFTTrainer(_causal_model(model), SFTConfig(**_settings(step_size)), train_dataset=records))
+    config = SFTConfig(**_settings(step_size))
+    _train(SFTTrainer(_causal_model(model), config, train_dataset=records))
 
 
 def evaluate(model: str, data: str) -> None:
@@ -130,6 +147,7 @@ def sft_on_images(model: str, data: str, step_size: int, side: int) -> None:
     from transformers import AutoModelForImageTextToText
     from trl import SFTConfig, SFTTrainer
 
+    _import_bitsandbytes_offline()
     net = AutoModelForImageTextToText.from_pretrained(model, dtype="float32", use_safetensors=True)
     trainer = SFTTrainer(
         net,
@@ -311,6 +329,7 @@ def merge(adapter: str) -> None:
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer
 
+    _import_bitsandbytes_offline()
     model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32")
     model.merge_and_unload().save_pretrained(_OUTPUT)
     AutoTokenizer.from_pretrained(adapter).save_pretrained(_OUTPUT)
@@ -345,3 +364,4 @@ def _as_chat(row: dict[str, str]) -> dict[str, object]:
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    print("done")

@@ -1,6 +1,7 @@
 """Times a program from outside: its first result, its end, and its peak memory."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -20,7 +21,8 @@ from huggingface_hub import constants
 from packtrain.bench import servers
 from packtrain.console import UserError
 
-READY = "ready"  # a program that prints this line is timed from there
+# A program that prints this line is timed from there to its last output.
+_READY = "ready\n"
 _SECONDS_BETWEEN_SAMPLES = 0.1
 
 
@@ -29,6 +31,15 @@ class Timing:
     seconds: float
     first_seconds: float | None  # until the first step or token, if the job has one
     peak_gb: float
+
+
+@dataclass
+class _Moments:
+    """When a program printed certain things. Each is 0 if it never did."""
+
+    ready: float = 0.0
+    first: float = 0.0
+    last: float = 0.0
 
 
 class Job(Protocol):
@@ -65,29 +76,32 @@ class Program:
             )
             with process, _peak_memory(process.pid) as peak:
                 assert process.stdout
-                ready, first = self._watch(process.stdout)
+                moments = self._watch(process.stdout)
                 process.wait()
                 ended = time.perf_counter()
-            if process.returncode or (self.first and first is None):
+            if process.returncode or (self.first and not moments.first):
                 log.seek(0)
                 last_lines = "".join(log.readlines()[-3:]).strip()
                 raise UserError(f"{' '.join(self.words[:2])} did not do its work: {last_lines}")
-        started = ready or started
-        return Timing(ended - started, first and first - started, peak.gb)
+        if moments.ready:
+            started = moments.ready
+            ended = moments.last
+        first_seconds = moments.first - started if moments.first else None
+        return Timing(ended - started, first_seconds, peak.gb)
 
-    def _watch(self, output: IO[bytes]) -> tuple[float | None, float | None]:
-        """Read the output to its end. Returns when READY came, and when the first result did."""
-        ready = first = None
-        unmatched = ""
+    def _watch(self, output: IO[bytes]) -> _Moments:
+        """Read the output to its end."""
+        moments = _Moments()
+        text = ""
         while piece := os.read(output.fileno(), 2**16):
-            now = time.perf_counter()
-            unmatched += piece.decode(errors="replace")
-            if unmatched.startswith(f"{READY}\n"):
-                ready = now
-                unmatched = unmatched.removeprefix(f"{READY}\n")
-            if self.first and first is None and re.search(self.first, unmatched, re.MULTILINE):
-                first = now
-        return ready, first
+            moments.last = time.perf_counter()
+            text += piece.decode(errors="replace")
+            if text.startswith(_READY):
+                moments.ready = moments.last
+                text = text.removeprefix(_READY)
+            if self.first and not moments.first and re.search(self.first, text, re.MULTILINE):
+                moments.first = moments.last
+        return moments
 
 
 @dataclass
@@ -105,9 +119,10 @@ class Requests:
             if not self.counts_start_up:
                 client.ask([{"role": "user", "content": "Warm up."}], 2)
                 started = time.perf_counter()
+            ask = functools.partial(client.stream, tokens=self.tokens)
             asked = time.perf_counter()
             with ThreadPoolExecutor(len(self.chats)) as threads:
-                answers = list(threads.map(lambda chat: client.stream(chat, self.tokens), self.chats))
+                answers = list(threads.map(ask, self.chats))
             ended = time.perf_counter()
         wait = min(answer.first_token_seconds or 0 for answer in answers)
         return Timing(ended - started, asked - started + wait, peak.gb)
