@@ -157,7 +157,7 @@ def main(args: Args) -> dict[str, float]:
         setup.load_data()
         model = setup.load_model()
         net = losses.CausalLoss(model, token_loss)
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             net,
             forward_backward,

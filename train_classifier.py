@@ -202,7 +202,7 @@ def main(args: Args) -> dict[str, float]:
         options = heads.load_options(
             labels, data.tokenizer, template=data.template, for_adapter=for_adapter
         )
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             heads.Classifier(setup.load_model(options)),
             forward_backward,

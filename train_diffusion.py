@@ -272,7 +272,7 @@ def check_data(args: Args, data: sources.Data, config: PreTrainedConfig) -> None
 
 
 def describe(args: Args, data: sources.Data, net: simplex_model.Denoiser) -> str:
-    """The objective and the settings that are in use, for the plan."""
+    """The objective and the settings that are in use, for the start-up summary."""
     parts: list[str] = [args.conditional_generation or ("seq2seq" if data.has_prompts else "ul2")]
     for name, value in asdict(net.settings).items():
         if value not in (False, "none"):
@@ -316,7 +316,7 @@ def main(args: Args) -> dict[str, float]:
             "prefixes": "not shared: each example has noise of its own",
             "diffusion": describe(args, data, net),
         }
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             net,
             forward_backward,

@@ -365,7 +365,7 @@ def main(args: Args) -> dict[str, float]:
         # The student learns to write the teacher's end tokens, so they must end its replies too.
         setup.data.stop_token_ids += [end for end in teacher_ends if end < teacher.shared_tokens]
 
-        # Pack, shard and compile both models, fit them to the memory, and print the plan.
+        # Pack, shard and compile both models, fit them to the memory, and print the summary.
         run, batcher = setup.prepare(
             Student(setup.load_model(), teacher, args),
             forward_backward,

@@ -292,7 +292,7 @@ def main(args: Args) -> dict[str, float]:
                 data.splits["train"], 1, setup.args.batch_size, args.seed
             )
             lines["a step"] = batching.describe(first_rows)
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             preference.LogProbs(setup.load_model()),
             forward_backward,

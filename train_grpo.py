@@ -390,7 +390,7 @@ def main(args: Args) -> dict[str, float]:
             "batching": "gradient accumulation over the completions that have something to teach",
         }
         model = setup.load_model()
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             Policy(model, rollouts.banned_ids(model, setup.data)),
             forward_backward,

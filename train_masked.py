@@ -211,7 +211,7 @@ def main(args: Args) -> dict[str, float]:
         output = "output i - 1" if settings.shifted else "output i"
         description = f"masked by {setup.tokenizer.mask_token}; {output} predicts token i"
         description += f"; max_target_length {reply_length}"
-        # Pack, shard and compile the net, fit it to the memory, and print the plan.
+        # Pack, shard and compile the net, fit it to the memory, and print the summary.
         run, batcher = setup.prepare(
             masked_model.MaskedLoss(setup.load_model()),
             forward_backward,

@@ -204,7 +204,7 @@ def _split_document(document: Text) -> list[Text]:
 
 
 def _token_example(item: Tokens, config: TokenizationConfig, outcome: Outcome) -> Example:
-    """Apply --train_on and the limits on length to ready tokens."""
+    """Apply --train_on and the limits on length to pre-tokenized data."""
     check_ids(item.ids, config.vocab_size, outcome.where)
     if item.supervised is None:
         return Example(item.ids.astype(np.int32), "text")

@@ -212,7 +212,7 @@ def attach(item: Item, listed: Sequence[object], reader: Reader | None, where: s
     if isinstance(item, Chat):
         _attach(item, listed, reader, where)
     elif listed:
-        raise BadRecord("it has images beside ready tokens. Give its messages")
+        raise BadRecord("it has images beside pre-tokenized data. Give its messages")
     return item
 
 

@@ -1,4 +1,4 @@
-"""What a record holds, whatever its schema: plain text, a conversation, or ready tokens."""
+"""What a record holds, whatever its schema: plain text, a conversation, or pre-tokenized data."""
 
 import dataclasses
 from typing import Any

@@ -49,7 +49,7 @@ def _too_long(tokens: np.ndarray, limit: int) -> str:
 
 
 def is_split_like_text(tokens: np.ndarray, config: TokenizationConfig) -> bool:
-    """Whether ready tokens are too long and all supervised, and so are split across rows."""
+    """Whether pre-tokenized data is too long and all supervised, and so is split across rows."""
     if config.args.overlong != "turns" or config.args.old_reading:
         return False
     return len(tokens) > config.max_seq_length and bool(tokens.min() >= 0)

@@ -199,7 +199,7 @@ def prompt_from_item(
     if tools and isinstance(item, Chat) and not item.tools:
         item = dataclasses.replace(item, tools=list(tools), raw=False, of_columns=False)
     elif tools and not isinstance(item, Chat):
-        notes.add("plain text and ready tokens have no place for the list of tools")
+        notes.add("plain text and pre-tokenized data have no place for the list of tools")
 
     if isinstance(item, Tokens):
         check_ids(item.ids, renderer.vocab_size, where)

@@ -1,4 +1,4 @@
-"""Recognise a record's schema, and read it as plain text, conversations or ready tokens.
+"""Recognise a record's schema, and read it as plain text, conversations or pre-tokenized data.
 
 Columns that the user names win. Otherwise the schema is guessed from the names of the columns.
 """

@@ -485,7 +485,7 @@ def _print_report(report: Report, config: TokenizationConfig) -> None:
     given = config.args.changed(*idle)
     if given:
         console.notice(
-            f"{' and '.join(given)} did nothing: the data is plain text or ready tokens."
+            f"{' and '.join(given)} did nothing: the data is plain text or pre-tokenized data."
         )
 
 

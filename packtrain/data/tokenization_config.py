@@ -59,7 +59,7 @@ class TokenizationConfig:
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a turn. Ready tokens may come with a template that can't be used."""
+        """The tokens that end a turn. Pre-tokenized data may come with a broken template."""
         return [self.encoder.end] if self.template.traits.fault else self.template.stop_token_ids()
 
     def identity(self) -> list[object]:

@@ -199,7 +199,7 @@ class RecordArguments(ModelArguments):
     def schema(self) -> Schema:
         """What the script reads. A script that reads preference data overrides this.
 
-        examples: text, conversations or ready tokens, to be trained on as they are.
+        examples: text, conversations or pre-tokenized data, to be trained on as they are.
         ranked: chosen and rejected pairs, or lone replies that a label says are good or bad.
         pairs: chosen and rejected pairs only. A lone reply is a bad record.
         labelled: whole texts with a label each, or in pairs, for a classifier's head.

@@ -168,7 +168,7 @@ class LabelledBatching:
         return rows
 
     def describe(self, args: TrainingArguments) -> dict[str, str]:
-        """The plan's lines on a step."""
+        """The start-up summary's lines on a step."""
         lines = {"batching": ""}  # it would count rows
         if "train" in self.data.splits:
             rows = batches.rows_of_step(self.data.splits["train"], 1, args.batch_size, args.seed)

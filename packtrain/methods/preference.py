@@ -175,7 +175,7 @@ class PairBatching:
         )
 
     def describe(self, rows: list[Row]) -> str:
-        """Say what the first step holds, for the plan."""
+        """Say what the first step holds, for the start-up summary."""
         real, _ = _split_off_mismatched(rows)
         count = len(self._units(real))
         units = console.counted(count, "pair")

@@ -21,7 +21,7 @@ OWN = "net."  # starts the name of a weight that is on the net and not in its mo
 class AttentionMode:
     """How a net's attention runs. speedups.py chooses it."""
 
-    kernel: str = ""  # in words, for the plan
+    kernel: str = ""  # in words, for the start-up summary
     stock: str = "sdpa"  # the implementation that the model was loaded with
     # Why the model runs one example at a time on its stock code, if it does.
     why_not_packed: str | None = None

@@ -1,8 +1,8 @@
 """Frozen weights in 4 bits, by bitsandbytes, which is imported only when there are any.
 
 A model is loaded with plain modules, and the weights that are to be quantized are only marked.
-So peft, the counts and the plan see the real shapes. The weights are quantized on their way to the
-device.
+So peft, the counts and the estimates see the real shapes. The weights are quantized on their way
+to the device.
 """
 
 import collections

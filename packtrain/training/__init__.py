@@ -1,1 +1,1 @@
-"""What stands around a script's loop: the plan, the log, checkpoints and evaluation."""
+"""What stands around a script's loop: the summary, the log, checkpoints and evaluation."""

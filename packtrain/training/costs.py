@@ -292,7 +292,7 @@ class Memory:
         return self.depth * pinned
 
     def describe(self, tokens: int, checkpointing: bool) -> str:
-        """The estimate in words, for the plan that a run prints."""
+        """The estimate in words, for the start-up summary."""
         return (
             f"about {self.total(tokens, checkpointing) / 1e9:.1f} GB a process: "
             f"{(self.weights + self.optimizer) / 1e9:.1f} for weights, gradients and optimizer, "

@@ -157,7 +157,7 @@ def keep_features(nets: list[Net], args: TrainingArguments) -> None:
 
 
 def describe(net: Net, data: Data) -> str:
-    """The plan's line on images. It is empty if there are none."""
+    """The start-up summary's line on images. It is empty if there are none."""
     if not data.largest_image:
         return ""
     tokens = console.counted(data.largest_image.rows, "token")

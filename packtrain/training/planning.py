@@ -62,8 +62,9 @@ WorstRows = Callable[[int], list[Row]]
 
 _OUT_OF_MEMORY = (
     "Out of memory. These help, and change no result: --micro_batch_size 1, "
-    "--gradient_checkpointing, more processes, --cpu_offload. So do --use_lora, --load_in_4bit, "
-    "--optim adamw_8bit or adafactor, --precision bf16 and a lower --max_seq_length."
+    "--gradient_checkpointing, more processes, --cpu_offload. These help, but change the result: "
+    "--use_lora, --load_in_4bit, --optim adamw_8bit or adafactor, --precision bf16 and a lower "
+    "--max_seq_length."
 )
 
 
@@ -371,7 +372,7 @@ class Setup(Generic[_Args]):
         check_rows: Callable[[list[Row]], object] | None = None,
         lines: Mapping[str, str] | None = None,
     ) -> tuple[Run[_Args, _Net], Batcher]:
-        """Pack, shard, check and compile the net, fit it to the memory, and print the plan.
+        """Pack, shard, check and compile the net, fit it to the memory, and print the summary.
 
         forward_backward(run, step, 0) is tried here, to measure memory and check compiled code.
         make_step(batcher, rows, step_number) makes a step's data. By default it is batcher(rows).

@@ -156,7 +156,7 @@ def test_images_take_their_places(record, expected):
         (asked(IMAGE | {"index": 1}) | {"image": A}, "in order"),
         (asked({"image": B}) | {"image": A}, "0 listed images, and it lists 1"),
         ({"messages": chat("Q", [IMAGE]), "image": A}, "a reply holds an image"),
-        ({"input_ids": [1, 2], "image": A}, "beside ready tokens"),
+        ({"input_ids": [1, 2], "image": A}, "beside pre-tokenized data"),
         (asked(text(IMAGE_PLACE + next(iter(NAMES)))), "noncharacters"),
         (asked({"type": "video", "video": "a.mp4"}), "only text and images"),
         (asked({"inlineData": {"mimeType": "audio/wav", "data": A64}}), "'audio/wav'"),

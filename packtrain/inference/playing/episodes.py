@@ -317,7 +317,7 @@ def current_clock() -> Clock:
 class Way:
     """How an episode is played. This one is a single reply, and the others override its parts."""
 
-    description = ""  # for the plan
+    description = ""  # for the start-up summary
     tools: Tools = ()  # the schemas that every prompt lists
     gives_rewards = False  # it calls `add_reward`, so no reward function is needed
     has_environments = False  # it sets `episode.environment`
