@@ -22,6 +22,9 @@ _KEYS_OF_A_RUN = {"global_batch_size", "archive_url", "overwrite_output_dir"}
 
 _Config = str | os.PathLike[str] | Mapping[str, object]
 
+# A script's imports have ended when it parses its command line for the second time.
+_end_of_imports = contextlib.ExitStack()
+
 
 class _Provenance:
     """What parsing found out besides the flags.
@@ -76,6 +79,7 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
     command line, and a mistake ends the process.
     """
     if argv is None:
+        _end_of_imports.close()
         with _exit_on_mistake():
             return parse(cls, sys.argv[1:])
     flags, config, problems = flag_parser.split(cls, argv)
@@ -85,10 +89,14 @@ def parse(cls: type[_Args], argv: Sequence[str] | None = None) -> _Args:
 def start(cls: type[Arguments]) -> None:
     """Check the command line, and say that work has begun.
 
-    Call it before importing torch, which takes seconds. Call run() after the imports.
+    Call it before importing torch, which takes seconds.
     """
     parse(cls)
-    gc.disable()  # a fifth of the imports' time would go to searching them for garbage
+    # A fifth of the imports' time would go to searching them for garbage. They stay for good, so
+    # no later search need visit them either.
+    gc.disable()
+    _end_of_imports.callback(gc.enable)
+    _end_of_imports.callback(gc.freeze)
     if os.environ.get("RANK", "0") == "0":
         message = f"packtrain {__version__}: loading torch and transformers..."
         print(message, file=sys.stderr, flush=True)
@@ -96,8 +104,6 @@ def start(cls: type[Arguments]) -> None:
 
 def run(main: Callable[[_Args], object], cls: type[_Args]) -> None:
     """Run a script. A user's mistake ends in a message and status 2; a bug keeps its traceback."""
-    gc.freeze()  # the modules stay for good, so no search need visit them, not even the one at exit
-    gc.enable()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal without Unicode must not end a run
             stream.reconfigure(errors="backslashreplace")

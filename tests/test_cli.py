@@ -231,3 +231,11 @@ def test_a_redeclared_flag_keeps_its_type_its_default_and_the_cache_key(script):
     if issubclass(cls, DataArguments):
         plain = dataclasses.make_dataclass("Plain", [], bases=cls.__bases__)
         assert keyed_flags(cls) & inherited == keyed_flags(plain)
+
+
+def test_garbage_is_collected_again_once_a_script_has_its_flags(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["fork.py"])
+    cli.start(cli.Arguments)
+    was_paused = not gc.isenabled()
+    cli.parse(cli.Arguments)
+    assert was_paused and gc.isenabled()
