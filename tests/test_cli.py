@@ -1,10 +1,12 @@
 """Flags and config files."""
 
 import dataclasses
+import gc
 import inspect
 import math
 import os
 import re
+import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
