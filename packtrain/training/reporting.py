@@ -108,6 +108,8 @@ class Reporter:
         self._send_scalars(json.loads(line))  # as stored, where what is not finite is null
         if "split" in record:
             console.say(_describe_evaluation(record))
+            if record["step"] == self.start_step:  # or the time left would count it for each step
+                self.started = time.monotonic()
         elif "loss" in record:
             self._show_step(record)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from unittest import mock
 
 import pytest
 import remotes
@@ -50,6 +51,13 @@ def test_lines_are_strict_json_and_readable_at_once(tmp_path, monkeypatch):
     assert logged(tmp_path) == [step(1, None) | {"grad_norm": None} | extras]
     reporter.close()
     assert not (tmp_path / "loss.png").exists()
+
+
+def test_the_time_left_leaves_out_a_validation_before_the_first_step(tmp_path, monkeypatch, capsys):
+    clock = mock.Mock(**{"monotonic.side_effect": [0, 100, 102]})
+    monkeypatch.setattr("packtrain.training.reporting.time", clock)
+    run(tmp_path, 0, [{"step": 0, "split": "validation", "eval_loss": 1.5}, step(1)])
+    assert capsys.readouterr().out.endswith("00:06 left\n")
 
 
 def test_each_step_appears_once_after_a_resume(tmp_path):
