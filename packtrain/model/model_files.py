@@ -72,6 +72,12 @@ def _period() -> int:
     return now if huggingface_hub.is_offline_mode() else now // (_SECONDS_TO_TRUST_HUB * 10**9)
 
 
+def forget_hub_answers() -> None:
+    """After an upload, so that this process opens the new commit."""
+    _resolved.cache_clear()
+    _download.cache_clear()
+
+
 @functools.lru_cache
 def _resolved(name: str, revision: str | None, access: Access, period: int) -> str | None:
     """The revision with its commit, so that the libraries need not ask the Hub about each file."""

@@ -12,7 +12,7 @@ import huggingface_hub
 
 from packtrain import console
 from packtrain.flags import public
-from packtrain.model.model_files import TOKEN_LISTS
+from packtrain.model.model_files import TOKEN_LISTS, forget_hub_answers
 
 # Files of an earlier upload that a loader would prefer to the new ones. They match no subfolder's.
 _SHADOWING = [
@@ -59,6 +59,7 @@ def pushing(folder: Path, name: str, private: bool, token: str | bool | None) ->
             delete_patterns=_SHADOWING,
             commit_message="Upload with packtrain",
         )
+    forget_hub_answers()
     visibility = "private" if is_private else "public"
     console.say(f"It is on the Hub, in the {visibility} repository {repository}")
 

@@ -22,7 +22,7 @@ from packtrain import disk
 from packtrain.console import UserError
 from packtrain.flags.run import ModelArguments
 from packtrain.flags.specs import ModelSource, TuningSpec
-from packtrain.model import checkpoint, configs, loading, model_files, quantization
+from packtrain.model import checkpoint, configs, loading, model_files, quantization, uploading
 from packtrain.model.origin import origin_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning")]  # peft's
@@ -144,6 +144,22 @@ def test_the_hub_is_asked_once_a_minute_for_a_commit_and_for_each_file(monkeypat
         clock.monotonic_ns.return_value = seconds * 10**9
         assert model_files.adapter_base(source) is None
         assert resolve.call_count == download.call_count == requests
+
+
+def test_an_upload_makes_the_process_ask_the_hub_again(tmp_path, monkeypatch):
+    resolve = mock.Mock(return_value="main")
+    monkeypatch.setattr(huggingface_hub, "resolve_revision", resolve)
+    monkeypatch.setattr(huggingface_hub, "HfApi", mock.MagicMock())
+    monkeypatch.setattr(model_files, "_period", lambda: 0)
+    huggingface_hub.HfApi().create_repo().repo_id = "me/pushed"
+    source = ModelSource(name="me/pushed")
+
+    model_files.hub_options(source, source.name)
+    with uploading.pushing(tmp_path, source.name, True, None):
+        model_files.hub_options(source, source.name)
+    assert resolve.call_count == 1
+    model_files.hub_options(source, source.name)
+    assert resolve.call_count == 2
 
 
 def test_an_adapter_opens_a_hub_base_at_the_commit_that_it_was_trained_on(
