@@ -574,6 +574,15 @@ def test_replies_past_the_row_are_counted_as_if_each_had_been_rendered(name, ove
     assert counts.total() == all_counts.total() > 5
 
 
+def test_the_search_for_the_first_overlong_reply_finds_what_a_scan_would():
+    for exchanges in range(1, 20):
+        messages = chat(*"ab" * exchanges)
+        replies = list(range(1, len(messages), 2))
+        for limit in range(len(messages) + 1):
+            found = template_replies.first_overlong(messages, replies, limit.__le__)
+            assert found == next((index for index in replies if index >= limit), replies[-1])
+
+
 def test_a_template_that_rewrites_turns_renders_few_of_those_past_the_row(monkeypatch):
     original = Renderer.render
     message_counts = []

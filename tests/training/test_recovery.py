@@ -24,6 +24,7 @@ from specimens import RUNS
 from packtrain import cli, train
 from packtrain.console import UserError
 from packtrain.data import cache_building
+from packtrain.distributed import World
 from packtrain.model import checkpoint
 from packtrain.training import run_folder
 
@@ -154,6 +155,25 @@ def test_a_damaged_checkpoint_is_set_aside(base, stopped, tmp_path, harm, capsys
     assert "checkpoint-2 is used instead" in capsys.readouterr().err
     assert_unbroken(tmp_path / "run", base.unbroken)
     assert len(list(newest.parent.glob("checkpoint-4.damaged-*"))) == 1
+
+
+def test_a_checkpoint_that_threads_wrote_resumes_and_has_each_file_checked(
+    base, stopped, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(checkpoint, "_file_threads", lambda: 3)
+    shutil.rmtree(tmp_path / "run")
+    with jobs.stopping_after(4), pytest.raises(jobs.Stopped):
+        jobs.run(*stopped)
+    newest = checkpoint.listed(tmp_path / "run")[-1]
+    parts = sorted(newest.glob("state/*.distcp"))
+    assert len(parts) == 3
+    for part in parts:
+        data = part.read_bytes()
+        part.write_bytes(data[:-1])
+        assert checkpoint.damage(newest, World()) == f"state/{part.name} has changed"
+        part.write_bytes(data)
+    jobs.run(*stopped)
+    assert_unbroken(tmp_path / "run", base.unbroken)
 
 
 def test_another_run_is_refused_by_name_and_nothing_is_lost(base, stopped, tmp_path, model_dir):
@@ -468,6 +488,7 @@ def test_torchrun_survives_the_loss_of_a_rank_and_saves_on_sigterm(base, tmp_pat
 BLOCKING = """
 import os, pathlib, signal, sys, time
 from packtrain import cli, train
+from packtrain.distributed import World
 from packtrain.training import runs
 
 def save_and_block(run, save=runs.Run.save_if_due):

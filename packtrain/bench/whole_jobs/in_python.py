@@ -2,19 +2,16 @@
 
 import json
 import sys
-from pathlib import Path
 
 import datasets
 
-
-def _read_lines(path: str) -> list[dict]:
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+from packtrain.bench.whole_jobs.peers import read_lines
 
 
 def fine_tune(data: str, **flags: object) -> None:
     from packtrain import train
 
-    records = datasets.Dataset.from_list(_read_lines(data))
+    records = datasets.Dataset.from_list(read_lines(data))
     print("ready")
     train.main(train.Args.from_config(flags, data=records))
 
@@ -25,7 +22,7 @@ def answer(model: str, data: str, tokens: int) -> None:
     generator = generate.Generator(generate.Args(model=model, max_new_tokens=tokens))
     generator(["Warm up."])
     print("ready")
-    for record in _read_lines(data):
+    for record in read_lines(data):
         print(generator([record["prompt"]]))
 
 

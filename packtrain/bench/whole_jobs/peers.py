@@ -54,7 +54,7 @@ def _read(path: str) -> "datasets.Dataset":
     return datasets.load_dataset(builder, data_files=path, split="train")
 
 
-def _read_lines(path: str) -> list[dict]:
+def read_lines(path: str) -> list[dict]:
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
@@ -117,7 +117,7 @@ def sft_in_python(model: str, data: str, step_size: int) -> None:
     import datasets
     from trl import SFTConfig, SFTTrainer
 
-    records = datasets.Dataset.from_list(_read_lines(data))
+    records = datasets.Dataset.from_list(read_lines(data))
     print("ready")
     config = SFTConfig(**_settings(step_size))
     _train(SFTTrainer(_causal_model(model), config, train_dataset=records))
@@ -268,14 +268,14 @@ def answer_in_python(model: str, data: str, tokens: int) -> None:
     writer = _pipeline("text-generation", model)
     writer([{"role": "user", "content": "Warm up."}], max_new_tokens=tokens, do_sample=False)
     print("ready")
-    for record in _read_lines(data):
+    for record in read_lines(data):
         print(writer(record["prompt"], max_new_tokens=tokens, do_sample=False))
 
 
 def answer_file(model: str, data: str, tokens: int) -> None:
     writer = _pipeline("text-generation", model)
     writer.tokenizer.padding_side = "left"
-    prompts = [record["prompt"] for record in _read_lines(data)]
+    prompts = [record["prompt"] for record in read_lines(data)]
     prompts.sort(key=lambda prompt: len(prompt[0]["content"]))  # for the least padding
     _write_lines(writer(prompts, max_new_tokens=tokens, do_sample=False, batch_size=40))
 
@@ -288,7 +288,7 @@ def answer_on_images(model: str, data: str, tokens: int, side: int) -> None:
         model, dtype=_inference_dtype(), use_safetensors=True, device_map="auto"
     )
     chats = []
-    for record in _read_lines(data):
+    for record in read_lines(data):
         image = {"type": "image", "path": record["images"][0]}
         text = {"type": "text", "text": record["prompt"][0]["content"]}
         chats.append([{"role": "user", "content": [image, text]}])
@@ -306,7 +306,7 @@ def answer_on_images(model: str, data: str, tokens: int, side: int) -> None:
 
 def label(model: str, data: str) -> None:
     labeller = _pipeline("text-classification", model)
-    texts = sorted((record["text"] for record in _read_lines(data)), key=len)
+    texts = sorted((record["text"] for record in read_lines(data)), key=len)
     _write_lines(labeller(texts, batch_size=16, truncation=True))
 
 
@@ -314,7 +314,7 @@ def score(data: str) -> None:
     import sacrebleu
     from rouge_score.rouge_scorer import RougeScorer
 
-    records = _read_lines(data)
+    records = read_lines(data)
     completions = [record["completion"] for record in records]
     references = [record["references"][0] for record in records]
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"], use_stemmer=True)
